@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/*)
+
+.PHONY: demo test test-all lint bench clean
+
+demo: $(VENV)/has-examples
+	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
+
+test: $(VENV)/has-test
+	$(BIN)/pytest -m "not peers and not packaging"
+
+test-all: $(VENV)/has-test $(VENV)/has-peers
+	$(BIN)/pytest
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench:
+	$(PYTHON) -m benchmarks $(ONLY)
+
+clean:
+	rm -rf $(VENV) .venv-bench build dist *.egg-info oarlock/kernels/shm/*.so
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra of pyproject.toml that is installed.
+$(VENV)/has-%: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

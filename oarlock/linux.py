@@ -1,0 +1,136 @@
+"""Every call that is special to Linux. Another system needs its own version of this module."""
+
+import contextlib
+import math
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+
+
+def processes() -> Iterator[Process]:
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (stat := _read(f"/proc/{name}/stat")):
+            # The command's name comes before these fields and may hold anything.
+            parent, group, session = stat.rpartition(")")[2].split()[1:4]
+            yield Process(int(name), int(parent), int(group), int(session))
+
+
+def adopt_orphans() -> None:
+    """Make descendants that lose their parent this process's children, instead of init's."""
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def kill_group_on_hangup(read_end: int, group: int) -> None:
+    """Have the kernel kill a process group once this pipe has no writer.
+
+    Unlike PR_SET_PDEATHSIG, it reaches past a shell wrapper and needs no code between fork and
+    exec. Some process must keep `read_end` open.
+    """
+    import fcntl
+    import signal
+
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end of a Unix socket."""
+    layout = struct.Struct("iII")
+    answer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
+    pid, uid, _ = layout.unpack(answer)
+    return pid, uid
+
+
+def fileless_address(name: str) -> str:
+    """The address of a Unix socket that has no file, and so cannot leave one behind."""
+    return f"\0{name}"
+
+
+def unix_socket_paths() -> set[str]:
+    rows = (line.split(None, 7) for line in _read("/proc/net/unix").splitlines()[1:])
+    return {row[7] for row in rows if len(row) == 8}
+
+
+def anonymous_memory(size: int) -> int:
+    """A descriptor of shared memory with no name, reserved now so that using it cannot SIGBUS."""
+    descriptor = os.memfd_create("oarlock")
+    try:
+        os.posix_fallocate(descriptor, 0, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def cpu_quota(proc: str = "/proc") -> float | None:
+    """The cores' worth of time that this process's cgroups grant, if they limit it."""
+    quota = math.inf
+    for folder in _cgroup_folders("cpu", proc):
+        fields = _read(f"{folder}/cpu.max").split() or [
+            _read(f"{folder}/cpu.cfs_{part}_us").strip() for part in ("quota", "period")
+        ]
+        if len(fields) == 2 and all(field.isdigit() for field in fields):
+            quota = min(quota, int(fields[0]) / int(fields[1]))
+    return None if quota == math.inf else quota
+
+
+def oom_kills(proc: str = "/proc") -> int:
+    """How often the kernel has killed for lack of memory: in our cgroup, else on the host."""
+    counters = [
+        f"{folder}/memory.{name}"
+        for folder in _cgroup_folders("memory", proc)
+        for name in ("events", "oom_control")
+    ]
+    for path in [*counters, f"{proc}/vmstat"]:
+        for line in _read(path).splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
+def _cgroup_folders(controller: str, proc: str) -> Iterator[str]:
+    """This process's cgroup and its ancestors, nearest first, in both cgroup versions."""
+    paths = {}
+    for line in _read(f"{proc}/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            paths["cgroup"] = path
+        elif not controllers:
+            paths["cgroup2"] = path
+    for line in _read(f"{proc}/self/mountinfo").splitlines():
+        mount, _, source = (part.split() for part in line.partition(" - "))
+        if source[0] not in paths:
+            continue
+        if source[0] == "cgroup" and controller not in source[-1].split(","):
+            continue
+        # In a container the mount's root is often the cgroup itself.
+        below = os.path.relpath(paths[source[0]], mount[3]).split("/")
+        below = [] if below[0] in (".", "..") else below
+        for depth in range(len(below), -1, -1):
+            yield os.path.join(mount[4], *below[:depth])
+
+
+def _read(path: str) -> str:
+    """A kernel file's text; empty if it is absent or its process has just gone."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
+    return ""

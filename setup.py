@@ -1,0 +1,43 @@
+"""Builds the C extension, and carries on without it where that is impossible."""
+
+import contextlib
+import sys
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
+
+LOST = """
+oarlock: the shared-memory kernel could not be compiled ({error}).
+Launching works without it, but oarlock.init() cannot connect several ranks.
+To get it, install a C compiler and Python's headers (Debian: gcc python3-dev), then
+reinstall with: pip install --force-reinstall --no-deps --no-cache-dir <oarlock's source>
+"""
+
+
+class BuildIfPossible(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            super().build_extension(ext)
+        except (BaseError, CCompilerError) as error:
+            message = LOST.format(error=error)
+            print(message, file=sys.stderr)
+            # pip hides the output of a build that succeeds.
+            with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
+                terminal.write(message)
+
+
+NATIVE = "oarlock/kernels/shm/native"
+setup(
+    cmdclass={"build_ext": BuildIfPossible},
+    ext_modules=[
+        Extension(
+            "oarlock.kernels.shm._native",
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", "channel", "reduce")],
+            depends=[f"{NATIVE}/{name}.h" for name in ("channel", "reduce", "platform")],
+            # Fused multiply-adds would make results depend on the instruction set.
+            extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"],
+            optional=True,
+        )
+    ],
+)
