@@ -1,0 +1,1 @@
+"""From options to each rank's variables, and reading them back in a rank."""

@@ -1,0 +1,75 @@
+"""Turn what follows the options into the command that each rank runs, checking that it can."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+
+from oarlock.env.settings import Settings
+from oarlock.text import suggestion
+
+
+def resolve(
+    words: Sequence[str], settings: Settings, environ: Mapping[str, str]
+) -> tuple[str, ...]:
+    if not words:
+        raise ValueError("nothing to run; name a script, a program, or a module after -m")
+    target, *args = words
+    python = environ.get("PYTHON_EXEC") or sys.executable
+    no_python = settings.get("no_python")
+    if settings.get("module"):
+        if no_python:
+            raise ValueError("-m runs a Python module, so it cannot go with --no-python; drop one")
+        if python == sys.executable:
+            _check_module(target, environ)
+        return (_program(python, environ), "-m", target, *args)
+    if not no_python and (settings.get("run_path") or _is_script(target, environ)):
+        _check_script(target)
+        return (_program(python, environ), target, *args)
+    return (_program(target, environ), *args)
+
+
+def _is_script(target: str, environ: Mapping[str, str]) -> bool:
+    if target.endswith((".py", ".pyc", ".pyz")):
+        return True
+    if target.endswith((".sh", ".bash")) or shutil.which(target, path=environ.get("PATH")):
+        return False
+    if os.path.isdir(target):
+        return os.path.exists(os.path.join(target, "__main__.py"))
+    return os.path.exists(target) and not os.access(target, os.X_OK)
+
+
+def _check_script(path: str) -> None:
+    if not os.path.exists(path):
+        folder, name = os.path.split(os.path.abspath(path))
+        neighbours = (
+            os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+        )
+        hint = suggestion(name, neighbours) or "; check its path"
+        raise ValueError(f"there is no script {name} in {folder}{hint}")
+    if not os.access(path, os.R_OK):
+        raise ValueError(f"the script {path} is not readable; check its permissions")
+
+
+def _check_module(name: str, environ: Mapping[str, str]) -> None:
+    if name.endswith(".py") and os.path.exists(name):
+        raise ValueError(f"-m takes a module, but {name} is a file; drop -m")
+    # Looking deeper than the top package would import it, and that can take seconds.
+    top = name.partition(".")[0]
+    folders = [os.getcwd(), *environ.get("PYTHONPATH", "").split(os.pathsep)]
+    if not top or not (top in sys.modules or PathFinder.find_spec(top, folders) or find_spec(top)):
+        raise ValueError(f"{sys.executable} has no module {name!r}; check the name, or install it")
+
+
+def _program(name: str, environ: Mapping[str, str]) -> str:
+    if shutil.which(name, path=environ.get("PATH")):
+        return name
+    if not os.path.exists(name):
+        raise ValueError(f"{name!r} is neither a file nor a program on PATH; check its name")
+    if os.path.isdir(name):
+        raise ValueError(f"{name} is a folder with no __main__.py; name the script inside it")
+    if not os.access(name, os.X_OK):
+        raise ValueError(f"{name} is not executable; chmod +x it, or put its interpreter before it")
+    return os.path.join(os.curdir, name)

@@ -1,0 +1,42 @@
+"""Tell the user's own variables from those that an outer job set for one of its ranks."""
+
+import zlib
+from collections.abc import Mapping
+
+from oarlock.env.kinds import ACCELERATORS
+
+# Lists the variables that oarlock set and that an inner job could mistake for the user's wishes.
+PLANNED = "OARLOCK_PLANNED"
+
+# These describe one rank of one job, so an inherited value is always wrong.
+_PER_JOB = {
+    PLANNED,
+    "JAX_LOCAL_DEVICE_IDS",
+    "OARLOCK_BOOTSTRAP",
+    "OARLOCK_RENDEZVOUS",
+    "PADDLE_BACKUP_ENV_PATH",
+    "PADDLE_PORT",
+    "PADDLE_PSERVERS_IP_PORT_LIST",
+    "PADDLE_ROLE",
+    "PADDLE_XCCL_BACKEND",
+    "TORCHELASTIC_ERROR_FILE",
+    "TORCHELASTIC_SIGNALS_TO_HANDLE",
+    "TRAINING_ROLE",
+    *(kind.selector for kind in ACCELERATORS),
+}
+
+
+def mark(name: str, value: str) -> str:
+    """An entry of PLANNED. With the checksum, a value that the rank changed counts as its own."""
+    return f"{name}:{zlib.crc32(value.encode(errors='surrogateescape')):x}"
+
+
+def stale_names(environ: Mapping[str, str]) -> frozenset[str]:
+    planned = environ.get(PLANNED, "").split(",")
+    names = _PER_JOB | {name for name, value in environ.items() if mark(name, value) in planned}
+    # Paddle's launcher gives its ranks some variables that it also reads as settings.
+    if "PADDLE_TRAINER_ID" in environ:
+        names |= {"PADDLE_MASTER"}
+    if "PADDLE_CURRENT_ENDPOINT" in environ and PLANNED not in environ:
+        names |= {"PADDLE_MASTER", "PADDLE_NNODES", "PADDLE_LOG_DIR"}
+    return frozenset(names & environ.keys())

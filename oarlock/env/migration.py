@@ -1,0 +1,190 @@
+"""The options of torchrun and of Paddle's launcher: each is translated, or refused with advice."""
+
+from collections.abc import Callable
+from typing import Any
+
+from oarlock.env import values
+from oarlock.env.kinds import ACCELERATORS, CPU, KINDS, Kind
+from oarlock.env.options import Option, sets
+
+Reader = Callable[[str], dict[str, Any]]
+
+ONE_HOST = "oarlock runs a job on one host; drop it, and set the number of ranks with -n"
+NO_SERVERS = "oarlock does not start parameter servers; for collective training use -n"
+NO_ETCD = "oarlock needs no etcd; drop it, and use --max-restarts to recover from failures"
+NO_PLANNER = "oarlock does not search for a parallel layout; choose one with -n and --devices"
+
+
+def _only(advice: str, *harmless: str) -> Reader:
+    """Accept the values that ask for what oarlock does anyway, and refuse the rest."""
+
+    def read(text: str) -> dict[str, Any]:
+        if text.strip().lower() not in harmless:
+            raise ValueError(advice)
+        return {}
+
+    return read
+
+
+def _only_off(advice: str) -> Reader:
+    return _only(advice, "0", "false", "f", "no", "n", "off")
+
+
+def _nproc_per_node(text: str) -> dict[str, Any]:
+    if text in KINDS:
+        return {"device": KINDS[text], "nprocs": "all"}
+    return {"nprocs": "all" if text == "auto" else values.rank_count(text)}
+
+
+def _master(text: str) -> dict[str, Any]:
+    if text.startswith("etcd://"):
+        raise ValueError(NO_ETCD)
+    host, port = values.endpoint(text.removeprefix("http://").removeprefix("tcp://"))
+    return {"master_addr": host} | ({"master_port": port} if port else {})
+
+
+def _master_port(text: str) -> dict[str, Any]:
+    return {} if text == "0" else {"master_port": values.port(text)}
+
+
+def _ips(text: str) -> dict[str, Any]:
+    first, *others = values.words(text)
+    if others:
+        raise ValueError(ONE_HOST)
+    return {"address": values.host(first)}
+
+
+def _devices_of(kind: Kind) -> Reader:
+    return lambda text: {"device": kind, "devices": values.words(text)}
+
+
+def _backend(text: str) -> dict[str, Any]:
+    kinds = {kind.backend: kind for kind in (CPU, *ACCELERATORS)} | {"cncl": KINDS["mlu"]}
+    if text in ("auto", "xccl"):  # xccl serves several kinds, so it does not choose one
+        return {}
+    if text not in kinds:
+        raise ValueError(f"expected auto, {', '.join(kinds)}; or choose a kind with --device")
+    return {"device": kinds[text]}
+
+
+def _streams(text: str) -> dict[int | None, int]:
+    """torchrun's '3' or '0:1,1:2': for each rank (None: all), 1 for stdout plus 2 for stderr."""
+    try:
+        pairs = (item.rpartition(":") for item in values.words(text))
+        return {int(rank) if rank else None: values.integer(0, 3)(bits) for rank, _, bits in pairs}
+    except ValueError:
+        raise ValueError("expected 0 to 3, or RANK:STREAMS pairs such as 0:1,1:3") from None
+
+
+def _torchrun(
+    name: str, read: Reader, setting: str = "", short: str = "", switch: bool = False
+) -> Option:
+    variable = f"PET_{name.replace('-', '_').upper()}"
+    return Option(name, setting or name, read, (variable,), None if switch else "VALUE", short)
+
+
+def _paddle(name: str, read: Reader, setting: str = "", variable: str = "") -> Option:
+    return Option(name, setting or name, read, (f"PADDLE_{variable}",) if variable else ())
+
+
+def _alias(
+    make: Callable[..., Option], name: str, setting: str, parse: Callable[[str], Any], **more: Any
+) -> Option:
+    return make(name, sets(setting, parse), setting, **more)
+
+
+_one_node = _only(ONE_HOST, "1", "1:1")
+_first_node = _only(ONE_HOST, "0", "-1")
+_restarts = values.integer(0, 1_000_000)
+_filters = _only("every line is tagged with its rank, so pipe the output through grep", "")
+
+TORCHRUN = (
+    _torchrun("nnodes", _one_node),
+    _torchrun("nproc-per-node", _nproc_per_node, "nprocs"),
+    _torchrun("node-rank", _first_node),
+    _torchrun(
+        "standalone", _only("expected true or false", "0", "1", "true", "false"), switch=True
+    ),
+    _torchrun("rdzv-backend", _only(NO_ETCD, "static", "c10d")),
+    _torchrun("rdzv-endpoint", lambda text: _master(text) if text else {}, "master_addr"),
+    _torchrun(
+        "rdzv-conf", _only("drop it; set a timeout in init_process_group or oarlock.init", "")
+    ),
+    _torchrun("master-port", _master_port, "master_port"),
+    _torchrun(
+        "monitor-interval", _only("drop it: oarlock notices an exit at once, without polling")
+    ),
+    _torchrun(
+        "signals-to-handle", _only("drop it: INT, TERM, HUP, QUIT, USR1 and USR2 are all handled")
+    ),
+    _torchrun("start-method", _only("drop it: ranks start as new interpreters", "spawn")),
+    _torchrun("numa-binding", _only("launch a wrapper script that calls numactl with $LOCAL_RANK")),
+    _torchrun("logs-specs", _only("choose where logs go with --log-dir", "default")),
+    _torchrun("event-log-handler", _only("use --log-dir, and read outcome.json there", "null")),
+    _torchrun("duplicate-stdout-filters", _filters),
+    _torchrun("duplicate-stderr-filters", _filters),
+    _alias(_torchrun, "master-addr", "master_addr", values.host),
+    _alias(_torchrun, "local-addr", "address", values.host),
+    _alias(_torchrun, "rdzv-id", "job_id", values.name),
+    _alias(_torchrun, "role", "role", values.name),
+    _alias(_torchrun, "max-restarts", "max_restarts", _restarts),
+    _alias(_torchrun, "shutdown-timeout", "grace", values.seconds),
+    _alias(_torchrun, "log-dir", "log_dir", values.path),
+    _alias(_torchrun, "local-ranks-filter", "show_ranks", values.ranks),
+    _alias(_torchrun, "redirects", "redirects", _streams, short="-r"),
+    _alias(_torchrun, "tee", "tee", _streams, short="-t"),
+    _alias(_torchrun, "no-python", "no_python", values.boolean, switch=True),
+    _alias(_torchrun, "run-path", "run_path", values.boolean, switch=True),
+    _alias(_torchrun, "virtual-local-rank", "isolate_devices", values.boolean, switch=True),
+    # From torch.distributed.launch: ranks always find LOCAL_RANK in their environment.
+    Option("use-env", "use-env", _only("", "true"), metavar=None),
+)
+
+PADDLE = (
+    _paddle("nnodes", _one_node, variable="NNODES"),
+    _paddle("nproc-per-node", _nproc_per_node, "nprocs", "NPROC_PER_NODE"),
+    _paddle("rank", _first_node, "node-rank", "RANK"),
+    _paddle("master", _master, "master_addr", "MASTER"),
+    _paddle("ips", _ips, "address", "IPS"),
+    _paddle("backend", _backend, "device"),
+    _paddle("run-mode", _only(NO_SERVERS, "collective"), variable="RUN_MODE"),
+    _paddle(
+        "log-level",
+        _only("drop it; oarlock env --explain shows the plan", "info"),
+        variable="LOG_LEVEL",
+    ),
+    _paddle("sort-ip", _only_off(ONE_HOST), variable="SORT_IP"),
+    _paddle("enable-gpu-log", _only_off("watch GPU memory with oarlock ps --watch")),
+    _paddle("legacy", _only_off("drop it: the legacy launcher's flags work without it")),
+    _paddle("elastic-level", _only(NO_ETCD, "-1"), variable="ELASTIC_LEVEL"),
+    _paddle("elastic-timeout", _only(NO_ETCD), variable="ELASTIC_TIMEOUT"),
+    _paddle("auto-parallel-config", _only(NO_PLANNER), variable="AUTO_PARALLEL_CONFIG"),
+    _paddle("auto-cluster-config", _only_off(NO_PLANNER), variable="AUTO_CLUSTER"),
+    _paddle("enable-auto-mapping", _only_off(NO_PLANNER)),
+    _paddle("server-num", _only(NO_SERVERS), variable="SERVER_NUM"),
+    _paddle("trainer-num", _only(NO_SERVERS), variable="TRAINER_NUM"),
+    _paddle("servers", _only(NO_SERVERS), variable="SERVERS_ENDPOINTS"),
+    _paddle("trainers", _only(NO_SERVERS), variable="TRAINERS_ENDPOINTS"),
+    _alias(_paddle, "host", "address", values.host),
+    _alias(_paddle, "devices", "devices", values.words, variable="DEVICES"),
+    _alias(_paddle, "job-id", "job_id", values.name, variable="JOB_ID"),
+    _alias(_paddle, "log-dir", "log_dir", values.path, variable="LOG_DIR"),
+    _alias(_paddle, "log-overwrite", "log_overwrite", values.boolean, variable="LOG_OVERWRITE"),
+    _alias(_paddle, "start-port", "start_port", values.port, variable="START_PORT"),
+    _alias(_paddle, "max-restart", "max_restarts", _restarts, variable="MAX_RESTART"),
+    *(
+        _paddle(f"{prefix}{kind.name}s", _devices_of(kind), "devices")
+        for kind in ACCELERATORS
+        for prefix in ("", "selected-")
+    ),
+    *(
+        _paddle(name, _only(advice))
+        for advice, names in {
+            NO_SERVERS: "workers worker-num heter-workers heter-worker-num heter-devices "
+            "coordinators coordinator-num http-port gloo-port with-gloo",
+            NO_ETCD: "elastic-server elastic-pre-hook np scale force",
+            NO_PLANNER: "auto-tuner-json cluster-topo-path rank-mapping-path",
+        }.items()
+        for name in names.split()
+    ),
+)

@@ -1,0 +1,98 @@
+"""oarlock's own options. The command line, its help and the variables all come from this table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.env import values
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str  # the flag without its dashes
+    setting: str  # what it mainly sets; once that is set, its variables are not consulted
+    read: Callable[[str], dict[str, Any]]  # from its text to settings; ValueError refuses it
+    variables: tuple[str, ...] = ()
+    metavar: str | None = "VALUE"  # None for a switch
+    short: str = ""
+    help: str = ""  # without one it is left out of --help
+    repeatable: bool = False
+
+
+def sets(setting: str, parse: Callable[[str], Any]) -> Callable[[str], dict[str, Any]]:
+    return lambda text: {setting: parse(text)}
+
+
+def _own(
+    name: str, parse: Callable[[str], Any], metavar: str | None, help: str, short: str = ""
+) -> Option:
+    setting = name.replace("-", "_")
+    return Option(
+        name, setting, sets(setting, parse), (f"OARLOCK_{setting.upper()}",), metavar, short, help
+    )
+
+
+OPTIONS = (
+    _own(
+        "nprocs",
+        values.rank_count,
+        "N",
+        "Ranks to start. Default: one per accelerator, else 1.",
+        "-n",
+    ),
+    _own(
+        "device",
+        values.kind,
+        "KIND",
+        "cpu, gpu, mlu, xpu or npu. Default: the first accelerator found, else cpu.",
+    ),
+    _own("devices", values.words, "IDS", "The accelerators to use, such as 0,2."),
+    _own("share-devices", values.boolean, None, "Allow more ranks than accelerators."),
+    Option(
+        "module",
+        "module",
+        sets("module", values.boolean),
+        ("PET_MODULE",),
+        None,
+        "-m",
+        "Run a module, as python -m does.",
+    ),
+    Option(
+        "env",
+        "env",
+        sets("env", values.assignment),
+        (),
+        "KEY=VALUE",
+        "",
+        "Set a variable in every rank. Repeatable.",
+        repeatable=True,
+    ),
+    _own("log-dir", values.path, "DIR", "Also write workerlog.N and outcome.json there."),
+    _own("show-ranks", values.ranks, "RANKS", "Print only these ranks' output, such as 0,4-7."),
+    _own(
+        "max-restarts",
+        values.integer(0, 1_000_000),
+        "N",
+        "Restart all ranks after a failure, up to N times.",
+    ),
+    _own(
+        "grace",
+        values.seconds,
+        "TIME",
+        "How long ranks get to stop before they are killed. Default: 10s.",
+    ),
+    _own(
+        "stall-timeout",
+        values.positive_seconds,
+        "TIME",
+        "Show all stacks and fail after this long without output.",
+    ),
+    _own(
+        "exit-timeout",
+        values.positive_seconds,
+        "TIME",
+        "The same, this long after the first rank has finished.",
+    ),
+    _own("master-port", values.port, "PORT", "MASTER_PORT. Default: a free port."),
+    _own("job-id", values.name, "NAME", "The job's name in oarlock ps. Default: random."),
+)

@@ -1,0 +1,151 @@
+"""Work out every rank's variables. Nothing here looks at the machine or changes it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from oarlock.env import inherited, settings
+from oarlock.env.kinds import CPU, GPU
+from oarlock.env.ports import Ports
+from oarlock.env.spec import Member, Spec
+from oarlock.env.values import LOOPBACK
+from oarlock.text import counted
+
+# A value, why it has that value, and the variables that get it.
+Row = tuple[object, str, str]
+
+
+class Variable(NamedTuple):
+    value: str
+    why: str
+
+
+class RankPlan(NamedTuple):
+    rank: int
+    host: str
+    variables: dict[str, Variable]
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {name: variable.value for name, variable in self.variables.items()}
+
+
+def plan(spec: Spec, members: Sequence[Member], ports: Ports, attempt: int) -> list[RankPlan]:
+    addresses = [member.address for member in members for _ in range(member.nprocs)]
+    endpoints = [_join(*pair) for pair in zip(addresses, ports.endpoints, strict=True)]
+    job = _variables(_job_rows(spec, len(members), endpoints, ports, attempt))
+    asked = {name: Variable(value, "--env") for name, value in spec.env.items()}
+    ranks: list[RankPlan] = []
+    for node, member in enumerate(members):
+        shared = job | _variables(_host_rows(spec, member, node))
+        defaults = _variables(_default_rows(spec, member, len(members)))
+        for name, default in defaults.items():
+            own = spec.environ.get(name)
+            shared[name] = default if own is None else Variable(own, "your own value")
+        ours = (settings.VARIABLES | defaults.keys() - spec.environ.keys()) - asked.keys()
+        marks = [inherited.mark(name, shared[name].value) for name in sorted(ours & shared.keys())]
+        shared[inherited.PLANNED] = Variable(",".join(marks), "what a job inside this one ignores")
+        for local in range(member.nprocs):
+            identity = _variables(_rank_rows(spec, len(ranks), local, endpoints))
+            # A mask from --env has already shaped the inventory, which now narrows it.
+            device = _variables(_device_rows(spec, member, local))
+            ranks.append(RankPlan(len(ranks), member.name, shared | identity | asked | device))
+    return ranks
+
+
+def _variables(rows: Iterator[Row]) -> dict[str, Variable]:
+    return {name: Variable(str(value), why) for value, why, names in rows for name in names.split()}
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _job_rows(
+    spec: Spec, hosts: int, endpoints: list[str], ports: Ports, attempt: int
+) -> Iterator[Row]:
+    source = spec.sources.get
+    counted_by = source("nprocs") or (
+        f"one rank per device ({spec.host.inventory.why})"
+        if spec.host.inventory.devices
+        else "the default on CPU"
+    )
+    free = source("start_port", "a free port, chosen at each launch")
+    yield (
+        len(endpoints),
+        counted_by,
+        "WORLD_SIZE ROLE_WORLD_SIZE PADDLE_TRAINERS_NUM PADDLE_GLOBAL_SIZE",
+    )
+    yield hosts, "the number of hosts", "GROUP_WORLD_SIZE PADDLE_NNODES"
+    yield spec.master_addr, source("master_addr") or source("address", "loopback"), "MASTER_ADDR"
+    yield ports.master, source("master_port", free), "MASTER_PORT"
+    yield _join(spec.master_addr, ports.paddle), free, "PADDLE_MASTER"
+    yield (
+        _join(spec.master_addr, ports.jax),
+        free,
+        "JAX_COORDINATOR_ADDRESS JAX_COORDINATOR_BIND_ADDRESS",
+    )
+    yield ",".join(endpoints), "every rank's endpoint", "PADDLE_TRAINER_ENDPOINTS"
+    yield (
+        spec.job_id,
+        source("job_id", "random"),
+        "OARLOCK_JOB_ID PADDLE_JOB_ID TORCHELASTIC_RUN_ID",
+    )
+    yield attempt, "restarts so far", "OARLOCK_ATTEMPT TORCHELASTIC_RESTART_COUNT"
+    yield spec.max_restarts, source("max_restarts", "the default"), "TORCHELASTIC_MAX_RESTARTS"
+    yield False, "rank 0 hosts PyTorch's store", "TORCHELASTIC_USE_AGENT_STORE"
+    yield spec.role, source("role", "the default"), "ROLE_NAME"
+    if spec.log_dir:
+        yield spec.log_dir, source("log_dir", "for --tee or --redirects"), "PADDLE_LOG_DIR"
+
+
+def _host_rows(spec: Spec, member: Member, node: int) -> Iterator[Row]:
+    kind = member.inventory.kind
+    chosen_by = spec.sources.get("device", member.inventory.why)
+    yield member.nprocs, "the ranks on this host", "LOCAL_WORLD_SIZE PADDLE_LOCAL_SIZE"
+    yield node, "this host's index", "GROUP_RANK NODE_RANK"
+    yield kind.backend, chosen_by, "PADDLE_DISTRI_BACKEND"
+    if kind.backend == "xccl":
+        yield kind.name, chosen_by, "PADDLE_XCCL_BACKEND"
+
+
+def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
+    """Variables that keep the user's own value, where there is one."""
+    quota = f", a cgroup quota of {member.quota:g}" if member.quota else ""
+    share = f"{counted(member.cores, 'core')} allowed{quota}"
+    threads = max(1, member.usable_cores // member.nprocs)
+    yield threads, f"{share}, shared by {counted(member.nprocs, 'rank')}", "OMP_NUM_THREADS"
+    yield 1, "so that prints appear at once", "PYTHONUNBUFFERED"
+    yield 1, "so that a failed NCCL call ends its rank", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    if hosts == 1 and member.address == LOOPBACK:
+        yield "lo", "one host: Gloo needs no DNS and no network", "GLOO_SOCKET_IFNAME"
+    if member.inventory.kind == CPU and member.surely_cpu:
+        yield "true", "on CPU, Accelerate would run unconnected copies", "ACCELERATE_USE_CPU"
+
+
+def _rank_rows(spec: Spec, rank: int, local: int, endpoints: list[str]) -> Iterator[Row]:
+    yield rank, "its rank in the job", "RANK ROLE_RANK PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK"
+    yield local, "its rank on this host", "LOCAL_RANK PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE"
+    if spec.isolate_devices:
+        yield 0, spec.sources["isolate_devices"], "LOCAL_RANK"
+    yield (
+        endpoints[rank],
+        spec.sources.get("start_port", "a free port of its own"),
+        "PADDLE_CURRENT_ENDPOINT",
+    )
+
+
+def _device_rows(spec: Spec, member: Member, local: int) -> Iterator[Row]:
+    kind, devices, why = member.inventory
+    if kind == CPU:
+        if "device" in spec.sources:
+            yield "", f"{spec.sources['device']} hides the GPUs", GPU.mask
+        return
+    labels = [device.label for device in devices]
+    position = local % len(labels)
+    # CUDA gives a process one MIG instance at most.
+    if spec.isolate_devices or labels[position].startswith("MIG-"):
+        labels, position = [labels[position]], 0
+    yield ",".join(labels), why, kind.mask
+    yield position, f"its device's position in {kind.mask}", kind.selector
+    if kind == GPU:
+        yield position, f"its device's position in {kind.mask}", "JAX_LOCAL_DEVICE_IDS"

@@ -1,0 +1,105 @@
+"""Choose the ports that ranks are told about, and keep other programs off them.
+
+A socket that is bound but not listening keeps its port from being handed out, while the
+framework that the port is meant for can still bind it with SO_REUSEADDR, as they all do.
+"""
+
+import contextlib
+import errno
+import resource
+import socket
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from oarlock import linux
+from oarlock.env.spec import Spec
+from oarlock.env.values import LOOPBACK
+
+
+class Ports(NamedTuple):
+    master: int
+    paddle: int  # Paddle and PyTorch each host a store, and one script may use both
+    jax: int
+    endpoints: tuple[int, ...]  # one for each rank
+
+
+@contextlib.contextmanager
+def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
+    """Hold the job's ports. Without `check`, those that the user chose are taken on trust."""
+    count = spec.host.nprocs
+    _allow_descriptors(count)
+    wanted = [(0, "")] * (count + 3)
+    if spec.start_port:
+        wanted = [(spec.start_port + n, spec.sources["start_port"]) for n in range(count + 3)]
+        if wanted[-1][0] > 65535:
+            raise ValueError(f"{wanted[0][1]}: the job needs {count + 3} ports; start lower")
+    if spec.master_port:
+        if any(port == spec.master_port for port, _ in wanted[:-1]):
+            raise ValueError(
+                f"{spec.sources['master_port']} is among the ports from {wanted[0][1]}; change one"
+            )
+        wanted[-1] = (spec.master_port, spec.sources["master_port"])
+    if check:
+        for setting, address in ("address", spec.host.address), ("master_addr", spec.master_addr):
+            if address != LOOPBACK:
+                _check_local(address, spec.sources.get(setting, ""))
+
+    with contextlib.ExitStack() as held:
+        for port, source in wanted:  # these first, or a free port could turn out to be one of them
+            if port and check:
+                _hold_chosen(held, port, source)
+        *endpoints, jax, paddle, master = [port or _hold(held, 0) for port, _ in wanted]
+        yield Ports(master, paddle, jax, tuple(endpoints))
+
+
+def _allow_descriptors(ranks: int) -> None:
+    """The ports are the first of the descriptors that a launcher keeps open for each rank."""
+    needed = 64 + 10 * ranks
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < needed:
+        raise RuntimeError(
+            f"{ranks} ranks need {needed} open files and the limit is {hard}; "
+            "raise it (ulimit -Hn), or start fewer ranks"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+
+
+def _hold_chosen(held: contextlib.ExitStack, port: int, source: str) -> None:
+    try:
+        # Two jobs could hold one port at once, so they settle it through a name.
+        claim = held.enter_context(socket.socket(socket.AF_UNIX))
+        claim.bind(linux.fileless_address(f"oarlock-port-{port}"))
+        _hold(held, port)
+    except OSError as error:
+        state = (
+            "is in use" if error.errno == errno.EADDRINUSE else f"cannot be had ({error.strerror})"
+        )
+        raise ValueError(
+            f"{source}: port {port} {state}; choose another, or leave it out to get a free one"
+        ) from None
+
+
+def _hold(held: contextlib.ExitStack, port: int) -> int:
+    """Bind on every address, as the frameworks' stores will."""
+    try:
+        holder = held.enter_context(socket.socket(socket.AF_INET6))
+        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    except OSError:
+        holder = held.enter_context(socket.socket(socket.AF_INET))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", port))
+    return int(holder.getsockname()[1])
+
+
+def _check_local(address: str, source: str) -> None:
+    try:
+        family, _, _, _, place = socket.getaddrinfo(address, 0, flags=socket.AI_NUMERICHOST)[0]
+    except (socket.gaierror, UnicodeError):
+        return  # a name: resolving it could stall, so that is left to the ranks
+    try:
+        with socket.socket(family) as probe:
+            probe.bind(place)
+    except OSError:
+        raise ValueError(
+            f"{source}: {address} is not an address of this host; leave it out to use loopback"
+        ) from None
