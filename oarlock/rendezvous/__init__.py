@@ -1,0 +1,1 @@
+"""Where ranks meet: a key-value store, counters and barriers over ZeroMQ."""

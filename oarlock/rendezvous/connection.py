@@ -1,0 +1,85 @@
+"""Requests to the rendezvous and their replies, from any thread and after a fork."""
+
+import itertools
+import os
+import threading
+from typing import Any
+
+import zmq
+
+from oarlock.errors import Error
+from oarlock.rendezvous import protocol
+
+_PATIENCE = 300  # seconds that a live server may take over a request that needs no waiting
+
+
+class Line:
+    """One thread's socket."""
+
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
+        self._address = address
+        self._socket = context.socket(zmq.DEALER)
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._socket.setsockopt(zmq.RECONNECT_IVL, 10)
+        self._socket.connect(address)
+        self._ids = itertools.count(1)
+        self._replies: dict[int, tuple[str, Any] | None] = {}  # None while it is awaited
+
+    def __del__(self) -> None:
+        self._socket.close()
+
+    def send(self, operation: str, *arguments: Any) -> int:
+        id = next(self._ids)
+        self._socket.send(protocol.encode(id, operation, *arguments))
+        self._replies[id] = None
+        return id
+
+    def receive(self, id: int, timeout: float) -> tuple[str, Any] | None:
+        """The reply's status and value, or None if it does not come in time."""
+        while (reply := self._replies[id]) is None:
+            if not self._socket.poll(round(timeout * 1000)):
+                return None
+            answered, status, value = protocol.decode(self._socket.recv())
+            answered = answered or id  # 0: the server could not even read the request
+            if answered in self._replies:
+                self._replies[answered] = status, value
+        self.forget(id)
+        if reply[0] == protocol.REFUSED:
+            raise ValueError(reply[1])
+        return reply
+
+    def forget(self, id: int) -> None:
+        self._replies.pop(id, None)
+
+    def ask(self, operation: str, *arguments: Any) -> Any:
+        id = self.send(operation, *arguments)
+        # In slices, so that hours spent suspended count as one second.
+        for _ in range(_PATIENCE):
+            if reply := self.receive(id, 1):
+                return reply[1]
+            if not os.path.exists(self._address.removeprefix("ipc://")):
+                break
+        raise Error(f"the rendezvous at {self._address} does not answer; has its job ended?")
+
+
+class Connection:
+    def __init__(self, address: str, job_id: str, rank: int) -> None:
+        self._address = address
+        self._identity = job_id, rank
+        self._pid = 0
+
+    def line(self) -> Line:
+        """The calling thread's line, which has joined the job."""
+        if self._pid != os.getpid():  # inherited sockets lose messages silently
+            self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+            self._local = threading.local()
+            self._pid = os.getpid()
+        if not hasattr(self._local, "line"):
+            self._local.line = self.new_line()
+        line: Line = self._local.line
+        return line
+
+    def new_line(self) -> Line:
+        line = Line(self._context, self._address)
+        line.ask("join", *self._identity, self._pid)
+        return line

@@ -1,0 +1,56 @@
+"""The messages: MessagePack lists that start with the protocol's version.
+
+request: [VERSION, id, operation, *arguments]
+reply:   [VERSION, id, status, value]
+"""
+
+from typing import Any, NamedTuple
+
+import msgpack
+
+VERSION = 1
+ADDRESS_VARIABLE = "OARLOCK_RENDEZVOUS"
+
+MAX_KEY = 1024  # characters
+MAX_VALUE = 16 << 20
+MAX_STORED = 256 << 20  # all keys and values together
+MAX_MESSAGE = MAX_VALUE + (64 << 10)
+
+# A reply's status. With LOST, the value is a list of departures.
+OK, REFUSED, LOST = "ok", "refused", "lost"
+
+
+class Departure(NamedTuple):
+    rank: int
+    pid: int | None  # None once the whole rank has gone; a wrapper may start another process
+    how: str  # completes "rank N ..."
+
+
+class Waiting(NamedTuple):
+    """What a rank tells its agent about a call that others keep from finishing."""
+
+    state: str  # slow, done, or why the call failed: lost, timeout, mismatch
+    call: str
+    ranks: list[int]  # those at fault
+    since: float  # time.monotonic() on this host
+    warn_after: float
+
+
+def encode(*fields: Any) -> bytes:
+    return bytes(msgpack.packb([VERSION, *fields], unicode_errors="surrogateescape"))
+
+
+def decode(message: bytes) -> list[Any]:
+    """The fields after the version. Raises ValueError for anything but a message of ours."""
+    try:
+        fields = msgpack.unpackb(message, strict_map_key=False, unicode_errors="surrogateescape")
+    except (ValueError, TypeError, msgpack.UnpackException):
+        fields = None
+    if not isinstance(fields, list) or len(fields) < 2:
+        raise ValueError("the message is not in oarlock's protocol")
+    if fields[0] != VERSION:
+        raise ValueError(
+            f"one side speaks version {fields[0]!r} of oarlock's protocol and the other {VERSION}; "
+            "install the same release of oarlock for the launcher and the ranks"
+        )
+    return fields[1:]

@@ -1,0 +1,52 @@
+"""The rendezvous's socket. Its host calls `serve` whenever `fileno` is readable."""
+
+import socket
+from typing import Any
+
+import zmq
+
+from oarlock.rendezvous import protocol
+from oarlock.rendezvous.protocol import Departure
+from oarlock.rendezvous.state import Observer, Request, State
+
+
+class Server:
+    def __init__(self, listener: socket.socket, size: int, job_id: str, observer: Observer) -> None:
+        """Takes over a listening Unix socket, so ranks can connect before ZeroMQ has loaded."""
+        self._state = State(size, job_id, self._reply, observer)
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE)
+        address = f"ipc://{listener.getsockname()}"
+        self._socket.setsockopt(zmq.USE_FD, listener.detach())
+        self._socket.bind(address)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def has_member(self, rank: int) -> bool:
+        return rank in self._state.members.values()
+
+    def serve(self) -> None:
+        # ZeroMQ's descriptor signals an edge, so everything must be read now.
+        while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+            client, *_, message = self._socket.recv_multipart()
+            try:
+                id, operation, *arguments = protocol.decode(message)
+            except ValueError as error:
+                self._reply(Request(client, 0), protocol.REFUSED, str(error))
+            else:
+                self._state.handle(Request(client, id), operation, arguments)
+
+    def depart(self, departure: Departure) -> None:
+        self.serve()  # what it said before it left still counts
+        self._state.depart(departure)
+        self.serve()  # sending can swallow the edge
+
+    def close(self) -> None:
+        self._socket.close()
+        self._context.term()
+
+    def _reply(self, request: Request, status: str, value: Any) -> None:
+        self._socket.send_multipart([request.client, protocol.encode(request.id, status, value)])
