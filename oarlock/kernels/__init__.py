@@ -1,0 +1,1 @@
+"""Collectives: the Group interface and the backends behind it."""

@@ -1,0 +1,1 @@
+"""Collectives through shared memory, for CPU ranks on one host."""

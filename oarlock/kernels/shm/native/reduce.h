@@ -1,0 +1,22 @@
+/* Element-wise reductions over several arrays. */
+#pragma once
+
+#include <stddef.h>
+
+typedef enum { SUM, MAX, MIN, PROD, AVG, OP_COUNT } Op;
+
+typedef enum {
+    BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, C64, C128,
+    TYPE_COUNT,
+    OPAQUE = TYPE_COUNT, /* can be moved, but not reduced */
+} Type;
+
+/* Combines n >= 2 inputs strictly in their order, so that every rank computes the same bits.
+ * `out` may be one of them. */
+typedef void Reducer(void *out, const void *const *in, int n, size_t count);
+
+/* NULL where the operation makes no sense for the type. */
+Reducer *find_reducer(Type type, Op op);
+
+/* The type that a buffer's struct-style format describes. */
+Type type_of(const char *format, size_t itemsize);
