@@ -1,0 +1,1 @@
+"""Starts a job's ranks, watches them, and ends them."""

@@ -1,0 +1,188 @@
+"""Runs a job on this host: attempt after attempt, obeying signals, to a report and an exit code."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from oarlock.env.ports import Ports
+from oarlock.env.spec import Spec
+from oarlock.launcher import report, tree
+from oarlock.launcher.attempt import Attempt
+from oarlock.launcher.context import Context, Orders
+from oarlock.launcher.control import Control
+from oarlock.launcher.loop import Loop
+from oarlock.launcher.outcome import Failure, Outcome
+from oarlock.launcher.output.console import Console
+from oarlock.launcher.output.logs import LogFile, Logs
+from oarlock.launcher.rank import Rank
+
+_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+_ENDING = (signal.SIGTERM, signal.SIGHUP)
+RELAYED = (*_FORWARDED, *_ENDING, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
+
+_NOT_WORTH_A_RESTART = ("start", "debugger")
+_LAST_FLUSH = 2.0  # seconds that a job told to stop waits for slow readers of its output
+
+
+class Agent:
+    def __init__(
+        self,
+        spec: Spec,
+        ports: Ports,
+        files: list[LogFile],
+        folder: str,
+        keeper: int,
+        relayed: Collection[int],
+    ) -> None:
+        """`keeper` is the pipe on which the keeper relays the signals in `relayed`."""
+        self._spec = spec
+        self._loop = loop = Loop()
+        self._orders = Orders()
+        self._console = Console(loop, partial(self._obey, signal.SIGPIPE))
+        self._logs = Logs(loop, files, self._console.say)
+        self._context = Context(spec, ports, folder, loop, self._console, self._logs, self._orders)
+        self._attempt = Attempt(self._context, 0)
+        self._keeper_pid = os.getppid()
+        self._started = time.time()
+        self._suspended = False
+        Control(loop, folder, {"status": self._status, "stacks": self._stacks})
+        loop.watch(keeper, partial(self._on_keeper, keeper))
+        loop.on_signal(signal.SIGCHLD, lambda: self._attempt.crew.reap())
+        for number in relayed:
+            # Schedulers signal every process. Only asking to end is harmless when it comes twice.
+            loop.on_signal(
+                number, partial(self._obey, number) if number in _ENDING else lambda: None
+            )
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def run(self) -> int:
+        spec, earlier = self._spec, []
+        if spec.log_dir and "log_dir" not in spec.sources:
+            self._console.say(f"writing logs to {spec.log_dir}")
+        while (failure := self._attempt.run()) and self._may_restart(failure):
+            earlier.append(failure)
+            self._report(failure, f"restart {len(earlier)} of {spec.max_restarts}")
+            for rank in range(spec.host.nprocs):
+                self._logs.write(rank, b"--- oarlock: attempt %d ---\n" % len(earlier))
+            self._attempt = Attempt(self._context, len(earlier))
+
+        stop = self._orders.stop
+        code = failure.exit_code if failure else 128 + stop if stop else 0
+        if failure:
+            self._report(failure, f"exit code {code}")
+        if spec.log_dir:
+            returncodes = [rank.evidence.returncode for rank in self._attempt.crew.ranks]
+            returncodes += [None] * (spec.host.nprocs - len(returncodes))
+            status = "failed" if failure else "stopped" if stop else "succeeded"
+            outcome = Outcome(
+                spec.job_id, status, code, len(earlier) + 1, returncodes, failure, earlier
+            )
+            self._logs.write_outcome(spec.log_dir, outcome.to_json())
+        self._flush()
+        return code or (128 + self._orders.stop if self._orders.stop else 0)
+
+    def _may_restart(self, failure: Failure) -> bool:
+        allowed = self._attempt.number < self._spec.max_restarts and not self._orders.stop
+        return allowed and failure.kind not in _NOT_WORTH_A_RESTART
+
+    def _report(self, failure: Failure, ending: str) -> None:
+        self._console.show(partial(report.render, failure, self._spec.job_id, ending))
+
+    def _flush(self) -> None:
+        self._console.freeze(True)
+        writers = [self._logs.writer, *(outlet.writer for outlet in self._console.outlets.values())]
+
+        def flushed() -> bool:
+            busy = [writer for writer in writers if not writer.idle]
+            for writer in busy:
+                writer.wake_when_idle()
+            return not busy
+
+        for _ in range(2):  # a write that fails has something to say too
+            self._loop.run_until(lambda: flushed() or self._orders.stop)
+            self._loop.turn(0)
+        self._loop.run_until(flushed, _LAST_FLUSH)
+
+    def _on_keeper(self, keeper: int) -> None:
+        numbers = os.read(keeper, 64)
+        if not numbers:
+            self._loop.unwatch(keeper)
+        for number in numbers or [signal.SIGKILL]:
+            self._obey(number)
+
+    def _obey(self, number: int) -> None:
+        crew, orders = self._attempt.crew, self._orders
+        if number in _FORWARDED:
+            for rank in crew.running.values():
+                crew.send(rank, number)
+        elif number in (signal.SIGTSTP, signal.SIGCONT):
+            self._suspend(number == signal.SIGTSTP)
+        elif number == signal.SIGINT and crew.debugging.holder and not self._attempt.stopping:
+            tree.send([crew.debugging.holder.pid], number)  # it only clears the prompt's line
+        else:
+            self._suspend(False)
+            again = number in (signal.SIGINT, signal.SIGQUIT) and (
+                orders.stop or self._attempt.stopping
+            )
+            orders.kill |= bool(again) or number == signal.SIGKILL
+            if not orders.stop and not orders.kill and number != signal.SIGPIPE:
+                name = signal.Signals(number).name
+                why = (
+                    "interrupted; Ctrl-C again kills the ranks"
+                    if number == signal.SIGINT
+                    else f"stopping the job on {name}"
+                )
+                self._console.say(why)
+            orders.stop = orders.stop or number
+
+    def _suspend(self, suspended: bool) -> None:
+        if suspended != self._suspended:
+            self._suspended = suspended
+            self._loop.clock.set_paused("suspended", suspended)
+            self._console.freeze(suspended)
+            tree.send(tree.descendants(), signal.SIGSTOP if suspended else signal.SIGCONT)
+
+    def _status(self, reply: Callable[[Any], None]) -> None:
+        reply(
+            {
+                "job_id": self._spec.job_id,
+                "pid": self._keeper_pid,
+                "host": self._spec.host.name,
+                "command": self._spec.command,
+                "started": self._started,
+                "attempt": self._attempt.number,
+                "ranks": [self._rank_status(rank) for rank in self._attempt.crew.ranks],
+            }
+        )
+
+    def _rank_status(self, rank: Rank) -> dict[str, Any]:
+        debugging, evidence = self._attempt.crew.debugging, rank.evidence
+        at_prompt = any(
+            probe and probe.rank == rank.number for probe in (debugging.holder, *debugging.queue)
+        )
+        states = {
+            "failed": evidence.failed,
+            "exited": not rank.running,
+            "suspended": self._suspended,
+            "stopping": evidence.signalled,
+            "debugging": at_prompt,
+            "waiting": rank.waiting,
+            "running": True,
+        }
+        latest = max(rank.stdout, rank.stderr, key=lambda stream: stream.active_at)
+        return {
+            "rank": rank.number,
+            "pid": rank.pid,
+            "state": next(state for state, holds in states.items() if holds),
+            "returncode": evidence.returncode,
+            "last_line": "".join(latest.recent()[-1:]),
+            "collective": rank.waiting and rank.waiting.call,
+            "waiting_for": rank.waiting.ranks if rank.waiting else [],
+        }
+
+    def _stacks(self, reply: Callable[[Any], None]) -> None:
+        crew = self._attempt.crew
+        crew.collect_stacks(sorted(rank.number for rank in crew.running.values()), reply)

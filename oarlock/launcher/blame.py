@@ -1,0 +1,192 @@
+"""From what is known of each rank to the one that caused a failure.
+
+The order of exits says little: a rank that raises may linger while those that lost it exit at
+once. So each failure is sorted into causes and effects, and effects are followed to their cause.
+"""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oarlock.launcher import stacks
+from oarlock.launcher.outcome import Failure
+from oarlock.rendezvous.protocol import Waiting
+
+# How oarlock, Gloo, NCCL and the frameworks' stores say that a peer has gone.
+_EFFECT = re.compile(
+    r"oarlock\.(PeerLost|CollectiveTimeout|CollectiveMismatch)"
+    r"|torch\.distributed\.DistNetworkError.*(closed|reset|Broken pipe)"
+    r"|.*\bgloo\b.*(Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed)"
+    r"|.*\bNCCL\b.*(ncclRemoteError|remote process exited)",
+    re.DOTALL,
+)
+_LONGEST_SUMMARY = 200
+
+
+class Raised(NamedTuple):
+    summary: str  # "Type: message"
+    origin: str  # the same for the first exception of its chain
+    traceback: str
+    printed: bool  # the rank has written it to stderr itself
+
+    @property
+    def is_effect(self) -> bool:
+        return bool(_EFFECT.match(self.origin[:2000]))
+
+
+@dataclass
+class Evidence:
+    rank: int
+    pid: int = 0  # of the process that the rest is about, which may be behind a wrapper
+    returncode: int | None = None
+    raised: Raised | None = None
+    exit_call: tuple[int, str] | None = None  # the code given to sys.exit, and where
+    crash: str = ""  # faulthandler's dump
+    complaint: Waiting | None = None  # why its latest collective failed
+    trouble_at: float | None = None  # when the first of those four happened
+    failed: bool = False  # by itself, not because it was told to stop
+    signalled: bool = False  # by oarlock, while it still ran
+    cut_short: bool = False  # its script had failed and would not exit, so oarlock killed it
+    quit_debugger: bool = False
+
+    @property
+    def is_effect(self) -> bool:
+        if self.raised:
+            return self.raised.is_effect
+        return bool(self.complaint and not self.crash and (self.returncode or 0) >= 0)
+
+    @property
+    def left_cleanly(self) -> bool:
+        return self.returncode == 0 and not self.failed and not self.signalled
+
+
+class Verdict(NamedTuple):
+    culprit: Evidence
+    complaint: Waiting | None  # a victim's, that names the culprit
+    certain: bool  # otherwise the cause may still come to light
+
+
+def find_culprit(ranks: Sequence[Evidence]) -> Verdict:
+    """At least one rank must have failed."""
+    failed = sorted((rank for rank in ranks if rank.failed), key=lambda rank: rank.trouble_at or 0)
+    if cause := next((rank for rank in failed if not rank.is_effect), None):
+        about = (r.complaint for r in ranks if r.complaint and cause.rank in r.complaint.ranks)
+        return Verdict(cause, next(about, None), True)
+
+    suspect, complaint, seen = failed[0], None, set()
+    while suspect.complaint and suspect.complaint.ranks and suspect.rank not in seen:
+        seen.add(suspect.rank)
+        complaint = suspect.complaint
+        suspect = ranks[complaint.ranks[0]]
+    if complaint:
+        known = suspect.returncode is not None or suspect.raised or suspect.crash
+        return Verdict(suspect, complaint, bool(known or complaint.state == "timeout"))
+    # Other frameworks do not say which peer they lost.
+    hidden = (r for r in ranks if r.crash or (r.raised and not r.signalled and not r.is_effect))
+    if gone := next(hidden, None) or next((rank for rank in ranks if rank.left_cleanly), None):
+        return Verdict(gone, None, True)
+    return Verdict(suspect, None, len(failed) == len(ranks))
+
+
+def explain(ranks: Sequence[Evidence], out_of_memory: bool) -> Failure:
+    """`out_of_memory` says whether the kernel's count of such kills has risen in this attempt."""
+    culprit, complaint, _ = find_culprit(ranks)
+    kind, what, code, detail = _cause(culprit, complaint, out_of_memory)
+    others = [rank for rank in ranks if rank is not culprit]
+    victims = {r.rank for r in others if r.is_effect and (r.failed or r.complaint)}
+    return Failure(
+        kind,
+        f"rank {culprit.rank} {what}",
+        code,
+        rank=culprit.rank,
+        pid=culprit.pid,
+        detail=detail,
+        call=complaint.call if complaint and complaint.state != "mismatch" else None,
+        victims=sorted(victims),
+        also_failed=[r.rank for r in others if r.failed and r.rank not in victims],
+        stopped=[r.rank for r in others if r.signalled and not r.failed and r.rank not in victims],
+    )
+
+
+def how_it_left(rank: Evidence) -> str:
+    """Completes 'rank N ...', for the error that its peers raise."""
+    if rank.raised or rank.exit_call or rank.crash or rank.returncode:
+        return _cause(rank, None, False)[1]
+    return "has exited" if rank.returncode is None else "exited with code 0"
+
+
+def _cause(rank: Evidence, complaint: Waiting | None, oom: bool) -> tuple[str, str, int, str]:
+    """A failure's kind, its description, the exit code and the detail."""
+    status = None if rank.signalled or rank.cut_short else rank.returncode
+    code = 128 - status if status and status < 0 else status or 1
+    if rank.quit_debugger:
+        return "debugger", "quit the debugger", 1, ""
+    if complaint and complaint.state == "mismatch":
+        detail = rank.raised.traceback if rank.raised else ""
+        return "mismatch", "made a different collective call than the others", code, detail
+    if rank.raised:
+        return "exception", f"raised {_one_line(rank.raised.summary)}", code, rank.raised.traceback
+    if rank.crash or (status and status < 0):
+        return _signal_cause(rank, status, code, oom)
+    if rank.exit_call:
+        asked, place = rank.exit_call
+        return "exit", f"called exit({asked}) at {place}", code if status else asked, ""
+    if status:
+        # A wrapper turns its child's fatal signal into such a code.
+        by_signal = status - 128 in signal.valid_signals()
+        if by_signal and oom and status == 128 + signal.SIGKILL:
+            return _signal_cause(rank, -signal.SIGKILL, code, oom)
+        hint = f", which is how a shell reports {_signal_name(status - 128)}" if by_signal else ""
+        return "exit", f"exited with code {status}{hint}", code, ""
+    if complaint and complaint.state == "timeout":
+        return "timeout", "kept the others waiting until they timed out", 1, ""
+    if status == 0:
+        return "early-exit", "exited with code 0 while others still needed it", 1, ""
+    return "early-exit", "left the group while others still needed it", 1, ""
+
+
+def _signal_cause(
+    rank: Evidence, status: int | None, code: int, oom: bool
+) -> tuple[str, str, int, str]:
+    number = -status if status and status < 0 else _crash_signal(rank.crash)
+    code = code if status else 128 + number
+    if number == signal.SIGKILL and oom:
+        return (
+            "out-of-memory",
+            "was killed by SIGKILL, and the kernel counted an out-of-memory kill",
+            code,
+            "",
+        )
+    what = f"was killed by {_signal_name(number)}"
+    if frames := stacks.crash_site(rank.crash):
+        detail = f"Python stack (most recent call last):\n{stacks.render(frames)}"
+        return "signal", f"{what} at {frames[-1].file}:{frames[-1].line}", code, detail
+    return "signal", what if rank.crash else f"{what}, which oarlock did not send", code, ""
+
+
+def _crash_signal(dump: str) -> int:
+    names = {
+        "Segmentation": signal.SIGSEGV,
+        "Bus": signal.SIGBUS,
+        "Illegal": signal.SIGILL,
+        "Floating": signal.SIGFPE,
+    }
+    return next((n for word, n in names.items() if f"error: {word}" in dump), signal.SIGABRT)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
+    except ValueError:
+        return f"signal {number}"
+
+
+def _one_line(text: str) -> str:
+    first = text.partition("\n")[0]
+    return (
+        first
+        if first == text and len(first) <= _LONGEST_SUMMARY
+        else f"{first[:_LONGEST_SUMMARY]} ..."
+    )

@@ -1,0 +1,238 @@
+"""Runs first in every Python rank, tells the agent how the rank fails, and otherwise stays unseen.
+
+The rank may be another interpreter without oarlock, so this uses only the standard library and
+no recent syntax. A message is a line: @, a word, and fields in hexadecimal. Other lines on the
+socket are faulthandler's.
+"""
+
+import _io
+import _signal  # type: ignore[import-not-found]  # `signal` and `socket` take milliseconds to import
+import _socket
+import builtins
+import faulthandler
+import os
+import sys
+import threading
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any
+
+_FOLDER = os.path.dirname(__file__)
+_LONGEST_TEXT = 100_000
+_OUTERMOST = ("<module>", "_run_module_as_main")
+
+
+class Link:
+    """The connection to the agent."""
+
+    def __init__(self, rank: str, stderr_inode: str, path: str) -> None:
+        connection = _socket.socket(_socket.AF_UNIX)
+        connection.connect(path)
+        self.descriptor = connection.detach()
+        self.rank = rank
+        self.finished = False  # the main module has ended, and the agent knows how
+        self._inode = os.fstat(self.descriptor).st_ino
+        self._stderr_inode = int(stderr_inode)
+        self._sending = threading.Lock()
+        self.send("hello", rank)
+
+    def send(self, word: str, *fields: object, wait: bool = False) -> bool:
+        """With `wait`, returns once the agent has acted on it. False if it could not be sent."""
+        if not _is_open(self.descriptor, self._inode):  # a script may close what it does not know
+            return False
+        encoded = (
+            _shorten(str(field)).encode("utf-8", "backslashreplace").hex() for field in fields
+        )
+        line = ("\n@" + " ".join([word, *encoded]) + "\n").encode()
+        try:
+            with self._sending:
+                while line:
+                    line = line[os.write(self.descriptor, line) :]
+                return not wait or bool(os.read(self.descriptor, 1))
+        except OSError:
+            return False
+
+    def dump_stacks(self, *_: object) -> None:
+        if not self._sending.locked() and self.send("dumping"):
+            faulthandler.dump_traceback(self.descriptor)
+            self.send("dumped")
+
+    def agent_has_stderr(self) -> bool:
+        # PyTorch's hook catches the traceback in a buffer, only to put a prefix on its lines.
+        usual = sys.stderr is sys.__stderr__ or isinstance(sys.stderr, _io.StringIO)
+        return usual and _is_open(2, self._stderr_inode)
+
+    def detach(self) -> None:
+        """In a forked child, which is not the rank."""
+        if _is_open(self.descriptor, self._inode):
+            faulthandler.disable()
+            faulthandler.unregister(_signal.SIGWINCH)
+            os.close(self.descriptor)
+        self.descriptor = -1
+
+
+def _is_open(descriptor: int, inode: int) -> bool:
+    try:
+        return os.fstat(descriptor).st_ino == inode
+    except OSError:
+        return False
+
+
+def _shorten(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else text[:half] + "\n[...]\n" + text[-half:]
+
+
+def _main_has_ended() -> bool:
+    """Libraries also call sys.excepthook to log an error, and then carry on."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    interactive = sys.flags.inspect or hasattr(sys, "ps1")
+    return on_main_thread and frame.f_code.co_name not in _OUTERMOST and not interactive
+
+
+def _describe(error: BaseException) -> str:
+    kind = type(error)
+    module = "" if kind.__module__ in ("builtins", "__main__") else kind.__module__ + "."
+    try:
+        message = str(error).strip()
+    except Exception:
+        message = ""
+    return module + kind.__qualname__ + (": " + message if message else "")
+
+
+def _report(link: Link, error: BaseException, printed: bool) -> bool:
+    link.finished = True
+    when = time.monotonic()
+    first, seen = error, set()
+    while id(first) not in seen:
+        seen.add(id(first))
+        first = first.__cause__ or first.__context__ or first
+    stderr, sys.stderr = sys.stderr, _io.StringIO()
+    try:
+        sys.__excepthook__(type(error), error, error.__traceback__)
+        text = sys.stderr.getvalue()
+    finally:
+        sys.stderr = stderr
+    return link.send(
+        "raised", when, _describe(error), _describe(first), text, int(printed), wait=True
+    )
+
+
+def _watch_exceptions(link: Link) -> None:
+    previous = sys.excepthook
+
+    def excepthook(kind: "type[BaseException]", error: BaseException, traceback: "Any") -> None:
+        if not link.finished and error is getattr(sys, "last_value", None) and _main_has_ended():
+            # The agent prints it instead, once it knows whether this is a cause or an effect.
+            quiet = previous is sys.__excepthook__ and link.agent_has_stderr()
+            if _report(link, error, printed=not quiet) and quiet:
+                return
+        previous(kind, error, traceback)
+
+    # Python calls this as soon as the main module ends: before it joins threads or runs hooks.
+    shutdown = threading._shutdown  # type: ignore[attr-defined]
+
+    def catch_up_and_shut_down() -> None:
+        traceback = getattr(sys, "last_traceback", None)
+        if traceback and not link.finished and _main_has_ended():  # our hook was replaced
+            top = traceback.tb_frame
+            if top.f_back is None and top.f_code.co_name in _OUTERMOST:
+                _report(link, sys.last_value or BaseException(), printed=True)
+        link.finished = True
+        shutdown()
+
+    sys.excepthook = excepthook
+    threading._shutdown = catch_up_and_shut_down  # type: ignore[attr-defined]
+
+
+class _ExitWitness:
+    """Lives as long as a SystemExit's traceback. No hook sees that exception end a program, but
+    when it is freed with no Python code running, nothing has caught it."""
+
+    def __init__(self, link: Link, code: object, caller: "FrameType") -> None:
+        self._link = link
+        self._code = code & 0xFF if isinstance(code, int) else int(code is not None)
+        self._place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+
+    def __del__(self) -> None:
+        if self._code and not self._link.finished and sys._getframe().f_back is None:
+            self._link.send("exiting", time.monotonic(), self._code, self._place, wait=True)
+
+
+def _witnessed(link: Link, leave: "Callable[..., Any]") -> "Callable[..., Any]":
+    def exit(code: object = None) -> None:
+        caller = sys._getframe().f_back
+        if caller and threading.current_thread() is threading.main_thread():
+            _witness = _ExitWitness(link, code, caller)
+        leave() if code is None else leave(code)
+
+    if leave is sys.exit:  # so that it still pickles by name
+        exit.__module__, exit.__qualname__ = "sys", "exit"
+    return exit
+
+
+def _watch_breakpoints(link: Link) -> None:
+    previous = sys.breakpointhook
+
+    def breakpointhook(*args: "Any", **keywords: "Any") -> "Any":
+        if os.environ.get("PYTHONBREAKPOINT") or link.descriptor < 0:
+            return previous(*args, **keywords)
+        import runpy
+
+        debugger = runpy.run_path(os.path.join(_FOLDER, "_oarlock_debugger.py"))["Debugger"](link)
+        return debugger.set_trace(sys._getframe().f_back)
+
+    sys.breakpointhook = breakpointhook
+
+
+def _install(address: str) -> None:
+    try:
+        link = Link(*address.split(":", 2))
+    except OSError:  # the job is over, or this process is in a container that cannot see it
+        return
+    faulthandler.enable(link.descriptor)
+    # Both signals are ignored by default, so asking for stacks can never kill a process. The first
+    # is answered safely between two bytecodes; the second even from inside a call that is stuck.
+    _signal.signal(_signal.SIGURG, link.dump_stacks)
+    _signal.siginterrupt(_signal.SIGURG, False)
+    faulthandler.register(_signal.SIGWINCH, link.descriptor)
+    os.register_at_fork(after_in_child=link.detach)
+    _watch_exceptions(link)
+    if sys.breakpointhook is sys.__breakpointhook__:
+        _watch_breakpoints(link)
+    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
+        setattr(module, name, _witnessed(link, getattr(module, name)))
+
+
+def _step_aside() -> None:
+    """Undo the way in, so that the rank's own children start clean, and run the user's module."""
+    sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
+    entries = [
+        entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != _FOLDER
+    ]
+    if entries:
+        os.environ["PYTHONPATH"] = os.pathsep.join(entries)
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    _address = os.environ.pop("OARLOCK_BOOTSTRAP", None)
+    try:
+        _step_aside()
+    finally:
+        if _address and sys.version_info >= (3, 7):
+            _install(_address)

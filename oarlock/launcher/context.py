@@ -1,0 +1,28 @@
+"""What all the attempts of a job share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oarlock.env.ports import Ports
+from oarlock.env.spec import Spec
+from oarlock.launcher.loop import Loop
+from oarlock.launcher.output.console import Console
+from oarlock.launcher.output.logs import Logs
+
+
+@dataclass
+class Orders:
+    """What the world outside has asked of the job."""
+
+    stop: int = 0  # the signal behind a request to stop
+    kill: bool = False  # with no more waiting
+
+
+class Context(NamedTuple):
+    spec: Spec
+    ports: Ports
+    folder: str  # for sockets
+    loop: Loop
+    console: Console
+    logs: Logs
+    orders: Orders

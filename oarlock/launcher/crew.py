@@ -1,0 +1,198 @@
+"""The ranks of one attempt: starts them, and gathers the evidence of how each one fares."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from oarlock.env.plan import RankPlan
+from oarlock.env.spec import STDERR, STDOUT
+from oarlock.launcher import blame, sockets, stacks, tree
+from oarlock.launcher.context import Context
+from oarlock.launcher.debugging import Debugging
+from oarlock.launcher.output.stream import Stream
+from oarlock.launcher.probes import Probe, Probes
+from oarlock.launcher.rank import Rank
+from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, Departure, Waiting
+from oarlock.text import duration, name_ranks
+
+if TYPE_CHECKING:
+    from oarlock.rendezvous.server import Server
+
+
+class Crew:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._loop = context.loop
+        self.ranks: list[Rank] = []
+        self.running: dict[int, Rank] = {}  # by pid
+        self.has_failure = False
+        self.first_finish: float | None = None
+        self.strays_ended = 0  # processes that the ranks left behind and a signal ended
+        self.held: dict[int, blame.Raised] = {}  # tracebacks that the console has not seen
+        self.probes = Probes(self._loop, os.path.join(context.folder, "bootstrap"), self._on_probe)
+        self.debugging = Debugging(self._loop, context.console)
+        self._listener = sockets.listen(os.path.join(context.folder, "rendezvous"))
+        self._address = f"ipc://{self._listener.getsockname()}"
+        self._warned: dict[int, float] = {}  # when each rank was last named as absent
+
+    @property
+    def linger(self) -> float:
+        """How long a rank that is already failing may spend in its exit hooks."""
+        return self._context.spec.grace / 4
+
+    @cached_property
+    def rendezvous(self) -> "Server":
+        from oarlock.rendezvous.server import Server  # late, so the ranks start in the meantime
+
+        spec = self._context.spec
+        server = Server(self._listener, spec.host.nprocs, spec.job_id, self._on_waiting)
+        self._loop.watch(server.fileno(), server.serve)
+        server.serve()
+        return server
+
+    def start(self, plan: RankPlan) -> None:
+        spec, number = self._context.spec, plan.rank
+        rank = Rank(number, self._stream(number, STDOUT), self._stream(number, STDERR))
+        self.ranks.append(rank)
+        environ = {**spec.environ, **plan.env, ADDRESS_VARIABLE: self._address}
+        environ |= self.probes.variables(number, rank.stderr.write_end, environ.get("PYTHONPATH"))
+        rank.start(spec.command, environ)
+        self.running[rank.pid] = rank
+
+    def send(self, rank: Rank, number: int) -> None:
+        rank.send(number, [probe.pid for probe in self.probes.of(rank.number)])
+
+    def is_alive(self, rank: Rank) -> bool:
+        """Also while a wrapper has gone and its script has not."""
+        return rank.running or bool(self.probes.of(rank.number))
+
+    def collect_stacks(self, ranks: Iterable[int], done: Callable[[str], None]) -> None:
+        self.probes.collect_dumps(ranks, lambda dumps: done(stacks.merge(dumps)))
+
+    def reap(self) -> None:
+        for pid, returncode in list(tree.reap()):
+            if rank := self.running.pop(pid, None):
+                self._on_exit(rank, returncode)
+            elif returncode in (-signal.SIGTERM, -signal.SIGKILL) and not self.running:
+                self.strays_ended += 1
+
+    def close(self) -> None:
+        self.probes.close()
+        for rank in self.ranks:
+            rank.close()
+        self._loop.unwatch(self.rendezvous.fileno())
+        self.rendezvous.close()
+
+    def _stream(self, rank: int, number: int) -> Stream:
+        hidden = (rank, number) in self._context.spec.hidden
+        outlet = None if hidden else self._context.console.outlets[number]
+        return Stream(self._loop, rank, number, outlet, self._context.logs)
+
+    def _on_exit(self, rank: Rank, returncode: int) -> None:
+        self.probes.of(rank.number)  # its last words come first
+        rank.drain()
+        rank.evidence.returncode, rank.waiting = returncode, None
+        if returncode:
+            self._note_trouble(rank, time.monotonic(), fatal=True)
+        elif self.first_finish is None:
+            self.first_finish = time.monotonic()
+        self._announce(rank, None)
+
+    def _note_trouble(self, rank: Rank, when: float, *, fatal: bool) -> None:
+        evidence = rank.evidence
+        evidence.trouble_at = evidence.trouble_at or when
+        if fatal and not evidence.signalled:
+            evidence.failed = self.has_failure = True
+
+    def _announce(self, rank: Rank, pid: int | None) -> None:
+        self.rendezvous.depart(Departure(rank.number, pid, blame.how_it_left(rank.evidence)))
+
+    def _on_probe(self, probe: Probe, word: str, fields: list[str]) -> None:
+        rank = self.ranks[probe.rank]
+        evidence = rank.evidence
+        if word == "hello" and not self.has_failure and rank.running:
+            # A wrapper that starts another script has dealt with whatever became of the last.
+            rank.evidence = blame.Evidence(rank.number, probe.pid, signalled=evidence.signalled)
+        elif word == "raised":
+            when, summary, origin, traceback, printed = fields
+            self._on_raised(rank, probe, blame.Raised(summary, origin, traceback, printed == "1"))
+            self._on_doomed(rank, probe, float(when))
+        elif word == "exiting":
+            evidence.exit_call = int(fields[1]), fields[2]
+            self._on_doomed(rank, probe, float(fields[0]))
+        elif word == "quit":
+            evidence.quit_debugger = True
+            self._note_trouble(rank, time.monotonic(), fatal=True)
+            probe.answer()
+        elif word == "debug" and not evidence.signalled:
+            rank.drain()
+            self.debugging.ask(probe)
+        elif word == "resume":
+            self.debugging.give_back(probe)
+        elif word == "closed":
+            self._on_closed(rank, probe)
+
+    def _on_raised(self, rank: Rank, probe: Probe, raised: blame.Raised) -> None:
+        rank.drain()
+        rank.evidence.raised = raised
+        if raised.printed:
+            return
+        worth_showing = not raised.is_effect and not raised.summary.startswith(
+            ("KeyboardInterrupt", "bdb.BdbQuit")
+        )
+        # A wrapper may carry on, and then no report would ever show this.
+        at_once = worth_showing and probe.pid != rank.pid
+        rank.stderr.add(raised.traceback.encode(), console=at_once)
+        if worth_showing and not at_once:
+            self.held[rank.number] = raised
+
+    def _on_doomed(self, rank: Rank, probe: Probe, when: float) -> None:
+        """A script has ended badly, although threads or exit hooks may keep its process alive."""
+        wrapped = probe.pid != rank.pid
+        rank.evidence.pid = probe.pid
+        self._note_trouble(rank, when, fatal=not wrapped)
+        self._announce(rank, probe.pid if wrapped else None)
+        if wrapped:  # its wrapper decides whether the rank has failed, so let that go on
+            self._loop.after(self.linger, partial(self._cut_short, rank, probe))
+        probe.answer()
+
+    def _cut_short(self, rank: Rank, probe: Probe) -> None:
+        if probe in self.probes.of(rank.number) and not rank.evidence.signalled:
+            rank.evidence.cut_short = True
+            tree.send([probe.pid], signal.SIGKILL)
+
+    def _on_closed(self, rank: Rank, probe: Probe) -> None:
+        self.debugging.give_back(probe)
+        if (start := probe.dump.find("Fatal Python error")) >= 0:
+            rank.drain()
+            rank.evidence.crash, rank.evidence.pid = probe.dump[start:], probe.pid
+            rank.stderr.add(rank.evidence.crash.encode(), console=probe.pid != rank.pid)
+            self._note_trouble(rank, time.monotonic(), fatal=False)
+        if probe.pid != rank.pid:
+            self._announce(rank, probe.pid)
+
+    def _on_waiting(self, number: int, note: Waiting) -> float:
+        rank = self.ranks[number]
+        waited = self._loop.clock.since(note.since)
+        rank.waiting = note if note.state == "slow" else None
+        if note.state not in ("slow", "done"):
+            rank.evidence.complaint = note
+        elif rank.waiting and waited >= note.warn_after and not self.has_failure:
+            self._warn(number, note, waited)
+        return waited
+
+    def _warn(self, waiter: int, note: Waiting, waited: float) -> None:
+        # Once for each absent rank, however many wait for it.
+        absent = [rank for rank in note.ranks if self._warned.get(rank, 0) < note.since]
+        if not absent:
+            return
+        self._warned |= dict.fromkeys(absent, time.monotonic())
+        message = (
+            f"warning: rank {waiter} has waited {duration(waited)} "
+            f"for {name_ranks(absent)} in {note.call}"
+        )
+        say = self._context.console.say
+        self._loop.soon(lambda: self.collect_stacks(absent, lambda text: say(f"{message}\n{text}")))

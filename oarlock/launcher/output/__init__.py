@@ -1,0 +1,1 @@
+"""Carries the ranks' output to the console and the logs."""

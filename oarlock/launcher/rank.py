@@ -1,0 +1,88 @@
+"""One rank's process: starting it, and sending it signals."""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+from oarlock import linux
+from oarlock.env.spec import STDERR, STDOUT
+from oarlock.launcher import tree
+from oarlock.launcher.blame import Evidence
+from oarlock.launcher.output.stream import Stream
+from oarlock.rendezvous.protocol import Waiting
+
+
+class Rank:
+    def __init__(self, number: int, stdout: Stream, stderr: Stream) -> None:
+        self.number = number
+        self.stdout = stdout
+        self.stderr = stderr
+        self.evidence = Evidence(number)
+        self.pid = 0  # it leads a process group of its own
+        self.waiting: Waiting | None = None
+        self._tether: int | None = None
+
+    @property
+    def running(self) -> bool:
+        return bool(self.pid) and self.evidence.returncode is None
+
+    def start(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+        actions: list[tuple[int | str, ...]] = [
+            (os.POSIX_SPAWN_DUP2, self.stdout.write_end, STDOUT),
+            (os.POSIX_SPAWN_DUP2, self.stderr.write_end, STDERR),
+        ]
+        if self.number:  # only rank 0 reads the launcher's stdin
+            actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+        # The last resort, for when the keeper and the agent are killed together.
+        tethered, self._tether = os.pipe()
+        os.set_inheritable(tethered, True)
+        try:
+            self.pid = self.evidence.pid = os.posix_spawn(
+                _locate(command[0], environ),
+                list(command),
+                environ,
+                file_actions=actions,
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
+            )
+            linux.kill_group_on_hangup(tethered, self.pid)
+        finally:
+            for descriptor in tethered, self.stdout.write_end, self.stderr.write_end:
+                os.close(descriptor)
+
+    def send(self, number: int, pythons: Sequence[int]) -> None:
+        """`pythons` are the rank's Python processes: itself, or those that a wrapper started.
+
+        Only Ctrl-C goes to the whole process group, as it would from a terminal. Other signals
+        would kill the data loaders and the wrapper of a script that wants to save and go on.
+        """
+        leader = [self.pid] if self.running else []
+        group = [-pid for pid in leader]
+        if number == signal.SIGINT:
+            targets = group or pythons
+        elif number in (signal.SIGTERM, signal.SIGKILL):
+            targets = list({*leader, *pythons}) if pythons else group
+        else:
+            targets = pythons or leader
+        tree.send(targets, number)
+
+    def drain(self) -> None:
+        self.stdout.drain()
+        self.stderr.drain()
+
+    def close(self) -> None:
+        self.drain()
+        self.stdout.close()
+        self.stderr.close()
+        if self._tether is not None:
+            os.close(self._tether)
+
+
+def _locate(program: str, environ: Mapping[str, str]) -> str:
+    """By the rank's PATH, which --env may have changed."""
+    if os.sep in program:
+        return program
+    import shutil
+
+    return shutil.which(program, path=environ.get("PATH")) or program

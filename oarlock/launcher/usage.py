@@ -1,0 +1,47 @@
+"""Adds to each rank's status what it and all of its children use."""
+
+import contextlib
+import time
+from collections import defaultdict
+from typing import Any
+
+import psutil
+
+from oarlock import linux
+from oarlock.env import nvidia
+from oarlock.launcher import jobs
+
+_FIRST_INTERVAL = 0.2
+
+
+class Meter:
+    """CPU use is measured from one reading to the next."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, psutil.Process] = {}
+
+    def read(self) -> list[dict[str, Any]]:
+        if not self._known and self._sample():
+            time.sleep(_FIRST_INTERVAL)
+        return self._sample()
+
+    def _sample(self) -> list[dict[str, Any]]:
+        statuses = list(jobs.running().values())
+        children = defaultdict(list)
+        for process in linux.processes():
+            children[process.parent].append(process.pid)
+        on_gpus = nvidia.memory_by_pid() if statuses else {}
+        known, self._known = self._known, {}
+        for rank in (rank for status in statuses for rank in status["ranks"]):
+            pids = [rank["pid"]] if rank["pid"] and rank["returncode"] is None else []
+            cpu, memory = 0.0, 0
+            for pid in pids:
+                pids += children[pid]
+                with contextlib.suppress(psutil.Error):
+                    measured = self._known[pid] = known.get(pid) or psutil.Process(pid)
+                    cpu += measured.cpu_percent()
+                    memory += measured.memory_info().rss
+            rank["cpu_percent"] = round(cpu, 1) if pids else None
+            rank["memory_bytes"] = memory if pids else None
+            rank["gpu_memory_bytes"] = sum(on_gpus.get(pid, 0) for pid in pids) or None
+        return statuses
