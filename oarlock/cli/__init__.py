@@ -1,0 +1,132 @@
+"""The `oarlock` command. Every job waits for this import, so views load only when they are used."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+import oarlock
+from oarlock.cli.flags import JOB_COMMAND, given_flags, takes_job_options
+from oarlock.env.spec import make_spec
+from oarlock.env.values import MAX_RANKS
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"oarlock {oarlock.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Start, watch and connect the processes of a multi-process job."""
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        print(f"oarlock: error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+@app.command(context_settings=JOB_COMMAND)
+@takes_job_options
+def launch(words: Words = None, **options: Any) -> None:
+    """Run a script, a module or a program on several ranks.
+
+    Whatever follows the script reaches it untouched. The options of torchrun and of
+    paddle.distributed.launch work too: see docs/migrating.md.
+    """
+    from oarlock.launcher import keeper
+
+    with _refusals():
+        code = keeper.launch(make_spec(given_flags(options), words or [], os.environ))
+    os._exit(code)  # nothing is buffered, and finalising the interpreter takes 10 ms
+
+
+@app.command(context_settings=JOB_COMMAND)
+@takes_job_options
+def env(
+    words: Words = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say where each value comes from.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    rank: Annotated[int | None, typer.Option(metavar="N", help="Show only this rank.")] = None,
+    export: Annotated[
+        bool, typer.Option("--export", help="Print one rank's variables as shell lines.")
+    ] = False,
+    assume_gpus: Annotated[
+        int | None,
+        typer.Option(min=0, max=MAX_RANKS, metavar="N", help="Plan as if this host had N GPUs."),
+    ] = None,
+    **options: Any,
+) -> None:
+    """Show what each rank would get, starting nothing."""
+    from oarlock.cli import env_view
+
+    with _refusals():
+        spec = make_spec(given_flags(options), words or None, os.environ, assume_gpus)
+        env_view.show(spec, rank, explain=explain, as_json=as_json, export=export)
+
+
+@app.command()
+def ps(
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, a line for each refresh.")
+    ] = False,
+) -> None:
+    """List your running jobs and what each rank is doing."""
+    from oarlock.cli import ps_view
+
+    ps_view.show(watch=watch, as_json=as_json)
+
+
+@app.command()
+def stacks(
+    job: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[JOB]", help="Its id or its launcher's pid, if several are running."
+        ),
+    ] = None,
+) -> None:
+    """Show the Python stacks of a job's ranks, the odd one out first."""
+    from oarlock.launcher import jobs
+
+    with _refusals():
+        sys.stdout.buffer.write(jobs.stacks(job).encode(errors="backslashreplace") + b"\n")
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine, and run a real two-rank job."""
+    from oarlock.cli import doctor_view
+
+    raise typer.Exit(0 if doctor_view.show() else 1)
+
+
+def main() -> None:
+    app(prog_name="oarlock")

@@ -1,0 +1,83 @@
+"""What `oarlock env` prints."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from oarlock.env import ports
+from oarlock.env.plan import RankPlan, plan
+from oarlock.env.spec import Spec
+from oarlock.text import counted, printable
+
+
+def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: bool) -> None:
+    count = spec.host.nprocs
+    if only is not None and not 0 <= only < count:
+        raise ValueError(
+            f"--rank {only}: the job has ranks 0 to {count - 1}; choose one, or raise -n"
+        )
+    if export and as_json:
+        raise ValueError("--export and --json are different formats; give only one")
+    if export and only is None and count > 1:
+        raise ValueError("--export sets up one rank's shell; say which with --rank N")
+    # A chosen port is not checked: another rank, started by hand, may rightly be using it.
+    with ports.reserved(spec, check=False) as free:
+        ranks = plan(spec, [spec.host], free, attempt=0)
+    ranks = ranks if only is None else [ranks[only]]
+    if as_json:
+        print(json.dumps({"ranks": [_as_json(rank, explain) for rank in ranks]}, indent=2))
+    elif export:
+        lines = "".join(f"{line}\n" for line in _exports(spec, ranks[0], explain))
+        sys.stdout.buffer.write(lines.encode(errors="surrogateescape"))
+    else:
+        _tables(spec, ranks, explain)
+
+
+def _as_json(rank: RankPlan, explain: bool) -> dict[str, Any]:
+    why = {"why": {name: v.why for name, v in rank.variables.items()}} if explain else {}
+    return {"rank": rank.rank, "host": rank.host, "env": rank.env, **why}
+
+
+def _exports(spec: Spec, rank: RankPlan, explain: bool) -> Iterator[str]:
+    for name in sorted(spec.stale - rank.variables.keys()):
+        yield f"unset {shlex.quote(name)}"
+    for name, (value, why) in sorted(rank.variables.items()):
+        if explain:
+            yield f"# {printable(why)}"
+        yield f"export {name}={shlex.quote(value)}"
+
+
+def _tables(spec: Spec, ranks: list[RankPlan], explain: bool) -> None:
+    from oarlock.cli.tables import console, table
+
+    out = console()
+    kind, _, why = spec.host.inventory
+    out.print(
+        printable(
+            f"{counted(spec.host.nprocs, 'rank')} on {spec.host.name}, device {kind.name} ({why})"
+        )
+    )
+    if spec.command:
+        out.print(printable(f"command: {shlex.join(spec.command)}"))
+
+    first = ranks[0].variables
+    columns: dict[tuple[str, ...], list[str]] = {}  # variables that are always equal share one
+    for name in first:
+        columns.setdefault(tuple(rank.variables[name].value for rank in ranks), []).append(name)
+    varying = {values: names for values, names in columns.items() if len(set(values)) > 1}
+    shared = sorted(first.keys() - {name for names in varying.values() for name in names})
+
+    title = f"Rank {ranks[0].rank}" if len(ranks) == 1 else "Every rank"
+    width = 3 if explain else 2
+    rows = [(name, first[name].value or "''", first[name].why)[:width] for name in shared]
+    out.print("", table(("variable", "value", "why")[:width], rows, title))
+    if varying:
+        headers = ["\n".join(names) for names in varying.values()]
+        out.print("", table(headers, zip(*varying, strict=True), "Rank by rank"))
+        if explain:
+            reasons = [(name, first[name].why) for names in varying.values() for name in names]
+            out.print("", table(("variable", "why"), reasons))
+    if removed := sorted(spec.stale - first.keys()):
+        out.print(f"\nRemoved, as they describe an outer job: {', '.join(removed)}")

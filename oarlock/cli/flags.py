@@ -1,0 +1,57 @@
+"""Gives Typer commands the options that describe a job, from the tables in oarlock.env."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import typer
+
+from oarlock.env.options import OPTIONS, Option
+from oarlock.env.settings import FLAGS, full_name
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+# Options end at the script, so that it gets all of its own.
+JOB_COMMAND = {"allow_interspersed_args": False, "token_normalize_func": full_name}
+
+_PREFIX = "job_"
+
+
+def takes_job_options(command: Command) -> Command:
+    """They arrive in the command's **options. One of its own replaces a flag of the same name."""
+    signature = inspect.signature(command)
+    own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    names = dict.fromkeys([*(option.name for option in OPTIONS), *FLAGS])
+    added = [_parameter(FLAGS[name]) for name in names if name not in signature.parameters]
+    command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    command.__annotations__ = {p.name: p.annotation for p in own + added}
+    return command
+
+
+def given_flags(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for parameter, given in options.items():
+        option = FLAGS[parameter.removeprefix(_PREFIX).replace("_", "-")]
+        if given is True:
+            yield option.name, "true"
+        elif given:  # as in the other launchers, the last of a repeated flag wins
+            yield from (
+                (option.name, text) for text in (given if option.repeatable else given[-1:])
+            )
+
+
+def _parameter(option: Option) -> inspect.Parameter:
+    # Values stay text here: oarlock.env parses them, the same way for flags and variables.
+    info = typer.Option(
+        None if option.metavar else False,
+        *filter(None, (option.short, f"--{option.name}")),
+        metavar=option.metavar,
+        help=option.help,
+        hidden=not option.help,
+        show_default=False,
+    )
+    return inspect.Parameter(
+        _PREFIX + option.name.replace("-", "_"),
+        inspect.Parameter.KEYWORD_ONLY,
+        default=info,
+        annotation=list[str] if option.metavar else bool,
+    )
