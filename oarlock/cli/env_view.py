@@ -72,10 +72,12 @@ def _tables(spec: Spec, ranks: list[RankPlan], explain: bool) -> None:
     title = f"Rank {ranks[0].rank}" if len(ranks) == 1 else "Every rank"
     width = 3 if explain else 2
     rows = [(name, first[name].value or "''", first[name].why)[:width] for name in shared]
-    out.print("", table(("variable", "value", "why")[:width], rows, title))
+    out.print(f"\n{title}", style="bold")
+    out.print(table(("variable", "value", "why")[:width], rows))
     if varying:
         headers = ["\n".join(names) for names in varying.values()]
-        out.print("", table(headers, zip(*varying, strict=True), "Rank by rank"))
+        out.print("\nRank by rank", style="bold")
+        out.print(table(headers, zip(*varying, strict=True)))
         if explain:
             reasons = [(name, first[name].why) for names in varying.values() for name in names]
             out.print("", table(("variable", "why"), reasons))

@@ -17,14 +17,8 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], title: str = "") -> Table:
-    result = Table(
-        box=box.SIMPLE_HEAD,
-        title=Text(printable(title), "bold") if title else None,
-        title_justify="left",
-        show_edge=False,
-        pad_edge=False,
-    )
+def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         result.add_column(Text(header), overflow="fold")
     for row in rows:

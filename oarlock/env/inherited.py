@@ -1,11 +1,12 @@
 """Tell the user's own variables from those that an outer job set for one of its ranks."""
 
+import os
 import zlib
 from collections.abc import Mapping
 
 from oarlock.env.kinds import ACCELERATORS
 
-# Lists the variables that oarlock set and that an inner job could mistake for the user's wishes.
+# Checksums of the variables that oarlock set and an inner job could take for the user's.
 PLANNED = "OARLOCK_PLANNED"
 
 # These describe one rank of one job, so an inherited value is always wrong.
@@ -27,8 +28,8 @@ _PER_JOB = {
 
 
 def mark(name: str, value: str) -> str:
-    """An entry of PLANNED. With the checksum, a value that the rank changed counts as its own."""
-    return f"{name}:{zlib.crc32(value.encode(errors='surrogateescape')):x}"
+    """An entry of PLANNED. It covers the value, so one that the rank changed counts as its own."""
+    return f"{zlib.crc32(os.fsencode(f'{name}={value}')):08x}"
 
 
 def stale_names(environ: Mapping[str, str]) -> frozenset[str]:

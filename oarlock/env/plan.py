@@ -43,7 +43,7 @@ def plan(spec: Spec, members: Sequence[Member], ports: Ports, attempt: int) -> l
             shared[name] = default if own is None else Variable(own, "your own value")
         ours = (settings.VARIABLES | defaults.keys() - spec.environ.keys()) - asked.keys()
         marks = [inherited.mark(name, shared[name].value) for name in sorted(ours & shared.keys())]
-        shared[inherited.PLANNED] = Variable(",".join(marks), "what a job inside this one ignores")
+        shared[inherited.PLANNED] = Variable(",".join(marks), "marks what a nested job must ignore")
         for local in range(member.nprocs):
             identity = _variables(_rank_rows(spec, len(ranks), local, endpoints))
             # A mask from --env has already shaped the inventory, which now narrows it.

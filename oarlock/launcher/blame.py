@@ -123,7 +123,7 @@ def _cause(rank: Evidence, complaint: Waiting | None, oom: bool) -> tuple[str, s
     code = 128 - status if status and status < 0 else status or 1
     if rank.quit_debugger:
         return "debugger", "quit the debugger", 1, ""
-    if complaint and complaint.state == "mismatch":
+    if complaint and complaint.state == "mismatch" and rank.is_effect:
         detail = rank.raised.traceback if rank.raised else ""
         return "mismatch", "made a different collective call than the others", code, detail
     if rank.raised:
