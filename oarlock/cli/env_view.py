@@ -14,6 +14,7 @@ from oarlock.text import counted, printable
 
 def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: bool) -> None:
     count = spec.host.nprocs
+    only = None if only == -1 else only  # in a Paddle command line it means "any"
     if only is not None and not 0 <= only < count:
         raise ValueError(
             f"--rank {only}: the job has ranks 0 to {count - 1}; choose one, or raise -n"

@@ -43,10 +43,6 @@ def _master(text: str) -> dict[str, Any]:
     return {"master_addr": host} | ({"master_port": port} if port else {})
 
 
-def _master_port(text: str) -> dict[str, Any]:
-    return {} if text == "0" else {"master_port": values.port(text)}
-
-
 def _ips(text: str) -> dict[str, Any]:
     first, *others = values.words(text)
     if others:
@@ -110,7 +106,6 @@ TORCHRUN = (
     _torchrun(
         "rdzv-conf", _only("drop it; set a timeout in init_process_group or oarlock.init", "")
     ),
-    _torchrun("master-port", _master_port, "master_port"),
     _torchrun(
         "monitor-interval", _only("drop it: oarlock notices an exit at once, without polling")
     ),
@@ -124,6 +119,7 @@ TORCHRUN = (
     _torchrun("duplicate-stdout-filters", _filters),
     _torchrun("duplicate-stderr-filters", _filters),
     _alias(_torchrun, "master-addr", "master_addr", values.host),
+    _alias(_torchrun, "master-port", "master_port", values.integer(0, 65535)),
     _alias(_torchrun, "local-addr", "address", values.host),
     _alias(_torchrun, "rdzv-id", "job_id", values.name),
     _alias(_torchrun, "role", "role", values.name),

@@ -93,6 +93,6 @@ OPTIONS = (
         "TIME",
         "The same, this long after the first rank has finished.",
     ),
-    _own("master-port", values.port, "PORT", "MASTER_PORT. Default: a free port."),
+    _own("master-port", values.integer(0, 65535), "PORT", "MASTER_PORT. Default: a free port."),
     _own("job-id", values.name, "NAME", "The job's name in oarlock ps. Default: random."),
 )

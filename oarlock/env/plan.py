@@ -77,7 +77,7 @@ def _job_rows(
     )
     yield hosts, "the number of hosts", "GROUP_WORLD_SIZE PADDLE_NNODES"
     yield spec.master_addr, source("master_addr") or source("address", "loopback"), "MASTER_ADDR"
-    yield ports.master, source("master_port", free), "MASTER_PORT"
+    yield ports.master, spec.sources["master_port"] if spec.master_port else free, "MASTER_PORT"
     yield _join(spec.master_addr, ports.paddle), free, "PADDLE_MASTER"
     yield (
         _join(spec.master_addr, ports.jax),

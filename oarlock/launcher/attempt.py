@@ -15,7 +15,7 @@ from oarlock.launcher.rank import Rank
 from oarlock.text import counted, duration, name_ranks
 
 _TIMED_OUT = 124  # as from timeout(1)
-_NOTICE = 0.25  # for a rank between two collectives to reach the next and raise PeerLost
+_NOTICE = 0.25  # for a process to notice by itself that another has gone
 _STDERR_LINES = 12
 _START_HINTS = {
     errno.ENOEXEC: "a script needs a first line such as #!/bin/sh",
@@ -39,11 +39,11 @@ class Attempt:
     def run(self) -> Failure | None:
         failure = self._start() or self._supervise()
         blamed = not failure and self.crew.has_failure
-        absentee = self._await_cause() if blamed else ""
+        silent = self._await_cause() if blamed else ""
         self._stop(failed=bool(failure or blamed))
         self.crew.close()
         if blamed:
-            failure = self._explain(absentee)
+            failure = self._explain(silent)
         self._show_other_errors(failure)
         if failure:
             failure.attempt = self.number
@@ -111,8 +111,10 @@ class Attempt:
         return found
 
     def _await_cause(self) -> str:
-        """If only victims have failed so far, let the culprit show itself. Returns its stack if
-        it is still running."""
+        """If only victims have failed so far, let the culprit show itself.
+
+        Returns the stacks of those that stay silent, if the blame lies with one of them.
+        """
 
         def verdict() -> blame.Verdict:
             return blame.find_culprit(self._evidence())
@@ -122,13 +124,12 @@ class Attempt:
             lambda: verdict().certain or not self.crew.running or self._orders.stop,
             self._spec.grace / 2,
         )
-        culprit = verdict().culprit
-        absent = (
-            self.crew.ranks[culprit.rank].running
-            and not culprit.trouble_at
-            and not culprit.complaint
-        )
-        return self._stacks_of([culprit.rank]) if absent else ""
+        culprit, complaint, certain = verdict()
+        suspects = [culprit] if complaint or certain else self._evidence()
+        silent = [
+            r.rank for r in suspects if r.returncode is None and not (r.trouble_at or r.complaint)
+        ]
+        return self._stacks_of(silent)
 
     def _stop(self, *, failed: bool) -> None:
         crew, orders = self.crew, self._orders
@@ -164,6 +165,8 @@ class Attempt:
             for rank in filter(crew.is_alive, crew.ranks):
                 rank.evidence.signalled = True
                 crew.send(rank, signal.SIGKILL)
+        else:
+            self._loop.run_until(lambda: not tree.has_children(), _NOTICE)  # helpers follow it out
         # A wrapper may die of SIGTERM at once, while the program behind it is still saving.
         saving = orders.stop == signal.SIGTERM and not orders.kill
         self._sweep(self._spec.grace - self._loop.clock.since(began) if saving else 0)
@@ -196,14 +199,15 @@ class Attempt:
                 "is a disk or a device stuck?"
             )
 
-    def _explain(self, absentee: str) -> Failure | None:
+    def _explain(self, silent: str) -> Failure | None:
         failure = blame.explain(self._evidence(), linux.oom_kills() > self._oom_kills)
         assert failure.rank is not None
         rank = self.crew.ranks[failure.rank]
         if self._orders.stop and rank.evidence.returncode == -self._orders.stop:
             return None  # a scheduler signalled every process, and this one was the quickest
         failure.host, failure.log = self._spec.host.name, self._context.logs.path(rank.number)
-        failure.detail = failure.detail or absentee
+        if silent:
+            failure.detail = f"{failure.detail}\nStill running:\n{silent}".lstrip()
         if (
             not failure.detail
             and failure.kind not in ("debugger", "early-exit")

@@ -19,6 +19,7 @@ _EFFECT = re.compile(
     r"oarlock\.(PeerLost|CollectiveTimeout|CollectiveMismatch)"
     r"|torch\.distributed\.DistNetworkError.*(closed|reset|Broken pipe)"
     r"|.*\bgloo\b.*(Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed)"
+    r"|.*\bgloo\b.*(Timed out waiting|TIMEOUT self_rank)"  # the second is Paddle's, for a loss too
     r"|.*\bNCCL\b.*(ncclRemoteError|remote process exited)",
     re.DOTALL,
 )
@@ -33,7 +34,16 @@ class Raised(NamedTuple):
 
     @property
     def is_effect(self) -> bool:
-        return bool(_EFFECT.match(self.origin[:2000]))
+        return _is_effect(self.origin)
+
+    @property
+    def headline(self) -> str:
+        """A collective in a `finally` block may have failed on top of the real error."""
+        return _one_line(self.origin if _is_effect(self.summary) else self.summary)
+
+
+def _is_effect(description: str) -> bool:
+    return bool(_EFFECT.match(description[:2000]))
 
 
 @dataclass
@@ -127,7 +137,7 @@ def _cause(rank: Evidence, complaint: Waiting | None, oom: bool) -> tuple[str, s
         detail = rank.raised.traceback if rank.raised else ""
         return "mismatch", "made a different collective call than the others", code, detail
     if rank.raised:
-        return "exception", f"raised {_one_line(rank.raised.summary)}", code, rank.raised.traceback
+        return "exception", f"raised {rank.raised.headline}", code, rank.raised.traceback
     if rank.crash or (status and status < 0):
         return _signal_cause(rank, status, code, oom)
     if rank.exit_call:

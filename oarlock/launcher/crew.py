@@ -95,10 +95,17 @@ class Crew:
         self.probes.of(rank.number)  # its last words come first
         rank.drain()
         rank.evidence.returncode, rank.waiting = returncode, None
-        if returncode:
+        raised = rank.evidence.raised
+        # A wrapper may forgive its own script, but not hide that the ranks lost each other.
+        if returncode or (raised and raised.is_effect):
             self._note_trouble(rank, time.monotonic(), fatal=True)
         elif self.first_finish is None:
             self.first_finish = time.monotonic()
+        if raised and not rank.evidence.failed and not rank.evidence.signalled:
+            self._context.console.say(
+                f"warning: rank {rank.number} raised {raised.headline}, "
+                "but the wrapper around it exited with code 0"
+            )
         self._announce(rank, None)
 
     def _note_trouble(self, rank: Rank, when: float, *, fatal: bool) -> None:

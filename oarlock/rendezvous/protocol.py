@@ -40,13 +40,13 @@ def encode(*fields: Any) -> bytes:
     return bytes(msgpack.packb([VERSION, *fields], unicode_errors="surrogateescape"))
 
 
-def decode(message: bytes) -> list[Any]:
+def decode(message: bytes, at_least: int = 1) -> list[Any]:
     """The fields after the version. Raises ValueError for anything but a message of ours."""
     try:
         fields = msgpack.unpackb(message, strict_map_key=False, unicode_errors="surrogateescape")
     except (ValueError, TypeError, msgpack.UnpackException):
         fields = None
-    if not isinstance(fields, list) or len(fields) < 2:
+    if not isinstance(fields, list) or len(fields) <= at_least:
         raise ValueError("the message is not in oarlock's protocol")
     if fields[0] != VERSION:
         raise ValueError(

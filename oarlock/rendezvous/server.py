@@ -33,7 +33,7 @@ class Server:
         while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
             client, *_, message = self._socket.recv_multipart()
             try:
-                id, operation, *arguments = protocol.decode(message)
+                id, operation, *arguments = protocol.decode(message, at_least=2)
             except ValueError as error:
                 self._reply(Request(client, 0), protocol.REFUSED, str(error))
             else:
