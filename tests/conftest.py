@@ -1,0 +1,32 @@
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Workshop  # noqa: E402
+
+
+@pytest.fixture
+def shop(tmp_path):
+    """Every test that uses it also checks that its jobs left no process and no socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:  # short enough for a socket's path
+        workshop = Workshop(tmp_path, Path(sockets))
+        yield workshop
+        workshop.close()
+
+
+@pytest.fixture(scope="session")
+def four_gpus(tmp_path_factory):
+    """Variables under which NVIDIA's real binding finds a stand-in for the driver."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("fake_nvml.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True
+    )
+    return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": None}

@@ -1,0 +1,62 @@
+"""What runs inside a rank on oarlock's behalf must not show."""
+
+import sys
+
+import pytest
+
+SELF_PORTRAIT = """
+    import multiprocessing, pickle, threading
+    def square(x):
+        return x * x, sys.path[0]
+    if __name__ == "__main__":
+        print(sys.argv, sys.path, __file__, __spec__ and __spec__.name, sorted(globals()))
+        print(os.environ.get("PYTHONPATH"), os.environ.get("OARLOCK_BOOTSTRAP"), threading.active_count())
+        print(sys._getframe().f_back and sys._getframe().f_back.f_code.co_name, pickle.dumps(sys.exit))
+        print([signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)])
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        for method in "fork", "spawn", "forkserver":
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                print(pool.map(square, [3]))
+"""
+
+
+@pytest.mark.parametrize(("program", "path"), [(["job.py"], None), (["-m", "job"], "/some/where")])
+def test_a_rank_looks_like_plain_python(shop, program, path):
+    shop.script(SELF_PORTRAIT)
+    plain = shop.popen([sys.executable, *program, "x"], env={"PYTHONPATH": path}).finish(0)
+    launched = shop.oarlock("launch", *program, "x", env={"PYTHONPATH": path})
+    assert launched.lines(0) == plain.out.splitlines()
+    assert launched.err == ""
+
+
+def test_the_users_sitecustomize_still_runs(shop):
+    (shop.folder / "site").mkdir()
+    (shop.folder / "site" / "sitecustomize.py").write_text("MINE = 'yes'")
+    job = shop.run(
+        "print(sys.modules['sitecustomize'].MINE); 1 / 0", "--env", "PYTHONPATH=site", n=1, code=1
+    )
+    assert job.lines(0) == ["yes"]
+    assert "rank 0 raised ZeroDivisionError" in job.report
+
+
+def test_a_script_that_redirects_stderr_gets_its_traceback_there(shop):
+    job = shop.run("sys.stderr = open('own.log', 'w'); 1 / 0", n=1, code=1)
+    assert "ZeroDivisionError" in (shop.folder / "own.log").read_text()
+    assert "rank 0 raised ZeroDivisionError" in job.report
+
+
+def test_a_script_may_close_every_descriptor(shop):
+    source = "os.closerange(3, 999); files = [open(f'f{n}', 'w') for n in range(40)]; 1 / 0"
+    assert "ZeroDivisionError" in shop.run(source, n=1, code=1).report
+    assert not any(path.stat().st_size for path in shop.folder.glob("f[0-9]*"))
+
+
+def test_an_isolated_interpreter_is_still_blamed(shop):
+    job = shop.oarlock("launch", sys.executable, "-I", "-c", "1 / 0", code=1)
+    assert "ZeroDivisionError" in job.report
+
+
+def test_an_enormous_or_undecodable_message_is_cut_to_size(shop):
+    job = shop.run("raise ValueError('\\udcff' + 'x' * 5_000_000)", n=1, code=1)
+    assert "rank 0 raised ValueError: \\udcffxxx" in job.report
+    assert len(job.err) < 120_000

@@ -1,0 +1,83 @@
+import pytest
+
+from oarlock.env.devices import read_cuda_mask
+from oarlock.env.nvidia import Gpu
+
+GPUS = [
+    Gpu("GPU-aa11"),
+    Gpu("GPU-aa22"),
+    Gpu("GPU-bb33"),
+    Gpu("GPU-cc44", ("MIG-dd55", "MIG-GPU-cc44/1/0")),
+]
+
+
+@pytest.mark.parametrize(
+    ("mask", "visible"),
+    [
+        (None, "0 1 2 3"),
+        ("", ""),
+        (" ", ""),
+        ("-1", ""),
+        ("3,1", "3 1"),
+        ("0,2,-1,1", "0 2"),
+        ("0, 1", "0 1"),
+        ("0,1,", "0 1"),
+        ("1,7,0", "1"),
+        ("1,none,0", "1"),
+        ("0,1,0", ""),
+        ("1gpu2, +2", "1 2"),
+        ("9" * 5000, ""),
+        ("GPU-bb33,GPU-aa1", "GPU-bb33 GPU-aa1"),
+        ("GPU-bb,GPU-aa", "GPU-bb"),
+        ("GPU-bb,GPU-bb33", ""),
+        ("GPU-zz,GPU-bb", ""),
+        ("GPU-bb,0", "GPU-bb"),
+        ("0,GPU-bb", "0"),
+        ("MIG-dd55", "MIG-dd55"),
+        ("MIG-GPU-cc44/1/0", "MIG-GPU-cc44/1/0"),
+        ("MIG-unknown", ""),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_mask_is_read_as_the_driver_reads_it(mask, visible):
+    assert [device.label for device in read_cuda_mask(mask, GPUS)[0]] == visible.split()
+
+
+def column(ranks, name):
+    return [rank.get(name) for rank in ranks]
+
+
+def test_the_default_is_one_rank_for_each_gpu(shop, four_gpus):
+    ranks = shop.planned(env=four_gpus)
+    assert column(ranks, "FLAGS_selected_gpus") == ["0", "1", "2", "3"]
+    assert column(ranks, "JAX_LOCAL_DEVICE_IDS") == ["0", "1", "2", "3"]
+    assert ranks[0]["PADDLE_DISTRI_BACKEND"] == "nccl"
+    assert "ACCELERATE_USE_CPU" not in ranks[0]
+
+
+def test_chosen_devices_keep_their_names_and_order(shop, four_gpus):
+    ranks = shop.planned("--devices", "GPU-a2,GPU-a0-ffff", env=four_gpus)
+    assert column(ranks, "CUDA_VISIBLE_DEVICES") == ["GPU-a2,GPU-a0-ffff"] * 2
+    assert column(ranks, "FLAGS_selected_gpus") == column(ranks, "LOCAL_RANK") == ["0", "1"]
+
+
+def test_each_rank_sees_only_its_own_mig_instance(shop, four_gpus):
+    ranks = shop.planned(env=four_gpus | {"CUDA_VISIBLE_DEVICES": "MIG-11,MIG-GPU-a3-ffff/1/0"})
+    assert column(ranks, "CUDA_VISIBLE_DEVICES") == ["MIG-11", "MIG-GPU-a3-ffff/1/0"]
+    assert column(ranks, "FLAGS_selected_gpus") == ["0", "0"]
+
+
+def test_counting_gpus_does_not_load_cuda(shop, four_gpus):
+    source = "print('libcuda' in open(f'/proc/{os.getppid()}/maps').read(), os.environ['FLAGS_selected_gpus'])"
+    assert shop.run(source, env=four_gpus).lines(1) == ["False 1"]
+
+
+def test_a_host_with_the_library_but_no_driver_is_a_cpu_host(shop, four_gpus):
+    (rank,) = shop.planned(env=four_gpus | {"FAKE_NVML_ERROR": "9"})
+    assert rank["PADDLE_DISTRI_BACKEND"] == "gloo"
+
+
+def test_a_broken_driver_is_not_taken_for_a_cpu_host(shop, four_gpus):
+    broken = four_gpus | {"FAKE_NVML_ERROR": "18"}
+    assert "version mismatch" in shop.oarlock("env", env=broken, code=2).err
+    assert shop.planned("--device", "cpu", env=broken)[0]["CUDA_VISIBLE_DEVICES"] == ""

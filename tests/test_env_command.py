@@ -1,0 +1,83 @@
+import json
+import os
+
+import pytest
+
+import oarlock
+
+HOSTILE = "a b 'c' \"d\" $(touch hacked) `touch hacked` [bold]x[/bold] \\ ; é\nsecond"
+
+
+def test_it_starts_nothing_and_matches_what_ranks_get(shop):
+    flags = "-n", "2", "--job-id", "same", "--log-dir", "logs"
+    shop.script("open('started', 'w')")
+    answer = json.loads(shop.oarlock("env", "--json", *flags, "job.py").out)
+    assert not {"started", "logs"} & set(os.listdir(shop.folder))
+    assert [(rank["rank"], rank["host"]) for rank in answer["ranks"]] == [
+        (0, os.uname()[1]),
+        (1, os.uname()[1]),
+    ]
+
+    real = json.loads(
+        shop.run("import json; print(json.dumps(dict(os.environ)))", *flags).lines(1)[0]
+    )
+    differing = {name for name, value in answer["ranks"][1]["env"].items() if real[name] != value}
+    assert differing <= {
+        "MASTER_PORT",
+        "PADDLE_MASTER",
+        "PADDLE_CURRENT_ENDPOINT",
+        "PADDLE_TRAINER_ENDPOINTS",
+        "JAX_COORDINATOR_ADDRESS",
+        "JAX_COORDINATOR_BIND_ADDRESS",
+        "OARLOCK_PLANNED",
+    }
+
+
+def test_the_table_shows_shared_values_once_and_no_markup(shop):
+    text = shop.oarlock("env", "-n", "4", "--env", "NOTE=[bold]x[/bold] :smile:").out
+    assert text.count("MASTER_ADDR") == text.count("PADDLE_TRAINER_ID") == 1
+    assert "[bold]x[/bold] :smile:" in text
+
+
+def test_explain_says_where_values_come_from(shop):
+    environ = {"CUDA_VISIBLE_DEVICES": "0,2,-1,1", "PET_MAX_RESTARTS": "2", "OMP_NUM_THREADS": "3"}
+    lines = shop.oarlock("env", "--explain", "--assume-gpus", "4", env=environ).out.splitlines()
+    rows = {line.split()[0]: line for line in lines if line}
+    assert "'0,2,-1,1': 2 GPUs, as the list ends at '-1'" in rows["CUDA_VISIBLE_DEVICES"]
+    assert "PET_MAX_RESTARTS=2" in rows["TORCHELASTIC_MAX_RESTARTS"]
+    assert "your own value" in rows["OMP_NUM_THREADS"]
+
+
+@pytest.mark.parametrize("extra", [[], ["--explain"]])
+def test_export_survives_a_shell(shop, extra):
+    stale = {"FLAGS_selected_gpus": "3"}
+    flags = "-n", "2", "--rank", "1", "--export", "--env", f"NOTE={HOSTILE}", *extra
+    lines = shop.oarlock("env", *flags, env=stale).out
+    show = 'printf "%s|%s|%s" "$RANK" "$NOTE" "${FLAGS_selected_gpus-unset}"'
+    assert shop.popen(["sh", "-c", lines + show], env=stale).finish(0).out == f"1|{HOSTILE}|unset"
+    assert not (shop.folder / "hacked").exists()
+
+
+def test_export_needs_one_rank(shop):
+    assert "--rank N" in shop.oarlock("env", "-n", "2", "--export", code=2).err
+    assert "ranks 0 to 1" in shop.oarlock("env", "-n", "2", "--rank", "2", code=2).err
+
+
+def test_parallel_env_reads_the_variables_back(shop):
+    source = """
+        import oarlock
+        e = oarlock.ParallelEnv()
+        print(e.rank, e.world_size, e.local_rank, e.device_type, e.device_id, e.attempt)
+        print(e.current_endpoint == e.trainer_endpoints[e.rank], e.nranks, e.dev_id)
+    """
+    job = shop.run(source, env={"XPU_VISIBLE_DEVICES": "5,6"})
+    assert job.lines(1) == ["1 2 1 xpu 1 0", "True 2 1"]
+
+
+def test_parallel_env_outside_a_job(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    place = oarlock.ParallelEnv()
+    assert (place.rank, place.world_size, place.device_type, place.device_id) == (0, 1, "cpu", 0)
+    os.environ["RANK"] = "first"
+    with pytest.raises(ValueError, match="RANK='first' is not a whole number"):
+        oarlock.ParallelEnv()

@@ -1,0 +1,139 @@
+import re
+import sys
+
+import pytest
+from harness import ROOT
+
+from oarlock.env.settings import FLAGS
+from oarlock.env.spec import make_spec
+
+STARTS = "open('started', 'w')"
+
+
+def spec_of(flags, environ=(), gpus=0):
+    pairs = [flag.partition("=")[::2] for flag in flags.split()]
+    return make_spec(pairs, None, dict(environ), assume_gpus=gpus)
+
+
+@pytest.mark.parametrize(
+    ("flags", "error", "message"),
+    [
+        ("nprocs=0", ValueError, "-n 0: expected a whole number from 1 to 1024"),
+        ("nprocs=1025", ValueError, "-n 1025: expected a whole number from 1 to 1024"),
+        ("nprocs=two", ValueError, "-n two: expected a whole number"),
+        ("nprocs=5", RuntimeError, "-n 5 asks for more ranks.*4 GPUs.*use -n 4, --share-devices"),
+        ("devices=0,9", ValueError, "9 is not a visible device; choose from 0,1,2,3"),
+        ("devices=1,1", ValueError, "device 1 is listed twice"),
+        ("devices=0,,1", ValueError, "separated by commas"),
+        ("devices=0,1 nprocs=3", ValueError, "-n 3 disagrees with --devices 0,1.*--share-devices"),
+        ("devices=0,1 nprocs=1", ValueError, "-n 1 disagrees with --devices 0,1"),
+        ("devices=0,1 device=cpu", ValueError, "for ranks on CPU, use -n 2"),
+        ("device=gpuu", ValueError, "did you mean gpu"),
+        ("device=cuda:0", ValueError, "use --devices"),
+        ("device=mlu", RuntimeError, "no MLU is visible.*MLU_VISIBLE_DEVICES"),
+        ("nprocs=2 nproc-per-node=3", ValueError, "--nproc-per-node 3 disagrees with -n 2"),
+        ("env=NOVALUE", ValueError, "expected KEY=VALUE"),
+        ("env=MASTER_PORT=1", ValueError, "use --master-port"),
+        ("show-ranks=4", ValueError, "there is no rank 4"),
+        ("show-ranks=3-1", ValueError, "expected ranks such as"),
+        ("grace=-1", ValueError, "expected a duration"),
+        ("grace=1.2.3", ValueError, "expected a duration"),
+        ("stall-timeout=0", ValueError, "leave it out"),
+        ("master-port=70000", ValueError, "from 0 to 65535"),
+        ("master=etcd://host:2379", ValueError, "needs no etcd"),
+        ("nnodes=2", ValueError, "--nnodes 2: oarlock runs a job on one host"),
+        ("ips=a,b", ValueError, "one host"),
+        ("monitor-interval=5", ValueError, "--monitor-interval 5: drop it"),
+        ("server-num=2", ValueError, "does not start parameter servers"),
+        ("tee=4", ValueError, "expected 0 to 3"),
+    ],
+)
+def test_a_bad_option_is_named_with_its_fix(flags, error, message):
+    with pytest.raises(error, match=message):
+        spec_of(flags, gpus=4)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-n", "0", "job.py"], "-n 0: expected"),
+        (["--log-dirr", "x", "job.py"], "--log-dir"),
+        (["jbo.py"], "did you mean job.py"),
+        (["no-such-program"], "neither a file nor a program"),
+        (["-m", "no_such_module"], "has no module 'no_such_module'"),
+        (["-m", "job.py"], "drop -m"),
+        (["plain.sh"], "chmod +x"),
+        ([], "nothing to run"),
+        (["--log-dir", "job.py/logs", "job.py"], "cannot write logs to"),
+        (["--numa_binding=node", "job.py"], "--numa-binding node: launch a wrapper"),
+    ],
+)
+def test_a_refused_command_starts_nothing(shop, words, message):
+    shop.script(STARTS)
+    (shop.folder / "plain.sh").write_text("touch started")
+    job = shop.oarlock("launch", *words, code=2)
+    assert message in job.err
+    assert "Traceback" not in job.err
+    assert not (shop.folder / "started").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--standalone --nnodes=1 --nproc-per-node=2 --max-restarts 3 --rdzv-id=run",
+        "--nnodes 1:1 --nproc_per_node 2 --node_rank 0 --master_addr localhost --master_port 0 --max_restarts=3 --rdzv_id run",
+        "--nnode=1 --nproc 2 --rdzv_backend c10d --rdzv_endpoint localhost:0 --max_restarts 3 --rdzv-id run --use_env",
+        "--nproc_per_node=2 --run_mode collective --job_id run --max_restart 3 --ips 127.0.0.1 --rank -1 --backend gloo",
+    ],
+)
+def test_other_launchers_command_lines_work(shop, line):
+    ranks = shop.planned(*line.split())
+    names = "WORLD_SIZE", "TORCHELASTIC_MAX_RESTARTS", "OARLOCK_JOB_ID", "MASTER_ADDR"
+    assert [ranks[1][name] for name in names] == ["2", "3", "run", "127.0.0.1"]
+
+
+def test_a_flag_beats_its_variables_and_ours_beat_the_others():
+    environ = {"PET_NPROC_PER_NODE": "4", "PET_MAX_RESTARTS": "5", "PADDLE_JOB_ID": "p"}
+    assert spec_of("", environ).host.nprocs == 4
+    assert spec_of("", environ | {"OARLOCK_NPROCS": "3"}).host.nprocs == 3
+    spec = spec_of("nprocs=2", environ | {"OARLOCK_NPROCS": "nonsense"})
+    assert (spec.host.nprocs, spec.max_restarts, spec.job_id) == (2, 5, "p")
+
+
+def test_a_variable_is_refused_by_name_like_its_flag():
+    with pytest.raises(ValueError, match="PET_NNODES=2: oarlock runs a job on one host"):
+        spec_of("", {"PET_NNODES": "2"})
+    assert spec_of("nnodes=1", {"PET_NNODES": "2"}).host.nprocs == 1
+
+
+def test_torchruns_words_for_a_count():
+    assert spec_of("nproc-per-node=gpu", gpus=3).host.nprocs == 3
+    on_cpu = spec_of("nproc-per-node=cpu", gpus=3).host
+    assert (on_cpu.inventory.kind.name, on_cpu.nprocs) == ("cpu", on_cpu.usable_cores)
+
+
+def test_redirects_hide_streams_unless_they_are_teed():
+    spec = spec_of("nprocs=2 redirects=3 tee=0:1")
+    assert spec.hidden == {(0, 2), (1, 1), (1, 2)}
+    assert spec.log_dir
+
+
+def test_durations_take_units():
+    spec = spec_of("grace=1.5m stall-timeout=2h exit-timeout=30")
+    assert (spec.grace, spec.stall_timeout, spec.exit_timeout) == (90, 7200, 30)
+
+
+def test_python_exec_chooses_the_interpreter():
+    assert make_spec([], [__file__], {"PYTHON_EXEC": "/bin/sh"}, 0).command[0] == "/bin/sh"
+    assert make_spec([], [__file__], {}, 0).command[0] == sys.executable
+
+
+def test_help_is_short(shop):
+    text = shop.oarlock("launch", "--help").out
+    assert len(text.splitlines()) < 40
+    assert "--nproc-per-node" not in text
+
+
+def test_every_flag_is_in_the_manual():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("_", "-")
+    assert FLAGS.keys() - set(re.findall(r"--([a-z-]+)", manual)) == set()

@@ -1,0 +1,76 @@
+"""Installs the project as users do, and runs it away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from harness import ROOT
+
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
+
+
+def run(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)), text=True, stdout=-1, stderr=subprocess.STDOUT, **options
+    )
+    assert done.returncode == 0, done.stdout[-4000:]
+    return done.stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A repository with the working tree's files, less those that git ignores."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    target = tmp_path / "clone"
+    for name in run(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
+    ).splitlines():
+        if (ROOT / name).exists():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, target / name)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in ["init"], ["add", "."], [*author, "commit", "--message=test"]:
+        run("git", *command, cwd=target)
+    return target
+
+
+@pytest.fixture
+def bin_folder(tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    return tmp_path / "venv" / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_main_job(shop, clone, bin_folder, source):
+    if source == "wheel":  # by way of an sdist, which must therefore be complete
+        run(bin_folder / "pip", "install", "build")
+        run(bin_folder / "python", "-m", "build", clone)
+        (wheel,) = (clone / "dist").glob("*.whl")
+        assert "oarlock/py.typed" in zipfile.ZipFile(wheel).namelist()
+        run(bin_folder / "pip", "install", f"{wheel}[examples]")
+    else:
+        run(bin_folder / "pip", "install", f"oarlock[examples] @ git+{clone.as_uri()}")
+    shutil.copy(clone / "examples" / "digits.py", shop.folder)
+    shutil.rmtree(clone)
+    job = shop.popen([bin_folder / "oarlock", "launch", "-n", "2", "--device", "cpu", "digits.py"])
+    assert job.finish(0).lines(0)[0] == "backend: shm, ranks: 2"
+    assert float(job.lines(0)[1].split()[2].rstrip("%")) >= 95
+
+
+def test_without_a_compiler_it_installs_and_says_what_is_lost(shop, clone, bin_folder):
+    said = run(
+        bin_folder / "pip", "install", "--verbose", clone, env=os.environ | {"CC": "/no/such/cc"}
+    )
+    assert "oarlock.init() cannot connect several ranks" in said
+    oarlock = bin_folder / "oarlock"
+    shop.script("import oarlock; print(oarlock.init().size)")
+    assert shop.popen([oarlock, "launch", "job.py"]).finish(0).lines(0) == ["1"]
+    assert (
+        "install a C compiler"
+        in shop.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(1).report
+    )
+    assert "fix: install a C compiler" in shop.popen([oarlock, "doctor"]).finish(1).out

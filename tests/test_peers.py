@@ -1,0 +1,189 @@
+"""Scripts written for other launchers, unmodified, on the real frameworks."""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from oarlock.env.settings import FLAGS, full_name
+
+pytestmark = [
+    pytest.mark.peers,
+    pytest.mark.timeout(240),
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="run make test-all"),
+]
+
+DDP = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(5):
+        optimizer.zero_grad()
+        model(torch.full((2, 4), dist.get_rank() + step / 5)).square().mean().backward()
+        optimizer.step()
+    with open(f"{sys.argv[1]}-{dist.get_rank()}", "w") as file:
+        print(dist.get_world_size(), model.module.weight.tolist(), file=file)
+    del model
+    dist.destroy_process_group()
+"""
+
+PADDLE = """
+    import paddle, paddle.distributed as dist
+    dist.init_parallel_env()
+    total = paddle.to_tensor([dist.get_rank() + 1.0])
+    dist.all_reduce(total)
+    paddle.seed(dist.get_rank())
+    model = paddle.DataParallel(paddle.nn.Linear(4, 1))
+    optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+    model(paddle.full([2, 4], dist.get_rank() + 1.0)).mean().backward()
+    optimizer.step()
+    print("result", dist.get_world_size(), total.item(), model.parameters()[0].numpy().tolist())
+    dist.barrier()
+"""
+
+
+def results(job, rank):
+    return [line.removeprefix("result ") for line in job.lines(rank) if line.startswith("result")]
+
+
+def test_a_torchrun_command_line_gives_torchruns_weights(shop):
+    line = ["--nnodes=1", "--nproc_per_node=2", "--master_addr=127.0.0.1", shop.script(DDP)]
+    torchrun = Path(sys.executable).with_name("torchrun")
+    shop.popen([torchrun, *line, "theirs"], env={"GLOO_SOCKET_IFNAME": "lo"}).finish(0)
+    shop.oarlock("launch", *line, "ours", env={"TORCHELASTIC_USE_AGENT_STORE": "True"})
+    weights = {(shop.folder / name).read_text() for name in ("theirs-0", "ours-0", "ours-1")}
+    assert len(weights) == 1
+    assert weights.pop().startswith("2 [[")
+
+
+def test_a_paddle_command_line_trains_with_paddle(shop):
+    job = shop.oarlock("launch", "--nproc_per_node", "2", "--log_dir", "log", shop.script(PADDLE))
+    assert results(job, 0) == results(job, 1)
+    assert results(job, 0)[0].startswith("2 3.0 [[")
+    assert "result" in (shop.folder / "log" / "workerlog.1").read_text()
+
+
+def test_pytorch_paddle_and_oarlock_share_one_process(shop):
+    source = """
+        import torch, torch.distributed, paddle, oarlock
+        torch.distributed.init_process_group("gloo")
+        paddle.distributed.init_parallel_env()
+        first, second = torch.ones(1), paddle.ones([1])
+        torch.distributed.all_reduce(first)
+        paddle.distributed.all_reduce(second)
+        third = oarlock.init().all_reduce(torch.ones(1))
+        print("result", first.item(), second.item(), third.item())
+        torch.distributed.destroy_process_group()
+    """
+    assert results(shop.run(source), 1) == ["2.0 2.0 2.0"]
+
+
+def test_accelerate_connects_on_cpu_without_being_asked(shop):
+    source = """
+        import accelerate, torch
+        accelerator = accelerate.Accelerator()
+        print("result", accelerator.gather(torch.tensor([rank])).tolist(), accelerator.is_local_main_process)
+        accelerator.end_training()
+    """
+    assert results(shop.run(source), 1) == ["[0, 1] False"]
+
+
+def test_lightning_uses_our_ranks_even_inside_a_slurm_allocation(shop):
+    source = """
+        import lightning, torch
+        fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        fabric.launch()
+        print("result", fabric.global_rank, fabric.all_reduce(torch.ones(1), reduce_op="sum").item())
+    """
+    job = shop.run(
+        source, env={"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_JOB_NAME": "train"}
+    )
+    assert (results(job, 0), results(job, 1)) == (["0 2.0"], ["1 2.0"])
+
+
+def test_jax_finds_its_coordinator(shop):
+    source = """
+        import jax
+        jax.distributed.initialize(num_processes=int(os.environ["WORLD_SIZE"]), process_id=rank)
+        print("result", jax.process_index(), jax.process_count())
+    """
+    assert results(shop.run(source), 1) == ["1 2"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "summary"),
+    [
+        ("raise ValueError('the cause')", 1, "raised ValueError: the cause"),
+        ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
+        ("sys.exit(0)", 1, "exited with code 0 while others still needed it"),
+    ],
+)
+def test_gloos_connection_errors_are_not_the_cause(shop, fault, code, summary):
+    source = f"""
+        import atexit, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        try:
+            if rank == 1:
+                {fault}
+            atexit.register(open_gate, "a")
+            dist.all_reduce(torch.ones(1))
+        finally:
+            dist.destroy_process_group()
+            if rank == 1:
+                await_gate("a")  # its peer fails first
+    """
+    job = shop.run(source, code=code)
+    assert f"\nrank 1 {summary}" in job.report
+    assert "by peer" not in job.err
+
+
+def test_paddles_connection_errors_are_not_the_cause(shop):
+    source = """
+        import paddle, paddle.distributed as dist
+        dist.init_parallel_env()
+        dist.barrier()
+        if rank == 0:
+            dist.all_reduce(paddle.ones([1]))
+    """
+    assert "\nrank 1 exited with code 0 while" in shop.run(source, code=1).report
+
+
+def test_every_flag_of_both_launchers_is_known(shop):
+    source = """
+        import argparse, json
+        flags, add = [], argparse._ActionsContainer.add_argument
+        from paddle.distributed.fleet.launch import _parse_args
+        from paddle.distributed.launch.context.args_envs import env_args_mapping, parse_args
+        from torch.distributed.run import get_args_parser
+        argparse._ActionsContainer.add_argument = lambda self, *a, **k: (flags.extend(a), add(self, *a, **k))[1]
+        sys.argv = ["launch", "train.py"]
+        get_args_parser(), parse_args(), _parse_args()
+        print(json.dumps([flag[2:] for flag in flags if flag.startswith("--") and flag != "--help"]))
+    """
+    flags = json.loads(
+        shop.popen([sys.executable, shop.script(source)]).finish(0).out.splitlines()[-1]
+    )
+    assert len(flags) > 90
+    assert [flag for flag in flags if full_name(flag) not in FLAGS] == []
+
+
+def test_gloos_timeout_shows_the_stack_of_the_rank_that_stayed_away(shop):
+    source = """
+        import datetime, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+        def evaluate(): forever()
+        evaluate() if rank == 1 else dist.all_reduce(torch.ones(1), group=group)
+    """
+    report = shop.run(source, "--grace", "2", code=1).report
+    assert (
+        report.index("Timed out")
+        < report.index("Still running:\nrank 1:")
+        < report.index("in evaluate")
+    )

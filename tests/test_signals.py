@@ -1,0 +1,114 @@
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+from harness import OARLOCK
+
+SAVES_ON_SIGTERM = """
+    import multiprocessing, numpy as np, oarlock
+    group, stop = oarlock.init(), np.zeros(1)
+    loader = multiprocessing.get_context("fork").Process(target=forever, daemon=True)
+    loader.start()
+    asked = []
+    signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+    signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"usr1\\n"))
+    signal.signal(signal.SIGUSR2, lambda *_: os.write(1, b"usr2\\n"))
+    print("ready")
+    step = 0
+    while not group.all_reduce(np.array(len(asked)), "max"):
+        step += 1
+    print("saving")
+    await_gate("a")
+    print("saved", step, loader.is_alive())
+"""
+
+
+@pytest.mark.parametrize(
+    "wrapper", [None, "$PY job.py; echo must not go on"], ids=["direct", "wrapped"]
+)
+def test_a_preempted_job_gets_its_signals_and_time_to_save(shop, wrapper):
+    flags = "--grace", "40", "--max-restarts", "3", "--log-dir", "logs"
+    job = shop.start(SAVES_ON_SIGTERM, *flags, wrapper=wrapper).expect("ready", 2)
+    job.signal(signal.SIGUSR1).expect("usr1", 2).signal(signal.SIGUSR2).expect("usr2", 2)
+    job.signal(signal.SIGTERM).expect("saving", 2).signal(signal.SIGTERM)
+    shop.open_gate("a")
+    job.finish(143)
+    assert job.lines(0) == job.lines(1)
+    assert [line.split()[0] for line in job.lines(0)] == [
+        "ready",
+        "usr1",
+        "usr2",
+        "saving",
+        "saved",
+    ]
+    assert job.lines(0)[-1].endswith("True")
+    assert (shop.outcome()["status"], shop.outcome()["attempts"]) == ("stopped", 1)
+
+
+def test_grace_bounds_the_wait(shop):
+    job = shop.start(SAVES_ON_SIGTERM, "--grace", "0.5").expect("ready", 2)
+    job.signal(signal.SIGTERM).finish(143)
+    assert "saved" not in job.out
+    assert "killing ranks 0, 1" in job.err
+
+
+def test_a_scheduler_that_signals_every_process_causes_no_restart(shop):
+    job = shop.start("print('ready'); forever()", "--max-restarts", "3").expect("ready", 2)
+    for process in sorted(shop.processes(), key=lambda process: process.create_time()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert job.finish(143).out.count("ready") == 2
+
+
+def test_an_error_while_saving_is_shown(shop):
+    source = "signal.signal(signal.SIGTERM, lambda *_: open('/no/such/place', 'w')); print('ready'); forever()"
+    job = shop.start(source).expect("ready", 2).signal(signal.SIGTERM).finish(143)
+    assert job.err.count("FileNotFoundError") == 1
+
+
+def test_a_hangup_stops_the_job(shop):
+    job = shop.start("print('ready'); forever()").expect("ready", 2)
+    assert "SIGHUP" in job.signal(signal.SIGHUP).finish(129).err
+
+
+def test_nohup_is_respected(shop):
+    shop.script(
+        "signal.signal(signal.SIGUSR1, lambda *_: open_gate('a')); print('ready'); await_gate('a')"
+    )
+    job = shop.popen(["nohup", *OARLOCK, "launch", "job.py"]).expect("ready")
+    for process in shop.processes():
+        process.send_signal(signal.SIGHUP)
+    assert job.signal(signal.SIGUSR1).finish(0).err == ""
+
+
+def test_a_signal_and_its_echo_to_the_group_are_one_interrupt(shop):
+    source = """
+        try:
+            print("ready"); forever()
+        finally:
+            print("cleaning"); await_gate("a"); print("cleaned")
+    """
+    job = shop.start(source, start_new_session=True).expect("ready", 2)
+    keeper = psutil.Process(job.pid)
+    keeper.suspend()  # so that this test's own scheduling cannot part the two
+    os.kill(job.pid, signal.SIGINT)
+    os.killpg(job.pid, signal.SIGINT)
+    keeper.resume()
+    job.expect("cleaning", 2)
+    shop.open_gate("a")
+    assert job.finish(130).out.count("cleaned") == 2
+
+
+def test_ctrl_c_ends_a_wait_for_other_ranks(shop):
+    job = shop.start(
+        "import oarlock\ngroup = oarlock.init()\ngroup.barrier() if rank else forever()"
+    )
+    shop.status(job, lambda ranks: ranks[1]["state"] == "waiting")
+    assert job.signal(signal.SIGINT).finish(130).err.count("\n") == 1
+
+
+def test_sigquit_shows_the_stacks_and_stops(shop):
+    job = shop.start("print('ready'); forever()").expect("ready", 2)
+    assert "    print('ready'); forever()" in job.signal(signal.SIGQUIT).finish(131).err

@@ -1,0 +1,65 @@
+import json
+import signal
+
+from harness import FIRST_LINE
+
+BUSY_AND_WAITING = """
+    import numpy as np, oarlock
+    group = oarlock.init()
+    print(f"[bold]step {rank}")
+    def spin():
+        ballast = b"x" * 200_000_000
+        print("spinning")
+        while True: pass
+    spin() if rank == 1 else group.all_reduce(np.ones(4))
+"""
+
+
+def test_ps_and_stacks_show_what_each_rank_is_doing(shop, four_gpus):
+    job = shop.start(BUSY_AND_WAITING, "--job-id", "watched", n=3).expect("spinning")
+    status = shop.status(
+        job,
+        lambda ranks: (
+            ranks[0]["state"] == ranks[2]["state"] == "waiting" and ranks[0]["waiting_for"] == [1]
+        ),
+    )
+    waiting, busy, _ = status["ranks"]
+    assert waiting["collective"] == f"all_reduce(float64[4], op='sum') at job.py:{FIRST_LINE + 7}"
+    assert (busy["state"], busy["last_line"]) == ("running", "spinning")
+    assert busy["cpu_percent"] > waiting["cpu_percent"]
+    assert busy["memory_bytes"] > 200e6 > waiting["memory_bytes"]
+
+    table = shop.oarlock("ps", env=four_gpus | {"FAKE_NVML_PID": str(busy["pid"])}).out
+    for text in "job watched", "[bold]step 0", "for rank 1", "3.0 GB":
+        assert text in table
+
+    stacks = shop.oarlock("stacks", "watched").out
+    assert stacks.startswith("rank 1:")
+    assert stacks.index("in spin") < stacks.index("ranks 0, 2:")
+    assert shop.oarlock("stacks", job.pid).out == stacks
+    assert "watched (pid" in shop.oarlock("stacks", "nonesuch", code=2).err
+
+    screen = shop.terminal("ps", "--watch", columns=160).expect("spinning")
+    screen.type("\x03").finish(130)
+    job.signal(signal.SIGTERM).finish(143)
+    assert job.pid not in [
+        entry["pid"] for entry in json.loads(shop.oarlock("ps", "--json").out)["jobs"]
+    ]
+
+
+def test_asking_for_stacks_harms_no_program(shop):
+    job = shop.launch("sh", "-c", "echo ready; head -c 1 gate-a").expect("ready")
+    assert "rank 0: no stack" in shop.oarlock("stacks", job.pid).out
+    shop.open_gate("a")
+    job.finish(0)
+
+
+def test_doctor_runs_a_real_job(shop):
+    assert "2 ranks started, reduced and broadcast correctly" in shop.oarlock("doctor").out
+
+
+def test_doctor_gives_a_fix_for_each_problem(shop, four_gpus):
+    trouble = {"FAKE_NVML_ERROR": "18", "PET_NNODES": "2", "OMP_NUM_THREADS": "9999"}
+    text = shop.oarlock("doctor", env=four_gpus | trouble, code=1).out
+    for fix in "see what nvidia-smi says", "correct or unset that variable", "unset it":
+        assert f"fix: {fix}" in text
