@@ -1,0 +1,1 @@
+"""Times oarlock beside its peers. Run `make bench`, or `python -m benchmarks [NAME...]`."""

@@ -1,0 +1,27 @@
+import os
+import platform
+import sys
+
+from benchmarks import failure, output, scale, startup
+
+BENCHMARKS = {
+    "empty": startup.empty_job,
+    "first": startup.first_all_reduce,
+    "idle": scale.idle_agent,
+    "crash": failure.crash_to_exit,
+    "output": output.forwarding,
+    "scale": scale.many_ranks,
+}
+
+
+def main() -> None:
+    names = sys.argv[1:] or list(BENCHMARKS)
+    cores = len(os.sched_getaffinity(0))
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
+    print(f"{cores} cores, {platform.machine()}, Python {platform.python_version()}")
+    for name in names:
+        BENCHMARKS[name]()
+
+
+main()

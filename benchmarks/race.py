@@ -1,0 +1,65 @@
+"""Takes turns between launchers, so that a noisy spell hits them all, and prints the ratios."""
+
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.launchers import ENVIRON, OARLOCK, Launcher
+
+
+class Run(NamedTuple):
+    began: float  # time.monotonic(), which all processes of a host share
+    ended: float
+    stamps: list[float]  # the times that the ranks noted
+    output_bytes: int
+
+
+def run(command: Sequence[str], *, fails: bool = False) -> Run:
+    """Runs in a fresh folder, where ranks may leave stamp files. The output goes to a pipe."""
+    with tempfile.TemporaryDirectory() as folder:
+        environ = ENVIRON | {"PATH": f"{Path(command[0]).parent}:{ENVIRON['PATH']}"}
+        began, size, last = time.monotonic(), 0, b""
+        with subprocess.Popen(
+            command,
+            cwd=folder,
+            env=environ,
+            bufsize=0,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process:
+            assert process.stdout
+            while data := process.stdout.read(1 << 16):
+                size, last = size + len(data), data
+        ended = time.monotonic()
+        if bool(process.returncode) != fails:
+            raise RuntimeError(
+                f"{command} exited with {process.returncode}:\n{last.decode(errors='replace')}"
+            )
+        return Run(
+            began, ended, [float(path.read_text()) for path in Path(folder).glob("stamp-*")], size
+        )
+
+
+def race(
+    launchers: Sequence[Launcher], measure: Callable[[Launcher], float], rounds: int
+) -> dict[Launcher, list[float]]:
+    samples: dict[Launcher, list[float]] = {launcher: [] for launcher in launchers}
+    for _ in range(1 + rounds):
+        for launcher in launchers:
+            samples[launcher].append(measure(launcher))
+    return {launcher: values[1:] for launcher, values in samples.items()}  # the first warms caches
+
+
+def show(title: str, unit: str, samples: Mapping[Launcher, list[float]], target: str) -> None:
+    ours = statistics.median(samples[OARLOCK])
+    print(f"\n{title} ({unit}, median of {len(samples[OARLOCK])}; target: {target})")
+    for launcher, values in samples.items():
+        median = statistics.median(values)
+        spread = f"({min(values):.0f} to {max(values):.0f})"
+        ratio = "" if launcher is OARLOCK else f"oarlock is {ours / median:.3g}x"
+        print(f"  {launcher.name:<10} {median:7.0f} {spread:<18} {ratio}", flush=True)
