@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 
 from oarlock.env.plan import plan
@@ -9,7 +7,7 @@ from oarlock.env.spec import make_spec
 
 def planned(flags=(), environ=(), gpus=0, attempt=0, **host):
     spec = make_spec(dict(flags).items(), None, dict(environ), assume_gpus=gpus)
-    member = dataclasses.replace(spec.host, **host)
+    member = spec.host._replace(**host)
     ports = Ports(1, 2, 3, tuple(range(10, 10 + member.nprocs)))
     return [{**spec.environ, **rank.env} for rank in plan(spec, [member], ports, attempt)]
 
@@ -40,7 +38,7 @@ def test_a_rank_gets_every_frameworks_variables():
 
 def test_uneven_hosts_need_no_second_planner():
     spec = make_spec([("nprocs", "2")], None, {}, assume_gpus=0)
-    other = dataclasses.replace(spec.host, name="other", address="::1", nprocs=1)
+    other = spec.host._replace(name="other", address="::1", nprocs=1)
     arguments = spec, [spec.host, other], Ports(1, 2, 3, (10, 11, 12)), 0
     last = plan(*arguments)[2]
     assert plan(*arguments) == plan(*arguments)

@@ -10,8 +10,8 @@ import typer
 
 import oarlock
 from oarlock.cli.flags import JOB_COMMAND, given_flags, takes_job_options
-from oarlock.env.spec import make_spec
 from oarlock.env.values import MAX_RANKS
+from oarlock.launcher.keeper import Keeper
 
 app = typer.Typer(
     add_completion=False,
@@ -50,16 +50,14 @@ def _refusals() -> Iterator[None]:
 
 @app.command(context_settings=JOB_COMMAND)
 @takes_job_options
-def launch(words: Words = None, **options: Any) -> None:
+def launch(context: typer.Context, words: Words = None, **options: Any) -> None:
     """Run a script, a module or a program on several ranks.
 
     Whatever follows the script reaches it untouched. The options of torchrun and of
     paddle.distributed.launch work too: see docs/migrating.md.
     """
-    from oarlock.launcher import keeper
-
     with _refusals():
-        code = keeper.launch(make_spec(given_flags(options), words or [], os.environ))
+        code = (context.obj or Keeper()).run(given_flags(options), words or [])
     os._exit(code)  # nothing is buffered, and finalising the interpreter takes 10 ms
 
 
@@ -83,6 +81,7 @@ def env(
 ) -> None:
     """Show what each rank would get, starting nothing."""
     from oarlock.cli import env_view
+    from oarlock.env.spec import make_spec
 
     with _refusals():
         spec = make_spec(given_flags(options), words or None, os.environ, assume_gpus)
@@ -126,7 +125,3 @@ def doctor() -> None:
     from oarlock.cli import doctor_view
 
     raise typer.Exit(0 if doctor_view.show() else 1)
-
-
-def main() -> None:
-    app(prog_name="oarlock")

@@ -1,14 +1,12 @@
 """oarlock's own options. The command line, its help and the variables all come from this table."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.env import values
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     name: str  # the flag without its dashes
     setting: str  # what it mainly sets; once that is set, its variables are not consulted
     read: Callable[[str], dict[str, Any]]  # from its text to settings; ValueError refuses it

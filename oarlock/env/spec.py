@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock import linux
 from oarlock.env import command, devices
@@ -30,8 +29,7 @@ _DECIDED_BY = {
 }
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     """One host's share of a job."""
 
     name: str
@@ -47,14 +45,13 @@ class Member:
         return _usable(self.cores, self.quota)
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(NamedTuple):
     command: tuple[str, ...]
     job_id: str
     host: Member
-    environ: Mapping[str, str] = field(repr=False)  # the user's, without what is stale
+    environ: Mapping[str, str]  # the user's, without what is stale
     stale: frozenset[str]
-    env: Mapping[str, str] = field(repr=False)  # from --env
+    env: Mapping[str, str]  # from --env
     sources: Mapping[str, str]  # the flag or variable behind each setting that has one
     hidden: frozenset[tuple[int, int]] = frozenset()  # ranks' streams kept off the console
     log_dir: str | None = None
@@ -89,7 +86,7 @@ def make_spec(
     job_id = settings.get("job_id") or os.urandom(3).hex()
     as_given: dict[str, Any] = {
         name: settings.get(name)
-        for name in Spec.__dataclass_fields__.keys() - {"job_id", "log_dir"}
+        for name in set(Spec._fields) - {"job_id", "log_dir"}
         if settings.get(name) is not None
     }
     as_given.setdefault("master_addr", host.address)

@@ -1,14 +1,16 @@
 """Runs a job on this host: attempt after attempt, obeying signals, to a report and an exit code."""
 
+import contextlib
 import os
 import signal
+import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from oarlock.env.ports import Ports
-from oarlock.env.spec import Spec
+from oarlock.env.ports import Ports, reserved
+from oarlock.env.spec import Spec, make_spec
 from oarlock.launcher import report, tree
 from oarlock.launcher.attempt import Attempt
 from oarlock.launcher.context import Context, Orders
@@ -16,15 +18,33 @@ from oarlock.launcher.control import Control
 from oarlock.launcher.loop import Loop
 from oarlock.launcher.outcome import Failure, Outcome
 from oarlock.launcher.output.console import Console
-from oarlock.launcher.output.logs import LogFile, Logs
+from oarlock.launcher.output.logs import LogFile, Logs, open_logs
 from oarlock.launcher.rank import Rank
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
-RELAYED = (*_FORWARDED, *_ENDING, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 
 _NOT_WORTH_A_RESTART = ("start", "debugger")
 _LAST_FLUSH = 2.0  # seconds that a job told to stop waits for slow readers of its output
+
+
+def serve(
+    flags: Iterable[tuple[str, str]],
+    words: Sequence[str],
+    folder: str,
+    keeper: int,
+    relayed: Collection[int],
+) -> int:
+    """Check the job, then run it. `keeper` is the pipe that brings the signals in `relayed`."""
+    with contextlib.ExitStack() as held:
+        try:
+            spec = make_spec(flags, words, os.environ)
+            ports = held.enter_context(reserved(spec))
+            files = open_logs(spec)
+        except (ValueError, RuntimeError) as error:
+            print(f"oarlock: error: {error}", file=sys.stderr, flush=True)
+            return 2
+        return Agent(spec, ports, files, folder, keeper, relayed).run()
 
 
 class Agent:
@@ -37,7 +57,6 @@ class Agent:
         keeper: int,
         relayed: Collection[int],
     ) -> None:
-        """`keeper` is the pipe on which the keeper relays the signals in `relayed`."""
         self._spec = spec
         self._loop = loop = Loop()
         self._orders = Orders()

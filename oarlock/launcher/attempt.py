@@ -67,7 +67,6 @@ class Attempt:
                 )
             if rank.rank % 8 == 7:  # starting hundreds takes long enough to matter for Ctrl-C
                 self._loop.turn(0)
-        crew.rendezvous.serve()
         return None
 
     def _supervise(self) -> Failure | None:

@@ -15,13 +15,12 @@ from oarlock.launcher.outcome import Failure
 from oarlock.rendezvous.protocol import Waiting
 
 # How oarlock, Gloo, NCCL and the frameworks' stores say that a peer has gone.
-_EFFECT = re.compile(
+_EFFECT = (
     r"oarlock\.(PeerLost|CollectiveTimeout|CollectiveMismatch)"
     r"|torch\.distributed\.DistNetworkError.*(closed|reset|Broken pipe)"
     r"|.*\bgloo\b.*(Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed)"
     r"|.*\bgloo\b.*(Timed out waiting|TIMEOUT self_rank)"  # the second is Paddle's, for a loss too
-    r"|.*\bNCCL\b.*(ncclRemoteError|remote process exited)",
-    re.DOTALL,
+    r"|.*\bNCCL\b.*(ncclRemoteError|remote process exited)"
 )
 _LONGEST_SUMMARY = 200
 
@@ -43,10 +42,10 @@ class Raised(NamedTuple):
 
 
 def _is_effect(description: str) -> bool:
-    return bool(_EFFECT.match(description[:2000]))
+    return bool(re.match(_EFFECT, description[:2000], re.DOTALL))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Evidence:
     rank: int
     pid: int = 0  # of the process that the rest is about, which may be behind a wrapper

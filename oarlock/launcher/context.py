@@ -1,6 +1,5 @@
 """What all the attempts of a job share."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from oarlock.env.ports import Ports
@@ -10,7 +9,6 @@ from oarlock.launcher.output.console import Console
 from oarlock.launcher.output.logs import Logs
 
 
-@dataclass
 class Orders:
     """What the world outside has asked of the job."""
 

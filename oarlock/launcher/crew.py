@@ -4,22 +4,19 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
 
 from oarlock.env.plan import RankPlan
 from oarlock.env.spec import STDERR, STDOUT
-from oarlock.launcher import blame, sockets, stacks, tree
+from oarlock.launcher import blame, stacks, tree
 from oarlock.launcher.context import Context
 from oarlock.launcher.debugging import Debugging
 from oarlock.launcher.output.stream import Stream
 from oarlock.launcher.probes import Probe, Probes
 from oarlock.launcher.rank import Rank
 from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, Departure, Waiting
+from oarlock.rendezvous.server import Server
 from oarlock.text import duration, name_ranks
-
-if TYPE_CHECKING:
-    from oarlock.rendezvous.server import Server
 
 
 class Crew:
@@ -34,24 +31,17 @@ class Crew:
         self.held: dict[int, blame.Raised] = {}  # tracebacks that the console has not seen
         self.probes = Probes(self._loop, os.path.join(context.folder, "bootstrap"), self._on_probe)
         self.debugging = Debugging(self._loop, context.console)
-        self._listener = sockets.listen(os.path.join(context.folder, "rendezvous"))
-        self._address = f"ipc://{self._listener.getsockname()}"
+        self._address = f"ipc://{context.folder}/rendezvous"
+        spec = context.spec
+        self.rendezvous = Server(self._address, spec.host.nprocs, spec.job_id, self._on_waiting)
+        self._loop.watch(self.rendezvous.fileno(), self.rendezvous.serve)
+        self.rendezvous.serve()
         self._warned: dict[int, float] = {}  # when each rank was last named as absent
 
     @property
     def linger(self) -> float:
         """How long a rank that is already failing may spend in its exit hooks."""
         return self._context.spec.grace / 4
-
-    @cached_property
-    def rendezvous(self) -> "Server":
-        from oarlock.rendezvous.server import Server  # late, so the ranks start in the meantime
-
-        spec = self._context.spec
-        server = Server(self._listener, spec.host.nprocs, spec.job_id, self._on_waiting)
-        self._loop.watch(server.fileno(), server.serve)
-        server.serve()
-        return server
 
     def start(self, plan: RankPlan) -> None:
         spec, number = self._context.spec, plan.rank

@@ -5,55 +5,89 @@ keeper dies, the agent sees its pipe close; if the agent dies, its orphans fall 
 """
 
 import contextlib
+import gc
+import marshal
 import os
 import signal
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from oarlock import linux
-from oarlock.env import ports
-from oarlock.env.spec import Spec
 from oarlock.launcher import sockets, tree
-from oarlock.launcher.agent import RELAYED, Agent
-from oarlock.launcher.output.logs import open_logs
 
+_RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTSTP")
 # `timeout` and its like signal us and then our process group. That must count as one Ctrl-C.
 _ECHO = 0.005
 
 
-def launch(spec: Spec) -> int:
-    """Run the job and return its exit code. This takes over the process's signals and children."""
-    _fill_standard_descriptors()
-    relayed = {number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with ports.reserved(spec) as held:
-        logs = open_logs(spec)
-        signal.pthread_sigmask(signal.SIG_BLOCK, {*relayed, signal.SIGCHLD})
-        strangers = set(tree.descendants())  # a shell that execs us hands over its children
+class Keeper:
+    """The agent is forked before the job is known, so that it can load while that is worked out."""
+
+    def __init__(self) -> None:
+        _fill_standard_descriptors()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        numbers = (signal.Signals[name] for name in _RELAYED)
+        self._relayed = {n for n in numbers if signal.getsignal(n) != signal.SIG_IGN}  # as by nohup
+        self._strangers = set(tree.descendants())  # a shell that execs us hands over its children
+        (job, self._job), (orders, self._orders) = os.pipe(), os.pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._relayed)
+        self._agent = os.fork()
+        if not self._agent:
+            os.close(self._job)
+            os.close(self._orders)
+            _become_agent(job, orders, self._relayed)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(job)
+        os.close(orders)
+
+    def run(self, flags: Iterable[tuple[str, str]], words: Sequence[str]) -> int:
+        """Run the job and return its exit code. This takes over the process's signals."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, {*self._relayed, signal.SIGCHLD})
         linux.adopt_orphans()
         with sockets.private_folder() as folder:
-            orders, relay = os.pipe()
-            if not (agent := os.fork()):
-                os.close(relay)
-                try:
-                    os.setsid()
-                    linux.adopt_orphans()
-                    code = Agent(spec, held, logs, folder, orders, relayed).run()
-                except BaseException:
-                    _crash()
+            with contextlib.suppress(BrokenPipeError), open(self._job, "wb") as pipe:
+                marshal.dump((list(flags), list(words), folder), pipe)
+            code = _relay_until_exit(self._agent, self._orders, self._relayed)
+            self._agent = 0
+            _clean_up(self._strangers)
+        if code < 0:
+            message = f"oarlock: the agent was killed by signal {-code}, so the job was ended\n"
+            with contextlib.suppress(OSError):
+                os.write(2, message.encode())
+        return 128 - code if code < 0 else code
+
+    def close(self) -> None:
+        """There may turn out to be no job, as with --help."""
+        if self._agent:
+            os.kill(self._agent, signal.SIGKILL)
+            os.waitpid(self._agent, 0)
+
+
+def _become_agent(job: int, orders: int, relayed: set[signal.Signals]) -> NoReturn:
+    code = os.EX_SOFTWARE
+    try:
+        os.setsid()
+        gc.disable()
+        from oarlock.launcher import agent
+
+        gc.freeze()
+        gc.enable()
+        linux.adopt_orphans()
+        with open(job, "rb") as pipe:
+            description = pipe.read()
+        if description:
+            flags, words, folder = marshal.loads(description)
+            try:
+                code = agent.serve(flags, words, folder, orders, relayed)
+            finally:
                 sockets.remove_folder(folder)
-                os._exit(code)
-            os.close(orders)
-            code = _relay_until_exit(agent, relay, relayed)
-            _clean_up(strangers)
-    if code < 0:
-        with contextlib.suppress(OSError):
-            os.write(
-                2,
-                f"oarlock: the agent was killed by signal {-code}, so the job was ended\n".encode(),
-            )
-    return 128 - code if code < 0 else code
+    except BaseException:
+        print("oarlock: internal error; please report it", file=sys.stderr)
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(code)
 
 
 def _fill_standard_descriptors() -> None:
@@ -63,30 +97,20 @@ def _fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def _crash() -> NoReturn:
-    try:
-        print("oarlock: internal error; please report it", file=sys.stderr)
-        sys.excepthook(*sys.exc_info())
-    finally:
-        os._exit(os.EX_SOFTWARE)
-
-
 def _relay_until_exit(agent: int, relay: int, relayed: set[signal.Signals]) -> int:
     def order(number: int) -> None:
         with contextlib.suppress(BrokenPipeError):
             os.write(relay, bytes([number]))
 
-    while True:
+    while (code := dict(tree.reap()).get(agent)) is None:
         number = signal.sigwaitinfo({*relayed, signal.SIGCHLD}).si_signo
-        if number == signal.SIGCHLD:
-            if (code := dict(tree.reap()).get(agent)) is not None:
-                return code
-            continue
-        signal.sigtimedwait({number}, _ECHO)
-        order(number)
+        if number != signal.SIGCHLD:
+            signal.sigtimedwait({number}, _ECHO)
+            order(number)
         if number == signal.SIGTSTP:
             _suspend()
             order(signal.SIGCONT)
+    return code
 
 
 def _suspend() -> None:

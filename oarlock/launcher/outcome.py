@@ -1,12 +1,12 @@
 """How a job ended. This is also the layout of outcome.json."""
 
-import dataclasses
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 FORMAT = 1
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Failure:
     kind: str  # docs/failures.md lists them
     summary: str  # one sentence
@@ -23,8 +23,7 @@ class Failure:
     stopped: list[int] = field(default_factory=list)  # by oarlock
 
 
-@dataclass
-class Outcome:
+class Outcome(NamedTuple):
     job_id: str
     status: str  # succeeded, failed or stopped
     exit_code: int
@@ -36,4 +35,4 @@ class Outcome:
     def to_json(self) -> str:
         import json
 
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": FORMAT, **self._asdict()}, indent=2, default=vars) + "\n"

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from oarlock.text import name_ranks
 
-_FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
-_THREAD = re.compile(r"(Current thread|Thread|Stack) .*\(most recent call first\):")
-_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_FRAME = r'  File "(.*)", line (\d+|\?+) in (.*)'
+_THREAD = r"(Current thread|Thread|Stack) .*\(most recent call first\):"
+_ESCAPE = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))"
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # Where exactly a rank is inside these says nothing, and would keep equal stacks apart.
 _OURS = tuple(f"{_PACKAGE}/{name}/" for name in ("kernels", "rendezvous", "launcher/bootstrap"))
@@ -32,9 +32,9 @@ def parse(dump: str) -> list[Thread]:
     """The main thread comes first."""
     threads: list[tuple[list[Frame], bool]] = []
     for line in dump.splitlines():
-        if header := _THREAD.match(line):
+        if header := re.match(_THREAD, line):
             threads.append(([], header[1] != "Thread"))
-        elif threads and (found := _FRAME.match(_ESCAPE.sub(_unescape, line))):
+        elif threads and (found := re.match(_FRAME, re.sub(_ESCAPE, _unescape, line))):
             threads[-1][0].append(Frame(found[1], int(found[2].strip("?") or 0), found[3]))
     return [Thread(_trimmed(frames[::-1]), current) for frames, current in reversed(threads)]
 

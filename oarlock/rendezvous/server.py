@@ -1,6 +1,5 @@
 """The rendezvous's socket. Its host calls `serve` whenever `fileno` is readable."""
 
-import socket
 from typing import Any
 
 import zmq
@@ -11,15 +10,13 @@ from oarlock.rendezvous.state import Observer, Request, State
 
 
 class Server:
-    def __init__(self, listener: socket.socket, size: int, job_id: str, observer: Observer) -> None:
-        """Takes over a listening Unix socket, so ranks can connect before ZeroMQ has loaded."""
+    def __init__(self, address: str, size: int, job_id: str, observer: Observer) -> None:
         self._state = State(size, job_id, self._reply, observer)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE)
-        address = f"ipc://{listener.getsockname()}"
-        self._socket.setsockopt(zmq.USE_FD, listener.detach())
+        self._socket.setsockopt(zmq.BACKLOG, 4096)
         self._socket.bind(address)
 
     def fileno(self) -> int:

@@ -13,7 +13,7 @@ from oarlock.launcher.output.writer import Writer
 _REDRAW_EVERY = 0.03
 _RANK_COLOURS = (36, 32, 33, 35, 34)
 # Escape sequences other than colours, and control characters: they could move the cursor.
-_MOVES = re.compile(r"\x1b\[[0-9;?]*[A-Za-ln-z]|\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0a-\x1a\x1c-\x1f]")
+_MOVES = r"\x1b\[[0-9;?]*[A-Za-ln-z]|\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0a-\x1a\x1c-\x1f]"
 
 
 class Outlet:
@@ -76,7 +76,7 @@ class Outlet:
             return
         shown = [] if self._frozen else sorted(self._unfinished.items())[:room]
         rows = [
-            self._tag(rank) + _MOVES.sub("", text.decode(errors="ignore")).encode() + b"\x1b[0m"
+            self._tag(rank) + re.sub(_MOVES, "", text.decode(errors="ignore")).encode() + b"\x1b[0m"
             for (rank, _), text in shown
         ]
         erase = self._erase()

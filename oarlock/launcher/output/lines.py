@@ -10,7 +10,7 @@ MAX_LINE = 1 << 20
 _COMPACT_FROM = 8 << 10
 _OPENING_FRAMES = 2
 _UP = b"\x1b[A"
-_CONTROLS = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+_CONTROLS = rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]"
 
 
 class Block(NamedTuple):
@@ -102,7 +102,7 @@ def _is_bar(line: bytes | bytearray) -> bool:
     if not returns or returns > 64:  # that many do not happen by chance in binary data
         return bool(returns)
     try:
-        return bool(line.decode()) and not _CONTROLS.search(line)
+        return bool(line.decode()) and not re.search(_CONTROLS, line)
     except UnicodeDecodeError:
         return False
 
