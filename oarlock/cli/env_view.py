@@ -64,23 +64,20 @@ def _tables(spec: Spec, ranks: list[RankPlan], explain: bool) -> None:
         out.print(printable(f"command: {shlex.join(spec.command)}"))
 
     first = ranks[0].variables
-    columns: dict[tuple[str, ...], list[str]] = {}  # variables that are always equal share one
-    for name in first:
-        columns.setdefault(tuple(rank.variables[name].value for rank in ranks), []).append(name)
-    varying = {values: names for values, names in columns.items() if len(set(values)) > 1}
-    shared = sorted(first.keys() - {name for names in varying.values() for name in names})
-
-    title = f"Rank {ranks[0].rank}" if len(ranks) == 1 else "Every rank"
+    shared, varying = [], []
+    for name, (value, why) in sorted(first.items()):
+        values = [rank.variables[name].value for rank in ranks]
+        if len(set(values)) == 1:
+            shared.append((name, value or "''", why))
+        else:
+            varying.append((name, ", ".join(values), why))
     width = 3 if explain else 2
-    rows = [(name, first[name].value or "''", first[name].why)[:width] for name in shared]
-    out.print(f"\n{title}", style="bold")
-    out.print(table(("variable", "value", "why")[:width], rows))
-    if varying:
-        headers = ["\n".join(names) for names in varying.values()]
-        out.print("\nRank by rank", style="bold")
-        out.print(table(headers, zip(*varying, strict=True)))
-        if explain:
-            reasons = [(name, first[name].why) for names in varying.values() for name in names]
-            out.print("", table(("variable", "why"), reasons))
+    for title, rows in (
+        ("Every rank" if varying else f"Rank {ranks[0].rank}", shared),
+        (f"Ranks 0 to {len(ranks) - 1}, in order", varying),
+    ):
+        if rows:
+            out.print(f"\n{title}", style="bold")
+            out.print(table(("variable", "value", "why")[:width], [row[:width] for row in rows]))
     if removed := sorted(spec.stale - first.keys()):
         out.print(f"\nRemoved, as they describe an outer job: {', '.join(removed)}")
