@@ -54,7 +54,8 @@ def test_a_plain_array_reaches_c_without_running_python(shop):
     ("call", "error", "message"),
     [
         (lambda g: g.all_reduce([1.0]), TypeError, "pass a NumPy array"),
-        (lambda g: g.all_reduce(np.float32(1)), TypeError, "numpy.array"),
+        (lambda g: g.all_reduce(1.5), TypeError, "numpy.array"),
+        (lambda g: g.all_reduce(np.float32(1)), ValueError, "numpy.array"),
         (lambda g: g.all_reduce(np.ones(2), op="mean"), ValueError, "'avg'.*not 'mean'"),
         (lambda g: g.all_reduce(np.ones(2, int), op="avg"), TypeError, "float type"),
         (lambda g: g.all_reduce(np.ones(2, complex), op="max"), TypeError, "not defined"),
@@ -192,3 +193,29 @@ def test_shared_memory_is_anonymous_and_fixed(shop):
         print(segments() == before, *before[0].split()[5:])
     """
     assert shop.run(source).lines(0) == ["True /memfd:oarlock (deleted)"]
+
+
+def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(shop):
+    source = """
+        import numpy as np, oarlock
+        group = oarlock.init()
+        if rank == 1:
+            await_gate("a")
+        else:
+            os.mkdir("gone"); os.chdir("gone"); os.rmdir("../gone")
+        print(group.broadcast(np.zeros(()) if rank else np.float64(3)))
+    """
+    job = shop.start(source)
+    shop.status(job, lambda ranks: ranks[0]["state"] == "waiting")
+    shop.open_gate("a")
+    assert job.finish(0).lines(1) == ["3.0"]
+
+
+def test_a_child_that_imports_the_script_again_is_told_to_guard_init(shop):
+    source = """
+        import multiprocessing, oarlock
+        oarlock.init()
+        if __name__ == "__main__" and rank == 0:
+            multiprocessing.get_context("spawn").Process(target=print).start()
+    """
+    assert "a child of rank 0, which has joined" in shop.run(source).err

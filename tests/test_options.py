@@ -45,6 +45,9 @@ def spec_of(flags, environ=(), gpus=0):
         ("ips=a,b", ValueError, "one host"),
         ("monitor-interval=5", ValueError, "--monitor-interval 5: drop it"),
         ("server-num=2", ValueError, "does not start parameter servers"),
+        ("backend=xccl", ValueError, "--device mlu or --device npu"),
+        ("env=OARLOCK_JOB_ID=x", ValueError, "use --job-id"),
+        ("master-addr=999.1.1.1", ValueError, "not a valid IP address"),
         ("tee=4", ValueError, "expected 0 to 3"),
     ],
 )
@@ -58,6 +61,7 @@ def test_a_bad_option_is_named_with_its_fix(flags, error, message):
     [
         (["-n", "0", "job.py"], "-n 0: expected"),
         (["--log-dirr", "x", "job.py"], "--log-dir"),
+        (["-np", "2", "job.py"], "-np is -n here"),
         (["jbo.py"], "did you mean job.py"),
         (["no-such-program"], "neither a file nor a program"),
         (["-m", "no_such_module"], "has no module 'no_such_module'"),
@@ -82,7 +86,7 @@ def test_a_refused_command_starts_nothing(shop, words, message):
     [
         "--standalone --nnodes=1 --nproc-per-node=2 --max-restarts 3 --rdzv-id=run",
         "--nnodes 1:1 --nproc_per_node 2 --node_rank 0 --master_addr localhost --master_port 0 --max_restarts=3 --rdzv_id run",
-        "--nnode=1 --nproc 2 --rdzv_backend c10d --rdzv_endpoint localhost:0 --max_restarts 3 --rdzv-id run --use_env",
+        "--nnode=1 --nproc 2 --rdzv_backend c10d --rdzv_endpoint localhost:0 --max_res 3 --rdzv-id run --use_env --local-ranks-filter=",
         "--nproc_per_node=2 --run_mode collective --job_id run --max_restart 3 --ips 127.0.0.1 --rank -1 --backend gloo",
     ],
 )
@@ -137,3 +141,19 @@ def test_help_is_short(shop):
 def test_every_flag_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("_", "-")
     assert FLAGS.keys() - set(re.findall(r"--([a-z-]+)", manual)) == set()
+
+
+def test_variables_fill_in_only_what_the_flags_leave_open():
+    assert spec_of("device=cpu nprocs=2", {"PADDLE_DEVICES": "0,1"}, gpus=2).host.nprocs == 2
+    assert spec_of("master-addr=localhost", {"PET_RDZV_ENDPOINT": "localhost:99"}).master_port == 99
+    with pytest.raises(ValueError, match=r"DISTRIBUTED_TRAINER_ENDPOINTS.*one host"):
+        spec_of("", {"DISTRIBUTED_TRAINER_ENDPOINTS": "a:1,b:1"})
+
+
+def test_device_with_numbers_is_paddles_abbreviation():
+    assert spec_of("device=1,2", gpus=4).host.nprocs == 2
+
+
+def test_a_script_here_comes_before_a_program_on_the_path(shop):
+    shop.script("print('mine')", "test")
+    assert shop.oarlock("launch", "test").lines(0) == ["mine"]

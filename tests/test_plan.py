@@ -132,3 +132,8 @@ def test_other_launchers_variables_are_replaced():
     }
     rank = planned(environ=stale)[0]
     assert [name for name, value in stale.items() if rank.get(name) == value] == []
+
+
+def test_env_and_the_users_own_backend_win():
+    rank = planned({"env": "FLAGS_selected_gpus=0,1"}, {"PADDLE_DISTRI_BACKEND": "gloo"}, gpus=2)[1]
+    assert (rank["FLAGS_selected_gpus"], rank["PADDLE_DISTRI_BACKEND"]) == ("0,1", "gloo")

@@ -1,5 +1,6 @@
 """Turn what follows the options into the command that each rank runs, checking that it can."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -34,11 +35,12 @@ def resolve(
 def _is_script(target: str, environ: Mapping[str, str]) -> bool:
     if target.endswith((".py", ".pyc", ".pyz")):
         return True
-    if target.endswith((".sh", ".bash")) or shutil.which(target, path=environ.get("PATH")):
-        return False
-    if os.path.isdir(target):
-        return os.path.exists(os.path.join(target, "__main__.py"))
-    return os.path.exists(target) and not os.access(target, os.X_OK)
+    if os.path.isfile(target):  # a program says how it is run; torchrun gives the rest to Python
+        with contextlib.suppress(OSError), open(target, "rb") as file:
+            is_program = os.access(target, os.X_OK) and file.read(4).startswith((b"#!", b"\x7fELF"))
+            return not is_program and not target.endswith((".sh", ".bash"))
+    on_path = shutil.which(target, path=environ.get("PATH"))
+    return not on_path and os.path.exists(os.path.join(target, "__main__.py"))
 
 
 def _check_script(path: str) -> None:

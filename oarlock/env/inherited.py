@@ -8,9 +8,11 @@ from oarlock.env.kinds import ACCELERATORS
 
 # Checksums of the variables that oarlock set and an inner job could take for the user's.
 PLANNED = "OARLOCK_PLANNED"
+CONNECTED = "OARLOCK_CONNECTED"  # the pid that has called oarlock.init() for this rank
 
 # These describe one rank of one job, so an inherited value is always wrong.
 _PER_JOB = {
+    CONNECTED,
     PLANNED,
     "JAX_LOCAL_DEVICE_IDS",
     "OARLOCK_BOOTSTRAP",
@@ -37,7 +39,9 @@ def stale_names(environ: Mapping[str, str]) -> frozenset[str]:
     names = _PER_JOB | {name for name, value in environ.items() if mark(name, value) in planned}
     # Paddle's launcher gives its ranks some variables that it also reads as settings.
     if "PADDLE_TRAINER_ID" in environ:
-        names |= {"PADDLE_MASTER"}
+        names |= (
+            {"PADDLE_MASTER"} if PLANNED in environ else {"PADDLE_MASTER", "PADDLE_DISTRI_BACKEND"}
+        )
     if "PADDLE_CURRENT_ENDPOINT" in environ and PLANNED not in environ:
         names |= {"PADDLE_MASTER", "PADDLE_NNODES", "PADDLE_LOG_DIR"}
     return frozenset(names & environ.keys())

@@ -50,14 +50,22 @@ def _ips(text: str) -> dict[str, Any]:
     return {"address": values.host(first)}
 
 
+def _one_hosts_endpoints(text: str) -> dict[str, Any]:
+    if len({values.endpoint(item)[0] for item in values.words(text)}) > 1:
+        raise ValueError(ONE_HOST)
+    return {}
+
+
 def _devices_of(kind: Kind) -> Reader:
     return lambda text: {"device": kind, "devices": values.words(text)}
 
 
 def _backend(text: str) -> dict[str, Any]:
     kinds = {kind.backend: kind for kind in (CPU, *ACCELERATORS)} | {"cncl": KINDS["mlu"]}
-    if text in ("auto", "xccl"):  # xccl serves several kinds, so it does not choose one
+    if text == "auto":
         return {}
+    if text == "xccl":
+        raise ValueError("it serves several kinds of device; say --device mlu or --device npu")
     if text not in kinds:
         raise ValueError(f"expected auto, {', '.join(kinds)}; or choose a kind with --device")
     return {"device": kinds[text]}
@@ -96,13 +104,14 @@ _filters = _only("every line is tagged with its rank, so pipe the output through
 
 TORCHRUN = (
     _torchrun("nnodes", _one_node),
+    _alias(_torchrun, "module", "module", values.boolean, switch=True),
     _torchrun("nproc-per-node", _nproc_per_node, "nprocs"),
     _torchrun("node-rank", _first_node),
     _torchrun(
         "standalone", _only("expected true or false", "0", "1", "true", "false"), switch=True
     ),
     _torchrun("rdzv-backend", _only(NO_ETCD, "static", "c10d")),
-    _torchrun("rdzv-endpoint", lambda text: _master(text) if text else {}, "master_addr"),
+    _torchrun("rdzv-endpoint", lambda text: _master(text) if text else {}),
     _torchrun(
         "rdzv-conf", _only("drop it; set a timeout in init_process_group or oarlock.init", "")
     ),
@@ -126,7 +135,11 @@ TORCHRUN = (
     _alias(_torchrun, "max-restarts", "max_restarts", _restarts),
     _alias(_torchrun, "shutdown-timeout", "grace", values.seconds),
     _alias(_torchrun, "log-dir", "log_dir", values.path),
-    _alias(_torchrun, "local-ranks-filter", "show_ranks", values.ranks),
+    _torchrun(
+        "local-ranks-filter",
+        lambda text: {"show_ranks": values.ranks(text)} if text else {},
+        "show_ranks",
+    ),
     _alias(_torchrun, "redirects", "redirects", _streams, short="-r"),
     _alias(_torchrun, "tee", "tee", _streams, short="-t"),
     _alias(_torchrun, "no-python", "no_python", values.boolean, switch=True),
@@ -140,9 +153,9 @@ PADDLE = (
     _paddle("nnodes", _one_node, variable="NNODES"),
     _paddle("nproc-per-node", _nproc_per_node, "nprocs", "NPROC_PER_NODE"),
     _paddle("rank", _first_node, "node-rank", "RANK"),
-    _paddle("master", _master, "master_addr", "MASTER"),
+    _paddle("master", _master, variable="MASTER"),
     _paddle("ips", _ips, "address", "IPS"),
-    _paddle("backend", _backend, "device"),
+    _paddle("backend", _backend),
     _paddle("run-mode", _only(NO_SERVERS, "collective"), variable="RUN_MODE"),
     _paddle(
         "log-level",
@@ -168,6 +181,7 @@ PADDLE = (
     _alias(_paddle, "log-overwrite", "log_overwrite", values.boolean, variable="LOG_OVERWRITE"),
     _alias(_paddle, "start-port", "start_port", values.port, variable="START_PORT"),
     _alias(_paddle, "max-restart", "max_restarts", _restarts, variable="MAX_RESTART"),
+    Option("ips", "address", _one_hosts_endpoints, ("DISTRIBUTED_TRAINER_ENDPOINTS",)),
     *(
         _paddle(f"{prefix}{kind.name}s", _devices_of(kind), "devices")
         for kind in ACCELERATORS
@@ -178,7 +192,8 @@ PADDLE = (
         for advice, names in {
             NO_SERVERS: "workers worker-num heter-workers heter-worker-num heter-devices "
             "coordinators coordinator-num http-port gloo-port with-gloo",
-            NO_ETCD: "elastic-server elastic-pre-hook np scale force",
+            NO_ETCD: "elastic-server elastic-pre-hook scale force",
+            "for the number of ranks use -n; to recover from failures, --max-restarts": "np",
             NO_PLANNER: "auto-tuner-json cluster-topo-path rank-mapping-path",
         }.items()
         for name in names.split()

@@ -30,18 +30,32 @@ def _own(
     )
 
 
+def _count(text: str) -> int:
+    if text == "p":
+        raise ValueError("mpirun's -np is -n here")
+    return values.rank_count(text)
+
+
+def _device(text: str) -> dict[str, Any]:
+    # In a command line for Paddle's launcher, --device 0,1 is short for --devices.
+    return {"devices": values.words(text)} if text[:1].isdigit() else {"device": values.kind(text)}
+
+
 OPTIONS = (
     _own(
         "nprocs",
-        values.rank_count,
+        _count,
         "N",
         "Ranks to start. Default: one per accelerator, else 1.",
         "-n",
     ),
-    _own(
+    Option(
         "device",
-        values.kind,
+        "device",
+        _device,
+        ("OARLOCK_DEVICE",),
         "KIND",
+        "",
         "cpu, gpu, mlu, xpu or npu. Default: the first accelerator found, else cpu.",
     ),
     _own("devices", values.words, "IDS", "The accelerators to use, such as 0,2."),
@@ -50,7 +64,7 @@ OPTIONS = (
         "module",
         "module",
         sets("module", values.boolean),
-        ("PET_MODULE",),
+        (),
         None,
         "-m",
         "Run a module, as python -m does.",

@@ -46,9 +46,12 @@ def plan(spec: Spec, members: Sequence[Member], ports: Ports, attempt: int) -> l
         shared[inherited.PLANNED] = Variable(",".join(marks), "marks what a nested job must ignore")
         for local in range(member.nprocs):
             identity = _variables(_rank_rows(spec, len(ranks), local, endpoints))
-            # A mask from --env has already shaped the inventory, which now narrows it.
             device = _variables(_device_rows(spec, member, local))
-            ranks.append(RankPlan(len(ranks), member.name, shared | identity | asked | device))
+            # A mask from --env has already shaped the inventory, which now narrows it.
+            device |= {
+                k: v for k, v in asked.items() if k != member.inventory.kind.mask or k not in device
+            }
+            ranks.append(RankPlan(len(ranks), member.name, shared | identity | device))
     return ranks
 
 
@@ -103,7 +106,6 @@ def _host_rows(spec: Spec, member: Member, node: int) -> Iterator[Row]:
     chosen_by = spec.sources.get("device", member.inventory.why)
     yield member.nprocs, "the ranks on this host", "LOCAL_WORLD_SIZE PADDLE_LOCAL_SIZE"
     yield node, "this host's index", "GROUP_RANK NODE_RANK"
-    yield kind.backend, chosen_by, "PADDLE_DISTRI_BACKEND"
     if kind.backend == "xccl":
         yield kind.name, chosen_by, "PADDLE_XCCL_BACKEND"
 
@@ -114,6 +116,8 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
     share = f"{counted(member.cores, 'core')} allowed{quota}"
     threads = max(1, member.usable_cores // member.nprocs)
     yield threads, f"{share}, shared by {counted(member.nprocs, 'rank')}", "OMP_NUM_THREADS"
+    chosen_by = spec.sources.get("device", member.inventory.why)
+    yield member.inventory.kind.backend, chosen_by, "PADDLE_DISTRI_BACKEND"
     yield 1, "so that prints appear at once", "PYTHONUNBUFFERED"
     yield 1, "so that a failed NCCL call ends its rank", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     if hosts == 1 and member.address == LOOPBACK:

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from oarlock.env.kinds import CPU
 from oarlock.env.migration import PADDLE, TORCHRUN
 from oarlock.env.options import OPTIONS, Option
 
@@ -16,8 +17,9 @@ def full_name(spelling: str) -> str:
     """A flag's name from any spelling: with underscores, or cut short as argparse allows."""
     name = spelling.replace("_", "-")
     # Only the other launchers' flags can be cut short, so a new option never breaks a command.
-    longer = {option.name for option in (*PADDLE, *TORCHRUN) if option.name.startswith(name)}
-    return longer.pop() if name not in FLAGS and len(name) > 2 and len(longer) == 1 else name
+    longer = [option for option in (*TORCHRUN, *PADDLE) if option.name.startswith(name)]
+    clear = len({option.setting for option in longer}) == 1 and len(name) > 2
+    return longer[0].name if clear and name not in FLAGS else name
 
 
 class Settings:
@@ -25,12 +27,15 @@ class Settings:
         """`flags` are pairs of a name in FLAGS and the text that was given for it."""
         self._values: dict[str, Any] = {}
         self.sources: dict[str, str] = {}
+        self._given: set[str] = set()  # what the flags have settled, even if to the default
         self.env: dict[str, str] = {}
         for name, text in flags:
             self._take_flag(FLAGS[name], text)
+        if self.get("device") == CPU:
+            self._given.add("devices")
         for option in _ALL:
             for variable in option.variables:
-                if environ.get(variable) and option.setting not in self.sources:
+                if environ.get(variable) and option.setting not in {*self._given, *self.sources}:
                     source = f"{variable}={shlex.quote(environ[variable])}"
                     for setting, value in self._read(option, environ[variable], source).items():
                         self._values.setdefault(setting, value)
@@ -50,7 +55,7 @@ class Settings:
             if self._values.setdefault(setting, value) != value:
                 raise ValueError(f"{source} disagrees with {self.sources[setting]}; give only one")
             self.sources[setting] = source
-        self.sources.setdefault(option.setting, source)
+        self._given.add(option.setting)
 
     @staticmethod
     def _read(option: Option, text: str, source: str) -> dict[str, Any]:

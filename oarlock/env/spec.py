@@ -22,6 +22,8 @@ _UNLISTED = ("kfd", "accel", "accel0", "cambricon_ctl", "davinci_manager", "neur
 _DECIDED_BY = {
     "MASTER_ADDR": "use --master-addr",
     "MASTER_PORT": "use --master-port",
+    "OARLOCK_JOB_ID": "use --job-id",
+    "OARLOCK_ATTEMPT": "oarlock counts the restarts; drop it",
     **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "PADDLE_TRAINERS_NUM"), "use -n"),
     **dict.fromkeys(
         ("RANK", "LOCAL_RANK", "PADDLE_TRAINER_ID"), "each rank needs its own; drop it"

@@ -100,6 +100,8 @@ def assignment(text: str) -> tuple[str, str]:
 
 def host(text: str) -> str:
     bare = text.strip().removeprefix("[").removesuffix("]")
+    if re.fullmatch(r"[0-9.]+", bare) and not all(n and int(n[:4]) < 256 for n in bare.split(".")):
+        raise ValueError("that is not a valid IP address")
     if not re.fullmatch(r"[A-Za-z0-9_.-]+|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}(%\w+)?", bare):
         raise ValueError("expected a host name or an IP address")
     return LOOPBACK if bare == "localhost" else bare

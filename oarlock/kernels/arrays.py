@@ -20,15 +20,23 @@ def as_array(x: Any) -> Array:
     """A NumPy view of the memory of `x`."""
     if isinstance(x, np.ndarray):
         return np.asarray(x)
-    if isinstance(x, np.generic | int | float | complex):
+    if isinstance(x, int | float | complex) and not isinstance(x, np.generic):
         raise TypeError("a number cannot be changed in place; pass numpy.array(value)")
     try:
-        return np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
+        return _from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
     except (TypeError, BufferError, RuntimeError) as error:
         raise TypeError(
             f"cannot reach the memory of this {type(x).__name__} ({error}); "
             "pass a NumPy array or another array on the CPU"
         ) from None
+
+
+def _from_dlpack(x: Any) -> Array:
+    array = np.from_dlpack(x)
+    if not array.flags.writeable and hasattr(x, "__array__"):  # older NumPy makes all read-only
+        view = np.asarray(x)
+        return view if np.may_share_memory(view, array) or not array.size else array
+    return array
 
 
 def is_number(dtype: "np.dtype[Any]") -> bool:
@@ -50,7 +58,7 @@ def check_movable(array: Array) -> None:
 
 def check_writable(array: Array) -> None:
     if not array.flags.writeable:
-        raise ValueError("the array is read-only, and the result goes into it; pass a copy")
+        raise ValueError("the array is read-only, and the result goes into it; pass numpy.array(x)")
 
 
 def plain(array: Array) -> Array:

@@ -1,5 +1,6 @@
 """A collective call, and how messages describe it."""
 
+import contextlib
 import os
 import sys
 from collections import defaultdict
@@ -36,7 +37,9 @@ def caller() -> str:
     frame: FrameType = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
-    path = frame.f_code.co_filename.removeprefix(os.path.join(os.getcwd(), ""))
+    path = frame.f_code.co_filename
+    with contextlib.suppress(OSError):  # the working directory may have been removed
+        path = path.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{path}:{frame.f_lineno}"
 
 

@@ -1,7 +1,9 @@
 """Connect a rank to the rest of its job."""
 
+import os
 import threading
 
+from oarlock.env.inherited import CONNECTED
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.kernels.backend import Backend
@@ -40,6 +42,11 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
 
 
 def _connect(store: Store, place: ParallelEnv) -> Backend:
+    if os.environ.setdefault(CONNECTED, str(os.getpid())) != str(os.getpid()):
+        raise Error(
+            f"this process is a child of rank {place.rank}, which has joined the group already; "
+            'call oarlock.init() under `if __name__ == "__main__":`'
+        )
     try:
         from oarlock.kernels.shm.backend import SharedMemory
     except ImportError as error:

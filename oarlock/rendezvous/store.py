@@ -45,7 +45,9 @@ class Store:
 
     def add(self, key: str, amount: int = 1) -> int:
         """Adds to a counter that starts at 0, atomically, and returns the new total."""
-        return int(self.connection.line().ask("add", _checked(key), amount))
+        if not hasattr(amount, "__index__") or not -(2**63) <= amount < 2**63:
+            raise ValueError(f"the amount must be a 64-bit integer, not {amount!r}")
+        return int(self.connection.line().ask("add", _checked(key), int(amount)))
 
     def barrier(self, name: str = "", timeout: float | None = None) -> None:
         """Waits until every rank has called it with this name, which can then be used again."""
