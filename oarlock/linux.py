@@ -26,6 +26,12 @@ def processes() -> Iterator[Process]:
             yield Process(int(name), int(parent), int(group), int(session))
 
 
+def in_background(pid: int) -> bool:
+    """Whether a process has a terminal that is now another process group's."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return bool(fields) and fields[5] not in ("-1", fields[2])
+
+
 def adopt_orphans() -> None:
     """Make descendants that lose their parent this process's children, instead of init's."""
     import ctypes

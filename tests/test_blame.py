@@ -43,10 +43,18 @@ def test_the_report_has_the_traceback_of_a_rank_that_is_not_shown(shop):
         ("raise KeyError('k')", 1, "raised KeyError: 'k'"),
         (LIVE_THREAD + "raise KeyError('k')", 1, "raised KeyError: 'k'"),
         (LIVE_THREAD + "sys.exit(3)", 3, "called exit(3) at"),
+        (LIVE_THREAD + "raise SystemExit(4)", 4, "called exit(4)"),
         ("os.kill(os.getpid(), 9)", 137, "SIGKILL"),
         ("sys.exit(0)", 1, "exited with code 0 while others still needed it"),
     ],
-    ids=["raises", "raises-with-thread", "exits-with-thread", "killed", "leaves"],
+    ids=[
+        "raises",
+        "raises-with-thread",
+        "exits-with-thread",
+        "raises-exit-with-thread",
+        "killed",
+        "leaves",
+    ],
 )
 def test_a_rank_that_never_reaches_a_barrier_is_named(shop, wrapper, fault, code, summary):
     source = f"""
@@ -154,7 +162,7 @@ def test_out_of_memory_is_claimed_only_on_evidence(returncode, counted, kind):
 
 
 def test_the_last_rank_to_exit_can_still_fail_the_job(shop):
-    job = shop.start("if rank == 1: await_gate('a'); raise SystemExit(3)")
+    job = shop.start("if rank == 1: await_gate('a'); os._exit(3)")
     shop.status(job, lambda ranks: ranks[0]["state"] == "exited")
     shop.open_gate("a")
     assert "rank 1 exited with code 3" in job.finish(3).report
@@ -236,3 +244,29 @@ def test_a_wrapper_that_swallows_the_exit_code_hides_nothing_from_peers(shop):
     """
     job = shop.run(source, wrapper="$PY job.py; echo done", code=1)
     assert "rank 1 raised AssertionError: the cause" in job.report
+
+
+@pytest.mark.parametrize("then", ["sys.exit(0)", "raise SystemExit", "exit()"])
+def test_only_the_exit_that_ends_the_script_counts(shop, then):
+    assert (
+        shop.run(
+            f"try:\n    sys.exit(2)\nexcept SystemExit as e:\n    assert e.code == 2; {then}"
+        ).err
+        == ""
+    )
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "code", "quoted"),
+    [
+        ("$PY job.py; code=$?; $PY -c pass; exit $code", 1, "Traceback"),
+        ("$PY job.py || true; cp /no/such/file .", 1, "/no/such/file"),
+        ("$PY job.py; exit 7", 7, "Traceback"),
+    ],
+)
+def test_a_wrapper_that_goes_on_and_then_fails_gets_both_facts_reported(
+    shop, wrapper, code, quoted
+):
+    report = shop.run("{}['k']", "--show-ranks", "none", wrapper=wrapper, n=1, code=code).report
+    assert f"rank 0 exited with code {code}, after an earlier KeyError: 'k'" in report
+    assert quoted in report

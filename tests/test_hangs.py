@@ -1,4 +1,5 @@
 import re
+import signal
 
 import pytest
 from harness import FIRST_LINE
@@ -107,3 +108,13 @@ def test_exit_timeout_shows_where_a_rank_is_stuck(shop, hang, shown):
     report = shop.run(source, "--exit-timeout", "1", code=124).report
     assert "rank 1 still ran 1 s after the first had finished" in report
     assert shown in report
+
+
+def test_a_wrappers_helper_does_not_hide_the_scripts_stack(shop):
+    shop.script("def helper(): open_gate('b'); forever()\nawait_gate('a'); helper()", "helper.py")
+    source = "def train(): forever()\nopen_gate('a'); await_gate('b'); print('ready'); train()"
+    job = shop.start(source, wrapper="$PY helper.py & exec $PY job.py", n=1).expect("ready")
+    stacks = shop.oarlock("stacks", job.pid).out
+    job.signal(signal.SIGTERM).finish(143)
+    assert "in train" in stacks
+    assert "in helper" in stacks

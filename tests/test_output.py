@@ -64,7 +64,7 @@ def test_tqdm_does_not_flood_a_file_but_shows_that_it_moves(shop):
     job = shop.start(source, n=1).expect("/5000")
     shop.open_gate("a")
     assert "5000/5000" in job.finish(0).err.splitlines()[-1]
-    assert job.err.count("\n") < 8
+    assert job.err.count("\n") < 20
     assert "\r" not in job.err
 
 
@@ -122,3 +122,8 @@ def test_a_console_that_another_program_made_non_blocking_loses_nothing(shop):
         "for n in range(3000): print('x' * 999)", n=1, preexec_fn=lambda: os.set_blocking(1, False)
     )
     assert len(job.finish(0).lines(0)) == 3000
+
+
+def test_output_that_could_not_be_written_is_no_success(shop):
+    with open("/dev/full", "w") as full:
+        assert "No space left" in shop.oarlock("launch", "echo", "result", stdout=full, code=74).err

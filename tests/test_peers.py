@@ -172,7 +172,7 @@ def test_every_flag_of_both_launchers_is_known(shop):
     assert [flag for flag in flags if full_name(flag) not in FLAGS] == []
 
 
-def test_gloos_timeout_shows_the_stack_of_the_rank_that_stayed_away(shop):
+def test_gloos_timeout_blames_the_rank_that_stayed_away(shop):
     source = """
         import datetime, torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -182,8 +182,28 @@ def test_gloos_timeout_shows_the_stack_of_the_rank_that_stayed_away(shop):
         evaluate() if rank == 1 else dist.all_reduce(torch.ones(1), group=group)
     """
     report = shop.run(source, "--grace", "2", code=1).report
-    assert (
-        report.index("Timed out")
-        < report.index("Still running:\nrank 1:")
-        < report.index("in evaluate")
-    )
+    assert report.index("in evaluate") < report.index("rank 1 kept the others waiting")
+
+
+def test_a_victim_that_catches_gloos_error_and_exits_is_still_a_victim(shop):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        try:
+            if rank == 1:
+                raise KeyError("the cause")
+            dist.all_reduce(torch.ones(1))
+        except Exception:
+            dist.destroy_process_group()
+            await_gate("a") if rank else __import__("atexit").register(open_gate, "a")
+            sys.exit(1)
+    """
+    assert "while handling KeyError: 'the cause'" in shop.run(source, code=1).report
+
+
+def test_a_crash_under_paddle_has_the_python_line_and_paddles_trace(shop):
+    source = "import ctypes, paddle, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)"
+    job = shop.run(source, n=1, code=139)
+    assert "in string_at" in job.report
+    assert "C++ Traceback" in job.out

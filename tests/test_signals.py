@@ -63,8 +63,11 @@ def test_a_scheduler_that_signals_every_process_causes_no_restart(shop):
 
 
 def test_an_error_while_saving_is_shown(shop):
-    source = "signal.signal(signal.SIGTERM, lambda *_: open('/no/such/place', 'w')); print('ready'); forever()"
-    job = shop.start(source).expect("ready", 2).signal(signal.SIGTERM).finish(143)
+    source = "signal.signal(signal.SIGTERM, lambda *_: open('/no/such/place', 'w')); open_gate('ab'[rank]); forever()"
+    job = shop.start(source, "--show-ranks", "none")
+    shop.await_gate("a")
+    shop.await_gate("b")
+    job.signal(signal.SIGTERM).finish(143)
     assert job.err.count("FileNotFoundError") == 1
 
 
@@ -112,3 +115,9 @@ def test_ctrl_c_ends_a_wait_for_other_ranks(shop):
 def test_sigquit_shows_the_stacks_and_stops(shop):
     job = shop.start("print('ready'); forever()").expect("ready", 2)
     assert "    print('ready'); forever()" in job.signal(signal.SIGQUIT).finish(131).err
+
+
+def test_a_forwarded_signal_that_kills_is_owned_up_to_and_causes_no_restart(shop):
+    job = shop.start("print('ready'); forever()", "--max-restarts", "1", n=1).expect("ready")
+    assert "which oarlock forwarded" in job.signal(signal.SIGUSR1).finish(138).report
+    assert job.lines(0) == ["ready"]

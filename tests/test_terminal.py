@@ -140,3 +140,12 @@ def test_closing_the_terminal_ends_the_job(shop):
     terminal = launch(shop, "print('ready'); forever()").expect("ready", 2)
     terminal.child.ptyproc.fileobj.close()
     assert terminal.child.wait() == 129
+
+
+def test_a_background_job_leaves_the_keyboard_to_the_shell(shop):
+    source = "print('read', repr(sys.stdin.read()))\nbreakpoint()\nprint('after')"
+    command = shlex.join([*OARLOCK, "launch", shop.script(source)])
+    shell = shop.terminal("--norc", "-i", command=["bash"]).type(command + " &\n")
+    shell.expect("read ''").expect("at a breakpoint").type("echo $((6 * 7))$?\n").expect("420")
+    shell.type("fg; exit\n").expect("Pdb)").type("c\n").finish(0)
+    assert "[0] after" in shell.text

@@ -24,7 +24,7 @@ from oarlock.launcher.rank import Rank
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 
-_NOT_WORTH_A_RESTART = ("start", "debugger")
+_NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal")
 _LAST_FLUSH = 2.0  # seconds that a job told to stop waits for slow readers of its output
 
 
@@ -101,7 +101,9 @@ class Agent:
             )
             self._logs.write_outcome(spec.log_dir, outcome.to_json())
         self._flush()
-        return code or (128 + self._orders.stop if self._orders.stop else 0)
+        if not code and self._orders.stop:
+            return 128 + self._orders.stop
+        return code or (os.EX_IOERR if self._console.lost_output else 0)
 
     def _may_restart(self, failure: Failure) -> bool:
         allowed = self._attempt.number < self._spec.max_restarts and not self._orders.stop
@@ -136,6 +138,7 @@ class Agent:
         crew, orders = self._attempt.crew, self._orders
         if number in _FORWARDED:
             for rank in crew.running.values():
+                rank.evidence.forwarded = number
                 crew.send(rank, number)
         elif number in (signal.SIGTSTP, signal.SIGCONT):
             self._suspend(number == signal.SIGTSTP)

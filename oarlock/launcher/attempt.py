@@ -7,10 +7,12 @@ from collections.abc import Callable
 
 from oarlock import linux
 from oarlock.env.plan import plan
+from oarlock.env.spec import STDERR
 from oarlock.launcher import blame, tree
 from oarlock.launcher.context import Context
-from oarlock.launcher.crew import Crew
+from oarlock.launcher.crew import LONGEST_WAIT, Crew
 from oarlock.launcher.outcome import Failure
+from oarlock.launcher.output.lines import Block
 from oarlock.launcher.rank import Rank
 from oarlock.text import counted, duration, name_ranks
 
@@ -121,14 +123,11 @@ class Attempt:
         self.crew.debugging.cancel()
         self._loop.run_until(
             lambda: verdict().certain or not self.crew.running or self._orders.stop,
-            self._spec.grace / 2,
+            min(self._spec.grace / 2, LONGEST_WAIT),
         )
         culprit, complaint, certain = verdict()
-        suspects = [culprit] if complaint or certain else self._evidence()
-        silent = [
-            r.rank for r in suspects if r.returncode is None and not (r.trouble_at or r.complaint)
-        ]
-        return self._stacks_of(silent)
+        suspects = [culprit] if certain or (complaint and complaint.call) else self._evidence()
+        return self._stacks_of([rank.rank for rank in suspects if rank.is_silent])
 
     def _stop(self, *, failed: bool) -> None:
         crew, orders = self.crew, self._orders
@@ -205,25 +204,27 @@ class Attempt:
         if self._orders.stop and rank.evidence.returncode == -self._orders.stop:
             return None  # a scheduler signalled every process, and this one was the quickest
         failure.host, failure.log = self._spec.host.name, self._context.logs.path(rank.number)
-        if silent:
-            failure.detail = f"{failure.detail}\nStill running:\n{silent}".lstrip()
+        parts = [failure.detail.rstrip("\n"), f"Still running:\n{silent}" if silent else ""]
+        explained = silent or (failure.detail and not rank.evidence.earlier)
         if (
-            not failure.detail
+            not explained
             and failure.kind not in ("debugger", "early-exit")
             and (last := rank.stderr.recent())
         ):
-            failure.detail = "\n".join(
-                ["Its last lines on stderr:", *(f"  {line}" for line in last[-_STDERR_LINES:])]
-            )
+            quoted = (f"  {line}" for line in last[-_STDERR_LINES:])
+            parts += ["Its last lines on stderr:", *quoted]
+        failure.detail = "\n".join(filter(None, parts))
         return failure
 
     def _show_other_errors(self, failure: Failure | None) -> None:
         """Each different traceback once, except the one that the report is about to show."""
-        seen = {failure.detail} if failure else set()
+        culprit = self.crew.held.get(failure.rank) if failure and failure.rank is not None else None
+        seen = {culprit.traceback} if culprit else set()
         for number, raised in sorted(self.crew.held.items()):
             if raised.traceback not in seen:
                 seen.add(raised.traceback)
-                self.crew.ranks[number].stderr.add(raised.traceback.encode(), log=False)
+                text = raised.traceback.encode()  # whatever --show-ranks says
+                self._context.console.outlets[STDERR].write_lines(number, Block(text, text))
 
     def _evidence(self) -> list[blame.Evidence]:
         return [rank.evidence for rank in self.crew.ranks]

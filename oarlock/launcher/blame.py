@@ -36,6 +36,10 @@ class Raised(NamedTuple):
         return _is_effect(self.origin)
 
     @property
+    def is_timeout(self) -> bool:
+        return self.is_effect and "Timed out waiting" in self.origin
+
+    @property
     def headline(self) -> str:
         """A collective in a `finally` block may have failed on top of the real error."""
         return _one_line(self.origin if _is_effect(self.summary) else self.summary)
@@ -51,6 +55,7 @@ class Evidence:
     pid: int = 0  # of the process that the rest is about, which may be behind a wrapper
     returncode: int | None = None
     raised: Raised | None = None
+    earlier: Raised | None = None  # what a script raised before its wrapper went on
     exit_call: tuple[int, str] | None = None  # the code given to sys.exit, and where
     crash: str = ""  # faulthandler's dump
     complaint: Waiting | None = None  # why its latest collective failed
@@ -59,12 +64,21 @@ class Evidence:
     signalled: bool = False  # by oarlock, while it still ran
     cut_short: bool = False  # its script had failed and would not exit, so oarlock killed it
     quit_debugger: bool = False
+    forwarded: int = 0  # the last signal that oarlock passed on to it
+    last_words: str = ""  # the end of its stderr when it failed
 
     @property
     def is_effect(self) -> bool:
         if self.raised:
             return self.raised.is_effect
-        return bool(self.complaint and not self.crash and (self.returncode or 0) >= 0)
+        lost_a_peer = self.complaint or any(map(_is_effect, self.last_words.splitlines()))
+        return bool(lost_a_peer and not self.crash and (self.returncode or 0) >= 0)
+
+    @property
+    def is_silent(self) -> bool:
+        return not (self.trouble_at or self.complaint) and (
+            self.returncode is None or self.signalled
+        )
 
     @property
     def left_cleanly(self) -> bool:
@@ -96,6 +110,9 @@ def find_culprit(ranks: Sequence[Evidence]) -> Verdict:
     hidden = (r for r in ranks if r.crash or (r.raised and not r.signalled and not r.is_effect))
     if gone := next(hidden, None) or next((rank for rank in ranks if rank.left_cleanly), None):
         return Verdict(gone, None, True)
+    silent = [rank for rank in ranks if rank.is_silent]
+    if silent and suspect.raised and suspect.raised.is_timeout:
+        return Verdict(silent[0], Waiting("timeout", "", [], 0, 0), len(silent) == 1)
     return Verdict(suspect, None, len(failed) == len(ranks))
 
 
@@ -103,6 +120,9 @@ def explain(ranks: Sequence[Evidence], out_of_memory: bool) -> Failure:
     """`out_of_memory` says whether the kernel's count of such kills has risen in this attempt."""
     culprit, complaint, _ = find_culprit(ranks)
     kind, what, code, detail = _cause(culprit, complaint, out_of_memory)
+    if culprit.earlier and not culprit.raised:
+        what += f", after an earlier {culprit.earlier.headline}"
+        detail = detail or culprit.earlier.traceback
     others = [rank for rank in ranks if rank is not culprit]
     victims = {r.rank for r in others if r.is_effect and (r.failed or r.complaint)}
     return Failure(
@@ -112,7 +132,7 @@ def explain(ranks: Sequence[Evidence], out_of_memory: bool) -> Failure:
         rank=culprit.rank,
         pid=culprit.pid,
         detail=detail,
-        call=complaint.call if complaint and complaint.state != "mismatch" else None,
+        call=(complaint.call or None) if complaint and complaint.state != "mismatch" else None,
         victims=sorted(victims),
         also_failed=[r.rank for r in others if r.failed and r.rank not in victims],
         stopped=[r.rank for r in others if r.signalled and not r.failed and r.rank not in victims],
@@ -135,13 +155,15 @@ def _cause(rank: Evidence, complaint: Waiting | None, oom: bool) -> tuple[str, s
     if complaint and complaint.state == "mismatch" and rank.is_effect:
         detail = rank.raised.traceback if rank.raised else ""
         return "mismatch", "made a different collective call than the others", code, detail
+    if rank.exit_call and not rank.crash:
+        asked, place = rank.exit_call
+        what = f"called exit({asked}){f' at {place}' if place else ''}"
+        what += f" while handling {rank.raised.headline}" if rank.raised else ""
+        return "exit", what, code if status else asked, rank.raised.traceback if rank.raised else ""
     if rank.raised:
         return "exception", f"raised {rank.raised.headline}", code, rank.raised.traceback
     if rank.crash or (status and status < 0):
         return _signal_cause(rank, status, code, oom)
-    if rank.exit_call:
-        asked, place = rank.exit_call
-        return "exit", f"called exit({asked}) at {place}", code if status else asked, ""
     if status:
         # A wrapper turns its child's fatal signal into such a code.
         by_signal = status - 128 in signal.valid_signals()
@@ -172,6 +194,13 @@ def _signal_cause(
     if frames := stacks.crash_site(rank.crash):
         detail = f"Python stack (most recent call last):\n{stacks.render(frames)}"
         return "signal", f"{what} at {frames[-1].file}:{frames[-1].line}", code, detail
+    if number == rank.forwarded:
+        return (
+            "forwarded-signal",
+            f"{what}, which oarlock forwarded and it has no handler for",
+            code,
+            "",
+        )
     return "signal", what if rank.crash else f"{what}, which oarlock did not send", code, ""
 
 

@@ -18,6 +18,8 @@ from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, Departure, Waiting
 from oarlock.rendezvous.server import Server
 from oarlock.text import duration, name_ranks
 
+LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however long the grace
+
 
 class Crew:
     def __init__(self, context: Context) -> None:
@@ -41,7 +43,7 @@ class Crew:
     @property
     def linger(self) -> float:
         """How long a rank that is already failing may spend in its exit hooks."""
-        return self._context.spec.grace / 4
+        return min(self._context.spec.grace / 4, LONGEST_WAIT)
 
     def start(self, plan: RankPlan) -> None:
         spec, number = self._context.spec, plan.rank
@@ -85,23 +87,39 @@ class Crew:
         self.probes.of(rank.number)  # its last words come first
         rank.drain()
         rank.evidence.returncode, rank.waiting = returncode, None
+        if returncode and rank.evidence.pid != rank.pid:
+            self._weigh_wrapper(rank, returncode)
         raised = rank.evidence.raised
         # A wrapper may forgive its own script, but not hide that the ranks lost each other.
         if returncode or (raised and raised.is_effect):
             self._note_trouble(rank, time.monotonic(), fatal=True)
         elif self.first_finish is None:
             self.first_finish = time.monotonic()
-        if raised and not rank.evidence.failed and not rank.evidence.signalled:
+        if raised and not (rank.evidence.failed or rank.evidence.signalled or raised.printed):
             self._context.console.say(
                 f"warning: rank {rank.number} raised {raised.headline}, "
                 "but the wrapper around it exited with code 0"
             )
         self._announce(rank, None)
 
+    def _weigh_wrapper(self, rank: Rank, returncode: int) -> None:
+        """The wrapper may have forgiven its script, and then failed for a reason of its own."""
+        evidence = rank.evidence
+        if evidence.trouble_at and not (
+            evidence.is_effect or evidence.cut_short or evidence.signalled
+        ):
+            passed_on = returncode == (evidence.exit_call[0] if evidence.exit_call else 1)
+            if not passed_on or rank.stderr.active_at > rank.doomed_at:
+                evidence.earlier = evidence.raised or evidence.earlier
+                evidence.raised = evidence.exit_call = None
+
     def _note_trouble(self, rank: Rank, when: float, *, fatal: bool) -> None:
         evidence = rank.evidence
+        if evidence.signalled:  # it is only doing as it was told
+            return
         evidence.trouble_at = evidence.trouble_at or when
-        if fatal and not evidence.signalled:
+        evidence.last_words = "\n".join(rank.stderr.recent()[-3:])
+        if fatal:
             evidence.failed = self.has_failure = True
 
     def _announce(self, rank: Rank, pid: int | None) -> None:
@@ -112,13 +130,19 @@ class Crew:
         evidence = rank.evidence
         if word == "hello" and not self.has_failure and rank.running:
             # A wrapper that starts another script has dealt with whatever became of the last.
-            rank.evidence = blame.Evidence(rank.number, probe.pid, signalled=evidence.signalled)
+            earlier = evidence.raised or evidence.earlier
+            rank.evidence = blame.Evidence(
+                rank.number, probe.pid, earlier=earlier, signalled=evidence.signalled
+            )
         elif word == "raised":
             when, summary, origin, traceback, printed = fields
             self._on_raised(rank, probe, blame.Raised(summary, origin, traceback, printed == "1"))
             self._on_doomed(rank, probe, float(when))
         elif word == "exiting":
+            rank.drain()
             evidence.exit_call = int(fields[1]), fields[2]
+            if fields[3:]:  # it was handling an exception
+                evidence.raised = blame.Raised(fields[3], fields[4], fields[5], printed=True)
             self._on_doomed(rank, probe, float(fields[0]))
         elif word == "quit":
             evidence.quit_debugger = True
@@ -149,7 +173,7 @@ class Crew:
     def _on_doomed(self, rank: Rank, probe: Probe, when: float) -> None:
         """A script has ended badly, although threads or exit hooks may keep its process alive."""
         wrapped = probe.pid != rank.pid
-        rank.evidence.pid = probe.pid
+        rank.evidence.pid, rank.doomed_at = probe.pid, time.monotonic()
         self._note_trouble(rank, when, fatal=not wrapped)
         self._announce(rank, probe.pid if wrapped else None)
         if wrapped:  # its wrapper decides whether the rank has failed, so let that go on
@@ -159,6 +183,9 @@ class Crew:
     def _cut_short(self, rank: Rank, probe: Probe) -> None:
         if probe in self.probes.of(rank.number) and not rank.evidence.signalled:
             rank.evidence.cut_short = True
+            self._context.console.say(
+                f"killing rank {rank.number}'s script, which has failed but does not exit"
+            )
             tree.send([probe.pid], signal.SIGKILL)
 
     def _on_closed(self, rank: Rank, probe: Probe) -> None:

@@ -6,6 +6,7 @@ import termios
 from functools import partial
 from typing import Any
 
+from oarlock import linux
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.loop import Loop
 from oarlock.launcher.output.console import Console
@@ -59,9 +60,16 @@ class Debugging:
         probe = self.holder = self.queue.pop(0)
         self._turns += 1
         self._loop.clock.set_paused("debugger", True)
-        self._modes = termios.tcgetattr(0) if os.isatty(0) else None
+        self._modes = None
         self._console.freeze(True)
         if probe is not self._stepping:
             self._console.say(f"rank {probe.rank} is at a breakpoint; timeouts are paused")
         screen = STDERR if os.isatty(STDERR) and not os.isatty(STDOUT) else STDOUT
-        self._console.outlets[screen].writer.when_idle(lambda: probe.answer((0, screen, screen)))
+        self._console.outlets[screen].writer.when_idle(partial(self._hand_over, probe, screen))
+
+    def _hand_over(self, probe: Probe, screen: int) -> None:
+        if os.isatty(0) and linux.in_background(os.getppid()):  # `fg` need not send a signal
+            self._loop.after(_STEP, partial(self._hand_over, probe, screen))
+        else:
+            self._modes = termios.tcgetattr(0) if os.isatty(0) else None
+            probe.answer((0, screen, screen))

@@ -62,8 +62,10 @@ class Probes:
             self._read(probe)
         return self._by_rank[rank]
 
-    def collect_dumps(self, ranks: Iterable[int], done: Callable[[dict[int, str]], None]) -> None:
-        """Ask for stacks. A rank that is not Python, or does not answer, gets an empty text."""
+    def collect_dumps(
+        self, ranks: Iterable[int], done: Callable[[dict[int, list[str]]], None]
+    ) -> None:
+        """Ask for stacks. Each rank has a dump for each of its Python processes."""
         probes = {rank: list(self.of(rank)) for rank in ranks}
         silent = {probe: probe.dumps for group in probes.values() for probe in group}
         patience = 0.4 + 0.005 * len(silent)
@@ -84,8 +86,7 @@ class Probes:
             if check in self._on_dump:
                 self._on_dump.remove(check)
                 silent.clear()
-                # Behind a wrapper the newest process is the one at work.
-                done({rank: group[-1].dump if group else "" for rank, group in probes.items()})
+                done({rank: [probe.dump for probe in group] for rank, group in probes.items()})
 
         for probe in silent:
             probe.dump = ""

@@ -19,6 +19,7 @@ class Rank:
         self.stderr = stderr
         self.evidence = Evidence(number)
         self.pid = 0  # it leads a process group of its own
+        self.doomed_at = 0.0  # when its script last ended badly
         self.waiting: Waiting | None = None
         self._tether: int | None = None
 
@@ -26,12 +27,17 @@ class Rank:
     def running(self) -> bool:
         return bool(self.pid) and self.evidence.returncode is None
 
+    @property
+    def reads_stdin(self) -> bool:
+        """From another session, a background job's rank could take what is typed for the shell."""
+        return self.number == 0 and not (os.isatty(0) and linux.in_background(os.getppid()))
+
     def start(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         actions: list[tuple[int | str, ...]] = [
             (os.POSIX_SPAWN_DUP2, self.stdout.write_end, STDOUT),
             (os.POSIX_SPAWN_DUP2, self.stderr.write_end, STDERR),
         ]
-        if self.number:  # only rank 0 reads the launcher's stdin
+        if not self.reads_stdin:
             actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
         # The last resort, for when the keeper and the agent are killed together.
         tethered, self._tether = os.pipe()

@@ -67,13 +67,13 @@ def crash_site(dump: str) -> tuple[Frame, ...]:
     return next((t.frames for t in threads if t.current), threads[0].frames if threads else ())
 
 
-def merge(dumps: Mapping[int, str]) -> str:
+def merge(dumps: Mapping[int, list[str]]) -> str:
     """Main threads first, and of those the odd one out first."""
     groups: dict[tuple[bool, tuple[Frame, ...]], set[int]] = defaultdict(set)
     silent = []
-    for rank, dump in dumps.items():
-        threads = parse(dump)
-        for position, thread in enumerate(threads):
+    for rank, texts in dumps.items():
+        threads = [numbered for dump in texts for numbered in enumerate(parse(dump))]
+        for position, thread in threads:
             groups[position > 0, thread.frames].add(rank)
         if not threads:
             silent.append(rank)

@@ -8,8 +8,8 @@ socket are faulthandler's.
 import _io
 import _signal  # type: ignore[import-not-found]  # `signal` and `socket` take milliseconds to import
 import _socket
-import builtins
 import faulthandler
+import gc
 import os
 import sys
 import threading
@@ -17,8 +17,6 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import FrameType
     from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
@@ -40,9 +38,12 @@ class Link:
         self._sending = threading.Lock()
         self.send("hello", rank)
 
+    def is_open(self) -> bool:
+        return _is_open(self.descriptor, self._inode)  # a script may close what it does not know
+
     def send(self, word: str, *fields: object, wait: bool = False) -> bool:
         """With `wait`, returns once the agent has acted on it. False if it could not be sent."""
-        if not _is_open(self.descriptor, self._inode):  # a script may close what it does not know
+        if not self.is_open():
             return False
         encoded = (
             _shorten(str(field)).encode("utf-8", "backslashreplace").hex() for field in fields
@@ -68,7 +69,7 @@ class Link:
 
     def detach(self) -> None:
         """In a forked child, which is not the rank."""
-        if _is_open(self.descriptor, self._inode):
+        if self.is_open():
             faulthandler.disable()
             faulthandler.unregister(_signal.SIGWINCH)
             os.close(self.descriptor)
@@ -107,9 +108,8 @@ def _describe(error: BaseException) -> str:
     return module + kind.__qualname__ + (": " + message if message else "")
 
 
-def _report(link: Link, error: BaseException, printed: bool) -> bool:
-    link.finished = True
-    when = time.monotonic()
+def _account(error: BaseException) -> "tuple[str, str, str]":
+    """Its description, that of the first exception in its chain, and its traceback."""
     first, seen = error, set()
     while id(first) not in seen:
         seen.add(id(first))
@@ -117,12 +117,14 @@ def _report(link: Link, error: BaseException, printed: bool) -> bool:
     stderr, sys.stderr = sys.stderr, _io.StringIO()
     try:
         sys.__excepthook__(type(error), error, error.__traceback__)
-        text = sys.stderr.getvalue()
+        return _describe(error), _describe(first), sys.stderr.getvalue()
     finally:
         sys.stderr = stderr
-    return link.send(
-        "raised", when, _describe(error), _describe(first), text, int(printed), wait=True
-    )
+
+
+def _report(link: Link, error: BaseException, printed: bool) -> bool:
+    link.finished = True
+    return link.send("raised", time.monotonic(), *_account(error), int(printed), wait=True)
 
 
 def _watch_exceptions(link: Link) -> None:
@@ -152,30 +154,57 @@ def _watch_exceptions(link: Link) -> None:
     threading._shutdown = catch_up_and_shut_down  # type: ignore[attr-defined]
 
 
-class _ExitWitness:
-    """Lives as long as a SystemExit's traceback. No hook sees that exception end a program, but
-    when it is freed with no Python code running, nothing has caught it."""
+def _watch_exits(link: Link) -> None:
+    """No hook sees SystemExit end a program. But the interpreter then reads its `code`, with no
+    Python code running, so that attribute becomes a property that notices."""
+    members = gc.get_referents(vars(SystemExit))[0]
+    slot = members["code"]
 
-    def __init__(self, link: Link, code: object, caller: "FrameType") -> None:
+    def read(error: SystemExit) -> object:
+        code = slot.__get__(error)
+        status = code & 0xFF if isinstance(code, int) else int(code is not None)
+        if status and not link.finished and sys._getframe().f_back is None and _main_has_ended():
+            link.finished = True
+            handled = error.__context__
+            account = _account(handled) if isinstance(handled, Exception) else ()
+            link.send("exiting", time.monotonic(), status, _raised_at(error), *account, wait=True)
+        return code
+
+    members["code"] = property(read, slot.__set__, slot.__delete__)
+    if sys.version_info < (3, 12):  # before then, sys.exit leaves the exception unbuilt
+
+        def exit(status: "Any" = None) -> None:
+            try:
+                raise SystemExit() if status is None else SystemExit(status)
+            except SystemExit:
+                raise  # being caught is what gives it a traceback
+
+        exit.__module__, exit.__qualname__ = "sys", "exit"  # so that it still pickles by name
+        sys.exit = exit  # type: ignore[assignment]
+
+
+def _raised_at(error: BaseException) -> str:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    frame = traceback.tb_frame if traceback else None
+    while frame and frame.f_globals.get("__name__") in (__name__, "_sitebuiltins"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+class _PaddleFinder:
+    """Paddle replaces faulthandler's signal handlers as it loads. So make way for them, and then
+    go in front: a crash gets the Python line as well as Paddle's own trace."""
+
+    def __init__(self, link: Link) -> None:
         self._link = link
-        self._code = code & 0xFF if isinstance(code, int) else int(code is not None)
-        self._place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
-    def __del__(self) -> None:
-        if self._code and not self._link.finished and sys._getframe().f_back is None:
-            self._link.send("exiting", time.monotonic(), self._code, self._place, wait=True)
-
-
-def _witnessed(link: Link, leave: "Callable[..., Any]") -> "Callable[..., Any]":
-    def exit(code: object = None) -> None:
-        caller = sys._getframe().f_back
-        if caller and threading.current_thread() is threading.main_thread():
-            _witness = _ExitWitness(link, code, caller)
-        leave() if code is None else leave(code)
-
-    if leave is sys.exit:  # so that it still pickles by name
-        exit.__module__, exit.__qualname__ = "sys", "exit"
-    return exit
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "paddle.base.libpaddle":
+            faulthandler.disable()
+        elif name == "paddle.distributed" and self._link.is_open():
+            faulthandler.enable(self._link.descriptor)
 
 
 def _watch_breakpoints(link: Link) -> None:
@@ -207,8 +236,8 @@ def _install(address: str) -> None:
     _watch_exceptions(link)
     if sys.breakpointhook is sys.__breakpointhook__:
         _watch_breakpoints(link)
-    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
-        setattr(module, name, _witnessed(link, getattr(module, name)))
+    _watch_exits(link)
+    sys.meta_path.insert(0, _PaddleFinder(link))
 
 
 def _step_aside() -> None:

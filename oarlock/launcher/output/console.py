@@ -88,6 +88,7 @@ class Outlet:
 
 class Console:
     def __init__(self, loop: Loop, on_closed: Callback) -> None:
+        self.lost_output = False
         self._on_closed = on_closed
         out = Outlet(loop, STDOUT, Writer(loop, self._on_error))
         # One queue for one destination keeps the order, and keeps long lines whole.
@@ -113,4 +114,5 @@ class Console:
         if error.errno in (errno.EPIPE, errno.ECONNRESET):
             self._on_closed()
         elif descriptor == STDOUT:
+            self.lost_output = not self.outlets[STDOUT].is_terminal  # a terminal may just hang up
             self.say(f"cannot write to stdout ({error.strerror}); the job goes on without it")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 MAX_LINE = 1 << 20
 _COMPACT_FROM = 8 << 10
 _OPENING_FRAMES = 2
+_FEW_FRAMES = 10
 _UP = b"\x1b[A"
 _CONTROLS = rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]"
 
@@ -17,7 +18,7 @@ class Block(NamedTuple):
     """Whole lines, each with its newline."""
 
     terminal: bytes = b""  # a bar is only its last frame
-    file: bytes = b""  # a bar is its opening frames too, so a stray carriage return loses nothing
+    file: bytes = b""  # a few frames are all kept, so stray carriage returns lose nothing
 
 
 class Lines:
@@ -37,7 +38,7 @@ class Lines:
         block = self._render(whole) if whole else Block()
         if b"\r" in data and len(self._pending) > _COMPACT_FROM and self.in_bar():
             frames = self._pending.split(b"\r")
-            opening = _visible(frames[:-3])[:_OPENING_FRAMES]
+            opening = _visible(frames[:-3])[: _FEW_FRAMES + 1]
             self._pending = bytearray(b"\r").join([*opening, *frames[-3:]])
             self._is_bar = True
         if len(self._pending) > MAX_LINE:
@@ -93,6 +94,8 @@ class Lines:
 
     def _for_files(self, frames: list[bytes]) -> list[bytes]:
         frames = _visible(frames)
+        if self._snapshot is None and len(frames) <= _FEW_FRAMES:
+            return frames
         opening = frames[:_OPENING_FRAMES] if self._snapshot is None else []
         return [frame for frame in dict.fromkeys(opening + frames[-1:]) if frame != self._snapshot]
 

@@ -51,10 +51,9 @@ class Stream:
             if not self._open or self._read() < _CHUNK:
                 return
 
-    def add(self, text: bytes, *, log: bool = True, console: bool = True) -> None:
+    def add(self, text: bytes, *, console: bool) -> None:
         """Whole lines that came from the rank by another way."""
-        if log:
-            self._logs.write(self._rank, text)
+        self._logs.write(self._rank, text)
         if console and self._outlet:
             self._outlet.write_lines(self._rank, Block(text, text))
 
