@@ -5,9 +5,18 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False  # spares every rank the import of `typing`
 if TYPE_CHECKING:
     from oarlock.env.parallel import ParallelEnv
-    from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error, PeerLost
+    from oarlock.errors import (
+        CollectiveMismatch,
+        CollectiveTimeout,
+        Error,
+        JobTimeout,
+        PeerLost,
+        RankFailed,
+    )
     from oarlock.kernels.group import Group
     from oarlock.kernels.world import init
+    from oarlock.launcher.spawn.job import Job
+    from oarlock.launcher.spawn.start import spawn
     from oarlock.rendezvous.store import Store
 
 __all__ = [
@@ -15,10 +24,14 @@ __all__ = [
     "CollectiveTimeout",
     "Error",
     "Group",
+    "Job",
+    "JobTimeout",
     "ParallelEnv",
     "PeerLost",
+    "RankFailed",
     "Store",
     "init",
+    "spawn",
 ]
 
 _HOMES = {
@@ -26,10 +39,14 @@ _HOMES = {
     "CollectiveTimeout": "errors",
     "Error": "errors",
     "Group": "kernels.group",
+    "Job": "launcher.spawn.job",
+    "JobTimeout": "errors",
     "ParallelEnv": "env.parallel",
     "PeerLost": "errors",
+    "RankFailed": "errors",
     "Store": "rendezvous.store",
     "init": "kernels.world",
+    "spawn": "launcher.spawn.start",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name

@@ -23,3 +23,17 @@ class CollectiveTimeout(Error, TimeoutError):
     """A rank that this call needs is alive but did not arrive in time."""
 
     __module__ = "oarlock"
+
+
+class RankFailed(Error):
+    """A spawned job failed. The rank's own exception is the `__cause__`, if it could be rebuilt."""
+
+    __module__ = "oarlock"
+    rank: int | None = None  # None where no one rank is at fault
+    exit_code: int = 1
+
+
+class JobTimeout(RankFailed, TimeoutError):
+    """A spawned job passed its `timeout`, `stall_timeout` or `exit_timeout`."""
+
+    __module__ = "oarlock"

@@ -72,15 +72,38 @@ def unix_socket_paths() -> set[str]:
     return {row[7] for row in rows if len(row) == 8}
 
 
-def anonymous_memory(size: int) -> int:
+def anonymous_memory(size: int = 0) -> int:
     """A descriptor of shared memory with no name, reserved now so that using it cannot SIGBUS."""
     descriptor = os.memfd_create("oarlock")
     try:
-        os.posix_fallocate(descriptor, 0, size)
+        if size:
+            os.posix_fallocate(descriptor, 0, size)
     except OSError:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def reopen(descriptor: int, pid: int | str = "self") -> str:
+    """A path that opens a process's file again, with a position of its own."""
+    return f"/proc/{pid}/fd/{descriptor}"
+
+
+def open_files() -> dict[int, str]:
+    found = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own has been closed
+            found[descriptor] = os.readlink(reopen(descriptor))
+    return found
+
+
+def shared_mappings() -> set[str]:
+    """This process's writable ones."""
+    return {line for line in _read("/proc/self/maps").splitlines() if line.split()[1] == "rw-s"}
+
+
+def thread_count() -> int:
+    return len(os.listdir("/proc/self/task"))
 
 
 def allowed_cores() -> int:

@@ -134,7 +134,7 @@ def test_python_exec_chooses_the_interpreter():
 
 def test_help_is_short(shop):
     text = shop.oarlock("launch", "--help").out
-    assert len(text.splitlines()) < 40
+    assert len(text.splitlines()) < 45
     assert "--nproc-per-node" not in text
 
 

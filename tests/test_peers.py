@@ -207,3 +207,68 @@ def test_a_crash_under_paddle_has_the_python_line_and_paddles_trace(shop):
     job = shop.run(source, n=1, code=139)
     assert "in string_at" in job.report
     assert "C++ Traceback" in job.out
+
+
+def test_preloaded_pytorch_trains_with_its_own_random_streams(shop):
+    source = "    print('result', 'torch' in sys.modules, __import__('torch').rand(1).item())" + DDP
+    job = shop.oarlock(
+        "launch",
+        "-n",
+        "2",
+        "--preload",
+        "torch",
+        shop.script(source),
+        "out",
+        env={"OMP_NUM_THREADS": "2"},
+    )
+    (first,), (second,) = results(job, 0), results(job, 1)
+    assert first.startswith("True")
+    assert first != second
+    assert (shop.folder / "out-0").read_text() == (shop.folder / "out-1").read_text()
+
+
+def test_preloaded_paddle_trains_with_its_own_random_streams(shop):
+    first = "    print('result', 'paddle' in sys.modules); import logging, paddle"
+    first += "; print('result', len(logging.getLogger('hapi').handlers), paddle.rand([1]).item())"
+    job = shop.run(first + PADDLE, "--preload", "paddle")
+    zero, one = results(job, 0), results(job, 1)
+    assert (zero[0], zero[1][0], one[1][0]) == ("True", "1", "0")
+    assert zero[1][1:] != one[1][1:]
+    assert zero[2] == one[2]
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import jax", ""),
+        ("from transformers import Trainer", ""),
+        ("import jax; jax.numpy.ones(2).sum()", "started threads"),
+        ("import torch; torch.ones(10**6).exp()", "started threads"),
+        ("import torch; torch.manual_seed(0)", "seeded torch's"),
+        ("import torch; LAYER = torch.nn.Linear(2, 2)", "drew from torch's"),
+        ("import lightning", "RANK, which differs by rank"),
+    ],
+)
+def test_which_imports_of_the_frameworks_can_be_preloaded(shop, source, reason):
+    (shop.folder / "heavy.py").write_text(source)
+    job = shop.run(
+        "print('heavy' in sys.modules)", "--preload", "heavy", env={"OMP_NUM_THREADS": "2"}
+    )
+    assert reason in job.err
+    assert job.lines(1) == [str(not reason)], job.err
+
+
+def test_a_spawned_rank_can_save_and_load_data_with_the_scripts_classes(shop):
+    source = """
+        import oarlock, torch
+        class Net(torch.nn.Linear): pass
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, n): return n * n
+        def work():
+            torch.save(Net(2, 2), "net.pt")
+            loader = torch.utils.data.DataLoader(Squares(), 4, num_workers=1, multiprocessing_context="forkserver")
+            return next(iter(loader))
+        print(oarlock.spawn(work).results[0].tolist(), type(torch.load("net.pt", weights_only=False)) is Net)
+    """
+    assert shop.popen([sys.executable, shop.script(source)]).finish(0).out == "[0, 1, 4, 9] True\n"

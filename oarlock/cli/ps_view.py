@@ -47,12 +47,11 @@ def _render(jobs: list[dict[str, Any]]) -> RenderableType:
 
 
 def _job(job: dict[str, Any]) -> list[RenderableType]:
-    program, *args = job["command"]
     heading = Text.assemble(
         (printable(f"job {job['job_id']}"), "bold"),
         f"  pid {job['pid']}  up {duration(time.time() - job['started'])}",
         f"  restart {job['attempt']}" if job["attempt"] else "",
-        (f"  {printable(shlex.join([os.path.basename(program), *args]))}", "dim"),
+        (f"  {printable(_command(job))}", "dim"),
     )
     ranks = job["ranks"]
     columns: dict[str, list[str | Text]] = {
@@ -69,6 +68,11 @@ def _job(job: dict[str, Any]) -> list[RenderableType]:
     }
     filled = {header: cells for header, cells in columns.items() if any(cells)}
     return [heading, table(list(filled), zip(*filled.values(), strict=True)), Text()]
+
+
+def _command(job: dict[str, Any]) -> str:
+    program, *args = job["command"]
+    return f"{os.path.basename(program)} {shlex.join(args)}"
 
 
 def _size(count: int | None) -> str:

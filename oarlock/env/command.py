@@ -24,12 +24,32 @@ def resolve(
         if no_python:
             raise ValueError("-m runs a Python module, so it cannot go with --no-python; drop one")
         if python == sys.executable:
-            _check_module(target, environ)
+            if target.endswith(".py") and os.path.exists(target):
+                raise ValueError(f"-m takes a module, but {target} is a file; drop -m")
+            _check_module(target, environ, [os.getcwd()])
         return (_program(python, environ), "-m", target, *args)
     if not no_python and (settings.get("run_path") or _is_script(target, environ)):
         _check_script(target)
         return (_program(python, environ), target, *args)
     return (_program(target, environ), *args)
+
+
+def check_preload(
+    command: Sequence[str], settings: Settings, environ: Mapping[str, str], path: Sequence[str]
+) -> None:
+    source = settings.sources["preload"]
+    program, target = (*command, "-")[:2]
+    if program != sys.executable or (target.startswith("-") and target != "-m"):
+        raise ValueError(
+            f"{source} works only for a script or a module that runs on oarlock's own Python; "
+            "launch that directly, with no wrapper and no PYTHON_EXEC"
+        )
+    first = os.getcwd() if target == "-m" else os.path.dirname(os.path.realpath(target))
+    for item in settings.get("preload"):
+        try:
+            _check_module(item.partition(":")[0], environ, path or [first])
+        except ValueError as error:
+            raise ValueError(f"{source}: {error}") from None
 
 
 def _is_script(target: str, environ: Mapping[str, str]) -> bool:
@@ -55,12 +75,10 @@ def _check_script(path: str) -> None:
         raise ValueError(f"the script {path} is not readable; check its permissions")
 
 
-def _check_module(name: str, environ: Mapping[str, str]) -> None:
-    if name.endswith(".py") and os.path.exists(name):
-        raise ValueError(f"-m takes a module, but {name} is a file; drop -m")
+def _check_module(name: str, environ: Mapping[str, str], path: Sequence[str]) -> None:
     # Looking deeper than the top package would import it, and that can take seconds.
     top = name.partition(".")[0]
-    folders = [os.getcwd(), *environ.get("PYTHONPATH", "").split(os.pathsep)]
+    folders = [*path, *environ.get("PYTHONPATH", "").split(os.pathsep)]
     if not top or not (top in sys.modules or PathFinder.find_spec(top, folders) or find_spec(top)):
         raise ValueError(f"{sys.executable} has no module {name!r}; check the name, or install it")
 

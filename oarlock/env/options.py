@@ -82,6 +82,12 @@ OPTIONS = (
     _own("log-dir", values.path, "DIR", "Also write workerlog.N and outcome.json there."),
     _own("show-ranks", values.ranks, "RANKS", "Print only these ranks' output, such as 0,4-7."),
     _own(
+        "preload",
+        values.modules,
+        "MODULES",
+        "Import these once and fork the ranks, such as torch or transformers:Trainer.",
+    ),
+    _own(
         "max-restarts",
         values.integer(0, 1_000_000),
         "N",
@@ -93,11 +99,12 @@ OPTIONS = (
         "TIME",
         "How long ranks get to stop before they are killed. Default: 10s.",
     ),
+    _own("timeout", values.positive_seconds, "TIME", "Show all stacks and fail after this long."),
     _own(
         "stall-timeout",
         values.positive_seconds,
         "TIME",
-        "Show all stacks and fail after this long without output.",
+        "The same, after this long without output.",
     ),
     _own(
         "exit-timeout",

@@ -63,8 +63,10 @@ class Spec(NamedTuple):
     start_port: int | None = None
     role: str = "default"
     isolate_devices: bool = False
+    preload: tuple[str, ...] = ()
     max_restarts: int = 0
     grace: float = 10.0
+    timeout: float | None = None
     stall_timeout: float | None = None
     exit_timeout: float | None = None
 
@@ -74,8 +76,10 @@ def make_spec(
     words: Sequence[str] | None,
     environ: Mapping[str, str],
     assume_gpus: int | None = None,
+    import_path: Sequence[str] = (),
 ) -> Spec:
     """`words` are the script and its arguments, or None for a plan that will not be run.
+    `import_path` is where ranks will look for modules, besides the usual places.
 
     Raises ValueError for a bad option, and RuntimeError where the host lacks the devices.
     """
@@ -92,8 +96,11 @@ def make_spec(
         if settings.get(name) is not None
     }
     as_given.setdefault("master_addr", host.address)
+    run = () if words is None else command.resolve(words, settings, own | settings.env)
+    if run and settings.get("preload"):
+        command.check_preload(run, settings, own | settings.env, import_path)
     return Spec(
-        command=() if words is None else command.resolve(words, settings, own | settings.env),
+        command=run,
         job_id=job_id,
         host=host,
         environ=own,

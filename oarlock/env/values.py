@@ -81,6 +81,15 @@ def words(text: str) -> tuple[str, ...]:
     return items
 
 
+def modules(text: str) -> tuple[str, ...]:
+    for item in words(text):
+        if item.count(":") > 1 or not all(part.isidentifier() for part in re.split("[.:]", item)):
+            raise ValueError(
+                "expected MODULE or MODULE:ATTRIBUTE, such as torch,transformers:Trainer"
+            )
+    return words(text)
+
+
 def ranks(text: str) -> frozenset[int]:
     chosen: set[int] = set()
     for item in () if text == "none" else words(text):

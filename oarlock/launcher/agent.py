@@ -13,18 +13,21 @@ from oarlock.env.ports import Ports, reserved
 from oarlock.env.spec import Spec, make_spec
 from oarlock.launcher import report, tree
 from oarlock.launcher.attempt import Attempt
+from oarlock.launcher.caller import Caller, Origin
 from oarlock.launcher.context import Context, Orders
 from oarlock.launcher.control import Control
 from oarlock.launcher.loop import Loop
 from oarlock.launcher.outcome import Failure, Outcome
 from oarlock.launcher.output.console import Console
 from oarlock.launcher.output.logs import LogFile, Logs, open_logs
+from oarlock.launcher.preload.template import Template
 from oarlock.launcher.rank import Rank
+from oarlock.rendezvous import protocol
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 
-_NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal")
+_NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal", "time-limit")
 _LAST_FLUSH = 2.0  # seconds that a job told to stop waits for slow readers of its output
 
 
@@ -34,17 +37,22 @@ def serve(
     folder: str,
     keeper: int,
     relayed: Collection[int],
+    spawned_by: Sequence[Any] | None,
 ) -> int:
     """Check the job, then run it. `keeper` is the pipe that brings the signals in `relayed`."""
+    origin = Origin(*spawned_by) if spawned_by else None
     with contextlib.ExitStack() as held:
         try:
-            spec = make_spec(flags, words, os.environ)
+            spec = make_spec(flags, words, os.environ, import_path=origin.path if origin else ())
             ports = held.enter_context(reserved(spec))
             files = open_logs(spec)
         except (ValueError, RuntimeError) as error:
-            print(f"oarlock: error: {error}", file=sys.stderr, flush=True)
+            if origin:
+                os.write(origin.channel, protocol.encode("refused", str(error)))
+            else:
+                print(f"oarlock: error: {error}", file=sys.stderr, flush=True)
             return 2
-        return Agent(spec, ports, files, folder, keeper, relayed).run()
+        return Agent(spec, ports, files, folder, keeper, relayed, origin).run()
 
 
 class Agent:
@@ -56,14 +64,30 @@ class Agent:
         folder: str,
         keeper: int,
         relayed: Collection[int],
+        origin: Origin | None,
     ) -> None:
         self._spec = spec
         self._loop = loop = Loop()
         self._orders = Orders()
         self._console = Console(loop, partial(self._obey, signal.SIGPIPE))
         self._logs = Logs(loop, files, self._console.say)
-        self._context = Context(spec, ports, folder, loop, self._console, self._logs, self._orders)
-        self._attempt = Attempt(self._context, 0)
+        self._caller = origin and Caller(loop, origin, self._stop)
+        self._command = [origin.title] if origin else spec.command
+        tell = self._caller.tell if self._caller else lambda *_: None
+        self._context = Context(
+            spec,
+            ports,
+            folder,
+            loop,
+            self._console,
+            self._logs,
+            self._orders,
+            tell,
+            time.monotonic(),
+        )
+        self._template = Template(self._context, origin.path if origin else ())
+        self._attempt = Attempt(self._context, self._template, 0)
+        self._interrupts = 0
         self._keeper_pid = os.getppid()
         self._started = time.time()
         self._suspended = False
@@ -86,20 +110,23 @@ class Agent:
             self._report(failure, f"restart {len(earlier)} of {spec.max_restarts}")
             for rank in range(spec.host.nprocs):
                 self._logs.write(rank, b"--- oarlock: attempt %d ---\n" % len(earlier))
-            self._attempt = Attempt(self._context, len(earlier))
+            self._attempt = Attempt(self._context, self._template, len(earlier))
 
+        self._template.close()
         stop = self._orders.stop
         code = failure.exit_code if failure else 128 + stop if stop else 0
-        if failure:
-            self._report(failure, f"exit code {code}")
+        returncodes = [rank.evidence.returncode for rank in self._attempt.crew.ranks]
+        returncodes += [None] * (spec.host.nprocs - len(returncodes))
+        status = "failed" if failure else "stopped" if stop else "succeeded"
+        outcome = Outcome(
+            spec.job_id, status, code, len(earlier) + 1, returncodes, failure, earlier
+        )
         if spec.log_dir:
-            returncodes = [rank.evidence.returncode for rank in self._attempt.crew.ranks]
-            returncodes += [None] * (spec.host.nprocs - len(returncodes))
-            status = "failed" if failure else "stopped" if stop else "succeeded"
-            outcome = Outcome(
-                spec.job_id, status, code, len(earlier) + 1, returncodes, failure, earlier
-            )
             self._logs.write_outcome(spec.log_dir, outcome.to_json())
+        if self._caller:  # which makes an exception of a failure
+            self._caller.tell("outcome", outcome.to_plain())
+        elif failure:
+            self._report(failure, f"exit code {code}")
         self._flush()
         if not code and self._orders.stop:
             return 128 + self._orders.stop
@@ -115,6 +142,7 @@ class Agent:
     def _flush(self) -> None:
         self._console.freeze(True)
         writers = [self._logs.writer, *(outlet.writer for outlet in self._console.outlets.values())]
+        writers += [self._caller.writer] if self._caller else []
 
         def flushed() -> bool:
             busy = [writer for writer in writers if not writer.idle]
@@ -145,20 +173,21 @@ class Agent:
         elif number == signal.SIGINT and crew.debugging.holder and not self._attempt.stopping:
             tree.send([crew.debugging.holder.pid], number)  # it only clears the prompt's line
         else:
-            self._suspend(False)
-            again = number in (signal.SIGINT, signal.SIGQUIT) and (
-                orders.stop or self._attempt.stopping
-            )
-            orders.kill |= bool(again) or number == signal.SIGKILL
-            if not orders.stop and not orders.kill and number != signal.SIGPIPE:
-                name = signal.Signals(number).name
-                why = (
-                    "interrupted; Ctrl-C again kills the ranks"
-                    if number == signal.SIGINT
-                    else f"stopping the job on {name}"
-                )
-                self._console.say(why)
-            orders.stop = orders.stop or number
+            # Counted here, because spawn()'s caller may pass on the same Ctrl-C that we got.
+            self._interrupts += number in (signal.SIGINT, signal.SIGQUIT)
+            again = self._interrupts > 1 or (self._attempt.stopping and orders.stop != number)
+            if again and number in (signal.SIGINT, signal.SIGQUIT):
+                orders.kill = True
+            elif number == signal.SIGINT and not orders.stop:
+                self._console.say("interrupted; Ctrl-C again kills the ranks")
+            elif number not in (signal.SIGPIPE, signal.SIGKILL) and not orders.stop:
+                self._console.say(f"stopping the job on {signal.Signals(number).name}")
+            self._stop(number)
+
+    def _stop(self, number: int) -> None:
+        self._suspend(False)
+        self._orders.kill |= number == signal.SIGKILL
+        self._orders.stop = self._orders.stop or number
 
     def _suspend(self, suspended: bool) -> None:
         if suspended != self._suspended:
@@ -173,7 +202,7 @@ class Agent:
                 "job_id": self._spec.job_id,
                 "pid": self._keeper_pid,
                 "host": self._spec.host.name,
-                "command": self._spec.command,
+                "command": self._command,
                 "started": self._started,
                 "attempt": self._attempt.number,
                 "ranks": [self._rank_status(rank) for rank in self._attempt.crew.ranks],

@@ -13,6 +13,7 @@ from oarlock.launcher.context import Context
 from oarlock.launcher.crew import LONGEST_WAIT, Crew
 from oarlock.launcher.outcome import Failure
 from oarlock.launcher.output.lines import Block
+from oarlock.launcher.preload.template import Template
 from oarlock.launcher.rank import Rank
 from oarlock.text import counted, duration, name_ranks
 
@@ -28,9 +29,10 @@ _START_HINTS = {
 
 
 class Attempt:
-    def __init__(self, context: Context, number: int) -> None:
+    def __init__(self, context: Context, template: Template, number: int) -> None:
         self.number = number
-        self.crew = Crew(context)
+        self.crew = Crew(context, template)
+        self._template = template
         self.stopping = False
         self._context = context
         self._spec, self._loop, self._orders = context.spec, context.loop, context.orders
@@ -57,7 +59,11 @@ class Attempt:
 
     def _start(self) -> Failure | None:
         spec, crew = self._spec, self.crew
-        for rank in plan(spec, [spec.host], self._context.ports, self.number):
+        self._context.tell("attempt", self.number)
+        ranks = plan(spec, [spec.host], self._context.ports, self.number)
+        self._template.prepare(crew.environment(ranks[0]))
+        self._started_at = time.monotonic()
+        for rank in ranks:
             if self._orders.stop or crew.has_failure:
                 return None
             try:
@@ -93,6 +99,9 @@ class Attempt:
     def _deadlines(self) -> list[tuple[float, str, str]]:
         """For each limit on a hang: the time left, its name, and what to say once that is up."""
         since, crew, found = self._loop.clock.since, self.crew, []
+        if limit := self._spec.timeout:
+            summary = f"the job still ran after {duration(limit)} (--timeout)"
+            found.append((limit - since(self._context.started_at), "time-limit", summary))
         if limit := self._spec.stall_timeout:
             streams = (stream for rank in crew.ranks for stream in (rank.stdout, rank.stderr))
             quiet = since(max(self._started_at, *(stream.active_at for stream in streams)))
@@ -164,7 +173,7 @@ class Attempt:
                 rank.evidence.signalled = True
                 crew.send(rank, signal.SIGKILL)
         else:
-            self._loop.run_until(lambda: not tree.has_children(), _NOTICE)  # helpers follow it out
+            self._loop.run_until(lambda: not crew.has_leftovers(), _NOTICE)  # helpers follow it out
         # A wrapper may die of SIGTERM at once, while the program behind it is still saving.
         saving = orders.stop == signal.SIGTERM and not orders.kill
         self._sweep(self._spec.grace - self._loop.clock.since(began) if saving else 0)
@@ -187,11 +196,11 @@ class Attempt:
         def gone_within(seconds: float) -> bool:
             hurry = seconds > tree.PATIENCE and not killing
             self._loop.run_until(
-                lambda: not tree.has_children() or (hurry and self._orders.kill), seconds
+                lambda: not self.crew.has_leftovers() or (hurry and self._orders.kill), seconds
             )
-            return not tree.has_children()
+            return not self.crew.has_leftovers()
 
-        if survivors := tree.end(gone_within, max(patience, tree.PATIENCE)):
+        if survivors := tree.end(gone_within, max(patience, tree.PATIENCE), self.crew.is_template):
             self._say(
                 f"even SIGKILL did not end pid {', '.join(map(str, survivors))}; "
                 "is a disk or a device stuck?"

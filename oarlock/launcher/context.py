@@ -1,5 +1,6 @@
 """What all the attempts of a job share."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from oarlock.env.ports import Ports
@@ -24,3 +25,5 @@ class Context(NamedTuple):
     console: Console
     logs: Logs
     orders: Orders
+    tell: Callable[..., None]  # news for the caller of spawn(), if there is one
+    started_at: float

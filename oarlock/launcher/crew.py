@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from oarlock import linux
 from oarlock.env.plan import RankPlan
-from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher import blame, stacks, tree
 from oarlock.launcher.context import Context
 from oarlock.launcher.debugging import Debugging
-from oarlock.launcher.output.stream import Stream
-from oarlock.launcher.probes import Probe, Probes
-from oarlock.launcher.rank import Rank
+from oarlock.launcher.preload.template import Template
+from oarlock.launcher.probes import Probe, Probes, bootstrap_variables
+from oarlock.launcher.rank import Rank, make_streams
 from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, Departure, Waiting
 from oarlock.rendezvous.server import Server
 from oarlock.text import duration, name_ranks
@@ -22,7 +22,8 @@ LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however lon
 
 
 class Crew:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, template: Template) -> None:
+        self._template = template
         self._context = context
         self._loop = context.loop
         self.ranks: list[Rank] = []
@@ -45,14 +46,28 @@ class Crew:
         """How long a rank that is already failing may spend in its exit hooks."""
         return min(self._context.spec.grace / 4, LONGEST_WAIT)
 
+    def environment(self, plan: RankPlan) -> dict[str, str]:
+        return {**self._context.spec.environ, **plan.env, ADDRESS_VARIABLE: self._address}
+
     def start(self, plan: RankPlan) -> None:
-        spec, number = self._context.spec, plan.rank
-        rank = Rank(number, self._stream(number, STDOUT), self._stream(number, STDERR))
+        rank = Rank(plan.rank, *make_streams(self._context, plan.rank))
         self.ranks.append(rank)
-        environ = {**spec.environ, **plan.env, ADDRESS_VARIABLE: self._address}
-        environ |= self.probes.variables(number, rank.stderr.write_end, environ.get("PYTHONPATH"))
-        rank.start(spec.command, environ)
+        environ = self.environment(plan)
+        address = self.probes.address(rank.number, rank.stderr.write_end)
+        environ |= bootstrap_variables(address, environ)
+        if not self._template.fork(rank, environ):
+            rank.execute(self._context.spec.command, environ)
         self.running[rank.pid] = rank
+        self._context.tell("started", rank.number, rank.pid)
+
+    def is_template(self, process: linux.Process) -> bool:
+        """It is the one child of the agent that outlives an attempt."""
+        return process.pid == self._template.pid
+
+    def has_leftovers(self) -> bool:
+        return (
+            bool(tree.descendants(self.is_template)) if self._template.pid else tree.has_children()
+        )
 
     def send(self, rank: Rank, number: int) -> None:
         rank.send(number, [probe.pid for probe in self.probes.of(rank.number)])
@@ -68,7 +83,13 @@ class Crew:
         for pid, returncode in list(tree.reap()):
             if rank := self.running.pop(pid, None):
                 self._on_exit(rank, returncode)
-            elif returncode in (-signal.SIGTERM, -signal.SIGKILL) and not self.running:
+            elif pid == self._template.pid:
+                self._template.on_exit()
+            elif (
+                returncode in (-signal.SIGTERM, -signal.SIGKILL)
+                and self.first_finish
+                and not self.running
+            ):
                 self.strays_ended += 1
 
     def close(self) -> None:
@@ -77,11 +98,6 @@ class Crew:
             rank.close()
         self._loop.unwatch(self.rendezvous.fileno())
         self.rendezvous.close()
-
-    def _stream(self, rank: int, number: int) -> Stream:
-        hidden = (rank, number) in self._context.spec.hidden
-        outlet = None if hidden else self._context.console.outlets[number]
-        return Stream(self._loop, rank, number, outlet, self._context.logs)
 
     def _on_exit(self, rank: Rank, returncode: int) -> None:
         self.probes.of(rank.number)  # its last words come first
@@ -101,6 +117,7 @@ class Crew:
                 "but the wrapper around it exited with code 0"
             )
         self._announce(rank, None)
+        self._context.tell("exited", rank.number, returncode)
 
     def _weigh_wrapper(self, rank: Rank, returncode: int) -> None:
         """The wrapper may have forgiven its script, and then failed for a reason of its own."""

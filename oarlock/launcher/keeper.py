@@ -12,7 +12,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from oarlock import linux
 from oarlock.launcher import sockets, tree
@@ -42,13 +42,21 @@ class Keeper:
         os.close(job)
         os.close(orders)
 
-    def run(self, flags: Iterable[tuple[str, str]], words: Sequence[str]) -> int:
-        """Run the job and return its exit code. This takes over the process's signals."""
+    def run(
+        self,
+        flags: Iterable[tuple[str, str]],
+        words: Sequence[str],
+        origin: tuple[Any, ...] | None = None,
+    ) -> int:
+        """Run the job and return its exit code. This takes over the process's signals.
+
+        `origin` has the fields of caller.Origin, for a job from spawn().
+        """
         signal.pthread_sigmask(signal.SIG_BLOCK, {*self._relayed, signal.SIGCHLD})
         linux.adopt_orphans()
         with sockets.private_folder() as folder:
             with contextlib.suppress(BrokenPipeError), open(self._job, "wb") as pipe:
-                marshal.dump((list(flags), list(words), folder), pipe)
+                marshal.dump((list(flags), list(words), folder, origin), pipe)
             code = _relay_until_exit(self._agent, self._orders, self._relayed)
             self._agent = 0
             _clean_up(self._strangers)
@@ -78,9 +86,9 @@ def _become_agent(job: int, orders: int, relayed: set[signal.Signals]) -> NoRetu
         with open(job, "rb") as pipe:
             description = pipe.read()
         if description:
-            flags, words, folder = marshal.loads(description)
+            flags, words, folder, origin = marshal.loads(description)
             try:
-                code = agent.serve(flags, words, folder, orders, relayed)
+                code = agent.serve(flags, words, folder, orders, relayed, origin)
             finally:
                 sockets.remove_folder(folder)
     except BaseException:

@@ -1,9 +1,11 @@
 """How a job ended. This is also the layout of outcome.json."""
 
+import json
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FORMAT = 1
+HANGS = ("time-limit", "stall", "exit-timeout")  # kinds of failure
 
 
 @dataclass(eq=False, repr=False)
@@ -32,7 +34,11 @@ class Outcome(NamedTuple):
     failure: Failure | None
     earlier_failures: list[Failure]
 
-    def to_json(self) -> str:
-        import json
+    def to_plain(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "failure": self.failure and vars(self.failure),
+            "earlier_failures": list(map(vars, self.earlier_failures)),
+        }
 
-        return json.dumps({"format": FORMAT, **self._asdict()}, indent=2, default=vars) + "\n"
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **self.to_plain()}, indent=2) + "\n"

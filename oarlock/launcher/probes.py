@@ -5,15 +5,23 @@ import os
 import signal
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from oarlock import linux
 from oarlock.launcher import sockets, tree
 from oarlock.launcher.loop import Loop
 
+BOOTSTRAP_VARIABLE = "OARLOCK_BOOTSTRAP"
+
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap")
 _LONGEST_DUMP = 1 << 20
+
+
+def bootstrap_variables(address: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """What makes a rank's Python load the bootstrap, which then removes both."""
+    path = os.pathsep.join(filter(None, (_BOOTSTRAP, environ.get("PYTHONPATH"))))
+    return {BOOTSTRAP_VARIABLE: address, "PYTHONPATH": path}
 
 
 class Probe:
@@ -48,12 +56,8 @@ class Probes:
     def __len__(self) -> int:
         return len(self._all)
 
-    def variables(self, rank: int, stderr: int, python_path: str | None) -> dict[str, str]:
-        """What makes a rank's Python load the bootstrap, which then removes both."""
-        return {
-            "OARLOCK_BOOTSTRAP": f"{rank}:{os.fstat(stderr).st_ino}:{self._path}",
-            "PYTHONPATH": os.pathsep.join(filter(None, (_BOOTSTRAP, python_path))),
-        }
+    def address(self, rank: int, stderr: int) -> str:
+        return f"{rank}:{os.fstat(stderr).st_ino}:{self._path}"
 
     def of(self, rank: int) -> list[Probe]:
         """A rank's live probes, after handling all that they have said so far."""

@@ -1,5 +1,6 @@
 """One rank's process: starting it, and sending it signals."""
 
+import contextlib
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from oarlock import linux
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher import tree
 from oarlock.launcher.blame import Evidence
+from oarlock.launcher.context import Context
 from oarlock.launcher.output.stream import Stream
 from oarlock.rendezvous.protocol import Waiting
 
@@ -21,7 +23,8 @@ class Rank:
         self.pid = 0  # it leads a process group of its own
         self.doomed_at = 0.0  # when its script last ended badly
         self.waiting: Waiting | None = None
-        self._tether: int | None = None
+        # Closing it kills the rank's group, even if that is because we ourselves were killed.
+        self._tethered, self._tether = os.pipe()
 
     @property
     def running(self) -> bool:
@@ -32,30 +35,38 @@ class Rank:
         """From another session, a background job's rank could take what is typed for the shell."""
         return self.number == 0 and not (os.isatty(0) and linux.in_background(os.getppid()))
 
-    def start(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
+    @property
+    def descriptors(self) -> tuple[int, int, int]:
+        """What its process must be given: stdout, stderr, and the tether."""
+        return self.stdout.write_end, self.stderr.write_end, self._tethered
+
+    def execute(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         actions: list[tuple[int | str, ...]] = [
             (os.POSIX_SPAWN_DUP2, self.stdout.write_end, STDOUT),
             (os.POSIX_SPAWN_DUP2, self.stderr.write_end, STDERR),
         ]
         if not self.reads_stdin:
             actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
-        # The last resort, for when the keeper and the agent are killed together.
-        tethered, self._tether = os.pipe()
-        os.set_inheritable(tethered, True)
-        try:
-            self.pid = self.evidence.pid = os.posix_spawn(
-                _locate(command[0], environ),
-                list(command),
-                environ,
-                file_actions=actions,
-                setpgroup=0,
-                setsigmask=(),
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
-            )
-            linux.kill_group_on_hangup(tethered, self.pid)
-        finally:
-            for descriptor in tethered, self.stdout.write_end, self.stderr.write_end:
-                os.close(descriptor)
+        os.set_inheritable(self._tethered, True)
+        pid = os.posix_spawn(
+            _locate(command[0], environ),
+            list(command),
+            environ,
+            file_actions=actions,
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
+        )
+        self.adopt(pid)
+
+    def adopt(self, pid: int) -> None:
+        """This child, which leads a process group and has the descriptors, is now the rank."""
+        self.pid = self.evidence.pid = pid
+        os.write(self._tether, b".")  # a forked rank waits for this; later it would kill it
+        with contextlib.suppress(ProcessLookupError):
+            linux.kill_group_on_hangup(self._tethered, pid)
+        for descriptor in self.descriptors:
+            os.close(descriptor)
 
     def send(self, number: int, pythons: Sequence[int]) -> None:
         """`pythons` are the rank's Python processes: itself, or those that a wrapper started.
@@ -81,8 +92,22 @@ class Rank:
         self.drain()
         self.stdout.close()
         self.stderr.close()
-        if self._tether is not None:
-            os.close(self._tether)
+        for descriptor in self._tether, *(() if self.pid else self.descriptors):
+            os.close(descriptor)
+
+
+def make_streams(context: Context, rank: int) -> list[Stream]:
+    """Its stdout and its stderr."""
+    return [
+        Stream(
+            context.loop,
+            rank,
+            number,
+            None if (rank, number) in context.spec.hidden else outlet,
+            context.logs,
+        )
+        for number, outlet in context.console.outlets.items()
+    ]
 
 
 def _locate(program: str, environ: Mapping[str, str]) -> str:

@@ -10,9 +10,24 @@ from oarlock.text import name_ranks
 
 _WIDTH = 72
 
+Paint = Callable[[str, str], str]
 
-def render(failure: Failure, job_id: str, ending: str, paint: Callable[[str, str], str]) -> str:
-    title = f"── oarlock: job {job_id} failed ".ljust(_WIDTH, "─")
+
+def render(failure: Failure, job_id: str, ending: str, paint: Paint) -> str:
+    lines = ["", paint(f"── oarlock: job {job_id} failed ".ljust(_WIDTH, "─"), "31")]
+    if failure.detail:
+        lines += [failure.detail, ""]
+    lines.append(paint(failure.summary, "1;31"))
+    return "\n".join(lines + _facts(failure, [("result", ending)], paint))
+
+
+def render_for_exception(failure: Failure) -> str:
+    """The summary comes first, as it follows the exception's name."""
+    facts = _facts(failure, [], lambda text, _: text)
+    return "\n".join([failure.summary, *facts, *(["", failure.detail] if failure.detail else [])])
+
+
+def _facts(failure: Failure, more: list[tuple[str, str]], paint: Paint) -> list[str]:
     rows = []
     if failure.rank is not None:
         rows.append(("process", f"pid {failure.pid} on {failure.host}"))
@@ -24,11 +39,5 @@ def render(failure: Failure, job_id: str, ending: str, paint: Callable[[str, str
         rows.append(("also failed", name_ranks(failure.also_failed)))
     if failure.stopped:
         rows.append(("stopped", name_ranks(failure.stopped)))
-    rows.append(("result", ending))
-    lines = ["", paint(title, "31")]
-    if failure.detail:
-        lines += [failure.detail.rstrip("\n"), ""]
-    lines.append(paint(failure.summary, "1;31"))
-    width = max(len(label) for label, _ in rows)
-    lines += [f"  {paint(label.ljust(width), '2')}  {text}" for label, text in rows]
-    return "\n".join(lines)
+    width = max((len(label) for label, _ in rows + more), default=0)
+    return [f"  {paint(label.ljust(width), '2')}  {text}" for label, text in rows + more]

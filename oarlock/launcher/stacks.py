@@ -44,6 +44,7 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def _trimmed(frames: list[Frame]) -> tuple[Frame, ...]:
+    frames = [frame for frame in frames if not frame.file.startswith(f"{_PACKAGE}/launcher/spawn/")]
     for depth, frame in enumerate(frames):
         if frame.function == "catch_up_and_shut_down":  # the bootstrap calls on into `threading`
             return _trimmed(frames[depth + 1 :])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
+_SPAWN = os.path.join(os.path.dirname(_FOLDER), "spawn", "")
 _LONGEST_TEXT = 100_000
 _OUTERMOST = ("<module>", "_run_module_as_main")
 
@@ -114,6 +115,14 @@ def _account(error: BaseException) -> "tuple[str, str, str]":
     while id(first) not in seen:
         seen.add(id(first))
         first = first.__cause__ or first.__context__ or first
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_SPAWN):
+        frames = frames.tb_next
+    if frames is not error.__traceback__:  # only this module finds the source of a notebook's cells
+        import traceback
+
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        return _describe(error), _describe(first), text
     stderr, sys.stderr = sys.stderr, _io.StringIO()
     try:
         sys.__excepthook__(type(error), error, error.__traceback__)
@@ -240,6 +249,19 @@ def _install(address: str) -> None:
     sys.meta_path.insert(0, _PaddleFinder(link))
 
 
+def _serve_as_template(descriptor: int) -> str:
+    """Returns only in a rank. The template itself must never go on to run the script."""
+    try:
+        sys.path.append(os.path.normpath(os.path.join(_FOLDER, "../../..")))  # oarlock is there
+        from oarlock.launcher.preload import server
+
+        sys.path.pop()
+        return server.serve(descriptor)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
 def _step_aside() -> None:
     """Undo the way in, so that the rank's own children start clean, and run the user's module."""
     sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
@@ -263,5 +285,7 @@ if __name__ == "sitecustomize":
     try:
         _step_aside()
     finally:
+        if _address and _address.startswith("template:"):
+            _address = _serve_as_template(int(_address.partition(":")[2]))
         if _address and sys.version_info >= (3, 7):
             _install(_address)

@@ -1,0 +1,1 @@
+"""Import once in a template process, and fork the ranks from it."""

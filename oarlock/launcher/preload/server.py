@@ -1,0 +1,94 @@
+"""The template's own side: import, then fork a rank whenever the agent asks.
+
+The bootstrap calls this before Python has looked at the script. So a new rank only has to return,
+and the interpreter runs the script, and later exits, exactly as it always does.
+"""
+
+import atexit
+import gc
+import marshal
+import os
+import socket
+import sys
+from typing import Any, NoReturn
+
+from oarlock.launcher.preload.audit import Audit
+
+MAX_MESSAGE = 1 << 20
+
+
+def serve(descriptor: int) -> str:
+    """Returns only in a rank, with the address for its bootstrap."""
+    with socket.socket(fileno=descriptor) as agent:
+        agent.set_inheritable(False)
+        audit, usual = _preload(agent)
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(agent, MAX_MESSAGE, 4)
+            if not message:
+                os._exit(0)
+            if _fork_orphan(agent):
+                break
+            for received in descriptors:
+                os.close(received)
+
+    *streams, tether = descriptors
+    if not os.read(tether, 1):  # the agent knows of us once it has written this
+        os._exit(1)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    variables, address = marshal.loads(message)
+    # Where a module has set one of them, it would have done so in this rank too.
+    os.environ.update({k: v for k, v in variables.items() if os.environ.get(k) == usual[k]})
+    audit.repair()
+    return str(address)
+
+
+def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
+    def reply(refusal: str) -> None:
+        sys.stdout.flush()  # or each rank would print it again
+        sys.stderr.flush()
+        agent.send(marshal.dumps(refusal))
+
+    def refuse(reason: str) -> NoReturn:
+        reply(reason[:1000])
+        os._exit(1)
+
+    request: dict[str, Any] = marshal.loads(agent.recv(MAX_MESSAGE))
+    usual = {name: os.environ[name] for name in request["varying"]}
+    borrowed = request["path"] or _script_folder()
+    sys.path[:0] = borrowed  # Python adds the script's folder itself, but only later
+    audit = Audit(usual.keys(), refuse)
+    audit.load(request["modules"])
+    for entry in borrowed:
+        if entry in sys.path:
+            sys.path.remove(entry)
+    # Collections in a rank would otherwise copy every page that holds one of these objects.
+    # At exit they must be collected after all, or files that they lead to are never flushed.
+    gc.freeze()
+    atexit.register(gc.unfreeze)
+    reply("")
+    return audit, usual
+
+
+def _script_folder() -> list[str]:
+    if getattr(sys.flags, "safe_path", False):
+        return []
+    return [os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0]))]
+
+
+def _fork_orphan(agent: socket.socket) -> bool:
+    """True in the new process. Its parent exits at once, which makes it the agent's child."""
+    answer, tell = os.pipe()
+    if not (parent := os.fork()):
+        if pid := os.fork():
+            os.setpgid(pid, pid)
+            os.write(tell, marshal.dumps(pid))
+            os._exit(0)
+    else:
+        os.waitpid(parent, 0)
+    os.close(tell)
+    if parent:
+        agent.send(os.read(answer, 64))
+    os.close(answer)
+    return not parent

@@ -1,0 +1,101 @@
+"""The agent's handle on the template process."""
+
+import marshal
+import os
+import socket
+from collections.abc import Mapping, Sequence
+
+from oarlock.env.plan import plan
+from oarlock.launcher.context import Context
+from oarlock.launcher.probes import BOOTSTRAP_VARIABLE, bootstrap_variables
+from oarlock.launcher.rank import Rank, make_streams
+
+
+class Template:
+    """Whenever it cannot serve, it says why, and ranks start as fresh interpreters instead."""
+
+    def __init__(self, context: Context, import_path: Sequence[str]) -> None:
+        self._context = context
+        self._import_path = list(import_path)
+        self._process: Rank | None = None
+        self._tried = False
+        self._varying: set[str] = set()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid if self._process and self._process.running else 0
+
+    def on_exit(self) -> None:
+        """Whoever next asks it for something finds out, and says so."""
+        if self._process:
+            self._process.evidence.returncode = 1
+
+    def prepare(self, environ: Mapping[str, str]) -> None:
+        """Start it, once, with rank 0's variables, and wait until it has imported everything."""
+        spec = self._context.spec
+        if self._tried or not spec.preload:
+            return
+        self._tried = True
+        attempts = range(2 if spec.max_restarts else 1)
+        ranks = [r for n in attempts for r in plan(spec, [spec.host], self._context.ports, n)]
+        self._varying = {k for r in ranks for k, v in r.env.items() if v != environ[k]}
+
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            theirs.set_inheritable(True)
+            address = f"template:{theirs.fileno()}"
+            # What the imports print appears once, as rank 0's.
+            self._process = Rank(-1, *make_streams(self._context, 0))
+            self._process.execute(
+                spec.command, {**environ, **bootstrap_variables(address, environ)}
+            )
+        request = {"modules": spec.preload, "varying": self._varying, "path": self._import_path}
+        if (refusal := self._ask(request, (), spec.stall_timeout or spec.timeout)) != "":
+            self._give_up(refusal)
+
+    def fork(self, rank: Rank, environ: Mapping[str, str]) -> bool:
+        """False if the rank must be started the usual way."""
+        if not self._process:
+            return False
+        request = {name: environ[name] for name in self._varying}, environ[BOOTSTRAP_VARIABLE]
+        stdin = os.dup(0) if rank.reads_stdin else os.open(os.devnull, os.O_RDONLY)
+        pid = self._ask(request, (stdin, *rank.descriptors), None)
+        os.close(stdin)
+        if not isinstance(pid, int):
+            self._give_up(None)
+            return False
+        rank.adopt(pid)
+        return True
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()  # which kills it
+            self._process = None
+            self._socket.close()
+
+    def _ask(self, request: object, descriptors: Sequence[int], timeout: float | None) -> object:
+        """None if there is no answer."""
+        loop, answers = self._context.loop, list[bytes]()
+
+        def receive() -> None:
+            try:
+                answers.append(self._socket.recv(1 << 16))
+            except OSError:
+                answers.append(b"")
+
+        try:
+            socket.send_fds(self._socket, [marshal.dumps(request)], descriptors)  # type: ignore[arg-type]
+        except OSError:
+            return None
+        loop.watch(self._socket.fileno(), receive)
+        loop.run_until(lambda: answers or self._context.orders.stop, timeout)
+        loop.unwatch(self._socket.fileno())
+        return marshal.loads(answers[0]) if answers and answers[0] else None
+
+    def _give_up(self, reason: object) -> None:
+        self.close()
+        if not self._context.orders.stop:
+            self._context.console.say(
+                f"cannot preload: {reason or 'the process that imports has died or is stuck'}. "
+                "Starting fresh interpreters instead."
+            )

@@ -1,0 +1,1 @@
+"""Run a function on several ranks, from a script or a notebook."""

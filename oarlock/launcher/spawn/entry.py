@@ -1,0 +1,23 @@
+"""The script that spawn() starts: `entry.py keeper|rank PAYLOAD`.
+
+Nothing of ours can be imported until the caller's sys.path is in place.
+"""
+
+import marshal
+import os
+import sys
+
+if __name__ == "__main__":
+    role, payload = sys.argv[1], int(sys.argv[2])
+    header = marshal.loads(os.pread(payload, int.from_bytes(os.pread(payload, 8, 0), "big"), 8))
+    sys.path[:] = header["path"]
+    if role == "keeper":
+        from oarlock.launcher.keeper import Keeper
+
+        os.set_inheritable(header["channel"], False)
+        origin = header["channel"], header["title"], header["path"], header["sources"]
+        os._exit(Keeper().run(header["flags"], [__file__, "rank", str(payload)], origin))
+
+    from oarlock.launcher.spawn import worker
+
+    worker.run(payload, header)

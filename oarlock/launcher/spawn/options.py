@@ -1,0 +1,51 @@
+"""From spawn()'s keyword arguments to the flags that `oarlock launch` takes."""
+
+import datetime
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from oarlock.env.settings import FLAGS
+from oarlock.text import suggestion
+
+# Paddle's deprecated options, and what replaces each.
+_RENAMED = {
+    "selected_devices": "devices",
+    "started_port": "start_port",
+    "cluster_node_ips": "ips",
+    "node_ip": "host",
+}
+_ABOUT_A_SCRIPT = ("module", "no-python", "run-path")
+_KNOWN = [name.replace("-", "_") for name in FLAGS if name not in _ABOUT_A_SCRIPT]
+
+
+def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if nprocs != -1:
+        yield "nprocs", str(nprocs)
+    for name, value in options.items():
+        if name in _RENAMED or name == "use_paddlecloud":
+            advice = f"use {_RENAMED[name]}" if name in _RENAMED else "drop it"
+            warnings.warn(f"{name} is deprecated; {advice}", DeprecationWarning, stacklevel=3)
+        name = _RENAMED.get(name, name)
+        if name == "use_paddlecloud":
+            if value:
+                raise ValueError("use_paddlecloud: oarlock runs a job on one host; drop it")
+        elif name not in _KNOWN:
+            raise ValueError(f"spawn() has no option {name!r}{suggestion(name, _KNOWN)}")
+        elif value is None or (name == "start_method" and value in ("fork", "forkserver")):
+            pass  # captures travel to fresh interpreters, which is what a fork was wanted for
+        elif name == "env":
+            if not isinstance(value, Mapping):
+                raise ValueError(f"env must map names to values, not be a {type(value).__name__}")
+            yield from (("env", f"{key}={item}") for key, item in value.items())
+        elif (text := _text(value)) or name == "show_ranks":
+            yield name.replace("_", "-"), text or "none"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return ",".join(map(_text, value))
+    if isinstance(value, datetime.timedelta):
+        return str(value.total_seconds())
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)

@@ -1,0 +1,132 @@
+"""spawn() in a real Jupyter kernel."""
+
+import os
+import signal
+import sys
+import textwrap
+
+import nbclient
+import nbformat
+import pytest
+from harness import PATIENCE, PRELUDE, ROOT
+from jupyter_client.manager import start_new_kernel
+
+
+@pytest.fixture
+def options(shop):
+    private = {
+        name: str(shop.folder) for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR")
+    }
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    return {"cwd": str(shop.folder), "env": shop.environ | private | path}
+
+
+def execute(options, notebook):
+    nbclient.NotebookClient(notebook, timeout=PATIENCE, kernel_name="python3").execute(**options)
+    return notebook.cells
+
+
+def run_cells(options, *sources):
+    cells = [nbformat.v4.new_code_cell(textwrap.dedent(source)) for source in sources]
+    for cell in cells:
+        cell.metadata.tags = ["raises-exception"]
+    return execute(options, nbformat.v4.new_notebook(cells=cells))
+
+
+def printed(cell):
+    assert [output.evalue for output in cell.outputs if output.output_type == "error"] == []
+    return "".join(output.text for output in cell.outputs if output.output_type == "stream")
+
+
+def test_cells_can_be_spawned_edited_and_spawned_again(options):
+    define = """
+        import inspect, os, oarlock
+        K = 1
+        class Model:
+            def scale(self): return K * {factor}
+        def train():
+            print("training", Model().scale())
+            return Model()
+    """
+    cells = run_cells(
+        options,
+        define.format(factor=10),
+        "job = oarlock.spawn(train, nprocs=2)\njob",
+        "K = 2\nprint(type(job.results[0]) is Model, job.results[0].scale(), Model().scale())",
+        define.format(factor=100),
+        "background = oarlock.spawn(train, join=False)",
+        "print('another cell')",
+        "print(background.results[0].scale())",
+        """
+        def look():
+            return inspect.getsource(look).split()[1], os.environ.get("MPLBACKEND"), os.environ.get("FORCE_COLOR")
+        print(oarlock.spawn(look).results)
+        """,
+    )
+    assert sorted(printed(cells[1]).splitlines()) == ["[0] training 10", "[1] training 10"]
+    assert "<table>" in cells[1].outputs[-1].data["text/html"]
+    assert printed(cells[2]) == "True 20 20\n"
+    assert printed(cells[5]) == "another cell\n"
+    assert printed(cells[6]) == "[0] training 100\n100\n"
+    assert printed(cells[7]) == "[('look():', None, None)]\n"
+
+
+def test_errors_show_the_cells_source(options):
+    cells = run_cells(
+        options,
+        """
+        import ctypes, oarlock, resource, threading
+        class Diverged(Exception): pass
+        def train():
+            raise Diverged("loss is nan")  # in this very cell
+        def crash():
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)  # also here
+        """,
+        "oarlock.spawn(train, nprocs=2)",
+        "import sys; print(type(sys.last_value.__cause__) is Diverged)",
+        "oarlock.spawn(crash)",
+        "guard = threading.Lock()\ndef locked(): guard.acquire()\noarlock.spawn(locked)",
+    )
+    assert cells[1].outputs[-1].ename == "RankFailed"
+    assert "# in this very cell" in cells[1].outputs[-1].evalue
+    assert printed(cells[2]) == "True\n"
+    assert "# also here" in cells[3].outputs[-1].evalue
+    assert "locked's variable guard, a lock" in cells[4].outputs[-1].evalue
+
+
+def test_the_example_notebook_runs(options):
+    cells = execute(options, nbformat.read(ROOT / "examples" / "spawn.ipynb", as_version=4))
+    assert "3.14" in "".join(printed(cell) for cell in cells if cell.cell_type == "code")
+
+
+@pytest.mark.parametrize("action", ["interrupt", "kill"])
+def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(shop, options, action):
+    source = """
+        import oarlock
+        def work():
+            try:
+                print("ready"); forever()
+            finally:
+                print("cleaned")
+        oarlock.spawn(work, nprocs=2)
+    """
+    manager, client = start_new_kernel(kernel_name="python3", **options)
+    try:
+        kernel = shop.survivors()
+        client.execute(PRELUDE + textwrap.dedent(source))
+        text, message = "", {}
+        while text.count("ready") < 2:  # while the cell is still running
+            text += client.get_iopub_msg(timeout=PATIENCE)["content"].get("text", "")
+        if action == "kill":
+            os.kill(manager.provisioner.pid, signal.SIGKILL)
+            assert shop.survivors(within=10) == []
+        else:
+            manager.interrupt_kernel()
+            while "ename" not in message:
+                message = client.get_iopub_msg(timeout=PATIENCE)["content"]
+                text += message.get("text", "")
+            assert (message["ename"], text.count("cleaned")) == ("KeyboardInterrupt", 2)
+            assert shop.survivors() == kernel
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -1,0 +1,229 @@
+import json
+import signal
+import sys
+
+import psutil
+import pytest
+from harness import FIRST_LINE
+from test_bootstrap import SELF_PORTRAIT
+
+from oarlock import linux
+from oarlock.launcher.preload.audit import Audit
+
+WAS_PRELOADED = "print('heavy' in sys.modules); import heavy"
+
+
+def module(shop, source, name="heavy.py"):
+    (shop.folder / name).parent.mkdir(exist_ok=True)
+    (shop.folder / name).write_text("import os, sys\n" + source)
+
+
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
+def test_a_preloaded_rank_looks_like_plain_python(shop, program):
+    module(shop, "")
+    shop.script(SELF_PORTRAIT)
+    plain = shop.popen([sys.executable, *program, "x"]).finish(0)
+    launched = shop.oarlock("launch", "-n", "2", "--preload", "heavy,numpy", *program, "x")
+    assert launched.lines(1) == plain.out.splitlines()
+    assert launched.err == ""
+
+
+def test_modules_are_imported_once_for_all_ranks_and_attempts(shop):
+    module(
+        shop,
+        "open('imports', 'a').write('.'); print('loading', end=''); THREADS = os.environ['OMP_NUM_THREADS']",
+    )
+    source = """
+        import heavy, numpy as np, oarlock
+        group, attempt = oarlock.init(), os.environ["OARLOCK_ATTEMPT"]
+        print(attempt, group.rank, group.all_reduce(np.ones(1))[0], heavy.THREADS, os.getpid() == os.getpgrp())
+        group.barrier()
+        assert attempt == "2" or rank == 0
+    """
+    job = shop.run(
+        source,
+        "--preload",
+        "heavy",
+        "--max-restarts",
+        "2",
+        "--env",
+        "OMP_NUM_THREADS=3",
+        n=3,
+        env={"PYTHONUNBUFFERED": "1"},
+    )
+    assert (shop.folder / "imports").read_text() == "."
+    assert job.lines(2) == [f"{attempt} 2 3.0 3 True" for attempt in range(3)]
+    assert job.out.count("loading") == 1
+
+
+def test_a_rank_gets_the_same_variables_as_a_fresh_one(shop):
+    source = "import json, subprocess; print(json.dumps(subprocess.check_output(['env'], text=True).splitlines()))"
+    fresh, forked = (
+        {
+            line.partition("=")[0]: line
+            for line in json.loads(shop.run(source, "--job-id", "j", *flags).lines(1)[0])
+        }
+        for flags in ([], ["--preload", "numpy"])
+    )
+    assert fresh.keys() == forked.keys()
+    differing = [line for name, line in forked.items() if fresh[name] != line]
+    assert [
+        line
+        for line in differing
+        if ":" not in line and "PORT" not in line and "PLANNED" not in line
+    ] == []
+
+
+def test_each_rank_and_attempt_has_its_own_random_streams(shop):
+    library = "import random, numpy as np\nown, bits, fixed = random.Random(), np.random.default_rng(), np.random.default_rng(1)"
+    module(shop, library, "site-packages/library.py")
+    source = """
+        import oarlock, random, numpy as np, library
+        print(random.random(), np.random.rand(), library.own.random(), library.bits.random(), library.fixed.random())
+        oarlock.init().barrier()
+        assert os.environ["OARLOCK_ATTEMPT"] == "1"
+    """
+    job = shop.run(
+        source, "--preload", "library", "--max-restarts", "1", "--env", "PYTHONPATH=site-packages"
+    )
+    columns = zip(*(line.split()[1:] for line in job.out.splitlines()), strict=True)
+    assert [len(set(column)) for column in columns] == [4, 4, 4, 4, 1]
+    assert "cannot preload" not in job.err
+
+
+def test_a_rank_exits_normally(shop):
+    module(shop, "import atexit; atexit.register(lambda: print('module hook', os.environ['RANK']))")
+    source = """
+        import atexit, pickle, threading
+        class Mine: pass
+        atexit.register(lambda: print("script hook", len(pickle.dumps(Mine())) > 0))
+        threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+        unclosed = open(f"unclosed{rank}", "w")
+        unclosed.write("flushed at exit")
+    """
+    job = shop.run(source, "--preload", "heavy", env={"PYTHONUNBUFFERED": ""})
+    assert job.lines(1) == ["thread", "script hook True", "module hook 1"]
+    assert len(job.lines(0)) == 3
+    assert (shop.folder / "unclosed1").read_text() == "flushed at exit"
+
+
+def test_an_attribute_loads_a_lazy_module(shop):
+    module(shop, "def __getattr__(name):\n    import colorsys\n    return colorsys")
+    assert shop.run("print('colorsys' in sys.modules)", "--preload", "heavy:Trainer").lines(1) == [
+        "True"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("RANK = os.environ['RANK']", "read RANK, which differs by rank"),
+        ("RANK = os.getenv('LOCAL_RANK', 0)", "read LOCAL_RANK"),
+        ("RANK = os.environb[b'RANK']", "read RANK"),
+        ("COPY = dict(os.environ)", "kept a copy of"),
+        ("RANK = int(os.environ.copy()['RANK'])", "read RANK"),
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=(99,), daemon=True).start()",
+            "started threads",
+        ),
+        ("OWNER = os.getpid()", "read the process id"),
+        ("DATA = open(__file__)", "heavy.py open"),
+        ("import mmap; SHARED = mmap.mmap(-1, 100)", "made shared memory"),
+        ("import subprocess; CHILD = subprocess.Popen(['true'])", "started a process"),
+        ("import random; random.seed(0)", "seeded random's"),
+        ("import numpy as np; np.random.seed(0)", "seeded numpy.random's"),
+        ("import numpy as np; W = np.random.rand(3)", "drew from numpy.random's"),
+        ("import numpy as np; RNG = np.random.default_rng()", "drew random bytes"),
+        ("assert sys.modules['__main__'].__file__", "raised AttributeError"),
+    ],
+)
+def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(shop, source, reason):
+    module(shop, source)
+    job = shop.run(WAS_PRELOADED, "--preload", "heavy")
+    (message,) = (line for line in job.err.splitlines() if "cannot preload" in line)
+    assert message.startswith("oarlock: cannot preload: importing heavy ")
+    assert reason in message
+    assert job.lines(0) == job.lines(1) == ["False"]
+
+
+def test_the_inner_module_at_fault_is_named(shop):
+    module(shop, "import inner")
+    module(shop, "os.environ.get('RANK')", "inner.py")
+    assert "(in inner)" in shop.run(WAS_PRELOADED, "--preload", "heavy").err
+
+
+def test_a_module_that_starts_cuda_is_refused(monkeypatch):
+    monkeypatch.setattr(linux, "open_files", lambda: {99: "/dev/nvidiactl"})
+    assert "started CUDA" in next(Audit([], pytest.fail)._leftovers())
+
+
+def test_harmless_imports_are_preloaded(shop):
+    harmless = """
+import logging, random, threading
+logging.basicConfig(filename="shared.log"); logging.warning("loaded")
+SIZE, INSIDE = os.environ["WORLD_SIZE"], "RANK" in os.environ
+MINE = {k: v for k, v in os.environ.items() if k.startswith("HEAVY_")}
+FIXED = random.Random(1).random()
+thread = threading.Thread(); thread.start(); thread.join()
+"""
+    module(shop, harmless)
+    job = shop.run(WAS_PRELOADED, "--preload", "heavy")
+    assert (job.lines(1), job.err) == (["True"], "")
+
+
+def test_a_script_that_sets_a_variable_before_its_import_is_not_preloaded(shop):
+    module(shop, "MODE = os.environ.get('HEAVY_MODE')")
+    job = shop.run(
+        "os.environ['HEAVY_MODE'] = 'fast'\nimport heavy\nprint(heavy.MODE)", "--preload", "heavy"
+    )
+    assert "before the script sets HEAVY_MODE" in job.err
+    assert job.lines(1) == ["fast"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--preload", "troch", "job.py"], "--preload troch: "),
+        (["--preload", "a:b:c", "job.py"], "expected MODULE or MODULE:ATTRIBUTE"),
+        (["--preload", "numpy", "sh", "-c", "true"], "no wrapper"),
+        (["--preload", "numpy", sys.executable, "-I", "job.py"], "no wrapper"),
+    ],
+)
+def test_what_cannot_be_preloaded_is_refused(shop, words, message):
+    shop.script("")
+    assert message in shop.oarlock("launch", *words, code=2).err
+
+
+def test_a_failure_is_reported_as_from_a_fresh_rank(shop):
+    report = shop.run("assert rank == 0\nforever()", "--preload", "numpy", code=1).report
+    assert f'job.py", line {FIRST_LINE}, in <module>' in report
+    assert report.count("File ") == 1
+
+
+def test_restarts_go_on_if_the_template_dies(shop):
+    source = (
+        "print('ready', os.getpid()); await_gate('a'); assert os.environ['OARLOCK_ATTEMPT'] == '1'"
+    )
+    job = shop.start(source, "--preload", "numpy", "--max-restarts", "1", n=1).expect("\n")
+    (template,) = (child for child in job.agent().children() if str(child.pid) not in job.out)
+    template.kill()
+    shop.open_gate("a")
+    assert "has died" in job.finish(0).err
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_job_can_be_stopped_while_it_preloads(shop, number, code):
+    module(shop, "import time; print('loading'); time.sleep(600)")
+    job = shop.start("print('ran')", "--preload", "heavy").expect("loading")
+    assert "ran" not in job.signal(number).finish(code).out
+
+
+def test_forked_ranks_die_with_both_of_our_processes(shop):
+    job = shop.start("print('ready'); forever()", "--preload", "numpy").expect("ready", 2)
+    both = [psutil.Process(job.pid), job.agent()]
+    for action in psutil.Process.suspend, psutil.Process.kill:
+        for process in both:
+            action(process)
+    job.finish(-9)
+    assert shop.survivors(within=10) == []
+    next(shop.sockets.iterdir()).rename(shop.sockets / "expected")

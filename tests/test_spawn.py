@@ -1,0 +1,304 @@
+"""spawn() called from these very tests, and from programs of its own."""
+
+import asyncio
+import concurrent.futures
+import dataclasses
+import os
+import signal
+import socket
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import oarlock
+
+
+@pytest.fixture(autouse=True)
+def inside_the_shop(shop, monkeypatch):
+    monkeypatch.chdir(shop.folder)
+    for name in os.environ.keys() - shop.environ.keys():
+        monkeypatch.delenv(name)
+    for name, value in shop.environ.items():
+        monkeypatch.setenv(name, value)
+
+
+def rank():
+    return oarlock.ParallelEnv().rank
+
+
+def wait_at(gate):
+    import select
+
+    select.select([os.open(f"gate-{gate}", os.O_RDWR)], [], [])
+
+
+def total(value):
+    return oarlock.init().all_reduce(np.array(value + rank())).item()
+
+
+def test_results_come_back_by_rank():
+    job = oarlock.spawn(lambda k: (rank(), total(k)), args=(10,), nprocs=3)
+    assert job.results == [(0, 33), (1, 33), (2, 33)]
+    assert job.join(0)
+
+
+def test_closures_local_classes_coroutines_and_exits():
+    @dataclasses.dataclass
+    class Point:
+        x: int
+
+    offset = 5
+
+    async def work(point):
+        await asyncio.sleep(0)
+        return sys.exit() if rank() else Point(point.x + offset)
+
+    assert oarlock.spawn(work, [Point(1)], 2).results == [Point(6), None]
+
+
+def test_large_arguments_and_results_do_not_deadlock():
+    data = np.arange(20_000_000)
+    results = oarlock.spawn(lambda array: array + rank(), (data,), 2).results
+    assert np.array_equal(results[1], data + 1)
+
+
+def test_from_threads_and_inside_an_event_loop():
+    async def main():
+        return oarlock.spawn(total, (1,), 2).results
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda _: asyncio.run(main()), range(3))) == [[3, 3]] * 3
+
+
+def test_a_job_outlives_the_thread_that_started_it(shop):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        job = pool.submit(oarlock.spawn, wait_at, ("a",), join=False).result()
+    assert not job.join(0.05)
+    shop.open_gate("a")
+    assert job.results == [None]
+
+
+def test_the_caller_is_left_as_it_was():
+    def state():
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        children = [child.pid for child in psutil.Process().children()]
+        return handlers, dict(os.environ), children, signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    with psutil.Popen(["sleep", "600"]) as unrelated:
+        before = state()
+        with pytest.raises(oarlock.RankFailed):
+            oarlock.spawn(lambda: 1 / 0, nprocs=2, env={"A": 1})
+        assert state() == before
+        unrelated.kill()
+
+
+def test_output_goes_to_whatever_sys_stdout_is(capsys):
+    oarlock.spawn(lambda: (print("é" * 100_000), print("warning", file=sys.stderr)))
+    assert capsys.readouterr() == (f"[0] {'é' * 100_000}\n", "[0] warning\n")
+
+
+def test_a_job_that_nobody_waits_for_is_not_held_up_by_its_output(shop, capsys):
+    def chatter():
+        for _ in range(10_000):
+            print("x" * 999)
+        os.write(os.open("gate-a", os.O_RDWR), b".")
+
+    job = oarlock.spawn(chatter, join=False)
+    shop.await_gate("a")
+    job.join()
+    assert capsys.readouterr().out.count("\n") == 10_000
+
+
+class NeedsTwo(Exception):
+    def __init__(self, step, loss):
+        super().__init__(f"loss {loss} at step {step}")
+        self.step, self.lock = step, threading.Lock()
+
+
+class Reworded(Exception):
+    def __init__(self, name):
+        super().__init__(f"bad {name}")
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda: KeyError("k"), "'k'"),
+        (lambda: FileNotFoundError(2, "gone", "data.csv"), "[Errno 2] gone: 'data.csv'"),
+        (lambda: NeedsTwo(7, "nan"), "loss nan at step 7"),
+        (lambda: Reworded("batch"), "bad batch"),
+    ],
+)
+def test_a_failure_has_its_rank_its_cause_and_its_traceback(make, text):
+    def work():
+        group = oarlock.init()
+        if group.rank == 1:
+            raise make()
+        group.barrier()
+
+    with pytest.raises(oarlock.RankFailed) as caught:
+        oarlock.spawn(work, nprocs=2)
+    error = caught.value
+    assert (error.rank, error.exit_code) == (1, 1)
+    assert (type(error.__cause__), str(error.__cause__)) == (type(make()), text)
+    assert "in work\n    raise make()" in str(error)
+    assert "worker.py" not in str(error)
+
+
+def test_a_killed_rank_has_no_cause():
+    with pytest.raises(oarlock.RankFailed, match="rank 0 was killed by SIGKILL") as caught:
+        oarlock.spawn(lambda: os.kill(os.getpid(), 9))
+    assert (caught.value.exit_code, caught.value.__cause__) == (137, None)
+
+
+def test_an_unpicklable_capture_is_named_before_anything_starts(shop, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", None)
+    lock = threading.Lock()
+
+    class Trainer:
+        def __init__(self):
+            self.parts = {"guard": lock}
+
+    def work():
+        with lock:
+            pass
+
+    with pytest.raises(TypeError, match="work's variable lock, a lock, cannot be sent"):
+        oarlock.spawn(work)
+    with pytest.raises(TypeError, match=r"args\[1\].parts\['guard'\], a lock,"):
+        oarlock.spawn(print, (1, Trainer()))
+
+
+def test_an_unpicklable_result_is_named():
+    with pytest.raises(
+        oarlock.RankFailed, match=r"result\['rows'\], a generator, cannot be sent back"
+    ):
+        oarlock.spawn(lambda: {"rows": (n for n in range(3))})
+
+
+def test_a_result_that_cannot_be_unpickled_here_is_a_clear_error():
+    class Trap:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    job = oarlock.spawn(lambda: Trap())
+    with pytest.raises(oarlock.Error, match="what rank 0 returned cannot be unpickled"):
+        _ = job.results
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"nprocs": 0}, ValueError, "from 1 to 1024"),
+        ({"max_restart_s": 1}, ValueError, "did you mean max_restarts"),
+        ({"gpus": "0,1"}, RuntimeError, "no GPU is visible"),
+        ({"backend": "smoke"}, ValueError, "expected auto, gloo"),
+        ({"ips": "a,b"}, ValueError, "one host"),
+        ({"env": ["A=1"]}, ValueError, "must map names"),
+        ({"preload": ["troch"]}, ValueError, "no module 'troch'"),
+        ({"args": "text"}, TypeError, r"args=\(value,\)"),
+    ],
+)
+def test_bad_options_raise(options, error, message):
+    with pytest.raises(error, match=message):
+        oarlock.spawn(rank, **options)
+
+
+def test_a_busy_port_raises_even_without_join():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as holder,
+        pytest.raises(ValueError, match="is in use"),
+    ):
+        oarlock.spawn(rank, join=False, master_port=holder.getsockname()[1])
+
+
+def test_paddles_options(monkeypatch, capsys):
+    monkeypatch.setenv("MLU_VISIBLE_DEVICES", "4,5,6")
+    with pytest.raises(RuntimeError, match="more ranks than"):
+        oarlock.spawn(rank, nprocs=100)
+    with pytest.warns(DeprecationWarning, match="selected_devices is deprecated") as warned:
+        job = oarlock.spawn(
+            lambda: os.environ["MLU_VISIBLE_DEVICES"],
+            selected_devices="6,4",
+            backend="cncl",
+            start_method="fork",
+            ips="127.0.0.1",
+            gpus=None,
+            print_config=True,
+        )
+    assert warned[0].filename == __file__
+    assert job.results == ["6,4", "6,4"]
+    assert "nprocs: 2" in capsys.readouterr().out
+
+
+def test_paddles_processes_and_queues(shop):
+    job = oarlock.spawn(lambda: rank() and (wait_at("a"), 1 / 0), nprocs=2, join=False)
+    assert job.return_queues[0].get() == 0  # while the other still runs
+    assert job.return_queues[0].empty()
+    first, second = job.processes
+    assert (first.exitcode, second.is_alive(), psutil.pid_exists(second.pid)) == (0, True, True)
+    shop.open_gate("a")
+    assert "ZeroDivisionError" in job.error_queues[1].get()
+    assert job.error_queues[0].empty()
+    with pytest.raises(oarlock.RankFailed):
+        job.return_queues[1].get()
+    assert second.exitcode == 1
+
+
+def test_restarts_with_preload_return_the_last_attempts_results(capsys):
+    def work():
+        preloaded, attempt = "colorsys" in sys.modules, oarlock.ParallelEnv().attempt
+        assert rank() == 0 or attempt == 1
+        return preloaded, attempt, os.environ["NOTE"]
+
+    job = oarlock.spawn(work, nprocs=2, max_restarts=3, preload=["colorsys"], env={"NOTE": "a,b"})
+    assert job.results == [(True, 1, "a,b")] * 2
+    assert "restart 1 of 3" in capsys.readouterr().err
+
+
+def test_a_timeout_ends_the_job_with_its_stacks():
+    with pytest.raises(TimeoutError, match="still ran after 3 s") as caught:
+        oarlock.spawn(wait_at, ("a",), timeout=3, max_restarts=5)
+    assert isinstance(caught.value, oarlock.RankFailed)
+    assert "in wait_at" in str(caught.value)
+
+
+def test_a_block_waits_for_its_job_or_ends_it_on_an_error(shop):
+    with oarlock.spawn(rank, nprocs=2, join=False) as job:
+        pass
+    assert [process.exitcode for process in job.processes] == [0, 0]
+    with pytest.raises(KeyError), oarlock.spawn(wait_at, ("a",), 2, join=False) as job:
+        raise KeyError
+    assert shop.survivors() == []
+    assert job.join()
+    with pytest.raises(oarlock.Error, match="rank 0 was stopped before it returned"):
+        _ = job.results
+
+
+def test_a_job_displays_as_a_table_of_plain_text():
+    job = oarlock.spawn(lambda: "<b>", nprocs=2, job_id="<i>")
+    assert repr(job).splitlines()[-1].split() == ["1", str(job.processes[1].pid), "done", "'<b>'"]
+    assert "&lt;b&gt;" in job._repr_html_()
+    assert "<i>" not in job._repr_html_()
+
+
+def test_a_hundred_calls_leak_nothing():
+    def held():
+        me = psutil.Process()
+        return me.num_fds(), threading.active_count(), len(me.children(recursive=True))
+
+    def call(number):
+        try:
+            return oarlock.spawn(lambda: 1 // (number % 10))
+        except oarlock.RankFailed as error:
+            return error
+
+    call(1)
+    before = held()
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        kept = list(pool.map(call, range(100)))
+    assert sum(isinstance(item, oarlock.Job) for item in kept) == 90
+    assert held() == before

@@ -1,0 +1,140 @@
+"""spawn() from programs that have their own ways of starting and ending."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+UNGUARDED = """
+import oarlock
+class Box:
+    def __init__(self, value): self.value = value
+print("top level")
+scale = 3
+print([box.value for box in oarlock.spawn(lambda: Box(scale * oarlock.init().rank), nprocs=2).results])
+"""
+
+INTERRUPTIBLE = """
+    import oarlock
+    def work():
+        try:
+            print("ready"); forever()
+        finally:
+            print("cleaning"); await_gate("a"); print("cleaned")
+    try:
+        oarlock.spawn(work, nprocs=2, grace=600)
+    except KeyboardInterrupt:
+        print("caller interrupted")
+"""
+
+
+def python(shop, source, **options):
+    return shop.popen([sys.executable, shop.script(source)], **options)
+
+
+@pytest.mark.parametrize("how", ["file", "-c", "stdin"])
+def test_without_a_main_guard(shop, how):
+    words = {"file": [shop.script(UNGUARDED)], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
+    job = shop.popen([sys.executable, *words], stdin=subprocess.PIPE)
+    job.process.stdin.write(UNGUARDED.encode() * (how == "stdin"))
+    job.process.stdin.close()
+    assert (job.finish(0).out, job.err) == ("top level\n[0, 3]\n", "")
+
+
+def test_under_pytests_importlib_mode(shop):
+    (shop.folder / "suite").mkdir()
+    source = "import oarlock\ndef work(): return 7\ndef test_it(): assert oarlock.spawn(work).results == [7]"
+    (shop.folder / "suite" / "test_inner.py").write_text(source)
+    shop.popen(
+        [sys.executable, "-m", "pytest", "--import-mode=importlib", "suite/test_inner.py"]
+    ).finish(0)
+
+
+def test_ranks_are_fresh_and_import_from_the_callers_path(shop):
+    (shop.folder / "lib").mkdir()
+    gpu = "import os\nOWNER, MODE = os.getpid(), 'disk'\ndef use():\n    assert OWNER == os.getpid()\n    return MODE"
+    (shop.folder / "lib" / "mock_gpu.py").write_text(gpu)
+    source = """
+        sys.path.append("lib")
+        import mock_gpu, oarlock
+        mock_gpu.use()
+        mock_gpu.MODE = "patched"
+        print(oarlock.spawn(lambda: (mock_gpu.use(), sys.argv)).results)
+    """
+    assert python(shop, source).finish(0).out == "[('disk', ['job.py'])]\n"
+
+
+def test_the_scripts_classes_can_be_pickled_and_sent_to_a_ranks_children(shop):
+    source = """
+        import multiprocessing, oarlock, pickle
+        class Sample:
+            def __init__(self, n): self.n = n
+        def double(sample):
+            return Sample(2 * sample.n)
+        def work():
+            found = [pickle.loads(pickle.dumps(Sample(1))).n]
+            for method in "fork", "spawn", "forkserver":
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    found.append(pool.apply(double, [Sample(2)]).n)
+            return found
+        print(oarlock.spawn(work).results)
+    """
+    assert python(shop, source).finish(0).out == "[[1, 4, 4, 4]]\n"
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_on_a_terminal_interrupts_each_rank_once(shop, presses):
+    terminal = shop.terminal(shop.script(INTERRUPTIBLE), command=[sys.executable]).expect(
+        "ready", 2
+    )
+    terminal.type("\x03").expect("cleaning", 2)
+    shop.open_gate("a") if presses == 1 else terminal.type("\x03")
+    text = terminal.finish(0).text
+    assert text.count("cleaned") == (2 if presses == 1 else 0)
+    assert text.endswith("caller interrupted")
+
+
+def test_an_interrupt_that_reaches_only_the_caller_is_passed_on(shop):
+    shop.open_gate("a")
+    job = python(shop, INTERRUPTIBLE).expect("ready", 2).signal(signal.SIGINT).finish(0)
+    assert job.out.count("cleaned") == 2
+
+
+def test_a_killed_caller_leaves_only_its_own_children(shop):
+    source = """
+        import oarlock, subprocess
+        def work():
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            print("ready"); forever()
+        job = oarlock.spawn(work, nprocs=2, join=False)
+        if not os.fork():  # holds a copy of every descriptor
+            os.close(1), os.close(2), await_gate("a"), os._exit(0)
+        print("forked", flush=True)
+        job.join()
+    """
+    job = python(shop, source).expect("ready", 2).expect("forked").signal(signal.SIGKILL).finish(-9)
+    assert job.err == ""
+    assert any(process.cmdline()[1:] == ["job.py"] for process in shop.survivors())
+    shop.open_gate("a")
+    assert shop.survivors(within=10) == []
+
+
+def test_at_exit_a_daemon_is_stopped_and_another_job_is_waited_for(shop):
+    source = """
+        import atexit, oarlock
+        oarlock.spawn(forever, join=False, daemon=True)
+        oarlock.spawn(lambda: (await_gate("a"), print("finished"), 1 / 0), join=False)
+        atexit.register(open_gate, "a")
+    """
+    job = python(shop, source).finish(0)
+    assert job.out == "[0] finished\n"
+    assert "rank 0 raised ZeroDivisionError" in job.err
+    assert shop.survivors() == []
+
+
+def test_ps_and_breakpoints_work_for_a_spawned_job(shop):
+    source = "import oarlock\ndef train():\n    loss = 0.25\n    breakpoint()\noarlock.spawn(train)"
+    terminal = shop.terminal(shop.script(source), command=[sys.executable]).expect("(rank 0 Pdb)")
+    assert "spawn(train)" in shop.oarlock("ps").out
+    terminal.type("p loss * 2\n").expect("0.5").type("c\n").finish(0)
