@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import failure, output, scale, startup
+from benchmarks import failure, output, scale, startup, warm
 
 BENCHMARKS = {
     "empty": startup.empty_job,
@@ -11,6 +11,10 @@ BENCHMARKS = {
     "crash": failure.crash_to_exit,
     "output": output.forwarding,
     "scale": scale.many_ranks,
+    "preload-torch": warm.preloaded_torch,
+    "preload-numpy": warm.preloaded_numpy,
+    "restart": warm.restart,
+    "spawn": warm.spawn,
 }
 
 

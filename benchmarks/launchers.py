@@ -4,7 +4,7 @@ import functools
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -26,9 +26,13 @@ class Launcher:
     words: str  # with {bin} and {ranks} to fill in
     family: str  # which collectives its scripts use
 
-    def command(self, ranks: int, program: str, *args: object) -> list[str]:
-        words = [word.format(bin=_install(self), ranks=ranks) for word in self.words.split()]
-        return [*words, str(PROGRAMS / program), *map(str, args)]
+    def command(self, ranks: int, program: str, *args: object, flags: str = "") -> list[str]:
+        folder = _install(self.packages)
+        words = [word.format(bin=folder, ranks=ranks) for word in self.words.split()]
+        return [*words, *flags.split(), str(PROGRAMS / program), *map(str, args)]
+
+    def python(self, program: str, *args: object) -> list[str]:
+        return [str(_install(self.packages) / "python"), str(PROGRAMS / program), *map(str, args)]
 
 
 _MPIEXEC = "{bin}/mpiexec -n {ranks} {bin}/python"
@@ -39,6 +43,7 @@ OARLOCK = Launcher(
 TORCHRUN = Launcher(
     "torchrun", ("torch==2.13.0", "numpy"), "{bin}/torchrun --nproc-per-node {ranks}", "torch"
 )
+OARLOCK_WITH_TORCH = replace(OARLOCK, packages=(str(ROOT), "torch==2.13.0"), family="torch")
 PADDLE = Launcher(
     "Paddle",
     ("paddlepaddle", "setuptools"),
@@ -54,14 +59,13 @@ MPIS = (OPEN_MPI, MPICH, *([INTEL_MPI] if os.uname().machine == "x86_64" else []
 
 
 @functools.cache
-def _install(launcher: Launcher) -> Path:
-    folder = HOME / launcher.name.lower().replace(" ", "-")
+def _install(packages: tuple[str, ...]) -> Path:
+    name = "+".join("oarlock" if package == str(ROOT) else package for package in packages)
+    folder = HOME / name.replace("==", "-")
     # oarlock is installed anew for each run, and not in place: that is what users have.
-    if launcher is OARLOCK or not (folder / "ready").exists():
-        print(f"(installing {launcher.name})", file=sys.stderr)
+    if str(ROOT) in packages or not (folder / "ready").exists():
+        print(f"(installing {name})", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run(
-            [folder / "bin" / "pip", "install", "--quiet", *launcher.packages], check=True
-        )
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *packages], check=True)
         (folder / "ready").touch()
     return folder / "bin"

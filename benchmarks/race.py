@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.launchers import ENVIRON, OARLOCK, Launcher
+from benchmarks.launchers import ENVIRON, Launcher
 
 
 class Run(NamedTuple):
@@ -56,10 +56,12 @@ def race(
 
 
 def show(title: str, unit: str, samples: Mapping[Launcher, list[float]], target: str) -> None:
-    ours = statistics.median(samples[OARLOCK])
-    print(f"\n{title} ({unit}, median of {len(samples[OARLOCK])}; target: {target})")
+    """The first launcher is oarlock."""
+    first = next(iter(samples))
+    ours = statistics.median(samples[first])
+    print(f"\n{title} ({unit}, median of {len(samples[first])}; target: {target})")
     for launcher, values in samples.items():
         median = statistics.median(values)
         spread = f"({min(values):.0f} to {max(values):.0f})"
-        ratio = "" if launcher is OARLOCK else f"oarlock is {ours / median:.3g}x"
+        ratio = "" if launcher is first else f"oarlock is {ours / median:.3g}x"
         print(f"  {launcher.name:<10} {median:7.0f} {spread:<18} {ratio}", flush=True)

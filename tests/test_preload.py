@@ -227,3 +227,19 @@ def test_forked_ranks_die_with_both_of_our_processes(shop):
     job.finish(-9)
     assert shop.survivors(within=10) == []
     next(shop.sockets.iterdir()).rename(shop.sockets / "expected")
+
+
+def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_files(shop):
+    module(shop, "import atexit; atexit.register(print, 'module hook')")
+    source = """
+        import atexit
+        atexit.register(print, "script hook")
+        unclosed = open("unclosed", "a")
+        unclosed.write(os.environ["OARLOCK_ATTEMPT"])
+        sys.exit(3)
+    """
+    flags = "--preload", "heavy", "--max-restarts", "1", "--log-dir", "logs"
+    job = shop.run(source, *flags, n=1, code=3, env={"PYTHONUNBUFFERED": ""})
+    assert job.lines(0) == ["script hook", "module hook"] * 2
+    assert (shop.folder / "unclosed").read_text() == "01"
+    assert shop.outcome()["earlier_failures"][0]["exit_code"] == 3

@@ -30,6 +30,6 @@ else:
 
 with open(f"stamp-{os.getpid()}", "w") as stamp:
     stamp.write(str(time.monotonic()))
-assert total[0] == 2
+assert total[0] == int(sys.argv[2])
 if family == "torch":
     torch.distributed.destroy_process_group()

@@ -28,6 +28,8 @@ _OUTERMOST = ("<module>", "_run_module_as_main")
 class Link:
     """The connection to the agent."""
 
+    exit_code = 0  # of this process, once its script has failed
+
     def __init__(self, rank: str, stderr_inode: str, path: str) -> None:
         connection = _socket.socket(_socket.AF_UNIX)
         connection.connect(path)
@@ -133,6 +135,7 @@ def _account(error: BaseException) -> "tuple[str, str, str]":
 
 def _report(link: Link, error: BaseException, printed: bool) -> bool:
     link.finished = True
+    Link.exit_code = int(isinstance(error, Exception) and link.is_open())
     return link.send("raised", time.monotonic(), *_account(error), int(printed), wait=True)
 
 
@@ -174,6 +177,7 @@ def _watch_exits(link: Link) -> None:
         status = code & 0xFF if isinstance(code, int) else int(code is not None)
         if status and not link.finished and sys._getframe().f_back is None and _main_has_ended():
             link.finished = True
+            Link.exit_code = status if link.is_open() else 0
             handled = error.__context__
             account = _account(handled) if isinstance(handled, Exception) else ()
             link.send("exiting", time.monotonic(), status, _raised_at(error), *account, wait=True)
@@ -256,7 +260,7 @@ def _serve_as_template(descriptor: int) -> str:
         from oarlock.launcher.preload import server
 
         sys.path.pop()
-        return server.serve(descriptor)
+        return server.serve(descriptor, lambda: Link.exit_code)
     except BaseException:
         sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -5,20 +5,28 @@ and the interpreter runs the script, and later exits, exactly as it always does.
 """
 
 import atexit
+import contextlib
 import gc
+import io
 import marshal
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from oarlock.launcher.preload.audit import Audit
 
 MAX_MESSAGE = 1 << 20
+_NO_COLLECTIONS = 1 << 30
 
 
-def serve(descriptor: int) -> str:
-    """Returns only in a rank, with the address for its bootstrap."""
+def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
+    """Returns only in a rank, with the address for its bootstrap.
+
+    `exit_code` will tell how that rank's script has ended.
+    """
+    atexit.register(_after_exit_hooks, exit_code)  # the first to register is the last to run
     with socket.socket(fileno=descriptor) as agent:
         agent.set_inheritable(False)
         audit, usual = _preload(agent)
@@ -59,16 +67,32 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
     borrowed = request["path"] or _script_folder()
     sys.path[:0] = borrowed  # Python adds the script's folder itself, but only later
     audit = Audit(usual.keys(), refuse)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_NO_COLLECTIONS)  # imports make little garbage, and searching for it is slow
     audit.load(request["modules"])
+    if gc.get_threshold()[0] == _NO_COLLECTIONS:
+        gc.set_threshold(*thresholds)
     for entry in borrowed:
         if entry in sys.path:
             sys.path.remove(entry)
     # Collections in a rank would otherwise copy every page that holds one of these objects.
-    # At exit they must be collected after all, or files that they lead to are never flushed.
     gc.freeze()
-    atexit.register(gc.unfreeze)
     reply("")
     return audit, usual
+
+
+def _after_exit_hooks(exit_code: Callable[[], int]) -> None:
+    restart_follows = os.environ.get("OARLOCK_ATTEMPT") != os.environ.get(
+        "TORCHELASTIC_MAX_RESTARTS"
+    )
+    if exit_code() and restart_follows:
+        # Taking a framework's modules apart would be most of the time that the restart takes.
+        files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+        for file in *files, sys.stdout, sys.stderr:
+            with contextlib.suppress(Exception):
+                file.flush()
+        os._exit(exit_code())
+    gc.unfreeze()  # or what the imported objects lead to, such as open files, is never finalised
 
 
 def _script_folder() -> list[str]:
