@@ -40,6 +40,15 @@ def adopt_orphans() -> None:
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
+def override_exit_code(code: int) -> None:
+    """For an exit hook, which Python gives no say. The interpreter still shuts down in full."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(code), None)
+    libc["__cxa_atexit"](libc.fflush, None, None)  # the last to register runs first
+
+
 def kill_group_on_hangup(read_end: int, group: int) -> None:
     """Have the kernel kill a process group once this pipe has no writer.
 

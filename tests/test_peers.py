@@ -246,6 +246,8 @@ def test_preloaded_paddle_trains_with_its_own_random_streams(shop):
         ("import torch; torch.ones(10**6).exp()", "started threads"),
         ("import torch; torch.manual_seed(0)", "seeded torch's"),
         ("import torch; LAYER = torch.nn.Linear(2, 2)", "drew from torch's"),
+        ("import paddle; paddle.seed(0)", "seeded paddle's"),
+        ("import paddle; W = paddle.rand([2])", "drew from paddle's"),
         ("import lightning", "RANK, which differs by rank"),
     ],
 )

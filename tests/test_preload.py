@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import sys
 
@@ -120,8 +121,8 @@ def test_an_attribute_loads_a_lazy_module(shop):
         ("RANK = os.environ['RANK']", "read RANK, which differs by rank"),
         ("RANK = os.getenv('LOCAL_RANK', 0)", "read LOCAL_RANK"),
         ("RANK = os.environb[b'RANK']", "read RANK"),
-        ("COPY = dict(os.environ)", "kept a copy of"),
-        ("RANK = int(os.environ.copy()['RANK'])", "read RANK"),
+        ("COPY = dict(os.environ)", "which differs by rank"),
+        ("NAME = 'x' + os.environ.copy()['RANK']", "which differs by rank"),
         (
             "import threading, time; threading.Thread(target=time.sleep, args=(99,), daemon=True).start()",
             "started threads",
@@ -146,6 +147,24 @@ def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(shop, source
     assert job.lines(0) == job.lines(1) == ["False"]
 
 
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("COPY = dict(os.environ)", "kept a copy of"),
+        ("RANK = int(os.environ.copy()['RANK'])", "read RANK"),
+        ("NAME = 'x' + {**os.environ}['RANK']", "read RANK"),
+        ("list(os.environ.keys()); NAME = os.environ['RANK'].strip()", "read RANK"),
+        ("import tempfile; SCRATCH = tempfile.TemporaryDirectory()", "made a temporary folder"),
+        ("MINE = {k: v for k, v in os.environ.items() if k.startswith('HEAVY_')}", ""),
+    ],
+)
+def test_a_library_is_refused_only_for_what_it_keeps_or_uses(shop, source, reason):
+    module(shop, source, "site-packages/heavy.py")
+    job = shop.run(WAS_PRELOADED, "--preload", "heavy", "--env", "PYTHONPATH=site-packages")
+    assert reason in job.err
+    assert job.lines(1) == [str(not reason)]
+
+
 def test_the_inner_module_at_fault_is_named(shop):
     module(shop, "import inner")
     module(shop, "os.environ.get('RANK')", "inner.py")
@@ -162,7 +181,7 @@ def test_harmless_imports_are_preloaded(shop):
 import logging, random, threading
 logging.basicConfig(filename="shared.log"); logging.warning("loaded")
 SIZE, INSIDE = os.environ["WORLD_SIZE"], "RANK" in os.environ
-MINE = {k: v for k, v in os.environ.items() if k.startswith("HEAVY_")}
+MINE = {k: os.environ[k] for k in os.environ if k.startswith("HEAVY_")}
 FIXED = random.Random(1).random()
 thread = threading.Thread(); thread.start(); thread.join()
 """
@@ -178,6 +197,13 @@ def test_a_script_that_sets_a_variable_before_its_import_is_not_preloaded(shop):
     )
     assert "before the script sets HEAVY_MODE" in job.err
     assert job.lines(1) == ["fast"]
+
+
+def test_a_late_variable_that_the_scripts_text_does_not_show_gets_a_warning(shop):
+    module(shop, "MODE = os.environ.get('HEAVY_MODE'), os.environ.get('HEAVY_SIZE')")
+    source = "os.environ.update(HEAVY_MODE='fast', OTHER='1')\nimport heavy\nos.environ['HEAVY_SIZE'] = '1'"
+    (warning,) = re.findall("job.py.*", shop.run(source, "--preload", "heavy", n=1).err)
+    assert f"job.py:{FIRST_LINE}: RuntimeWarning: HEAVY_MODE is set too late" in warning
 
 
 @pytest.mark.parametrize(
@@ -230,9 +256,10 @@ def test_forked_ranks_die_with_both_of_our_processes(shop):
 
 
 def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_files(shop):
-    module(shop, "import atexit; atexit.register(print, 'module hook')")
+    module(shop, "import atexit; atexit.register(print, 'module hook'); LOG = open('log', 'a')")
     source = """
-        import atexit
+        import atexit, heavy
+        heavy.LOG.write(".")
         atexit.register(print, "script hook")
         unclosed = open("unclosed", "a")
         unclosed.write(os.environ["OARLOCK_ATTEMPT"])
@@ -242,4 +269,5 @@ def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_file
     job = shop.run(source, *flags, n=1, code=3, env={"PYTHONUNBUFFERED": ""})
     assert job.lines(0) == ["script hook", "module hook"] * 2
     assert (shop.folder / "unclosed").read_text() == "01"
+    assert (shop.folder / "log").read_text() == ".."
     assert shop.outcome()["earlier_failures"][0]["exit_code"] == 3

@@ -170,6 +170,8 @@ def test_an_unpicklable_capture_is_named_before_anything_starts(shop, monkeypatc
         oarlock.spawn(work)
     with pytest.raises(TypeError, match=r"args\[1\].parts\['guard'\], a lock,"):
         oarlock.spawn(print, (1, Trainer()))
+    with pytest.raises(TypeError, match=r"a default of .*, a lock,"):
+        oarlock.spawn(lambda *, guard=lock: None)
 
 
 def test_an_unpicklable_result_is_named():
@@ -198,6 +200,7 @@ def test_a_result_that_cannot_be_unpickled_here_is_a_clear_error():
         ({"backend": "smoke"}, ValueError, "expected auto, gloo"),
         ({"ips": "a,b"}, ValueError, "one host"),
         ({"env": ["A=1"]}, ValueError, "must map names"),
+        ({"env": {"A": None}}, ValueError, "is None"),
         ({"preload": ["troch"]}, ValueError, "no module 'troch'"),
         ({"args": "text"}, TypeError, r"args=\(value,\)"),
     ],

@@ -65,6 +65,48 @@ def test_ranks_are_fresh_and_import_from_the_callers_path(shop):
     assert python(shop, source).finish(0).out == "[('disk', ['job.py'])]\n"
 
 
+def test_a_module_that_the_path_no_longer_leads_to_goes_by_value(shop):
+    for folder in "old", "new":
+        (shop.folder / folder).mkdir()
+        (shop.folder / folder / "config.py").write_text(f"def name(): return {folder!r}")
+    source = """
+        sys.path.insert(0, "old")
+        import config, oarlock
+        sys.path[0] = "new"
+        print(oarlock.spawn(lambda: config.name()).results)
+    """
+    assert python(shop, source).finish(0).out == "['old']\n"
+
+
+def test_the_scripts_cached_functions_and_properties_travel(shop):
+    source = """
+        import functools, oarlock
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        class Box:
+            @functools.cached_property
+            def value(self): return fib(80)
+        print(oarlock.spawn(lambda: Box().value).results)
+    """
+    assert python(shop, source).finish(0).out == "[23416728348467685]\n"
+
+
+def test_a_preloaded_module_sees_the_callers_arguments_and_keeps_its_path(shop):
+    (shop.folder / "heavy.py").write_text(
+        "import sys; ARGV = sys.argv[:]; sys.path.append('/mine')"
+    )
+    source = """
+        import oarlock
+        def work():
+            import heavy
+            return heavy.ARGV, sys.path
+        print(*(oarlock.spawn(work, preload=names).results for names in ([], ["heavy"])), sep="\\n")
+    """
+    job = python(shop, source).finish(0)
+    fresh, forked = job.out.splitlines()
+    assert (forked, job.err) == (fresh, "")
+
+
 def test_the_scripts_classes_can_be_pickled_and_sent_to_a_ranks_children(shop):
     source = """
         import multiprocessing, oarlock, pickle
@@ -127,7 +169,7 @@ def test_at_exit_a_daemon_is_stopped_and_another_job_is_waited_for(shop):
         oarlock.spawn(lambda: (await_gate("a"), print("finished"), 1 / 0), join=False)
         atexit.register(open_gate, "a")
     """
-    job = python(shop, source).finish(0)
+    job = python(shop, source).finish(1)
     assert job.out == "[0] finished\n"
     assert "rank 0 raised ZeroDivisionError" in job.err
     assert shop.survivors() == []

@@ -85,7 +85,7 @@ class Agent:
             tell,
             time.monotonic(),
         )
-        self._template = Template(self._context, origin.path if origin else ())
+        self._template = Template(self._context, origin)
         self._attempt = Attempt(self._context, self._template, 0)
         self._interrupts = 0
         self._keeper_pid = os.getppid()

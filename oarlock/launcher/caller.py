@@ -17,6 +17,7 @@ class Origin(NamedTuple):
     channel: int
     title: str
     path: list[str]  # its sys.path
+    argv: list[str]
     sources: dict[str, list[str]]  # the lines of code that is in no file, such as cells
 
 

@@ -8,16 +8,15 @@ import re
 import sys
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 from oarlock import linux
 from oarlock.launcher.preload import reads
 from oarlock.launcher.preload.randomness import Randomness
 
-# Native code reads these as it loads, where we cannot see it.
-_READ_NATIVELY = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "FLAGS_", "GLOG_", "XLA_", "TORCH_")
 _ASSIGNMENT = (
     r"""(?:environ\[|environ\.setdefault\(|putenv\()\s*["'](\w+)["'](?:\s*\]\s*=(?!=)|\s*,)"""
 )
@@ -40,6 +39,7 @@ class Audit:
         self._varying = varying
         self._refuse = refuse
         self._target = ""
+        self._packages: set[str] = set()
         self._variables = reads.Variables(varying, self._object)
         self._randomness = Randomness(self._object)
         self._descriptors = linux.open_files().keys()
@@ -63,7 +63,8 @@ class Audit:
                 self._variables.check()
                 for problem in self._leftovers():
                     self._object(problem)
-                self._check_script(module.partition(".")[0])
+                self._packages.add(package := module.partition(".")[0])
+                self._check_script(package)
 
     def repair(self) -> None:
         """In a new rank, once it has its own variables."""
@@ -71,6 +72,24 @@ class Audit:
         for module, repair in _REPAIRS.items():
             if module in sys.modules:
                 repair()
+        self._variables.watch_changes(self._warn_of_late_change)
+
+    def _warn_of_late_change(self, name: str, frame: FrameType) -> None:
+        """Catches what `_check_script` cannot see in the script's text."""
+        imported = {
+            value.__name__.partition(".")[0]
+            for value in frame.f_globals.values()
+            if type(value) is ModuleType
+        }
+        if early := self._packages - imported:
+            warnings.warn_explicit(
+                f"{name} is set too late for the import of {', '.join(sorted(early))}, which "
+                "oarlock has preloaded; if it is meant for that, set it with --env",
+                RuntimeWarning,
+                frame.f_code.co_filename,
+                frame.f_lineno,
+                registry=frame.f_globals.setdefault("__warningregistry__", {}),
+            )
 
     def _object(self, problem: str, frame: FrameType | None = None) -> None:
         module = reads.responsible_module(frame)
@@ -88,6 +107,9 @@ class Audit:
             yield "started threads, which do not survive a fork"
         if linux.shared_mappings() - self._mappings:
             yield "made shared memory or a lock, which all ranks would share"
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            if type((finalizer.peek() or [None])[0]).__name__ == "TemporaryDirectory":
+                yield "made a temporary folder, which the first rank to exit would remove"
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             yield "started a process, which would not be the ranks' child"
@@ -105,7 +127,7 @@ class Audit:
                 rf"(?m)^\s*(?:from|import)\s(?:.*[\s,])?{package}\b", script.read(1 << 20)
             )
             for name in re.findall(_ASSIGNMENT, found[0]) if len(found) > 1 else ():
-                if name in self._variables.read or name.startswith(_READ_NATIVELY):
+                if self._variables.was_read(name):
                     self._object(f"would come before the script sets {name}; set that with --env")
 
 

@@ -42,6 +42,15 @@ def _torch(module: Any) -> Generator:
     return Generator("torch", lambda: generator.get_state().tolist(), generator.seed)
 
 
+def _paddle(module: Any) -> Generator:
+    generator = module.base.core.default_cpu_generator()
+    return Generator(
+        "paddle",
+        lambda: generator.get_state().__getstate__(),
+        lambda: generator.manual_seed(random.SystemRandom().getrandbits(53)),
+    )
+
+
 def _python(module: Any) -> Generator:
     return Generator("random", module.getstate, module.seed)
 
@@ -50,6 +59,7 @@ def _python(module: Any) -> Generator:
 _GLOBAL = {
     "numpy.random": (_numpy, "seed"),
     "torch": (_torch, "manual_seed"),
+    "paddle": (_paddle, "seed"),
     "random": (_python, "seed"),
 }
 

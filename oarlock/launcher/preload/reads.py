@@ -8,6 +8,9 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
+# Native code reads these as it loads, where we cannot see it.
+_READ_NATIVELY = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "FLAGS_", "GLOG_", "XLA_", "TORCH_")
+
 
 class Objector(Protocol):
     def __call__(self, problem: str, frame: FrameType | None = None) -> None: ...
@@ -25,17 +28,19 @@ def is_users(path: str | None) -> bool:
 
 
 def responsible_module(frame: FrameType | None) -> str:
-    """The nearest caller outside the standard library, unless one of its modules is loading."""
+    frame = _outside_standard_library(frame)
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+def _outside_standard_library(frame: FrameType | None) -> FrameType | None:
+    """The nearest such caller, unless one of the standard library's own modules is loading."""
     while frame:
         name = str(frame.f_globals.get("__name__"))
-        if name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith(
-            __package__
-        ):
-            return name
-        if frame.f_code.co_name == "<module>":
-            break
-        frame = frame.f_back
-    return ""
+        standard = name.partition(".")[0] in sys.stdlib_module_names
+        if not standard and not name.startswith(__package__):
+            return frame
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+    return None
 
 
 @contextlib.contextmanager
@@ -71,11 +76,11 @@ class Variables:
     values, which count as read only if they are used or kept."""
 
     def __init__(self, varying: Collection[str], objector: Objector) -> None:
-        self.read: set[str] = set()
+        self._read: set[str] = set()
         self._varying = varying
         self._objector = objector
-        self._swept: set[str] = set()
         self._marked: list[tuple[str, weakref.ref[str]]] = []
+        self._copier: tuple[FrameType, int] | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -83,18 +88,18 @@ class Variables:
         watcher = self
 
         class Watched(usual):  # type: ignore[misc]
-            def __iter__(self) -> Iterator[Any]:
-                watcher._swept = set(watcher._varying)
-                yield from usual.__iter__(self)
+            def keys(self) -> Any:  # dict(os.environ) then reads each value from C
+                watcher._copier = sys._getframe(1), sys._getframe(1).f_lasti
+                return usual.keys(self)
 
             def __contains__(self, key: Any) -> bool:  # all ranks have the same names
-                watcher.read.add(os.fsdecode(key))
+                watcher._read.add(os.fsdecode(key))
                 return self.encodekey(key) in self._data
 
             def __getitem__(self, key: Any) -> Any:
                 frame = sys._getframe(1)
                 if frame.f_code.co_name == "get":
-                    watcher.read.add(os.fsdecode(key))
+                    watcher._read.add(os.fsdecode(key))
                 return watcher._on_read(os.fsdecode(key), usual.__getitem__(self, key), frame)
 
         os.environ.__class__ = os.environb.__class__ = Watched
@@ -103,7 +108,23 @@ class Variables:
         finally:
             os.environ.__class__ = os.environb.__class__ = usual
 
+    def watch_changes(self, warn: Callable[[str, FrameType], None]) -> None:
+        """In a rank: tell `warn` when the user's code sets a variable that an import has read."""
+        putenv = os.putenv
+
+        def watched_putenv(key: Any, value: Any, /) -> None:
+            putenv(key, value)
+            name, frame = os.fsdecode(key), _outside_standard_library(sys._getframe(1))
+            if frame and self.was_read(name) and is_users(frame.f_code.co_filename):
+                warn(name, frame)
+
+        os.putenv = watched_putenv
+
+    def was_read(self, name: str) -> bool:
+        return name in self._read or name.startswith(_READ_NATIVELY)
+
     def check(self) -> None:
+        self._copier = None  # its frame may hold a copy
         for name, value in self._marked:
             if value() is not None:
                 self._objector(f"kept a copy of {name}, which differs by rank or attempt")
@@ -111,8 +132,10 @@ class Variables:
     def _on_read(self, name: str, value: Any, frame: FrameType) -> Any:
         if name not in self._varying:
             return value
-        if name in self._swept and frame.f_code.co_name != "get" and isinstance(value, str):
-            self._swept.remove(name)
+        sweeping = frame.f_code.co_name == "__iter__" or self._copier == (frame, frame.f_lasti)
+        reader = _outside_standard_library(frame)
+        by_user = reader and is_users(reader.f_code.co_filename)
+        if sweeping and not by_user and isinstance(value, str):
             return self._mark(name, value)
         self._object(name, frame)
         return value
@@ -136,6 +159,7 @@ class Variables:
             "__format__",
             "__str__",
             "__add__",
+            "__radd__",
             "split",
         )
         marked: str = type("str", (str,), {method: use(method) for method in uses})(value)

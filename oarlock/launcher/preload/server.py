@@ -12,6 +12,7 @@ import marshal
 import os
 import socket
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,6 +20,8 @@ from oarlock.launcher.preload.audit import Audit
 
 MAX_MESSAGE = 1 << 20
 _NO_COLLECTIONS = 1 << 30
+
+_frozen_files: weakref.WeakSet[io.IOBase] = weakref.WeakSet()  # which the collector no longer lists
 
 
 def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
@@ -64,7 +67,9 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
 
     request: dict[str, Any] = marshal.loads(agent.recv(MAX_MESSAGE))
     usual = {name: os.environ[name] for name in request["varying"]}
-    borrowed = request["path"] or _script_folder()
+    argv, borrowed = sys.argv[:], _script_folder()
+    if request["caller"]:
+        (sys.path[:], sys.argv[:]), borrowed = request["caller"], []
     sys.path[:0] = borrowed  # Python adds the script's folder itself, but only later
     audit = Audit(usual.keys(), refuse)
     thresholds = gc.get_threshold()
@@ -75,6 +80,9 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
     for entry in borrowed:
         if entry in sys.path:
             sys.path.remove(entry)
+    sys.argv[:] = argv
+    if _restart_can_follow():
+        _frozen_files.update(_files())
     # Collections in a rank would otherwise copy every page that holds one of these objects.
     gc.freeze()
     reply("")
@@ -82,17 +90,22 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
 
 
 def _after_exit_hooks(exit_code: Callable[[], int]) -> None:
-    restart_follows = os.environ.get("OARLOCK_ATTEMPT") != os.environ.get(
-        "TORCHELASTIC_MAX_RESTARTS"
-    )
-    if exit_code() and restart_follows:
+    if exit_code() and _restart_can_follow():
         # Taking a framework's modules apart would be most of the time that the restart takes.
-        files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
-        for file in *files, sys.stdout, sys.stderr:
+        for file in *_files(), *_frozen_files, sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 file.flush()
         os._exit(exit_code())
     gc.unfreeze()  # or what the imported objects lead to, such as open files, is never finalised
+
+
+def _restart_can_follow() -> bool:
+    return os.environ.get("OARLOCK_ATTEMPT") != os.environ.get("TORCHELASTIC_MAX_RESTARTS")
+
+
+def _files() -> list[io.IOBase]:
+    base = io.IOBase.__mro__[1]  # its C class, which is quick to test for
+    return [item for item in gc.get_objects() if issubclass(type(item), base)]
 
 
 def _script_folder() -> list[str]:

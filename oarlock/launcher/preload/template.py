@@ -6,6 +6,7 @@ import socket
 from collections.abc import Mapping, Sequence
 
 from oarlock.env.plan import plan
+from oarlock.launcher.caller import Origin
 from oarlock.launcher.context import Context
 from oarlock.launcher.probes import BOOTSTRAP_VARIABLE, bootstrap_variables
 from oarlock.launcher.rank import Rank, make_streams
@@ -14,9 +15,9 @@ from oarlock.launcher.rank import Rank, make_streams
 class Template:
     """Whenever it cannot serve, it says why, and ranks start as fresh interpreters instead."""
 
-    def __init__(self, context: Context, import_path: Sequence[str]) -> None:
+    def __init__(self, context: Context, origin: Origin | None) -> None:
         self._context = context
-        self._import_path = list(import_path)
+        self._caller = origin and (origin.path, origin.argv)
         self._process: Rank | None = None
         self._tried = False
         self._varying: set[str] = set()
@@ -49,7 +50,7 @@ class Template:
             self._process.execute(
                 spec.command, {**environ, **bootstrap_variables(address, environ)}
             )
-        request = {"modules": spec.preload, "varying": self._varying, "path": self._import_path}
+        request = {"modules": spec.preload, "varying": self._varying, "caller": self._caller}
         if (refusal := self._ask(request, (), spec.stall_timeout or spec.timeout)) != "":
             self._give_up(refusal)
 

@@ -10,12 +10,15 @@ import sys
 if __name__ == "__main__":
     role, payload = sys.argv[1], int(sys.argv[2])
     header = marshal.loads(os.pread(payload, int.from_bytes(os.pread(payload, 8, 0), "big"), 8))
-    sys.path[:] = header["path"]
+    if "oarlock.launcher.preload.server" not in sys.modules:
+        sys.path[:] = header["path"]
+    elif sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+        del sys.path[0]  # the rest is the caller's already, as the preloaded modules left it
     if role == "keeper":
         from oarlock.launcher.keeper import Keeper
 
         os.set_inheritable(header["channel"], False)
-        origin = header["channel"], header["title"], header["path"], header["sources"]
+        origin = tuple(header[name] for name in ("channel", "title", "path", "argv", "sources"))
         os._exit(Keeper().run(header["flags"], [__file__, "rank", str(payload)], origin))
 
     from oarlock.launcher.spawn import worker

@@ -169,6 +169,7 @@ class Job(Generic[T]):
             return self._values.get((rank, kind))
 
     def _table(self) -> tuple[str, list[tuple[str, ...]]]:
+        self._session.wait(lambda: True)  # prints the output that it holds
         session, failure = self._session, self._failure()
         status = (
             session.outcome["status"]

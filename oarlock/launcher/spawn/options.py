@@ -38,6 +38,8 @@ def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str
         elif name == "env":
             if not isinstance(value, Mapping):
                 raise ValueError(f"env must map names to values, not be a {type(value).__name__}")
+            if unset := [key for key, item in value.items() if item is None]:
+                raise ValueError(f"env[{unset[0]!r}] is None; give it a value, or leave it out")
             yield from (("env", f"{key}={item}") for key, item in value.items())
         elif (text := _text(value)) or name == "show_ranks":
             yield name.replace("_", "-"), text or "none"

@@ -5,17 +5,23 @@ the way back they are only numbered: a returned copy would overwrite the caller'
 """
 
 import contextlib
+import functools
 import io
 import linecache
 import marshal
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
-from typing import IO, Any
+from typing import IO, Any, NewType
 
 import cloudpickle
+
+from oarlock.launcher.preload.reads import is_users
+
+_shipping = threading.RLock()  # cloudpickle's list of modules that go by value is global
 
 
 class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
@@ -23,6 +29,8 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.definitions: list[Any] = []  # all that went by value
         self.sources: dict[str, list[str]] = {}
+        self._by_value = {"__main__": True}
+        self._registrations = contextlib.ExitStack()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would drop the file's name
@@ -30,13 +38,21 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
             if not os.path.exists(name) and (lines := linecache.getlines(name)):
                 self.sources[name] = lines
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, functools.cached_property):  # it may hold a lock
+            return type(obj), (obj.func,), obj.attrname, None, None, _name_property
+        if isinstance(obj, ModuleType):
+            self._goes_by_value(obj.__name__)
+        elif isinstance(obj, FunctionType | type):
+            self._goes_by_value(obj.__module__)
+        elif callable(obj) and self._goes_by_value(getattr(obj, "__dict__", {}).get("__module__")):
+            return _reduce_wrapper(obj)
         reduced = super().reducer_override(obj)
         if reduced is not NotImplemented:
             self.definitions.append(obj)
         return reduced
 
     def ship(self, func: Any, args: Sequence[Any]) -> None:
-        with _by_value_unless_importable(getattr(func, "__module__", None)):
+        with _shipping, self._registrations:
             try:
                 self.dump((func, args))
             except Exception as error:
@@ -46,6 +62,34 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
                     f"({error}); create it inside the function instead"
                 ) from error
             self.dump(list(self.definitions))
+
+    def try_out(self, value: Any) -> None:
+        with _shipping, self._registrations:
+            self.dump(value)
+
+    def _goes_by_value(self, name: object) -> bool:
+        if not isinstance(name, str):
+            return False
+        if name not in self._by_value:
+            module = sys.modules.get(name)
+            self._by_value[name] = name in cloudpickle.list_registry_pickle_by_value()
+            ordinary = type(module) is ModuleType and module.__name__ == name
+            if module and ordinary and not self._by_value[name] and not _is_importable(module):
+                self._by_value[name] = True
+                cloudpickle.register_pickle_by_value(module)
+                self._registrations.callback(cloudpickle.unregister_pickle_by_value, module)
+        return self._by_value[name]
+
+
+def _reduce_wrapper(wrapper: Any) -> Any:
+    """What a decorator returned may want to be looked up by name, which a rank cannot do."""
+    if hasattr(wrapper, "cache_parameters"):
+        return _cached, (wrapper.__wrapped__, wrapper.cache_parameters())
+    if isinstance(wrapper, NewType):
+        return NewType, (wrapper.__name__, wrapper.__supertype__)
+    if isinstance(name := wrapper.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str):
+        raise pickle.PicklingError(f"{name} only pickles by name, and ranks cannot import it")
+    return NotImplemented
 
 
 def unship(file: IO[bytes], main: ModuleType) -> tuple[Any, Sequence[Any], list[Any]]:
@@ -127,7 +171,9 @@ def find_unpicklable(roots: dict[str, Any]) -> str:
             break
         where, found = part
         seen.add(id(found))
-        parts = _parts(where, found)
+        # The user can do nothing about what a library's function has captured.
+        library = getattr(found, "__globals__", {}).get("__file__")
+        parts = iter(()) if library and not is_users(library) else _parts(where, found)
     return f"{where}, a {type(found).__name__},"
 
 
@@ -145,9 +191,8 @@ def _parts(where: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from (
             (f"{value.__qualname__}'s variable {name}", item) for name, item in captured.items()
         )
-        yield from (
-            (f"a default of {value.__qualname__}", item) for item in value.__defaults__ or ()
-        )
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        yield from ((f"a default of {value.__qualname__}", item) for item in defaults)
     elif isinstance(value, dict):
         yield from ((f"{where}[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):
@@ -175,31 +220,27 @@ def _names(code: CodeType) -> Iterator[str]:
 def _can_pickle(value: Any) -> bool:
     try:
         with open(os.devnull, "wb") as nowhere:
-            cloudpickle.dump(value, nowhere)
+            Outbound(nowhere).try_out(value)
     except Exception:
         return False
     return True
 
 
-@contextlib.contextmanager
-def _by_value_unless_importable(name: str | None) -> Iterator[None]:
-    """Some modules, such as pytest's in its importlib mode, were loaded from off the path."""
-    module = sys.modules.get(name or "__main__")
-    top = (name or "").partition(".")[0]
-    found = not top or any(
-        finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
-    )
-    if (
-        found
-        or not module
-        or name == "__main__"
-        or name in cloudpickle.list_registry_pickle_by_value()
-    ):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):  # another thread's job was quicker
-            cloudpickle.unregister_pickle_by_value(module)
+def _is_importable(module: ModuleType) -> bool:
+    """Whether a rank would find this same file. Some, such as pytest's in its importlib mode, were
+    loaded from off the path; and the path or the working directory may have changed since."""
+    top = module.__name__.partition(".")[0]
+    path = getattr(sys.modules.get(top), "__file__", None)
+    for finder in sys.meta_path:
+        if spec := hasattr(finder, "find_spec") and finder.find_spec(top, None):
+            files = path, spec.origin if spec.has_location else None
+            return None in files or len({os.path.realpath(str(file)) for file in files}) == 1
+    return not str(getattr(module, "__file__", "")).endswith(".py")
+
+
+def _cached(func: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(func)
+
+
+def _name_property(member: Any, name: str) -> None:
+    member.attrname = name

@@ -114,6 +114,7 @@ def _finish_all() -> None:
                 job.join()
         except Error as error:
             print(f"oarlock: {error}", file=sys.stderr)
+            linux.override_exit_code(getattr(error, "exit_code", 1))
 
 
 def _disown_all() -> None:
