@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -9,7 +10,7 @@ from setuptools.errors import BaseError, CCompilerError
 
 LOST = """
 oarlock: the shared-memory kernel could not be compiled ({error}).
-Launching works without it, but oarlock.init() cannot connect several ranks.
+Everything works without it, but collectives go over TCP, which is many times slower.
 To get it, install a C compiler and Python's headers (Debian: gcc python3-dev), then
 reinstall with: pip install --force-reinstall --no-deps --no-cache-dir <oarlock's source>
 """
@@ -33,8 +34,8 @@ setup(
     ext_modules=[
         Extension(
             "oarlock.kernels.shm._native",
-            sources=[f"{NATIVE}/{name}.c" for name in ("module", "channel", "reduce")],
-            depends=[f"{NATIVE}/{name}.h" for name in ("channel", "reduce", "platform")],
+            sources=sorted(glob(f"{NATIVE}/*.c")),
+            depends=sorted(glob(f"{NATIVE}/*.h")),
             # Fused multiply-adds would make results depend on the instruction set.
             extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"],
             optional=True,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         RankFailed,
     )
     from oarlock.kernels.group import Group
+    from oarlock.kernels.tasks import Task
     from oarlock.kernels.world import init
     from oarlock.launcher.spawn.job import Job
     from oarlock.launcher.spawn.start import spawn
@@ -30,6 +31,7 @@ __all__ = [
     "PeerLost",
     "RankFailed",
     "Store",
+    "Task",
     "init",
     "spawn",
 ]
@@ -45,6 +47,7 @@ _HOMES = {
     "PeerLost": "errors",
     "RankFailed": "errors",
     "Store": "rendezvous.store",
+    "Task": "kernels.tasks",
     "init": "kernels.world",
     "spawn": "launcher.spawn.start",
 }

@@ -81,12 +81,14 @@ def unix_socket_paths() -> set[str]:
     return {row[7] for row in rows if len(row) == 8}
 
 
-def anonymous_memory(size: int = 0) -> int:
-    """A descriptor of shared memory with no name, reserved now so that using it cannot SIGBUS."""
+def anonymous_memory(size: int = 0, *, reserve: bool = True) -> int:
+    """A descriptor of shared memory with no name. Using what was reserved cannot SIGBUS."""
     descriptor = os.memfd_create("oarlock")
     try:
-        if size:
+        if size and reserve:
             os.posix_fallocate(descriptor, 0, size)
+        else:
+            os.ftruncate(descriptor, size)
     except OSError:
         os.close(descriptor)
         raise
@@ -115,8 +117,25 @@ def thread_count() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
+def allow_descriptors(count: int) -> None:
+    """The usual soft limit of 1,024 is too low for connections to many ranks."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def allowed_core_ids() -> set[int]:
+    return os.sched_getaffinity(0)
+
+
 def allowed_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    return len(allowed_core_ids())
 
 
 def cpu_quota(proc: str = "/proc") -> float | None:

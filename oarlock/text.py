@@ -26,6 +26,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def size_in_bytes(count: int) -> str:
+    power = min(3, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """'; did you mean X?' for the closest known word, or nothing."""
     from difflib import get_close_matches

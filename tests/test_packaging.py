@@ -53,7 +53,7 @@ def test_an_installed_copy_runs_the_main_job(shop, clone, bin_folder, source):
         assert "oarlock/py.typed" in zipfile.ZipFile(wheel).namelist()
         run(bin_folder / "pip", "install", f"{wheel}[examples]")
     else:
-        run(bin_folder / "pip", "install", f"oarlock[examples] @ git+{clone.as_uri()}")
+        run(bin_folder / "pip", "install", f"git+{clone.as_uri()}", "scikit-learn", "tqdm")
     shutil.copy(clone / "examples" / "digits.py", shop.folder)
     shutil.rmtree(clone)
     job = shop.popen([bin_folder / "oarlock", "launch", "-n", "2", "--device", "cpu", "digits.py"])
@@ -65,12 +65,13 @@ def test_without_a_compiler_it_installs_and_says_what_is_lost(shop, clone, bin_f
     said = run(
         bin_folder / "pip", "install", "--verbose", clone, env=os.environ | {"CC": "/no/such/cc"}
     )
-    assert "oarlock.init() cannot connect several ranks" in said
+    assert "collectives go over TCP" in said
     oarlock = bin_folder / "oarlock"
-    shop.script("import oarlock; print(oarlock.init().size)")
-    assert shop.popen([oarlock, "launch", "job.py"]).finish(0).lines(0) == ["1"]
-    assert (
-        "install a C compiler"
-        in shop.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(1).report
+    shop.script(
+        "import numpy, oarlock; g = oarlock.init(); print(g.backend, g.all_reduce(numpy.ones(1)))"
     )
-    assert "fix: install a C compiler" in shop.popen([oarlock, "doctor"]).finish(1).out
+    assert shop.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(0).lines(0) == ["tcp [2.]"]
+    shop.script("import oarlock; oarlock.init('shm')")
+    report = shop.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(1).report
+    assert "install a C compiler" in report
+    assert "fix: install a C compiler" in shop.popen([oarlock, "doctor"]).finish(0).out

@@ -99,7 +99,7 @@ def test_bad_requests_are_refused_and_the_server_carries_on(shop):
     """
     expected = [
         "not a counter", "64-bit integer", "at most 1024", "limit is 16 MiB", "not int", "positive",
-        "version 99", "join the job first", "belongs to job", "not in oarlock's", "not in oarlock's", "16777216",
+        "version 99", "join the job first", "belongs to another job", "not in oarlock's", "not in oarlock's", "16777216",
     ]  # fmt: skip
     lines = shop.run(source, n=1).lines(0)
     assert [part for part, line in zip(expected, lines, strict=True) if part not in line] == []

@@ -119,6 +119,31 @@ def stacks(
         sys.stdout.buffer.write(jobs.stacks(job).encode(errors="backslashreplace") + b"\n")
 
 
+@app.command(context_settings={"token_normalize_func": JOB_COMMAND["token_normalize_func"]})
+@takes_job_options
+def bench(
+    op: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="all_reduce, broadcast, all_gather, reduce_scatter or all_to_all."
+        ),
+    ] = "all_reduce",
+    backend: Annotated[str, typer.Option(metavar="NAME", help="auto, shm or tcp.")] = "auto",
+    smallest: Annotated[str, typer.Option(metavar="SIZE", help="Bytes on each rank.")] = "8",
+    largest: Annotated[str, typer.Option(metavar="SIZE", help="Bytes on each rank.")] = "32M",
+    shared: Annotated[bool, typer.Option("--shared", help="Use arrays from group.empty.")] = False,
+    **options: Any,
+) -> None:
+    """Measure a collective's latency and bandwidth by size, checking every result."""
+    from oarlock.cli import bench_job
+
+    with _refusals():
+        words = bench_job.words(op, backend, smallest, largest, shared)
+        flags = bench_job.flags(list(given_flags(options)))
+        code = Keeper().run(flags, words)
+    raise typer.Exit(code)
+
+
 @app.command()
 def doctor() -> None:
     """Check this machine, and run a real two-rank job."""

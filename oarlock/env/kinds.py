@@ -21,3 +21,5 @@ ACCELERATORS = (
     Kind("npu", "ASCEND_RT_VISIBLE_DEVICES", "FLAGS_selected_npus", "xccl"),
 )
 KINDS = {kind.name: kind for kind in (CPU, *ACCELERATORS)}
+
+BACKENDS = ("auto", "shm", "tcp")  # of oarlock.init()

@@ -12,10 +12,24 @@ class ParallelEnv:
     """
 
     def __init__(self) -> None:
-        self.rank = _number(0, "RANK", "PADDLE_TRAINER_ID")
-        self.world_size = _number(1, "WORLD_SIZE", "PADDLE_TRAINERS_NUM")
-        self.local_rank = _number(self.rank, "PADDLE_RANK_IN_NODE", "LOCAL_RANK")
-        self.local_size = _number(self.world_size, "LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE")
+        self.rank = _number(0, "RANK", "PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+        self.world_size = _number(
+            1, "WORLD_SIZE", "PADDLE_TRAINERS_NUM", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+        )
+        self.local_rank = _number(
+            self.rank,
+            "PADDLE_RANK_IN_NODE",
+            "LOCAL_RANK",
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            "MPI_LOCALRANKID",
+        )
+        self.local_size = _number(
+            self.world_size,
+            "LOCAL_WORLD_SIZE",
+            "PADDLE_LOCAL_SIZE",
+            "OMPI_COMM_WORLD_LOCAL_SIZE",
+            "MPI_LOCALNRANKS",
+        )
         self.node_rank = _number(0, "GROUP_RANK")
         self.attempt = _number(0, "OARLOCK_ATTEMPT", "TORCHELASTIC_RESTART_COUNT")
         if self.rank >= self.world_size:

@@ -43,6 +43,15 @@ def positive_seconds(text: str) -> float:
     return value
 
 
+def size(text: str) -> int:
+    """Bytes. K, M and G count in 1,024s."""
+    found = re.fullmatch(r"([0-9]{1,12}) ?(?:([kmg])i?)?b?", text.strip().lower())
+    count = int(found[1]) * 1024 ** " kmg".index(found[2] or " ") if found else 0
+    if not 1 <= count <= 64 << 30:
+        raise ValueError("expected a size from 1 to 64G, such as 512, 64K or 128M")
+    return count
+
+
 def boolean(text: str) -> bool:
     word = text.strip().lower()
     if word in ("1", "true", "t", "yes", "y", "on"):

@@ -1,19 +1,16 @@
-"""From whatever array a user passes to the plain buffer that a backend works on."""
+"""From whatever array a user passes to the plain buffer that a backend works on, and back."""
 
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.kernels.calls import OPS
+from oarlock.kernels import dtypes
 
 Array = NDArray[Any]
 
-_OPS_BY_KIND = {
-    **dict.fromkeys("biu", ("sum", "max", "min", "prod")),
-    "f": OPS,
-    "c": ("sum", "prod", "avg"),
-}
+_FRAMEWORKS = "torch", "paddle"
 
 
 def as_array(x: Any) -> Array:
@@ -21,14 +18,43 @@ def as_array(x: Any) -> Array:
     if isinstance(x, np.ndarray):
         return np.asarray(x)
     if isinstance(x, int | float | complex) and not isinstance(x, np.generic):
-        raise TypeError("a number cannot be changed in place; pass numpy.array(value)")
+        raise TypeError("a number is not an array; pass numpy.array(value)")
     try:
+        if framework := _framework_of(x):
+            return _view_tensor(x.detach(), framework)
+        if isinstance(x, np.generic):
+            return np.broadcast_to(x, ())  # read-only, as a scalar is
         return _from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
-    except (TypeError, BufferError, RuntimeError) as error:
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise TypeError(
             f"cannot reach the memory of this {type(x).__name__} ({error}); "
             "pass a NumPy array or another array on the CPU"
         ) from None
+
+
+def like(model: Any, array: Array) -> Any:
+    """A new result, as a tensor of the model's framework if it has one. Nothing is copied."""
+    if not (framework := _framework_of(model)):
+        return array
+    wrap = framework.from_numpy if framework.__name__ == "torch" else framework.from_dlpack
+    if dtypes.is_bfloat16(array.dtype):
+        return wrap(array.view(np.int16)).view(framework.bfloat16)
+    return wrap(array)
+
+
+def _framework_of(x: Any) -> Any:
+    for name in _FRAMEWORKS:
+        if (module := sys.modules.get(name)) and isinstance(x, getattr(module, "Tensor", ())):
+            return module
+    return None
+
+
+def _view_tensor(tensor: Any, framework: Any) -> Array:
+    if tensor.dtype == framework.bfloat16:  # which NumPy does not import
+        return _view_tensor(tensor.view(framework.int16), framework).view(dtypes.bfloat16())
+    if framework.__name__ == "torch":  # quicker than DLPack; Paddle's numpy() would copy
+        return np.asarray(tensor.numpy())
+    return _from_dlpack(tensor)
 
 
 def _from_dlpack(x: Any) -> Array:
@@ -39,28 +65,21 @@ def _from_dlpack(x: Any) -> Array:
     return array
 
 
-def is_number(dtype: "np.dtype[Any]") -> bool:
-    """Whether backends know this dtype, rather than moving it as bytes."""
-    return dtype.kind in _OPS_BY_KIND and dtype.char not in "gG"
-
-
-def check_reducible(array: Array, op: str) -> None:
-    if not is_number(array.dtype):
-        raise TypeError(f"cannot reduce dtype {array.dtype}; convert it with astype")
-    if op not in _OPS_BY_KIND[array.dtype.kind]:
-        raise TypeError(f"op={op!r} is not defined for {array.dtype}; convert it to a float type")
-
-
-def check_movable(array: Array) -> None:
-    if array.dtype.hasobject:
-        raise TypeError(f"dtype {array.dtype} holds pointers, which mean nothing to another rank")
-
-
 def check_writable(array: Array) -> None:
     if not array.flags.writeable:
         raise ValueError("the array is read-only, and the result goes into it; pass numpy.array(x)")
 
 
+def is_plain(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
 def plain(array: Array) -> Array:
     """The array itself if it is C-ordered, aligned and in native byte order; else such a copy."""
-    return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+    return array if is_plain(array) else np.array(array, dtypes.native(array.dtype), order="C")
+
+
+def bytes_of(array: Array) -> Array:
+    """A plain array's memory, flat."""
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)

@@ -1,70 +1,221 @@
-"""The collectives that users call. Arguments and layout are checked here, for every backend."""
+"""The calls that users make. Each is checked at once, and then done in its turn."""
 
-import operator
-from typing import TypeVar
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
+from oarlock.errors import Error
+from oarlock.kernels import calls, forming, objects, operands
+from oarlock.kernels.arrays import as_array, check_writable
 from oarlock.kernels.backend import Backend
-from oarlock.kernels.calls import OPS, Call
+from oarlock.kernels.calls import Call, Site, caller
+from oarlock.kernels.lanes import EXITING, Lane
+from oarlock.kernels.operands import Work, check_rank
+from oarlock.kernels.team import Team
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from oarlock.kernels.net.messages import Messages
+
+_INVALID = TypeError, ValueError, MemoryError
 
 
 class Group:
-    """Ranks that make the same collective calls in the same order. `oarlock.init()` makes one."""
+    """Ranks that make the same collective calls in the same order. `oarlock.init()` makes one.
 
-    def __init__(self, backend: Backend, rank: int, size: int, local_rank: int) -> None:
-        self.rank = rank
-        self.size = size
+    With `wait=False` a call returns a `Task`. Leave its arrays alone until that is done.
+    """
+
+    def __init__(self, backend: Backend, wanted: str, local_rank: int) -> None:
+        team = backend.team
+        self.rank = team.rank
+        self.size = team.size
+        self.ranks = team.members  # each member's rank in the job
         self.local_rank = local_rank
         self.backend = backend.name
         self._backend = backend
+        self._team = team
+        self._wanted = wanted
+        self._lane = Lane(backend.divert)
+        self._children: Counter[object] = Counter()
         # Entering a Python method already costs more than a small all-reduce in C.
-        general = {name: getattr(self, name) for name in ("all_reduce", "broadcast", "barrier")}
-        for name, shortcut in backend.shortcuts(general).items():
-            setattr(self, name, shortcut)
+        names = {*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier"}
+        vars(self).update(backend.shortcuts({name: getattr(self, name) for name in names}))
 
-    def all_reduce(self, x: T, op: str = "sum") -> T:
+    def all_reduce(self, x: Any, op: str = "sum", *, wait: bool = True) -> Any:
         """Combine `x` over all ranks, in place, and return it. `op`: sum, max, min, prod or avg."""
-        from oarlock.kernels import arrays
+        return self._on_array("all_reduce", wait, x, op)
 
-        try:
-            if op not in OPS:
-                raise ValueError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
-            array = arrays.as_array(x)
-            arrays.check_reducible(array, op)
-            arrays.check_writable(array)
-            data = arrays.plain(array)
-        except (TypeError, ValueError) as error:
-            self._backend.decline("all_reduce", str(error))
-            raise
-        self._backend.all_reduce(Call("all_reduce", array, OPS.index(op)), data)
-        if data is not array:
-            array[...] = data
-        return x
+    def reduce(self, x: Any, dst: int = 0, op: str = "sum", *, wait: bool = True) -> Any:
+        """Like `all_reduce`, but only rank `dst`'s `x` changes."""
+        return self._on_array("reduce", wait, x, op, dst)
 
-    def broadcast(self, x: T, src: int = 0) -> T:
+    def broadcast(self, x: Any, src: int = 0, *, wait: bool = True) -> Any:
         """Overwrite `x` with rank `src`'s, and return it."""
-        from oarlock.kernels import arrays
+        return self._on_array("broadcast", wait, x, root=src)
 
-        try:
-            if not hasattr(src, "__index__") or not 0 <= operator.index(src) < self.size:
-                raise ValueError(f"src must be a rank from 0 to {self.size - 1}, not {src!r}")
-            array = arrays.as_array(x)
-            arrays.check_movable(array)
-            if self.rank != src:
-                arrays.check_writable(array)
-            data = arrays.plain(array)
-        except (TypeError, ValueError) as error:
-            self._backend.decline("broadcast", str(error))
-            raise
-        self._backend.broadcast(Call("broadcast", array, operator.index(src)), data)
-        if data is not array and self.rank != src:
-            array[...] = data
-        return x
+    def all_gather(self, x: Any, *, out: Any = None, wait: bool = True) -> Any:
+        """Every rank's `x`, in one array of shape `(size, *x.shape)`."""
+        return self._on_array("all_gather", wait, x, out=out)
 
-    def barrier(self) -> None:
+    def gather(self, x: Any, dst: int = 0, *, out: Any = None, wait: bool = True) -> Any:
+        """Like `all_gather` on rank `dst`, and None on the others."""
+        return self._on_array("gather", wait, x, root=dst, out=out)
+
+    def reduce_scatter(self, x: Any, op: str = "sum", *, out: Any = None, wait: bool = True) -> Any:
+        """This rank's block of axis 0, combined over all ranks."""
+        return self._on_array("reduce_scatter", wait, x, op, out=out)
+
+    def scatter(self, x: Any, src: int = 0, *, out: Any = None, wait: bool = True) -> Any:
+        """This rank's block of axis 0 of rank `src`'s `x`. The others may pass None."""
+        return self._on_array("scatter", wait, x, root=src, out=out)
+
+    def all_to_all(self, x: Any, *, out: Any = None, wait: bool = True) -> Any:
+        """Send block i of axis 0 to rank i. Block i of the result is the one from rank i."""
+        return self._on_array("all_to_all", wait, x, out=out)
+
+    def barrier(self, *, wait: bool = True) -> Any:
         """Wait until every rank has called it."""
-        self._backend.barrier()
+        return self._collective(
+            "barrier", wait, lambda site: partial(self._backend.run, Call("barrier", site))
+        )
+
+    def send(self, x: Any, dst: int, *, wait: bool = True) -> Any:
+        """Send `x` to rank `dst`'s next `recv` from this one. Past 64 KiB it may wait for that."""
+        return self._message("send", wait, x, dst)
+
+    def recv(self, x: Any, src: int, *, wait: bool = True) -> Any:
+        """Overwrite `x` with the next array from rank `src`, and return it."""
+        return self._message("recv", wait, x, src)
+
+    def all_gather_object(self, obj: Any, *, wait: bool = True) -> Any:
+        """A list of every rank's object."""
+
+        def prepare(site: Site) -> Work:
+            call = Call("all_gather_object", site)
+            return partial(objects.all_gather, self._backend, call, objects.dumps(obj))
+
+        return self._collective("all_gather_object", wait, prepare)
+
+    def broadcast_object(self, obj: Any, src: int = 0, *, wait: bool = True) -> Any:
+        """Rank `src`'s object."""
+
+        def prepare(site: Site) -> Work:
+            call = Call("broadcast_object", site, root=check_rank("src", src, self.size))
+            data = objects.dumps(obj) if call.root == self.rank else b""
+            return partial(objects.broadcast, self._backend, call, obj, data)
+
+        return self._collective("broadcast_object", wait, prepare)
+
+    def split(self, color: int | str | None, key: float = 0, *, wait: bool = True) -> Any:
+        """The group of the ranks with this `color`, ordered by `key` and then by rank.
+
+        Every rank calls it. With the color None it joins no group, and gets None.
+        """
+
+        def prepare(site: Site) -> Work:
+            forming.check_choice(color, key)
+            return partial(self._split, Call("split", site), color, objects.dumps((color, key)))
+
+        return self._collective("split", wait, prepare)
+
+    def subgroup(self, ranks: Iterable[int], *, wait: bool = True) -> Any:
+        """The group of these ranks, in this order. Only they call it."""
+        self._check_process()
+        members = forming.check_members(ranks, self._team)
+        call = Call("subgroup", caller(), detail=f"ranks of the job {members}")
+        name = self._name_child(*sorted(members))
+
+        def work() -> Group:
+            forming.meet(self._team.mesh, name, members, call)
+            return self._child(name, members, call)
+
+        return work() if wait else Lane().submit(work, self._announce_exit)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = float, *, wait: bool = True) -> Any:
+        """An array that `all_reduce` needs no copy of, on one host. Every rank calls it."""
+        return self._collective(
+            "empty", wait, lambda site: operands.prepare_empty(self._backend, site, shape, dtype)
+        )
 
     def __repr__(self) -> str:
         return f"<oarlock.Group rank {self.rank} of {self.size} on {self.backend}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group belongs to its process; call oarlock.init() in each rank")
+
+    def _on_array(
+        self, kind: str, wait: bool, x: Any, op: Any = "sum", root: Any = 0, out: Any = None
+    ) -> Any:
+        prepare = partial(operands.prepare, self._backend, kind, x, op, root, out)
+        return self._collective(kind, wait, prepare)
+
+    def _collective(self, kind: str, wait: bool, prepare: Callable[[Site], Work]) -> Any:
+        self._check_process()
+        site = caller()
+        try:
+            work = prepare(site)
+        except _INVALID as error:
+            if self.size > 1:
+                decline = partial(self._backend.decline, Call(kind, site), str(error))
+                self._lane.submit(decline, self._announce_exit)
+            raise
+        return self._lane.run(work) if wait else self._lane.submit(work, self._announce_exit)
+
+    def _message(self, kind: str, wait: bool, x: Any, peer: Any) -> Any:
+        self._check_process()
+        call = Call(kind, caller(), root=check_rank(calls.root_name(kind), peer, self.size))
+        lane, sending = self._messages.lane(call), kind == "send"
+        move = self._messages.send if sending else self._messages.recv
+        at_exit = self._announce_exit if sending else None
+        try:
+            call = operands.describe(kind, call.site, array := as_array(x), root=call.root)
+            if not sending:
+                check_writable(array)
+        except _INVALID as error:
+            invalid = call._replace(detail=str(error), invalid=True)
+
+            def decline() -> None:
+                with contextlib.suppress(Error):
+                    move(invalid, None)
+
+            lane.submit(decline, at_exit)
+            raise
+
+        def work() -> Any:
+            move(call, array)
+            return None if sending else x
+
+        return lane.run(work) if wait else lane.submit(work, at_exit)
+
+    @cached_property
+    def _messages(self) -> "Messages":
+        from oarlock.kernels.net.messages import Messages
+
+        return Messages(self._team)
+
+    def _split(self, call: Call, color: Any, choice: bytes) -> "Group | None":
+        choices = objects.all_gather(self._backend, call, choice)
+        name = self._name_child("split")
+        if color is None:
+            return None
+        members = forming.members_of(color, choices, self._team)
+        return self._child(f"{name} {members[0]}", members, call)
+
+    def _name_child(self, *how: object) -> str:
+        """Its members arrive at the same name, each by counting for itself."""
+        self._children[how] += 1
+        return forming.name_for(self._team.name, how, self._children[how])
+
+    def _child(self, name: str, members: Sequence[int], call: Call) -> "Group":
+        backend = forming.connect(Team(self._team.mesh, name, members), self._wanted, call)
+        return Group(backend, self._wanted, self.local_rank)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._team.mesh.pid and self.size > 1:
+            self._backend.refuse("forked")
+
+    def _announce_exit(self) -> None:
+        self._team.mesh.give_up(EXITING, "has reached the end of its script")

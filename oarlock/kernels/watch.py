@@ -1,60 +1,116 @@
-"""Turns a collective that does not finish into an error that says why. Any backend can use it."""
+"""Turns a call that does not finish into an error that says why. Any backend can use it."""
 
+import contextlib
+import math
+import os
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
-from oarlock.errors import CollectiveMismatch
-from oarlock.kernels.calls import Call, caller
+from oarlock.errors import Error
+from oarlock.kernels.calls import Call
 from oarlock.rendezvous.protocol import Departure
 from oarlock.rendezvous.store import Store
 from oarlock.rendezvous.wait import Wait
 
 
 class Watch:
-    def __init__(self, store: Store, pids: Mapping[int, int]) -> None:
-        self._store = store
+    """A process's news of departures. It serves all of its groups and threads."""
+
+    def __init__(self, store: Store, pids: Mapping[int, int], lag: float) -> None:
+        self.store = store
+        self.lag = lag  # how long a rank's last bytes may trail the news that it has left
+        self.lock = threading.RLock()
+        self.line = store.connection.new_line()
         self._pids = pids
-        # A line of its own, because successive calls may come from different threads.
-        self._line = store.connection.new_line()
         self._subscription = 0
         self._heard = 0
-        self._departed: dict[int, Departure] = {}
-        self._wait: Wait | None = None
+        self._departed: dict[tuple[int, str], tuple[Departure, float]] = {}
 
-    def tick(self, call: Call, absent: Callable[[], Mapping[int, bool]]) -> None:
-        """Call this often while waiting. `absent` maps awaited ranks to whether they gave up."""
-        wait = self._wait = self._wait or self._start(call)
-        self._listen()  # first, because a rank may arrive and then leave
-        missing = absent()
-        lost = [self._departed[rank] for rank in missing if rank in self._departed] or [
-            Departure(rank, None, "gave up on an earlier call")
-            for rank, gave_up in missing.items()
-            if gave_up
-        ]
-        if lost:
-            raise wait.lost(lost)
-        if missing and not wait.until_check():
-            wait.check(list(missing))
+    def give_up(self, scope: str, how: str) -> None:
+        with self.lock, contextlib.suppress(Error):  # then the job is over anyway
+            self.line.ask("give_up", scope, how, os.getpid())
 
-    def over(self) -> None:
-        wait, self._wait = self._wait, None
-        if wait:
-            wait.done()
+    def departed(self, ranks: Sequence[int], scope: str, by: float = math.inf) -> list[Departure]:
+        """Those that had left the job, or this scope, by that time."""
+        found = (self._departed.get((r, "")) or self._departed.get((r, scope)) for r in ranks)
+        return [left for left, heard in filter(None, found) if heard <= by]
 
-    def mismatch(self, call: Call, problem: str, at_fault: Sequence[int]) -> CollectiveMismatch:
-        self._start(call).report("mismatch", at_fault)
-        return CollectiveMismatch(problem)
-
-    def _start(self, call: Call) -> Wait:
-        return Wait(self._line, f"{call} at {caller()}", self._store.timeout)
-
-    def _listen(self) -> None:
+    def listen(self) -> None:
         # One request stays parked, so a job's end costs the agent one message a rank, not N.
         while True:
-            self._subscription = self._subscription or self._line.send("departures", self._heard)
-            if not (reply := self._line.receive(self._subscription, 0)):
+            self._subscription = self._subscription or self.line.send("departures", self._heard)
+            if not (reply := self.line.receive(self._subscription, 0)):
                 return
             self._subscription = 0
             self._heard += len(reply[1])
             for left in map(Departure._make, reply[1]):
                 if left.pid in (None, self._pids[left.rank]):
-                    self._departed.setdefault(left.rank, left)
+                    self._departed.setdefault((left.rank, left.scope), (left, time.monotonic()))
+
+
+class Vigil:
+    """One call's wait for other ranks, which are numbered as in the job.
+
+    With a `step`, the call may be waiting for a rank that only passes on what another is yet to
+    send. Waiters then tell the rendezvous how far they have come, to find the absent ones.
+    """
+
+    def __init__(
+        self, watch: Watch, call: Call, scope: str, members: Sequence[int] = (), step: int = 0
+    ) -> None:
+        self._watch = watch
+        self._call = call
+        self._scope = scope
+        self._members = members
+        self._step = step
+        self._wait: Wait | None = None
+
+    def tick(self, awaited: Callable[[], Sequence[int]], quiet_since: float = math.inf) -> None:
+        """Call this often while waiting. No byte has come from those ranks since that time."""
+        watch = self._watch
+        with watch.lock:
+            if not self._wait and self._step:
+                watch.line.forget(watch.line.send("reached", self._scope, self._step, []))
+            wait = self._start()
+            watch.listen()  # first, because a rank may arrive and then leave
+            ranks = awaited()
+            gone = watch.departed(ranks, self._scope, quiet_since - watch.lag)
+            if not ranks or (wait.until_check() and not gone):
+                return
+            absent = self._absent(ranks)
+            # One that only gave up may have done so because of another, which is the one to name.
+            causes = watch.departed(absent, self._scope) or [
+                left for left in gone if not left.scope
+            ]
+            if gone and causes:
+                raise wait.lost(causes)
+            if not wait.until_check():
+                wait.check(absent)
+
+    def lose(self, rank: int, how: str) -> NoReturn:
+        with self._watch.lock:
+            raise self._start().lost([Departure(rank, None, how)])
+
+    def report_mismatch(self, at_fault: Sequence[int]) -> None:
+        with self._watch.lock:
+            self._start().report("mismatch", at_fault)
+
+    def over(self) -> None:
+        wait, self._wait = self._wait, None
+        if wait:
+            with self._watch.lock:
+                wait.done()
+
+    def _start(self) -> Wait:
+        if not self._wait:
+            call = f"{self._call} at {self._call.place}"
+            self._wait = Wait(self._watch.line, call, self._watch.store.timeout)
+        return self._wait
+
+    def _absent(self, awaited: Sequence[int]) -> list[int]:
+        if not self._step:
+            return list(awaited)
+        behind = self._watch.line.ask("reached", self._scope, self._step, list(self._members))
+        return [rank for rank in behind if rank in awaited] or behind or list(awaited)

@@ -4,54 +4,79 @@ import os
 import threading
 
 from oarlock.env.inherited import CONNECTED
+from oarlock.env.kinds import BACKENDS
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
-from oarlock.kernels.backend import Backend
+from oarlock.kernels import forming
+from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.group import Group
+from oarlock.kernels.mesh import Mesh
+from oarlock.kernels.team import Team
 from oarlock.rendezvous.store import Store
 from oarlock.rendezvous.wait import DEFAULT_TIMEOUT, check_timeout
-
-BACKENDS = ("auto", "shm")
+from oarlock.text import name_ranks
 
 _lock = threading.Lock()
-_world: Group | None = None
-_store: Store | None = None
+_mesh: Mesh | None = None
+_worlds: dict[str, Group] = {}
 
 
 def init(backend: str = "auto", timeout: float | None = None) -> Group:
     """The group of all the job's ranks; outside a job, a group of one. Every rank must call it.
 
     `timeout` is how many seconds this and any collective wait for a rank: by default, 30 minutes.
-    A second call returns the same group, with the new timeout if it names one.
+    A second call returns the same group, with the new timeout if it names one; or another group,
+    if it names another backend.
     """
-    global _world, _store
+    global _mesh
     if backend not in BACKENDS:
         raise ValueError(
             f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}"
         )
     seconds = DEFAULT_TIMEOUT if timeout is None else check_timeout(timeout)
     with _lock:
-        if _world is None:
-            place = ParallelEnv()
-            _store = Store(seconds) if place.world_size > 1 else None
-            engine = _connect(_store, place) if _store else Backend()
-            _world = Group(engine, place.rank, place.world_size, place.local_rank)
-        elif _store and timeout is not None:
-            _store.timeout = seconds
-        return _world
+        if not _mesh:
+            _mesh = _join(ParallelEnv(), seconds)
+        elif timeout is not None and len(_mesh.cards) > 1:
+            _mesh.store.timeout = seconds
+        if backend not in _worlds:
+            world = _worlds[backend] = connect(_mesh, backend, ParallelEnv().local_rank)
+            _worlds.setdefault("auto", world)
+            _worlds.setdefault(world.backend, world)
+        return _worlds[backend]
 
 
-def _connect(store: Store, place: ParallelEnv) -> Backend:
+def connect(mesh: Mesh, backend: str, local_rank: int, name: str = "world") -> Group:
+    """A group of all the mesh's ranks. Each backend may be asked for once."""
+    ranks = range(len(mesh.cards))
+    lacking = [rank for rank in ranks if not mesh.cards[rank].has_kernel]
+    if backend == "shm" and lacking and len(ranks) > 1:
+        raise Error(
+            f"oarlock was installed without its C kernel for {name_ranks(lacking)}; install a C "
+            "compiler and Python's headers and reinstall oarlock, or pass backend='tcp'"
+        )
+    if backend == "shm" and mesh.spans_hosts:
+        raise Error("the shm backend cannot connect several hosts; pass backend='auto'")
+    wanted = "tcp" if lacking or backend == "tcp" else "auto"
+    call = Call("oarlock.init", caller(), detail="backend='tcp'" * (wanted == "tcp"))
+    forming.meet(mesh, "backend", ranks, call)
+    if len(ranks) > 1 and (wanted == "tcp" or mesh.spans_hosts):
+        mesh.open_tcp()
+    team = Team(mesh, f"{name} on {wanted}", ranks)
+    return Group(forming.connect(team, wanted, call), wanted, local_rank)
+
+
+def _join(place: ParallelEnv, timeout: float) -> Mesh:
+    if place.world_size == 1:
+        return Mesh(None, 0)
     if os.environ.setdefault(CONNECTED, str(os.getpid())) != str(os.getpid()):
         raise Error(
             f"this process is a child of rank {place.rank}, which has joined the group already; "
             'call oarlock.init() under `if __name__ == "__main__":`'
         )
-    try:
-        from oarlock.kernels.shm.backend import SharedMemory
-    except ImportError as error:
-        raise Error(
-            "oarlock was installed without its C kernel, so ranks cannot be connected; "
-            "install a C compiler and Python's headers, then reinstall oarlock"
-        ) from error
-    return SharedMemory(store, place.rank, place.world_size)
+    return mesh_of(place, Store(timeout))
+
+
+def mesh_of(place: ParallelEnv, store: Store) -> Mesh:
+    address = place.current_endpoint.rpartition(":")[0].strip("[]")
+    return Mesh(store, place.rank, place.node_rank, address)

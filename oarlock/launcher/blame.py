@@ -17,6 +17,7 @@ from oarlock.rendezvous.protocol import Waiting
 # How oarlock, Gloo, NCCL and the frameworks' stores say that a peer has gone.
 _EFFECT = (
     r"oarlock\.(PeerLost|CollectiveTimeout|CollectiveMismatch)"
+    r"|RuntimeError: .*callback: (PeerLost|CollectiveTimeout|CollectiveMismatch)"  # by way of DDP
     r"|torch\.distributed\.DistNetworkError.*(closed|reset|Broken pipe)"
     r"|.*\bgloo\b.*(Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed)"
     r"|.*\bgloo\b.*(Timed out waiting|TIMEOUT self_rank)"  # the second is Paddle's, for a loss too

@@ -85,8 +85,8 @@ def _kernel() -> Result:
     if glob.glob(os.path.join(package, "kernels", "shm", "_native*.so")):
         return OK, "compiled", ""
     return (
-        PROBLEM,
-        "missing: launching works, but oarlock.init() cannot connect ranks",
+        WARNING,
+        "missing: collectives go over TCP, which is many times slower",
         "install a C compiler and Python's headers, then reinstall oarlock with --no-cache-dir",
     )
 

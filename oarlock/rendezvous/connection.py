@@ -7,9 +7,11 @@ from typing import Any
 
 import zmq
 
+from oarlock import linux
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
 
+_FILELESS = "ipc://@"  # a standalone rendezvous has such an address
 _PATIENCE = 300  # seconds that a live server may take over a request that needs no waiting
 
 
@@ -18,6 +20,7 @@ class Line:
 
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
         self._address = address
+        self.has_agent = not address.startswith(_FILELESS)
         self._socket = context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.RECONNECT_IVL, 10)
@@ -57,13 +60,15 @@ class Line:
         for _ in range(_PATIENCE):
             if reply := self.receive(id, 1):
                 return reply[1]
-            if not os.path.exists(self._address.removeprefix("ipc://")):
+            path = self._address.removeprefix("ipc://")
+            if not (os.path.exists(path) if self.has_agent else path in linux.unix_socket_paths()):
                 break
         raise Error(f"the rendezvous at {self._address} does not answer; has its job ended?")
 
 
 class Connection:
-    def __init__(self, address: str, job_id: str, rank: int) -> None:
+    def __init__(self, address: str, job_id: str, rank: int, lifeline: object = None) -> None:
+        self._lifeline = lifeline  # open for as long as this is used
         self._address = address
         self._identity = job_id, rank
         self._pid = 0
@@ -81,5 +86,5 @@ class Connection:
 
     def new_line(self) -> Line:
         line = Line(self._context, self._address)
-        line.ask("join", *self._identity, self._pid)
+        self.token: bytes = line.ask("join", *self._identity, self._pid)
         return line

@@ -24,6 +24,7 @@ class Departure(NamedTuple):
     rank: int
     pid: int | None  # None once the whole rank has gone; a wrapper may start another process
     how: str  # completes "rank N ..."
+    scope: str = ""  # a group's name, if the rank has given up only on that
 
 
 class Waiting(NamedTuple):

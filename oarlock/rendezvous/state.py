@@ -4,7 +4,8 @@ There are no sockets and no timers here. A request that must wait is parked unti
 answered, or until its client, which keeps the deadline, cancels it.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.rendezvous import protocol
@@ -27,6 +28,7 @@ class State:
     def __init__(self, size: int, job_id: str, reply: Reply, observer: Observer) -> None:
         self._size = size
         self._job_id = job_id
+        self._token = os.urandom(32)  # with which ranks prove to each other that they have joined
         self._reply = reply
         self._observer = observer
         self._clients: dict[bytes, int] = {}
@@ -35,6 +37,8 @@ class State:
         self._stored = 0
         self._getters: dict[str, list[Request]] = {}
         self._barriers: dict[str, dict[int, tuple[Request, Any]]] = {}
+        self._parties: dict[str, Sequence[int]] = {}  # who is due at each barrier
+        self._steps: dict[tuple[str, int], int] = {}
         self._departures: list[Departure] = []
         self._gone: dict[int, Departure] = {}
         self._watchers: list[tuple[Request, int]] = []
@@ -58,22 +62,25 @@ class State:
             self._gone[departure.rank] = departure
         elif departure.pid not in self.members:
             return
-        self._departures.append(departure)
-        watchers, self._watchers = self._watchers, []
-        for request, seen in watchers:
-            self._on_departures(request, seen)
+        self._publish(departure)
         for name in list(self._barriers):
             self._settle_barrier(name)
         for key in list(self._getters):
             self._settle_getters(key)
 
+    def _publish(self, departure: Departure) -> None:
+        self._departures.append(departure)
+        watchers, self._watchers = self._watchers, []
+        for request, seen in watchers:
+            self._on_departures(request, seen)
+
     def _on_join(self, request: Request, job_id: str, rank: int, pid: int) -> None:
         if job_id != self._job_id:
-            raise ValueError(f"this rendezvous belongs to job {self._job_id!r}, not {job_id!r}")
+            raise ValueError(f"this rendezvous belongs to another job than {job_id!r}")
         if not isinstance(rank, int) or not 0 <= rank < self._size:
             raise ValueError(f"there is no rank {rank!r} in a job of {self._size}")
         self._clients[request.client] = self.members[pid] = rank
-        self._reply(request, OK, self._size)
+        self._reply(request, OK, self._token)
 
     def _on_set(self, request: Request, key: str, value: bytes) -> None:
         self._store(key, value)
@@ -93,7 +100,9 @@ class State:
         self._getters.setdefault(key, []).append(request)
         self._settle_getters(key)
 
-    def _on_barrier(self, request: Request, name: str, value: Any) -> None:
+    def _on_barrier(self, request: Request, name: str, value: Any, among: list[int]) -> None:
+        """It is for the ranks `among`, or for all if that is empty."""
+        self._parties[name] = sorted(among) or range(self._size)
         arrived = self._barriers.setdefault(name, {})
         rank = self._clients[request.client]
         if rank in arrived:
@@ -107,13 +116,22 @@ class State:
         else:
             self._watchers.append((request, seen))
 
+    def _on_give_up(self, request: Request, scope: str, how: str, pid: int) -> None:
+        self._publish(Departure(self._clients[request.client], pid, how, scope))
+        self._reply(request, OK, None)
+
+    def _on_reached(self, request: Request, scope: str, step: int, among: list[int]) -> None:
+        """Notes that a rank waits in a step of a group; answers who is not known to be that far."""
+        self._steps[scope, self._clients[request.client]] = step
+        self._reply(request, OK, [r for r in among if self._steps.get((scope, r), 0) < step])
+
     def _on_missing(self, request: Request, operation: str, name: str) -> None:
         """Who has not reached a barrier; or, for a key, who has not even joined."""
         if operation == "barrier":
-            present = set(self._barriers.get(name, range(self._size)))
+            due, present = self._parties.get(name, ()), set(self._barriers.get(name, ()))
         else:
-            present = set(self._clients.values())
-        self._reply(request, OK, [rank for rank in range(self._size) if rank not in present])
+            due, present = range(self._size), set(self._clients.values())
+        self._reply(request, OK, [rank for rank in due if rank not in present])
 
     def _on_cancel(self, request: Request, id: int, name: str) -> None:
         parked = Request(request.client, id)
@@ -149,14 +167,17 @@ class State:
                 self._reply(request, LOST, list(self._gone.values()))
 
     def _settle_barrier(self, name: str) -> None:
-        arrived = self._barriers[name]
+        arrived, due = self._barriers[name], self._parties[name]
         answer: Any
-        if len(arrived) == self._size:
+        if len(arrived) == len(due):
             status = OK
             answer = {rank: value for rank, (_, value) in arrived.items() if value is not None}
-        elif answer := [left for rank, left in self._gone.items() if rank not in arrived]:
+        elif answer := [
+            left for rank, left in self._gone.items() if rank in due and rank not in arrived
+        ]:
             status = LOST
         else:
             return
+        del self._parties[name]
         for request, _ in self._barriers.pop(name).values():
             self._reply(request, status, answer)

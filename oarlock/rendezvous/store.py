@@ -1,10 +1,10 @@
 """A rank's side of the rendezvous."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from oarlock.env.parallel import ParallelEnv
-from oarlock.errors import Error
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.connection import Connection
 from oarlock.rendezvous.protocol import Departure
@@ -17,15 +17,16 @@ class Store:
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.timeout = check_timeout(timeout)
-        place = ParallelEnv()
-        address = os.environ.get(protocol.ADDRESS_VARIABLE)
-        if not address:
-            raise Error(
-                f"rank {place.rank} of {place.world_size} has no rendezvous to meet the others at; "
-                f"start the job with: oarlock launch -n {place.world_size} SCRIPT"
-            )
-        self.connection = Connection(address, place.job_id, place.rank)
+        self.connection = _connect(ParallelEnv())
         self.connection.line()
+
+    @classmethod
+    def _over(cls, connection: Connection, timeout: float) -> "Store":
+        """For ranks whose variables say nothing of them."""
+        store = cls.__new__(cls)
+        store.timeout, store.connection = check_timeout(timeout), connection
+        connection.line()
+        return store
 
     def set(self, key: str, value: bytes | str) -> None:
         """Text is stored as UTF-8."""
@@ -51,11 +52,13 @@ class Store:
 
     def barrier(self, name: str = "", timeout: float | None = None) -> None:
         """Waits until every rank has called it with this name, which can then be used again."""
-        self._wait(f"barrier({name!r})", timeout, "barrier", name, None)
+        self._wait(f"barrier({name!r})", timeout, "barrier", name, None, [])
 
-    def meet(self, call: str, value: Any = None) -> dict[int, Any]:
+    def meet(
+        self, call: str, value: Any = None, name: str = "", among: Sequence[int] = ()
+    ) -> dict[int, Any]:
         """A barrier on behalf of `call` that returns, by rank, the values other than None."""
-        return dict(self._wait(call, None, "barrier", call, value))
+        return dict(self._wait(call, None, "barrier", f"\0{name or call}", value, list(among)))
 
     def _wait(self, call: str, timeout: float | None, operation: str, name: str, *more: Any) -> Any:
         line = self.connection.line()
@@ -78,6 +81,15 @@ class Store:
         if status == protocol.LOST:
             raise wait.lost([Departure(*fields) for fields in value])
         return value
+
+
+def _connect(place: ParallelEnv) -> Connection:
+    if address := os.environ.get(protocol.ADDRESS_VARIABLE):
+        return Connection(address, place.job_id, place.rank)
+    from oarlock.rendezvous import standalone
+
+    address, job_id, lifeline = standalone.join_own_job(place)
+    return Connection(address, job_id, place.rank, lifeline)
 
 
 def _checked(key: str) -> str:

@@ -1,5 +1,6 @@
 """How any wait for other ranks escalates: a note to the agent, a warning, then an error."""
 
+import sys
 import time
 from collections.abc import Sequence
 
@@ -23,7 +24,7 @@ class Wait:
         self._warn_after = min(_WARN_AFTER, timeout / 2)
         self._since = time.monotonic()
         self._due = self._since + min(_NOTE_AFTER, self._warn_after)
-        self._noted = False
+        self._noted = self._warned = False
 
     def until_check(self) -> float:
         return max(0.0, self._due - time.monotonic())
@@ -35,6 +36,10 @@ class Wait:
             self.report("timeout", missing)
             problem = problem or f"{name_ranks(missing)} did not arrive"
             raise CollectiveTimeout(f"{self._call} timed out after {duration(waited)}: {problem}")
+        if missing and waited >= self._warn_after and not (self._line.has_agent or self._warned):
+            self._warned = True
+            late = f"waited {duration(waited)} for {name_ranks(missing)}"
+            print(f"oarlock: warning: {self._call} has {late}", file=sys.stderr, flush=True)
         step = self._warn_after if waited < self._warn_after else self._timeout
         # Look again now and then, because who is missing can change.
         self._due = time.monotonic() + min(max(step - waited, 0.05), max(1, waited / 4))

@@ -1,107 +1,213 @@
-"""A rank program that holds a backend to NumPy's answers. Each rank can compute every input."""
+"""The suite that holds every backend to NumPy's answers: collectives.py BACKEND [CASES [SEED]]
+
+It ends with a digest of all that all_reduce gave, for comparing ranks, runs and backends.
+"""
 
 import array
 import ctypes
-import functools
-import itertools
+import hashlib
+import os
 import sys
 import warnings
 
 import numpy as np
+from cases import (
+    BFLOAT16,
+    LAYOUTS,
+    OPAQUE,
+    OPS,
+    UFUNCS,
+    assert_same,
+    draw_shape,
+    draw_values,
+    pick,
+    reduced,
+)
 
 import oarlock
 
-group = oarlock.init(backend=sys.argv[1])
-seeds = itertools.count()
+backend, count, seed = [*sys.argv[1:], *["auto", 600, 0][len(sys.argv) - 1 :]]
+# HOSTS=0,0,1 has the ranks behave as if they were on those hosts.
+HOSTS = os.environ["HOSTS"].split(",") if "HOSTS" in os.environ else []
+if HOSTS:
+    os.environ["GROUP_RANK"] = HOSTS[int(os.environ["RANK"])]
+world = oarlock.init(backend)
+digest = hashlib.sha256()
 warnings.simplefilter("ignore", RuntimeWarning)
 
-INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply, "avg": np.add}
-OPS = {
-    **dict.fromkeys(["bool", *INTEGERS], ("sum", "max", "min", "prod")),
-    **dict.fromkeys(["float16", "float32", "float64"], tuple(UFUNCS)),
-    **dict.fromkeys(["complex64", "complex128"], ("sum", "prod", "avg")),
-}
-# Around each size at which a backend may change its method, and fewer elements than ranks.
-SHAPES = [(), (0,), (1, 0, 2), (1,), (6,), (7,), (13, 1), (2049,), (3, 5, 701), (65537,), (131072,)]
+REDUCING = "all_reduce", "reduce", "reduce_scatter"
+DEALING = "reduce_scatter", "scatter", "all_to_all"
+IN_PLACE = "all_reduce", "reduce", "broadcast"
+KINDS = sorted({*REDUCING, *DEALING, *IN_PLACE, "all_gather", "gather", "send"})
 
 
-def inputs(dtype, shape):
-    random, dtype = np.random.default_rng(next(seeds)), np.dtype(dtype)
-    whole = (group.size, *shape)
-    if dtype.kind in "iu":
-        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, whole, dtype, True)
-    if dtype.kind == "c":
-        return (random.normal(size=whole) + 1j * random.normal(size=whole)).astype(dtype)
-    return (
-        random.random(whole) < 0.5 if dtype.kind == "b" else random.normal(size=whole).astype(dtype)
-    )
+def answer(group, kind, everyones, op, root):
+    def block(whole):
+        return np.split(whole, group.size)[group.rank]
+
+    if kind == "all_reduce":
+        hosts = {}
+        for rank, member in enumerate(group.ranks if group.backend == "shm+tcp" else ()):
+            hosts.setdefault(HOSTS[member], []).append(rank)
+        return reduced(everyones, op, list(hosts.values()))
+    mine, is_root = everyones[group.rank], group.rank == root
+    return {
+        "reduce": lambda: reduced(everyones, op) if is_root else mine,
+        "broadcast": lambda: everyones[root, ...],
+        "all_gather": lambda: everyones,
+        "gather": lambda: everyones if is_root else None,
+        "reduce_scatter": lambda: block(reduced(everyones, op)),
+        "scatter": lambda: block(everyones[root]),
+        "all_to_all": lambda: np.concatenate([block(theirs) for theirs in everyones]),
+        "send": lambda: everyones[(group.rank - root) % group.size, ...],
+    }[kind]()
 
 
-def reduced(everyones, op):
-    wide = everyones.astype("float32") if everyones.dtype == "float16" else everyones
-    total = functools.reduce(UFUNCS[op], wide)
-    return np.asarray(total / group.size if op == "avg" else total).astype(everyones.dtype)
+def start(group, kind, everyones, op, root, own):
+    """Makes the call, and returns its check. Ranks need not agree on what `own` draws."""
+    wanted, mine = answer(group, kind, everyones, op, root), everyones[group.rank, ...]
 
+    def laid_out(values):
+        return pick(own, LAYOUTS.values())(values) if own.random() < 0.4 else np.array(values)
 
-def check(everyones, op, x=None):
-    x = np.array(everyones[group.rank]) if x is None else x
-    assert group.all_reduce(x, op=op) is x
-    if x.dtype.kind == "c" and op != "sum":  # NumPy may fuse or reorder the parts
-        np.testing.assert_allclose(x, reduced(everyones, op), rtol=1e-5)
+    x, wait, options, sending = laid_out(mine), bool(own.random() < 0.7), {}, None
+    if kind in REDUCING:
+        options["op"] = op
+    if kind in ("reduce", "gather", "broadcast", "scatter"):
+        options["dst" if kind in ("reduce", "gather") else "src"] = root
+    if kind not in IN_PLACE and wanted is not None and (kind == "send" or own.random() < 0.5):
+        options["out"] = laid_out(np.zeros_like(wanted))
+    if kind == "send":
+        sending = group.send(x, (group.rank + root) % group.size, wait=False)
+        returned = group.recv(options["out"], (group.rank - root) % group.size, wait=wait)
     else:
-        np.testing.assert_array_equal(x, reduced(everyones, op))
-    assert group.broadcast(x.copy()).tobytes() == x.tobytes()
+        returned = getattr(group, kind)(x, **options, wait=wait)
+
+    def check():
+        result = returned if wait else returned.wait()
+        assert not sending or sending.wait() is None
+        if wanted is None:
+            assert result is None
+        else:
+            assert_same(result, wanted, op)
+            assert result is options.get("out", x if kind in IN_PLACE else result)
+        if kind not in IN_PLACE:
+            assert_same(x, mine)
+        if kind == "all_reduce" and group is world:
+            bits = np.array(result, wanted.dtype)
+            digest.update(bits[bits == bits].tobytes())  # no standard says which NaN wins
+
+    return check
 
 
-for dtype, ops in OPS.items():
-    for op in ops:
-        for shape in SHAPES if op == "sum" or dtype == "float32" else [(5,), (9001,)]:
-            check(inputs(dtype, shape), op)
-
-every_half = np.arange(65536, dtype="uint16").view("float16")
-for op in UFUNCS:
-    check(np.stack([np.roll(every_half, 1237 * rank) for rank in range(group.size)]), op)
-    special = np.array([np.nan, np.inf, -np.inf, 0, 1e-45, 3e38], "float32")
-    check(np.stack([np.roll(special, rank) for rank in range(group.size)]), op)
-
-LAYOUTS = [
-    np.array,
-    np.asfortranarray,
-    lambda a: np.repeat(a, 2, axis=1)[:, ::2],
-    lambda a: a[::-1].copy()[::-1],
-    lambda a: a.astype(a.dtype.newbyteorder()),
-    lambda a: np.frombuffer(bytearray(b"." + a.tobytes()), a.dtype, offset=1).reshape(a.shape),
-]
-for shift in range(len(LAYOUTS)):  # ranks need not agree on layout
-    layout = LAYOUTS[(group.rank + shift) % len(LAYOUTS)]
-    everyones = inputs("float64", (30, 40))
-    x = layout(everyones[group.rank])
-    group.all_reduce(x)
-    np.testing.assert_array_equal(x, reduced(everyones, "sum"))
-    x = layout(everyones[group.rank])
-    np.testing.assert_array_equal(group.broadcast(x, group.size - 1), everyones[-1])
-
-whole = np.zeros(10)
-group.all_reduce(whole[::2].__iadd__(1))
-assert list(whole) == [group.size, 0] * 5
-
-for src, shape in itertools.product(range(group.size), SHAPES):
-    everyones = inputs("int16", shape)
-    np.testing.assert_array_equal(
-        group.broadcast(np.array(everyones[group.rank]), src=src), everyones[src]
+def random_case(number, groups):
+    shared = np.random.default_rng([int(seed), number])
+    own = np.random.default_rng([int(seed), number, world.rank])
+    group, kind = pick(shared, groups), pick(shared, [*KINDS, "all_reduce", "all_reduce"])
+    dtype = pick(shared, OPS if kind in REDUCING else [*OPS, *OPAQUE])
+    op = pick(shared, OPS[dtype]) if kind in REDUCING else None
+    shape = draw_shape(shared, dtype)
+    if kind in DEALING:
+        shape = (-(-shape[0] // group.size) * group.size, *shape[1:]) if shape else (group.size,)
+    everyones = draw_values(shared, dtype, (group.size, *shape))
+    root = int(shared.integers(group.size))
+    return f"case {number}: {kind} {dtype}{shape} {op} {root} in {group}", (
+        group,
+        kind,
+        everyones,
+        op,
+        root,
+        own,
     )
-for dtype in "U3", "datetime64[s]", "longdouble", [("a", "i4"), ("b", "f8")]:
-    x = (np.arange(5) + group.rank).astype(dtype)
-    assert list(group.broadcast(x)) == list(np.arange(5).astype(dtype))
-assert list(
-    group.broadcast(np.frombuffer(b"ab", "B") if group.rank == 0 else np.zeros(2, "B"))
-) == [97, 98]
 
-assert group.all_reduce(array.array("d", [1.5]), "sum")[0] == 1.5 * group.size
-assert group.all_reduce((ctypes.c_int * 1)(group.rank), "max")[0] == group.size - 1
-assert group.broadcast(x=bytearray([group.rank + 7]), src=np.int64(0)) == bytes([7])
 
-for step in range(3000):  # back to back, so that a rank running ahead would show
-    assert group.all_reduce(np.full(1 + step % 40, step + group.rank), "min")[-1] == step
-print("all correct on", group.backend)
+def random_cases():
+    backwards = world.subgroup(reversed(range(world.size)))
+    assert (backwards.rank, backwards.ranks) == (world.size - 1 - world.rank, world.ranks[::-1])
+    alternate = world.split(world.rank % 2)
+    assert alternate.ranks == world.ranks[world.rank % 2 :: 2]
+    checks = []
+    for number in range(int(count)):
+        title, case = random_case(number, [world, world, world, backwards, alternate])
+        checks.append((title, start(*case)))
+        while checks and (len(checks) > 4 or number == int(count) - 1):  # so that calls overlap
+            title, check = checks.pop(0)
+            try:
+                check()
+            except AssertionError as error:
+                raise AssertionError(title) from error
+
+
+def every_reduction():
+    random = np.random.default_rng(1)
+
+    def check(everyones, op):
+        start(world, "all_reduce", everyones, op, 0, random)()
+
+    for dtype, ops in OPS.items():
+        for op in ops:
+            for length in 5, 40_001:
+                check(draw_values(random, dtype, (world.size, length)), op)
+    for dtype in np.float16, BFLOAT16:
+        every_half = np.arange(65536, dtype="uint16").view(dtype)
+        for op in UFUNCS:
+            check(np.stack([np.roll(every_half, 1237 * rank) for rank in range(world.size)]), op)
+
+
+def shared_arrays():
+    random = np.random.default_rng(2)
+    for number in range(40):
+        dtype = pick(random, OPS)
+        op, shape = pick(random, OPS[dtype]), draw_shape(random, dtype)
+        everyones = draw_values(random, dtype, (world.size, *shape))
+        x = world.empty((world.size + 1, *shape), dtype)[world.rank if number % 2 else 0, ...]
+        x = np.empty_like(x) if number % 5 == world.rank else x  # one rank brings a plain array
+        x[...] = everyones[world.rank]
+        assert_same(world.all_reduce(x, op), answer(world, "all_reduce", everyones, op, 0), op)
+
+
+def objects():
+    for lengths in [0], [480, 490, 500], [3, 20_000], [1, 700, 300_000]:
+        wanted = [{rank: "x" * lengths[rank % len(lengths)]} for rank in range(world.size)]
+        assert world.all_gather_object(wanted[world.rank]) == wanted
+        tasks = [world.broadcast_object(wanted[world.rank], src, wait=False) for src in world.ranks]
+        assert [task.wait() for task in tasks] == wanted
+    rank = world.rank
+    assert world.broadcast_object(lambda: rank, world.size - 1)() == world.size - 1
+
+
+def other_buffers():
+    assert world.all_reduce(array.array("d", [1.5]), "sum")[0] == 1.5 * world.size
+    assert world.all_reduce((ctypes.c_int * 1)(world.rank), "max")[0] == world.size - 1
+    assert world.broadcast(x=bytearray([world.rank + 7]), src=np.int64(0)) == bytes([7])
+    assert world.all_gather(b"ab").tolist() == [[97, 98]] * world.size
+    assert world.all_gather(np.float32(world.rank)).tolist() == list(world.ranks)
+    assert world.scatter(None if world.rank else np.arange(world.size)) == [world.rank]
+
+
+def overlapping_arguments():
+    for length in 2, 100_000:
+        table = np.repeat(np.arange(world.size) + world.rank * 100, length).reshape(world.size, -1)
+        world.all_to_all(table, out=table)
+        assert (np.arange(world.size) * 100 + world.rank == table.T).all()
+        world.all_gather(table[world.rank], out=table)
+        assert (np.arange(world.size) * 101 == table.T).all()
+
+
+def back_to_back():
+    for step in range(1000):  # so that a rank running ahead would show
+        assert world.all_reduce(np.full(1 + step % 40, step + world.rank), "min")[-1] == step
+    chained = np.ones(20)[::2]  # each call must read what the one before it wrote
+    tasks = [world.all_reduce(chained, wait=False) for _ in range(5)]
+    assert (world.all_reduce(chained) == world.size**6).all()
+    assert all(task.done() for task in tasks)
+
+
+random_cases()
+every_reduction()
+shared_arrays()
+objects()
+other_buffers()
+overlapping_arguments()
+back_to_back()
+print("all correct on", world.backend, digest.hexdigest())

@@ -1,34 +1,48 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+INSTRUCTIONS: str  # portable, avx2 or avx512
+
 class _Owner(Protocol):
-    def on_tick(self, name: str, array: Any, argument: int) -> None: ...
-    def on_wait_over(self, name: str, array: Any, argument: int) -> None: ...
-    def on_disagreement(self, name: str, array: Any, argument: int) -> NoReturn: ...
+    """A call is described by its kind, its Call or else its array, an index of OPS, and a root."""
+
+    def on_tick(self, kind: str, subject: Any, op: int, root: int) -> None: ...
+    def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn: ...
+    def on_wait_over(self) -> None: ...
+    def on_abandoned(self, error: BaseException) -> None: ...
     def on_unusable(self, obstacle: str) -> NoReturn: ...
 
 def segment_size(size: int, /) -> int: ...
 
+class Mapping:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 class Port:
+    """It also has a direct method, with Group's name and arguments, for each kind but scatter."""
+
+    diverted: bool  # while it is set, direct methods pass every call on
     def __init__(
         self, descriptor: int, rank: int, size: int, crowded: bool, owner: _Owner, /
     ) -> None: ...
-    def set_fallbacks(self, *methods: Callable[..., Any]) -> None:
-        """Group's all_reduce, broadcast and barrier, for calls that the next three do not take."""
+    def set_fallbacks(self, methods: dict[str, Callable[..., Any]], /) -> None:
+        """Group's general methods, for the calls that the direct ones do not take."""
 
-    def all_reduce(self, x: Any, op: str = "sum") -> Any: ...
-    def broadcast(self, x: Any, src: int = 0) -> Any: ...
-    def barrier(self) -> None: ...
-    def run(self, name: str, array: Any, argument: int, data: Any, tag: int, /) -> None:
-        """A checked call on `data`, which stands for `array`. Ranks must agree on `tag`."""
+    def run(
+        self,
+        call: Any,
+        kind: str,
+        source: Any,
+        target: Any,
+        op: str,
+        root: int,
+        tag: int,
+        bfloat16: bool,
+        /,
+    ) -> bool:
+        """A checked call. False if the ranks disagree on it, or on `tag`."""
 
-    def post_note(self, name: str, text: bytes, wait: bool, /) -> None:
-        """Take a step that carries a text instead of a call."""
+    def map(self, descriptor: int, stride: int, number: int, /) -> Mapping:
+        """This rank's part of a file that has `stride` bytes for each. All give one `number`."""
 
-    def notes(self) -> list[bytes | None]:
-        """By rank, the texts of the latest step."""
-
-    def presence(self) -> list[int]:
-        """By rank: 0 if it has posted this step; else 1, or 2 if it has closed its port."""
-
-    def close(self) -> None: ...
+    def absent(self) -> list[int]:
+        """The ranks that have not posted the latest step."""

@@ -1,100 +1,124 @@
-"""The `shm` backend: the C kernel, and what happens when one of its calls cannot finish."""
+"""The `shm` backend: the C kernel, its memory, and what it asks of Python during a wait."""
 
+import contextlib
+import mmap
 import os
-import zlib
-from typing import TYPE_CHECKING, Any, NoReturn
+import socket
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
 
 from oarlock import linux
 from oarlock.errors import Error
+from oarlock.kernels import dtypes
+from oarlock.kernels.arrays import Array, as_array
 from oarlock.kernels.backend import Backend, Methods
-from oarlock.kernels.calls import Call, caller, compare
-from oarlock.kernels.shm import _native, segment
-from oarlock.kernels.watch import Watch
-from oarlock.rendezvous.store import Store
-
-if TYPE_CHECKING:
-    from oarlock.kernels.arrays import Array
-
-_CLOSED = 2  # in Port.presence()
-_OBSTACLES = {
-    "forked": "a forked child cannot use its parent's group; call it from the rank itself",
-    "busy": "another call on this group is in progress; make one call at a time",
-    "closed": "this group is out of step, because an earlier call was interrupted",
-}
+from oarlock.kernels.calls import OPS, Call, caller
+from oarlock.kernels.net.wire import await_bytes
+from oarlock.kernels.shm import _native
+from oarlock.kernels.team import Team
+from oarlock.kernels.watch import Vigil
 
 
 class SharedMemory(Backend):
     name = "shm"
 
-    def __init__(self, store: Store, rank: int, size: int) -> None:
-        descriptor, pids = segment.share(store, rank, _native.segment_size(size))
-        try:
-            self._port = _native.Port(descriptor, rank, size, size > linux.allowed_cores(), self)
-        finally:
-            os.close(descriptor)
-        self._watch = Watch(store, pids)
-        self._failure: Error | None = None
+    def __init__(self, team: Team, call: Call) -> None:
+        super().__init__(team)
+        self._vigil: Vigil | None = None
+        self._regions = 0
+        create = partial(linux.anonymous_memory, _native.segment_size(team.size))
+        with self._shared(call, create) as descriptor:
+            self._port = _native.Port(descriptor, team.rank, team.size, team.mesh.crowded, self)
 
     def shortcuts(self, general: Methods) -> Methods:
-        names = "all_reduce", "broadcast", "barrier"
-        self._port.set_fallbacks(*(general[name] for name in names))
-        return {name: getattr(self._port, name) for name in names}
+        self._port.set_fallbacks(dict(general))
+        return {name: getattr(self._port, name) for name in general if hasattr(self._port, name)}
 
-    def all_reduce(self, call: Call, data: "Array") -> None:
-        self._port.run(*call, data, 0)
+    def divert(self, diverted: bool) -> None:
+        self._port.diverted = diverted
 
-    def broadcast(self, call: Call, data: "Array") -> None:
-        from oarlock.kernels.arrays import is_number
+    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+        tag, alias = call.tag, None
+        if bfloat16 := call.dtype is not None and dtypes.is_bfloat16(call.dtype):
+            alias = np.dtype(np.uint16)
+        elif call.dtype is not None and not dtypes.ops_for(call.dtype):
+            tag, alias = call.signature, np.dtype(f"V{call.dtype.itemsize}")
+        if alias is not None:  # for a dtype that the buffer protocol cannot name
+            source, target = (None if x is None else x.view(alias) for x in (source, target))
+        return self._port.run(call, call.kind, source, target, call.op, call.root, tag, bfloat16)
 
-        if is_number(data.dtype):
-            self._port.run(*call, data, 0)
-        else:  # as bytes, with a tag so that the ranks still compare dtype and shape
-            self._port.run(*call, data.reshape(-1).view("B"), zlib.crc32(str(call).encode()))
+    step = attempt  # the port guards itself, as direct calls do not come through here
 
-    def barrier(self) -> None:
-        self._port.barrier()
+    def allocate(self, call: Call, size: int) -> Any:
+        self._regions += 1
+        stride = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        create = partial(linux.anonymous_memory, stride * self.team.size, reserve=False)
+        with self._shared(call, create) as descriptor:
+            return self._port.map(descriptor, stride, self._regions)
 
-    def decline(self, name: str, reason: str) -> None:
-        self._post(name, f"{name} at {caller()}: {reason}", wait=False)
+    def on_tick(self, kind: str, subject: Any, op: int, root: int) -> None:
+        self._vigil = self._vigil or self.team.vigil(_call_of(kind, subject, op, root))
+        self._vigil.tick(lambda: [self.team.members[rank] for rank in self._port.absent()])
 
-    def on_tick(self, name: str, array: Any, argument: int) -> None:
-        try:
-            self._watch.tick(Call(name, array, argument), self._absent)
-        except Error as error:
-            self._failure = error
-            raise
+    def on_wait_over(self) -> None:
+        vigil, self._vigil = self._vigil, None
+        if vigil:
+            vigil.over()
 
-    def on_wait_over(self, name: str, array: Any, argument: int) -> None:
-        self._watch.over()
+    def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
+        self.explain(_call_of(kind, subject, op, root))
 
-    def on_disagreement(self, name: str, array: Any, argument: int) -> NoReturn:
-        call = Call(name, array, argument)
-        if declined := self._notes():
-            reasons = "".join(f"\n  rank {rank}: {note}" for rank, note in declined.items())
-            raise self._watch.mismatch(
-                call, f"another rank's call was invalid:{reasons}", list(declined)
-            )
-        # Every rank is here now, so one more step can tell each what the others called.
-        try:
-            self._post(name, f"{caller()}\n{call}", wait=True)
-        except BaseException:
-            self._port.close()
-            raise
-        notes = (note.rpartition("\n") for note in self._notes().values())
-        listing, minority = compare([(text, place) for place, _, text in notes])
-        raise self._watch.mismatch(call, f"the ranks made different calls:{listing}", minority)
+    def on_abandoned(self, error: BaseException) -> None:
+        self.abandon(error)
+        self.on_wait_over()
 
     def on_unusable(self, obstacle: str) -> NoReturn:
-        if obstacle == "closed" and self._failure:
-            raise type(self._failure)(f"an earlier call on this group failed: {self._failure}")
-        raise Error(_OBSTACLES[obstacle])
+        self.refuse(obstacle)
 
-    def _absent(self) -> dict[int, bool]:
-        return {rank: state == _CLOSED for rank, state in enumerate(self._port.presence()) if state}
+    @contextlib.contextmanager
+    def _shared(self, call: Call, create: Callable[[], int]) -> Iterator[int]:
+        """On every rank, a descriptor of the memory that the first one creates."""
+        team = self.team
+        descriptors: list[int] = []
+        try:
+            vigil, problem = team.vigil(call), "rank 0 has the reason"
+            if team.rank:
+                descriptors = self._receive(vigil)
+            else:
+                try:
+                    descriptors = [create()]
+                except OSError as error:
+                    problem = str(error.strerror)
+                for rank in range(1, team.size):
+                    connection = team.dial(rank, f"memory {self._regions}", vigil)
+                    with connection, contextlib.suppress(ConnectionError):  # a later call names it
+                        socket.send_fds(connection, [b"."], descriptors)
+            if not descriptors:
+                raise Error(
+                    f"{call} cannot get shared memory ({problem}); raise the job's limit on "
+                    "memory, on open files (ulimit -n) or on file size (ulimit -f)"
+                )
+            yield descriptors[0]
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
-    def _post(self, name: str, text: str, *, wait: bool) -> None:
-        self._port.post_note(name, text.replace("\0", "").encode(errors="replace"), wait)
+    def _receive(self, vigil: Vigil) -> list[int]:
+        with self.team.answer(0, f"memory {self._regions}", vigil) as connection:
+            await_bytes(self.team.members[0], connection, vigil)
+            descriptors = socket.recv_fds(connection, 1, 1)[1]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return descriptors
 
-    def _notes(self) -> dict[int, str]:
-        notes = enumerate(self._port.notes())
-        return {rank: note.decode(errors="replace") for rank, note in notes if note is not None}
+
+def _call_of(kind: str, subject: Any, op: int, root: int) -> Call:
+    if isinstance(subject, Call):
+        return subject
+    if subject is None:
+        return Call(kind, caller())
+    array = as_array(subject)
+    return Call(kind, caller(), array.dtype, array.shape, OPS[op], root)

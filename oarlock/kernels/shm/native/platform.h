@@ -1,4 +1,4 @@
-/* Everything in the extension that is special to Linux or to a processor. */
+/* How to wait, which is special to Linux and to the processor. */
 #pragma once
 
 #include <errno.h>
@@ -13,13 +13,6 @@
 
 /* Two cache lines, because x86 prefetches them in pairs. */
 #define APART 128
-
-/* Compiles a function once for each instruction set; the loader picks. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED
-#endif
 
 static inline void relax(void) {
 #if defined(__x86_64__)

@@ -1,122 +1,154 @@
 #include "reduce.h"
 
+#include <stdbool.h>
 #include <string.h>
 
-#include "platform.h"
+#include "halves.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 /* Elements accumulated at a time: few enough to stay in the first-level cache. */
 enum { BLOCK = 512 };
 
-typedef union {
-    float value;
-    uint32_t bits;
-} Single;
+typedef Reducer *Table[TYPE_COUNT][OP_COUNT];
 
-static inline float from_half(uint16_t half) {
-    /* Moved into place, the exponent only lacks a difference in bias; that covers subnormals. */
-    uint32_t magnitude = half & 0x7fffu;
-    Single single = {.bits = (magnitude << 13) + (112u << 23)};
-    if (magnitude >= 0x7c00u)
-        single.bits |= 0x7f800000u;
-    else if (magnitude < 0x0400u)
-        single.value = (float)magnitude * 0x1p-24f;
-    single.bits |= (uint32_t)(half & 0x8000u) << 16;
-    return single.value;
-}
+/* Arrays are the same or apart, never shifted, so the compiler need not check before vectorising. */
+#if defined(__clang__)
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+#define EACH(i, count) INDEPENDENT for (size_t i = 0; i < (count); i++)
 
-static inline uint16_t to_half(float value) {
-    Single single = {value};
-    uint32_t sign = (single.bits >> 16) & 0x8000u;
-    single.bits &= 0x7fffffffu;
-    if (single.bits >= 0x47800000u)
-        return (uint16_t)(sign | (single.bits > 0x7f800000u ? 0x7e00u : 0x7c00u));
-    if (single.bits < 0x38800000u) {
-        single.value += 0.5f; /* the addition rounds to a subnormal half's precision */
-        return (uint16_t)(sign | (single.bits - 0x3f000000u));
-    }
-    uint32_t to_even = 0xfffu + ((single.bits >> 13) & 1u);
-    return (uint16_t)(sign | ((single.bits - (112u << 23) + to_even) >> 13));
-}
-
-#define SAME(a) (a)
 #define PLUS(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
 #define WRAPPING_TIMES(a, b) (1u * (a) * (b)) /* 16-bit operands would overflow as int */
-#define EITHER(a, b) ((a) || (b))
-#define BOTH(a, b) ((a) && (b))
-#define LARGER(a, b) ((a) > (b) || (a) != (a) ? (a) : (b)) /* NaN wins, as in NumPy */
-#define SMALLER(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
+#define EITHER(a, b) (((a) | (b)) != 0)
+#define BOTH(a, b) (((a) != 0) & ((b) != 0))
+#define LARGER(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b)) /* NaN wins, as in NumPy */
+#define SMALLER(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 #define TOTAL(a, n) (a)
 #define MEAN(a, n) ((a) / (float)(n))
 
-/* Elements of type T are loaded into an accumulator of type A. */
-#define REDUCER(name, T, A, LOAD, STORE, COMBINE, FINISH)                                      \
-    VECTORISED static void name(void *out, const void *const *in, int n, size_t count) {       \
-        for (size_t at = 0; at < count; at += BLOCK) {                                         \
-            size_t length = count - at < BLOCK ? count - at : BLOCK;                           \
-            A sofar[BLOCK];                                                                    \
-            const T *first = (const T *)in[0] + at, *next = (const T *)in[1] + at;             \
-            for (size_t i = 0; i < length; i++)                                                \
-                sofar[i] = COMBINE(LOAD(first[i]), LOAD(next[i]));                             \
-            for (int rank = 2; rank < n; rank++) {                                             \
-                next = (const T *)in[rank] + at;                                               \
-                for (size_t i = 0; i < length; i++)                                            \
-                    sofar[i] = COMBINE(sofar[i], LOAD(next[i]));                               \
+#define COMPLEX(bits, T)                                                                       \
+    typedef struct {                                                                           \
+        T re, im;                                                                              \
+    } Complex##bits;                                                                           \
+    static inline Complex##bits times_c##bits(Complex##bits a, Complex##bits b) {              \
+        return (Complex##bits){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};          \
+    }
+COMPLEX(64, float)
+COMPLEX(128, double)
+
+#define SIGNATURE(name)                                                                        \
+    TARGET static void NAME(name)(void *out, void *copy, const void *const *in, int n, size_t bytes)
+
+#define REDUCER(name, T, COMBINE, FINISH)                                                      \
+    SIGNATURE(name) {                                                                          \
+        T sofar[BLOCK];                                                                        \
+        for (size_t at = 0, count = bytes / sizeof(T), length; at < count; at += length) {     \
+            length = n == 2 || count - at < BLOCK ? count - at : BLOCK;                        \
+            const T *left = (const T *)in[0] + at, *right = (const T *)in[1] + at;             \
+            for (int next = 2; next < n; left = sofar, right = (const T *)in[next++] + at)     \
+                EACH(i, length) {                                                              \
+                    T a = left[i], b = right[i];                                               \
+                    sofar[i] = COMBINE(a, b);                                                  \
+                }                                                                              \
+            T *to = (T *)out + at, *also = (T *)copy + at;                                     \
+            EACH(i, length) {                                                                  \
+                T a = left[i], b = right[i], result = FINISH(COMBINE(a, b), n);                \
+                to[i] = result;                                                                \
+                also[i] = result;                                                              \
             }                                                                                  \
-            for (size_t i = 0; i < length; i++)                                                \
-                ((T *)out)[at + i] = STORE(FINISH(sofar[i], n));                               \
         }                                                                                      \
     }
 
-#define PLAIN(name, T, COMBINE) REDUCER(name, T, T, SAME, SAME, COMBINE, TOTAL)
+/* Halves accumulate in float32, and are rounded once. */
+#define HALF_REDUCER(name, format, COMBINE, FINISH)                                            \
+    SIGNATURE(name) {                                                                          \
+        float sofar[BLOCK], next[BLOCK];                                                       \
+        for (size_t at = 0, count = bytes / 2, length; at < count; at += length) {             \
+            length = count - at < BLOCK ? count - at : BLOCK;                                  \
+            NAME(widen_##format)(sofar, (const uint16_t *)in[0] + at, length);                 \
+            for (int rank = 1; rank < n; rank++) {                                             \
+                NAME(widen_##format)(next, (const uint16_t *)in[rank] + at, length);           \
+                EACH(i, length) sofar[i] = COMBINE(sofar[i], next[i]);                         \
+            }                                                                                  \
+            for (size_t i = 0; i < length; i++)                                                \
+                sofar[i] = FINISH(sofar[i], n);                                                \
+            NAME(narrow_##format)((uint16_t *)out + at, sofar, length);                        \
+            if (copy != out)                                                                   \
+                memcpy((uint16_t *)copy + at, (uint16_t *)out + at, 2 * length);               \
+        }                                                                                      \
+    }
 
 /* Signed sums and products share the unsigned ones: they wrap to the same bits. */
 #define INTEGERS(bits)                                                                         \
-    PLAIN(sum_##bits, uint##bits##_t, PLUS)                                                    \
-    PLAIN(prod_##bits, uint##bits##_t, WRAPPING_TIMES)                                         \
-    PLAIN(max_u##bits, uint##bits##_t, LARGER)                                                 \
-    PLAIN(min_u##bits, uint##bits##_t, SMALLER)                                                \
-    PLAIN(max_i##bits, int##bits##_t, LARGER)                                                  \
-    PLAIN(min_i##bits, int##bits##_t, SMALLER)
+    REDUCER(sum_##bits, uint##bits##_t, PLUS, TOTAL)                                           \
+    REDUCER(prod_##bits, uint##bits##_t, WRAPPING_TIMES, TOTAL)                                \
+    REDUCER(max_u##bits, uint##bits##_t, LARGER, TOTAL)                                        \
+    REDUCER(min_u##bits, uint##bits##_t, SMALLER, TOTAL)                                       \
+    REDUCER(max_i##bits, int##bits##_t, LARGER, TOTAL)                                         \
+    REDUCER(min_i##bits, int##bits##_t, SMALLER, TOTAL)
 
-#define FIELD(name, T, A, LOAD, STORE)                                                         \
-    REDUCER(sum_##name, T, A, LOAD, STORE, PLUS, TOTAL)                                        \
-    REDUCER(prod_##name, T, A, LOAD, STORE, TIMES, TOTAL)                                      \
-    REDUCER(avg_##name, T, A, LOAD, STORE, PLUS, MEAN)
+#define REALS(DEFINE, name, T)                                                                 \
+    DEFINE(sum_##name, T, PLUS, TOTAL)                                                         \
+    DEFINE(max_##name, T, LARGER, TOTAL)                                                       \
+    DEFINE(min_##name, T, SMALLER, TOTAL)                                                      \
+    DEFINE(prod_##name, T, TIMES, TOTAL)                                                       \
+    DEFINE(avg_##name, T, PLUS, MEAN)
 
-#define REALS(name, T, A, LOAD, STORE)                                                         \
-    FIELD(name, T, A, LOAD, STORE)                                                             \
-    REDUCER(max_##name, T, A, LOAD, STORE, LARGER, TOTAL)                                      \
-    REDUCER(min_##name, T, A, LOAD, STORE, SMALLER, TOTAL)
+#define INTEGER_ROW(sign, bits)                                                                \
+    {NAME(sum_##bits), NAME(max_##sign##bits), NAME(min_##sign##bits), NAME(prod_##bits), NULL}
+#define REAL_ROW(name)                                                                         \
+    {NAME(sum_##name), NAME(max_##name), NAME(min_##name), NAME(prod_##name), NAME(avg_##name)}
+#define COMPLEX_ROW(name, part) {NAME(sum_##part), NULL, NULL, NAME(prod_##name), NAME(avg_##part)}
 
-PLAIN(any, uint8_t, EITHER)
-PLAIN(all, uint8_t, BOTH)
-INTEGERS(8)
-INTEGERS(16)
-INTEGERS(32)
-INTEGERS(64)
-REALS(f16, uint16_t, float, from_half, to_half)
-REALS(f32, float, float, SAME, SAME)
-REALS(f64, double, double, SAME, SAME)
-FIELD(c64, float _Complex, float _Complex, SAME, SAME)
-FIELD(c128, double _Complex, double _Complex, SAME, SAME)
+#define NAME(name) name##_portable
+#define TARGET
+#define F16C 0
+#include "reducers.h"
 
-#define INTEGER_ROW(sign, bits) {sum_##bits, max_##sign##bits, min_##sign##bits, prod_##bits, NULL}
-#define REAL_ROW(name) {sum_##name, max_##name, min_##name, prod_##name, avg_##name}
-#define COMPLEX_ROW(name) {sum_##name, NULL, NULL, prod_##name, avg_##name}
+#if defined(__x86_64__)
+#define NAME(name) name##_avx2
+#define TARGET __attribute__((target("avx2,f16c")))
+#define F16C 1
+#include "reducers.h"
 
-static Reducer *const REDUCERS[TYPE_COUNT][OP_COUNT] = {
-    [BOOL] = {any, any, all, all, NULL},
-    [I8] = INTEGER_ROW(i, 8),   [U8] = INTEGER_ROW(u, 8),
-    [I16] = INTEGER_ROW(i, 16), [U16] = INTEGER_ROW(u, 16),
-    [I32] = INTEGER_ROW(i, 32), [U32] = INTEGER_ROW(u, 32),
-    [I64] = INTEGER_ROW(i, 64), [U64] = INTEGER_ROW(u, 64),
-    [F16] = REAL_ROW(f16),      [F32] = REAL_ROW(f32),      [F64] = REAL_ROW(f64),
-    [C64] = COMPLEX_ROW(c64),   [C128] = COMPLEX_ROW(c128),
-};
+#define NAME(name) name##_avx512
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c")))
+#define F16C 1
+#include "reducers.h"
+#endif
+
+static const Table *reducers = &REDUCERS_portable;
+
+const char *choose_instructions(const char *limit) {
+    static const char *const NAMES[] = {"portable", "avx2", "avx512"};
+    int allowed = 2, level = 0;
+    while (limit && *limit && strcmp(limit, NAMES[allowed]))
+        if (--allowed < 0)
+            return NULL;
+#if defined(__x86_64__)
+    unsigned a, b, features, d;
+    bool f16c = __get_cpuid(1, &a, &b, &features, &d) && features & bit_F16C;
+    if (allowed >= 1 && f16c && __builtin_cpu_supports("avx2"))
+        level = 1, reducers = &REDUCERS_avx2;
+    if (allowed >= 2 && level && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        level = 2, reducers = &REDUCERS_avx512;
+#endif
+    return NAMES[level];
+}
 
 Reducer *find_reducer(Type type, Op op) {
-    return type < TYPE_COUNT && op < OP_COUNT ? REDUCERS[type][op] : NULL;
+    if (type >= TYPE_COUNT || op >= OP_COUNT)
+        return NULL;
+    /* Where it has fused multiply-adds, GCC may use them here in spite of -ffp-contract=off. */
+    bool fusible = op == PROD && (type == C64 || type == C128);
+    return (fusible ? REDUCERS_portable : *reducers)[type][op];
 }
 
 Type type_of(const char *format, size_t itemsize) {

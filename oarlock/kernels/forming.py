@@ -1,0 +1,73 @@
+"""Chooses a team's backend, and finds the members of a new group."""
+
+import hashlib
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from oarlock.errors import CollectiveMismatch
+from oarlock.kernels.backend import Alone, Backend
+from oarlock.kernels.calls import Call, compare
+from oarlock.kernels.mesh import Mesh
+from oarlock.kernels.operands import check_rank
+from oarlock.kernels.team import Team
+
+
+def connect(team: Team, wanted: str, call: Call) -> Backend:
+    """All members call it together. `wanted` is tcp, or else shared memory is used if it can be."""
+    hosts = len(team.by_host())
+    if team.size == 1:
+        return Alone(team)
+    if wanted == "tcp" or hosts == team.size:
+        from oarlock.kernels.net.tcp import Tcp
+
+        return Tcp(team)
+    if hosts == 1:
+        from oarlock.kernels.shm.backend import SharedMemory
+
+        return SharedMemory(team, call)
+    from oarlock.kernels.hosts import Hosts
+
+    return Hosts(team, call)
+
+
+def name_for(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
+
+
+def check_members(ranks: Iterable[Any], team: Team) -> list[int]:
+    """As ranks of the job."""
+    chosen = [check_rank("each member", rank, team.size) for rank in ranks]
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"ranks must name each member once, not {chosen}")
+    if team.rank not in chosen:
+        raise ValueError(f"only its members call subgroup, and {team.rank} is not among {chosen}")
+    return [team.members[rank] for rank in chosen]
+
+
+def meet(mesh: Mesh, name: str, members: Sequence[int], call: Call) -> None:
+    """Waits for the members, who must make the same call."""
+    if len(members) == 1:
+        return
+    met = mesh.store.meet(
+        f"{call} at {call.place}", (call.signature, call.place, str(call)[:200]), name, members
+    )
+    if len({signature for signature, _, _ in met.values()}) > 1:
+        listing, minority = compare(
+            [(rank, text, at) for rank, (_, at, text) in sorted(met.items())]
+        )
+        Team(mesh, name, members).vigil(call).report_mismatch(minority)
+        raise CollectiveMismatch(f"the ranks made different calls:{listing}")
+
+
+def check_choice(color: Any, key: Any) -> None:
+    if not (color is None or isinstance(color, str) or hasattr(color, "__index__")):
+        raise TypeError(f"color must be an integer, a string or None, not {color!r}")
+    if not isinstance(key, numbers.Real):
+        raise TypeError(f"key must be a number, not {key!r}")
+
+
+def members_of(color: Any, choices: Sequence[tuple[Any, Any]], team: Team) -> list[int]:
+    """From each rank's color and key, the ranks of the job that have this color, in order."""
+    ranks = [rank for rank, (theirs, _) in enumerate(choices) if theirs == color]
+    return [team.members[rank] for rank in sorted(ranks, key=lambda rank: choices[rank][1])]

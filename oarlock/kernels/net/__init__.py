@@ -1,0 +1,1 @@
+"""Whatever ranks say to each other over sockets."""

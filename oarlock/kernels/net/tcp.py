@@ -1,0 +1,183 @@
+"""The `tcp` backend.
+
+Every call starts with log2(n) rounds in which the ranks compare signatures (Bruck's all-gather).
+A small array travels along, and then that is all. A large one follows directly, in the fewest
+bytes possible: each rank reduces one share of it, in rank order, and sends that share to the rest.
+"""
+
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock.kernels import calls, reduction
+from oarlock.kernels.arrays import Array, bytes_of
+from oarlock.kernels.backend import Backend
+from oarlock.kernels.calls import Call
+from oarlock.kernels.net.wire import Flow, transfer
+from oarlock.kernels.team import Team
+
+_HEADER = struct.Struct("<QI")  # a signature, or 0 after a disagreement, and the bytes that follow
+_SMALL = 128 << 10  # bytes that a rank may receive along with the signatures
+_PIECE = 512 << 10  # of a share, reduced while it is still in the cache
+_SCRATCH = 16 << 20  # for all the peers' pieces
+
+
+class Tcp(Backend):
+    name = "tcp"
+
+    def __init__(self, team: Team) -> None:
+        super().__init__(team)
+        self._peers = [(team.rank + offset) % team.size for offset in range(1, team.size)]
+        self._connections: dict[int, socket.socket] = {}
+        self._scratch = np.empty((0, 0), np.uint8)
+
+    def __del__(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+
+    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+        if call.kind == "barrier":
+            return self._agree(call, b"") is not None
+        size = self.team.size
+        given = source.nbytes if source is not None else _present(target).nbytes * size
+        if given * (size - 1) > _SMALL:
+            if agreed := self._agree(call, b"") is not None:
+                self.move(call, source, target)
+            return agreed
+        table = self._agree(call, bytes(given) if source is None else source.tobytes())
+        if table is not None and given and calls.takes(call, self.team.rank):
+            self._pick(call, table, _present(target))
+        return table is not None
+
+    def move(self, call: Call, source: Array | None, target: Array | None) -> None:
+        """The bulk of a call that the ranks have agreed on."""
+        if call.kind in calls.REDUCING:
+            self._reduce(call, _present(source).reshape(-1), _present(target).reshape(-1))
+        elif call.kind == "broadcast" and self.team.size > 2:
+            self._spread(call, bytes_of(_present(source)))
+        else:
+            self._copy(call, source, target)
+
+    def _agree(self, call: Call, mine: bytes) -> bytes | None:
+        """What all ranks gave, end to end, from this one's on; None if they disagree."""
+        rank, size = self.team.rank, self.team.size
+        signature, table, distance = call.signature, mine, 1
+        while distance < size:
+            length = min(distance, size - distance) * len(mine) if signature else 0
+            message = _HEADER.pack(signature, length) + table[:length]
+            heard: list[Any] = []
+            self._exchange(
+                call,
+                {(rank - distance) % size: [message]},
+                {(rank + distance) % size: _read_message(heard)},
+            )
+            signature = signature if heard[0] == signature else 0
+            table += heard[1]
+            distance *= 2
+        return table if signature else None
+
+    def _pick(self, call: Call, table: bytes, target: Array) -> None:
+        """Works out this rank's result from what all ranks gave."""
+        rank, size = self.team.rank, self.team.size
+        reduces = call.kind in calls.REDUCING
+        result = target.reshape(-1) if reduces else bytes_of(target)
+        rows = np.frombuffer(table, result.dtype).reshape(size, -1)
+        if call.kind in calls.DEALING:
+            rows = rows.reshape(size, size, -1)[:, rank]
+        if reduces:
+            reduction.combine([rows[giver - rank] for giver in range(size)], call.op, result)
+        elif call.kind in calls.FROM_ROOT:
+            result[...] = rows[call.root - rank]
+        else:
+            blocks = result.reshape(size, -1)
+            blocks[rank:], blocks[:rank] = rows[: size - rank], rows[size - rank :]
+
+    def _copy(self, call: Call, source: Array | None, target: Array | None) -> None:
+        """Each block goes straight from its giver's array into its taker's."""
+        rank, size = self.team.rank, self.team.size
+
+        def blocks(array: Array | None, each_its_own: bool) -> Any:
+            data = bytes_of(_present(array))
+            return data.reshape(size, -1) if each_its_own else [data] * size
+
+        giving, taking = calls.gives(call, rank), calls.takes(call, rank)
+        given = blocks(source, call.kind in calls.DEALING) if giving else []
+        taken = blocks(target, call.kind not in calls.FROM_ROOT) if taking else []
+        self._exchange(
+            call,
+            {peer: [given[peer]] for peer in self._peers if giving and calls.takes(call, peer)},
+            {peer: [taken[peer]] for peer in self._peers if taking and calls.gives(call, peer)},
+        )
+        if giving and taking:
+            taken[rank][...] = given[rank]
+
+    def _spread(self, call: Call, data: Array) -> None:
+        """A broadcast in which the root sends each byte once, and the others pass it on."""
+        takers = [rank for rank in range(self.team.size) if rank != call.root]
+        shares = dict(zip(takers, np.array_split(data, len(takers)), strict=True))
+        if (mine := shares.pop(self.team.rank, None)) is None:
+            self._exchange(call, {peer: [share] for peer, share in shares.items()}, {})
+        else:
+            self._exchange(call, {}, {call.root: [mine]})
+            self._exchange(
+                call, {peer: [mine] for peer in shares}, {p: [s] for p, s in shares.items()}
+            )
+
+    def _reduce(self, call: Call, source: Array, target: Array) -> None:
+        rank, size, peers = self.team.rank, self.team.size, self._peers
+        if not self._scratch.size:
+            self._scratch = np.empty((size, min(_PIECE, _SCRATCH // size) & -64), np.uint8)
+        scratch = self._scratch.view(source.dtype)
+        share, most = -(-source.size // size), scratch.shape[1]
+        taking = calls.takes(call, rank)
+        for at in range(0, share, most):
+            end = min(at + most, share)
+            pieces = [source[each * share + at : each * share + end] for each in range(size)]
+            inputs = list(scratch[:, : pieces[rank].size])
+            self._exchange(
+                call,
+                {peer: [pieces[peer].view(np.uint8)] for peer in peers},
+                {peer: [inputs[peer].view(np.uint8)] for peer in peers},
+            )
+            spare, inputs[rank] = inputs[rank], pieces[rank]
+            if call.kind == "reduce_scatter":
+                reduction.combine(inputs, call.op, target[at:end])
+                continue
+            reduction.combine(inputs, call.op, result := pieces[rank] if taking else spare)
+            self._exchange(
+                call,
+                {peer: [result.view(np.uint8)] for peer in peers if calls.takes(call, peer)},
+                {peer: [pieces[peer].view(np.uint8)] for peer in peers if taking},
+            )
+
+    def _exchange(self, call: Call, sends: Mapping[int, Any], receives: Mapping[int, Any]) -> None:
+        team, connections, vigil = self.team, self._connections, self.team.vigil(call)
+        if len(connections) < len(self._peers):
+            # Dialling first, as it waits for no other rank's script.
+            for peer in sorted({*sends, *receives} - connections.keys(), reverse=True):
+                connections[peer] = (
+                    team.dial(peer, "tcp", vigil, tcp=True)
+                    if peer > team.rank
+                    else team.answer(peer, "tcp", vigil)
+                )
+        flows = [
+            Flow(team.members[peer], connections[peer], sending, buffers)
+            for sending, side in ((True, sends), (False, receives))
+            for peer, buffers in side.items()
+        ]
+        transfer(flows, vigil)
+
+
+def _read_message(heard: list[Any]) -> Iterator[bytearray]:
+    yield (header := bytearray(_HEADER.size))
+    signature, length = _HEADER.unpack(header)
+    yield (body := bytearray(length))
+    heard += signature, body
+
+
+def _present(array: Array | None) -> Array:
+    assert array is not None
+    return array

@@ -1,0 +1,87 @@
+"""Random cases for the collectives, and NumPy's answers. Every rank draws the same ones."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply, "avg": np.add}
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+OPS = {
+    np.dtype(name): ops
+    for names, ops in [
+        (["bool", *INTEGERS], ("sum", "max", "min", "prod")),
+        ([BFLOAT16, "float16", "float32", "float64"], tuple(UFUNCS)),
+        (["complex64", "complex128"], ("sum", "prod", "avg")),
+    ]
+    for name in names
+}
+OPAQUE = [*map(np.dtype, ["S3", "U2", "datetime64[s]", "longdouble", [("a", "i2"), ("b", "f8")]])]
+
+
+def _unaligned(a):
+    return np.frombuffer(bytearray(b"." + a.tobytes()), a.dtype, offset=1).reshape(a.shape)
+
+
+# Each makes a copy with the same values.
+LAYOUTS = {
+    "plain": np.array,
+    "fortran": lambda a: np.array(a, order="F"),
+    "strided": lambda a: np.stack([a, a], axis=-1)[..., 0],
+    "reversed": lambda a: np.flip(np.flip(a).copy()) if a.ndim else np.array(a),
+    "swapped": lambda a: np.array(a, a.dtype if a.dtype == BFLOAT16 else a.dtype.newbyteorder()),
+    "unaligned": _unaligned,
+}
+
+
+def pick(random, options):
+    options = list(options)
+    return options[random.integers(len(options))]
+
+
+def draw_shape(random, dtype):
+    """Often next to a power of two of bytes, where a backend may change its method."""
+    if random.random() < 0.2:
+        return pick(random, [(), (0,), (2, 0, 3), (1,), (1, 1)])
+    size = 2 ** random.integers(3, 21 if random.random() < 0.3 else 15) // dtype.itemsize
+    size = max(1, int(size + random.integers(-2, 3)))
+    return pick(random, [(size,), (size,), (3, size // 2), (size // 6, 2, 3)])
+
+
+def draw_values(random, dtype, shape):
+    if dtype.kind in "iu":
+        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, True)
+    if dtype.kind == "b":
+        return random.random(shape) < 0.7
+    if dtype not in OPS:
+        return random.integers(0, 100, shape).astype(dtype)
+    if dtype.kind == "c":
+        return (random.normal(size=shape) + 1j * random.normal(size=shape)).astype(dtype)
+    values = random.normal(size=shape)
+    if random.random() < 0.3 and values.size:
+        special = [np.nan, np.inf, -np.inf, 0, -0.0, 1e-45, 6e-8, 65504, 3e38]
+        values.flat[random.integers(values.size, size=20)] = random.choice(special, 20)
+    return values.astype(dtype)
+
+
+def reduced(everyones, op, hosts=None):
+    """In rank order; with `hosts`, the ranks of each first."""
+    dtype = everyones.dtype
+    wide = everyones.astype("float32") if dtype in ("float16", BFLOAT16) else everyones
+    fold = functools.partial(functools.reduce, UFUNCS[op])
+    total = fold([fold(wide[ranks]) for ranks in hosts]) if hosts else fold(wide)
+    return np.asarray(total / len(everyones) if op == "avg" else total).astype(dtype)
+
+
+def assert_same(got, wanted, op=None):
+    wanted = np.asarray(wanted)
+    assert got.shape == wanted.shape
+    assert got.dtype == wanted.dtype or got.dtype.newbyteorder() == wanted.dtype
+    got = got.astype(wanted.dtype)
+    if wanted.dtype.kind == "c" and op in ("prod", "avg"):  # NumPy may fuse or reorder the parts
+        np.testing.assert_allclose(got, wanted, rtol=100 * np.finfo(wanted.dtype).eps)
+    elif wanted.dtype == BFLOAT16:
+        np.testing.assert_array_equal(got.astype("float32"), wanted.astype("float32"))
+    else:
+        np.testing.assert_array_equal(got, wanted)
