@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import failure, output, scale, startup, warm
+from benchmarks import collectives, failure, output, scale, startup, warm
 
 BENCHMARKS = {
     "empty": startup.empty_job,
@@ -15,6 +15,10 @@ BENCHMARKS = {
     "preload-numpy": warm.preloaded_numpy,
     "restart": warm.restart,
     "spawn": warm.spawn,
+    "all-reduce": collectives.all_reduce,
+    "collectives": collectives.other_collectives,
+    "crowded": collectives.crowded,
+    "ddp": collectives.ddp,
 }
 
 

@@ -27,12 +27,12 @@ class Launcher:
     family: str  # which collectives its scripts use
 
     def command(self, ranks: int, program: str, *args: object, flags: str = "") -> list[str]:
-        folder = _install(self.packages)
+        folder = install(self.packages)
         words = [word.format(bin=folder, ranks=ranks) for word in self.words.split()]
         return [*words, *flags.split(), str(PROGRAMS / program), *map(str, args)]
 
     def python(self, program: str, *args: object) -> list[str]:
-        return [str(_install(self.packages) / "python"), str(PROGRAMS / program), *map(str, args)]
+        return [str(install(self.packages) / "python"), str(PROGRAMS / program), *map(str, args)]
 
 
 _MPIEXEC = "{bin}/mpiexec -n {ranks} {bin}/python"
@@ -59,7 +59,7 @@ MPIS = (OPEN_MPI, MPICH, *([INTEL_MPI] if os.uname().machine == "x86_64" else []
 
 
 @functools.cache
-def _install(packages: tuple[str, ...]) -> Path:
+def install(packages: tuple[str, ...]) -> Path:
     name = "+".join("oarlock" if package == str(ROOT) else package for package in packages)
     folder = HOME / name.replace("==", "-")
     # oarlock is installed anew for each run, and not in place: that is what users have.

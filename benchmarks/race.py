@@ -1,14 +1,17 @@
 """Takes turns between launchers, so that a noisy spell hits them all, and prints the ratios."""
 
+import json
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.launchers import ENVIRON, Launcher
+
+T = TypeVar("T")
 
 
 class Run(NamedTuple):
@@ -16,6 +19,7 @@ class Run(NamedTuple):
     ended: float
     stamps: list[float]  # the times that the ranks noted
     output_bytes: int
+    result: Any  # from the JSON file of that name, if a rank wrote one
 
 
 def run(command: Sequence[str], *, fails: bool = False) -> Run:
@@ -40,15 +44,15 @@ def run(command: Sequence[str], *, fails: bool = False) -> Run:
             raise RuntimeError(
                 f"{command} exited with {process.returncode}:\n{last.decode(errors='replace')}"
             )
-        return Run(
-            began, ended, [float(path.read_text()) for path in Path(folder).glob("stamp-*")], size
-        )
+        stamps = [float(path.read_text()) for path in Path(folder).glob("stamp-*")]
+        result = Path(folder, "result")
+        return Run(began, ended, stamps, size, result.exists() and json.loads(result.read_text()))
 
 
 def race(
-    launchers: Sequence[Launcher], measure: Callable[[Launcher], float], rounds: int
-) -> dict[Launcher, list[float]]:
-    samples: dict[Launcher, list[float]] = {launcher: [] for launcher in launchers}
+    launchers: Sequence[Launcher], measure: Callable[[Launcher], T], rounds: int
+) -> dict[Launcher, list[T]]:
+    samples: dict[Launcher, list[T]] = {launcher: [] for launcher in launchers}
     for _ in range(1 + rounds):
         for launcher in launchers:
             samples[launcher].append(measure(launcher))

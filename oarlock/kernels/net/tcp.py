@@ -19,7 +19,7 @@ from oarlock.kernels.calls import Call
 from oarlock.kernels.net.wire import Flow, transfer
 from oarlock.kernels.team import Team
 
-_HEADER = struct.Struct("<QI")  # a signature, or 0 after a disagreement, and the bytes that follow
+_HEADER = struct.Struct("<QQ")  # a signature, or 0 after a disagreement, and the bytes that follow
 _SMALL = 128 << 10  # bytes that a rank may receive along with the signatures
 _PIECE = 512 << 10  # of a share, reduced while it is still in the cache
 _SCRATCH = 16 << 20  # for all the peers' pieces
@@ -33,6 +33,8 @@ class Tcp(Backend):
         self._peers = [(team.rank + offset) % team.size for offset in range(1, team.size)]
         self._connections: dict[int, socket.socket] = {}
         self._scratch = np.empty((0, 0), np.uint8)
+        # A header, and then what the ranks gave, from this one's on. That much of it is a message.
+        self._table = memoryview(np.empty(_HEADER.size + 2 * _SMALL, np.uint8))
 
     def __del__(self) -> None:
         for connection in self._connections.values():
@@ -40,17 +42,19 @@ class Tcp(Backend):
 
     def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
         if call.kind == "barrier":
-            return self._agree(call, b"") is not None
+            return self._agree(call, 0)
         size = self.team.size
         given = source.nbytes if source is not None else _present(target).nbytes * size
         if given * (size - 1) > _SMALL:
-            if agreed := self._agree(call, b"") is not None:
+            if agreed := self._agree(call, 0):
                 self.move(call, source, target)
             return agreed
-        table = self._agree(call, bytes(given) if source is None else source.tobytes())
-        if table is not None and given and calls.takes(call, self.team.rank):
-            self._pick(call, table, _present(target))
-        return table is not None
+        if source is not None:
+            self._table[_HEADER.size : _HEADER.size + given] = bytes_of(source).data
+        agreed = self._agree(call, given)
+        if agreed and given and calls.takes(call, self.team.rank):
+            self._pick(call, self._table[_HEADER.size :][: size * given], _present(target))
+        return agreed
 
     def move(self, call: Call, source: Array | None, target: Array | None) -> None:
         """The bulk of a call that the ranks have agreed on."""
@@ -61,25 +65,32 @@ class Tcp(Backend):
         else:
             self._copy(call, source, target)
 
-    def _agree(self, call: Call, mine: bytes) -> bytes | None:
-        """What all ranks gave, end to end, from this one's on; None if they disagree."""
-        rank, size = self.team.rank, self.team.size
-        signature, table, distance = call.signature, mine, 1
-        while distance < size:
-            length = min(distance, size - distance) * len(mine) if signature else 0
-            message = _HEADER.pack(signature, length) + table[:length]
-            heard: list[Any] = []
-            self._exchange(
-                call,
-                {(rank - distance) % size: [message]},
-                {(rank + distance) % size: _read_message(heard)},
-            )
-            signature = signature if heard[0] == signature else 0
-            table += heard[1]
-            distance *= 2
-        return table if signature else None
+    def _agree(self, call: Call, row: int) -> bool:
+        """It also fills the table, in which each rank has `row` bytes."""
+        rank, size, table = self.team.rank, self.team.size, self._table
+        signature, distance = call.signature, 1
 
-    def _pick(self, call: Call, table: bytes, target: Array) -> None:
+        def hear() -> Iterator[Any]:
+            nonlocal signature
+            yield (header := bytearray(_HEADER.size))
+            theirs, length = _HEADER.unpack(header)
+            if theirs != signature or not theirs:
+                signature = 0
+                yield bytearray(length)
+            else:
+                yield table[_HEADER.size + distance * row :][:length]
+
+        while distance < size:
+            length = min(distance, size - distance) * row
+            _HEADER.pack_into(table, 0, signature, length)
+            message = table[: _HEADER.size + length]
+            self._exchange(
+                call, {(rank - distance) % size: [message]}, {(rank + distance) % size: hear()}
+            )
+            distance *= 2
+        return bool(signature)
+
+    def _pick(self, call: Call, table: memoryview, target: Array) -> None:
         """Works out this rank's result from what all ranks gave."""
         rank, size = self.team.rank, self.team.size
         reduces = call.kind in calls.REDUCING
@@ -169,13 +180,6 @@ class Tcp(Backend):
             for peer, buffers in side.items()
         ]
         transfer(flows, vigil)
-
-
-def _read_message(heard: list[Any]) -> Iterator[bytearray]:
-    yield (header := bytearray(_HEADER.size))
-    signature, length = _HEADER.unpack(header)
-    yield (body := bytearray(length))
-    heard += signature, body
 
 
 def _present(array: Array | None) -> Array:

@@ -4,22 +4,30 @@
 
 enum {
     MAX_SLOT = 256 << 10,
-    ALL_SLOTS = 32 << 20, /* leaves 16 bytes, the largest element, for each pair of MAX_RANKS */
+    MAX_TRAY = 64 << 10,
+    SLOTS = 3,            /* for each rank: its two, and one that is cut into trays */
+    ALL_SLOTS = 48 << 20, /* leaves 16 bytes, the largest element, for each pair of MAX_RANKS */
     SPINS = 256,
     YIELD_NS = 200000,
     TICK_NS = 10000000,
 };
 
 static size_t slot_bytes(int size) {
-    return smaller(MAX_SLOT, ALL_SLOTS / 2 / (size_t)size / APART * APART);
+    return smaller(MAX_SLOT, ALL_SLOTS / SLOTS / (size_t)size / APART * APART);
 }
 
-size_t segment_bytes(int size) { return (size_t)size * (sizeof(Mailbox) + 2 * slot_bytes(size)); }
+size_t segment_bytes(int size) {
+    return (size_t)size * (sizeof(Mailbox) + SLOTS * slot_bytes(size));
+}
 
 void channel_attach(Channel *channel, void *segment, int rank, int size) {
     channel->mailboxes = segment;
     channel->slots = (char *)(channel->mailboxes + size);
     channel->slot_bytes = slot_bytes(size);
+    channel->trays = channel->slots + 2 * (size_t)size * channel->slot_bytes;
+    /* Whole elements, and if possible whole cache lines. */
+    size_t tray = smaller(MAX_TRAY, channel->slot_bytes / (size_t)size);
+    channel->tray_bytes = tray & -(size_t)(tray >= LINE ? LINE : LARGEST_ITEM);
     channel->rank = rank;
     channel->size = size;
 }

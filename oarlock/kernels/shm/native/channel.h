@@ -3,6 +3,9 @@
  * In a step each rank fills its slot, posts the step's number with the signature of its call, and
  * waits for every other post. So no rank is ever more than one step ahead, which makes two
  * alternating slots enough, and all ranks see a disagreement together.
+ *
+ * Most of the time goes into moving cache lines between cores, and a line that one core has read
+ * must move again before another can write it. So where possible the reader is the next to write.
  */
 #pragma once
 
@@ -11,7 +14,7 @@
 
 #include "platform.h"
 
-enum { MAX_RANKS = 1024, INLINE_BYTES = 48 };
+enum { MAX_RANKS = 1024, INLINE_BYTES = 48, LINE = 64, LARGEST_ITEM = 16 };
 
 typedef struct {
     alignas(APART) _Atomic uint32_t step;
@@ -32,8 +35,8 @@ typedef enum { DONE, SCATTERED, DISAGREED, ABANDONED } Result;
 typedef struct Channel Channel;
 struct Channel {
     Mailbox *mailboxes;
-    char *slots;
-    size_t slot_bytes;
+    char *slots, *trays;
+    size_t slot_bytes, tray_bytes;
     int rank, size;
     uint32_t step;
     bool crowded;               /* there are more ranks than cores, so spinning only delays them */
@@ -52,20 +55,14 @@ static inline Post *post_of(const Channel *channel, int rank, uint32_t step) {
     return &channel->mailboxes[rank].posts[step & 1];
 }
 
-static inline char *slot_of(const Channel *channel, int rank, uint32_t step, size_t bytes) {
-    if (bytes <= INLINE_BYTES)
-        return post_of(channel, rank, step)->data;
+static inline char *slot_of(const Channel *channel, int rank, uint32_t step) {
     return channel->slots + (2 * (size_t)rank + (step & 1)) * channel->slot_bytes;
 }
 
-/* Where this rank puts so many bytes for the next step. */
-static inline char *outgoing(const Channel *channel, size_t bytes) {
-    return slot_of(channel, channel->rank, channel->step + 1, bytes);
-}
-
-/* Where a rank has put so many bytes for the latest step. */
-static inline const char *incoming(const Channel *channel, int rank, size_t bytes) {
-    return slot_of(channel, rank, channel->step, bytes);
+/* For what only one rank will read. Each pair has two trays, and swaps them at every step. */
+static inline char *tray_of(const Channel *channel, int giver, int taker, uint32_t step) {
+    size_t row = (size_t)(step & 1 ? giver : taker), column = (size_t)(step & 1 ? taker : giver);
+    return channel->trays + row * channel->slot_bytes + column * channel->tray_bytes;
 }
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
