@@ -9,7 +9,7 @@ demo: $(VENV)/has-examples
 	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -m "not peers and not packaging"
+	$(BIN)/pytest -m "not peers and not heavy"
 
 test-all: $(VENV)/has-test $(VENV)/has-peers
 	$(BIN)/pytest

@@ -30,3 +30,10 @@ def four_gpus(tmp_path_factory):
         ["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True
     )
     return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": None}
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def backend(request, shop):
+    """Scripts find it in $BACKEND."""
+    shop.environ["BACKEND"] = request.param
+    return request.param

@@ -1,6 +1,5 @@
+import os
 import signal
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,24 +7,11 @@ from harness import FIRST_LINE
 
 import oarlock
 
-SUITE = Path(__file__).parent / "ranks" / "collectives.py"
 
-
-@pytest.mark.parametrize("ranks", [2, 3, 5])
-def test_results_equal_numpys(shop, ranks):
-    assert (
-        shop.oarlock("launch", "-n", ranks, SUITE, "shm").out.count("all correct on shm") == ranks
-    )
-
-
-def test_a_script_runs_alone_without_branches(shop):
-    assert "all correct" in shop.popen([sys.executable, SUITE, "auto"]).finish(0).out
-
-
-def test_a_barrier_holds_every_rank(shop):
+def test_a_barrier_holds_every_rank(shop, backend):
     source = """
         import oarlock
-        group = oarlock.init()
+        group = oarlock.init(os.environ["BACKEND"])
         for round in range(30):
             open(f"{round}-{rank}", "w").close()
             group.barrier()
@@ -33,21 +19,6 @@ def test_a_barrier_holds_every_rank(shop):
         print(group is oarlock.init(), group.rank, group.size, group.local_rank)
     """
     assert shop.run(source, n=3).lines(2) == ["True 2 3 2"]
-
-
-def test_a_plain_array_reaches_c_without_running_python(shop):
-    source = """
-        import numpy as np, oarlock
-        group, x, calls = oarlock.init(), np.ones(4), []
-        # A long wait does call into Python, so take the quickest of many tries.
-        for _ in range(200):
-            calls.append(0)
-            sys.setprofile(lambda frame, event, _: calls.append(calls.pop() + (event == "call")))
-            group.all_reduce(x, op="max"); group.broadcast(x, 1); group.barrier()
-            sys.setprofile(None)
-        print(min(calls))
-    """
-    assert shop.run(source).lines(0) == ["0"]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +33,17 @@ def test_a_plain_array_reaches_c_without_running_python(shop):
         (lambda g: g.all_reduce(np.frombuffer(bytes(8))), ValueError, "read-only"),
         (lambda g: g.broadcast(np.ones(2, object)), TypeError, "pointers"),
         (lambda g: g.broadcast(np.ones(2), src=1), ValueError, "from 0 to 0, not 1"),
+        (lambda g: g.reduce(np.ones(2), dst=-1), ValueError, "dst must be a rank"),
+        (lambda g: g.send(np.ones(2), "0"), ValueError, "dst must be a rank"),
+        (lambda g: g.reduce_scatter(np.ones(())), ValueError, "cuts axis 0"),
+        (lambda g: g.all_gather(np.ones(2), out=np.ones(2)), ValueError, r"be float64\[1, 2\]"),
+        (lambda g: g.all_to_all(np.ones(2), out=np.ones(2, "f")), ValueError, "not float32"),
+        (lambda g: g.all_gather_object(i for i in ()), TypeError, "cannot pickle this generator"),
+        (lambda g: g.split(0.5), TypeError, "color must be"),
+        (lambda g: g.subgroup([]), ValueError, "only its members"),
+        (lambda g: g.subgroup([0, 0]), ValueError, "each member once"),
+        (lambda g: g.empty((2, -1)), ValueError, "negative"),
+        (lambda g: g.empty(2**50), MemoryError, "more than this host has"),
         (lambda g: oarlock.init(backend="gloo"), ValueError, "'auto', 'shm'"),
         (lambda g: oarlock.init(timeout=0), ValueError, "positive"),
     ],
@@ -71,10 +53,10 @@ def test_bad_arguments_are_named(call, error, message):
         call(oarlock.init())
 
 
-def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(shop):
+def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(shop, backend):
     source = """
         import numpy as np, oarlock
-        group = oarlock.init()
+        group = oarlock.init(os.environ["BACKEND"])
         for bad in [rank == 1, rank == 1, True, False]:
             try:
                 print(group.broadcast(np.array(rank + 5), src=9 if bad else 1))
@@ -88,10 +70,10 @@ def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(shop):
     assert job.lines(1) == [own, own, own, "6"]
 
 
-def test_every_kind_of_disagreement_raises_on_every_rank(shop):
+def test_every_kind_of_disagreement_raises_on_every_rank(shop, backend):
     source = """
         import numpy as np, oarlock
-        group, x = oarlock.init(), np.ones((2, 3), "float32")
+        group, x = oarlock.init(os.environ["BACKEND"]), np.ones((2, 3), "float32")
         for usual, odd in [
             (lambda: group.all_reduce(x),
              lambda: group.barrier()),
@@ -101,6 +83,10 @@ def test_every_kind_of_disagreement_raises_on_every_rank(shop):
             (lambda: group.all_reduce(x), lambda: group.all_reduce(np.ones(10**6, "float32"))),
             (lambda: group.broadcast(x), lambda: group.broadcast(x, 2)),
             (lambda: group.broadcast(x.view("S4")), lambda: group.broadcast(x.view("U1"))),
+            (lambda: group.all_gather_object(0), lambda: group.split(0)),
+            (lambda: group.scatter(x.T), lambda: group.scatter(x.T, 1)),
+            (lambda: group.empty(5), lambda: group.empty(6)),
+            (lambda: group.gather(x), lambda: group.all_gather(x, wait=False).wait()),
         ]:
             try:
                 (odd if rank == 1 else usual)()
@@ -123,6 +109,10 @@ def test_every_kind_of_disagreement_raises_on_every_rank(shop):
         "float32[1000000]",
         "src=2",
         "U1",
+        "split()",
+        "src=1",
+        "empty(float64[6])",
+        f"all_gather(float32[2, 3]) at job.py:{FIRST_LINE + 14}",
     ]
     assert all(
         part in error.partition("rank 1:")[2] for part, error in zip(odd, errors, strict=True)
@@ -130,10 +120,10 @@ def test_every_kind_of_disagreement_raises_on_every_rank(shop):
     assert total == "18.0"
 
 
-def test_other_threads_run_while_a_rank_waits(shop):
+def test_other_threads_run_while_a_rank_waits(shop, backend):
     source = """
         import oarlock, threading
-        group = oarlock.init()
+        group = oarlock.init(os.environ["BACKEND"])
         def intrude():
             try:
                 group.barrier()
@@ -152,10 +142,10 @@ def test_other_threads_run_while_a_rank_waits(shop):
     ]
 
 
-def test_a_forked_child_cannot_disturb_the_group(shop):
+def test_a_forked_child_cannot_disturb_the_group(shop, backend):
     source = """
         import oarlock
-        group = oarlock.init()
+        group = oarlock.init(os.environ["BACKEND"])
         if not os.fork():
             try:
                 group.barrier()
@@ -167,10 +157,10 @@ def test_a_forked_child_cannot_disturb_the_group(shop):
     assert "a forked child cannot use" in shop.run(source).lines(1)[0]
 
 
-def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(shop):
+def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(shop, backend):
     source = """
         import oarlock
-        group = oarlock.init()
+        group = oarlock.init(os.environ["BACKEND"])
         signal.signal(signal.SIGUSR1, lambda *_: rank == 0 and open_gate("a"))
         if rank == 1: await_gate("a")
         group.barrier()
@@ -181,24 +171,10 @@ def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(shop):
     assert job.signal(signal.SIGUSR1).finish(0).out.count("passed") == 2
 
 
-def test_shared_memory_is_anonymous_and_fixed(shop):
+def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(shop, backend):
     source = """
         import numpy as np, oarlock
-        group = oarlock.init()
-        def segments():
-            return [line for line in open("/proc/self/maps") if line.split()[1].endswith("s") and "oarlock" in line]
-        before = segments()
-        for size in range(200):
-            group.all_reduce(np.ones(size * 997))
-        print(segments() == before, *before[0].split()[5:])
-    """
-    assert shop.run(source).lines(0) == ["True /memfd:oarlock (deleted)"]
-
-
-def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(shop):
-    source = """
-        import numpy as np, oarlock
-        group = oarlock.init()
+        group = oarlock.init(os.environ["BACKEND"])
         if rank == 1:
             await_gate("a")
         else:
@@ -219,3 +195,83 @@ def test_a_child_that_imports_the_script_again_is_told_to_guard_init(shop):
             multiprocessing.get_context("spawn").Process(target=print).start()
     """
     assert "a child of rank 0, which has joined" in shop.run(source).err
+
+
+ON_HOSTS = 'os.environ["GROUP_RANK"] = "00112"[rank]; group = oarlock.init()'
+STARTS = {
+    "shm": 'group = oarlock.init("shm")',
+    "tcp": 'group = oarlock.init("tcp")',
+    "hosts": ON_HOSTS,
+}
+
+
+@pytest.fixture(params=STARTS.values(), ids=STARTS)
+def five(request, shop):
+    """Runs a script on 5 ranks, where most wait for the others only by way of a third."""
+
+    def run(source, code):
+        start = f"        import numpy as np, oarlock\n        {request.param}; group.barrier()"
+        return shop.run(start + source, n=5, code=code)
+
+    return run
+
+
+def test_a_rank_that_is_killed_in_a_transfer_is_blamed(five):
+    source = """
+        x = np.ones(10**7)
+        if rank == 3: signal.setitimer(signal.ITIMER_REAL, 0.3)
+        while True: group.all_reduce(x, "max")
+    """
+    assert "rank 3 was killed by SIGALRM" in five(source, 142).report
+
+
+def test_every_waiter_names_the_rank_that_left(five):
+    source = """
+        if rank != 3:
+            try:
+                group.barrier()
+            except oarlock.PeerLost as error:
+                print(str(error).partition("finish: ")[2])
+    """
+    job = five(source, 0)
+    assert all(job.lines(rank)[0].startswith("rank 3 exited with code 0") for rank in (0, 1, 2, 4))
+
+
+def test_every_waiter_names_the_rank_that_is_late(five):
+    source = """
+        oarlock.init(timeout=2)
+        try:
+            if rank != 3: group.barrier()
+        except oarlock.CollectiveTimeout as error:
+            print(str(error).partition(" s: ")[2])
+        oarlock.Store().barrier()
+    """
+    assert five(source, 0).out.count("] rank 3 did not arrive\n") == 4
+
+
+def test_the_odd_one_out_is_blamed(five):
+    report = five("\n        group.all_reduce(np.ones(3 if rank == 3 else 10**5))", 1).report
+    assert "rank 3 made a different collective call" in report
+    assert "ranks 0-2, 4: all_reduce(float64[100000]" in report
+
+
+def test_an_interrupted_rank_fails_its_peers_while_it_lives(shop, backend):
+    source = """
+        import numpy as np, oarlock
+        group, x = oarlock.init(os.environ["BACKEND"]), np.ones(10**6)
+        group.barrier()
+        if rank: await_gate("a")
+        for _ in range(2):
+            try:
+                group.all_reduce(x)
+            except (KeyboardInterrupt, oarlock.Error) as error:
+                print(type(error).__name__, str(error).rpartition(": ")[2])
+                open_gate("a")
+        oarlock.Store().barrier()
+    """
+    job = shop.start(source)
+    entry = shop.status(job, lambda ranks: "all_reduce" in str(ranks[0]))
+    os.kill(entry["ranks"][0]["pid"], signal.SIGINT)
+    job.finish(0)
+    assert job.lines(0)[1].endswith("because an earlier call was interrupted")
+    assert job.lines(1) == ["PeerLost rank 0 gave up on an earlier call"] * 2

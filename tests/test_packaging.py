@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from harness import ROOT
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 
 def run(*command, **options):

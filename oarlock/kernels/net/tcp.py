@@ -34,7 +34,7 @@ class Tcp(Backend):
         self._connections: dict[int, socket.socket] = {}
         self._scratch = np.empty((0, 0), np.uint8)
         # A header, and then what the ranks gave, from this one's on. That much of it is a message.
-        self._table = memoryview(np.empty(_HEADER.size + 2 * _SMALL, np.uint8))
+        self._table = np.empty(_HEADER.size + 2 * _SMALL, np.uint8).data
 
     def __del__(self) -> None:
         for connection in self._connections.values():

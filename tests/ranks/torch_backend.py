@@ -1,0 +1,85 @@
+"""A rank program that makes torch.distributed's calls on oarlock and on Gloo, and compares."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+dist.init_process_group("oarlock")
+rank, size = dist.get_rank(), dist.get_world_size()
+after, before = (rank + 1) % size, (rank - 1) % size
+
+
+def numbers(*shape, dtype=torch.float32):
+    return (torch.arange(torch.Size(shape).numel()).reshape(shape) + rank).to(dtype)
+
+
+def collectives(group, asynchronous):
+    def call(name, result, *args, **options):
+        if work := getattr(dist, name)(*args, group=group, async_op=asynchronous, **options):
+            work.wait()
+            assert work.is_completed() or dist.get_backend(group) == "gloo"
+        return result
+
+    def parts():
+        return [numbers(2) + 10 * each for each in range(size)]
+
+    for op in dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN, dist.ReduceOp.PRODUCT:
+        for dtype in torch.float32, torch.int32, torch.bfloat16:
+            yield call("all_reduce", x := numbers(2, 2, dtype=dtype), x, op)
+    yield call("all_reduce", x := numbers(2, dtype=torch.complex64), x)
+    yield call("reduce", x := numbers(3), x, 1) * (rank == 1)
+    yield call("broadcast", x := numbers(3), x, 1)
+    yield call("all_gather", out := parts(), out, numbers(2))
+    yield call("all_gather_single", out := numbers(2 * size), out, numbers(2))
+    yield call("gather", out := parts(), numbers(2), out if rank == 1 else None, 1)
+    yield call("scatter", out := numbers(2), out, parts() if rank == 1 else None, 1)
+    yield call("reduce_scatter", out := numbers(2), out, parts())
+    yield call("reduce_scatter_single", out := numbers(2, 2), out, numbers(2 * size, 2))
+    yield call("all_to_all_single", out := numbers(size, 2), out, numbers(size, 2))
+    given = list(range(size))
+    out = numbers(rank * size)
+    yield call("all_to_all_single", out, out, numbers(sum(given)), [rank] * size, given)
+    yield call("all_to_all", out := parts(), out, parts())
+    call("barrier", None)
+
+
+def messages(group):
+    x = numbers(50_000)
+    operations = (
+        dist.P2POp(dist.isend, x + 1, after, group),
+        dist.P2POp(dist.irecv, x, before, group),
+    )
+    for work in dist.batch_isend_irecv(list(operations)):
+        work.wait()
+    dist.all_gather_object(objects := [None] * size, {"rank": rank}, group)
+    return x, [each["rank"] for each in objects]
+
+
+def gradients(wrap):
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 2)))
+    for _ in range(3):
+        model(numbers(2, 4)).square().mean().backward()
+    return [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
+
+
+def results(group):
+    return [
+        *collectives(group, False),
+        *collectives(group, True),
+        messages(group),
+        gradients(lambda m: torch.nn.parallel.DistributedDataParallel(m, process_group=group)),
+        gradients(lambda m: fully_shard(m, mesh=DeviceMesh.from_group(group, "cpu"))),
+    ]
+
+
+torch.testing.assert_close(results(dist.group.WORLD), results(dist.new_group(backend="gloo")))
+
+pair = dist.new_group([0, size - 1])
+if rank in (0, size - 1):
+    dist.all_reduce(x := numbers(1), dist.ReduceOp.AVG, pair)
+    assert x == (size - 1) / 2
+    assert dist.get_backend(pair) == "oarlock"
+dist.destroy_process_group()
+print("the same as on Gloo")
