@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+WHEELS ?= .whl
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/*)
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all lint bench gpu-check clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
@@ -22,6 +23,13 @@ lint: $(VENV)/has-lint
 
 bench:
 	$(PYTHON) -m benchmarks $(ONLY)
+
+# With the Python that has CuPy, and no network.
+gpu-check:
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps \
+		--upgrade --target build/wheels $(WHEELS)/*.whl)
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/wheels" $(PYTHON) tests/gpu_check.py
 
 clean:
 	rm -rf $(VENV) .venv-bench build dist *.egg-info oarlock/kernels/shm/*.so

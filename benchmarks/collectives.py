@@ -15,7 +15,7 @@ from benchmarks.launchers import (
 )
 from benchmarks.race import race, run, show
 
-SIZES = [8 << power for power in range(0, 25, 2)]  # to 128 MiB
+SIZES = [8, *(4**power for power in range(3, 13)), 128 << 20]  # 64 B to 16 MiB between
 Times = dict[str, list[float]]  # by contestant, and then by size
 
 EMPTY = replace(OARLOCK, name="group.empty", family="oarlock-empty")
@@ -95,7 +95,7 @@ def other_collectives() -> None:
 
 
 def crowded() -> None:
-    sizes = SIZES[:-1:2]
+    sizes = SIZES[::2]
     times = measure([OARLOCK, *MPIS], ["all_reduce"], sizes, ranks=8)["all_reduce"]
     title = "all_reduce, 8 ranks (target on 2 cores: at most 1x in the mean)"
     table(title, sizes, times, {OARLOCK.name: MPI_NAMES})

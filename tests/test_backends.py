@@ -157,7 +157,7 @@ def test_a_guest_without_the_token_is_dropped_and_the_job_goes_on(shop):
         (address,) = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         silent = socket.create_connection(address)
         guest = socket.create_connection(address)
-        greeting = Door(b"another job's token", 1 - rank).greeting(rank, "world on tcp tcp")
+        greeting = Door(b"another job's token", 1 - rank).greeting(rank, "world 0 tcp")
         guest.recv_into(next(greeting)[1])
         guest.sendall(next(greeting)[1])
         print(guest.recv(100), group.all_reduce(np.ones(1)))

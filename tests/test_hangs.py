@@ -22,6 +22,7 @@ def test_an_absent_rank_is_named_with_its_stack_before_the_timeout(shop):
     shop.open_gate("a")
     job.finish(0)
     assert job.err.count("warning") == 1
+    assert "another thread" not in job.err
     assert re.search(
         rf"has waited .* for rank 1 in barrier\(\) at job.py:{FIRST_LINE + 8}\nrank 1:", job.err
     )

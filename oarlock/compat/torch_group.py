@@ -220,7 +220,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         work, run = Work(result), partial(calls.on_behalf_of, calls.caller(), steps)
         if getattr(opts, "asyncOp", True):
-            work.task = self._lanes[lane].submit(run, self._post._announce_exit if needed else None)
+            work.task = self._lanes[lane].submit(
+                run, self._post._team.announce_exit if needed else None
+            )
         else:
             self._lanes[lane].run(run)
         return work

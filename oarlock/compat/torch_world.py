@@ -25,7 +25,7 @@ def create(options: Any) -> ProcessGroup:
         ranks = options.global_ranks_in_group or range(default.size())
         return ProcessGroup(default.group.subgroup(ranks))
     mesh, name = _connect(options.store, options.group_rank, options.group_size, options.timeout)
-    return ProcessGroup(world.connect(mesh, "auto", ParallelEnv().local_rank, name))
+    return ProcessGroup(world.connect(mesh, "cpu", ParallelEnv().local_rank, name))
 
 
 def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[Mesh, str]:

@@ -122,6 +122,8 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
     yield 1, "so that a failed NCCL call ends its rank", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     if hosts == 1 and member.address == LOOPBACK:
         yield "lo", "one host: Gloo needs no DNS and no network", "GLOO_SOCKET_IFNAME"
+        if member.inventory.kind == GPU:
+            yield "lo", "one host: NCCL need not listen on the network", "NCCL_SOCKET_IFNAME"
     if member.inventory.kind == CPU and member.surely_cpu:
         yield "true", "on CPU, Accelerate would run unconnected copies", "ACCELERATE_USE_CPU"
 
@@ -153,3 +155,6 @@ def _device_rows(spec: Spec, member: Member, local: int) -> Iterator[Row]:
     yield position, f"its device's position in {kind.mask}", kind.selector
     if kind == GPU:
         yield position, f"its device's position in {kind.mask}", "JAX_LOCAL_DEVICE_IDS"
+    if kind == GPU and member.nprocs > len(devices):
+        name = f"{member.name}-{spec.job_id}-{local}"
+        yield name, "NCCL lets ranks share a GPU only if it sees them as hosts", "NCCL_HOSTID"

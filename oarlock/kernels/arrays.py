@@ -1,4 +1,7 @@
-"""From whatever array a user passes to the plain buffer that a backend works on, and back."""
+"""From whatever array a user passes to the plain buffer that a backend works on, and back.
+
+This is a backend's `memory` if its arrays are on the host. nccl/arrays.py is the other one.
+"""
 
 import sys
 from typing import Any
@@ -11,6 +14,17 @@ from oarlock.kernels import dtypes
 Array = NDArray[Any]
 
 _FRAMEWORKS = "torch", "paddle"
+_CUDA, _CUDA_MANAGED = 2, 13  # DLPack's kinds of device
+
+empty = np.empty
+may_overlap = np.may_share_memory
+
+
+def on_gpu(x: Any) -> bool:
+    try:
+        return not isinstance(x, np.ndarray) and x.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+    except (AttributeError, TypeError, ValueError, BufferError, RuntimeError):
+        return False
 
 
 def as_array(x: Any) -> Array:
@@ -20,12 +34,17 @@ def as_array(x: Any) -> Array:
     if isinstance(x, int | float | complex) and not isinstance(x, np.generic):
         raise TypeError("a number is not an array; pass numpy.array(value)")
     try:
-        if framework := _framework_of(x):
+        if framework := framework_of(x):
             return _view_tensor(x.detach(), framework)
         if isinstance(x, np.generic):
             return np.broadcast_to(x, ())  # read-only, as a scalar is
         return _from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        if on_gpu(x):
+            raise TypeError(
+                f"this {type(x).__name__} is on a GPU, and the call runs on CPU; keep all of its "
+                "arrays in one place, and for GPUs use oarlock.init(backend='nccl')"
+            ) from None
         raise TypeError(
             f"cannot reach the memory of this {type(x).__name__} ({error}); "
             "pass a NumPy array or another array on the CPU"
@@ -34,7 +53,7 @@ def as_array(x: Any) -> Array:
 
 def like(model: Any, array: Array) -> Any:
     """A new result, as a tensor of the model's framework if it has one. Nothing is copied."""
-    if not (framework := _framework_of(model)):
+    if not (framework := framework_of(model)):
         return array
     wrap = framework.from_numpy if framework.__name__ == "torch" else framework.from_dlpack
     if dtypes.is_bfloat16(array.dtype):
@@ -42,7 +61,7 @@ def like(model: Any, array: Array) -> Any:
     return wrap(array)
 
 
-def _framework_of(x: Any) -> Any:
+def framework_of(x: Any) -> Any:
     for name in _FRAMEWORKS:
         if (module := sys.modules.get(name)) and isinstance(x, getattr(module, "Tensor", ())):
             return module

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oarlock.errors import CollectiveMismatch, Error
+from oarlock.kernels import arrays
 from oarlock.kernels.arrays import Array
 from oarlock.kernels.calls import Call, compare
 from oarlock.kernels.team import Team
@@ -26,6 +27,7 @@ class Backend:
     """Moves and reduces plain buffers, whose arguments Group has checked."""
 
     name: str
+    memory: Any = arrays  # the module that views, copies and makes its arrays
 
     def __init__(self, team: Team) -> None:
         self.team = team

@@ -12,6 +12,7 @@ import numpy as np
 from oarlock.errors import Error
 from oarlock.kernels.arrays import Array
 from oarlock.kernels.group import Group
+from oarlock.kernels.nccl import cuda
 from oarlock.kernels.world import init
 from oarlock.text import counted, size_in_bytes
 
@@ -45,13 +46,20 @@ def _expected(kind: str, rank: int, ranks: int, length: int) -> Array:
     return total if kind == "all_reduce" else total[mine]
 
 
+def library(group: Group) -> Any:
+    return cuda.load_cupy() if group.backend == "nccl" else np
+
+
 def measure(group: Group, kind: str, length: int, allocate: Callable[..., Array]) -> float:
     """Seconds for one call on the slowest rank: the median over several batches."""
     given, expected = _input(group.rank, length), _expected(kind, group.rank, group.size, length)
+    xp = library(group)
+    given, expected = xp.asarray(given), xp.asarray(expected)
+    drain = xp.cuda.get_current_stream().synchronize if xp is not np else lambda: None
     calls = max(1, min(_BATCH_CALLS, _BATCH_BYTES // given.nbytes))
     inputs = allocate((calls, length), np.float32)
     in_place = kind in ("all_reduce", "broadcast")
-    results = inputs if in_place else np.empty((calls, *expected.shape), np.float32)
+    results = inputs if in_place else xp.empty((calls, *expected.shape), np.float32)
     method = getattr(group, kind)
     batch: list[Callable[[], Any]] = [
         partial(method, x) if in_place else partial(method, x, out=out)
@@ -62,10 +70,12 @@ def measure(group: Group, kind: str, length: int, allocate: Callable[..., Array]
     while len(times) <= _ROUNDS or spent < _SECONDS:
         results[...] = np.nan
         inputs[...] = given
+        drain()
         group.barrier()
         began = time.perf_counter()
         for call in batch:
             call()
+        drain()
         ended = time.perf_counter()
         took, spent = group.all_reduce(np.array([ended - began, ended - started]), "max")
         if not (results == expected).all():
@@ -76,6 +86,8 @@ def measure(group: Group, kind: str, length: int, allocate: Callable[..., Array]
 
 def main(kind: str, backend: str, smallest: int, largest: int, shared: bool) -> None:
     group = init(backend)
+    if shared and group.backend == "nccl":
+        sys.exit("--shared is about the host's memory; pass --backend shm too")
     say: Callable[[str], None] = print if group.rank == 0 else lambda _: None
     memory = ", arrays from group.empty" * shared
     say(f"{kind}, float32, {counted(group.size, 'rank')} on {group.backend}{memory}")
@@ -83,7 +95,7 @@ def main(kind: str, backend: str, smallest: int, largest: int, shared: bool) -> 
     unit = group.size if kind in ("reduce_scatter", "all_to_all") else 1
     sizes = [size for power in range(0, 64, 2) if (size := smallest << power) < largest]
     for length in sorted({-(-size // (4 * unit)) * unit for size in [*sizes, largest]}):
-        seconds = measure(group, kind, length, group.empty if shared else np.empty)
+        seconds = measure(group, kind, length, group.empty if shared else library(group).empty)
         bandwidth = _bus_bytes(kind, 4 * length, group.size) / seconds / 1e9
         say(f"{size_in_bytes(4 * length):>10} {seconds * 1e6:>14,.2f} {bandwidth:>10.3f}")
     group.barrier()

@@ -3,22 +3,33 @@
 import hashlib
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock.errors import CollectiveMismatch
 from oarlock.kernels.backend import Alone, Backend
 from oarlock.kernels.calls import Call, compare
+from oarlock.kernels.lanes import Lane
 from oarlock.kernels.mesh import Mesh
 from oarlock.kernels.operands import check_rank
 from oarlock.kernels.team import Team
 
+if TYPE_CHECKING:
+    from oarlock.kernels.nccl.backend import Nccl
 
-def connect(team: Team, wanted: str, call: Call) -> Backend:
-    """All members call it together. `wanted` is tcp, or else shared memory is used if it can be."""
+
+class Means(NamedTuple):
+    """What a group, and each that is made from it, travels by."""
+
+    tcp: bool  # even on one host
+    gpu: int | None  # the rank's device, for NCCL
+
+
+def connect(team: Team, tcp: bool, call: Call) -> Backend:
+    """The team's backend for the CPU. All members call it together."""
     hosts = len(team.by_host())
     if team.size == 1:
         return Alone(team)
-    if wanted == "tcp" or hosts == team.size:
+    if tcp or hosts == team.size:
         from oarlock.kernels.net.tcp import Tcp
 
         return Tcp(team)
@@ -29,6 +40,15 @@ def connect(team: Team, wanted: str, call: Call) -> Backend:
     from oarlock.kernels.hosts import Hosts
 
     return Hosts(team, call)
+
+
+def on_gpu(host: Backend, lane: Lane, device: int, call: Call) -> "Nccl":
+    from oarlock.kernels.nccl import cuda
+
+    cuda.load_nccl()  # for its errors
+    from oarlock.kernels.nccl.backend import Nccl
+
+    return Nccl(host, lane, device, call)
 
 
 def name_for(*parts: object) -> str:

@@ -1,25 +1,22 @@
 """The calls that users make. Each is checked at once, and then done in its turn."""
 
-import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oarlock.errors import Error
 from oarlock.kernels import calls, forming, objects, operands
-from oarlock.kernels.arrays import as_array, check_writable
+from oarlock.kernels.arrays import on_gpu
 from oarlock.kernels.backend import Backend
 from oarlock.kernels.calls import Call, Site, caller
-from oarlock.kernels.lanes import EXITING, Lane
+from oarlock.kernels.lanes import Lane
+from oarlock.kernels.net.messages import Messages
 from oarlock.kernels.operands import Work, check_rank
 from oarlock.kernels.team import Team
 
 if TYPE_CHECKING:
-    from oarlock.kernels.net.messages import Messages
-
-_INVALID = TypeError, ValueError, MemoryError
+    from oarlock.kernels.nccl.backend import Nccl
 
 
 class Group:
@@ -28,21 +25,25 @@ class Group:
     With `wait=False` a call returns a `Task`. Leave its arrays alone until that is done.
     """
 
-    def __init__(self, backend: Backend, wanted: str, local_rank: int) -> None:
+    def __init__(self, backend: Backend, means: forming.Means, local_rank: int, call: Call) -> None:
         team = backend.team
         self.rank = team.rank
         self.size = team.size
         self.ranks = team.members  # each member's rank in the job
         self.local_rank = local_rank
-        self.backend = backend.name
         self._backend = backend
         self._team = team
-        self._wanted = wanted
+        self._means = means
         self._lane = Lane(backend.divert)
         self._children: Counter[object] = Counter()
-        # Entering a Python method already costs more than a small all-reduce in C.
-        names = {*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier"}
-        vars(self).update(backend.shortcuts({name: getattr(self, name) for name in names}))
+        self._messages = Messages(team)
+        self._gpu: Nccl | None = None
+        if means.gpu is not None:
+            self._gpu = forming.on_gpu(backend, self._lane, means.gpu, call)
+        else:  # entering a Python method already costs more than a small all-reduce in C
+            names = {*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier"}
+            vars(self).update(backend.shortcuts({name: getattr(self, name) for name in names}))
+        self.backend = (self._gpu or backend).name
 
     def all_reduce(self, x: Any, op: str = "sum", *, wait: bool = True) -> Any:
         """Combine `x` over all ranks, in place, and return it. `op`: sum, max, min, prod or avg."""
@@ -70,7 +71,10 @@ class Group:
 
     def scatter(self, x: Any, src: int = 0, *, out: Any = None, wait: bool = True) -> Any:
         """This rank's block of axis 0 of rank `src`'s `x`. The others may pass None."""
-        return self._on_array("scatter", wait, x, root=src, out=out)
+        if gpu := self._gpu_for(x) or self._gpu:
+            return self._scatter_from_anywhere(gpu, wait, x, src, out)
+        prepare = partial(operands.prepare_scatter, self._backend, x, src, out)
+        return self._collective("scatter", wait, prepare)
 
     def all_to_all(self, x: Any, *, out: Any = None, wait: bool = True) -> Any:
         """Send block i of axis 0 to rank i. Block i of the result is the one from rank i."""
@@ -132,7 +136,7 @@ class Group:
             forming.meet(self._team.mesh, name, members, call)
             return self._child(name, members, call)
 
-        return work() if wait else Lane().submit(work, self._announce_exit)
+        return work() if wait else Lane().submit(work, self._team.announce_exit)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float, *, wait: bool = True) -> Any:
         """An array that `all_reduce` needs no copy of, on one host. Every rank calls it."""
@@ -149,52 +153,57 @@ class Group:
     def _on_array(
         self, kind: str, wait: bool, x: Any, op: Any = "sum", root: Any = 0, out: Any = None
     ) -> Any:
-        prepare = partial(operands.prepare, self._backend, kind, x, op, root, out)
-        return self._collective(kind, wait, prepare)
+        gpu = self._gpu_for(x)
+        prepare = partial(operands.prepare, gpu or self._backend, kind, x, op, root, out)
+        return self._collective(kind, wait, prepare, gpu, x)
 
-    def _collective(self, kind: str, wait: bool, prepare: Callable[[Site], Work]) -> Any:
+    def _scatter_from_anywhere(self, gpu: "Nccl", wait: bool, x: Any, src: Any, out: Any) -> Any:
+        """GPU work is queued by its caller, who must therefore wait to hear where `x` is."""
+        memory = gpu.memory if on_gpu(x) else self._backend.memory
+        with gpu.memory.working_on(gpu.device, None):
+            learn = partial(operands.prepare_layout, self._backend, memory, x, src)
+            layout = self._collective("scatter", True, learn)
+        backend = gpu if layout.on_gpu else self._backend
+        model = x if on_gpu(x) == layout.on_gpu else None
+        prepare = partial(operands.prepare_dealing, backend, layout, model, src, out)
+        beside = model if out is None or not on_gpu(out) else out
+        return self._collective("scatter", wait, prepare, gpu if layout.on_gpu else None, beside)
+
+    def _collective(
+        self,
+        kind: str,
+        wait: bool,
+        prepare: Callable[[Site], Work],
+        gpu: "Nccl | None" = None,
+        x: Any = None,
+    ) -> Any:
         self._check_process()
+        if gpu:
+            return gpu.perform(x, wait, partial(self._checked, kind, prepare))
+        work = self._checked(kind, prepare)
+        return self._lane.run(work) if wait else self._lane.submit(work, self._team.announce_exit)
+
+    def _checked(self, kind: str, prepare: Callable[[Site], Work]) -> Work:
         site = caller()
         try:
-            work = prepare(site)
-        except _INVALID as error:
+            return prepare(site)
+        except operands.INVALID as error:
             if self.size > 1:
                 decline = partial(self._backend.decline, Call(kind, site), str(error))
-                self._lane.submit(decline, self._announce_exit)
+                self._lane.submit(decline, self._team.announce_exit)
             raise
-        return self._lane.run(work) if wait else self._lane.submit(work, self._announce_exit)
+
+    def _gpu_for(self, x: Any) -> "Nccl | None":
+        if not (self._gpu or self.size == 1) or not on_gpu(x):
+            return None
+        if not self._gpu:  # alone, any group takes any array
+            device = x.__dlpack_device__()[1]
+            self._gpu = forming.on_gpu(self._backend, self._lane, device, Call("", caller()))
+        return self._gpu
 
     def _message(self, kind: str, wait: bool, x: Any, peer: Any) -> Any:
         self._check_process()
-        call = Call(kind, caller(), root=check_rank(calls.root_name(kind), peer, self.size))
-        lane, sending = self._messages.lane(call), kind == "send"
-        move = self._messages.send if sending else self._messages.recv
-        at_exit = self._announce_exit if sending else None
-        try:
-            call = operands.describe(kind, call.site, array := as_array(x), root=call.root)
-            if not sending:
-                check_writable(array)
-        except _INVALID as error:
-            invalid = call._replace(detail=str(error), invalid=True)
-
-            def decline() -> None:
-                with contextlib.suppress(Error):
-                    move(invalid, None)
-
-            lane.submit(decline, at_exit)
-            raise
-
-        def work() -> Any:
-            move(call, array)
-            return None if sending else x
-
-        return lane.run(work) if wait else lane.submit(work, at_exit)
-
-    @cached_property
-    def _messages(self) -> "Messages":
-        from oarlock.kernels.net.messages import Messages
-
-        return Messages(self._team)
+        return self._messages.call(kind, x, peer, wait, self._gpu_for(x) or self._gpu)
 
     def _split(self, call: Call, color: Any, choice: bytes) -> "Group | None":
         choices = objects.all_gather(self._backend, call, choice)
@@ -210,12 +219,9 @@ class Group:
         return forming.name_for(self._team.name, how, self._children[how])
 
     def _child(self, name: str, members: Sequence[int], call: Call) -> "Group":
-        backend = forming.connect(Team(self._team.mesh, name, members), self._wanted, call)
-        return Group(backend, self._wanted, self.local_rank)
+        backend = forming.connect(Team(self._team.mesh, name, members), self._means.tcp, call)
+        return Group(backend, self._means, self.local_rank, call)
 
     def _check_process(self) -> None:
         if os.getpid() != self._team.mesh.pid and self.size > 1:
             self._backend.refuse("forked")
-
-    def _announce_exit(self) -> None:
-        self._team.mesh.give_up(EXITING, "has reached the end of its script")

@@ -6,6 +6,7 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from oarlock.errors import Error
 if TYPE_CHECKING:
     from oarlock.kernels.tasks import Task
 
-EXITING = "exiting"  # the scope that a rank gives up when its script has ended
+_GATHER = 0.001  # seconds for which a batch stays open
 _IDLE = 5.0  # seconds after which a lane's thread ends
 
 _unfinished: dict[object, Callable[[], None]] = {}  # the work that other ranks depend on
@@ -29,6 +30,7 @@ class Lane:
         self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[tuple[Task, Callable[[], Any], object]] = queue.SimpleQueue()
         self._pending = 0
+        self.submitted = 0
         self._thread: threading.Thread | None = None
 
     def run(self, work: Callable[[], Any]) -> Any:
@@ -46,8 +48,9 @@ class Lane:
         if at_exit:
             _unfinished[key] = at_exit
         with self._lock:
-            self._pending += 1
             self._on_queued(True)
+            self.submitted += 1
+            self._pending += 1
             self._queue.put((task, work, key))
             if not self._thread:
                 self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
@@ -85,14 +88,47 @@ class Lane:
             _finishing.notify_all()
 
 
+class Batches:
+    """Many small jobs for a lane, in their order among its other work. A task each costs more."""
+
+    def __init__(
+        self, lane: Lane, handle: Callable[[Any], None], at_exit: Callable[[], None]
+    ) -> None:
+        self._lane = lane
+        self._handle = handle
+        self._at_exit = at_exit
+        self._lock = threading.Lock()
+        self._open: list[Any] | None = None
+        self._place = 0  # of the open batch in the lane
+
+    def add(self, item: Any) -> None:
+        with self._lock:
+            if self._open and self._place == self._lane.submitted:
+                self._open.append(item)
+            else:
+                batch = [item]
+                self._lane.submit(lambda: self._run(batch), self._at_exit)
+                self._open, self._place = batch, self._lane.submitted
+
+    def _run(self, batch: list[Any]) -> None:
+        time.sleep(_GATHER)
+        with self._lock:
+            self._open = None if self._open is batch else self._open
+        batch.reverse()
+        while batch:
+            self._handle(batch.pop())
+
+
 @atexit.register
-def _finish_at_exit() -> None:
-    if hasattr(sys, "last_value") or not _unfinished:  # the first means that the script failed
-        return
+def finish() -> bool:
+    """At exit, waits for the work that other ranks depend on. False if the script has failed."""
+    if hasattr(sys, "last_value"):
+        return False
     for announce in set(_unfinished.copy().values()):
         announce()
     with contextlib.suppress(KeyboardInterrupt), _finishing:
         _finishing.wait_for(lambda: not _unfinished)
+    return not _unfinished
 
 
 os.register_at_fork(after_in_child=_unfinished.clear)

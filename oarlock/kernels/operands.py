@@ -7,17 +7,26 @@ call may still be writing them.
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock import linux
 from oarlock.kernels import calls, dtypes, objects
-from oarlock.kernels.arrays import Array, as_array, check_writable, is_plain, like, plain
+from oarlock.kernels.arrays import Array, on_gpu
 from oarlock.kernels.backend import Backend
 from oarlock.kernels.calls import OPS, Call, Site
 
 Work = Callable[[], Any]
+
+INVALID = TypeError, ValueError, MemoryError  # what a call's own arguments can raise
+
+
+class Layout(NamedTuple):
+    dtype: dtypes.DType
+    shape: tuple[int, ...]
+    on_gpu: bool
 
 
 def check_rank(name: str, rank: Any, size: int) -> int:
@@ -37,26 +46,45 @@ def describe(kind: str, site: Site, array: Array, op: Any = "sum", root: int = 0
 
 
 def prepare(backend: Backend, kind: str, x: Any, op: Any, root: Any, out: Any, site: Site) -> Work:
-    team = backend.team
-    root = check_rank(calls.root_name(kind), root, team.size)
-    if kind == "scatter" and root != team.rank:
-        return _await_scatter(backend, Call(kind, site, root=root), x, out)
-    array = as_array(x)
+    array = backend.memory.as_array(x)
+    root = check_rank(calls.root_name(kind), root, backend.team.size)
     call = describe(kind, site, array, op, root)
     if kind in calls.IN_PLACE:
         return _in_place(backend, call, x, array)
-    shape = _result_shape(call, team.size)
-    if not calls.takes(call, team.rank):
-        return lambda: backend.run(call, plain(array), None)
-    target = np.empty(shape, call.dtype) if out is None else _checked_out(out, call.dtype, shape)
+    return _into_new(backend, call, x, array, out)
+
+
+def prepare_layout(backend: Backend, memory: Any, x: Any, src: Any, site: Site) -> Work:
+    """The first half of a scatter, whose source alone knows its dtype, its shape and its place."""
+    call = Call("scatter", site, root=check_rank("src", src, backend.team.size))
+    layout = None
+    if call.root == backend.team.rank:
+        told = describe("scatter", site, memory.as_array(x))
+        _result_shape(told, backend.team.size)
+        layout = Layout(told.dtype, told.shape, on_gpu(x))
+    return partial(objects.broadcast, backend, call, layout, objects.dumps(layout))
+
+
+def prepare_dealing(
+    backend: Backend, layout: Layout, x: Any, src: int, out: Any, site: Site
+) -> Work:
+    call = Call("scatter", site, layout.dtype, layout.shape, root=operator.index(src))
+    source = backend.memory.as_array(x) if call.root == backend.team.rank else None
+    return _into_new(backend, call, x, source, out)
+
+
+def prepare_scatter(backend: Backend, x: Any, src: Any, out: Any, site: Site) -> Work:
+    """Both halves in one turn."""
+    learn = prepare_layout(backend, backend.memory, x, src, site)
 
     def work() -> Any:
-        source = np.array(array) if np.may_share_memory(array, target) else array
-        if kind == "scatter":
-            layout = objects.dumps((call.dtype, call.shape))
-            objects.broadcast(backend, Call(kind, site, root=root), None, layout)
-        _fill(backend, call, plain(source), target)
-        return like(x, target) if out is None else out
+        layout = learn()
+        try:
+            deal = prepare_dealing(backend, layout, x, src, out, site)
+        except INVALID as error:
+            backend.decline(Call("scatter", site), str(error))
+            raise
+        return deal()
 
     return work
 
@@ -82,10 +110,10 @@ def prepare_empty(backend: Backend, site: Site, shape: Any, dtype: Any) -> Work:
 
 def _in_place(backend: Backend, call: Call, x: Any, array: Array) -> Work:
     if changes := calls.takes(call, backend.team.rank):
-        check_writable(array)
+        backend.memory.check_writable(array)
 
     def work() -> Any:
-        data = plain(array)
+        data = backend.memory.plain(array)
         backend.run(call, data, data)
         if changes and data is not array:
             array[...] = data
@@ -94,29 +122,26 @@ def _in_place(backend: Backend, call: Call, x: Any, array: Array) -> Work:
     return work
 
 
-def _await_scatter(backend: Backend, call: Call, x: Any, out: Any) -> Work:
-    """Only the source knows the dtype and the shape, so it sends them first."""
+def _into_new(backend: Backend, call: Call, x: Any, array: Any, out: Any) -> Work:
+    memory, shape = backend.memory, _result_shape(call, backend.team.size)
+    if not calls.takes(call, backend.team.rank):
+        return lambda: backend.run(call, memory.plain(array), None)
+    target = memory.empty(shape, call.dtype) if out is None else memory.as_array(out)
+    if out is not None:
+        _check_fit(target, call.dtype, shape)
+        memory.check_writable(target)
 
     def work() -> Any:
-        dtype, shape = objects.broadcast(backend, call, None, b"")
-        told = call._replace(dtype=dtype, shape=shape)
-        shape = _result_shape(told, backend.team.size)
-        try:
-            target = np.empty(shape, dtype) if out is None else _checked_out(out, dtype, shape)
-        except (TypeError, ValueError, MemoryError) as error:
-            backend.decline(call, str(error))
-            raise
-        _fill(backend, told, None, target)
-        return like(x, target) if out is None else out
+        source = array
+        if array is not None:
+            source = memory.plain(array.copy() if memory.may_overlap(array, target) else array)
+        staged = target if memory.is_plain(target) else memory.empty(shape, call.dtype)
+        backend.run(call, source, staged)
+        if staged is not target:
+            target[...] = staged
+        return memory.like(x, target) if out is None else out
 
     return work
-
-
-def _fill(backend: Backend, call: Call, source: Array | None, target: Array) -> None:
-    staged = target if is_plain(target) else np.empty(target.shape, call.dtype)
-    backend.run(call, source, staged)
-    if staged is not target:
-        target[...] = staged
 
 
 def _result_shape(call: Call, size: int) -> tuple[int, ...]:
@@ -131,12 +156,9 @@ def _result_shape(call: Call, size: int) -> tuple[int, ...]:
     return shape if call.kind == "all_to_all" else (shape[0] // size, *shape[1:])
 
 
-def _checked_out(out: Any, dtype: dtypes.DType, shape: tuple[int, ...]) -> Array:
-    target = as_array(out)
+def _check_fit(target: Array, dtype: dtypes.DType, shape: tuple[int, ...]) -> None:
     if target.shape != shape or dtypes.native(target.dtype) != dtype:
         raise ValueError(
             f"out must be {dtype}{list(shape)} like the result, "
             f"not {target.dtype}{list(target.shape)}"
         )
-    check_writable(target)
-    return target

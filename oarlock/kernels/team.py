@@ -10,6 +10,8 @@ from oarlock.kernels.watch import Vigil
 if TYPE_CHECKING:
     from oarlock.kernels.mesh import Mesh
 
+EXITING = "exiting"  # the scope that a rank gives up when its script has ended
+
 
 class Team:
     """`members` are ranks of the job. Everything else counts by position among them."""
@@ -46,6 +48,9 @@ class Team:
 
     def give_up(self) -> None:
         self.mesh.give_up(self.whole.name, "gave up on an earlier call")
+
+    def announce_exit(self) -> None:
+        self.mesh.give_up(EXITING, "has reached the end of its script")
 
     def dial(self, rank: int, purpose: str, vigil: Vigil, *, tcp: bool = False) -> socket.socket:
         """A new connection. That rank need not be waiting for it yet."""

@@ -37,6 +37,9 @@ class Watch:
         found = (self._departed.get((r, "")) or self._departed.get((r, scope)) for r in ranks)
         return [left for left, heard in filter(None, found) if heard <= by]
 
+    def gave_up(self, rank: int, scope: str) -> bool:
+        return (rank, scope) in self._departed
+
     def listen(self) -> None:
         # One request stays parked, so a job's end costs the agent one message a rank, not N.
         while True:
@@ -66,6 +69,10 @@ class Vigil:
         self._members = members
         self._step = step
         self._wait: Wait | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self._call} at {self._call.place}"
 
     def tick(self, awaited: Callable[[], Sequence[int]], quiet_since: float = math.inf) -> None:
         """Call this often while waiting. No byte has come from those ranks since that time."""
@@ -105,8 +112,7 @@ class Vigil:
 
     def _start(self) -> Wait:
         if not self._wait:
-            call = f"{self._call} at {self._call.place}"
-            self._wait = Wait(self._watch.line, call, self._watch.store.timeout)
+            self._wait = Wait(self._watch.line, self.title, self._watch.store.timeout)
         return self._wait
 
     def _absent(self, awaited: Sequence[int]) -> list[int]:

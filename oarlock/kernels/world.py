@@ -11,6 +11,7 @@ from oarlock.kernels import forming
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.group import Group
 from oarlock.kernels.mesh import Mesh
+from oarlock.kernels.nccl import cuda
 from oarlock.kernels.team import Team
 from oarlock.rendezvous.store import Store
 from oarlock.rendezvous.wait import DEFAULT_TIMEOUT, check_timeout
@@ -40,14 +41,15 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
         elif timeout is not None and len(_mesh.cards) > 1:
             _mesh.store.timeout = seconds
         if backend not in _worlds:
-            world = _worlds[backend] = connect(_mesh, backend, ParallelEnv().local_rank)
+            name = f"world {len(set(_worlds.values()))}"
+            world = _worlds[backend] = connect(_mesh, backend, ParallelEnv().local_rank, name)
             _worlds.setdefault("auto", world)
             _worlds.setdefault(world.backend, world)
         return _worlds[backend]
 
 
-def connect(mesh: Mesh, backend: str, local_rank: int, name: str = "world") -> Group:
-    """A group of all the mesh's ranks. Each backend may be asked for once."""
+def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
+    """A group of all the mesh's ranks, with a name of its own. `backend` may also be "cpu"."""
     ranks = range(len(mesh.cards))
     lacking = [rank for rank in ranks if not mesh.cards[rank].has_kernel]
     if backend == "shm" and lacking and len(ranks) > 1:
@@ -57,13 +59,15 @@ def connect(mesh: Mesh, backend: str, local_rank: int, name: str = "world") -> G
         )
     if backend == "shm" and mesh.spans_hosts:
         raise Error("the shm backend cannot connect several hosts; pass backend='auto'")
-    wanted = "tcp" if lacking or backend == "tcp" else "auto"
-    call = Call("oarlock.init", caller(), detail="backend='tcp'" * (wanted == "tcp"))
+    on_gpu = backend == "nccl" or (backend == "auto" and len(ranks) > 1 and cuda.is_wanted())
+    means = forming.Means(bool(lacking) or backend == "tcp", cuda.bind() if on_gpu else None)
+    chosen = "nccl" if on_gpu else "tcp" if means.tcp else ""
+    call = Call("oarlock.init", caller(), detail=f"backend={chosen!r}" if chosen else "")
     forming.meet(mesh, "backend", ranks, call)
-    if len(ranks) > 1 and (wanted == "tcp" or mesh.spans_hosts):
+    if len(ranks) > 1 and (means.tcp or mesh.spans_hosts):
         mesh.open_tcp()
-    team = Team(mesh, f"{name} on {wanted}", ranks)
-    return Group(forming.connect(team, wanted, call), wanted, local_rank)
+    team = Team(mesh, name, ranks)
+    return Group(forming.connect(team, means.tcp, call), means, local_rank, call)
 
 
 def _join(place: ParallelEnv, timeout: float) -> Mesh:

@@ -12,12 +12,14 @@ import sys
 import time
 from collections.abc import Callable
 from importlib import metadata
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import oarlock
 from oarlock import linux
 from oarlock.env import devices
 from oarlock.env.inherited import stale_names
+from oarlock.env.kinds import GPU
 from oarlock.env.settings import VARIABLES, Settings
 from oarlock.env.values import LOOPBACK, MAX_RANKS
 from oarlock.launcher import sockets
@@ -33,6 +35,8 @@ _FRAMEWORKS = (
     "jax",
     "cupy-cuda12x",
     "cupy-cuda13x",
+    "nvidia-nccl-cu12",
+    "nvidia-nccl-cu13",
     "accelerate",
     "lightning",
 )
@@ -54,6 +58,7 @@ def examine() -> list[Finding]:
         "frameworks": _frameworks,
         "cores": _cores,
         "devices": _devices,
+        "NCCL": _nccl,
         "open files": _open_files,
         "/dev/shm": _shared_memory,
         "sockets": _sockets,
@@ -117,6 +122,18 @@ def _cores() -> Result:
 def _devices() -> Result:
     kind, found, why = devices.find(None, os.environ, None)
     return OK, why if found else f"{kind.name}: {why}", ""
+
+
+def _nccl() -> Result:
+    has_gpu = bool(devices.find(GPU, os.environ, None).devices)
+    if not has_gpu and not find_spec("cupy"):
+        return OK, "not needed: there is no GPU", ""
+    command = [sys.executable, "-m", "oarlock.kernels.nccl.cuda"]  # it loads CuPy and the driver
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode == 0:
+        return OK, done.stdout.strip(), ""
+    text, _, fix = " ".join(done.stderr.split())[-600:].rpartition("; ")
+    return WARNING, text or fix, fix if text else "reinstall CuPy"
 
 
 def _open_files() -> Result:

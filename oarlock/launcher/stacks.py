@@ -75,7 +75,9 @@ def merge(dumps: Mapping[int, list[str]]) -> str:
     for rank, texts in dumps.items():
         threads = [numbered for dump in texts for numbered in enumerate(parse(dump))]
         for position, thread in threads:
-            groups[position > 0, thread.frames].add(rank)
+            # Trimming leaves nothing else of oarlock's own threads.
+            if not position or not all(f.file.endswith("/threading.py") for f in thread.frames):
+                groups[position > 0, thread.frames].add(rank)
         if not threads:
             silent.append(rank)
     ordered = sorted(groups.items(), key=lambda item: (item[0][0], len(item[1]), min(item[1])))

@@ -35,6 +35,22 @@ LAYOUTS = {
 }
 
 
+def _on_gpu(cupy, a):
+    wide = cupy.asarray(np.stack([a, a], axis=-1))
+    return {
+        "plain": cupy.asarray(a),
+        "strided": wide[..., 0],
+        "fortran": cupy.asarray(np.array(a.T, order="C")).transpose(),
+    }
+
+
+def gpu_layouts(cupy):
+    names = "plain", "strided", "fortran"
+    return {
+        name: lambda a, name=name: _on_gpu(cupy, np.array(a, order="C"))[name] for name in names
+    }
+
+
 def pick(random, options):
     options = list(options)
     return options[random.integers(len(options))]
@@ -49,7 +65,7 @@ def draw_shape(random, dtype):
     return pick(random, [(size,), (size,), (3, size // 2), (size // 6, 2, 3)])
 
 
-def draw_values(random, dtype, shape):
+def draw_values(random, dtype, shape, extremes=True):
     if dtype.kind in "iu":
         return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, True)
     if dtype.kind == "b":
@@ -59,7 +75,7 @@ def draw_values(random, dtype, shape):
     if dtype.kind == "c":
         return (random.normal(size=shape) + 1j * random.normal(size=shape)).astype(dtype)
     values = random.normal(size=shape)
-    if random.random() < 0.3 and values.size:
+    if random.random() < 0.3 and values.size and extremes:
         special = [np.nan, np.inf, -np.inf, 0, -0.0, 1e-45, 6e-8, 65504, 3e38]
         values.flat[random.integers(values.size, size=20)] = random.choice(special, 20)
     return values.astype(dtype)
@@ -74,12 +90,20 @@ def reduced(everyones, op, hosts=None):
     return np.asarray(total / len(everyones) if op == "avg" else total).astype(dtype)
 
 
-def assert_same(got, wanted, op=None):
+def rounds(dtype, op):
+    """Whether the order of combining matters."""
+    return dtype.kind not in "biu" and op in ("sum", "prod", "avg")
+
+
+def assert_same(got, wanted, op=None, ranks_in_any_order=0):
     wanted = np.asarray(wanted)
     assert got.shape == wanted.shape
     assert got.dtype == wanted.dtype or got.dtype.newbyteorder() == wanted.dtype
     got = got.astype(wanted.dtype)
-    if wanted.dtype.kind == "c" and op in ("prod", "avg"):  # NumPy may fuse or reorder the parts
+    if ranks_in_any_order and rounds(wanted.dtype, op):
+        slack = 4 * ranks_in_any_order * float(ml_dtypes.finfo(wanted.dtype).eps)
+        np.testing.assert_allclose(got.astype(complex), wanted.astype(complex), slack, slack)
+    elif wanted.dtype.kind == "c" and op in ("prod", "avg"):  # NumPy may fuse or reorder the parts
         np.testing.assert_allclose(got, wanted, rtol=100 * np.finfo(wanted.dtype).eps)
     elif wanted.dtype == BFLOAT16:
         np.testing.assert_array_equal(got.astype("float32"), wanted.astype("float32"))

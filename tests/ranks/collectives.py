@@ -20,8 +20,10 @@ from cases import (
     assert_same,
     draw_shape,
     draw_values,
+    gpu_layouts,
     pick,
     reduced,
+    rounds,
 )
 
 import oarlock
@@ -32,6 +34,8 @@ HOSTS = os.environ["HOSTS"].split(",") if "HOSTS" in os.environ else []
 if HOSTS:
     os.environ["GROUP_RANK"] = HOSTS[int(os.environ["RANK"])]
 world = oarlock.init(backend)
+ON_GPU = world.backend == "nccl"
+cupy = __import__("cupy") if ON_GPU else None
 digest = hashlib.sha256()
 warnings.simplefilter("ignore", RuntimeWarning)
 
@@ -63,12 +67,16 @@ def answer(group, kind, everyones, op, root):
     }[kind]()
 
 
-def start(group, kind, everyones, op, root, own):
+def start(group, kind, everyones, op, root, own, on_gpu):
     """Makes the call, and returns its check. Ranks need not agree on what `own` draws."""
     wanted, mine = answer(group, kind, everyones, op, root), everyones[group.rank, ...]
 
     def laid_out(values):
-        return pick(own, LAYOUTS.values())(values) if own.random() < 0.4 else np.array(values)
+        layouts = gpu_layouts(cupy) if on_gpu else LAYOUTS
+        return (pick(own, layouts.values()) if own.random() < 0.4 else layouts["plain"])(values)
+
+    def on_host(array):
+        return array.get() if on_gpu else array
 
     x, wait, options, sending = laid_out(mine), bool(own.random() < 0.7), {}, None
     if kind in REDUCING:
@@ -89,15 +97,19 @@ def start(group, kind, everyones, op, root, own):
         if wanted is None:
             assert result is None
         else:
-            assert_same(result, wanted, op)
+            assert_same(on_host(result), wanted, op, group.size * on_gpu)
             assert result is options.get("out", x if kind in IN_PLACE else result)
         if kind not in IN_PLACE:
-            assert_same(x, mine)
+            assert_same(on_host(x), mine)
         if kind == "all_reduce" and group is world:
-            bits = np.array(result, wanted.dtype)
+            bits = np.array(on_host(result), wanted.dtype)
             digest.update(bits[bits == bits].tobytes())  # no standard says which NaN wins
 
     return check
+
+
+def goes_on_gpu(dtype):
+    return ON_GPU and dtype in OPS and (dtype != BFLOAT16 or not cupy.__version__.startswith("13."))
 
 
 def random_case(number, groups):
@@ -109,7 +121,8 @@ def random_case(number, groups):
     shape = draw_shape(shared, dtype)
     if kind in DEALING:
         shape = (-(-shape[0] // group.size) * group.size, *shape[1:]) if shape else (group.size,)
-    everyones = draw_values(shared, dtype, (group.size, *shape))
+    on_gpu = shared.random() < 0.8 and goes_on_gpu(dtype)
+    everyones = draw_values(shared, dtype, (group.size, *shape), not (on_gpu and rounds(dtype, op)))
     root = int(shared.integers(group.size))
     return f"case {number}: {kind} {dtype}{shape} {op} {root} in {group}", (
         group,
@@ -118,6 +131,7 @@ def random_case(number, groups):
         op,
         root,
         own,
+        on_gpu,
     )
 
 
@@ -141,17 +155,23 @@ def random_cases():
 def every_reduction():
     random = np.random.default_rng(1)
 
-    def check(everyones, op):
-        start(world, "all_reduce", everyones, op, 0, random)()
+    def check(everyones, op, on_gpu):
+        start(world, "all_reduce", everyones, op, 0, random, on_gpu)()
 
     for dtype, ops in OPS.items():
         for op in ops:
             for length in 5, 40_001:
-                check(draw_values(random, dtype, (world.size, length)), op)
+                extremes = not (goes_on_gpu(dtype) and rounds(dtype, op))
+                check(
+                    draw_values(random, dtype, (world.size, length), extremes),
+                    op,
+                    goes_on_gpu(dtype),
+                )
     for dtype in np.float16, BFLOAT16:
         every_half = np.arange(65536, dtype="uint16").view(dtype)
         for op in UFUNCS:
-            check(np.stack([np.roll(every_half, 1237 * rank) for rank in range(world.size)]), op)
+            everyones = np.stack([np.roll(every_half, 1237 * rank) for rank in range(world.size)])
+            check(everyones, op, goes_on_gpu(np.dtype(dtype)) and op in ("max", "min"))
 
 
 def shared_arrays():

@@ -5,21 +5,29 @@ import queue
 import socket
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
+from oarlock.kernels import arrays
 from oarlock.kernels.arrays import Array, bytes_of, is_plain, plain
-from oarlock.kernels.calls import Call
-from oarlock.kernels.lanes import EXITING, Lane
+from oarlock.kernels.calls import Call, caller, root_name
+from oarlock.kernels.lanes import Lane
 from oarlock.kernels.net.wire import Flow, await_bytes, transfer
-from oarlock.kernels.team import Team
+from oarlock.kernels.operands import INVALID, Work, check_rank, describe
+from oarlock.kernels.team import EXITING, Team
 from oarlock.kernels.watch import Vigil
 
-# The array's signature, or 0 for an invalid call; then the lengths of a note and of the array.
-_HEADER = struct.Struct("<QIQ")
+if TYPE_CHECKING:
+    from oarlock.kernels.nccl.backend import Nccl
+    from oarlock.kernels.nccl.messages import Courier
+
+# The array's signature, or 0 for an invalid call; then the lengths of a note, of what follows
+# it, and of an array that is sent apart.
+_HEADER = struct.Struct("<QIQQ")
 _JOIN_UP_TO = 16 << 10  # bytes; copying them costs less than a second system call
 _DISCARD = 1 << 20
 
@@ -30,7 +38,7 @@ class _Way:
     def __init__(self) -> None:
         self.lane = Lane()
         self.connection: socket.socket | None = None
-        self.midway = False  # in a message; if that fails, no later one can be found
+        self.broken = False  # in the middle of a message, so that no later one can be found
 
     def __del__(self) -> None:
         if self.connection:
@@ -40,45 +48,101 @@ class _Way:
 class Messages:
     def __init__(self, team: Team) -> None:
         self._team = team
+        self._courier: Courier | None = None
         self._ways: dict[tuple[str, int], _Way] = defaultdict(_Way)
         self._to_self: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
-    def lane(self, call: Call) -> Lane:
-        return self._ways[call.kind, call.root].lane
+    def call(self, kind: str, x: Any, peer: Any, wait: bool, gpu: "Nccl | None") -> Any:
+        """Group's send or recv."""
+        if gpu and not self._courier:
+            from oarlock.kernels.nccl.messages import Courier
 
-    def send(self, call: Call, array: Array | None) -> None:
-        """With no array, it tells the matching recv why this call was invalid."""
-        data = b"" if array is None else bytes_of(plain(array)).data
+            self._courier = Courier(self, gpu)
+        call = Call(kind, caller(), root=check_rank(root_name(kind), peer, self._team.size))
+        lane = self._ways[kind, call.root].lane
+        at_exit = self._team.announce_exit if kind == "send" else None
+        try:
+            work = (self._courier if self._courier and arrays.on_gpu(x) else self).prepare(call, x)
+        except INVALID as error:
+            lane.submit(
+                partial(self._decline, call._replace(detail=str(error), invalid=True)), at_exit
+            )
+            raise
+        return lane.run(work) if wait else lane.submit(work, at_exit)
+
+    def prepare(self, call: Call, x: Any) -> Work:
+        call, array = self.checked(call, arrays, x)
+
+        def recv() -> Any:
+            staged = array if is_plain(array) else np.empty(call.shape, call.dtype)
+            if self.take(call, lambda: staged) is not array:
+                array[...] = staged
+            return x
+
+        return partial(self.send, call, array) if call.kind == "send" else recv
+
+    def checked(self, call: Call, memory: Any, x: Any) -> tuple[Call, Any]:
+        call = describe(call.kind, call.site, array := memory.as_array(x), root=call.root)
+        if call.kind == "recv":
+            memory.check_writable(array)
+        return call, array
+
+    def _decline(self, call: Call) -> None:
+        """An invalid call still takes its turn, so that its peer does not wait."""
+        with contextlib.suppress(Error):
+            self.post(call, b"") if call.kind == "send" else self.take(call, None)
+
+    def send(self, call: Call, array: Array) -> None:
+        self.post(call, bytes_of(plain(array)).data)
+
+    def post(self, call: Call, data: bytes | memoryview, apart: int = 0) -> None:
+        """With `apart`, that many bytes come by other means, and `data` says how to get them."""
         note = f"{call} at {call.place}{f': {call.detail}' * call.invalid}".encode(errors="replace")
-        head = _HEADER.pack(0 if array is None else _contents(call), len(note), len(data)) + note
+        contents = 0 if call.invalid else _contents(call)
+        head = _HEADER.pack(contents, len(note), len(data), apart) + note
         if call.root == self._team.rank:
             self._to_self.put(head + data)
         else:
             self._move(call, [head + data] if len(data) <= _JOIN_UP_TO else [head, data])
 
-    def recv(self, call: Call, array: Array | None) -> None:
-        """With no array, or one that does not fit, the message is dropped."""
-        staged = array if array is None or is_plain(array) else np.empty(array.shape, call.dtype)
-        unfit = []
+    def take(self, call: Call, room: Callable[[], Array] | None, near: Any = None) -> Any:
+        """The next message: in the array that `room` gives, or as the courier collects it.
+
+        With no room, or if it does not fit, the message is dropped.
+        """
+        note, ticket, apart, arrived = bytearray(), bytearray(), 0, None
 
         def buffers() -> Iterator[Any]:
+            nonlocal note, ticket, apart, arrived, room
             yield (header := bytearray(_HEADER.size))
-            contents, note_length, length = _HEADER.unpack(header)
+            contents, note_length, length, apart = _HEADER.unpack(header)
             yield (note := bytearray(note_length))
-            if staged is not None and contents == _contents(call):
-                yield bytes_of(staged).data
-                return
-            unfit.append(note.decode(errors="replace"))
-            waste = memoryview(bytearray(min(length, _DISCARD)))
-            yield from (waste[: length - at] for at in range(0, length, _DISCARD))
+            room = room if contents == _contents(call) else None
+            if apart:
+                yield (ticket := bytearray(length))
+            elif room:
+                yield bytes_of(arrived := room()).data
+            else:
+                waste = memoryview(bytearray(min(length, _DISCARD)))
+                yield from (waste[: length - at] for at in range(0, length, _DISCARD))
 
         self._move(call, buffers())
-        if array is None:
-            return
-        if unfit:
-            self._refuse(call, unfit[0])
-        if staged is not array:
-            array[...] = staged
+        if apart and self._courier:
+            arrived = self._courier.collect(call, bytes(ticket), apart, room, near)
+        if not room and not call.invalid:
+            self._refuse(call, note.decode(errors="replace"))
+        return arrived
+
+    def vigil(self, call: Call) -> Vigil:
+        return Vigil(self._team.mesh.watch, call, EXITING if call.kind == "send" else "")
+
+    def break_off(self, call: Call) -> None:
+        """So that the peer does not wait for the rest of an array."""
+        way = self._ways[call.kind, call.root]
+        way.broken = True
+        if way.connection:
+            with contextlib.suppress(OSError):
+                way.connection.shutdown(socket.SHUT_RDWR)
 
     def _move(self, call: Call, buffers: Iterable[Any]) -> None:
         team, way, sending = self._team, self._ways[call.kind, call.root], call.kind == "send"
@@ -86,23 +150,20 @@ class Messages:
             self._take_own(call, buffers)
             return
         peer = team.members[call.root]
-        if way.midway:
+        if way.broken:
             raise Error(
                 f"an earlier {call.kind} with rank {peer} stopped in the middle of an array"
             )
-        vigil = Vigil(team.mesh.watch, call, EXITING if sending else "")
+        vigil = self.vigil(call)
         if not way.connection:
             way.connection = (team.dial if sending else team.answer)(call.root, "message", vigil)
         if not sending:  # until a message comes, an interrupt or a timeout does no harm
             await_bytes(peer, way.connection, vigil)
-        way.midway = True
         try:
             transfer([Flow(peer, way.connection, sending, buffers)], vigil)
         except BaseException:
-            with contextlib.suppress(OSError):  # so that the peer does not wait for the rest
-                way.connection.shutdown(socket.SHUT_RDWR)
+            self.break_off(call)
             raise
-        way.midway = False
 
     def _take_own(self, call: Call, buffers: Iterable[Any]) -> None:
         try:

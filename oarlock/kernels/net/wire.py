@@ -12,7 +12,7 @@ from oarlock.kernels.watch import Vigil
 
 TICK = 0.01
 _SPIN = 200e-6  # waking from a sleep takes longer than a small message does
-_NEWS_WITHIN = 2.0  # after a peer's connection closes, the rendezvous usually says why
+NEWS_WITHIN = 2.0  # after a peer's connection closes, the rendezvous usually says why
 
 
 class Flow:
@@ -98,6 +98,6 @@ def _await_any(flows: Sequence[Flow], vigil: Vigil) -> dict[int, int]:
         if not (ready := poller.poll(1000 * TICK)):
             vigil.tick(lambda: sorted({flow.peer for flow in flows}), began)
             for flow in flows:
-                if flow.broken_at and began > flow.broken_at + _NEWS_WITHIN:
+                if flow.broken_at and began > flow.broken_at + NEWS_WITHIN:
                     vigil.lose(flow.peer, "closed its connection, or cannot be reached")
     return dict(ready)

@@ -50,7 +50,11 @@ class SharedMemory(Backend):
             source, target = (None if x is None else x.view(alias) for x in (source, target))
         return self._port.run(call, call.kind, source, target, call.op, call.root, tag, bfloat16)
 
-    step = attempt  # the port guards itself, as direct calls do not come through here
+    def step(self, call: Call, source: Array | None, target: Array | None) -> bool:
+        """The port does the rest of the guarding, as direct calls do not come through here."""
+        if self._failure:
+            self.refuse("closed")
+        return self.attempt(call, source, target)
 
     def allocate(self, call: Call, size: int) -> Any:
         self._regions += 1

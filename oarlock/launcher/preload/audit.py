@@ -122,13 +122,18 @@ class Audit:
 
     def _check_script(self, package: str) -> None:
         """A script that sets a variable for a module to read would now set it too late."""
-        with contextlib.suppress(OSError), open(sys.argv[0], errors="replace") as script:
-            found = re.split(
-                rf"(?m)^\s*(?:from|import)\s(?:.*[\s,])?{package}\b", script.read(1 << 20)
-            )
-            for name in re.findall(_ASSIGNMENT, found[0]) if len(found) > 1 else ():
-                if self._variables.was_read(name):
-                    self._object(f"would come before the script sets {name}; set that with --env")
+        for name in re.findall(_ASSIGNMENT, script_before_import(package) or ""):
+            if self._variables.was_read(name):
+                self._object(f"would come before the script sets {name}; set that with --env")
+
+
+def script_before_import(package: str) -> str | None:
+    """The script's text up to its first import of a package. None if it shows no such import."""
+    with contextlib.suppress(OSError), open(sys.argv[0], errors="replace") as script:
+        text = script.read(1 << 20)
+        if found := re.search(rf"(?m)^\s*(?:from|import)\s(?:.*[\s,])?{package}\b", text):
+            return text[: found.start()]
+    return None
 
 
 def _is_harmless(descriptor: int, path: str) -> bool:

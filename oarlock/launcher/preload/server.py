@@ -7,6 +7,7 @@ and the interpreter runs the script, and later exits, exactly as it always does.
 import atexit
 import contextlib
 import gc
+import importlib
 import io
 import marshal
 import os
@@ -16,7 +17,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from oarlock.launcher.preload.audit import Audit
+from oarlock.launcher.preload.audit import Audit, script_before_import
 
 MAX_MESSAGE = 1 << 20
 _NO_COLLECTIONS = 1 << 30
@@ -75,6 +76,10 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
     thresholds = gc.get_threshold()
     gc.set_threshold(_NO_COLLECTIONS)  # imports make little garbage, and searching for it is slow
     audit.load(request["modules"])
+    if "numpy" in sys.modules and script_before_import("oarlock") is not None:
+        with contextlib.suppress(Exception):  # the rank will meet it again, and say so
+            for name in "world", "shm.backend":  # what oarlock.init() would load in every rank
+                importlib.import_module(f"oarlock.kernels.{name}")
     if gc.get_threshold()[0] == _NO_COLLECTIONS:
         gc.set_threshold(*thresholds)
     for entry in borrowed:

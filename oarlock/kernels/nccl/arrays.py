@@ -1,0 +1,87 @@
+"""What oarlock.kernels.arrays does on the host, for arrays on a GPU."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+
+from oarlock.kernels.arrays import framework_of, on_gpu
+
+empty = cupy.empty
+may_overlap = cupy.may_share_memory
+
+
+def as_array(x: Any) -> Any:
+    """A CuPy view of the memory of `x`, which must be on the current device."""
+    if not isinstance(x, cupy.ndarray):
+        if not on_gpu(x):
+            raise TypeError(
+                f"a call's arrays must all be on the GPU, unlike this {type(x).__name__}"
+            )
+        try:
+            x = cupy.from_dlpack(x.detach() if framework_of(x) else x)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise TypeError(f"CuPy cannot view this {type(x).__name__}: {error}") from None
+    if x.size and x.data.device_id != (own := cupy.cuda.runtime.getDevice()):
+        raise ValueError(f"the array is on GPU {x.data.device_id}; move it to this rank's, {own}")
+    return x
+
+
+def like(model: Any, array: Any) -> Any:
+    framework = framework_of(model)
+    return framework.from_dlpack(array) if framework else array
+
+
+def check_writable(array: Any) -> None:
+    if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
+        raise ValueError("the array is broadcast, and the result goes into it; pass a copy")
+
+
+def is_plain(array: Any) -> bool:
+    return bool(array.flags.c_contiguous)
+
+
+def plain(array: Any) -> Any:
+    return array if array.flags.c_contiguous else array.copy(order="C")
+
+
+def mark(stream: Any) -> Any:
+    """An event that is done once all that the stream holds now is."""
+    return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+def working_on(device: int, x: Any) -> contextlib.AbstractContextManager[object]:
+    """Makes the device current, and the stream on which the caller works with arrays like `x`."""
+    framework = None if isinstance(x, cupy.ndarray) else framework_of(x)
+    if not framework and cupy.cuda.runtime.getDevice() == device:
+        return _AS_IT_IS
+    return _switched(device, framework)
+
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _switched(device: int, framework: Any) -> Iterator[None]:
+    with cupy.cuda.Device(device):
+        if not framework:
+            yield
+            return
+        if framework.__name__ == "torch":
+            pointer = framework.cuda.current_stream(device).cuda_stream
+        else:
+            pointer = framework.device.current_stream(f"gpu:{device}").stream_base.cuda_stream
+        with _foreign_stream(pointer):
+            yield
+
+
+@functools.lru_cache(64)
+def _foreign_stream(pointer: int) -> Any:
+    if not hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 13
+        return cupy.cuda.ExternalStream(pointer)
+    return cupy.cuda.Stream.from_external(
+        types.SimpleNamespace(__cuda_stream__=lambda: (0, pointer))
+    )

@@ -1,0 +1,114 @@
+"""send and recv of GPU arrays.
+
+A message still takes its turn on the host's socket, so order and errors are the same as on CPU,
+and the two ends need not both be on a GPU. A small array travels there too. A large one goes by a
+communicator for that one direction, because on a shared one two ranks that both send would hang.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from oarlock.errors import Error
+from oarlock.kernels.arrays import Array, bytes_of
+from oarlock.kernels.calls import Call
+from oarlock.kernels.nccl import arrays, communicator
+from oarlock.kernels.nccl.backend import Nccl
+from oarlock.kernels.nccl.communicator import Communicator
+from oarlock.kernels.nccl.moves import BYTE
+from oarlock.kernels.net.messages import Messages
+from oarlock.kernels.operands import Work
+
+_BY_SOCKET = 64 << 10  # bytes, which is as much as a send promises to buffer
+_LAG = 1.0
+
+
+class Courier:
+    def __init__(self, messages: Messages, backend: Nccl) -> None:
+        self._messages = messages
+        self._team = backend.team
+        self._backend = backend
+        self._communicators: dict[tuple[str, int], Communicator] = {}
+        self._streams: dict[tuple[str, int], Any] = {}
+
+    def prepare(self, call: Call, x: Any) -> Work:
+        backend = self._backend
+        with arrays.working_on(backend.device, x):
+            call, array = self._messages.checked(call, arrays, x)
+            ready = arrays.mark(cupy.cuda.get_current_stream())
+
+        def work() -> Any:
+            with cupy.cuda.Device(backend.device), self._stream(call) as stream:
+                ready.synchronize()
+                backend.check_health()  # or else the array may hold an aborted call's leavings
+                (self._send_from_gpu if call.kind == "send" else self._recv_on_gpu)(call, array)
+                stream.synchronize()
+            return None if call.kind == "send" else x
+
+        return work
+
+    def _send_from_gpu(self, call: Call, array: Any) -> None:
+        data = arrays.plain(array)
+        if data.nbytes <= _BY_SOCKET or call.root == self._team.rank:
+            self._messages.send(call, data.get())
+            return
+        id = b"" if (call.kind, call.root) in self._communicators else communicator.new_id()
+        self._messages.post(call, id, apart=data.nbytes)
+        self._transfer(call, id, data)
+
+    def _recv_on_gpu(self, call: Call, array: Any) -> None:
+        arrived = self._messages.take(call, lambda: np.empty(call.shape, call.dtype), array)
+        if isinstance(arrived, np.ndarray):
+            array[...] = cupy.asarray(arrived)
+        elif arrived is not array:
+            array[...] = arrived
+
+    def collect(
+        self, call: Call, id: bytes, size: int, room: Callable[[], Array] | None, near: Any
+    ) -> Any:
+        """An array that was sent apart: on the GPU if `near` is, else in the room, else dropped."""
+        with cupy.cuda.Device(self._backend.device), self._stream(call):
+            if room and near is not None:
+                data = near if arrays.is_plain(near) else cupy.empty(call.shape, call.dtype)
+                self._transfer(call, id, data)
+                return data
+            self._transfer(call, id, data := cupy.empty(size, np.uint8))
+            if room:
+                bytes_of(host := room())[...] = data.get()
+                return host
+        return None
+
+    def _stream(self, call: Call) -> Any:
+        if (way := (call.kind, call.root)) not in self._streams:
+            self._streams[way] = cupy.cuda.Stream(non_blocking=True)
+        return self._streams[way]
+
+    def _transfer(self, call: Call, id: bytes, data: Any) -> None:
+        way, sending, stream = (call.kind, call.root), call.kind == "send", self._stream(call)
+        peers, vigil = [self._team.members[call.root]], self._messages.vigil(call)
+        if id:
+            self._communicators[way] = Communicator(self._backend.device)
+        link = self._communicators[way]
+
+        def launch() -> None:
+            if link.aborted:
+                raise Error(f"an earlier {call.kind} with rank {peers[0]} was aborted")
+            if id:
+                link.open(2, id, int(not sending))
+            method = link.handle.send if sending else link.handle.recv
+            method(data.data.ptr, data.nbytes, BYTE, int(sending), stream.ptr)
+
+        try:
+            if id:  # the first one blocks until the peer has made its own
+                link.aside(launch, vigil, lambda: peers, _LAG)
+            else:
+                with link.lock:
+                    launch()
+            event = arrays.mark(stream)
+            link.wait(lambda: event.done, vigil, lambda: peers, _LAG)
+        except BaseException:
+            self._messages.break_off(call)
+            link.abort()
+            raise

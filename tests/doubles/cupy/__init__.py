@@ -1,0 +1,170 @@
+"""A stand-in for as much of CuPy as oarlock uses, on the host's memory.
+
+Like a GPU, it does nothing at once: work goes onto a stream, and runs only when somebody asks
+whether it is done. New and freed memory holds rubbish. So a missing wait gives wrong results.
+"""
+
+import ctypes
+import operator
+import os
+import types
+import weakref
+
+import numpy as np
+
+from . import cuda
+from .cuda import get_current_stream
+
+__version__ = os.environ.get("DOUBLE_CUPY_VERSION", "14.2.0")
+
+_RUBBISH = 0xA5
+
+
+class _Allocation:
+    """Freed in the order of the stream that it was made on, as by CuPy's pool."""
+
+    def __init__(self, size):
+        self.bytes = np.full(size, _RUBBISH, np.uint8)
+        self.device = cuda.runtime.getDevice()
+        start = self.bytes.ctypes.data
+        _live[start] = self.bytes
+        weakref.finalize(self, get_current_stream().put, lambda: _free(start)).atexit = False
+
+
+_live = {}
+
+
+def _free(start):
+    _live.pop(start)[...] = _RUBBISH
+
+
+def memory_at(pointer, size):
+    """For the double of NCCL, which gets only numbers."""
+    spans = ((start, start + len(block)) for start, block in _live.copy().items())
+    assert any(start <= pointer and pointer + size <= end for start, end in spans), "a bad pointer"
+    return np.frombuffer((ctypes.c_char * size).from_address(pointer), np.uint8)
+
+
+class ndarray:
+    __array_ufunc__ = None
+
+    def __init__(self, host, allocation):
+        self._host, self._allocation = host, allocation
+
+    shape, strides, dtype, size, nbytes, ndim, flags = (
+        property(operator.attrgetter(f"_host.{name}"))
+        for name in ("shape", "strides", "dtype", "size", "nbytes", "ndim", "flags")
+    )
+
+    @property
+    def data(self):
+        return types.SimpleNamespace(ptr=self._host.ctypes.data, device_id=self._allocation.device)
+
+    def __array__(self, *_, **__):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __dlpack_device__(self):
+        return 2, self._allocation.device
+
+    def __dlpack__(self, **_):
+        raise BufferError("Unsupported device in DLTensor")
+
+    def __len__(self):
+        return len(self._host)
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __getitem__(self, key):
+        key = key if isinstance(key, tuple) else (key,)
+        return self._like(self._host[key if ... in key else (*key, ...)])
+
+    def __setitem__(self, key, value):
+        assert not isinstance(value, np.ndarray), "CuPy does not take NumPy's arrays"
+        host, value = self._host, _unwrap(value)
+        get_current_stream().put(lambda: host.__setitem__(key, value))
+
+    def _like(self, host):
+        return ndarray(host, self._allocation)
+
+    def view(self, dtype):
+        return self._like(self._host.view(dtype))
+
+    def reshape(self, *shape):
+        source = self if self.flags.c_contiguous else self.copy()
+        return source._like(source._host.reshape(*shape))
+
+    def transpose(self):
+        return self._like(self._host.T)
+
+    def copy(self, order="C"):
+        return self.astype(self.dtype)
+
+    def astype(self, dtype, copy=True):
+        if not copy and self.dtype == dtype:
+            return self
+        result = empty(self.shape, dtype)
+        result[...] = self
+        return result
+
+    def all(self):
+        return _compute(np.all, self)
+
+    def get(self):
+        get_current_stream().synchronize()
+        return self._host.copy()
+
+
+def _unwrap(value):
+    return value._host if isinstance(value, ndarray) else value
+
+
+def _compute(function, *arguments):
+    assert not any(isinstance(each, np.ndarray) for each in arguments)
+    hosts = list(map(_unwrap, arguments))
+    with np.errstate(all="ignore"):
+        model = np.asarray(function(*hosts))  # of rubbish, for its shape and dtype
+    result = empty(model.shape, model.dtype)
+    host = result._host
+    get_current_stream().put(lambda: host.__setitem__(..., function(*hosts)))
+    return result
+
+
+for _name in "add", "mul", "and", "xor", "lt", "gt", "eq":
+    _function = getattr(operator, f"__{_name}__")
+    setattr(ndarray, f"__{_name}__", lambda a, b, function=_function: _compute(function, a, b))
+
+
+def empty(shape, dtype=float):
+    dtype = np.dtype(dtype)
+    allocation = _Allocation(int(np.prod(shape)) * dtype.itemsize + 1)
+    return ndarray(np.ndarray(shape, dtype, allocation.bytes), allocation)
+
+
+def full(shape, value, dtype=float):
+    result = empty(shape, dtype)
+    result[...] = value
+    return result
+
+
+def asarray(values):
+    if isinstance(values, ndarray):
+        return values
+    values = np.array(values)
+    result = empty(values.shape, values.dtype)
+    host = result._host
+    get_current_stream().put(lambda: host.__setitem__(..., values))
+    return result
+
+
+def where(condition, a, b):
+    return _compute(np.where, condition, a, b)
+
+
+def may_share_memory(a, b):
+    return np.may_share_memory(a._host, b._host)
+
+
+def from_dlpack(x):
+    """Another library's array is played by any object that returns one of these."""
+    return x.__dlpack__(stream=get_current_stream().ptr)

@@ -1,0 +1,91 @@
+"""A rank program: GPU calls keep their place on the caller's stream, and keep their arrays."""
+
+import sys
+import threading
+
+import cupy
+import numpy as np
+
+import oarlock
+
+group = oarlock.init("nccl")
+size, length = group.size, 1 << 18
+
+
+def check(x, value):
+    assert (x.get() == value).all(), (x.get(), value)
+
+
+def on_a_stream_of_its_own():
+    with cupy.cuda.Stream(non_blocking=True):
+        for wait in True, False:
+            x = cupy.full(2 * length, 1.0)[::2]  # strided, so that copies must be ordered too
+            x[...] = x + 1
+            result = group.all_reduce(x, wait=wait)
+            check((result if wait else result.wait()) * 2, 4 * size)
+
+
+def with_arrays_that_the_caller_drops():
+    tasks = [group.all_gather(cupy.full(length, step), wait=False) for step in range(4)]
+    cupy.full(length, -1).get()  # by now, whatever was freed has been reused
+    for step, task in enumerate(tasks):
+        check(task.result(), step)
+
+
+def in_order_across_streams():
+    x = cupy.full(2 * length, 1.0)[::2]
+    task = group.all_reduce(x, wait=False)
+    check(group.all_reduce(x), size**2)
+    assert task.wait(30) is x
+
+
+def from_a_new_thread():
+    x, results = cupy.full(3, 1.0), []
+    cupy.cuda.get_current_stream().synchronize()
+    thread = threading.Thread(target=lambda: results.append(group.all_reduce(x, wait=False)))
+    thread.start()
+    thread.join()
+    check(results[0].wait(), size)
+
+
+def between_the_host_and_the_gpu():
+    after, before = (group.rank + 1) % size, (group.rank - 1) % size
+    for count in 3, length:
+        for sent, room in (
+            (cupy.full(count, 5.0), np.empty(count)),
+            (np.full(count, 5.0), cupy.empty(count)),
+        ):
+            sending = group.send(sent, after, wait=False)
+            check(cupy.asarray(group.recv(room, before)), 5)
+            sending.wait()
+        sending = group.send(cupy.full(count, 5.0), after, wait=False)
+        try:
+            group.recv(cupy.empty(count + 1), before)
+        except oarlock.CollectiveMismatch:
+            sending.wait()
+        else:
+            raise AssertionError("a recv of another shape passed")
+    check(group.scatter(None if group.rank else cupy.full(size, 7.0)), 7)
+
+
+def with_pytorchs_tensors():
+    import torch
+
+    torch.cuda.set_device(cupy.cuda.runtime.getDevice())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for dtype in torch.float32, torch.bfloat16:
+            x = torch.ones(length, dtype=dtype, device="cuda") + 1
+            assert group.all_reduce(x) is x
+            everyones = group.all_gather(x, wait=False).wait()
+            assert everyones.dtype == dtype
+            assert (everyones == 2 * size).all()
+
+
+on_a_stream_of_its_own()
+with_arrays_that_the_caller_drops()
+in_order_across_streams()
+from_a_new_thread()
+between_the_host_and_the_gpu()
+if sys.argv[1:] == ["torch"]:
+    with_pytorchs_tensors()
+print("all in order")
