@@ -35,11 +35,11 @@ def launch(ranks, seconds, *words, **options):
 def checks(has_torch):
     """A title, the ranks, a time limit, the program, its exit code, and what it must print."""
     suite, faults = RANKS / "collectives.py", RANKS / "gpu_faults.py"
-    yield "the backend suite", 2, 130, [suite, "nccl", 300], 0, "all correct on nccl"
-    yield "the backend suite", 3, 100, [suite, "nccl", 100, 1], 0, "all correct on nccl"
+    yield "the backend suite", 2, 100, [suite, "nccl", 300], 0, "all correct on nccl"
+    yield "the backend suite", 3, 80, [suite, "nccl", 100, 1], 0, "all correct on nccl"
     streams = [RANKS / "gpu_streams.py", *["torch"] * has_torch]
     yield "streams" + ", PyTorch's too" * has_torch, 2, 50, streams, 0, "all in order"
-    yield "a killed rank", 2, 25, [faults, "killed"], 137, "rank 1 was killed"
+    yield "a killed rank", 2, 25, [faults, "killed"], 137, "caught PeerLost"
     yield "a rank that left", 2, 25, [faults, "gone"], 1, "caught PeerLost"
     yield "a late rank", 2, 25, [faults, "late"], 1, "caught CollectiveTimeout"
     yield "a mismatch", 2, 25, [faults, "shape"], 1, "caught CollectiveMismatch"
@@ -61,7 +61,11 @@ def timings(ranks, largest, has_torch):
     for size, times in rows.items():
         ours = times.pop("oarlock")
         peers = (f"{name} {t:10,.1f} ({ours / t:.2f}x)" for name, t in times.items())
-        lines.append(f"{size:>10}  oarlock {ours:10,.1f}  {'  '.join(peers)}")
+        large = size in ("16 MiB", "256 MiB")
+        missed = ours > times.get("PyTorch", ours) or (large and ours > 1.05 * times["bare"])
+        lines.append(f"{size:>10}  oarlock {ours:10,.1f}  {'  '.join(peers)}{'  missed' * missed}")
+    if not has_torch:
+        lines.append("PyTorch is missing or has no CUDA, so it was left out.")
     return lines, True
 
 
@@ -69,12 +73,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--largest", default="256M", help="the last size to time")
     largest = parser.parse_args().largest
-    probe = python("-c", PROBE)
+    probe = python("-c", PROBE, timeout=30)
     last = probe.stdout.strip().rpartition("\n")[2]
     if probe.returncode:
         sys.exit(f"gpu-check: there is no GPU to check: {last}")
     count, _, machine = last.partition(" ")
-    has_torch = not python("-c", "import torch; assert torch.cuda.is_available()").returncode
+    has_torch = not python(
+        "-c", "import torch; assert torch.cuda.is_available()", timeout=30
+    ).returncode
 
     table, passed = [machine], True
     for title, ranks, seconds, program, code, proof in checks(has_torch):

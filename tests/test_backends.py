@@ -23,11 +23,12 @@ def digest(shop, ranks, backend, *flags, cases=300, name=None):
     return line.split()[-1]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(5, marks=pytest.mark.heavy)])
 def test_shm_and_tcp_give_numpys_answers_and_the_same_bits(shop, ranks):
     assert digest(shop, ranks, "shm") == digest(shop, ranks, "tcp")
 
 
+@pytest.mark.heavy
 def test_every_instruction_set_gives_the_same_bits(shop):
     levels = "portable", "avx2", "avx512"  # each is an upper limit
     found = {digest(shop, 3, "shm", "--env", f"OARLOCK_SIMD={level}", cases=0) for level in levels}

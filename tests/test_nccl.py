@@ -40,7 +40,7 @@ def test_a_call_waits_neither_for_its_peers_nor_for_the_gpu(gpus):
     source = """
         import cupy, oarlock
         group = oarlock.init()
-        x = group.all_reduce(cupy.full(3, 1.0))
+        x = cupy.full(3, 2.0)
         if rank: await_gate("a")
         group.all_reduce(x)
         task = group.all_reduce(x, wait=False)
@@ -59,7 +59,7 @@ def test_a_call_waits_neither_for_its_peers_nor_for_the_gpu(gpus):
     ("fault", "code", "error", "verdict"),
     [
         ("killed", 137, "PeerLost", "was killed by SIGKILL"),
-        ("killed-at-once", 137, "", "was killed by SIGKILL"),
+        ("killed-connecting", 137, "", "was killed by SIGKILL"),
         ("gone", 1, "PeerLost", "exited with code 0"),
         ("late", 1, "CollectiveTimeout", "kept the others waiting"),
         ("shape", 1, "CollectiveMismatch", "made a different collective call"),
@@ -128,6 +128,29 @@ def test_a_mismatch_in_a_scripts_last_line_still_fails_the_job(gpus):
     job = gpus.run(source, n=3, code=1)
     assert "rank 1 made a different collective call" in job.report
     assert "rank 1: all_reduce(float64[4], op='sum', on the GPU)" in job.err
+
+
+def test_a_call_from_a_worker_thread_fails_the_thread_that_reads_it(gpus):
+    source = """
+        import concurrent.futures, cupy, oarlock
+        group, pool = oarlock.init(), concurrent.futures.ThreadPoolExecutor()
+        print(pool.submit(group.all_reduce, cupy.full(3 + rank, 1.0)).result().get())
+    """
+    job = gpus.run(source, code=1)
+    assert "made a different collective call" in job.report
+    assert not job.out
+
+
+def test_a_fault_on_the_gpu_is_named(gpus):
+    source = """
+        import cupy, oarlock
+        group = oarlock.init()
+        cupy.cuda.runtime.fault = 700 * rank
+        group.all_reduce(cupy.full(3, 1.0), wait=False).result()
+    """
+    report = gpus.run(source, code=1).report
+    assert "rank 1 raised" in report
+    assert "failed on the GPU: CUDA error 700" in report
 
 
 def test_nccls_own_error_is_named(gpus):

@@ -122,3 +122,7 @@ def test_without_a_launcher_the_error_says_how_to_start_one(shop):
     shop.script("import oarlock; oarlock.init()")
     job = shop.popen([sys.executable, "job.py"], env={"RANK": "0", "WORLD_SIZE": "2"}).finish(1)
     assert "oarlock launch -n 2" in job.err
+
+
+def test_a_store_in_a_cycle_can_be_collected(shop):
+    shop.run("import gc, oarlock; a = [oarlock.Store()]; a.append(a); del a; gc.collect()", n=1)

@@ -177,3 +177,39 @@ def test_groups_that_are_dropped_leave_nothing(shop):
         assert use(1) == use(50)
     """
     run(shop, source)
+
+
+def test_a_callback_may_wait_for_a_later_call(shop):
+    source = """
+        def callback(task):
+            print(group.all_reduce(task.result(), wait=False).wait())
+            open_gate("ab"[rank])
+        if rank: await_gate("c")
+        group.all_reduce(np.ones(1), wait=False).add_done_callback(callback)
+        open_gate("c")
+        await_gate("ab"[rank])
+    """
+    assert run(shop, source).lines(0) == ["[4.]"]
+
+
+def test_an_exit_with_a_task_left_behind_keeps_its_code(shop):
+    source = """
+        if rank == 0:
+            task = group.all_reduce(np.ones(4), wait=False)
+            sys.exit(3)
+        forever()
+    """
+    assert "rank 0 called exit(3)" in run(shop, source, code=3).report
+
+
+def test_threads_may_send_to_one_rank(shop):
+    source = """
+        import threading
+        def send(value):
+            for _ in range(10): group.send(np.full(10**6, value), 1)
+        if rank == 0:
+            for value in 1, 2: threading.Thread(target=send, args=[value]).start()
+        else:
+            print(sorted(group.recv(np.empty(10**6, int), 0).mean() for _ in range(20)) == [1] * 10 + [2] * 10)
+    """
+    assert run(shop, source).lines(1) == ["True"]

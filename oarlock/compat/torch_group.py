@@ -15,9 +15,11 @@ from oarlock.kernels import calls
 from oarlock.kernels.arrays import Array, as_array
 from oarlock.kernels.group import Group
 from oarlock.kernels.lanes import Lane
+from oarlock.kernels.operands import INVALID
 from oarlock.kernels.tasks import Task
 
 Tensors = Sequence[Any]
+Plan = tuple[Tensors, Callable[[], Any]]  # the results, and the calls that fill them
 
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
@@ -38,6 +40,12 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_completed(self) -> bool:
         return not self.task or self.task.done()
 
+    def exception(self) -> BaseException | None:
+        return self.task.exception() if self.task and self.task.done() else None
+
+    def is_success(self) -> bool:
+        return not self.exception()
+
     def result(self) -> Tensors:
         return self._result
 
@@ -52,6 +60,22 @@ class Work(dist.Work):  # type: ignore[misc]
                 done.set_result(result)
                 self._future = done
         return self._future
+
+
+def _collective(plan: Callable[..., Plan], name: str = "") -> Callable[..., Work]:
+    """A method from one that only checks its arguments. An invalid call still takes its turn."""
+
+    def method(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
+        opts = named.get("opts", arguments[-1] if arguments else None)
+        try:
+            results, steps = plan(self, *arguments, **named)
+        except INVALID as error:
+            call = calls.Call(name or plan.__name__, calls.caller())
+            self._start(None, [], partial(self.group._decline, call, str(error)))
+            raise
+        return self._start(opts, results, steps)
+
+    return method
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -77,85 +101,104 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    @_collective
+    def allreduce(self, tensors: Any, opts: Any = None) -> Plan:
         op = _op(opts)
-        return self._each(opts, tensors, lambda x: self.group.all_reduce(x, op))
+        return _each(tensors, lambda x: self.group.all_reduce(x, op))
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        op, root = _op(opts), opts.rootRank
-        return self._each(opts, tensors, lambda x: self.group.reduce(x, root, op))
+    @_collective
+    def reduce(self, tensors: Any, opts: Any, op: Any = None) -> Plan:
+        op, root = _op(op if isinstance(opts, int) else opts), getattr(opts, "rootRank", opts)
+        return _each(tensors, lambda x: self.group.reduce(x, root, op))
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        root = opts.rootRank if opts else 0
-        return self._each(opts, tensors, lambda x: self.group.broadcast(x, root))
+    @_collective
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Plan:
+        root = getattr(opts, "rootRank", opts)
+        return _each(tensors, lambda x: self.group.broadcast(x, root))
 
-    def barrier(self, opts: Any = None) -> Work:
-        return self._start(opts, [], self.group.barrier)
+    @_collective
+    def barrier(self, opts: Any = None) -> Plan:
+        return [], self.group.barrier
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        (x,), parts = _views(inputs), _views(outputs[0])
-        return self._start(opts, outputs[0], lambda: _deal(self.group.all_gather(x), parts))
+    @_collective
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
+        results = outputs if torch.is_tensor(inputs) else outputs[0]
+        (x,), parts = _views(inputs), _views(results)
+        self._check_blocks(parts, x)
+        return results, lambda: _deal(self.group.all_gather(x), parts)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+    @_collective
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Plan:
         results = outputs[0] if outputs else []
         (x,), parts, root = _views(inputs), _views(results), opts.rootRank
-        return self._start(opts, results, lambda: _deal(self.group.gather(x, root), parts))
+        if root == self.group.rank:
+            self._check_blocks(parts, x)
+        return results, lambda: _deal(self.group.gather(x, root), parts)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+    @_collective
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Plan:
         (out,), parts, root = _views(outputs), _views(inputs[0] if inputs else []), opts.rootRank
+        if root == self.group.rank:
+            self._check_blocks(parts, out)
 
-        def scatter() -> None:
-            self.group.scatter(np.stack(parts) if parts else None, root, out=out[None])
+        def scatter(to: Array) -> None:
+            self.group.scatter(np.concatenate(parts, None) if parts else None, root, out=to)
 
-        return self._start(opts, outputs, scatter)
+        return outputs, lambda: _into(out, scatter)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+    @_collective
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Plan:
         (out,), parts, op = _views(outputs), _views(inputs[0]), _op(opts)
-        return self._start(
-            opts, outputs, lambda: self.group.reduce_scatter(np.stack(parts), op, out=out[None])
+        self._check_blocks(parts, out)
+        return outputs, lambda: _into(
+            out, lambda to: self.group.reduce_scatter(np.concatenate(parts, None), op, out=to)
         )
 
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    def _gather_each(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
         def gather(out: Array, x: Array) -> None:
-            _into(out, (self.group.size, *x.shape), lambda to: self.group.all_gather(x, out=to))
+            _into(out, lambda to: self.group.all_gather(x, out=to), (self.group.size, *x.shape))
 
-        return self._each(opts, outputs, gather, inputs)
+        self._check_sizes(outputs, inputs)
+        return _each(outputs, gather, inputs)
 
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    def _reduce_each(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
         op = _op(opts)
 
         def reduce(out: Array, x: Array) -> None:
-            _into(out, (-1,), lambda to: self.group.reduce_scatter(x.reshape(-1), op, out=to))
+            _into(out, lambda to: self.group.reduce_scatter(x.reshape(-1), op, out=to))
 
-        return self._each(opts, outputs, reduce, inputs)
+        return _each(outputs, reduce, inputs)
 
-    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+    all_gather_single = all_gather_single_coalesced = _collective(_gather_each, "all_gather")
+    reduce_scatter_single = _collective(_reduce_each, "reduce_scatter")
+    reduce_scatter_single_coalesced = reduce_scatter_single
 
-    def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
-
+    @_collective
     def all_to_all_single(
         self, output: Any, input: Any, taken: list[int], given: list[int], opts: Any = None
-    ) -> Work:
-        def blocks(x: Array, lengths: list[int]) -> list[Array]:
-            return np.split(x, np.cumsum(lengths)[:-1] if lengths else self.group.size)
+    ) -> Plan:
+        (out,), (x,) = _views(output), _views(input)
+        blocks = self._cut(out, taken), self._cut(x, given)
 
-        def exchange(out: Array, x: Array) -> None:
-            if self.group.all_reduce(np.array(bool(taken or given)), "max"):
-                self._exchange(blocks(out, taken), blocks(x, given))
+        def exchange() -> None:
+            if self.group.all_reduce(np.array(bool(taken or given or out.size != x.size)), "max"):
+                self._exchange(*blocks)
             else:
-                _into(out, x.shape, lambda to: self.group.all_to_all(x, out=to))
+                _into(out, lambda to: self.group.all_to_all(x, out=to), x.shape)
 
-        return self._each(opts, [output], exchange, [input])
+        return [output], exchange
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    @_collective
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Plan:
         taken, given = _views(outputs), _views(inputs)
-        return self._start(opts, outputs, lambda: self._exchange(taken, given))
+        if not len(taken) == len(given) == self.group.size:
+            raise ValueError(f"all_to_all needs {self.group.size} tensors, one for each rank")
+
+        def exchange() -> None:
+            self.group.barrier()  # which a rank with a bad argument declines
+            self._exchange(taken, given)
+
+        return outputs, exchange
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
         (x,) = _views(tensors)
@@ -171,7 +214,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         def recv() -> None:
             sent = self._post.recv(np.array(0), src)
-            _into(x, (-1,), lambda to: self._post.recv(to, src))
+            _into(x, lambda to: self._post.recv(to, src))
             if sent != tag:
                 raise CollectiveMismatch(
                     f"a recv with tag {tag} met a send with tag {sent}; "
@@ -193,22 +236,31 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _exchange(self, taken: Sequence[Array], given: Sequence[Array]) -> None:
         group = self.group
-        if not len(taken) == len(given) == group.size:
-            raise ValueError(f"all-to-all needs {group.size} blocks, one for each rank")
         tasks = [group.send(x.flatten(), rank, wait=False) for rank, x in enumerate(given)]
         for rank, out in enumerate(taken):
-            _into(out, (-1,), partial(group.recv, src=rank))
+            _into(out, partial(group.recv, src=rank))
         for task in tasks:
             task.wait()
 
-    def _each(self, opts: Any, results: Tensors, call: Callable[..., Any], *more: Tensors) -> Work:
-        rows = list(zip(_views(results), *map(_views, more), strict=True))
+    def _check_blocks(self, parts: Sequence[Array], model: Array) -> None:
+        fits = all(part.size == model.size and part.dtype == model.dtype for part in parts)
+        if len(parts) != self.group.size or not fits:
+            raise ValueError(
+                f"the list needs {self.group.size} tensors, one for each rank, "
+                f"each of {model.size} {model.dtype} values"
+            )
 
-        def each() -> None:
-            for row in rows:
-                call(*row)
+    def _check_sizes(self, wholes: Any, parts: Any) -> None:
+        for whole, part in zip(_listed(wholes), _listed(parts), strict=True):
+            if whole.numel() != (due := self.group.size * part.numel()):
+                raise ValueError(f"the output must have {due} elements, not {whole.numel()}")
 
-        return self._start(opts, results, each)
+    def _cut(self, x: Array, lengths: list[int]) -> list[Array]:
+        size, rows = self.group.size, len(x)
+        lengths = lengths or [rows // size] * size
+        if len(lengths) != size or min(lengths) < 0 or sum(lengths) != rows:
+            raise ValueError(f"{rows} rows cannot be split as {lengths} among {size} ranks")
+        return np.split(x, np.cumsum(lengths)[:-1])
 
     def _start(
         self,
@@ -236,8 +288,18 @@ def _op(opts: Any) -> str:
     return _OPS_BY_TYPE[chosen]
 
 
-def _views(tensors: Tensors) -> list[Array]:
-    return [as_array(tensor) for tensor in tensors]
+def _listed(tensors: Any) -> Tensors:
+    """PyTorch passes a lone tensor too."""
+    return [tensors] if torch.is_tensor(tensors) else list(tensors)
+
+
+def _views(tensors: Any) -> list[Array]:
+    return [as_array(tensor) for tensor in _listed(tensors)]
+
+
+def _each(results: Any, call: Callable[..., Any], *more: Any) -> Plan:
+    rows = list(zip(_views(results), *map(_views, more), strict=True))
+    return _listed(results), lambda: [call(*row) for row in rows]
 
 
 def _deal(blocks: Array | None, parts: Sequence[Array]) -> None:
@@ -246,7 +308,7 @@ def _deal(blocks: Array | None, parts: Sequence[Array]) -> None:
             np.copyto(part, block.reshape(part.shape), casting="no")
 
 
-def _into(out: Array, shape: tuple[int, ...], fill: Callable[[Array], Any]) -> None:
+def _into(out: Array, fill: Callable[[Array], Any], shape: tuple[int, ...] = (-1,)) -> None:
     """PyTorch asks only that a result has the right number of elements."""
     fill(shaped := out.reshape(shape))
     if not np.may_share_memory(shaped, out):

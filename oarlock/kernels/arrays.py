@@ -47,7 +47,7 @@ def as_array(x: Any) -> Array:
             ) from None
         raise TypeError(
             f"cannot reach the memory of this {type(x).__name__} ({error}); "
-            "pass a NumPy array or another array on the CPU"
+            "pass a NumPy array, or a dense one on the CPU with a dtype that NumPy knows"
         ) from None
 
 
@@ -77,6 +77,8 @@ def _view_tensor(tensor: Any, framework: Any) -> Array:
 
 
 def _from_dlpack(x: Any) -> Array:
+    if str(getattr(x, "dtype", "")) == "bfloat16" and not on_gpu(x):  # which NumPy does not import
+        return np.broadcast_to(np.asarray(x), x.shape)  # read-only, as it may be a copy
     array = np.from_dlpack(x)
     if not array.flags.writeable and hasattr(x, "__array__"):  # older NumPy makes all read-only
         view = np.asarray(x)
@@ -91,7 +93,8 @@ def check_writable(array: Array) -> None:
 
 def is_plain(array: Array) -> bool:
     flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+    # A record's bytes may include fields that are not in the view.
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative and not array.dtype.names
 
 
 def plain(array: Array) -> Array:

@@ -188,10 +188,14 @@ class Group:
         try:
             return prepare(site)
         except operands.INVALID as error:
-            if self.size > 1:
-                decline = partial(self._backend.decline, Call(kind, site), str(error))
-                self._lane.submit(decline, self._team.announce_exit)
+            self._decline(Call(kind, site), str(error))
             raise
+
+    def _decline(self, call: Call, reason: str) -> None:
+        if self.size > 1:
+            self._lane.submit(
+                partial(self._backend.decline, call, reason), self._team.announce_exit
+            )
 
     def _gpu_for(self, x: Any) -> "Nccl | None":
         if not (self._gpu or self.size == 1) or not on_gpu(x):

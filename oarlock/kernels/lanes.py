@@ -10,13 +10,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from oarlock.errors import Error
-
 if TYPE_CHECKING:
     from oarlock.kernels.tasks import Task
 
 _GATHER = 0.001  # seconds for which a batch stays open
-_IDLE = 5.0  # seconds after which a lane's thread ends
+_IDLE = 0.2  # seconds after which a lane's thread ends, and lets its group go
 
 _unfinished: dict[object, Callable[[], None]] = {}  # the work that other ranks depend on
 _finishing = threading.Condition()
@@ -36,36 +34,54 @@ class Lane:
     def run(self, work: Callable[[], Any]) -> Any:
         if not self._pending:
             return work()
-        if threading.current_thread() is self._thread:
-            raise Error("a task's callback cannot wait for a later call; pass wait=False")
-        return self.submit(work).wait()
+        wanted = True
+        try:
+            return self.submit(lambda: wanted and work()).wait()
+        finally:
+            wanted = False  # a call that was interrupted before its turn was never made
 
     def submit(self, work: Callable[[], Any], at_exit: Callable[[], None] | None = None) -> "Task":
         """With `at_exit`, a script that ends normally calls that, and then waits for the work."""
         from oarlock.kernels.tasks import Task  # few scripts need it, and it takes 10 ms
 
-        task, key = Task(), object()
-        if at_exit:
-            _unfinished[key] = at_exit
+        task, key = Task(self._step_aside), object()
         with self._lock:
             self._on_queued(True)
             self.submitted += 1
             self._pending += 1
+            if at_exit:
+                _unfinished[key] = at_exit
             self._queue.put((task, work, key))
-            if not self._thread:
-                self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
-                self._thread.start()
+            self._staff()
         return task
 
+    def _staff(self) -> None:
+        if self._pending and not self._thread:
+            self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
+            self._thread.start()
+
+    def _step_aside(self) -> None:
+        """Before a task's callback, which may wait for a later task."""
+        with self._lock:
+            if self._thread is threading.current_thread():
+                self._thread = None
+                self._staff()
+
     def _serve(self) -> None:
+        me = threading.current_thread()
         while True:
+            idle = False
             try:
                 self._do_next()
             except queue.Empty:
-                with self._lock:
-                    if not self._pending:
-                        self._thread = None
-                        return
+                idle = True
+            with self._lock:
+                self._thread = self._thread or me
+                if self._thread is not me:
+                    return
+                if idle and not self._pending:
+                    self._thread = None
+                    return
 
     def _do_next(self) -> None:
         task, work, key = self._queue.get(timeout=_IDLE)
@@ -131,4 +147,9 @@ def finish() -> bool:
     return not _unfinished
 
 
-os.register_at_fork(after_in_child=_unfinished.clear)
+def forget() -> None:
+    """Nothing that is queued now will be waited for at exit."""
+    _unfinished.clear()
+
+
+os.register_at_fork(after_in_child=forget)

@@ -113,7 +113,11 @@ def _in_place(backend: Backend, call: Call, x: Any, array: Array) -> Work:
         backend.memory.check_writable(array)
 
     def work() -> Any:
-        data = backend.memory.plain(array)
+        try:
+            data = backend.memory.plain(array)
+        except MemoryError as error:
+            backend.decline(call, f"out of memory: {error}")
+            raise
         backend.run(call, data, data)
         if changes and data is not array:
             array[...] = data
@@ -131,15 +135,22 @@ def _into_new(backend: Backend, call: Call, x: Any, array: Any, out: Any) -> Wor
         _check_fit(target, call.dtype, shape)
         memory.check_writable(target)
 
+    # Now, because a framework that takes a GPU array waits for the work that is queued on it.
+    result = memory.like(x, target) if out is None else out
+
     def work() -> Any:
         source = array
-        if array is not None:
-            source = memory.plain(array.copy() if memory.may_overlap(array, target) else array)
-        staged = target if memory.is_plain(target) else memory.empty(shape, call.dtype)
+        try:
+            if array is not None:
+                source = memory.plain(array.copy() if memory.may_overlap(array, target) else array)
+            staged = target if memory.is_plain(target) else memory.empty(shape, call.dtype)
+        except MemoryError as error:
+            backend.decline(call, f"out of memory: {error}")
+            raise
         backend.run(call, source, staged)
         if staged is not target:
             target[...] = staged
-        return memory.like(x, target) if out is None else out
+        return result
 
     return work
 

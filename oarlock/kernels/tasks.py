@@ -2,14 +2,17 @@
 
 import concurrent.futures
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 
 class Task(concurrent.futures.Future[Any]):
     """A call in progress. It is a `concurrent.futures.Future` that cannot be cancelled."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_callback: Callable[[], None] | None = None) -> None:
         super().__init__()
+        self._before_callback = before_callback and weakref.WeakMethod(before_callback)
         self._unseen: BaseException | None = None
         self.set_running_or_notify_cancel()  # the other ranks count on it
 
@@ -27,6 +30,14 @@ class Task(concurrent.futures.Future[Any]):
         error = super().exception(timeout)
         self._unseen = None
         return error
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        def call(task: Any) -> None:
+            if task._before_callback and (before := task._before_callback()):
+                before()
+            fn(task)
+
+        super().add_done_callback(call)
 
     def set_exception(self, exception: BaseException | None) -> None:
         self._unseen = exception

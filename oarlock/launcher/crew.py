@@ -220,7 +220,8 @@ class Crew:
         waited = self._loop.clock.since(note.since)
         rank.waiting = note if note.state == "slow" else None
         if note.state not in ("slow", "done"):
-            rank.evidence.complaint = note
+            if not rank.evidence.trouble_at:  # else it is about a task that the script left behind
+                rank.evidence.complaint = note
         elif rank.waiting and waited >= note.warn_after and not self.has_failure:
             self._warn(number, note, waited)
         return waited

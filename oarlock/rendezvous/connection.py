@@ -1,5 +1,6 @@
 """Requests to the rendezvous and their replies, from any thread and after a fork."""
 
+import functools
 import itertools
 import os
 import threading
@@ -13,6 +14,12 @@ from oarlock.rendezvous import protocol
 
 _FILELESS = "ipc://@"  # a standalone rendezvous has such an address
 _PATIENCE = 300  # seconds that a live server may take over a request that needs no waiting
+
+
+@functools.cache
+def _context_of(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
+    """Never freed: in the garbage collector it would wait for sockets that are freed after it."""
+    return zmq.Context()
 
 
 class Line:
@@ -76,7 +83,6 @@ class Connection:
     def line(self) -> Line:
         """The calling thread's line, which has joined the job."""
         if self._pid != os.getpid():  # inherited sockets lose messages silently
-            self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
             self._local = threading.local()
             self._pid = os.getpid()
         if not hasattr(self._local, "line"):
@@ -85,6 +91,6 @@ class Connection:
         return line
 
     def new_line(self) -> Line:
-        line = Line(self._context, self._address)
+        line = Line(_context_of(os.getpid()), self._address)
         self.token: bytes = line.ask("join", *self._identity, self._pid)
         return line

@@ -44,6 +44,10 @@ def _on_gpu(cupy, a):
     }
 
 
+def has_bfloat16(cupy):
+    return not cupy.__version__.startswith("13.") and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
+
+
 def gpu_layouts(cupy):
     names = "plain", "strided", "fortran"
     return {

@@ -21,6 +21,7 @@ from cases import (
     draw_shape,
     draw_values,
     gpu_layouts,
+    has_bfloat16,
     pick,
     reduced,
     rounds,
@@ -109,7 +110,7 @@ def start(group, kind, everyones, op, root, own, on_gpu):
 
 
 def goes_on_gpu(dtype):
-    return ON_GPU and dtype in OPS and (dtype != BFLOAT16 or not cupy.__version__.startswith("13."))
+    return ON_GPU and dtype in OPS and (dtype != BFLOAT16 or has_bfloat16(cupy))
 
 
 def random_case(number, groups):
@@ -205,6 +206,12 @@ def other_buffers():
     assert world.scatter(None if world.rank else np.arange(world.size)) == [world.rank]
 
 
+def some_fields():
+    records = np.full(3, world.rank, [("a", "i4"), ("b", "i4"), ("c", "i4")])
+    world.broadcast(records[["a", "c"]])
+    assert records.tolist() == [(0, world.rank, 0)] * 3
+
+
 def overlapping_arguments():
     for length in 2, 100_000:
         table = np.repeat(np.arange(world.size) + world.rank * 100, length).reshape(world.size, -1)
@@ -228,6 +235,7 @@ every_reduction()
 shared_arrays()
 objects()
 other_buffers()
+some_fields()
 overlapping_arguments()
 back_to_back()
 print("all correct on", world.backend, digest.hexdigest())

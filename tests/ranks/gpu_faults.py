@@ -11,9 +11,10 @@ import oarlock
 
 fault = sys.argv[1]
 group = oarlock.init("nccl")
-x = cupy.full(1 << 20, 1.0)
-if fault != "killed-at-once":  # NCCL connects in the first call, and blocks while it does
-    assert group.all_reduce(x).get()[0] == group.size
+x = cupy.full(group.size << 18, 1.0)
+assert group.all_reduce(x).get()[0] == group.size
+# NCCL connects in the first all-to-all, and blocks while it does.
+call = group.all_to_all if fault == "killed-connecting" else group.all_reduce
 if fault == "late":
     oarlock.init(timeout=2)
 if group.rank == 1:
@@ -30,7 +31,7 @@ if group.rank == 1:
     elif fault == "invalid":
         group.all_reduce(x, "mean")
 try:
-    print("the result of an aborted call was read:", group.all_reduce(x).get()[0])
+    print("the result of an aborted call was read:", call(x).get()[0])
 except oarlock.Error as error:
     print("caught", type(error).__name__)
     raise

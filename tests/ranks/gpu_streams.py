@@ -5,6 +5,7 @@ import threading
 
 import cupy
 import numpy as np
+from cases import has_bfloat16
 
 import oarlock
 
@@ -23,6 +24,21 @@ def on_a_stream_of_its_own():
             x[...] = x + 1
             result = group.all_reduce(x, wait=wait)
             check((result if wait else result.wait()) * 2, 4 * size)
+
+
+def on_a_stream_that_is_in_use():
+    before, stream = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True)
+    stream.use()
+    group.all_reduce(cupy.full(3, 1.0), wait=False).wait()
+    assert cupy.cuda.get_current_stream() is stream
+    stream.synchronize()
+    before.use()
+
+
+def with_an_output_that_overlaps():
+    x = cupy.asarray(np.arange(size * length + 1.0))
+    group.reduce_scatter(x[:-1], out=x[1 : length + 1])
+    check(x[1 : length + 1], size * (np.arange(length) + group.rank * length))
 
 
 def with_arrays_that_the_caller_drops():
@@ -73,7 +89,7 @@ def with_pytorchs_tensors():
 
     torch.cuda.set_device(cupy.cuda.runtime.getDevice())
     with torch.cuda.stream(torch.cuda.Stream()):
-        for dtype in torch.float32, torch.bfloat16:
+        for dtype in [torch.float32, *[torch.bfloat16] * has_bfloat16(cupy)]:
             x = torch.ones(length, dtype=dtype, device="cuda") + 1
             assert group.all_reduce(x) is x
             everyones = group.all_gather(x, wait=False).wait()
@@ -82,6 +98,8 @@ def with_pytorchs_tensors():
 
 
 on_a_stream_of_its_own()
+on_a_stream_that_is_in_use()
+with_an_output_that_overlaps()
 with_arrays_that_the_caller_drops()
 in_order_across_streams()
 from_a_new_thread()

@@ -1,9 +1,14 @@
 """A rank program that makes torch.distributed's calls on oarlock and on Gloo, and compares."""
 
+import gc
+
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+
+import oarlock
 
 dist.init_process_group("oarlock")
 rank, size = dist.get_rank(), dist.get_world_size()
@@ -64,11 +69,39 @@ def gradients(wrap):
     return [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
 
 
+def with_hook(group):
+    def hook(_, bucket):  # as PowerSGD does, it waits for a call inside a callback
+        def reduce():
+            return dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
+
+        return reduce().then(lambda _: reduce().wait()[0])
+
+    def wrap(model):
+        model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+        model.register_comm_hook(None, hook)
+        return model
+
+    return gradients(wrap)
+
+
+def uneven_inputs(group):
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(
+        torch.nn.Linear(4, 2), process_group=group, find_unused_parameters=True
+    )
+    with model.join():
+        for _ in range(1 + rank):
+            model(numbers(2, 4)).sum().backward()
+    return model.module.weight.grad * (rank == size - 1)
+
+
 def results(group):
     return [
         *collectives(group, False),
         *collectives(group, True),
         messages(group),
+        with_hook(group),
+        uneven_inputs(group),
         gradients(lambda m: torch.nn.parallel.DistributedDataParallel(m, process_group=group)),
         gradients(lambda m: fully_shard(m, mesh=DeviceMesh.from_group(group, "cpu"))),
     ]
@@ -81,5 +114,14 @@ if rank in (0, size - 1):
     dist.all_reduce(x := numbers(1), dist.ReduceOp.AVG, pair)
     assert x == (size - 1) / 2
     assert dist.get_backend(pair) == "oarlock"
+
+for call in (
+    lambda: dist.all_gather_single(numbers(size + (rank == 0)), numbers(1)),
+    lambda: dist.all_to_all_single(numbers(size), numbers(size), [1 + (rank == 0)] * size),
+):
+    with pytest.raises(oarlock.CollectiveMismatch if rank else ValueError):
+        call()
 dist.destroy_process_group()
+del pair
+gc.collect()
 print("the same as on Gloo")

@@ -11,7 +11,20 @@ import cupy
 from oarlock.kernels.arrays import framework_of, on_gpu
 
 empty = cupy.empty
-may_overlap = cupy.may_share_memory
+
+_NOT_READY = 600  # CUDA's error code
+
+
+def may_overlap(a: Any, b: Any) -> bool:
+    """CuPy's own test misses views that came through DLPack, each as if it were an allocation."""
+    (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
+    return bool(a.size and b.size and a_low < b_high and b_low < a_high)
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    low = array.data.ptr + sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + array.dtype.itemsize
 
 
 def as_array(x: Any) -> Any:
@@ -53,6 +66,24 @@ def mark(stream: Any) -> Any:
     return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
+def is_done(event: Any) -> bool:
+    """After a fault, `event.done` would only stay False."""
+    if (status := cupy.cuda.runtime.eventQuery(event.ptr)) not in (0, _NOT_READY):
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+    return not status
+
+
+@contextlib.contextmanager
+def using(stream: Any) -> Iterator[Any]:
+    """`with stream` would undo the caller's own `use()`."""
+    before = cupy.cuda.get_current_stream()
+    try:
+        stream.use()
+        yield stream
+    finally:
+        before.use()
+
+
 def working_on(device: int, x: Any) -> contextlib.AbstractContextManager[object]:
     """Makes the device current, and the stream on which the caller works with arrays like `x`."""
     framework = None if isinstance(x, cupy.ndarray) else framework_of(x)
@@ -74,7 +105,7 @@ def _switched(device: int, framework: Any) -> Iterator[None]:
             pointer = framework.cuda.current_stream(device).cuda_stream
         else:
             pointer = framework.device.current_stream(f"gpu:{device}").stream_base.cuda_stream
-        with _foreign_stream(pointer):
+        with using(_foreign_stream(pointer)):
             yield
 
 

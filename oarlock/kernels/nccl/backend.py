@@ -7,7 +7,6 @@ peers', in its turn among the CPU calls, and one waits for the GPU. Either may a
 import atexit
 import contextlib
 import copy
-import ctypes
 import os
 import sys
 import threading
@@ -20,11 +19,13 @@ import cupy
 from oarlock import linux
 from oarlock.errors import Error
 from oarlock.kernels import lanes
+from oarlock.kernels.arrays import framework_of
 from oarlock.kernels.backend import Backend
 from oarlock.kernels.calls import Call
 from oarlock.kernels.lanes import Batches, Lane
 from oarlock.kernels.nccl import arrays, communicator, moves
 from oarlock.kernels.nccl.communicator import FAULTS, Communicator
+from oarlock.kernels.nccl.interrupts import Shield, interrupt
 from oarlock.kernels.tasks import Task
 from oarlock.text import name_ranks
 
@@ -71,7 +72,8 @@ class Nccl(Backend):
         self._launches = Batches(Lane(), self._follow, self.team.announce_exit)
         self._launched = self._checked = self._settled = 0
         self._latest = call
-        self._reader: tuple[threading.Thread, int] | None = None  # and the last call that it read
+        # The last call whose result each thread may read.
+        self._readers: dict[threading.Thread, int] = {}
         self._unjoined: Any = None  # the event of the latest work on the side stream
         self._failing = threading.Lock()
         self._untold: BaseException | None = None
@@ -84,13 +86,13 @@ class Nccl(Backend):
 
     def perform(self, x: Any, wait: bool, prepare: Callable[[], Callable[[], Any]]) -> Any:
         """Queues a call's work on the stream that `x` is used on, or else behind that."""
-        with arrays.working_on(self.device, x):
+        with Shield(), arrays.working_on(self.device, x):
             work = prepare()
             self.check_health()
             if not self._busy.acquire(blocking=False):
                 self.refuse("busy")
             try:
-                return self._in_stream(work) if wait else self._on_the_side(work, x)
+                return self._in_stream(work, x) if wait else self._on_the_side(work, x)
             except BaseException as error:
                 self._fail_to_launch(error)
                 raise
@@ -111,6 +113,9 @@ class Nccl(Backend):
                 self.check_health()
                 team = self.team
                 moves.launch(self._communicator.handle, team.rank, team.size, call, source, target)
+
+    def decline(self, call: Call, reason: str) -> None:
+        """A call that fails while it is being queued ends the group."""
 
     def check_health(self) -> None:
         if self._failure:
@@ -134,31 +139,42 @@ class Nccl(Backend):
                 "own, start them with oarlock launch --share-devices, or pass backend='shm'"
             )
         id = met[team.members[0]][1]
-        self._communicator.aside(
-            lambda: self._communicator.open(team.size, id, team.rank), team.vigil(call), self._peers
-        )
+        link, vigil = self._communicator, team.vigil(call)
 
-    def _in_stream(self, work: Callable[[], Any]) -> Any:
+        def open_and_try() -> None:
+            link.open(team.size, id, team.rank)
+            byte = cupy.empty(1, "uint8")
+            with arrays.using(self._side):
+                moves.launch(link.handle, team.rank, team.size, call.part("all_reduce"), byte, byte)
+            self._side.synchronize()
+
+        link.aside(open_and_try, vigil, self._peers)
+
+    def _in_stream(self, work: Callable[[], Any], x: Any) -> Any:
         stream = cupy.cuda.get_current_stream()
         if self._unjoined:  # calls take effect in order, as on CPU
             stream.wait_event(self._unjoined)
             self._unjoined = None
-        self._reader = threading.current_thread(), self._launched + 1
+        self._note_reader(self._launched + 1)
         result = work()
         if self.team.size > 1:
-            self._launches.add(_Launch(self._launched, self._latest, arrays.mark(stream)))
+            # An unknown library does not free its memory in the order of this stream.
+            kept = None if isinstance(x, cupy.ndarray) or framework_of(x) else work
+            self._launches.add(
+                _Launch(self._launched, self._latest, arrays.mark(stream), work=kept)
+            )
         return result
 
     def _on_the_side(self, work: Callable[[], Any], x: Any) -> GpuTask:
         self._side.wait_event(arrays.mark(cupy.cuda.get_current_stream()))
-        with self._side:
+        with arrays.using(self._side):
             result = work()
         number, event = self._launched, arrays.mark(self._side)
 
         def join() -> Any:
-            self._reader = threading.current_thread(), max(number, self._last_read())
-            self.check_health()
-            with arrays.working_on(self.device, x):
+            with Shield(), arrays.working_on(self.device, x):
+                self._note_reader(number)
+                self.check_health()
                 cupy.cuda.get_current_stream().wait_event(event)
             return result
 
@@ -184,10 +200,10 @@ class Nccl(Backend):
                 launch.event.synchronize()
             else:
                 self._communicator.wait(
-                    lambda: bool(self._failure) or (checked() and launch.event.done),
+                    lambda: bool(self._failure) or (checked() and arrays.is_done(launch.event)),
                     self.team.vigil(launch.call),
                     # Until then the check knows better who is absent.
-                    lambda: self._peers() if checked() else [],
+                    lambda: self._peers() or [self.team.mesh.rank] if checked() else [],
                 )
         except Exception as error:
             self._fail(error)
@@ -207,13 +223,13 @@ class Nccl(Backend):
         others = (rank for rank in self.team.members if rank != mesh.rank)
         return [rank for rank in others if not mesh.watch.gave_up(rank, _FINISHED)]
 
-    def _last_read(self) -> int:
-        return self._reader[1] if self._reader else 0
+    def _note_reader(self, number: int) -> None:
+        thread = threading.current_thread()
+        self._readers[thread] = max(number, self._readers.get(thread, 0))
 
     def _fail_to_launch(self, error: BaseException) -> None:
         if self.team.size == 1:
             return
-        self._reader = None  # it is being told now
         try:
             if isinstance(error, FAULTS):
                 self.check_health()  # an abort makes NCCL fail
@@ -230,27 +246,17 @@ class Nccl(Backend):
         with self._failing:
             if self._failure:
                 return
-            # Before the abort, which lets that thread go on with whatever its arrays then hold.
-            if self._reader and self._last_read() > self._settled:
-                self._untold = None if _interrupt(self._reader[0], error) else error
-            self.abandon(error)
+            self._failure = copy.copy(error) if isinstance(error, Error) else Exception()
+        # Before the abort, which lets those threads go on with whatever their arrays then hold.
+        if readers := {t for t, number in self._readers.copy().items() if number > self._settled}:
+            main, me = threading.main_thread(), threading.current_thread()
+            for thread in readers - {main, me}:
+                interrupt(thread, error)
+            if main is not me and not interrupt(main, error):  # a worker may have handed them on
+                self._untold = error
         self._host.abandon(error)
         with cupy.cuda.Device(self.device):
             self._communicator.abort()
-
-
-def _interrupt(thread: threading.Thread, error: BaseException) -> bool:
-    """Raises the error in another thread, as Ctrl-C would. False if that has ended."""
-    kind, arguments = type(error), error.args
-    # Python takes only a class for this, and calls it with no arguments.
-    members = {
-        "__module__": kind.__module__,
-        "__init__": lambda self: kind.__init__(self, *arguments),
-        "__reduce__": lambda _: (kind, arguments),
-    }
-    ready_made = ctypes.py_object(type(kind.__name__, (kind,), members))
-    raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-    return thread.is_alive() and raise_in(ctypes.c_ulong(thread.ident or 0), ready_made) == 1
 
 
 @atexit.register
@@ -258,6 +264,8 @@ def _finish_at_exit() -> None:
     mine = [backend for backend in _all if backend.team.mesh.pid == os.getpid()]
     if not mine:
         return
+    if any(backend._failure for backend in mine):  # an interrupt may have left a lane in disorder
+        lanes.forget()
     finished = lanes.finish() and not any(backend._failure for backend in mine)
     if finished:
         mine[0].team.mesh.give_up(_FINISHED, "has finished")

@@ -132,8 +132,8 @@ def close_all(cleanly: bool) -> None:
         thread = threading.Thread(target=each._close, args=[cleanly], daemon=True)
         try:
             thread.start()
-        except RuntimeError:  # Python 3.12 starts none at exit
-            each._close(cleanly)
+        except RuntimeError:  # early releases of Python 3.12 start none at exit
+            each._close(cleanly=False)
         else:
             threads.append(thread)
     deadline = time.monotonic() + 5 * _PATIENCE

@@ -74,6 +74,8 @@ def device_count() -> int:
 
 def bind() -> int:
     """Makes the rank's GPU the calling thread's current device, and returns its number."""
+    # Or else the first call that uses each algorithm would block, until all ranks had made it.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     load_nccl()
     place, count = ParallelEnv(), device_count()
     # Other launchers leave the choice to the rank, and may or may not hide the other GPUs.

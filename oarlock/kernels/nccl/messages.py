@@ -40,7 +40,7 @@ class Courier:
             ready = arrays.mark(cupy.cuda.get_current_stream())
 
         def work() -> Any:
-            with cupy.cuda.Device(backend.device), self._stream(call) as stream:
+            with cupy.cuda.Device(backend.device), arrays.using(self._stream(call)) as stream:
                 ready.synchronize()
                 backend.check_health()  # or else the array may hold an aborted call's leavings
                 (self._send_from_gpu if call.kind == "send" else self._recv_on_gpu)(call, array)
@@ -69,7 +69,7 @@ class Courier:
         self, call: Call, id: bytes, size: int, room: Callable[[], Array] | None, near: Any
     ) -> Any:
         """An array that was sent apart: on the GPU if `near` is, else in the room, else dropped."""
-        with cupy.cuda.Device(self._backend.device), self._stream(call):
+        with cupy.cuda.Device(self._backend.device), arrays.using(self._stream(call)):
             if room and near is not None:
                 data = near if arrays.is_plain(near) else cupy.empty(call.shape, call.dtype)
                 self._transfer(call, id, data)
@@ -101,13 +101,16 @@ class Courier:
             method(data.data.ptr, data.nbytes, BYTE, int(sending), stream.ptr)
 
         try:
+            # A kernel that waited for its peer's script would hold up CUDA's loading of others.
+            stream.synchronize()
+            self._messages.shake_hands(call)
             if id:  # the first one blocks until the peer has made its own
                 link.aside(launch, vigil, lambda: peers, _LAG)
             else:
                 with link.lock:
                     launch()
             event = arrays.mark(stream)
-            link.wait(lambda: event.done, vigil, lambda: peers, _LAG)
+            link.wait(lambda: arrays.is_done(event), vigil, lambda: peers, _LAG)
         except BaseException:
             self._messages.break_off(call)
             link.abort()

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import socket
 import struct
-from collections import defaultdict
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -37,8 +37,13 @@ class _Way:
 
     def __init__(self) -> None:
         self.lane = Lane()
+        self._lock = threading.Lock()  # for blocking calls from several threads
         self.connection: socket.socket | None = None
         self.broken = False  # in the middle of a message, so that no later one can be found
+
+    def alone(self, work: Work) -> Any:
+        with self._lock:
+            return work()
 
     def __del__(self) -> None:
         if self.connection:
@@ -49,7 +54,7 @@ class Messages:
     def __init__(self, team: Team) -> None:
         self._team = team
         self._courier: Courier | None = None
-        self._ways: dict[tuple[str, int], _Way] = defaultdict(_Way)
+        self._ways: dict[tuple[str, int], _Way] = {}
         self._to_self: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def call(self, kind: str, x: Any, peer: Any, wait: bool, gpu: "Nccl | None") -> Any:
@@ -59,16 +64,16 @@ class Messages:
 
             self._courier = Courier(self, gpu)
         call = Call(kind, caller(), root=check_rank(root_name(kind), peer, self._team.size))
-        lane = self._ways[kind, call.root].lane
+        way = self._ways.get((kind, call.root)) or self._ways.setdefault((kind, call.root), _Way())
         at_exit = self._team.announce_exit if kind == "send" else None
         try:
             work = (self._courier if self._courier and arrays.on_gpu(x) else self).prepare(call, x)
         except INVALID as error:
-            lane.submit(
-                partial(self._decline, call._replace(detail=str(error), invalid=True)), at_exit
-            )
+            invalid = call._replace(detail=str(error), invalid=True)
+            way.lane.submit(partial(way.alone, partial(self._decline, invalid)), at_exit)
             raise
-        return lane.run(work) if wait else lane.submit(work, at_exit)
+        work = partial(way.alone, work)
+        return way.lane.run(work) if wait else way.lane.submit(work, at_exit)
 
     def prepare(self, call: Call, x: Any) -> Work:
         call, array = self.checked(call, arrays, x)
@@ -143,6 +148,15 @@ class Messages:
         if way.connection:
             with contextlib.suppress(OSError):
                 way.connection.shutdown(socket.SHUT_RDWR)
+
+    def shake_hands(self, call: Call) -> None:
+        """Until the receiver of an array that goes apart is ready for it."""
+        connection, peer = (
+            self._ways[call.kind, call.root].connection,
+            self._team.members[call.root],
+        )
+        assert connection
+        transfer([Flow(peer, connection, call.kind == "recv", [bytearray(1)])], self.vigil(call))
 
     def _move(self, call: Call, buffers: Iterable[Any]) -> None:
         team, way, sending = self._team, self._ways[call.kind, call.root], call.kind == "send"

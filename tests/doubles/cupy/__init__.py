@@ -161,10 +161,6 @@ def where(condition, a, b):
     return _compute(np.where, condition, a, b)
 
 
-def may_share_memory(a, b):
-    return np.may_share_memory(a._host, b._host)
-
-
 def from_dlpack(x):
     """Another library's array is played by any object that returns one of these."""
     return x.__dlpack__(stream=get_current_stream().ptr)

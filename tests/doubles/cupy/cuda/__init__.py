@@ -14,6 +14,7 @@ class _Local(threading.local):
     def __init__(self):
         self.device = 0
         self.streams = []
+        self.current = None
 
 
 _local = _Local()
@@ -36,6 +37,8 @@ runtime = types.SimpleNamespace(
     getDeviceCount=_count,
     getDevice=lambda: _local.device,
     setDevice=lambda device: setattr(_local, "device", device),
+    eventQuery=lambda event: runtime.fault or (0 if event.done else 600),
+    fault=0,
     driverGetVersion=lambda: 13000,
     getDeviceProperties=lambda device: {"name": b"a test double"},
 )
@@ -77,10 +80,15 @@ class Stream:
 
     def __enter__(self):
         _local.streams.append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *_):
         _local.streams.pop()
+        _local.current = _local.streams[-1] if _local.streams else None  # whatever `use` had set
+
+    def use(self):
+        _local.current = self
+        return self
 
     def put(self, work):
         self._queue.append(work)
@@ -114,6 +122,8 @@ class Event:
         self._reached = threading.Event()
         self._stream = None
 
+    ptr = property(lambda self: self)
+
     @property
     def done(self):
         if not self._reached.is_set():
@@ -130,4 +140,4 @@ _null = Stream(null=True)
 
 
 def get_current_stream():
-    return _local.streams[-1] if _local.streams else _null
+    return _local.current or _null

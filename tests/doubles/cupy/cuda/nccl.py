@@ -79,7 +79,7 @@ def _typed(method):
         assert not self._ended.is_set(), "a communicator was used after it had been freed"
         if self._error:
             raise NcclError(self._error)
-        self._connect()
+        self._connect(method.__name__ in ("send", "recv"))
         return method(self, *arguments)
 
     return checked
@@ -93,7 +93,7 @@ class NcclCommunicator:
         assert not _OLD or all(-128 <= char < 128 for char in commId)
         name = "\0nccl-double-" + bytes(char & 255 for char in commId[:16]).hex()
         self._rank, self._ranks, self._error = rank, range(ndev), 0
-        self._ended, self._latest, self._connected = threading.Event(), None, False
+        self._ended, self._latest, self._connected = threading.Event(), None, set()
         self._inbox = collections.defaultdict(queue.SimpleQueue)
         self._sending, self._links = threading.Lock(), {}
         with connection.Listener(f"{name}-{rank}", backlog=64) as listener:
@@ -182,10 +182,10 @@ class NcclCommunicator:
 
         self._queue_or_group(stream, work)
 
-    def _connect(self):
-        """The first call blocks its caller until all ranks have made one."""
-        if not self._connected:
-            self._connected = True
+    def _connect(self, kind):
+        """The first collective, and the first send or recv, block until all ranks have made one."""
+        if kind not in self._connected:
+            self._connected.add(kind)
             try:
                 self._trade("connect", None)
             except _Aborted:
