@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 WHEELS ?= .whl
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/* oarlock/kernels/fused/*.[ch])
 
 .PHONY: demo test test-all lint bench gpu-check clean
 
@@ -32,7 +32,7 @@ gpu-check:
 	PYTHONPATH="$(CURDIR):$(CURDIR)/build/wheels" $(PYTHON) tests/gpu_check.py
 
 clean:
-	rm -rf $(VENV) .venv-bench build dist *.egg-info oarlock/kernels/shm/*.so
+	rm -rf $(VENV) .venv-bench build dist *.egg-info oarlock/kernels/*/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

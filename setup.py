@@ -9,8 +9,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
 LOST = """
-oarlock: the shared-memory kernel could not be compiled ({error}).
-Everything works without it, but collectives go over TCP, which is many times slower.
+oarlock: a C kernel could not be compiled ({error}).
+Everything works without it, but collectives go over TCP and optimizers use NumPy, which is slower.
 To get it, install a C compiler and Python's headers (Debian: gcc python3-dev), then
 reinstall with: pip install --force-reinstall --no-deps --no-cache-dir <oarlock's source>
 """
@@ -29,6 +29,8 @@ class BuildIfPossible(build_ext):
 
 
 NATIVE = "oarlock/kernels/shm/native"
+# Fused multiply-adds would make results depend on the instruction set.
+FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"]
 setup(
     cmdclass={"build_ext": BuildIfPossible},
     ext_modules=[
@@ -36,9 +38,15 @@ setup(
             "oarlock.kernels.shm._native",
             sources=sorted(glob(f"{NATIVE}/*.c")),
             depends=sorted(glob(f"{NATIVE}/*.h")),
-            # Fused multiply-adds would make results depend on the instruction set.
-            extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"],
+            extra_compile_args=FLAGS,
             optional=True,
-        )
+        ),
+        Extension(
+            "oarlock.kernels.fused._steps",
+            sources=["oarlock/kernels/fused/steps.c"],
+            depends=["oarlock/kernels/fused/formulas.h"],
+            extra_compile_args=[*FLAGS, "-fno-math-errno"],
+            optional=True,
+        ),
     ],
 )

@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import collectives, failure, output, scale, startup, warm
+from benchmarks import collectives, failure, output, scale, startup, training, warm
 
 BENCHMARKS = {
     "empty": startup.empty_job,
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "collectives": collectives.other_collectives,
     "crowded": collectives.crowded,
     "ddp": collectives.ddp,
+    "train": training.step,
 }
 
 

@@ -95,6 +95,33 @@ def anonymous_memory(size: int = 0, *, reserve: bool = True) -> int:
     return descriptor
 
 
+def replace_file(path: str, data: bytes) -> None:
+    """Whenever this process or its host dies, the path holds either the old file or the new."""
+    folder, name = os.path.split(os.path.realpath(path))
+    os.makedirs(folder, exist_ok=True)
+    draft = f".{name[:50]}.{os.urandom(6).hex()}"
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, home := os.open(folder, os.O_RDONLY))
+        try:  # with no name until it is whole, so that a kill leaves nothing
+            descriptor, named = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), False
+        except OSError:  # such as on NFS
+            flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
+            descriptor, named = os.open(os.path.join(folder, draft), flags, 0o666), True
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(descriptor)
+                if not named:
+                    os.link(reopen(descriptor), draft, dst_dir_fd=home)
+            os.replace(os.path.join(folder, draft), os.path.join(folder, name))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(draft, dir_fd=home)
+            raise
+        os.fsync(home)
+
+
 def reopen(descriptor: int, pid: int | str = "self") -> str:
     """A path that opens a process's file again, with a position of its own."""
     return f"/proc/{pid}/fd/{descriptor}"

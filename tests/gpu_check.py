@@ -35,21 +35,31 @@ def launch(ranks, seconds, *words, **options):
 def checks(has_torch):
     """A title, the ranks, a time limit, the program, its exit code, and what it must print."""
     suite, faults = RANKS / "collectives.py", RANKS / "gpu_faults.py"
-    yield "the backend suite", 2, 100, [suite, "nccl", 300], 0, "all correct on nccl"
-    yield "the backend suite", 3, 80, [suite, "nccl", 100, 1], 0, "all correct on nccl"
+    yield "the backend suite", 2, 90, [suite, "nccl", 300], 0, "all correct on nccl"
+    yield "the backend suite", 3, 60, [suite, "nccl", 100, 1], 0, "all correct on nccl"
     streams = [RANKS / "gpu_streams.py", *["torch"] * has_torch]
-    yield "streams" + ", PyTorch's too" * has_torch, 2, 50, streams, 0, "all in order"
-    yield "a killed rank", 2, 25, [faults, "killed"], 137, "caught PeerLost"
-    yield "a rank that left", 2, 25, [faults, "gone"], 1, "caught PeerLost"
-    yield "a late rank", 2, 25, [faults, "late"], 1, "caught CollectiveTimeout"
-    yield "a mismatch", 2, 25, [faults, "shape"], 1, "caught CollectiveMismatch"
+    yield "streams" + ", PyTorch's too" * has_torch, 2, 40, streams, 0, "all in order"
+    yield "ops and steps", 1, 70, [RANKS / "gpu_training.py"], 0, "the same as on the CPU"
+    yield "data-parallel training", 2, 40, [RANKS / "data_parallel.py"], 0, "process, on gpu"
+    yield (
+        "the digits example",
+        2,
+        30,
+        [ROOT / "examples/digits_layers.py", "--epochs=15"],
+        0,
+        "accuracy: 9",
+    )
+    yield "a killed rank", 2, 20, [faults, "killed"], 137, "caught PeerLost"
+    yield "a rank that left", 2, 20, [faults, "gone"], 1, "caught PeerLost"
+    yield "a late rank", 2, 20, [faults, "late"], 1, "caught CollectiveTimeout"
+    yield "a mismatch", 2, 20, [faults, "shape"], 1, "caught CollectiveMismatch"
 
 
 def timings(ranks, largest, has_torch):
     """Lines of the table, and whether the program ran."""
     with tempfile.TemporaryDirectory() as folder:
         program = ROOT / "benchmarks" / "programs" / "nccl.py"
-        done = launch(ranks, 120, program, largest, *["torch"] * has_torch, cwd=folder)
+        done = launch(ranks, 90, program, largest, *["torch"] * has_torch, cwd=folder)
         if done.returncode:
             print(done.stdout[-4000:])
             return ["timings: FAILED"], False

@@ -44,7 +44,7 @@ def test_a_barrier_holds_every_rank(shop, backend):
         (lambda g: g.subgroup([0, 0]), ValueError, "each member once"),
         (lambda g: g.empty((2, -1)), ValueError, "negative"),
         (lambda g: g.empty(2**50), MemoryError, "more than this host has"),
-        (lambda g: oarlock.init(backend="gloo"), ValueError, "'auto', 'shm'"),
+        (lambda g: oarlock.init(backend="gloo"), ValueError, "'auto', 'cpu', 'shm'"),
         (lambda g: oarlock.init(timeout=0), ValueError, "positive"),
     ],
 )

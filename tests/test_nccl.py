@@ -213,6 +213,12 @@ def test_ranks_can_share_a_gpu_or_do_without(gpus):
     assert gpus.run(source, "--device", "cpu").lines(1) == ["shm"]
 
 
+@pytest.mark.parametrize(("program", "ranks"), [("gpu_training.py", 1), ("data_parallel.py", 2)])
+def test_training_assumes_no_numpy(gpus, program, ranks):
+    out = gpus.oarlock("launch", "-n", ranks, RANKS / program).out
+    assert "the same as on the CPU" in out or "one process, on gpu:1" in out
+
+
 def test_doctor_and_bench(gpus):
     assert "CuPy 14.2.0 for CUDA 13, NCCL 2.28.9" in " ".join(gpus.oarlock("doctor").out.split())
     lines = gpus.oarlock("bench", "--backend=nccl", "--smallest=64K", "--largest=64K").lines(0)
@@ -296,3 +302,29 @@ def test_the_real_binding_takes_every_call_that_the_backend_makes(shop):
 def test_the_real_cupy_without_a_gpu_gives_a_clear_error(shop):
     report = shop.run("import oarlock; oarlock.init('nccl')", code=1).report
     assert "there is no NVIDIA driver" in report or "no GPU is visible" in report
+
+
+@needs_cupy
+def test_the_real_cupy_has_all_that_the_double_offers(shop):
+    listing = "import cupy; print(*(f'cupy.{n}' for n in cupy.FUNCTIONS), *(f'cupy.ndarray.{n}' for n in cupy.METHODS))"
+    names = shop.popen([sys.executable, "-c", listing], env={"PYTHONPATH": str(DOUBLES)}).finish(0)
+    shop.popen([sys.executable, "-c", "import cupy; " + "; ".join(names.out.split())]).finish(0)
+
+
+@needs_cupy
+def test_the_optimizer_kernels_compile_for_sm_90(shop):
+    source = """
+        import cupy
+        from cupy.cuda import nvrtc
+        from oarlock.kernels import fused
+        for kind in fused.STATES:
+            assert isinstance(fused._cuda_kernel(kind), cupy.ElementwiseKernel)
+            inputs, outputs, body, preamble = fused.cuda_source(kind)
+            parameters = f"{inputs.replace('T ', 'const T ')}, {outputs.replace('T ', 'T &')}"
+            for type in "float", "double":
+                text = f"{preamble}\\ntypedef {type} T;\\n__global__ void step({parameters}) {{ {body}; }}"
+                program = nvrtc.createProgram(text, "step.cu", [], [])
+                nvrtc.compileProgram(program, ["-arch=sm_90"])
+                assert nvrtc.getCUBIN(program).startswith(b"\\x7fELF")
+    """
+    shop.popen([sys.executable, shop.script(source)]).finish(0)

@@ -128,7 +128,9 @@ def bench(
             metavar="NAME", help="all_reduce, broadcast, all_gather, reduce_scatter or all_to_all."
         ),
     ] = "all_reduce",
-    backend: Annotated[str, typer.Option(metavar="NAME", help="auto, shm, tcp or nccl.")] = "auto",
+    backend: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, cpu, shm, tcp or nccl.")
+    ] = "auto",
     smallest: Annotated[str, typer.Option(metavar="SIZE", help="Bytes on each rank.")] = "8",
     largest: Annotated[str, typer.Option(metavar="SIZE", help="Bytes on each rank.")] = "32M",
     shared: Annotated[bool, typer.Option("--shared", help="Use arrays from group.empty.")] = False,

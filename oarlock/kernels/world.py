@@ -49,7 +49,7 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
 
 
 def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
-    """A group of all the mesh's ranks, with a name of its own. `backend` may also be "cpu"."""
+    """A group of all the mesh's ranks, with a name of its own."""
     ranks = range(len(mesh.cards))
     lacking = [rank for rank in ranks if not mesh.cards[rank].has_kernel]
     if backend == "shm" and lacking and len(ranks) > 1:

@@ -136,7 +136,7 @@ class Nccl(Backend):
         if len(sharers) > 1 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             raise Error(
                 f"{name_ranks(sharers)} are on the same GPU, which NCCL refuses; give each its "
-                "own, start them with oarlock launch --share-devices, or pass backend='shm'"
+                "own, start them with oarlock launch --share-devices, or pass backend='cpu'"
             )
         id = met[team.members[0]][1]
         link, vigil = self._communicator, team.vigil(call)

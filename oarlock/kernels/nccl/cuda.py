@@ -77,6 +77,11 @@ def bind() -> int:
     # Or else the first call that uses each algorithm would block, until all ranks had made it.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     load_nccl()
+    load_cupy().cuda.Device(device := own_device()).use()
+    return device
+
+
+def own_device() -> int:
     place, count = ParallelEnv(), device_count()
     # Other launchers leave the choice to the rank, and may or may not hide the other GPUs.
     device = place.device_id if place.device_type == GPU.name else place.local_rank % count
@@ -85,7 +90,6 @@ def bind() -> int:
             f"this rank was given GPU {device}, but CUDA sees only {count}; "
             f"do not change {GPU.mask} in the script"
         )
-    load_cupy().cuda.Device(device).use()
     return device
 
 

@@ -44,7 +44,7 @@ def spawn(
     flags, environ = list(as_flags(nprocs, options)), rank_environment()
     spec = make_spec(flags, None, environ)
     if print_config:
-        _print_config(spec)
+        print_settings(spec)
     pickler = Outbound(work := io.BytesIO())
     pickler.ship(func, tuple(args))
 
@@ -91,7 +91,7 @@ def spawn(
     return job
 
 
-def _print_config(spec: Spec) -> None:
+def print_settings(spec: Spec) -> None:
     host = spec.host
     settings = {
         "nprocs": host.nprocs,

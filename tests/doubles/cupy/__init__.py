@@ -5,8 +5,11 @@ whether it is done. New and freed memory holds rubbish. So a missing wait gives 
 """
 
 import ctypes
+import functools
 import operator
 import os
+import subprocess
+import tempfile
 import types
 import weakref
 
@@ -75,7 +78,20 @@ class ndarray:
     def __bool__(self):
         return bool(self.get())
 
+    def __int__(self):
+        return int(self.get())
+
+    def item(self):
+        return self.get().item()
+
+    def tolist(self):
+        return self.get().tolist()
+
+    T = property(lambda self: self.transpose())
+
     def __getitem__(self, key):
+        if isinstance(key, ndarray):
+            return _at_once(operator.getitem, self, key)
         key = key if isinstance(key, tuple) else (key,)
         return self._like(self._host[key if ... in key else (*key, ...)])
 
@@ -94,21 +110,21 @@ class ndarray:
         source = self if self.flags.c_contiguous else self.copy()
         return source._like(source._host.reshape(*shape))
 
-    def transpose(self):
-        return self._like(self._host.T)
+    def transpose(self, *axes):
+        return self._like(self._host.transpose(*axes))
+
+    def swapaxes(self, a, b):
+        return self._like(self._host.swapaxes(a, b))
 
     def copy(self, order="C"):
         return self.astype(self.dtype)
 
-    def astype(self, dtype, copy=True):
+    def astype(self, dtype, order="K", copy=True):
         if not copy and self.dtype == dtype:
             return self
         result = empty(self.shape, dtype)
         result[...] = self
         return result
-
-    def all(self):
-        return _compute(np.all, self)
 
     def get(self):
         get_current_stream().synchronize()
@@ -130,9 +146,100 @@ def _compute(function, *arguments):
     return result
 
 
-for _name in "add", "mul", "and", "xor", "lt", "gt", "eq":
-    _function = getattr(operator, f"__{_name}__")
-    setattr(ndarray, f"__{_name}__", lambda a, b, function=_function: _compute(function, a, b))
+def _at_once(function, *arguments, **options):
+    """For functions that rubbish would upset."""
+
+    def unwrap(value):
+        assert not isinstance(value, np.ndarray), "CuPy does not take NumPy's arrays"
+        return (
+            type(value)(map(unwrap, value)) if isinstance(value, list | tuple) else _unwrap(value)
+        )
+
+    get_current_stream().synchronize()
+    result = function(*unwrap(arguments), **options)
+    return None if result is None else asarray(result)
+
+
+def _define_operator(name):
+    function = getattr(operator, f"__{name}__")
+
+    def in_place(a, b):
+        a[...] = _compute(function, a, b)
+        return a
+
+    setattr(ndarray, f"__{name}__", lambda *arguments: _compute(function, *arguments))
+    setattr(ndarray, f"__r{name}__", lambda b, a: _compute(function, a, b))
+    setattr(ndarray, f"__i{name}__", in_place)
+
+
+METHODS = ["all", "any", "argmax", "max", "mean", "min", "sum", "var"]
+_FUNCTIONS = """abs arange array ascontiguousarray concatenate exp full_like log logaddexp maximum
+    minimum ones ones_like sign sqrt take_along_axis tanh zeros zeros_like add.at"""
+FUNCTIONS = _FUNCTIONS.split()
+
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "pow",
+    "matmul",
+    "neg",
+    "and",
+    "or",
+    "xor",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+]:
+    _define_operator(_name)
+for _name in METHODS:
+    setattr(
+        ndarray,
+        _name,
+        functools.partialmethod(
+            lambda a, n, *b, **c: _at_once(getattr(np.ndarray, n), a, *b, **c), _name
+        ),
+    )
+globals().update({name: functools.partial(_at_once, getattr(np, name)) for name in FUNCTIONS[:-1]})
+add = types.SimpleNamespace(at=functools.partial(_at_once, np.add.at))
+
+
+def array(values, dtype=None):
+    return asarray(values).astype(dtype or values.dtype)
+
+
+def ElementwiseKernel(inputs, outputs, body, name, preamble):
+    """The C compiler builds its body, which runs on doubles."""
+    names = f"{inputs}, {outputs}".replace("T ", "").split(", ")
+    loads = "".join(f"T {name} = row[{index}];" for index, name in enumerate(names))
+    stores = "".join(f"row[{index}] = {name};" for index, name in enumerate(names))
+    loop = f"for (; count--; row += {len(names)}) {{ {loads} {body}; {stores} }}"
+    source = (
+        f"#include <math.h>\n{preamble}\ntypedef double T; void run(T *row, int count) {{ {loop} }}"
+    )
+    with tempfile.NamedTemporaryFile(suffix=".so") as library:
+        command = "cc", "-shared", "-fPIC", "-xc", "-", "-o", library.name, "-lm"
+        subprocess.run(command, input=source, text=True, check=True)
+        compiled = ctypes.CDLL(library.name).run
+
+    def launch(*arguments):
+        hosts = list(map(_unwrap, arguments))
+        assert len(hosts) == len(names)
+        assert len({each.dtype for each in hosts}) == 1
+
+        def work():
+            table = np.stack(np.broadcast_arrays(*hosts), -1).astype(float, order="C")
+            compiled(ctypes.c_void_p(table.ctypes.data), hosts[0].size)
+            for index in range(inputs.count(",") + 1, len(names)):
+                hosts[index][...] = table[..., index]
+
+        get_current_stream().put(work)
+
+    return launch
 
 
 def empty(shape, dtype=float):

@@ -1,0 +1,1 @@
+"""What `import paddle` gives under `python -m oarlock.compat`."""

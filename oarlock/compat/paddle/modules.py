@@ -1,0 +1,106 @@
+"""Paddle's module paths, each with the names that it has here."""
+
+import sys
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import oarlock
+from oarlock import train
+from oarlock.compat.paddle import auto_parallel, collectives, fluid, groups, spawning
+from oarlock.graph import program
+from oarlock.train import io, nn, optimizer, static
+
+_DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
+
+
+def _names(module: ModuleType, only: str = "") -> dict[str, Any]:
+    return {name: getattr(module, name) for name in only.split() or module.__all__}
+
+
+def _table() -> dict[str, dict[str, Any]]:
+    places = _names(fluid, "CPUPlace CUDAPlace is_compiled_with_cuda")
+    programs = {
+        **_names(static, "CompiledProgram Executor Program Scope Variable cpu_places cuda_places"),
+        **_names(static, "data default_main_program default_startup_program global_scope"),
+        **_names(static, "program_guard scope_guard"),
+        **_names(fluid, "BuildStrategy ExecutionStrategy"),
+    }
+    unique_name = {"generate": program.unique_name, "guard": program.unique_name_guard}
+    sharding = _names(static, "ProcessMesh shard_tensor")
+    table = {
+        "": {
+            **_names(train),
+            **places,
+            **{name: np.dtype(name) for name in _DTYPES.split()},
+            **_names(fluid, "get_flags set_flags"),
+            "__version__": f"oarlock {oarlock.__version__}",
+        },
+        "device": {**_names(train, "get_device set_device"), **places},
+        "io": _names(io),
+        "linalg": _names(train, "matmul norm"),
+        "nn": _names(nn),
+        "nn.functional": _names(nn.functional),
+        "nn.initializer": _names(nn.initializer),
+        "optimizer": _names(optimizer),
+        "pir_utils": {"IrGuard": program.static_guard},
+        "static": {**programs, **_names(static, "append_backward load save")},
+        "static.nn": _names(static, "fc"),
+        "utils": {},
+        "utils.unique_name": unique_name,
+        "distributed": {**_names(groups), **_names(collectives), **sharding},
+        "distributed.spawn": _names(spawning),
+        "distributed.fleet": {},
+        "distributed.fleet.auto": sharding,
+        "distributed.auto_parallel": sharding,
+        "distributed.auto_parallel.completion": _names(auto_parallel, "Completer"),
+        "distributed.auto_parallel.dist_context": _names(auto_parallel, "DistributedContext"),
+        "distributed.auto_parallel.partitioner": _names(auto_parallel, "Partitioner"),
+    }
+    for root in "fluid", "base":  # its old name and its new one
+        table |= {
+            root: {**programs, **places, **_names(train, "ParamAttr")},
+            f"{root}.backward": _names(static, "append_backward"),
+            f"{root}.core": {**places, **fluid.CORE, "Scope": static.Scope},
+            f"{root}.layers": {
+                **_names(nn.functional, "relu softmax square_error_cost"),
+                **fluid.LAYERS,
+            },
+            f"{root}.optimizer": _names(optimizer),
+            f"{root}.unique_name": unique_name,
+        }
+    return table
+
+
+def _missing(name: str) -> str:
+    return (
+        f"oarlock does not provide {name}; run the script on Paddle itself, without oarlock.compat"
+    )
+
+
+def _refuse(module: str, name: str) -> Any:
+    raise AttributeError(_missing(f"{module}.{name}"))
+
+
+class _Refuser:
+    """For `import paddle.other`, and for `from paddle import other`, which tries that next."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name.startswith("paddle."):
+            raise ModuleNotFoundError(_missing(name))
+
+
+def install() -> None:
+    for path, names in _table().items():
+        name = f"paddle.{path}".rstrip(".")
+        module = sys.modules[name] = ModuleType(name)
+        module.__spec__, module.__path__ = ModuleSpec(name, None, is_package=True), []
+        vars(module).update(names, __getattr__=partial(_refuse, name))
+        if path:
+            parent, _, last = name.rpartition(".")
+            setattr(sys.modules[parent], last, module)
+    vars(sys.modules["paddle.distributed"])["spawn"] = spawning.spawn  # a module and a function
+    sys.meta_path.insert(0, _Refuser())

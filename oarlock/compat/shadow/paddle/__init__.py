@@ -1,0 +1,5 @@
+"""Found only under `python -m oarlock.compat`. It puts oarlock's modules in its own place."""
+
+from oarlock.compat.paddle.modules import install
+
+install()

@@ -1,0 +1,1 @@
+"""One table of ops, and the three things made from it: eager tensors, programs and sharding."""

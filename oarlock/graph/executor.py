@@ -1,0 +1,63 @@
+"""Runs programs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from oarlock.graph import devices
+from oarlock.graph.compiled import CompiledProgram, Feed
+from oarlock.graph.devices import Place
+from oarlock.graph.program import Program, Variable, default_main_program
+from oarlock.graph.running import Run, checked_feed, variable_in
+from oarlock.graph.scope import Scope, global_scope
+from oarlock.graph.tensor import Tensor
+
+
+class Executor:
+    def __init__(self, place: Place | str | None = None) -> None:
+        self.place = devices.as_place(place) if place else devices.current()
+
+    def run(
+        self,
+        program: Program | CompiledProgram | None = None,
+        feed: Feed | Sequence[Feed] | None = None,
+        fetch_list: Sequence[Variable | str] | Variable | str | None = None,
+        *,
+        scope: Scope | None = None,
+        return_numpy: bool = True,
+        use_program_cache: bool = False,  # it has no effect
+    ) -> list[Any]:
+        """Runs every op, and returns a copy of each fetched variable's last value."""
+        compiled = program if isinstance(program, CompiledProgram) else None
+        program = compiled.program if compiled else program or default_main_program()
+        if not isinstance(program, Program):
+            raise TypeError(f"expected a Program, not {type(program).__name__}")
+        block, scope = program.global_block(), global_scope() if scope is None else scope
+        wanted = [fetch_list] if isinstance(fetch_list, Variable | str) else fetch_list or []
+        fetches = [variable_in(block, each, "fetch") for each in wanted]
+        if compiled and compiled.places:
+            arrays = compiled.run(feed or {}, fetches, scope)
+        else:
+            arrays = self._run(program, feed or {}, fetches, scope)
+        return [Tensor(x).numpy() if return_numpy else Tensor(x.copy()) for x in arrays]
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def _run(self, program: Program, feed: Any, fetches: list[Variable], scope: Scope) -> list[Any]:
+        if not isinstance(feed, Mapping):
+            raise TypeError(f"feed must map names to arrays, not be a {type(feed).__name__}")
+        block, layout, arrays = program.global_block(), program.layout, {}
+        for key, value in feed.items():
+            variable = variable_in(block, key, "feed")
+            name = variable.name
+            array = checked_feed(
+                variable, value, layout.shapes[name] if layout else variable._shape
+            )
+            arrays[name] = layout.own_part(name, array) if layout else array
+        run = Run(self.place, scope, arrays)
+        run.require(block.ops, fetches)
+        if layout:
+            layout.prepare(draws=any(operator.op.random for operator in block.ops))
+        run.do(block.ops)
+        results = [(each.name, run.values[each.name]) for each in fetches]
+        return [layout.whole(name, array) if layout else array for name, array in results]

@@ -1,0 +1,1 @@
+"""The records of the op table, each beside the function that users call."""

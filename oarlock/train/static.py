@@ -1,0 +1,112 @@
+"""Static programs: building, running, sharding, and collectives as ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock.graph import devices, program
+from oarlock.graph.backward import append_backward
+from oarlock.graph.compiled import CompiledProgram
+from oarlock.graph.devices import CPU, Place
+from oarlock.graph.dispatch import apply
+from oarlock.graph.executor import Executor
+from oarlock.graph.ops import collective
+from oarlock.graph.ops.layout import flatten
+from oarlock.graph.program import (
+    Program,
+    Variable,
+    data,
+    default_main_program,
+    default_startup_program,
+    program_guard,
+)
+from oarlock.graph.scope import Scope, global_scope, scope_guard
+from oarlock.graph.sharding.mesh import ProcessMesh, shard_tensor
+from oarlock.graph.sharding.partition import parallelize
+from oarlock.kernels.calls import OPS
+from oarlock.train import nn
+from oarlock.train.checkpoint import load_program as load
+from oarlock.train.checkpoint import save_program as save
+
+__all__ = [
+    "CompiledProgram",
+    "Executor",
+    "ProcessMesh",
+    "Program",
+    "Scope",
+    "Variable",
+    "all_gather",
+    "all_reduce",
+    "append_backward",
+    "broadcast",
+    "cpu_places",
+    "cuda_places",
+    "data",
+    "default_main_program",
+    "default_startup_program",
+    "fc",
+    "global_scope",
+    "load",
+    "parallelize",
+    "program_guard",
+    "reduce",
+    "save",
+    "scope_guard",
+    "shard_tensor",
+]
+
+
+def cpu_places(device_count: int = 1) -> list[Place]:
+    return [CPU] * device_count
+
+
+def cuda_places(device_ids: Sequence[int] | None = None) -> list[Place]:
+    """By default, the rank's own."""
+    return (
+        [devices.as_place("gpu")] if device_ids is None else [Place("gpu", n) for n in device_ids]
+    )
+
+
+def fc(
+    x: Variable,
+    size: int,
+    num_flatten_dims: int = 1,
+    weight_attr: Any = None,
+    bias_attr: Any = None,
+    activation: str | None = None,
+) -> Any:
+    """A new Linear layer, applied to all the axes from `num_flatten_dims` on."""
+    if activation and activation not in nn.functional.__all__:
+        raise ValueError(f"there is no activation {activation!r}")
+    with program.static_guard():
+        x = flatten(x, num_flatten_dims) if x.ndim > num_flatten_dims + 1 else x
+        y = nn.Linear(x.shape[-1], size, weight_attr, bias_attr)(x)
+    return getattr(nn.functional, activation)(y) if activation else y
+
+
+def _checked(op: str) -> str:
+    if op not in OPS:
+        raise ValueError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
+    return op
+
+
+# `ranks` are those of the job that take part; by default, all. No gradient passes through these.
+
+
+def all_reduce(x: Variable, op: str = "sum", ranks: Sequence[int] = ()) -> Any:
+    """In place."""
+    return apply(collective.ALL_REDUCE, x, op=_checked(op), ranks=tuple(ranks))
+
+
+def reduce(x: Variable, dst: int = 0, op: str = "sum", ranks: Sequence[int] = ()) -> Any:
+    """In place. `dst` is a position in `ranks`."""
+    return apply(collective.REDUCE, x, dst=dst, op=_checked(op), ranks=tuple(ranks))
+
+
+def broadcast(x: Variable, src: int = 0, ranks: Sequence[int] = ()) -> Any:
+    """In place. `src` is a position in `ranks`."""
+    return apply(collective.BROADCAST, x, src=src, ranks=tuple(ranks))
+
+
+def all_gather(x: Variable, ranks: Sequence[int] = ()) -> Any:
+    """The ranks' values, joined along axis 0."""
+    return apply(collective.ALL_GATHER, x, axis=0, ranks=tuple(ranks))

@@ -1,0 +1,134 @@
+"""The tests that every record of the op table gets, and the functions around them."""
+
+import math
+
+import numpy as np
+import pytest
+from op_cases import CASES, OPS, assert_close, build, draw, eager, run, wanted, weighted
+
+import oarlock
+from oarlock import train
+from oarlock.graph.dispatch import apply
+from oarlock.train import static
+from oarlock.train.nn import functional
+
+every_case = pytest.mark.parametrize(("op", "example"), CASES.values(), ids=CASES)
+
+
+def test_every_op_has_an_example():
+    assert all(op.examples for op in OPS.values())
+
+
+@every_case
+def test_gradients_equal_finite_differences(op, example):
+    arrays = draw(example)
+    _, *gradients = eager(op, example, arrays)
+    assert len(gradients) == len(wanted(op, arrays)) or example.attrs.get("dtype") == "int32"
+
+    def loss():
+        return weighted(apply(op, *map(train.to_tensor, arrays), **example.attrs)).sum().item()
+
+    for index, gradient in zip(wanted(op, arrays), gradients, strict=False):
+        for at in np.ndindex(gradient.shape):
+            arrays[index][at] += 1e-6
+            above = loss()
+            arrays[index][at] -= 2e-6
+            assert gradient[at] == pytest.approx((above - loss()) / 2e-6, rel=1e-5, abs=1e-7)
+            arrays[index][at] += 1e-6
+
+
+@every_case
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_a_program_equals_eager_mode(op, example, dtype):
+    arrays = [each.astype(dtype) if each.dtype == float else each for each in draw(example)]
+    program, feed, fetches = build(op, example, arrays)
+    results = run(program, feed, fetches)
+    assert_close(results, eager(op, example, arrays))
+    for fetch, result in zip(fetches, results, strict=True):
+        declared = program.global_block().var(getattr(fetch, "name", fetch))
+        assert (declared.shape, declared.dtype) == (list(result.shape), result.dtype)
+
+
+X = np.arange(24.0).reshape(2, 3, 4) - 7
+
+
+@pytest.mark.parametrize(
+    ("ours", "numpys"),
+    [
+        (lambda x: 2 - x / 4 + 3 * -x, None),
+        (lambda x: x[1, ::-2, None, -1], None),
+        (lambda x: x[..., 1:3], None),
+        (lambda x: x[[1, 0, 1]], None),
+        (lambda x: x.T, None),
+        (lambda x: x @ np.ones(4), None),
+        (lambda x: (x > 3) * x**2, None),
+        (lambda x: x.reshape([-1, 4]), None),
+        (lambda x: x.reshape([-1, 3, 2, 2]), None),
+        (lambda x: x.reshape([0, 12]), lambda x: x.reshape(2, 12)),
+        (lambda x: x.flatten(1), lambda x: x.reshape(2, 12)),
+        (lambda x: x.unsqueeze([0, -1]).squeeze(0), lambda x: x[..., None]),
+        (lambda x: x.split([1, -1], 2)[1], lambda x: x[..., 1:]),
+        (lambda x: train.stack([x, x], 1), lambda x: np.stack([x, x], 1)),
+        (lambda x: x.mean(), None),
+        (lambda x: x.mean([0, 2], keepdim=True), lambda x: x.mean((0, 2), keepdims=True)),
+        (lambda x: x.max(1) + x.min(1) + x.argmax(1), None),
+        (lambda x: x.norm(1, 2), lambda x: np.abs(x).sum(2)),
+        (lambda x: train.matmul(x, x, transpose_y=True), lambda x: x @ x.swapaxes(1, 2)),
+        (lambda x: (x * 1000).sigmoid(), lambda x: (np.sign(x) + 1) / 2),
+        (
+            lambda x: functional.gelu(x / 2),
+            lambda x: x / 4 * np.vectorize(math.erfc)(-x / 2 / math.sqrt(2)),
+        ),
+    ],
+)
+def test_functions_give_numpys_answers_in_both_modes(ours, numpys):
+    expected = [(numpys or ours)(X)]
+    assert_close([ours(train.to_tensor(X)).numpy()], expected)
+    with static.program_guard(program := static.Program()):
+        output = ours(static.data("x", [-1, 3, 4], "float64"))
+    assert_close(run(program, {"x": X}, [output]), expected)
+
+
+def test_dtypes_follow_paddle():
+    whole, real = train.to_tensor([1, 2]), train.to_tensor([1.0, 2.0])
+    results = whole, whole + 1, real, whole * 0.5, whole / whole, real * whole, real * np.float64(2)
+    assert [str(each.dtype) for each in results] == ["int64"] * 2 + ["float32"] * 5
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: x @ x, ValueError, r"matmul cannot take the shapes \[2, 3\] and \[2, 3\]"),
+        (lambda x: x + x.T, ValueError, "a length of 2 meets one of 3"),
+        (lambda x: x.reshape([4, -1]), ValueError, "cannot become"),
+        (lambda x: x.sum(2), ValueError, "no axis 2"),
+        (lambda x: x[[0, -1]], ValueError, "the id -1 is not among 0 to 1"),
+        (lambda x: functional.cross_entropy(x, train.to_tensor([0, 3])), ValueError, "label 3"),
+        (lambda x: functional.cross_entropy(x, train.to_tensor([0])), ValueError, "the shapes"),
+        (lambda x: functional.relu(x.numpy()), TypeError, "to_tensor"),
+        (lambda x: x.sum().backward(), oarlock.Error, "needs a gradient"),
+    ],
+)
+def test_a_mistake_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(train.ones([2, 3]))
+
+
+def test_backward_adds_up_and_frees_its_graph():
+    x = train.to_tensor([1.0, 2.0], stop_gradient=False)
+    y = x * x + x.detach() * x
+    y.backward(retain_graph=True)
+    y.backward()
+    assert x.grad.tolist() == [6, 12]
+    with pytest.raises(oarlock.Error, match="retain_graph"):
+        y.backward()
+    with train.no_grad():
+        assert (x * x).stop_gradient
+
+
+def test_a_long_chain_needs_no_recursion():
+    y = x = train.to_tensor(1.0, stop_gradient=False)
+    for _ in range(5000):
+        y = y + x
+    y.backward()
+    assert x.grad.item() == 5001
