@@ -40,6 +40,14 @@ def test_a_step_is_one_pass_and_skips_what_has_no_gradient(monkeypatch):
     assert sizes == [18, 6, 6]
 
 
+def test_a_weight_that_is_used_twice_gets_both_gradients_at_every_step():
+    layer = nn.Linear(1, 1, nn.initializer.Constant(3))
+    for _ in range(3):
+        layer(layer(train.ones([1, 1]))).backward()
+        assert layer.weight.grad.item() == 6
+        layer.clear_gradients()
+
+
 def test_layers_find_their_parameters_and_refuse_another_models_state():
     shared = nn.Linear(2, 2)
     model = nn.Sequential(shared, nn.ReLU(), shared, ("head", nn.Linear(2, 1, bias_attr=False)))

@@ -1,6 +1,6 @@
 """The op table. The records are in ops/."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,6 +49,7 @@ class Op:
     examples: Sequence[Example] = ()
     dtype: Callable[..., Any] | None = None  # from theirs likewise; by default the first input's
     variadic: bool = False  # its one gradient serves any input, whose index it gets before `dy`
+    writes_into: Collection[int] = ()  # these inputs' gradients take an array to fill, as `into`
     random: bool = False
     in_place: bool = False
     when_testing: Mapping[str, Any] = field(default_factory=dict)  # attributes for evaluation

@@ -112,8 +112,13 @@ class Tensor(Value):
         xp = library_of(self.array)
         seed = xp.ones(self._shape, self.dtype) if grad_tensor is None else grad_tensor.array
 
+        filled: set[int] = set()
+
         def differentiate(value: Any, index: int, dy: Any) -> Any:
             op, inputs, attrs = value._origin
+            if index in op.writes_into and id(inputs[index]) not in filled:
+                filled.add(id(inputs[index]))
+                attrs = {**attrs, "into": inputs[index]._room()}
             return op.gradient(index)(xp, dy, value.array, *[t.array for t in inputs], **attrs)
 
         listeners = set()
@@ -134,6 +139,10 @@ class Tensor(Value):
             raise
         for listener in sorted(listeners, key=lambda each: each.order):
             listener.on_end()
+
+    def _room(self) -> Any:
+        """An array that a new gradient may go straight into, if there is one."""
+        return None
 
     def _accumulate(self, gradient: Any) -> None:
         total = gradient if self._grad is None else self._grad + gradient

@@ -50,12 +50,15 @@ class Parameter(Tensor):
             self._grad[...] = 0
             self._has = SET
 
+    def _room(self) -> Any:
+        return None if self._has == SET else self._grad
+
     def _accumulate(self, gradient: Any) -> None:
         if self._grad is None:
             self._grad = library_of(self.array).empty(self._shape, self.dtype)
         if self._has == SET:
             self._grad += gradient
-        else:
+        elif gradient is not self._grad:
             self._grad[...] = gradient
         self._has = SET
 

@@ -161,9 +161,9 @@ def _matmul(xp: Any, x: Any, y: Any) -> Any:
     return x @ y
 
 
-def _matmul_dy(xp: Any, g: Any, out: Any, x: Any, y: Any) -> Any:
+def _matmul_dy(xp: Any, g: Any, out: Any, x: Any, y: Any, into: Any = None) -> Any:
     if y.ndim == 2:
-        return _rows(x).T @ _rows(g)
+        return xp.matmul(_rows(x).T, _rows(g), out=into)
     return sum_to(x.swapaxes(-1, -2) @ g, y.shape)
 
 
@@ -173,6 +173,7 @@ MATMUL = define(
     lambda xp, g, out, x, y: sum_to(_matmul(xp, g, y.swapaxes(-1, -2)), x.shape),
     _matmul_dy,
     rule=_matmul_rule,
+    writes_into=[1],
     examples=[example((4, 3), (3, 5)), example((2, 4, 3), (3, 2)), example((1, 2, 3), (3, 3, 2))],
 )
 

@@ -208,6 +208,13 @@ globals().update({name: functools.partial(_at_once, getattr(np, name)) for name 
 add = types.SimpleNamespace(at=functools.partial(_at_once, np.add.at))
 
 
+def matmul(a, b, out=None):
+    if out is None:
+        return a @ b
+    out[...] = a @ b
+    return out
+
+
 def array(values, dtype=None):
     return asarray(values).astype(dtype or values.dtype)
 
