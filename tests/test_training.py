@@ -195,3 +195,9 @@ def test_the_digits_example_learns_and_draws_its_curve(shop):
     out = shop.oarlock("launch", "-n", 2, ROOT / "examples" / "digits_layers.py").out
     assert float(re.search(r"accuracy: (.*)%", out)[1]) >= 95
     assert out.count("*") == 60
+
+
+@pytest.mark.parametrize("page", ["training", "programs"])
+def test_the_manuals_snippets_run(shop, page):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
+    shop.run("\n".join(snippets))
