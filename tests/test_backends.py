@@ -23,7 +23,7 @@ def digest(shop, ranks, backend, *flags, cases=300, name=None):
     return line.split()[-1]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, pytest.param(5, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.heavy) for n in (3, 5))])
 def test_shm_and_tcp_give_numpys_answers_and_the_same_bits(shop, ranks):
     assert digest(shop, ranks, "shm") == digest(shop, ranks, "tcp")
 
@@ -35,6 +35,7 @@ def test_every_instruction_set_gives_the_same_bits(shop):
     assert len(found) == 1
 
 
+@pytest.mark.heavy
 def test_several_hosts_use_shm_inside_and_tcp_between(shop):
     digest(shop, 5, "auto", "--env", "HOSTS=0,1,0,2,1", name="shm+tcp")
 

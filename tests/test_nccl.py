@@ -11,7 +11,7 @@ from harness import ROOT
 RANKS = Path(__file__).parent / "ranks"
 DOUBLES = Path(__file__).parent / "doubles"
 
-pytestmark = pytest.mark.timeout(180)
+pytestmark = [pytest.mark.timeout(180), pytest.mark.heavy]
 
 
 @pytest.fixture
@@ -229,7 +229,6 @@ def test_doctor_and_bench(gpus):
 GPU_CHECK = sys.executable, ROOT / "tests" / "gpu_check.py"
 
 
-@pytest.mark.heavy
 @pytest.mark.timeout(400)
 def test_gpu_check_runs_through_on_the_double(gpus):
     job = gpus.popen(

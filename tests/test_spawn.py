@@ -288,6 +288,7 @@ def test_a_job_displays_as_a_table_of_plain_text():
     assert "<i>" not in job._repr_html_()
 
 
+@pytest.mark.heavy
 def test_a_hundred_calls_leak_nothing():
     def held():
         me = psutil.Process()

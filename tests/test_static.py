@@ -187,7 +187,9 @@ def test_a_wrong_sharding_is_named(call, message):
 
 
 @pytest.mark.timeout(180)
-@pytest.mark.parametrize(("ranks", "each"), [(2, 100), (3, 4), (4, 12)])
+@pytest.mark.parametrize(
+    ("ranks", "each"), [(2, 100), *(pytest.param(n, 12, marks=pytest.mark.heavy) for n in (3, 4))]
+)
 def test_every_sharding_equals_the_serial_program(shop, ranks, each):
     job = shop.oarlock("launch", "-n", ranks, RANKS / "sharding.py", each)
     assert job.out.count("shardings equal the serial program") == ranks
