@@ -46,14 +46,15 @@ def test_a_script_runs_alone_without_branches(shop):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(400)
-def test_the_kernel_is_clean_under_asan_and_ubsan(shop):
+def test_the_kernels_are_clean_under_asan_and_ubsan(shop):
     package = shutil.copytree(
         ROOT / "oarlock", shop.folder / "sanitized/oarlock", ignore=shutil.ignore_patterns("*.so")
     )
     shm = package / "kernels" / "shm"
     flags = "-shared -fPIC -O1 -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover"
-    sources = "-I", sysconfig.get_path("include"), *shm.glob("native/*.c")
-    subprocess.run(["gcc", *flags.split(), *sources, "-o", shm / "_native.so"], check=True)
+    for folder, name in (shm, "_native.so"), (shm.with_name("fused"), "_steps.so"):
+        sources = "-I", sysconfig.get_path("include"), *folder.rglob("*.c")
+        subprocess.run(["gcc", *flags.split(), *sources, "-o", folder / name], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     variables = {
         "LD_PRELOAD": runtime,
@@ -66,6 +67,7 @@ def test_the_kernel_is_clean_under_asan_and_ubsan(shop):
     assert where.lines(0) == [str(shm / "_native.so")]
     for ranks in 2, 3:
         digest(shop, ranks, "shm", *flags)
+    shop.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])

@@ -102,7 +102,7 @@ def test_dtypes_follow_paddle():
         (lambda x: x + x.T, ValueError, "a length of 2 meets one of 3"),
         (lambda x: x.reshape([4, -1]), ValueError, "cannot become"),
         (lambda x: x.sum(2), ValueError, "no axis 2"),
-        (lambda x: x[[0, -1]], ValueError, "the id -1 is not among 0 to 1"),
+        (lambda x: x[train.to_tensor([0, -1])], ValueError, "the id -1 is not among 0 to 1"),
         (lambda x: functional.cross_entropy(x, train.to_tensor([0, 3])), ValueError, "label 3"),
         (lambda x: functional.cross_entropy(x, train.to_tensor([0])), ValueError, "the shapes"),
         (lambda x: functional.relu(x.numpy()), TypeError, "to_tensor"),

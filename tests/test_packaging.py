@@ -50,7 +50,9 @@ def test_an_installed_copy_runs_the_main_job(shop, clone, bin_folder, source):
         run(bin_folder / "pip", "install", "build")
         run(bin_folder / "python", "-m", "build", clone)
         (wheel,) = (clone / "dist").glob("*.whl")
-        assert "oarlock/py.typed" in zipfile.ZipFile(wheel).namelist()
+        names = zipfile.ZipFile(wheel).namelist()
+        assert {"oarlock/py.typed", "oarlock/kernels/fused/formulas.h"} <= set(names)
+        assert sum(name.endswith(".so") for name in names) == 2
         run(bin_folder / "pip", "install", f"{wheel}[examples]")
     else:
         run(bin_folder / "pip", "install", f"git+{clone.as_uri()}", "scikit-learn", "tqdm")
@@ -59,6 +61,9 @@ def test_an_installed_copy_runs_the_main_job(shop, clone, bin_folder, source):
     job = shop.popen([bin_folder / "oarlock", "launch", "-n", "2", "--device", "cpu", "digits.py"])
     assert job.finish(0).lines(0)[0] == "backend: shm, ranks: 2"
     assert float(job.lines(0)[1].split()[2].rstrip("%")) >= 95
+    script = shop.script("import paddle; print(paddle.__version__)")
+    compat = shop.popen([bin_folder / "python", "-m", "oarlock.compat", script])
+    assert compat.finish(0).out.startswith("oarlock")
 
 
 def test_without_a_compiler_it_installs_and_says_what_is_lost(shop, clone, bin_folder):
@@ -75,3 +80,5 @@ def test_without_a_compiler_it_installs_and_says_what_is_lost(shop, clone, bin_f
     report = shop.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(1).report
     assert "install a C compiler" in report
     assert "fix: install a C compiler" in shop.popen([oarlock, "doctor"]).finish(0).out
+    training = ROOT / "tests" / "ranks" / "data_parallel.py"
+    assert "the same as" in shop.popen([oarlock, "launch", "-n", "2", training]).finish(0).out

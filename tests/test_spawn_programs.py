@@ -145,11 +145,12 @@ def test_an_interrupt_that_reaches_only_the_caller_is_passed_on(shop):
 
 def test_a_killed_caller_leaves_only_its_own_children(shop):
     source = """
-        import oarlock, subprocess
+        import oarlock, subprocess, warnings
         def work():
             subprocess.Popen(["sleep", "600"], start_new_session=True)
             print("ready"); forever()
         job = oarlock.spawn(work, nprocs=2, join=False)
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads and fork
         if not os.fork():  # holds a copy of every descriptor
             os.close(1), os.close(2), await_gate("a"), os._exit(0)
         print("forked", flush=True)

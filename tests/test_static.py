@@ -85,6 +85,33 @@ def test_places_share_a_batch_and_equal_one(main, places):
         np.testing.assert_allclose(parallel, serial, atol=1e-5, strict=True)
 
 
+def test_ops_on_gradients_come_after_the_average_and_not_in_a_test_clone(main):
+    y = nn.Linear(3, 1, bias_attr=False)(static.data("x", [-1, 3]))
+    ((weight, gradient),) = static.append_backward(y.mean())
+    before = weight.T
+    train.optimizer.SGD(1).apply_gradients([(weight, gradient * 0.5)])
+    compiled = static.CompiledProgram(main).with_data_parallel(places=static.cpu_places(2))
+    old, new = started().run(compiled, {"x": X}, [before, weight])
+    np.testing.assert_allclose(old[0] - new[:, 0], X.mean(0) / 2, atol=1e-6)
+    assert "scale(linear" not in str(main.clone(for_test=True))
+
+
+def test_no_grad_holds_and_a_clone_can_be_trained_alone(main):
+    x, student, teacher = static.data("x", [-1, 3]), nn.Linear(3, 1), nn.Linear(3, 1)
+    with train.no_grad():
+        target = teacher(x)
+    loss = student(x) - target
+    with static.program_guard(clone := main.clone()):
+        assert len(train.optimizer.SGD().minimize(loss)[1]) == 2
+    assert ("sgd" in str(clone), "sgd" in str(main)) == (True, False)
+
+
+def test_a_gradient_through_a_collective_is_refused():
+    hidden = static.all_reduce(static.fc(static.data("x", [-1, 3]), 2, activation="tanh"))
+    with pytest.raises(ValueError, match="no gradient passes through tanh_0"):
+        static.append_backward(hidden.sum())
+
+
 def test_a_clone_for_testing_neither_drops_nor_trains(main):
     y = nn.Dropout(0.5)(nn.Linear(3, 50)(static.data("x", [-1, 3])))
     train.optimizer.SGD(1).minimize(y)

@@ -112,6 +112,28 @@ def test_the_sampler_deals_out_one_processs_batches():
     assert batches(10, 3, 3, drop_last=True) == [[[0, 1, 2]], [[3, 4, 5]], [[6, 7, 8]]]
 
 
+def test_a_pass_that_is_left_early_is_an_epoch_too():
+    sampler, whole = (DistributedBatchSampler(range(20), 4, shuffle=True) for _ in range(2))
+    assert [next(iter(sampler)) for _ in range(3)] == [first for first, *_ in [whole] * 3]
+
+
+def test_a_parameter_that_coasts_on_momentum_still_does_after_a_restore(tmp_path):
+    def weights(steps):
+        train.seed(0)
+        heads = nn.LayerList([nn.Linear(1, 1), nn.Linear(1, 1)])
+        adam = train.optimizer.Adam(0.1, parameters=heads.parameters())
+        checkpoint = train.Checkpoint(tmp_path / "state", heads=heads, adam=adam)
+        for step in range(checkpoint.restore().get("step", 0), steps):
+            heads[step % 2](train.ones([1])).backward()
+            adam.step()
+            adam.clear_grad()
+            if step == 3:
+                checkpoint.save(step=4)
+        return [each.item() for each in heads.parameters()]
+
+    assert weights(8) == weights(8)  # the second goes on from step 4
+
+
 STATE = {"model": {"w": np.eye(2, 3)[:, ::-1], 7: (1, None)}, "w": [np.array(True), "é\n", 2**100]}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.graph.dispatch import FILL
 from oarlock.graph.ops.arithmetic import ADD
 from oarlock.graph.ops.sources import FILL_LIKE
-from oarlock.graph.program import BACKWARD, Variable
+from oarlock.graph.program import BACKWARD, Variable, default_main_program, program_of
 from oarlock.graph.rules import UNKNOWN
 from oarlock.graph.table import Op
 from oarlock.graph.value import walk
@@ -25,7 +25,9 @@ def append_backward(
     """
     if not isinstance(loss, Variable):
         raise TypeError(f"the loss must be a program's variable, not {type(loss).__name__}")
-    block = loss.block
+    block = program_of(loss).global_block()
+    if block.program.layout or default_main_program().layout:
+        raise ValueError("a rank's program takes no more ops; minimize before parallelize")
     if any(operator.role == BACKWARD for operator in block.ops):
         raise ValueError("the program has a backward pass already; add up the losses first")
     if loss.stop_gradient:
@@ -38,6 +40,11 @@ def append_backward(
         return block.append(op, inputs, attrs, output, BACKWARD)
 
     def differentiate(value: Any, index: int, dy: Variable) -> Variable:
+        if value.spoilt_by:
+            raise ValueError(
+                f"no gradient passes through {value.spoilt_by}, which a collective overwrites; "
+                "give the collective a copy, from assign()"
+            )
         op, inputs, attrs = value._origin
         return emit(op.of_gradient(index), [dy, value, *inputs], attrs, inputs[index])
 

@@ -49,15 +49,15 @@ class CompiledProgram:
         each_does = [operator for operator in block.ops if operator.role != OPTIMIZE]
         shares = self._shares(feed)
         runs = [Run(p, scope, share) for p, share in zip(self.places, shares, strict=True)]
+        once = {name for name, v in block.vars.items() if v.persistable or v.role == OPTIMIZE}
         runs[0].require(block.ops, fetches)
         for run in runs[1:]:
-            run.require(each_does, [each for each in fetches if not each.persistable])
+            run.require(each_does, [each for each in fetches if each.name not in once])
         seeds = randomness.generator().integers(1 << 63, size=len(runs))
         with ThreadPoolExecutor(len(runs), "oarlock-place") as pool:
             list(pool.map(_work, runs, [each_does] * len(runs), seeds))
 
         first, rows = runs[0], np.array([_rows(share) for share in shares])
-        once = {each.name for each in block.vars.values() if each.persistable}
         with first.place.entered():
             for name, each in block.vars.items():
                 if each.primal is not None and each.primal.persistable and name in first.values:

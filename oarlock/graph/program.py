@@ -31,6 +31,8 @@ class Variable(Value):
         self.persistable = False  # it lives in the scope, from run to run
         self.is_parameter = False
         self.primal: Variable | None = None  # the one whose gradient this is, or is a part of
+        self.role = FORWARD  # of the op that made it
+        self.spoilt_by = ""  # a variable that its gradient needs, and a collective has overwritten
         self.annotation: Placement | None = None
         self._lengths = shape
         self._origin = None
@@ -113,18 +115,33 @@ class Block:
                 self.vars.setdefault(each.name, each)
             elif self.vars.get(each.name) is not each:
                 raise ValueError(f"{each.name} belongs to another program; use its program_guard")
+        if self.program.layout:
+            raise ValueError("a rank's program takes no more ops; add them before parallelize")
+        if role == FORWARD:
+            role = _role_after(inputs)
         shape = op.shape([each._shape for each in inputs], attrs)
         if op.in_place:
             output = inputs[0]
+            for earlier in self.ops if role == FORWARD else ():
+                if any(each is output for each in (earlier.output, *earlier.inputs)):
+                    earlier.output.spoilt_by = output.name
         elif output is None:
             dtypes = [each.dtype for each in inputs]
             dtype = op.dtype(*dtypes, **attrs) if op.dtype else dtypes[0]
             output = self.create(self.fresh_name(op.name), shape, dtype)
             if role == FORWARD and needs_gradient(op, inputs) and output.dtype.kind == "f":
                 output.stop_gradient, output._origin = False, Origin(op, inputs, attrs)
+        if not op.in_place:
+            output.role = role
         self.vars.setdefault(output.name, output)
         self.ops.append(Operator(op, inputs, output, attrs, role))
         return output
+
+
+def _role_after(inputs: Sequence[Variable]) -> str:
+    """Work on a parameter's gradient, such as clipping, is part of the optimizer's."""
+    roles = {OPTIMIZE if x.primal is not None and x.primal.persistable else x.role for x in inputs}
+    return max(roles, key=[FORWARD, BACKWARD, OPTIMIZE].index, default=FORWARD)
 
 
 class Program:
@@ -187,6 +204,16 @@ def _changed(**fields: Any) -> Iterator[None]:
         yield
     finally:
         vars(_now).update(before)
+
+
+def program_of(variable: Variable) -> Program:
+    """The default one if it has the variable, as a clone shares its original's."""
+    current = _now.main
+    return (
+        current
+        if current.global_block().vars.get(variable.name) is variable
+        else variable.block.program
+    )
 
 
 def default_main_program() -> Program:

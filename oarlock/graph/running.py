@@ -51,10 +51,11 @@ class Run:
         self.place = place
         self.values = {name: place.hold(array) for name, array in feed.items()}
         self._scope = scope
+        self._fetched: set[str] = set()
 
     def require(self, operators: Sequence[Operator], fetches: Sequence[Variable]) -> None:
         """Before anything runs, so that a failure changes nothing."""
-        known = set(self.values)
+        known, self._fetched = set(self.values), {each.name for each in fetches}
         for inputs, output in [*((o.inputs, o.output.name) for o in operators), (fetches, "")]:
             for each in inputs:
                 if each.name not in known:
@@ -73,6 +74,8 @@ class Run:
                     raise ValueError(
                         f"{operator!r} failed on the shapes {shapes}: {error}"
                     ) from None
+                if output.name in self._fetched and not operator.op.in_place:
+                    result = result.copy()  # it may be a view of a parameter that is yet to change
                 values[output.name] = result
                 if output.persistable:
                     for each in [output, *operator.inputs]:  # an optimizer changes its state too

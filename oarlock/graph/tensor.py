@@ -1,8 +1,6 @@
 """Eager mode: an op computes at once, and its result remembers how."""
 
-import contextlib
 import operator
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -13,23 +11,6 @@ from oarlock.graph import devices
 from oarlock.graph.devices import library_of
 from oarlock.graph.table import Op
 from oarlock.graph.value import Origin, Value, needs_gradient, walk
-
-
-class _Mode(threading.local):
-    taping = True
-
-
-_mode = _Mode()
-
-
-@contextlib.contextmanager
-def no_grad() -> Iterator[None]:
-    """Also a decorator. Results made inside need no gradient."""
-    before, _mode.taping = _mode.taping, False
-    try:
-        yield
-    finally:
-        _mode.taping = before
 
 
 class Listener(Protocol):
@@ -195,6 +176,6 @@ def compute(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
             raise ValueError(f"{op.name} got tensors on {' and '.join(sorted(places))}") from None
         op.shape([array.shape for array in arrays], attrs)
         raise
-    if _mode.taping and needs_gradient(op, inputs) and result.dtype.kind == "f":
+    if needs_gradient(op, inputs) and result.dtype.kind == "f":
         return Tensor(result, False, Origin(op, inputs, attrs))
     return Tensor(result)

@@ -1,11 +1,30 @@
 """What eager tensors and a program's variables share, including the backward walk."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from oarlock.graph.table import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Mode(threading.local):
+    taping = True
+
+
+_mode = _Mode()
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """Also a decorator. Results made inside need no gradient."""
+    before, _mode.taping = _mode.taping, False
+    try:
+        yield
+    finally:
+        _mode.taping = before
 
 
 class Origin(NamedTuple):
@@ -90,4 +109,6 @@ def _sources(origin: Origin) -> list[tuple[int, Any]]:
 
 
 def needs_gradient(op: Op, inputs: Sequence[Any]) -> bool:
-    return any(not each.stop_gradient and op.gradient(i) for i, each in enumerate(inputs))
+    return _mode.taping and any(
+        not each.stop_gradient and op.gradient(i) for i, each in enumerate(inputs)
+    )

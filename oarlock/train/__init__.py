@@ -49,7 +49,8 @@ from oarlock.graph.ops.sources import (
 from oarlock.graph.ops.unary import abs, exp, log, sqrt, square, tanh
 from oarlock.graph.program import disable_static, enable_static, in_dynamic_mode
 from oarlock.graph.randomness import seed
-from oarlock.graph.tensor import Tensor, no_grad
+from oarlock.graph.tensor import Tensor
+from oarlock.graph.value import no_grad
 from oarlock.train import io, nn, optimizer, static
 from oarlock.train.checkpoint import Checkpoint
 from oarlock.train.files import load, save

@@ -42,8 +42,10 @@ class DistributedBatchSampler:
         self._shuffle, self._drop_last, self._pad = shuffle, drop_last, pad
         self.epoch = 0
         self._skip = self._done = 0  # batches of this epoch
+        self._left_early = False
 
     def set_epoch(self, epoch: int) -> None:
+        self._left_early = False
         if epoch != self.epoch:
             self.epoch, self._skip, self._done = epoch, 0, 0
 
@@ -52,11 +54,12 @@ class DistributedBatchSampler:
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next pass goes on after the last batch that had been handed out."""
-        self.epoch = state_dict["epoch"]
+        self.set_epoch(state_dict["epoch"])
         self._skip = self._done = state_dict["batches"]
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._done, self._skip = self._skip, 0
+        self.set_epoch(self.epoch + self._left_early)
+        self._done, self._skip, self._left_early = self._skip, 0, True
         for batch in self._batches()[self._done :]:
             self._done += 1
             yield batch.tolist()
@@ -67,10 +70,10 @@ class DistributedBatchSampler:
 
     def _batches(self) -> list[Any]:
         order, stride = np.arange(len(self.dataset)), self.batch_size * self.nranks
-        if self._pad:
-            order = np.resize(order, -(-len(order) // self.nranks) * self.nranks)
         if self._shuffle:
             np.random.RandomState(self.epoch).shuffle(order)
+        if self._pad:
+            order = np.resize(order, -(-len(order) // self.nranks) * self.nranks)
         end = len(order) // stride * stride if self._drop_last else len(order)
         wholes = (order[start : start + stride] for start in range(0, end, stride))
         parts = (whole[span(len(whole), self.rank, self.nranks)] for whole in wholes)

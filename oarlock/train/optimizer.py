@@ -16,7 +16,7 @@ from oarlock.graph.tensor import Tensor
 from oarlock.kernels import fused
 from oarlock.kernels.fused import Scalars
 from oarlock.train.nn.initializer import Constant
-from oarlock.train.parameter import NONE, Flat, Parameter, by_kind, make_state
+from oarlock.train.parameter import NONE, ZERO, Flat, Parameter, by_kind, make_state
 
 __all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
 
@@ -86,11 +86,15 @@ class Optimizer:
             self.step()
             return [], [(each, each.grad) for each in self._parameters if each._has]
         pairs = append_backward(loss, parameters or self._parameters or None, no_grad_set)
-        with program.program_guard(loss.block.program, startup_program):
+        with program.program_guard(program.program_of(loss), startup_program):
             return self.apply_gradients(pairs), pairs
 
     def apply_gradients(self, params_grads: Iterable[tuple[Variable, Variable]]) -> list[Any]:
         block = program.default_main_program().global_block()
+        if block.program.layout:
+            raise ValueError(
+                "a rank's program takes no more ops; add the steps before partitioning"
+            )
         before = len(block.ops)
         for weight, gradient in params_grads:
             states = [
@@ -107,6 +111,7 @@ class Optimizer:
         """By each parameter's position, as its name depends on what else the process has made."""
         self._settle()
         state: dict[str, Any] = {"learning_rate": self._rate, "steps": list(self._steps)}
+        state["has_gradient"] = [each._has != NONE for each in self._parameters]  # so takes steps
         for index, views in enumerate(self._views):
             state |= {f"{index}.{n}": Tensor(v) for n, v in zip(_STATE_NAMES, views, strict=False)}
         return state
@@ -122,6 +127,8 @@ class Optimizer:
             raise ValueError(f"the state is not that of {type(self).__name__} for these parameters")
         for name, each in arrays.items():
             each.set_value(state_dict[name])
+        for parameter, has in zip(self._parameters, state_dict["has_gradient"], strict=True):
+            parameter._has = (parameter._has or ZERO) if has else NONE
         self._rate, self._steps = state_dict["learning_rate"], list(state_dict["steps"])
 
     def _scalars(self, step: int, decays: bool) -> Scalars:

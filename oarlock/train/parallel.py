@@ -14,6 +14,8 @@ from oarlock.train.nn.layer import Layer
 from oarlock.train.parameter import Parameter
 from oarlock.train.reducer import Reducer
 
+_joining: list[Reducer] = []
+
 
 class DataParallel(Layer):
     """Every rank wraps its model, starts from the first rank's weights, and finds the average of
@@ -52,6 +54,9 @@ class DataParallel(Layer):
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self._layers(*inputs, **options)
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a DataParallel cannot be copied or pickled; use the model that it wraps")
+
     def state_dict(self) -> dict[str, Any]:
         """With the names that the model has by itself."""
         return self._layers.state_dict()
@@ -78,11 +83,15 @@ class DataParallel(Layer):
         if not reducer:
             yield
             return
+        if _joining:
+            raise ValueError("only one model can be in join(); wrap all of them as one Layer")
+        _joining.append(reducer)
         reducer.joining = True
         try:
             yield
         finally:
             reducer.joining = False
+            _joining.clear()
         missed = 0
         while reducer.shadow():
             missed += 1

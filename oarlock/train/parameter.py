@@ -8,7 +8,8 @@ from oarlock.graph import program
 from oarlock.graph.devices import library_of
 from oarlock.graph.dispatch import as_shape
 from oarlock.graph.ops.sources import ASSIGN
-from oarlock.graph.tensor import Tensor, no_grad
+from oarlock.graph.tensor import Tensor
+from oarlock.graph.value import no_grad
 
 # Whether a gradient exists. One that is ZERO is written only if somebody reads it.
 NONE, ZERO, SET = range(3)
@@ -120,3 +121,13 @@ def make_state(name: str, shape: Any, dtype: Any, initializer: Initializer) -> p
     with program.program_guard(startup):
         startup.global_block().append(ASSIGN, [initializer(variable._shape, dtype)], {}, variable)
     return variable
+
+
+def rescale(parameter: Any, factors: Any) -> None:
+    """Multiplies the value that a new parameter starts with."""
+    with no_grad():
+        if isinstance(parameter, Parameter):
+            parameter.set_value(parameter * factors)
+            return
+        with program.program_guard(startup := program.default_startup_program()):
+            startup.global_block().append(ASSIGN, [parameter * factors], {}, parameter)

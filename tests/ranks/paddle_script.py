@@ -58,6 +58,17 @@ for title, make in OPTIMIZERS.items():
         stepper.step()
         stepper.clear_grad()
     results |= {f"{title}: {name}": each.numpy() for name, each in model.state_dict().items()}
+
+EDGES = {
+    "ties": lambda x: x.max() + paddle.maximum(x, x * 0).sum() + paddle.minimum(x * 0, x).sum(),
+    "kink": lambda x: F.leaky_relu(x).sum([]) + x[[-1]].sum(),
+    "ignored": lambda x: F.cross_entropy(x, paddle.to_tensor([1, -100])),
+}
+for title, function in EDGES.items():
+    x = paddle.to_tensor([[0.0, 2.0], [2.0, -1.0]], stop_gradient=False)
+    (loss := function(x)).backward()
+    results |= {title: loss.numpy(), f"{title}: gradient": x.grad.numpy()}
+results["padding"] = nn.Embedding(3, 2, padding_idx=1).weight.numpy()[1]
 if dist.get_rank() == 0:
     np.savez(sys.argv[1], **results)
 dist.barrier()

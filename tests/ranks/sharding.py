@@ -51,14 +51,14 @@ for title, (op, example) in CASES.items():
 
 def transformer_block(layout):
     ids, labels = static.data("ids", [-1, 5], "int64"), static.data("labels", [-1, 5], "int64")
-    table, norm = nn.Embedding(11, 6), nn.LayerNorm(6)
+    table, norm = nn.Embedding(11, 6, 0), nn.LayerNorm(6)
     query, up, down, head = nn.Linear(6, 6), nn.Linear(6, 7), nn.Linear(7, 6), nn.Linear(6, 11)
     x = table(ids)
     heads = query(norm(x)).reshape([0, 0, 2, 3]).transpose([0, 2, 1, 3])
     mixed = nn.functional.softmax(train.matmul(heads, heads, transpose_y=True)) @ heads
     x = x + mixed.transpose([0, 2, 1, 3]).reshape([0, 0, 6])
     x = x + down(nn.Dropout(0.2)(nn.functional.gelu(up(x))))
-    loss = nn.functional.cross_entropy(head(x), labels) + x.mean()
+    loss = nn.functional.cross_entropy(head(x), labels) + (x * x[:1]).mean() / 10
     data, model = mesh.dim_names[0], mesh.dim_names[-1]
     for name in layout.split():
         variable, spec = {

@@ -54,6 +54,11 @@ def _function(op: Op, operator: str = "", floats: bool = False) -> Callable[[Any
     return method(*[f"__{operator}__"] * bool(operator))(function)
 
 
+def _if_ahead(g: Any, a: Any, b: Any) -> Any:
+    """Half of it at a tie."""
+    return (g * (a > b) + g * (a >= b)) * 0.5
+
+
 def _binary(name: str, kernel: Kernel, dx: Kernel, dy: Kernel, x: Any = (4, 3)) -> Op:
     return define(
         name,
@@ -102,16 +107,16 @@ maximum = _function(
     _binary(
         "maximum",
         lambda xp, x, y: xp.maximum(x, y),
-        lambda xp, g, out, x, y: g * (x > y),
-        lambda xp, g, out, x, y: g * (x <= y),
+        lambda xp, g, out, x, y: _if_ahead(g, x, y),
+        lambda xp, g, out, x, y: _if_ahead(g, y, x),
     )
 )
 minimum = _function(
     _binary(
         "minimum",
         lambda xp, x, y: xp.minimum(x, y),
-        lambda xp, g, out, x, y: g * (x < y),
-        lambda xp, g, out, x, y: g * (x >= y),
+        lambda xp, g, out, x, y: _if_ahead(g, y, x),
+        lambda xp, g, out, x, y: _if_ahead(g, x, y),
     )
 )
 

@@ -115,7 +115,7 @@ def unsqueeze(x: Any, axis: int | Sequence[int]) -> Any:
 
 @method()
 def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
-    axes = range(checked(x).ndim) if axis is None else as_shape(axis)
+    axes = as_shape(() if axis is None else axis) or range(checked(x).ndim)
     for at in sorted({axis_of(each, x.ndim) for each in axes}, reverse=True):
         x = _replace_axes(x, at, at + 1, ()) if x.shape[at] == 1 else x
     return x
@@ -187,7 +187,9 @@ def stack(x: Sequence[Any], axis: int = 0) -> Any:
 
 def _slice_rule(x: Shape, *, axis: int, span: tuple[Any, ...]) -> Rule:
     dims = rules.factors(len(x))
-    length = UNKNOWN if x[axis] == UNKNOWN else len(range(x[axis])[builtins.slice(*span)])
+    length = len(range(1 << 60 if x[axis] == UNKNOWN else x[axis])[builtins.slice(*span)])
+    if x[axis] == UNKNOWN and length != 1:  # a 1 must be known, as it broadcasts
+        length = UNKNOWN
     before, after = ((*dims[:axis], n, *dims[axis + 1 :]) for n in (x[axis], length))
     return Rule((before,), after)
 
@@ -266,7 +268,10 @@ LOOKUP = define(
 def __getitem__(x: Any, key: Any) -> Any:
     """Integers, slices, None and ..., or else one array of rows."""
     if isinstance(key, Value | list | np.ndarray):
-        return apply(LOOKUP, x, key if isinstance(key, Value) else beside(x, key))
+        if not isinstance(key, Value):
+            rows = np.asarray(key)
+            key = beside(x, np.where(rows < 0, rows + max(x.shape[0], 0), rows).astype(rows.dtype))
+        return apply(LOOKUP, x, key)
     keys = key if isinstance(key, tuple) else (key,)
     axis, spare = 0, x.ndim - sum(each is not None and each is not ... for each in keys)
     if spare < 0:

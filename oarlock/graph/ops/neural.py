@@ -158,7 +158,7 @@ def cross_entropy(
     as_column = checked(label).ndim == checked(input).ndim
     labels = squeeze(label, -1) if as_column else label
     losses = apply(CROSS_ENTROPY, input, labels, ignore=ignore_index)
-    if reduction == "mean":
+    if reduction == "mean" and ignore_index >= 0:  # otherwise Paddle counts ignored labels too
         return losses.sum() / maximum(cast(labels != ignore_index, input.dtype).sum(), 1)
     return _reduced(unsqueeze(losses, -1) if as_column else losses, reduction)
 

@@ -18,7 +18,7 @@ Axes = int | Sequence[int] | None
 
 
 def axes_of(x: Any, axis: Axes) -> tuple[int, ...]:
-    chosen = range(checked(x).ndim) if axis is None else as_shape(axis)
+    chosen = as_shape(() if axis is None else axis) or range(checked(x).ndim)
     return tuple(sorted({axis_of(each, x.ndim) for each in chosen}))
 
 
@@ -50,7 +50,8 @@ COUNT = define(
 
 
 def _extreme_gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: Shape, keepdim: bool) -> Any:
-    return _spread(g, x, axis) * (x == _spread(y, x, axis))
+    winners = (x == _spread(y, x, axis)).astype(x.dtype)
+    return _spread(g, x, axis) * winners / winners.sum(axis, keepdims=True)
 
 
 MAX, MIN = (
@@ -135,8 +136,9 @@ def min(x: Any, axis: Axes = None, keepdim: bool = False) -> Any:
 
 @method()
 def argmax(x: Any, axis: int | None = None, keepdim: bool = False) -> Any:
-    x = flatten(x) if axis is None else x
-    return apply(ARGMAX, x, axis=axes_of(x, axis or 0), keepdim=keepdim)
+    if axis is None:
+        return argmax(flatten(x), 0).reshape([1] * x.ndim * keepdim)
+    return apply(ARGMAX, x, axis=axes_of(x, axis), keepdim=keepdim)
 
 
 @method()

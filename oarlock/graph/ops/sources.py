@@ -46,7 +46,8 @@ ASSIGN = define("assign", lambda xp, x: x.copy(), lambda xp, dy, *_: dy, example
 
 
 def full(shape: Any, fill_value: float, dtype: Any = None) -> Any:
-    return apply(FILL, shape=as_shape(shape), value=fill_value, dtype=np.dtype(dtype or "float32"))
+    dtype = np.dtype(dtype or (bool if isinstance(fill_value, bool) else "float32"))
+    return apply(FILL, shape=as_shape(shape), value=fill_value, dtype=dtype)
 
 
 def zeros(shape: Any, dtype: Any = None) -> Any:
@@ -71,7 +72,8 @@ def ones_like(x: Any, dtype: Any = None) -> Any:
 
 def arange(start: float = 0, end: float | None = None, step: float = 1, dtype: Any = None) -> Any:
     start, end = (0, start) if end is None else (start, end)
-    return to_tensor(np.arange(start, end, step).tolist(), dtype)
+    values = np.arange(start, end, step)
+    return to_tensor(values, dtype or ("float32" if values.dtype == float else "int64"))
 
 
 def assign(x: Any) -> Any:

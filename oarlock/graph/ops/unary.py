@@ -54,7 +54,7 @@ silu = _unary(
 LEAKY_RELU = define(
     "leaky_relu",
     lambda xp, x, *, slope: xp.where(x > 0, x, x * slope),
-    lambda xp, g, y, x, *, slope: xp.where(x > 0, g, g * slope),
+    lambda xp, g, y, x, *, slope: xp.where(x >= 0, g, g * slope),
     examples=[example((4, 3), slope=0.1)],
 )
 

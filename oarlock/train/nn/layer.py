@@ -104,12 +104,13 @@ class Layer:
     def parameters(self) -> list[Any]:
         return [each for _, each in self.named_parameters()]
 
-    def train(self, training: bool = True) -> None:
+    def train(self, training: bool = True) -> "Layer":
         for layer in self.sublayers(include_self=True):
             layer.training = training
+        return self
 
-    def eval(self) -> None:
-        self.train(False)
+    def eval(self) -> "Layer":
+        return self.train(False)
 
     def clear_gradients(self, set_to_zero: bool = True) -> None:
         for each in self.parameters():
