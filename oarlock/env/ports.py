@@ -55,13 +55,13 @@ def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
 def _allow_descriptors(ranks: int) -> None:
     """The ports are the first of the descriptors that a launcher keeps open for each rank."""
     needed = 64 + 10 * ranks
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if hard < needed:
         raise RuntimeError(
             f"{ranks} ranks need {needed} open files and the limit is {hard}; "
             "raise it (ulimit -Hn), or start fewer ranks"
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+    linux.allow_descriptors(needed)
 
 
 def _hold_chosen(held: contextlib.ExitStack, port: int, source: str) -> None:

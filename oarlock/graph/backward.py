@@ -26,8 +26,8 @@ def append_backward(
     if not isinstance(loss, Variable):
         raise TypeError(f"the loss must be a program's variable, not {type(loss).__name__}")
     block = program_of(loss).global_block()
-    if block.program.layout or default_main_program().layout:
-        raise ValueError("a rank's program takes no more ops; minimize before parallelize")
+    block.program._check_serial()
+    default_main_program()._check_serial()
     if any(operator.role == BACKWARD for operator in block.ops):
         raise ValueError("the program has a backward pass already; add up the losses first")
     if loss.stop_gradient:

@@ -115,8 +115,7 @@ class Block:
                 self.vars.setdefault(each.name, each)
             elif self.vars.get(each.name) is not each:
                 raise ValueError(f"{each.name} belongs to another program; use its program_guard")
-        if self.program.layout:
-            raise ValueError("a rank's program takes no more ops; add them before parallelize")
+        self.program._check_serial()
         if role == FORWARD:
             role = _role_after(inputs)
         shape = op.shape([each._shape for each in inputs], attrs)
@@ -169,6 +168,10 @@ class Program:
             ]
         twin._block = Block(twin, dict(self._block.vars), list(ops))
         return twin
+
+    def _check_serial(self) -> None:
+        if self.layout:
+            raise ValueError("a rank's program takes no more ops; add them before parallelize")
 
     def __str__(self) -> str:
         block, lines, role = self._block, [], FORWARD

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from oarlock import linux
+from oarlock.env.values import LOOPBACK
 from oarlock.errors import Error
 from oarlock.kernels.net import door, wire
 from oarlock.kernels.watch import Vigil, Watch
@@ -16,7 +17,6 @@ from oarlock.rendezvous.store import Store
 from oarlock.rendezvous.wait import DEFAULT_TIMEOUT
 
 INIT = "oarlock.init()"
-LOOPBACK = "127.0.0.1"
 _LAG_BETWEEN_HOSTS = 1.0
 
 

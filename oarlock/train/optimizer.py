@@ -91,10 +91,7 @@ class Optimizer:
 
     def apply_gradients(self, params_grads: Iterable[tuple[Variable, Variable]]) -> list[Any]:
         block = program.default_main_program().global_block()
-        if block.program.layout:
-            raise ValueError(
-                "a rank's program takes no more ops; add the steps before partitioning"
-            )
+        block.program._check_serial()
         before = len(block.ops)
         for weight, gradient in params_grads:
             states = [

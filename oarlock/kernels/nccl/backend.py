@@ -42,9 +42,8 @@ class GpuTask(Task):
     def wait(self, timeout: float | None = None) -> Any:
         """With no timeout, only the caller's current stream waits, and not the caller."""
         if timeout is None and (join := self._join) and not self.done():
-            self.add_done_callback(
-                lambda done: done.exception()
-            )  # an error will find the caller by itself
+            # An error will find the caller by itself.
+            self.add_done_callback(lambda done: done.exception())
             return join()
         return super().wait(timeout)
 
@@ -103,7 +102,6 @@ class Nccl(Backend):
         self._launched += 1
         self._latest = call = call._replace(detail="on the GPU")
         if self.team.size == 1:
-            self._checked = self._launched
             if target is not source:
                 target[...] = source
             return
@@ -130,8 +128,8 @@ class Nccl(Backend):
             os.environ.get("NCCL_HOSTID", ""),
         )
         mine = place, b"" if team.rank else communicator.new_id()
-        title = f"{call} at {call.place}"
-        met = team.mesh.store.meet(title, mine, f"{team.name} nccl", team.members)
+        link, vigil = self._communicator, team.vigil(call)
+        met = team.mesh.store.meet(vigil.title, mine, f"{team.name} nccl", team.members)
         sharers = [rank for rank, (theirs, _) in met.items() if tuple(theirs) == place]
         if len(sharers) > 1 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             raise Error(
@@ -139,7 +137,6 @@ class Nccl(Backend):
                 "own, start them with oarlock launch --share-devices, or pass backend='cpu'"
             )
         id = met[team.members[0]][1]
-        link, vigil = self._communicator, team.vigil(call)
 
         def open_and_try() -> None:
             link.open(team.size, id, team.rank)
