@@ -9,7 +9,7 @@ from typing import Any
 from oarlock.env import ports
 from oarlock.env.plan import RankPlan, plan
 from oarlock.env.spec import Spec
-from oarlock.text import counted, printable
+from oarlock.text import FIRST_SERVER, counted, name_ranks, printable
 
 
 def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: bool) -> None:
@@ -21,7 +21,7 @@ def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: 
         )
     if export and as_json:
         raise ValueError("--export and --json are different formats; give only one")
-    if export and only is None and count > 1:
+    if export and only is None and spec.host.size > 1:
         raise ValueError("--export sets up one rank's shell; say which with --rank N")
     # A chosen port is not checked: another rank, started by hand, may rightly be using it.
     with ports.reserved(spec, check=False) as free:
@@ -54,30 +54,34 @@ def _tables(spec: Spec, ranks: list[RankPlan], explain: bool) -> None:
     from oarlock.cli.tables import console, table
 
     out = console()
-    kind, _, why = spec.host.inventory
-    out.print(
-        printable(
-            f"{counted(spec.host.nprocs, 'rank')} on {spec.host.name}, device {kind.name} ({why})"
-        )
-    )
+    host, (kind, _, why) = spec.host, spec.host.inventory
+    servers = f" and {counted(host.roles.servers, 'server')}" if host.roles.servers else ""
+    title = f"{counted(host.nprocs, 'rank')}{servers} on {host.name}, device {kind.name} ({why})"
+    out.print(printable(title))
     if spec.command:
         out.print(printable(f"command: {shlex.join(spec.command)}"))
 
-    first = ranks[0].variables
-    shared, varying = [], []
-    for name, (value, why) in sorted(first.items()):
-        values = [rank.variables[name].value for rank in ranks]
-        if len(set(values)) == 1:
-            shared.append((name, value or "''", why))
-        else:
-            varying.append((name, ", ".join(values), why))
+    shared = {
+        name: variable
+        for name, variable in ranks[0].variables.items()
+        if all(rank.variables.get(name) == variable for rank in ranks)
+    }
+    everyone = "Every rank" if len(ranks) > 1 else f"Rank {ranks[0].rank}"
+    sections = [(everyone, [(name, value or "''", why) for name, (value, why) in shared.items()])]
+    for is_server in False, True:
+        if role := [rank for rank in ranks if (rank.rank >= FIRST_SERVER) == is_server]:
+            rows = [
+                (name, ", ".join(rank.variables[name].value or "''" for rank in role), why)
+                for name, (_, why) in role[0].variables.items()
+                if name not in shared
+            ]
+            sections.append((f"{name_ranks(r.rank for r in role).capitalize()}, in order", rows))
     width = 3 if explain else 2
-    for title, rows in (
-        ("Every rank" if varying else f"Rank {ranks[0].rank}", shared),
-        (f"Ranks 0 to {len(ranks) - 1}, in order", varying),
-    ):
+    for title, rows in sections:
         if rows:
             out.print(f"\n{title}", style="bold")
-            out.print(table(("variable", "value", "why")[:width], [row[:width] for row in rows]))
-    if removed := sorted(spec.stale - first.keys()):
+            out.print(
+                table(("variable", "value", "why")[:width], [r[:width] for r in sorted(rows)])
+            )
+    if removed := sorted(spec.stale - ranks[0].variables.keys()):
         out.print(f"\nRemoved, as they describe an outer job: {', '.join(removed)}")

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from oarlock.cli.tables import console, table
 from oarlock.launcher.usage import Meter
-from oarlock.text import duration, name_ranks, printable
+from oarlock.text import duration, name_ranks, printable, rank_tag
 
 _STYLES = {"running": "green", "waiting": "yellow", "failed": "red", "exited": "dim"}
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -55,7 +55,7 @@ def _job(job: dict[str, Any]) -> list[RenderableType]:
     )
     ranks = job["ranks"]
     columns: dict[str, list[str | Text]] = {
-        "rank": [str(rank["rank"]) for rank in ranks],
+        "rank": [rank_tag(rank["rank"]) for rank in ranks],
         "pid": [str(rank["pid"]) for rank in ranks],
         "state": [Text(rank["state"], _STYLES.get(rank["state"], "cyan")) for rank in ranks],
         "cpu": [

@@ -10,7 +10,7 @@ from oarlock.env.options import Option, sets
 Reader = Callable[[str], dict[str, Any]]
 
 ONE_HOST = "oarlock runs a job on one host; drop it, and set the number of ranks with -n"
-NO_SERVERS = "oarlock does not start parameter servers; for collective training use -n"
+TWO_ROLES = "a parameter-server job has only --server-num servers and -n trainers; drop it"
 NO_ETCD = "oarlock needs no etcd; drop it, and use --max-restarts to recover from failures"
 NO_PLANNER = "oarlock does not search for a parallel layout; choose one with -n and --devices"
 
@@ -54,6 +54,16 @@ def _one_hosts_endpoints(text: str) -> dict[str, Any]:
     if len({values.endpoint(item)[0] for item in values.words(text)}) > 1:
         raise ValueError(ONE_HOST)
     return {}
+
+
+def _run_mode(text: str) -> dict[str, Any]:
+    if text.lower() not in ("collective", "ps"):
+        raise ValueError("expected collective or ps")
+    return {"run_mode": text.lower()}
+
+
+def _trainer_num(text: str) -> dict[str, Any]:
+    return {"nprocs": values.rank_count(text), "run_mode": "ps"}
 
 
 def _devices_of(kind: Kind) -> Reader:
@@ -156,7 +166,7 @@ PADDLE = (
     _paddle("master", _master, variable="MASTER"),
     _paddle("ips", _ips, "address", "IPS"),
     _paddle("backend", _backend),
-    _paddle("run-mode", _only(NO_SERVERS, "collective"), variable="RUN_MODE"),
+    _paddle("run-mode", _run_mode, "run_mode", "RUN_MODE"),
     _paddle(
         "log-level",
         _only("drop it; oarlock env --explain shows the plan", "info"),
@@ -170,10 +180,13 @@ PADDLE = (
     _paddle("auto-parallel-config", _only(NO_PLANNER), variable="AUTO_PARALLEL_CONFIG"),
     _paddle("auto-cluster-config", _only_off(NO_PLANNER), variable="AUTO_CLUSTER"),
     _paddle("enable-auto-mapping", _only_off(NO_PLANNER)),
-    _paddle("server-num", _only(NO_SERVERS), variable="SERVER_NUM"),
-    _paddle("trainer-num", _only(NO_SERVERS), variable="TRAINER_NUM"),
-    _paddle("servers", _only(NO_SERVERS), variable="SERVERS_ENDPOINTS"),
-    _paddle("trainers", _only(NO_SERVERS), variable="TRAINERS_ENDPOINTS"),
+    _paddle("with-gloo", _only("drop it: trainers can always use collectives", "0", "1", "2")),
+    _alias(_paddle, "server-num", "server_num", values.rank_count, variable="SERVER_NUM"),
+    _paddle("trainer-num", _trainer_num, "nprocs", "TRAINER_NUM"),
+    _paddle("worker-num", _trainer_num, "nprocs"),
+    _alias(_paddle, "servers", "servers", values.endpoints, variable="SERVERS_ENDPOINTS"),
+    _alias(_paddle, "trainers", "trainers", values.endpoints, variable="TRAINERS_ENDPOINTS"),
+    _alias(_paddle, "workers", "trainers", values.endpoints),
     _alias(_paddle, "host", "address", values.host),
     _alias(_paddle, "devices", "devices", values.words, variable="DEVICES"),
     _alias(_paddle, "job-id", "job_id", values.name, variable="JOB_ID"),
@@ -190,8 +203,8 @@ PADDLE = (
     *(
         _paddle(name, _only(advice))
         for advice, names in {
-            NO_SERVERS: "workers worker-num heter-workers heter-worker-num heter-devices "
-            "coordinators coordinator-num http-port gloo-port with-gloo",
+            TWO_ROLES: "heter-workers heter-worker-num heter-devices coordinators coordinator-num",
+            "drop it: the trainers' collectives need no port of yours": "http-port gloo-port",
             NO_ETCD: "elastic-server elastic-pre-hook scale force",
             "for the number of ranks use -n; to recover from failures, --max-restarts": "np",
             NO_PLANNER: "auto-tuner-json cluster-topo-path rank-mapping-path",

@@ -112,6 +112,7 @@ OPTIONS = (
         "TIME",
         "The same, this long after the first rank has finished.",
     ),
+    _own("server-num", values.rank_count, "N", "Also start N parameter servers."),
     _own("master-port", values.integer(0, 65535), "PORT", "MASTER_PORT. Default: a free port."),
     _own("job-id", values.name, "NAME", "The job's name in oarlock ps. Default: random."),
 )

@@ -31,6 +31,7 @@ class ParallelEnv:
             "MPI_LOCALNRANKS",
         )
         self.node_rank = _number(0, "GROUP_RANK")
+        self.server_index = _number(0, "OARLOCK_SERVER") if "OARLOCK_SERVER" in os.environ else None
         self.attempt = _number(0, "OARLOCK_ATTEMPT", "TORCHELASTIC_RESTART_COUNT")
         if self.rank >= self.world_size:
             raise ValueError(

@@ -1,5 +1,6 @@
 """Work out every rank's variables. Nothing here looks at the machine or changes it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,11 +8,16 @@ from oarlock.env import inherited, settings
 from oarlock.env.kinds import CPU, GPU
 from oarlock.env.ports import Ports
 from oarlock.env.spec import Member, Spec
-from oarlock.env.values import LOOPBACK
-from oarlock.text import counted
+from oarlock.env.values import LOOPBACK, join_endpoint
+from oarlock.text import FIRST_SERVER, counted
 
 # A value, why it has that value, and the variables that get it.
 Row = tuple[object, str, str]
+
+_RANK = "RANK ROLE_RANK PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK"
+_LOCAL_RANK = "LOCAL_RANK PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE"
+# A server gets none of these, and must not inherit them.
+OF_A_RANK = frozenset(f"{_RANK} {_LOCAL_RANK} PADDLE_CURRENT_ENDPOINT".split())
 
 
 class Variable(NamedTuple):
@@ -29,14 +35,24 @@ class RankPlan(NamedTuple):
         return {name: variable.value for name, variable in self.variables.items()}
 
 
-def plan(spec: Spec, members: Sequence[Member], ports: Ports, attempt: int) -> list[RankPlan]:
-    addresses = [member.address for member in members for _ in range(member.nprocs)]
-    endpoints = [_join(*pair) for pair in zip(addresses, ports.endpoints, strict=True)]
+def plan(
+    spec: Spec, members: Sequence[Member], ports: Ports, attempt: int, only: int | None = None
+) -> list[RankPlan]:
+    """Host by host, its ranks and then its servers. `only` chooses one host, by its index."""
+    numbers = numbering(members)
+    addresses = (address for member in members for address, _ in member.endpoints)
+    pairs = zip(addresses, ports.endpoints, strict=True)
+    places = dict(zip(itertools.chain(*numbers), pairs, strict=True))
+    endpoints = [join_endpoint(*places[n]) for n in sorted(places) if n < FIRST_SERVER]
+    servers = [join_endpoint(*places[n]) for n in sorted(places) if n >= FIRST_SERVER]
     job = _variables(_job_rows(spec, len(members), endpoints, ports, attempt))
     asked = {name: Variable(value, "--env") for name, value in spec.env.items()}
     ranks: list[RankPlan] = []
-    for node, member in enumerate(members):
+    for node in range(len(members)) if only is None else [only]:
+        member = members[node]
         shared = job | _variables(_host_rows(spec, member, node))
+        if servers:
+            shared |= _variables(_server_list_rows(servers, numbers[node][member.nprocs :]))
         defaults = _variables(_default_rows(spec, member, len(members)))
         for name, default in defaults.items():
             own = spec.environ.get(name)
@@ -44,33 +60,44 @@ def plan(spec: Spec, members: Sequence[Member], ports: Ports, attempt: int) -> l
         ours = (settings.VARIABLES | defaults.keys() - spec.environ.keys()) - asked.keys()
         marks = [inherited.mark(name, shared[name].value) for name in sorted(ours & shared.keys())]
         shared[inherited.PLANNED] = Variable(",".join(marks), "marks what a nested job must ignore")
-        for local in range(member.nprocs):
-            identity = _variables(_rank_rows(spec, len(ranks), local, endpoints))
+        for local, number in enumerate(numbers[node]):
+            identity = _variables(_role_rows(number, *places[number])) if servers else {}
+            if number < FIRST_SERVER:
+                identity |= _variables(_rank_rows(spec, number, local, endpoints))
             device = _variables(_device_rows(spec, member, local))
             # A mask from --env has already shaped the inventory, which now narrows it.
             device |= {
                 k: v for k, v in asked.items() if k != member.inventory.kind.mask or k not in device
             }
-            ranks.append(RankPlan(len(ranks), member.name, shared | identity | device))
+            ranks.append(RankPlan(number, member.name, shared | identity | device))
     return ranks
+
+
+def numbering(members: Sequence[Member]) -> list[list[int]]:
+    """For each host, the numbers of its ranks and then of its servers."""
+    ranks, servers = itertools.count(), itertools.count(FIRST_SERVER)
+    return [
+        [*itertools.islice(ranks, member.nprocs), *itertools.islice(servers, member.roles.servers)]
+        for member in members
+    ]
 
 
 def _variables(rows: Iterator[Row]) -> dict[str, Variable]:
     return {name: Variable(str(value), why) for value, why, names in rows for name in names.split()}
 
 
-def _join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def _job_rows(
     spec: Spec, hosts: int, endpoints: list[str], ports: Ports, attempt: int
 ) -> Iterator[Row]:
     source = spec.sources.get
-    counted_by = source("nprocs") or (
-        f"one rank per device ({spec.host.inventory.why})"
-        if spec.host.inventory.devices
-        else "the default on CPU"
+    counted_by = (
+        source("nprocs")
+        or source("trainers")
+        or (
+            f"one rank per device ({spec.host.inventory.why})"
+            if spec.host.inventory.devices
+            else "the default on CPU"
+        )
     )
     free = source("start_port", "a free port, chosen at each launch")
     yield (
@@ -81,9 +108,9 @@ def _job_rows(
     yield hosts, "the number of hosts", "GROUP_WORLD_SIZE PADDLE_NNODES"
     yield spec.master_addr, source("master_addr") or source("address", "loopback"), "MASTER_ADDR"
     yield ports.master, spec.sources["master_port"] if spec.master_port else free, "MASTER_PORT"
-    yield _join(spec.master_addr, ports.paddle), free, "PADDLE_MASTER"
+    yield join_endpoint(spec.master_addr, ports.paddle), free, "PADDLE_MASTER"
     yield (
-        _join(spec.master_addr, ports.jax),
+        join_endpoint(spec.master_addr, ports.jax),
         free,
         "JAX_COORDINATOR_ADDRESS JAX_COORDINATOR_BIND_ADDRESS",
     )
@@ -114,8 +141,8 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
     """Variables that keep the user's own value, where there is one."""
     quota = f", a cgroup quota of {member.quota:g}" if member.quota else ""
     share = f"{counted(member.cores, 'core')} allowed{quota}"
-    threads = max(1, member.usable_cores // member.nprocs)
-    yield threads, f"{share}, shared by {counted(member.nprocs, 'rank')}", "OMP_NUM_THREADS"
+    threads = max(1, member.usable_cores // member.size)
+    yield threads, f"{share}, shared by {counted(member.size, 'rank')}", "OMP_NUM_THREADS"
     chosen_by = spec.sources.get("device", member.inventory.why)
     yield member.inventory.kind.backend, chosen_by, "PADDLE_DISTRI_BACKEND"
     yield 1, "so that prints appear at once", "PYTHONUNBUFFERED"
@@ -128,9 +155,24 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
         yield "true", "on CPU, Accelerate would run unconnected copies", "ACCELERATE_USE_CPU"
 
 
+def _server_list_rows(servers: list[str], here: list[int]) -> Iterator[Row]:
+    yield ",".join(servers), "every server's endpoint", "PADDLE_PSERVERS_IP_PORT_LIST"
+    indexes = ",".join(str(number - FIRST_SERVER) for number in here)
+    yield indexes, "the servers that a Unix socket reaches", "OARLOCK_LOCAL_SERVERS"
+
+
+def _role_rows(number: int, address: str, port: int) -> Iterator[Row]:
+    role = "TRAINER" if number < FIRST_SERVER else "PSERVER"
+    yield role, "its role", "TRAINING_ROLE PADDLE_ROLE"
+    yield address, "the address of its endpoint", "POD_IP"
+    yield port, "the port of its endpoint", "PADDLE_PORT"
+    if number >= FIRST_SERVER:
+        yield number - FIRST_SERVER, "its index among the servers", "OARLOCK_SERVER"
+
+
 def _rank_rows(spec: Spec, rank: int, local: int, endpoints: list[str]) -> Iterator[Row]:
-    yield rank, "its rank in the job", "RANK ROLE_RANK PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK"
-    yield local, "its rank on this host", "LOCAL_RANK PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE"
+    yield rank, "its rank in the job", _RANK
+    yield local, "its rank on this host", _LOCAL_RANK
     if spec.isolate_devices:
         yield 0, spec.sources["isolate_devices"], "LOCAL_RANK"
     yield (
@@ -145,6 +187,9 @@ def _device_rows(spec: Spec, member: Member, local: int) -> Iterator[Row]:
     if kind == CPU:
         if "device" in spec.sources:
             yield "", f"{spec.sources['device']} hides the GPUs", GPU.mask
+        return
+    if local >= member.nprocs:
+        yield "", "a server runs on CPU", kind.mask
         return
     labels = [device.label for device in devices]
     position = local % len(labels)

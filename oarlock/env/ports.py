@@ -20,32 +20,39 @@ class Ports(NamedTuple):
     master: int
     paddle: int  # Paddle and PyTorch each host a store, and one script may use both
     jax: int
-    endpoints: tuple[int, ...]  # one for each rank
+    endpoints: tuple[int, ...]  # host by host: one for each rank, then one for each server
 
 
 @contextlib.contextmanager
 def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
     """Hold the job's ports. Without `check`, those that the user chose are taken on trust."""
-    count = spec.host.nprocs
+    count = spec.host.size
     _allow_descriptors(count)
     wanted = [(0, "")] * (count + 3)
     if spec.start_port:
         wanted = [(spec.start_port + n, spec.sources["start_port"]) for n in range(count + 3)]
         if wanted[-1][0] > 65535:
             raise ValueError(f"{wanted[0][1]}: the job needs {count + 3} ports; start lower")
+    listed_by = " and ".join(f"--{n}" for n in ("servers", "trainers") if n in spec.sources)
+    for position, (_, port) in enumerate(spec.host.endpoints):
+        wanted[position] = (port, listed_by) if port else wanted[position]
     if spec.master_port:
         if any(port == spec.master_port for port, _ in wanted[:-1]):
             raise ValueError(
-                f"{spec.sources['master_port']} is among the ports from {wanted[0][1]}; change one"
+                f"{spec.sources['master_port']} is among the ports from "
+                f"{dict(wanted[:-1])[spec.master_port]}; change one"
             )
         wanted[-1] = (spec.master_port, spec.sources["master_port"])
     if check:
         for setting, address in ("address", spec.host.address), ("master_addr", spec.master_addr):
             if address != LOOPBACK:
                 _check_local(address, spec.sources.get(setting, ""))
+        for address in {address for address, _ in spec.host.endpoints} - {spec.host.address}:
+            _check_local(address, listed_by)
 
     with contextlib.ExitStack() as held:
-        for port, source in wanted:  # these first, or a free port could turn out to be one of them
+        # These first, or a free port could turn out to be one of them.
+        for port, source in dict(wanted).items():
             if port and check:
                 _hold_chosen(held, port, source)
         *endpoints, jax, paddle, master = [port or _hold(held, 0) for port, _ in wanted]

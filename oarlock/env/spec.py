@@ -9,9 +9,10 @@ from oarlock.env import command, devices
 from oarlock.env.devices import Inventory
 from oarlock.env.inherited import stale_names
 from oarlock.env.kinds import CPU
+from oarlock.env.roles import Roles, read_roles
 from oarlock.env.settings import Settings
 from oarlock.env.values import LOOPBACK, MAX_RANKS
-from oarlock.text import counted
+from oarlock.text import FIRST_SERVER, counted
 
 STDOUT, STDERR = 1, 2
 
@@ -22,6 +23,7 @@ _UNLISTED = ("kfd", "accel", "accel0", "cambricon_ctl", "davinci_manager", "neur
 _DECIDED_BY = {
     "MASTER_ADDR": "use --master-addr",
     "MASTER_PORT": "use --master-port",
+    **dict.fromkeys(("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST"), "use --server-num"),
     "OARLOCK_JOB_ID": "use --job-id",
     "OARLOCK_ATTEMPT": "oarlock counts the restarts; drop it",
     **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "PADDLE_TRAINERS_NUM"), "use -n"),
@@ -41,6 +43,20 @@ class Member(NamedTuple):
     cores: int  # in its affinity mask
     quota: float | None = None  # cores' worth of time that its cgroup grants
     surely_cpu: bool = True
+    roles: Roles = Roles()
+
+    @property
+    def size(self) -> int:
+        return self.nprocs + self.roles.servers
+
+    @property
+    def endpoints(self) -> list[tuple[str, int | None]]:
+        """Of its ranks and then its servers. The port is None unless the user chose it."""
+        usual = [(self.address, None)]
+        return [
+            *(self.roles.listed_trainers or usual * self.nprocs),
+            *(self.roles.listed_servers or usual * self.roles.servers),
+        ]
 
     @property
     def usable_cores(self) -> int:
@@ -107,7 +123,7 @@ def make_spec(
         stale=stale,
         env=settings.env,
         sources=settings.sources,
-        hidden=_hidden_streams(settings, host.nprocs),
+        hidden=_hidden_streams(settings, host.nprocs, host.roles.servers),
         log_dir=_log_dir(settings, own),
         **as_given,
     )
@@ -131,28 +147,29 @@ def _this_host(settings: Settings, environ: Mapping[str, str], assume_gpus: int 
                 f"for ranks on CPU, use -n {len(labels)} instead"
             )
         inventory = inventory.select(labels, settings.sources["devices"])
-    cores, quota = linux.allowed_cores(), linux.cpu_quota()
+    cores, quota, roles = linux.allowed_cores(), linux.cpu_quota(), read_roles(settings)
     return Member(
         name=os.uname().nodename,
         address=settings.get("address", LOOPBACK),
-        nprocs=_rank_count(settings, inventory, _usable(cores, quota)),
+        nprocs=_rank_count(settings, inventory, _usable(cores, quota), roles),
         inventory=inventory,
         cores=cores,
         quota=quota,
         surely_cpu=settings.get("device") == CPU
         or not any(os.path.exists(f"/dev/{name}") for name in _UNLISTED),
+        roles=roles,
     )
 
 
-def _rank_count(settings: Settings, inventory: Inventory, cores: int) -> int:
+def _rank_count(settings: Settings, inventory: Inventory, cores: int, roles: Roles) -> int:
     available = len(inventory.devices)
-    wanted: int | str | None = settings.get("nprocs")
+    wanted: int | str | None = len(roles.listed_trainers) or settings.get("nprocs")
     if not isinstance(wanted, int):
         count = available or (cores if wanted == "all" else 1)
         if count > MAX_RANKS:
             raise ValueError(f"{count} ranks are more than a host's limit of {MAX_RANKS}; pass -n")
         return count
-    source = settings.sources["nprocs"]
+    source = settings.sources.get("nprocs") or settings.sources["trainers"]
     too_many = available and wanted > available and not settings.get("share_devices")
     if settings.get("devices") and (too_many or wanted < available):
         sharing = ", or pass --share-devices" if too_many else ""
@@ -168,9 +185,10 @@ def _rank_count(settings: Settings, inventory: Inventory, cores: int) -> int:
     return wanted
 
 
-def _hidden_streams(settings: Settings, nprocs: int) -> frozenset[tuple[int, int]]:
-    shown = settings.get("show_ranks", range(nprocs))
-    if max(shown, default=0) >= nprocs:
+def _hidden_streams(settings: Settings, nprocs: int, servers: int) -> frozenset[tuple[int, int]]:
+    everyone = [*range(nprocs), *range(FIRST_SERVER, FIRST_SERVER + servers)]
+    shown = settings.get("show_ranks", set(everyone))
+    if max(settings.get("show_ranks", ()), default=0) >= nprocs:
         raise ValueError(
             f"{settings.sources['show_ranks']}: there is no rank {max(shown)}; "
             f"the last is {nprocs - 1}"
@@ -182,7 +200,7 @@ def _hidden_streams(settings: Settings, nprocs: int) -> frozenset[tuple[int, int
 
     return frozenset(
         (rank, stream)
-        for rank in range(nprocs)
+        for rank in everyone
         for stream in (STDOUT, STDERR)
         if rank not in shown or stream & streams("redirects", rank) & ~streams("tee", rank)
     )

@@ -125,6 +125,18 @@ def host(text: str) -> str:
     return LOOPBACK if bare == "localhost" else bare
 
 
+def join_endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def endpoints(text: str) -> tuple[tuple[str, int | None], ...]:
+    found = tuple(map(endpoint, words(text)))
+    with_ports = [join_endpoint(host, port) for host, port in found if port]
+    if len(set(with_ports)) < len(with_ports):
+        raise ValueError("an endpoint is listed twice; give each process a port of its own")
+    return found
+
+
 def endpoint(text: str) -> tuple[str, int | None]:
     """HOST, HOST:PORT or [IPv6]:PORT. Port 0 stands for any free port."""
     match = re.fullmatch(r"(\[.+\]|[^:]+)(?::([^:]*))?", text.strip())

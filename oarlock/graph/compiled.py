@@ -11,7 +11,7 @@ from oarlock.graph.devices import Place
 from oarlock.graph.ops.collective import COMMUNICATING, span
 from oarlock.graph.program import OPTIMIZE, Operator, Program, Variable
 from oarlock.graph.rules import UNKNOWN
-from oarlock.graph.running import Run, checked_feed, variable_in
+from oarlock.graph.running import Run, batch_size, checked_feed, variable_in
 from oarlock.graph.scope import Scope
 
 Feed = Mapping[str, Any]
@@ -41,6 +41,8 @@ class CompiledProgram:
         self.places = [devices.current()] if places is None else list(map(devices.as_place, places))
         if not self.places:
             raise ValueError("places must name at least one")
+        if len(self.places) > 1 and any(each.table for each in block.vars.values()):
+            raise ValueError("a program with sparse tables runs on one place; use more trainers")
         return self
 
     def run(self, feed: Feed | Sequence[Feed], fetches: list[Variable], scope: Scope) -> list[Any]:
@@ -57,7 +59,7 @@ class CompiledProgram:
         with ThreadPoolExecutor(len(runs), "oarlock-place") as pool:
             list(pool.map(_work, runs, [each_does] * len(runs), seeds))
 
-        first, rows = runs[0], np.array([_rows(share) for share in shares])
+        first, rows = runs[0], np.array([batch_size(share) for share in shares])
         with first.place.entered():
             for name, each in block.vars.items():
                 if each.primal is not None and each.primal.persistable and name in first.values:
@@ -96,10 +98,6 @@ class CompiledProgram:
 def _work(run: Run, operators: Sequence[Operator], seed: int) -> None:
     randomness.own.generator = np.random.default_rng(seed)  # as threads draw in no fixed order
     run.do(operators)
-
-
-def _rows(share: Feed) -> int:
-    return next((len(array) for array in share.values() if array.ndim), 1)
 
 
 def _joined(runs: Sequence[Run], name: str) -> Any:

@@ -7,9 +7,11 @@ from oarlock.graph import devices
 from oarlock.graph.compiled import CompiledProgram, Feed
 from oarlock.graph.devices import Place
 from oarlock.graph.program import Program, Variable, default_main_program
-from oarlock.graph.running import Run, checked_feed, variable_in
+from oarlock.graph.running import Run, batch_size, checked_feed, variable_in
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.graph.tensor import Tensor
+
+LABELS = frozenset({"ins_id", "ins_content"})  # any feed may name its samples, for a recorder
 
 
 class Executor:
@@ -34,10 +36,22 @@ class Executor:
         block, scope = program.global_block(), global_scope() if scope is None else scope
         wanted = [fetch_list] if isinstance(fetch_list, Variable | str) else fetch_list or []
         fetches = [variable_in(block, each, "fetch") for each in wanted]
+        if scope.before_run:
+            scope.before_run()
+        recorder, whole_feed = program.recorder, {}
+        recorded = recorder.wanted(program) if recorder else []
+        if isinstance(feed, Mapping):
+            whole_feed = {getattr(key, "name", key): value for key, value in feed.items()}
+            feed = {k: v for k, v in feed.items() if k not in LABELS or k in block.vars}
+            _check_labels(whole_feed)
         if compiled and compiled.places:
-            arrays = compiled.run(feed or {}, fetches, scope)
+            arrays = compiled.run(feed or {}, fetches + recorded, scope)
         else:
-            arrays = self._run(program, feed or {}, fetches, scope)
+            arrays = self._run(program, feed or {}, fetches + recorded, scope)
+        if recorder:
+            pairs = zip(recorded, arrays[len(fetches) :], strict=True)
+            recorder.record(program, {v.name: devices.to_host(a) for v, a in pairs}, whole_feed)
+        arrays = arrays[: len(fetches)]
         return [Tensor(x).numpy() if return_numpy else Tensor(x.copy()) for x in arrays]
 
     def close(self) -> None:
@@ -61,3 +75,12 @@ class Executor:
         run.do(block.ops)
         results = [(each.name, run.values[each.name]) for each in fetches]
         return [layout.whole(name, array) if layout else array for name, array in results]
+
+
+def _check_labels(feed: Mapping[str, Any]) -> None:
+    for name in LABELS & feed.keys():
+        size = batch_size({k: v for k, v in feed.items() if k not in LABELS} or feed)
+        if isinstance(feed[name], str | bytes) or len(feed[name]) != size:
+            raise ValueError(
+                f"the feed {name!r} must be a list with one item for each of {size} samples"
+            )

@@ -5,7 +5,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Variable(Value):
         self.is_data = False
         self.persistable = False  # it lives in the scope, from run to run
         self.is_parameter = False
+        self.table: Any = None  # if its value is a sparse table and no array, what kind
         self.primal: Variable | None = None  # the one whose gradient this is, or is a part of
         self.role = FORWARD  # of the op that made it
         self.spoilt_by = ""  # a variable that its gradient needs, and a collective has overwritten
@@ -111,6 +112,8 @@ class Block:
         role: str = FORWARD,
     ) -> Variable:
         for each in inputs:
+            if each.table and not op.takes_tables:
+                raise TypeError(f"{op.name} cannot take the sparse table {each.name}; look rows up")
             if each.persistable:  # a layer may serve several programs
                 self.vars.setdefault(each.name, each)
             elif self.vars.get(each.name) is not each:
@@ -143,12 +146,22 @@ def _role_after(inputs: Sequence[Variable]) -> str:
     return max(roles, key=[FORWARD, BACKWARD, OPTIMIZE].index, default=FORWARD)
 
 
+class Recorder(Protocol):
+    """Gets some values of each run of a program."""
+
+    def wanted(self, program: "Program") -> list[Variable]: ...
+
+    def record(self, program: "Program", values: dict[str, Any], feed: dict[str, Any]) -> None: ...
+
+
 class Program:
     """A list of ops. It has one block, as there is no control flow."""
 
     def __init__(self) -> None:
         self._block = Block(self)
         self.layout: Layout | None = None  # if it is one rank's part of a sharded program
+        self.recorder: Recorder | None = None
+        self._fleet_opt: dict[str, Any] | None = None  # Paddle's name for what fleet notes
 
     def global_block(self) -> Block:
         return self._block
@@ -163,6 +176,7 @@ class Program:
         """For testing, it has no backward pass, no optimizer and no dropout."""
         twin, ops = copy.copy(self), self._block.ops
         if for_test:
+            twin.recorder = None
             ops = [
                 replace(o, attrs={**o.attrs, **o.op.when_testing}) for o in ops if o.role == FORWARD
             ]

@@ -83,3 +83,8 @@ def summing(shape: Shape, *, axis: Sequence[int], keepdim: bool, **_: object) ->
 
 def source(*, shape: Shape, **_: object) -> Rule:
     return Rule((), tuple(shape))
+
+
+def unchanged(*shapes: Shape, **_: object) -> Rule:
+    """It needs every input whole, and gives the first one's shape."""
+    return Rule(shapes, shapes[0])

@@ -35,12 +35,22 @@ def checked_feed(variable: Variable, value: Any, shape: Shape) -> Any:
     return array
 
 
+def batch_size(feed: Mapping[str, Any]) -> int:
+    """The length of the first value that has one."""
+    arrays = map(as_array, feed.values())
+    return next(
+        (len(x) for x in arrays if isinstance(x, list | tuple) or getattr(x, "shape", None)), 1
+    )
+
+
 def variable_in(block: Block, item: Variable | str, purpose: str) -> Variable:
     name = getattr(item, "name", item)
     if not isinstance(name, str):
         raise TypeError(f"to {purpose}, give a program's variable or its name, not {item!r}")
     if name not in block.vars:
         raise ValueError(f"the program has no {name!r} to {purpose}{suggestion(name, block.vars)}")
+    if block.vars[name].table:
+        raise ValueError(f"cannot {purpose} the sparse table {name!r}; use a lookup of some rows")
     return block.vars[name]
 
 
@@ -68,7 +78,8 @@ class Run:
             for operator in operators:
                 arrays, output = [values[each.name] for each in operator.inputs], operator.output
                 try:
-                    result = xp.asarray(operator.op.kernel(xp, *arrays, **operator.attrs))
+                    result = operator.op.kernel(xp, *arrays, **operator.attrs)
+                    result = result if output.table else xp.asarray(result)
                 except (ValueError, IndexError) as error:
                     shapes = ", ".join(str(list(array.shape)) for array in arrays)
                     raise ValueError(
@@ -95,4 +106,5 @@ class Run:
                 f"the scope's {name!r} has the shape {shape}, not {variable.shape}; "
                 "run this program's own startup program"
             )
-        self.values[name] = self.place.hold(self._scope[name])
+        held = self._scope[name]
+        self.values[name] = held if variable.table else self.place.hold(held)

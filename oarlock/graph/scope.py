@@ -1,7 +1,7 @@
 """Where parameters and an optimizer's state live between the runs of a program."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from oarlock.graph.tensor import Tensor
@@ -9,6 +9,8 @@ from oarlock.graph.tensor import Tensor
 
 class Scope(dict[str, Any]):
     """Arrays by the name of their variable."""
+
+    before_run: Callable[[], None] | None = None  # for whoever keeps some of them elsewhere
 
     def find_var(self, name: str) -> "_Held | None":
         return _Held(self[name]) if name in self else None

@@ -52,6 +52,7 @@ class Op:
     writes_into: Collection[int] = ()  # these inputs' gradients take an array to fill, as `into`
     random: bool = False
     in_place: bool = False
+    takes_tables: bool = False  # sparse ones, which are no arrays
     when_testing: Mapping[str, Any] = field(default_factory=dict)  # attributes for evaluation
 
     def gradient(self, index: int) -> Kernel | None:
@@ -74,7 +75,13 @@ class Op:
         def rule(_dy: Shape, _output: Shape, *shapes: Shape, **attrs: Any) -> Rule:
             return self.rule(*shapes, **attrs).of_gradient(index)
 
-        return Op(f"{self.name}_grad", kernel, rule=rule, dtype=lambda *d, **_: d[2 + index])
+        return Op(
+            f"{self.name}_grad",
+            kernel,
+            rule=rule,
+            dtype=lambda *dtypes, **_: dtypes[2 + index],
+            takes_tables=self.takes_tables,
+        )
 
 
 def _with_index(gradient: Any, index: int, xp: Any, *arrays: Any, **attrs: Any) -> Any:

@@ -49,7 +49,7 @@ class Watch:
             self._subscription = 0
             self._heard += len(reply[1])
             for left in map(Departure._make, reply[1]):
-                if left.pid in (None, self._pids[left.rank]):
+                if left.pid in (None, self._pids.get(left.rank)):
                     self._departed.setdefault((left.rank, left.scope), (left, time.monotonic()))
 
 

@@ -71,6 +71,11 @@ def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
 
 
 def _join(place: ParallelEnv, timeout: float) -> Mesh:
+    if place.server_index is not None:
+        raise Error(
+            "a parameter server has no part in the trainers' group; "
+            "call oarlock.init() under `if fleet.is_worker():`"
+        )
     if place.world_size == 1:
         return Mesh(None, 0)
     if os.environ.setdefault(CONNECTED, str(os.getpid())) != str(os.getpid()):

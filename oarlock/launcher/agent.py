@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from oarlock.env.plan import numbering
 from oarlock.env.ports import Ports, reserved
 from oarlock.env.spec import Spec, make_spec
 from oarlock.launcher import report, tree
@@ -60,7 +61,7 @@ class Agent:
         self,
         spec: Spec,
         ports: Ports,
-        files: list[LogFile],
+        files: dict[int, LogFile],
         folder: str,
         keeper: int,
         relayed: Collection[int],
@@ -108,15 +109,17 @@ class Agent:
         while (failure := self._attempt.run()) and self._may_restart(failure):
             earlier.append(failure)
             self._report(failure, f"restart {len(earlier)} of {spec.max_restarts}")
-            for rank in range(spec.host.nprocs):
+            for rank in self._attempt.crew.ranks:
                 self._logs.write(rank, b"--- oarlock: attempt %d ---\n" % len(earlier))
             self._attempt = Attempt(self._context, self._template, len(earlier))
 
         self._template.close()
         stop = self._orders.stop
         code = failure.exit_code if failure else 128 + stop if stop else 0
-        returncodes = [rank.evidence.returncode for rank in self._attempt.crew.ranks]
-        returncodes += [None] * (spec.host.nprocs - len(returncodes))
+        ranks = self._attempt.crew.ranks
+        returncodes = [
+            ranks[n].evidence.returncode if n in ranks else None for n in numbering([spec.host])[0]
+        ]
         status = "failed" if failure else "stopped" if stop else "succeeded"
         outcome = Outcome(
             spec.job_id, status, code, len(earlier) + 1, returncodes, failure, earlier
@@ -205,7 +208,7 @@ class Agent:
                 "command": self._command,
                 "started": self._started,
                 "attempt": self._attempt.number,
-                "ranks": [self._rank_status(rank) for rank in self._attempt.crew.ranks],
+                "ranks": [self._rank_status(rank) for rank in self._attempt.crew.ranks.values()],
             }
         )
 

@@ -63,7 +63,7 @@ class Attempt:
         ranks = plan(spec, [spec.host], self._context.ports, self.number)
         self._template.prepare(crew.environment(ranks[0]))
         self._started_at = time.monotonic()
-        for rank in ranks:
+        for count, rank in enumerate(ranks, 1):
             if self._orders.stop or crew.has_failure:
                 return None
             try:
@@ -73,7 +73,7 @@ class Attempt:
                 return Failure(
                     "start", f"cannot run {spec.command[0]} ({error.strerror}); {hint}", 126
                 )
-            if rank.rank % 8 == 7:  # starting hundreds takes long enough to matter for Ctrl-C
+            if count % 8 == 0:  # starting hundreds takes long enough to matter for Ctrl-C
                 self._loop.turn(0)
         return None
 
@@ -103,7 +103,7 @@ class Attempt:
             summary = f"the job still ran after {duration(limit)} (--timeout)"
             found.append((limit - since(self._context.started_at), "time-limit", summary))
         if limit := self._spec.stall_timeout:
-            streams = (stream for rank in crew.ranks for stream in (rank.stdout, rank.stderr))
+            streams = (each for rank in crew.ranks.values() for each in (rank.stdout, rank.stderr))
             quiet = since(max(self._started_at, *(stream.active_at for stream in streams)))
             found.append(
                 (
@@ -166,10 +166,10 @@ class Attempt:
                 self._say(f"stacks at SIGQUIT:\n{self.stacks()}")
             self._signal(signal.SIGINT if orders.stop == signal.SIGINT else signal.SIGTERM)
         if (failed or orders.stop) and not ended_by(self._spec.grace):
-            late = name_ranks(rank.number for rank in crew.ranks if crew.is_alive(rank))
+            late = name_ranks(rank.number for rank in crew.ranks.values() if crew.is_alive(rank))
             self._say(f"killing {late}, still running after --grace {self._spec.grace:g}")
         if failed or orders.stop:
-            for rank in filter(crew.is_alive, crew.ranks):
+            for rank in filter(crew.is_alive, crew.ranks.values()):
                 rank.evidence.signalled = True
                 crew.send(rank, signal.SIGKILL)
         else:
@@ -184,7 +184,7 @@ class Attempt:
 
     def _signal(self, number: int, spare: Callable[[Rank], bool] = lambda _: False) -> None:
         self.crew.reap()  # one that has just died must not count as stopped by us
-        for rank in self.crew.ranks:
+        for rank in self.crew.ranks.values():
             if not rank.evidence.signalled and self.crew.is_alive(rank) and not spare(rank):
                 rank.evidence.signalled = True
                 self.crew.send(rank, number)
@@ -236,7 +236,7 @@ class Attempt:
                 self._context.console.outlets[STDERR].write_lines(number, Block(text, text))
 
     def _evidence(self) -> list[blame.Evidence]:
-        return [rank.evidence for rank in self.crew.ranks]
+        return [rank.evidence for rank in self.crew.ranks.values()]
 
     def _stacks_of(self, ranks: list[int]) -> str:
         found: list[str] = []

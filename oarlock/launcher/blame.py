@@ -13,6 +13,7 @@ from typing import NamedTuple
 from oarlock.launcher import stacks
 from oarlock.launcher.outcome import Failure
 from oarlock.rendezvous.protocol import Waiting
+from oarlock.text import name_rank
 
 # How oarlock, Gloo, NCCL and the frameworks' stores say that a peer has gone.
 _EFFECT = (
@@ -99,11 +100,12 @@ def find_culprit(ranks: Sequence[Evidence]) -> Verdict:
         about = (r.complaint for r in ranks if r.complaint and cause.rank in r.complaint.ranks)
         return Verdict(cause, next(about, None), True)
 
+    by_number = {rank.rank: rank for rank in ranks}
     suspect, complaint, seen = failed[0], None, set()
     while suspect.complaint and suspect.complaint.ranks and suspect.rank not in seen:
         seen.add(suspect.rank)
         complaint = suspect.complaint
-        suspect = ranks[complaint.ranks[0]]
+        suspect = by_number.get(complaint.ranks[0], suspect)
     if complaint:
         known = suspect.returncode is not None or suspect.raised or suspect.crash
         return Verdict(suspect, complaint, bool(known or complaint.state == "timeout"))
@@ -128,7 +130,7 @@ def explain(ranks: Sequence[Evidence], out_of_memory: bool) -> Failure:
     victims = {r.rank for r in others if r.is_effect and (r.failed or r.complaint)}
     return Failure(
         kind,
-        f"rank {culprit.rank} {what}",
+        f"{name_rank(culprit.rank)} {what}",
         code,
         rank=culprit.rank,
         pid=culprit.pid,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from oarlock import linux
-from oarlock.env.plan import RankPlan
+from oarlock.env.plan import OF_A_RANK, RankPlan
 from oarlock.launcher import blame, stacks, tree
 from oarlock.launcher.context import Context
 from oarlock.launcher.debugging import Debugging
@@ -16,7 +16,7 @@ from oarlock.launcher.probes import Probe, Probes, bootstrap_variables
 from oarlock.launcher.rank import Rank, make_streams
 from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, Departure, Waiting
 from oarlock.rendezvous.server import Server
-from oarlock.text import duration, name_ranks
+from oarlock.text import duration, name_rank, name_ranks
 
 LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however long the grace
 
@@ -26,7 +26,7 @@ class Crew:
         self._template = template
         self._context = context
         self._loop = context.loop
-        self.ranks: list[Rank] = []
+        self.ranks: dict[int, Rank] = {}  # by number
         self.running: dict[int, Rank] = {}  # by pid
         self.has_failure = False
         self.first_finish: float | None = None
@@ -47,11 +47,11 @@ class Crew:
         return min(self._context.spec.grace / 4, LONGEST_WAIT)
 
     def environment(self, plan: RankPlan) -> dict[str, str]:
-        return {**self._context.spec.environ, **plan.env, ADDRESS_VARIABLE: self._address}
+        inherited = {k: v for k, v in self._context.spec.environ.items() if k not in OF_A_RANK}
+        return {**inherited, **plan.env, ADDRESS_VARIABLE: self._address}
 
     def start(self, plan: RankPlan) -> None:
-        rank = Rank(plan.rank, *make_streams(self._context, plan.rank))
-        self.ranks.append(rank)
+        rank = self.ranks[plan.rank] = Rank(plan.rank, *make_streams(self._context, plan.rank))
         environ = self.environment(plan)
         address = self.probes.address(rank.number, rank.stderr.write_end)
         environ |= bootstrap_variables(address, environ)
@@ -94,7 +94,7 @@ class Crew:
 
     def close(self) -> None:
         self.probes.close()
-        for rank in self.ranks:
+        for rank in self.ranks.values():
             rank.close()
         self._loop.unwatch(self.rendezvous.fileno())
         self.rendezvous.close()
@@ -113,7 +113,7 @@ class Crew:
             self.first_finish = time.monotonic()
         if raised and not (rank.evidence.failed or rank.evidence.signalled or raised.printed):
             self._context.console.say(
-                f"warning: rank {rank.number} raised {raised.headline}, "
+                f"warning: {name_rank(rank.number)} raised {raised.headline}, "
                 "but the wrapper around it exited with code 0"
             )
         self._announce(rank, None)
@@ -201,7 +201,7 @@ class Crew:
         if probe in self.probes.of(rank.number) and not rank.evidence.signalled:
             rank.evidence.cut_short = True
             self._context.console.say(
-                f"killing rank {rank.number}'s script, which has failed but does not exit"
+                f"killing {name_rank(rank.number)}'s script, which has failed but does not exit"
             )
             tree.send([probe.pid], signal.SIGKILL)
 
@@ -233,7 +233,7 @@ class Crew:
             return
         self._warned |= dict.fromkeys(absent, time.monotonic())
         message = (
-            f"warning: rank {waiter} has waited {duration(waited)} "
+            f"warning: {name_rank(waiter)} has waited {duration(waited)} "
             f"for {name_ranks(absent)} in {note.call}"
         )
         say = self._context.console.say

@@ -11,6 +11,7 @@ from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.loop import Loop
 from oarlock.launcher.output.console import Console
 from oarlock.launcher.probes import Probe
+from oarlock.text import name_rank
 
 # A rank that steps is back at its prompt within this time, and keeps its turn. One that steps
 # into a collective is not, and makes way for the ranks that it needs.
@@ -63,7 +64,7 @@ class Debugging:
         self._modes = None
         self._console.freeze(True)
         if probe is not self._stepping:
-            self._console.say(f"rank {probe.rank} is at a breakpoint; timeouts are paused")
+            self._console.say(f"{name_rank(probe.rank)} is at a breakpoint; timeouts are paused")
         screen = STDERR if os.isatty(STDERR) and not os.isatty(STDOUT) else STDOUT
         self._console.outlets[screen].writer.when_idle(partial(self._hand_over, probe, screen))
 

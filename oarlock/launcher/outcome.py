@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     status: str  # succeeded, failed or stopped
     exit_code: int
     attempts: int
-    returncodes: list[int | None]  # by rank, in the last attempt; minus the number of a signal
+    returncodes: list[int | None]  # in the last attempt: the ranks', then the servers'
     failure: Failure | None
     earlier_failures: list[Failure]
 

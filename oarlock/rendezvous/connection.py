@@ -1,6 +1,5 @@
 """Requests to the rendezvous and their replies, from any thread and after a fork."""
 
-import functools
 import itertools
 import os
 import threading
@@ -11,45 +10,40 @@ import zmq
 from oarlock import linux
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
+from oarlock.rendezvous.links import shared_context
 
 _FILELESS = "ipc://@"  # a standalone rendezvous has such an address
 _PATIENCE = 300  # seconds that a live server may take over a request that needs no waiting
 
 
-@functools.cache
-def _context_of(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
-    """Never freed: in the garbage collector it would wait for sockets that are freed after it."""
-    return zmq.Context()
-
-
 class Line:
     """One thread's socket."""
 
-    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
+    def __init__(self, address: str) -> None:
         self._address = address
         self.has_agent = not address.startswith(_FILELESS)
-        self._socket = context.socket(zmq.DEALER)
-        self._socket.setsockopt(zmq.LINGER, 0)
-        self._socket.setsockopt(zmq.RECONNECT_IVL, 10)
-        self._socket.connect(address)
+        self.socket = shared_context().socket(zmq.DEALER)
+        self.socket.setsockopt(zmq.LINGER, 0)
+        self.socket.setsockopt(zmq.RECONNECT_IVL, 10)
+        self.socket.connect(address)
         self._ids = itertools.count(1)
         self._replies: dict[int, tuple[str, Any] | None] = {}  # None while it is awaited
 
     def __del__(self) -> None:
-        self._socket.close()
+        self.socket.close()
 
     def send(self, operation: str, *arguments: Any) -> int:
         id = next(self._ids)
-        self._socket.send(protocol.encode(id, operation, *arguments))
+        self.socket.send(protocol.encode(id, operation, *arguments))
         self._replies[id] = None
         return id
 
     def receive(self, id: int, timeout: float) -> tuple[str, Any] | None:
         """The reply's status and value, or None if it does not come in time."""
         while (reply := self._replies[id]) is None:
-            if not self._socket.poll(round(timeout * 1000)):
+            if not self.socket.poll(round(timeout * 1000)):
                 return None
-            answered, status, value = protocol.decode(self._socket.recv())
+            answered, status, value = protocol.decode(self.socket.recv())
             answered = answered or id  # 0: the server could not even read the request
             if answered in self._replies:
                 self._replies[answered] = status, value
@@ -91,6 +85,6 @@ class Connection:
         return line
 
     def new_line(self) -> Line:
-        line = Line(_context_of(os.getpid()), self._address)
+        line = Line(self._address)
         self.token: bytes = line.ask("join", *self._identity, self._pid)
         return line

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.protocol import LOST, OK, REFUSED, Departure, Waiting
+from oarlock.text import FIRST_SERVER
 
 _ENTRY_COST = 100  # counted for each key, so that many small ones reach the limit too
 
@@ -77,7 +78,7 @@ class State:
     def _on_join(self, request: Request, job_id: str, rank: int, pid: int) -> None:
         if job_id != self._job_id:
             raise ValueError(f"this rendezvous belongs to another job than {job_id!r}")
-        if not isinstance(rank, int) or not 0 <= rank < self._size:
+        if not isinstance(rank, int) or not (0 <= rank < self._size or rank >= FIRST_SERVER):
             raise ValueError(f"there is no rank {rank!r} in a job of {self._size}")
         self._clients[request.client] = self.members[pid] = rank
         self._reply(request, OK, self._token)
@@ -162,7 +163,8 @@ class State:
         if key in self._values:
             for request in self._getters.pop(key, ()):
                 self._reply(request, OK, self._values[key])
-        elif self._gone and len(self._gone) >= self._size - 1:  # nobody is left to set it
+        elif sum(rank < FIRST_SERVER for rank in self._gone) >= max(1, self._size - 1):
+            # Nobody is left to set it.
             for request in self._getters.pop(key, ()):
                 self._reply(request, LOST, list(self._gone.values()))
 

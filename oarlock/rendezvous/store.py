@@ -9,7 +9,7 @@ from oarlock.rendezvous import protocol
 from oarlock.rendezvous.connection import Connection
 from oarlock.rendezvous.protocol import Departure
 from oarlock.rendezvous.wait import DEFAULT_TIMEOUT, Wait, check_timeout
-from oarlock.text import name_ranks
+from oarlock.text import FIRST_SERVER, name_ranks
 
 
 class Store:
@@ -85,7 +85,8 @@ class Store:
 
 def _connect(place: ParallelEnv) -> Connection:
     if address := os.environ.get(protocol.ADDRESS_VARIABLE):
-        return Connection(address, place.job_id, place.rank)
+        number = place.rank if place.server_index is None else FIRST_SERVER + place.server_index
+        return Connection(address, place.job_id, number)
     from oarlock.rendezvous import standalone
 
     address, job_id, lifeline = standalone.join_own_job(place)

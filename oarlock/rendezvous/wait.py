@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from oarlock.errors import CollectiveTimeout, PeerLost
 from oarlock.rendezvous.connection import Line
 from oarlock.rendezvous.protocol import Departure, Waiting
-from oarlock.text import duration, name_ranks
+from oarlock.text import duration, name_rank, name_ranks
 
 DEFAULT_TIMEOUT = 1800.0
 _NOTE_AFTER = 0.5
@@ -15,9 +15,12 @@ _WARN_AFTER = 60.0
 
 
 class Wait:
-    """The agent keeps the time, as it knows when the job was suspended or in a debugger."""
+    """The agent keeps the time, as it knows when the job was suspended or in a debugger.
 
-    def __init__(self, line: Line, call: str, timeout: float) -> None:
+    Without a line to a rendezvous, the wait keeps its own.
+    """
+
+    def __init__(self, line: Line | None, call: str, timeout: float) -> None:
         self._line = line
         self._call = call
         self._timeout = timeout
@@ -36,7 +39,8 @@ class Wait:
             self.report("timeout", missing)
             problem = problem or f"{name_ranks(missing)} did not arrive"
             raise CollectiveTimeout(f"{self._call} timed out after {duration(waited)}: {problem}")
-        if missing and waited >= self._warn_after and not (self._line.has_agent or self._warned):
+        has_agent = self._line and self._line.has_agent
+        if missing and waited >= self._warn_after and not (has_agent or self._warned):
             self._warned = True
             late = f"waited {duration(waited)} for {name_ranks(missing)}"
             print(f"oarlock: warning: {self._call} has {late}", file=sys.stderr, flush=True)
@@ -48,13 +52,15 @@ class Wait:
         self.report("lost", [left.rank for left in departures])
         first, *others = departures
         also = f" (also gone: {name_ranks(left.rank for left in others)})" if others else ""
-        return PeerLost(f"{self._call} cannot finish: rank {first.rank} {first.how}{also}")
+        return PeerLost(f"{self._call} cannot finish: {name_rank(first.rank)} {first.how}{also}")
 
     def done(self) -> None:
         if self._noted:
             self.report("done", [])
 
     def report(self, state: str, ranks: Sequence[int]) -> float:
+        if not self._line:
+            return time.monotonic() - self._since
         self._noted = state == "slow"
         note = Waiting(state, self._call, list(ranks), self._since, self._warn_after)
         return float(self._line.ask("report", *note))

@@ -10,6 +10,7 @@ from oarlock.graph.program import Program
 from oarlock.graph.scope import global_scope
 from oarlock.kernels.world import init
 from oarlock.train import files
+from oarlock.train.sparse.table import Table
 
 
 class Checkpoint:
@@ -66,16 +67,24 @@ class _Held:
         if missing := [each.name for each in self._variables if each.name not in scope]:
             raise Error(f"{missing[0]!r} has no value in this scope; run the startup program first")
         arrays = {each.name: scope[each.name] for each in self._variables}
-        return {name: layout.whole(name, a) if layout else a for name, a in arrays.items()}
+        tables = {v.name: arrays.pop(v.name).state_dict() for v in self._variables if v.table}
+        return tables | {name: layout.whole(name, a) if layout else a for name, a in arrays.items()}
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         layout, arrays = self._layout, {}
         for each in self._variables:
             shape = layout.shapes[each.name] if layout else each._shape
-            if each.name not in state or state[each.name].shape != shape:
+            saved = state.get(each.name)
+            given = (
+                (-1, saved["width"]) if isinstance(saved, dict) else getattr(saved, "shape", None)
+            )
+            if given != shape:
                 raise ValueError(
                     f"the state is another program's: it lacks {each.name} {list(shape)}"
                 )
+            if each.table:
+                arrays[each.name] = Table.from_state_dict(each.table, state[each.name])
+                continue
             array = layout.own_part(each.name, state[each.name]) if layout else state[each.name]
             arrays[each.name] = devices.current().hold(array.astype(each.dtype))
         global_scope().update(arrays)

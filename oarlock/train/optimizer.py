@@ -9,14 +9,16 @@ from typing import Any
 
 from oarlock.graph import program
 from oarlock.graph.backward import append_backward
-from oarlock.graph.devices import library_of
+from oarlock.graph.devices import library_of, to_host
 from oarlock.graph.program import OPTIMIZE, Variable
+from oarlock.graph.rules import unchanged
 from oarlock.graph.table import Op
 from oarlock.graph.tensor import Tensor
 from oarlock.kernels import fused
 from oarlock.kernels.fused import Scalars
 from oarlock.train.nn.initializer import Constant
 from oarlock.train.parameter import NONE, ZERO, Flat, Parameter, by_kind, make_state
+from oarlock.train.sparse.lookup import ids_of
 
 __all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
 
@@ -94,13 +96,17 @@ class Optimizer:
         block.program._check_serial()
         before = len(block.ops)
         for weight, gradient in params_grads:
-            states = [
-                make_state(f"{weight.name}_{name}", weight.shape, weight.dtype, Constant())
-                for name in _STATE_NAMES[: fused.STATES[self._kind]]
-            ]
-            steps = make_state(f"{weight.name}_steps", (), "int64", Constant())
+            name = type(self).__name__.lower()
+            if weight.table:
+                kernel = functools.partial(self._step_rows, weight.name)
+                op = Op(name, kernel, rule=unchanged, in_place=True, takes_tables=True)
+                block.append(op, [weight, gradient, ids_of(weight, block)], {}, role=OPTIMIZE)
+                continue
+            counter, *moments = self._state_names(weight.name)
+            states = [make_state(each, weight.shape, weight.dtype, Constant()) for each in moments]
+            steps = make_state(counter, (), "int64", Constant())
             kernel = functools.partial(self._step_in_program, self._decays(weight.name))
-            op = Op(type(self).__name__.lower(), kernel, in_place=True)
+            op = Op(name, kernel, in_place=True)
             block.append(op, [weight, gradient, steps, *states], {}, role=OPTIMIZE)
         return block.ops[before:]
 
@@ -147,6 +153,16 @@ class Optimizer:
             self._kind, w, xp.ascontiguousarray(g), states, self._scalars(int(steps), decays)
         )
         return w
+
+    def _step_rows(self, name: str, xp: Any, table: Any, gradients: Any, ids: Any) -> Any:
+        table.steps += 1
+        scalars = self._scalars(table.steps, self._decays(name))
+        table.step(to_host(ids), to_host(gradients), self._kind, scalars)
+        return table
+
+    def _state_names(self, weight: str) -> list[str]:
+        """In a program: that of the count of steps, and then the moments'."""
+        return [f"{weight}_{n}" for n in ("steps", *_STATE_NAMES[: fused.STATES[self._kind]])]
 
     def _settle(self) -> None:
         """Gives each parameter a flat buffer, and follows those that DataParallel has moved."""

@@ -26,6 +26,7 @@ from oarlock.kernels.calls import OPS
 from oarlock.train import nn
 from oarlock.train.checkpoint import load_program as load
 from oarlock.train.checkpoint import save_program as save
+from oarlock.train.nn.embedding import sparse_embedding
 
 __all__ = [
     "CompiledProgram",
@@ -52,6 +53,7 @@ __all__ = [
     "save",
     "scope_guard",
     "shard_tensor",
+    "sparse_embedding",
 ]
 
 

@@ -1,13 +1,14 @@
 """Paddle's places, switches and older spellings."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from oarlock import train
 from oarlock.env import devices
 from oarlock.env.kinds import KINDS
+from oarlock.graph import program
 from oarlock.graph.devices import CPU, Place
 from oarlock.kernels.nccl import cuda
 
@@ -55,6 +56,22 @@ def _fc(
     act: str | None = None,
 ) -> Any:
     return train.static.fc(input, size, num_flatten_dims, param_attr, bias_attr, act)
+
+
+def embedding(
+    input: Any,
+    size: Sequence[int],
+    is_sparse: bool = False,
+    is_distributed: bool = False,
+    padding_idx: int | None = None,
+    param_attr: Any = None,
+) -> Any:
+    sparse = is_sparse or is_distributed
+    with program.static_guard():
+        layer = train.nn.Embedding(
+            size[0], size[1], padding_idx, sparse=sparse, weight_attr=param_attr
+        )
+        return layer(input)
 
 
 def _reduce(function: Any, input: Any, dim: Any = None, keep_dim: bool = False) -> Any:

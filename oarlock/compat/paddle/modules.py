@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import oarlock
-from oarlock import train
+from oarlock import fleet, train
 from oarlock.compat.paddle import auto_parallel, collectives, fluid, groups, spawning
 from oarlock.graph import program
 from oarlock.train import io, nn, optimizer, static
@@ -48,12 +48,21 @@ def _table() -> dict[str, dict[str, Any]]:
         "optimizer": _names(optimizer),
         "pir_utils": {"IrGuard": program.static_guard},
         "static": {**programs, **_names(static, "append_backward load save")},
-        "static.nn": _names(static, "fc"),
+        "static.nn": {**_names(static, "fc sparse_embedding"), "embedding": fluid.embedding},
         "utils": {},
         "utils.unique_name": unique_name,
         "distributed": {**_names(groups), **_names(collectives), **sharding},
         "distributed.spawn": _names(spawning),
-        "distributed.fleet": {},
+        "distributed.fleet": {
+            **_names(fleet),
+            "rank": fleet.worker_index,
+            **dict.fromkeys(["nranks", "world_size"], fleet.worker_num),
+        },
+        "distributed.fleet.base": {},
+        "distributed.fleet.base.distributed_strategy": _names(fleet, "DistributedStrategy"),
+        "distributed.fleet.base.role_maker": _names(
+            fleet, "PaddleCloudRoleMaker Role UserDefinedRoleMaker"
+        ),
         "distributed.fleet.auto": sharding,
         "distributed.auto_parallel": sharding,
         "distributed.auto_parallel.completion": _names(auto_parallel, "Completer"),

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.rules import UNKNOWN, Rule, Shape
+from oarlock.graph.rules import UNKNOWN, Rule, Shape, unchanged
 from oarlock.graph.table import Op
 from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
@@ -46,10 +46,6 @@ def join_parts(xp: Any, x: Any, *, axis: int, ranks: tuple[int, ...]) -> Any:
     return xp.concatenate([everyones[i, :n] for i, n in enumerate(lengths)]).swapaxes(0, axis)
 
 
-def _unchanged(x: Shape, **_: object) -> Rule:
-    return Rule((x,), x)
-
-
 def _resized(x: Shape, *, axis: int, **_: object) -> Rule:
     return Rule((x,), (*x[:axis], UNKNOWN, *x[axis + 1 :]))
 
@@ -58,19 +54,19 @@ def _resized(x: Shape, *, axis: int, **_: object) -> Rule:
 ALL_REDUCE = Op(
     "c_allreduce",
     lambda xp, x, *, op, ranks: group_of(ranks).all_reduce(x.copy(), op),
-    rule=_unchanged,
+    rule=unchanged,
     in_place=True,
 )
 REDUCE = Op(
     "c_reduce",
     lambda xp, x, *, dst, op, ranks: group_of(ranks).reduce(x.copy(), dst, op),
-    rule=_unchanged,
+    rule=unchanged,
     in_place=True,
 )
 BROADCAST = Op(
     "c_broadcast",
     lambda xp, x, *, src, ranks: group_of(ranks).broadcast(x.copy(), src),
-    rule=_unchanged,
+    rule=unchanged,
     in_place=True,
 )
 ALL_GATHER = Op("c_allgather", join_parts, rule=_resized)

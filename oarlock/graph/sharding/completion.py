@@ -28,6 +28,10 @@ class Completion:
         """Ops that it has seen before keep their decisions."""
         block = program.global_block()
         for name, variable in block.vars.items():
+            if variable.table:
+                raise ValueError(
+                    f"the sparse table {name} is split by parameter servers, not a mesh"
+                )
             if annotation := variable.annotation:
                 self.mesh = self.mesh or annotation.process_mesh
                 if annotation.process_mesh != self.mesh:

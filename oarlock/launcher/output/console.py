@@ -9,6 +9,7 @@ from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.loop import Callback, Loop
 from oarlock.launcher.output.lines import Block
 from oarlock.launcher.output.writer import Writer
+from oarlock.text import rank_tag
 
 _REDRAW_EVERY = 0.03
 _RANK_COLOURS = (36, 32, 33, 35, 34)
@@ -52,9 +53,10 @@ class Outlet:
         self.write(b"")
 
     def _tag(self, rank: int) -> bytes:
+        tag = f"[{rank_tag(rank)}]".encode()
         if self.colour:
-            return b"\x1b[%dm[%d]\x1b[39m " % (_RANK_COLOURS[rank % len(_RANK_COLOURS)], rank)
-        return b"[%d] " % rank
+            return b"\x1b[%dm%s\x1b[39m " % (_RANK_COLOURS[rank % len(_RANK_COLOURS)], tag)
+        return tag + b" "
 
     def _erase(self) -> bytes:
         drawn, self._drawn = self._drawn, 0

@@ -51,12 +51,14 @@ def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
         os.close(stream)
     variables, address = marshal.loads(message)
     # Where a module has set one of them, it would have done so in this rank too.
-    os.environ.update({k: v for k, v in variables.items() if os.environ.get(k) == usual[k]})
+    for name, value in variables.items():
+        if os.environ.get(name) == usual[name]:
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     audit.repair()
     return str(address)
 
 
-def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
+def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str | None]]:
     def reply(refusal: str) -> None:
         sys.stdout.flush()  # or each rank would print it again
         sys.stderr.flush()
@@ -67,7 +69,7 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str]]:
         os._exit(1)
 
     request: dict[str, Any] = marshal.loads(agent.recv(MAX_MESSAGE))
-    usual = {name: os.environ[name] for name in request["varying"]}
+    usual = {name: os.environ.get(name) for name in request["varying"]}
     argv, borrowed = sys.argv[:], _script_folder()
     if request["caller"]:
         (sys.path[:], sys.argv[:]), borrowed = request["caller"], []

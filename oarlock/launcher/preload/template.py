@@ -39,7 +39,11 @@ class Template:
         self._tried = True
         attempts = range(2 if spec.max_restarts else 1)
         ranks = [r for n in attempts for r in plan(spec, [spec.host], self._context.ports, n)]
-        self._varying = {k for r in ranks for k, v in r.env.items() if v != environ[k]}
+        planned = [rank.env for rank in ranks]
+        names = {name for env in planned for name in env}
+        self._varying = {
+            k for k in names if any(env.get(k) != planned[0].get(k) for env in planned)
+        }
 
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
@@ -58,7 +62,7 @@ class Template:
         """False if the rank must be started the usual way."""
         if not self._process:
             return False
-        request = {name: environ[name] for name in self._varying}, environ[BOOTSTRAP_VARIABLE]
+        request = {name: environ.get(name) for name in self._varying}, environ[BOOTSTRAP_VARIABLE]
         stdin = os.dup(0) if rank.reads_stdin else os.open(os.devnull, os.O_RDONLY)
         pid = self._ask(request, (stdin, *rank.descriptors), None)
         os.close(stdin)

@@ -17,8 +17,8 @@ RETURNED, RAISED = "returned", "raised"
 
 
 def run(payload: int, header: dict[str, Any]) -> None:
-    rank, attempt = int(os.environ["RANK"]), int(os.environ["OARLOCK_ATTEMPT"])
-    slot = header["slots"][rank]
+    rank, attempt = os.environ.get("RANK"), int(os.environ["OARLOCK_ATTEMPT"])
+    slot = header["slots"][int(rank)] if rank else linux.anonymous_memory()  # a server's is unread
     for other in set(header["slots"]) - {slot}:
         os.close(other)
     for descriptor in payload, slot:

@@ -1,13 +1,13 @@
 """Layers and losses, under Paddle's names."""
 
 from oarlock.train.nn import functional, initializer
+from oarlock.train.nn.embedding import Embedding
 from oarlock.train.nn.layer import Layer
 from oarlock.train.nn.layers import (
     GELU,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
     Dropout,
-    Embedding,
     Flatten,
     L1Loss,
     LayerList,

@@ -35,10 +35,12 @@ class Assign:
     value: Any
 
     def __call__(self, shape: Shape, dtype: Any) -> Any:
-        values = np.asarray(self.value)
-        if values.shape != shape:
-            raise ValueError(f"the parameter's shape is {list(shape)}, not {list(values.shape)}")
-        return to_tensor(values, dtype)
+        self.check(shape)
+        return to_tensor(np.asarray(self.value), dtype)
+
+    def check(self, shape: Shape) -> None:
+        if (given := np.asarray(self.value).shape) != shape:
+            raise ValueError(f"the parameter's shape is {list(shape)}, not {list(given)}")
 
 
 @dataclass
@@ -59,30 +61,33 @@ class Normal:
         return sources.normal(self.mean, self.std, shape, dtype)
 
 
-class _Scaled:
+class Scaled:
     """With a variance that follows from a weight's inputs and outputs, its first and last axes."""
 
     _averages: bool
     _is_uniform: bool
 
     def __call__(self, shape: Shape, dtype: Any) -> Any:
+        return self.spread(shape)(shape, dtype)
+
+    def spread(self, shape: Shape) -> Uniform | Normal:
         inputs, outputs = (shape[0], shape[-1]) if shape else (1, 1)
         std = math.sqrt(2 / max(1, inputs + outputs * self._averages))
         limit = math.sqrt(3) * std
-        return (Uniform(-limit, limit) if self._is_uniform else Normal(0, std))(shape, dtype)
+        return Uniform(-limit, limit) if self._is_uniform else Normal(0, std)
 
 
-class XavierUniform(_Scaled):
+class XavierUniform(Scaled):
     _averages, _is_uniform = True, True
 
 
-class XavierNormal(_Scaled):
+class XavierNormal(Scaled):
     _averages, _is_uniform = True, False
 
 
-class KaimingUniform(_Scaled):
+class KaimingUniform(Scaled):
     _averages, _is_uniform = False, True
 
 
-class KaimingNormal(_Scaled):
+class KaimingNormal(Scaled):
     _averages, _is_uniform = False, False

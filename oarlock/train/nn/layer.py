@@ -17,6 +17,12 @@ class ParamAttr:
     trainable: bool = True
 
 
+def as_attr(attr: ParamAttr | Initializer | str | None) -> ParamAttr:
+    if isinstance(attr, ParamAttr):
+        return attr
+    return ParamAttr(attr if isinstance(attr, str) else None, attr if callable(attr) else None)
+
+
 def create_parameter(
     shape: Any,
     dtype: Any = None,
@@ -25,8 +31,7 @@ def create_parameter(
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
 ) -> Any:
-    if not isinstance(attr, ParamAttr):
-        attr = ParamAttr(attr if isinstance(attr, str) else None, attr if callable(attr) else None)
+    attr = as_attr(attr)
     start = attr.initializer or default_initializer or (Constant() if is_bias else XavierUniform())
     name = attr.name or name or unique_name("parameter")
     return make_parameter(name, shape, dtype or "float32", start, attr.trainable)

@@ -5,14 +5,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from oarlock.graph.dispatch import as_shape
 from oarlock.graph.ops.layout import flatten
 from oarlock.train.nn import functional
 from oarlock.train.nn.initializer import Constant
 from oarlock.train.nn.layer import Layer
-from oarlock.train.parameter import rescale
 
 
 class Linear(Layer):
@@ -25,26 +22,6 @@ class Linear(Layer):
 
     def forward(self, x: Any) -> Any:
         return functional.linear(x, self.weight, self.bias)
-
-
-class Embedding(Layer):
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        weight_attr: Any = None,
-    ) -> None:
-        super().__init__()
-        self.weight = self.create_parameter([num_embeddings, embedding_dim], weight_attr)
-        self._padding = padding_idx
-        if padding_idx is not None:
-            kept = np.arange(num_embeddings)[:, None] != padding_idx % num_embeddings
-            rescale(self.weight, kept)
-
-    def forward(self, x: Any) -> Any:
-        return functional.embedding(x, self.weight, self._padding)
 
 
 class LayerNorm(Layer):

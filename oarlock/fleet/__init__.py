@@ -1,0 +1,57 @@
+"""Roles, strategies and parameter servers, under the names of Paddle's fleet."""
+
+from oarlock.fleet import util
+from oarlock.fleet.api import (
+    barrier_worker,
+    distributed_model,
+    distributed_optimizer,
+    init,
+    init_server,
+    init_worker,
+    is_first_worker,
+    is_server,
+    is_worker,
+    load_model,
+    node_num,
+    run_server,
+    save,
+    save_persistables,
+    server_endpoints,
+    server_index,
+    server_num,
+    stop_worker,
+    worker_endpoints,
+    worker_index,
+    worker_num,
+)
+from oarlock.fleet.roles import PaddleCloudRoleMaker, Role, UserDefinedRoleMaker
+from oarlock.fleet.strategy import DistributedStrategy
+
+__all__ = [
+    "DistributedStrategy",
+    "PaddleCloudRoleMaker",
+    "Role",
+    "UserDefinedRoleMaker",
+    "barrier_worker",
+    "distributed_model",
+    "distributed_optimizer",
+    "init",
+    "init_server",
+    "init_worker",
+    "is_first_worker",
+    "is_server",
+    "is_worker",
+    "load_model",
+    "node_num",
+    "run_server",
+    "save",
+    "save_persistables",
+    "server_endpoints",
+    "server_index",
+    "server_num",
+    "stop_worker",
+    "util",
+    "worker_endpoints",
+    "worker_index",
+    "worker_num",
+]

@@ -1,0 +1,85 @@
+"""What each way of training adds to a program, after its backward pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.fleet.geo import GeoWorker
+from oarlock.fleet.worker import Worker
+from oarlock.graph.devices import to_host
+from oarlock.graph.ops.collective import ALL_REDUCE, BROADCAST
+from oarlock.graph.program import OPTIMIZE, Block, Variable
+from oarlock.graph.rules import unchanged
+from oarlock.graph.running import batch_size
+from oarlock.graph.table import Op
+from oarlock.kernels.world import init
+from oarlock.train.sparse.index import distinct, merged
+from oarlock.train.sparse.lookup import ids_of
+
+Pairs = Sequence[tuple[Variable, Variable]]  # each parameter with its gradient
+
+
+def add_send(block: Block, pairs: Pairs, worker: Callable[[], Worker]) -> None:
+    """The servers step, and the dense parameters take their new values."""
+    feeds = {each.name: each for op in block.ops for each in op.inputs if each.is_data}
+    inputs = [each for pair in pairs for each in pair]
+    inputs += [ids_of(weight, block) for weight, _ in pairs if weight.table]
+    inputs += [each for name, each in block.vars.items() if name in feeds]
+    ids = {w.name: ids_of(w, block).name for w, _ in pairs if w.table}
+
+    def send(xp: Any, *arrays: Any) -> Any:
+        values = {each.name: array for each, array in zip(inputs, arrays, strict=True)}
+        updates = {w.name: (values.get(ids.get(w.name, "")), values[g.name]) for w, g in pairs}
+        samples = batch_size({name: array for name, array in values.items() if name in feeds})
+        worker().push(samples, updates, values)
+        return arrays[0]
+
+    _append(block, "send", send, inputs)
+
+
+def add_geo_send(block: Block, pairs: Pairs, worker: Callable[[], Worker]) -> None:
+    """After the optimizer's own ops."""
+
+    def send(xp: Any, first: Any) -> Any:
+        geo = worker()
+        assert isinstance(geo, GeoWorker)
+        geo.count_step()
+        return first
+
+    _append(block, "geo_send", send, [pairs[0][0]])
+
+
+def add_averaging(block: Block, startup: Block, pairs: Pairs) -> None:
+    """All ranks start with the first one's values, and step with the mean of their gradients."""
+    for each in block.all_parameters():
+        if each.table:
+            _append(startup, "c_broadcast_seed", _share_seed, [each])
+        else:
+            startup.append(BROADCAST, [each], {"src": 0, "ranks": ()})
+    for weight, gradient in pairs:
+        if weight.table:
+            ids = ids_of(weight, block)
+            _append(block, "c_allreduce_rows", _mean_rows, [gradient, ids])
+            _append(block, "c_allgather_ids", _all_ids, [ids])
+        else:
+            block.append(ALL_REDUCE, [gradient], {"op": "avg", "ranks": ()}, role=OPTIMIZE)
+
+
+def _append(block: Block, name: str, kernel: Callable[..., Any], inputs: list[Variable]) -> None:
+    op = Op(name, kernel, rule=unchanged, in_place=True, takes_tables=True)
+    block.append(op, inputs, {}, role=OPTIMIZE)
+
+
+def _share_seed(xp: Any, table: Any) -> Any:
+    table.seed = init().broadcast_object(table.seed)
+    return table
+
+
+def _mean_rows(xp: Any, rows: Any, ids: Any) -> Any:
+    parts = init().all_gather_object((to_host(ids), to_host(rows)))
+    return merged(parts)[1] / len(parts)
+
+
+def _all_ids(xp: Any, ids: Any) -> Any:
+    return distinct(np.concatenate(init().all_gather_object(to_host(ids))))

@@ -1,0 +1,1 @@
+"""Embedding tables that hold only the rows in use."""
