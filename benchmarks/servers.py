@@ -32,8 +32,9 @@ def sparse() -> None:
         for rows, found in (1, small), (10, large):
             ours, bare = found["ours"], found["bare"]
             print(
-                f"  {optimizer:<5}{rows:>3}M rows {ours:6.2f}, NumPy {bare:6.2f}: {ours / bare:.2f}x;"
-                f" the server's peak memory is {found['memory']:.2f}x its rows and state"
+                f"  {optimizer:<5}{rows:>3}M rows {ours:6.2f}, NumPy {bare:6.2f}: "
+                f"{ours / bare:.2f}x; the server's peak memory is "
+                f"{found['memory']:.2f}x its rows and state"
                 f" ({found['growth']:.2f}x without the interpreter; target: 1.5x)"
             )
         print(f"  10M against 1M: {large['ours'] / small['ours']:.2f}x (target: 2x)", flush=True)

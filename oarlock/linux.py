@@ -6,7 +6,10 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import mmap
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -93,6 +96,13 @@ def anonymous_memory(size: int = 0, *, reserve: bool = True) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def prefer_huge_pages(memory: "mmap.mmap") -> None:
+    import mmap
+
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def replace_file(path: str, data: bytes) -> None:

@@ -73,7 +73,7 @@ def dense(transport):
     gradient = np.ones(FLOATS, "float32")
     return take_turns(
         {
-            "ours": lambda: worker.push(1, {"w": (None, gradient)}, worker.scope),
+            "ours": lambda: worker.push(1, {"w": (None, gradient)}),
             "bare": lambda: (echo.send(gradient, copy=False), echo.recv(copy=False)),
         },
         rounds=8,
@@ -89,14 +89,14 @@ def sparse(optimizer, rows):
     hashes = random.integers(-(2**63), 2**63, rows)
     gradients = np.ones((BATCH, WIDTH), "float32")
     for part in hashes.reshape(-1, BATCH):
-        worker.push(1, {"w": (np.sort(part), gradients)}, {})
+        worker.push(1, {"w": (np.sort(part), gradients)})
     # NumPy is given the easy case: rows that are numbered from 0, and need no hash table.
     tables = [np.ones((rows, WIDTH), "float32") for _ in range(3 if optimizer == "Adam" else 1)]
 
     def ours(_, ids):
         ids = distinct(ids)
         worker.pull("w", ids)
-        worker.push(1, {"w": (ids, gradients)}, {})
+        worker.push(1, {"w": (ids, gradients)})
 
     def bare(ids, _):
         ids, step = distinct(ids), gradients

@@ -46,6 +46,7 @@ class Client:
         self._ids = itertools.count(1, 2)  # the next number asks who holds that request up
         self._lock = threading.Lock()
         self.closed = False
+        self.copies = False  # once Python is exiting, pyzmq cannot borrow an array
 
     def ask_all(self, call: str, operation: str, *arguments: Any) -> dict[int, Message]:
         return self.ask(call, operation, dict.fromkeys(self.servers, Message(arguments)))
@@ -58,7 +59,7 @@ class Client:
             id, watch = next(self._ids), self._network.watch
             for server, (arguments, frames) in requests.items():
                 header = protocol.encode(id, operation, *arguments)
-                self._links[server].socket.send_multipart([header, *frames], copy=False)
+                self._links[server].socket.send_multipart([header, *frames], copy=self.copies)
             wait = Wait(watch.line if watch else None, call, DEFAULT_TIMEOUT)
             try:
                 replies = self._collect(id, set(requests), wait)

@@ -68,15 +68,15 @@ class GeoWorker(Worker):
                 if entry.optimizer
             }
             self._unsent = 0
-            self.push(1, updates, self.scope)
+            self.push(1, updates)
 
     def _stand_in(self, name: str) -> Any:
         return Cached(self, name)
 
-    def _take(self, replies: Mapping[int, Message], weights: Mapping[str, Any]) -> None:
-        super()._take(replies, weights)
+    def _take(self, replies: Mapping[int, Message]) -> None:
+        super()._take(replies)
         for name, entry in self.model.items():
             if not entry.variable.table:
-                self._before[name] = weights[name].copy()
-            elif isinstance(weights[name], Cached):
-                weights[name].expire()
+                self._before[name] = self.scope[name].copy()
+            elif isinstance(self.scope[name], Cached):
+                self.scope[name].expire()

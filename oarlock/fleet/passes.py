@@ -23,31 +23,38 @@ Pairs = Sequence[tuple[Variable, Variable]]  # each parameter with its gradient
 def add_send(block: Block, pairs: Pairs, worker: Callable[[], Worker]) -> None:
     """The servers step, and the dense parameters take their new values."""
     feeds = {each.name: each for op in block.ops for each in op.inputs if each.is_data}
-    inputs = [each for pair in pairs for each in pair]
-    inputs += [ids_of(weight, block) for weight, _ in pairs if weight.table]
+    ids = {weight.name: ids_of(weight, block) for weight, _ in pairs if weight.table}
+    inputs = [*(gradient for _, gradient in pairs), *ids.values()]
     inputs += [each for name, each in block.vars.items() if name in feeds]
-    ids = {w.name: ids_of(w, block).name for w, _ in pairs if w.table}
 
     def send(xp: Any, *arrays: Any) -> Any:
         values = {each.name: array for each, array in zip(inputs, arrays, strict=True)}
-        updates = {w.name: (values.get(ids.get(w.name, "")), values[g.name]) for w, g in pairs}
+        rows = {name: values[each.name] for name, each in ids.items()}
         samples = batch_size({name: array for name, array in values.items() if name in feeds})
-        worker().push(samples, updates, values)
+        worker().push(samples, {w.name: (rows.get(w.name), values[g.name]) for w, g in pairs})
         return arrays[0]
 
     _append(block, "send", send, inputs)
+    _add_receiving(block, pairs, worker)
 
 
 def add_geo_send(block: Block, pairs: Pairs, worker: Callable[[], Worker]) -> None:
     """After the optimizer's own ops."""
 
-    def send(xp: Any, first: Any) -> Any:
+    def send(xp: Any, gradient: Any) -> Any:
         geo = worker()
         assert isinstance(geo, GeoWorker)
         geo.count_step()
-        return first
+        return gradient
 
-    _append(block, "geo_send", send, [pairs[0][0]])
+    _append(block, "geo_send", send, [pairs[0][1]])
+    _add_receiving(block, pairs, worker)
+
+
+def _add_receiving(block: Block, pairs: Pairs, worker: Callable[[], Worker]) -> None:
+    for weight, _ in pairs:
+        if not weight.table:
+            _append(block, "recv", lambda xp, _, name=weight.name: worker().scope[name], [weight])
 
 
 def add_averaging(block: Block, startup: Block, pairs: Pairs) -> None:

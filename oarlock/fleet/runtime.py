@@ -145,8 +145,9 @@ class Runtime:
     def _at_exit(self) -> None:
         """One that has failed just goes, and the servers notice."""
         if os.getpid() == self._pid and not hasattr(sys, "last_value") and self.worker().connected:
+            self.worker().client.copies = True
             try:
                 self.stop_worker()
-            except Error as error:
-                print(f"oarlock: {error}", file=sys.stderr)
+            except Exception:
                 linux.override_exit_code(1)
+                raise

@@ -14,6 +14,8 @@ from oarlock.graph.scope import Scope
 
 Updates = Mapping[str, tuple[Any, Any]]  # by table: sorted ids, or None if it is dense; and values
 
+_WORTH_KEEPING = 1 << 20  # bytes from which a frame becomes the parameter, to spare a copy
+
 
 class Remote:
     """Stands in the scope for a sparse table that the servers hold."""
@@ -79,7 +81,7 @@ class Worker:
             raise Error(f"{call} needs the parameters; run the startup program first")
 
     def refresh(self, call: str, operation: str) -> None:
-        self._take(self.client.ask_all(call, operation), self.scope)
+        self._take(self.client.ask_all(call, operation))
 
     def barrier(self) -> None:
         self.attach()
@@ -114,8 +116,8 @@ class Worker:
         order[np.concatenate(parts)] = np.arange(len(ids))
         return np.concatenate(arrays).take(order, axis=0)
 
-    def push(self, samples: int, updates: Updates, weights: Mapping[str, Any]) -> None:
-        """Returns when the servers have applied it, with their dense values in `weights`."""
+    def push(self, samples: int, updates: Updates) -> None:
+        """Returns when the servers have applied it, with their dense values in the scope."""
         rates: list[dict[str, float]] = [{} for _ in self._blocks]
         frames: list[list[Any]] = [[] for _ in self._blocks]
         for name, (ids, values) in updates.items():
@@ -132,7 +134,7 @@ class Worker:
                 rates[server][name] = optimizer.get_lr()
                 frames[server] += arrays
         requests = {n: Message((samples, rates[n]), frames[n]) for n in self.client.servers}
-        self._take(self.client.ask("the step", "push", requests), weights)
+        self._take(self.client.ask("the step", "push", requests))
 
     def _stand_in(self, name: str) -> Any:
         return Remote(self, name)
@@ -148,12 +150,16 @@ class Worker:
         check_count(name, most, kind.width * kind.dtype.itemsize)
         return parts
 
-    def _take(self, replies: Mapping[int, Message], weights: Mapping[str, Any]) -> None:
+    def _take(self, replies: Mapping[int, Message]) -> None:
         for server, (names, frames) in replies.items():
             for name, frame in zip(names, frames, strict=True):
-                whole = weights[name]
-                values = library_of(whole).asarray(np.frombuffer(frame, whole.dtype))
-                whole.reshape(-1)[self._blocks[server][name]] = values
+                whole = self.scope[name]
+                received = np.frombuffer(frame, whole.dtype)
+                values = library_of(whole).asarray(received)
+                if whole.nbytes == values.nbytes >= _WORTH_KEEPING and received.flags.writeable:
+                    self.scope[name] = values.reshape(whole.shape)
+                else:
+                    whole.reshape(-1)[self._blocks[server][name]] = values
 
 
 def _flat(array: Any) -> Any:

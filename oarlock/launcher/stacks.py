@@ -14,7 +14,9 @@ _THREAD = r"(Current thread|Thread|Stack) .*\(most recent call first\):"
 _ESCAPE = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))"
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # Where exactly a rank is inside these says nothing, and would keep equal stacks apart.
-_OURS = tuple(f"{_PACKAGE}/{name}/" for name in ("kernels", "rendezvous", "launcher/bootstrap"))
+_OURS = tuple(
+    f"{_PACKAGE}/{name}/" for name in ("fleet", "kernels", "rendezvous", "launcher/bootstrap")
+)
 
 
 class Frame(NamedTuple):

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import linux
+
 MAX_IDS = 2**31 - 1
 _BATCH = 1 << 18  # ids that are placed at once, which bounds the temporary arrays
 
@@ -52,6 +54,7 @@ class Column:
             del self.array
             try:
                 self._memory.resize(2 * rows * self._row_bytes)
+                linux.prefer_huge_pages(self._memory)  # rows are used in no order
             except OSError:
                 raise MemoryError(f"no room for a sparse table of {rows:,} rows") from None
             finally:
