@@ -79,6 +79,14 @@ def fileless_address(name: str) -> str:
     return f"\0{name}"
 
 
+def host_identity() -> str:
+    """The same for processes that can reach each other's Unix sockets."""
+    with contextlib.suppress(OSError):
+        network = os.readlink("/proc/self/ns/net")
+        return f"{os.uname().nodename} {_read('/proc/sys/kernel/random/boot_id')} {network}"
+    return os.uname().nodename
+
+
 def unix_socket_paths() -> set[str]:
     rows = (line.split(None, 7) for line in _read("/proc/net/unix").splitlines()[1:])
     return {row[7] for row in rows if len(row) == 8}

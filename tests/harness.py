@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -92,8 +93,7 @@ class Job:
         return self
 
     def lines(self, rank):
-        tag = f"[{rank}] "
-        return [line[len(tag) :] for line in self.out.split("\n") if line.startswith(tag)]
+        return re.findall(rf"^(?:[\w.-]+ )?\[{rank}\] (.*)$", self.out, re.MULTILINE)
 
     def agent(self):
         (agent,) = psutil.Process(self.pid).children()
@@ -206,7 +206,7 @@ class Workshop:
             for lines in range(1, PATIENCE):
                 latest = json.loads(watcher.expect("\n", lines).out.splitlines()[lines - 1])
                 for entry in latest["jobs"]:
-                    if entry["pid"] == job.pid and until(entry["ranks"]):
+                    if job.pid in entry["pids"] and until(entry["ranks"]):
                         return entry
             raise AssertionError(latest)
         finally:

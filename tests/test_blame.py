@@ -156,7 +156,9 @@ def test_a_fatal_signal_is_named_with_its_python_line(shop, number, wrapper):
     ],
 )
 def test_out_of_memory_is_claimed_only_on_evidence(returncode, counted, kind):
-    failure = blame.explain([blame.Evidence(0, returncode=returncode, failed=True)], counted)
+    failure = blame.explain(
+        [blame.Evidence(0, returncode=returncode, failed=True, out_of_memory=counted)]
+    )
     assert failure.kind == kind
     assert ("memory" in failure.summary) == (kind == "out-of-memory")
 

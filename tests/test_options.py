@@ -41,8 +41,15 @@ def spec_of(flags, environ=(), gpus=0):
         ("stall-timeout=0", ValueError, "leave it out"),
         ("master-port=70000", ValueError, "from 0 to 65535"),
         ("master=etcd://host:2379", ValueError, "needs no etcd"),
-        ("nnodes=2", ValueError, "--nnodes 2: oarlock runs a job on one host"),
-        ("ips=a,b", ValueError, "one host"),
+        ("nnodes=2", ValueError, "--nnodes 2: the hosts need a place to meet"),
+        ("nnodes=3:2", ValueError, "expected N or MIN:MAX"),
+        ("nnodes=2 master=a node-rank=2", ValueError, "node 2 of 2 hosts"),
+        ("node-rank=1", ValueError, "the job has one host; pass --nnodes"),
+        ("ips=127.0.0.1,127.0.0.2", ValueError, "several of the addresses.*--host"),
+        ("hosts=a,b nnodes=3", ValueError, "only 2 hosts"),
+        ("hosts=a,b node-rank=1", ValueError, "is about one host"),
+        ("hosts=-oProxyCommand=x", ValueError, "expected HOST"),
+        ("env=OARLOCK_TOKEN=x", ValueError, "export it instead"),
         ("monitor-interval=5", ValueError, "--monitor-interval 5: drop it"),
         ("heter-worker-num=2", ValueError, "only --server-num servers and -n trainers"),
         ("server-num=0", ValueError, "from 1 to 1024"),
@@ -110,7 +117,7 @@ def test_a_flag_beats_its_variables_and_ours_beat_the_others():
 
 
 def test_a_variable_is_refused_by_name_like_its_flag():
-    with pytest.raises(ValueError, match="PET_NNODES=2: oarlock runs a job on one host"):
+    with pytest.raises(ValueError, match="PET_NNODES=2: the hosts need a place"):
         spec_of("", {"PET_NNODES": "2"})
     assert spec_of("nnodes=1", {"PET_NNODES": "2"}).host.nprocs == 1
 
@@ -123,7 +130,11 @@ def test_torchruns_words_for_a_count():
 
 def test_redirects_hide_streams_unless_they_are_teed():
     spec = spec_of("nprocs=2 redirects=3 tee=0:1")
-    assert spec.hidden == {(0, 2), (1, 1), (1, 2)}
+    assert {(r, s) for r in (0, 1) for s in (1, 2) if not spec.shows(r, r, s)} == {
+        (0, 2),
+        (1, 1),
+        (1, 2),
+    }
     assert spec.log_dir
 
 
@@ -139,7 +150,7 @@ def test_python_exec_chooses_the_interpreter():
 
 def test_help_is_short(shop):
     text = shop.oarlock("launch", "--help").out
-    assert len(text.splitlines()) < 45
+    assert len(text.splitlines()) < 55
     assert "--nproc-per-node" not in text
 
 
@@ -151,8 +162,7 @@ def test_every_flag_is_in_the_manual():
 def test_variables_fill_in_only_what_the_flags_leave_open():
     assert spec_of("device=cpu nprocs=2", {"PADDLE_DEVICES": "0,1"}, gpus=2).host.nprocs == 2
     assert spec_of("master-addr=localhost", {"PET_RDZV_ENDPOINT": "localhost:99"}).master_port == 99
-    with pytest.raises(ValueError, match=r"DISTRIBUTED_TRAINER_ENDPOINTS.*one host"):
-        spec_of("", {"DISTRIBUTED_TRAINER_ENDPOINTS": "a:1,b:1"})
+    assert spec_of("host=b", {"DISTRIBUTED_TRAINER_ENDPOINTS": "a:1,b:1"}).cluster.node == 1
 
 
 def test_device_with_numbers_is_paddles_abbreviation():

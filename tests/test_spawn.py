@@ -198,7 +198,7 @@ def test_a_result_that_cannot_be_unpickled_here_is_a_clear_error():
         ({"max_restart_s": 1}, ValueError, "did you mean max_restarts"),
         ({"gpus": "0,1"}, RuntimeError, "no GPU is visible"),
         ({"backend": "smoke"}, ValueError, "expected auto, gloo"),
-        ({"ips": "a,b"}, ValueError, "one host"),
+        ({"ips": "a,b", "host": "a"}, ValueError, "give it hosts="),
         ({"env": ["A=1"]}, ValueError, "must map names"),
         ({"env": {"A": None}}, ValueError, "is None"),
         ({"preload": ["troch"]}, ValueError, "no module 'troch'"),

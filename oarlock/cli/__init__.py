@@ -146,6 +146,45 @@ def bench(
     raise typer.Exit(code)
 
 
+@app.command(context_settings=JOB_COMMAND)
+@takes_job_options
+def manifest(
+    image: Annotated[
+        str, typer.Option("--image", metavar="IMAGE", help="It must have oarlock and the script.")
+    ],
+    words: Words = None,
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="Of the Job and its Service.")
+    ] = "train",
+    secret: Annotated[
+        str, typer.Option(metavar="NAME", help="The Secret with the token. Default: NAME-token.")
+    ] = "",
+    gpus_per_host: Annotated[int, typer.Option(min=0, max=MAX_RANKS, metavar="N")] = 0,
+    **options: Any,
+) -> None:
+    """Print a Kubernetes Job that runs a script on --nnodes pods."""
+    from oarlock.cli.manifest import render
+
+    with _refusals():
+        flags = list(given_flags(options))
+        text = render(flags, words or [], image=image, name=name, secret=secret, gpus=gpus_per_host)
+    print(text, end="")
+
+
+@app.command()
+def rendezvous(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Default: port 29500 on every address.")
+    ] = "",
+) -> None:
+    """Be the --master of jobs, one at a time, so that none of their hosts is special."""
+    from oarlock.launcher.cluster import lone_hub
+
+    with _refusals():
+        code = lone_hub.serve(listen)
+    raise typer.Exit(code)
+
+
 @app.command()
 def doctor() -> None:
     """Check this machine, and run a real two-rank job."""

@@ -23,7 +23,7 @@ def words(op: str, backend: str, smallest: str, largest: str, shared: bool) -> l
 def flags(given: list[tuple[str, str]]) -> list[tuple[str, str]]:
     """One rank would have nothing to measure, so the default is two."""
     spec = make_spec(given, None, os.environ)
-    alone = spec.host.nprocs == 1 and "nprocs" not in spec.sources
+    alone = spec.host.nprocs == 1 and "nprocs" not in spec.sources and not spec.cluster
     return [*given, ("module", "true"), *[("nprocs", "2")] * alone]
 
 

@@ -54,8 +54,10 @@ def _job(job: dict[str, Any]) -> list[RenderableType]:
         (f"  {printable(_command(job))}", "dim"),
     )
     ranks = job["ranks"]
+    spread = any(rank["host"] != job["host"] for rank in ranks)
     columns: dict[str, list[str | Text]] = {
         "rank": [rank_tag(rank["rank"]) for rank in ranks],
+        "host": [printable(rank["host"]) if spread else "" for rank in ranks],
         "pid": [str(rank["pid"]) for rank in ranks],
         "state": [Text(rank["state"], _STYLES.get(rank["state"], "cyan")) for rank in ranks],
         "cpu": [
@@ -66,6 +68,8 @@ def _job(job: dict[str, Any]) -> list[RenderableType]:
         "collective": [_collective(rank) for rank in ranks],
         "last line": [_COLOURS.sub("", rank["last_line"])[:120] for rank in ranks],
     }
+    if not ranks:
+        return [heading, Text("waiting for other hosts", "dim"), Text()]
     filled = {header: cells for header, cells in columns.items() if any(cells)}
     return [heading, table(list(filled), zip(*filled.values(), strict=True)), Text()]
 

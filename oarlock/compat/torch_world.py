@@ -12,7 +12,6 @@ from oarlock.errors import Error
 from oarlock.kernels import calls, world
 from oarlock.kernels.mesh import Mesh
 from oarlock.rendezvous import protocol, standalone
-from oarlock.rendezvous.connection import Connection
 from oarlock.rendezvous.store import Store
 
 calls.look_past(os.path.dirname(dist.__path__[0]))
@@ -33,7 +32,7 @@ def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[Mesh, str]:
     if size == 1:
         return Mesh(None, 0), ""
     place = ParallelEnv()
-    launched = protocol.ADDRESS_VARIABLE in os.environ
+    launched = protocol.ADDRESS_VARIABLE in os.environ or place.local_size < place.world_size
     same = launched and (place.rank, place.world_size) == (rank, size)
     # torch's store keeps its keys when a group is destroyed and made again.
     turn = (keys.add("oarlock/arrivals", 1) - 1) // size
@@ -43,6 +42,7 @@ def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[Mesh, str]:
     if all(theirs == "1" for theirs, _, _ in met):
         return world.mesh_of(place, Store(timeout)), name
     if len({host for _, _, host in met}) > 1:
-        raise Error("the oarlock backend connects several hosts only under oarlock launch")
-    address, job_id, lifeline = standalone.join(name, rank, size)
-    return Mesh(Store._over(Connection(address, job_id, rank, lifeline), timeout), rank), name
+        raise Error(
+            "the oarlock backend connects several hosts only if a launcher has numbered the ranks"
+        )
+    return Mesh(Store._over(standalone.join(name, rank, size), timeout), rank), name

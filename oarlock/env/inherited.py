@@ -8,6 +8,7 @@ from oarlock.env.kinds import ACCELERATORS
 
 # Checksums of the variables that oarlock set and an inner job could take for the user's.
 PLANNED = "OARLOCK_PLANNED"
+TOKEN_VARIABLE = "OARLOCK_TOKEN"
 CONNECTED = "OARLOCK_CONNECTED"  # the pid that has called oarlock.init() for this rank
 
 # These describe one rank of one job, so an inherited value is always wrong.

@@ -22,4 +22,4 @@ ACCELERATORS = (
 )
 KINDS = {kind.name: kind for kind in (CPU, *ACCELERATORS)}
 
-BACKENDS = ("auto", "cpu", "shm", "tcp", "nccl")  # of oarlock.init()
+BACKENDS = ("auto", "cpu", "shm", "tcp", "nccl", "mpi")  # of oarlock.init()

@@ -5,13 +5,12 @@ from typing import Any
 
 from oarlock.env import values
 from oarlock.env.kinds import ACCELERATORS, CPU, KINDS, Kind
-from oarlock.env.options import Option, sets
+from oarlock.env.options import NO_ETCD, Option, read_master, read_node_rank, sets
 
 Reader = Callable[[str], dict[str, Any]]
 
-ONE_HOST = "oarlock runs a job on one host; drop it, and set the number of ranks with -n"
 TWO_ROLES = "a parameter-server job has only --server-num servers and -n trainers; drop it"
-NO_ETCD = "oarlock needs no etcd; drop it, and use --max-restarts to recover from failures"
+NO_LEVELS = "drop it; --max-restarts recovers from failures, and --nnodes MIN:MAX from lost hosts"
 NO_PLANNER = "oarlock does not search for a parallel layout; choose one with -n and --devices"
 
 
@@ -36,24 +35,29 @@ def _nproc_per_node(text: str) -> dict[str, Any]:
     return {"nprocs": "all" if text == "auto" else values.rank_count(text)}
 
 
-def _master(text: str) -> dict[str, Any]:
-    if text.startswith("etcd://"):
-        raise ValueError(NO_ETCD)
-    host, port = values.endpoint(text.removeprefix("http://").removeprefix("tcp://"))
-    return {"master_addr": host} | ({"master_port": port} if port else {})
-
-
 def _ips(text: str) -> dict[str, Any]:
-    first, *others = values.words(text)
-    if others:
-        raise ValueError(ONE_HOST)
-    return {"address": values.host(first)}
+    listed = tuple(map(values.host, values.words(text)))
+    if len(set(listed)) < len(listed):
+        raise ValueError("a host is listed twice; list it once, and set its ranks with -n")
+    return {"ips": listed} if listed[1:] else {"address": listed[0]}
 
 
-def _one_hosts_endpoints(text: str) -> dict[str, Any]:
-    if len({values.endpoint(item)[0] for item in values.words(text)}) > 1:
-        raise ValueError(ONE_HOST)
-    return {}
+def _hosts_of_endpoints(text: str) -> dict[str, Any]:
+    listed = tuple(dict.fromkeys(values.endpoint(item)[0] for item in values.words(text)))
+    return {"ips": listed} if listed[1:] else {}
+
+
+def _rdzv_conf(text: str) -> dict[str, Any]:
+    found = {}
+    for key, _, value in (item.partition("=") for item in (values.words(text) if text else ())):
+        if key not in ("timeout", "join_timeout"):
+            raise ValueError(f"oarlock's rendezvous has no {key}; only its join_timeout can be set")
+        found["join_timeout"] = values.positive_seconds(value)
+    return found
+
+
+def _standalone(text: str) -> dict[str, Any]:
+    return {"nnodes": (1, 1)} if values.boolean(text) else {}
 
 
 def _run_mode(text: str) -> dict[str, Any]:
@@ -63,7 +67,7 @@ def _run_mode(text: str) -> dict[str, Any]:
 
 
 def _trainer_num(text: str) -> dict[str, Any]:
-    return {"nprocs": values.rank_count(text), "run_mode": "ps"}
+    return {"nprocs": values.role_count(text), "run_mode": "ps"}
 
 
 def _devices_of(kind: Kind) -> Reader:
@@ -107,24 +111,18 @@ def _alias(
     return make(name, sets(setting, parse), setting, **more)
 
 
-_one_node = _only(ONE_HOST, "1", "1:1")
-_first_node = _only(ONE_HOST, "0", "-1")
 _restarts = values.integer(0, 1_000_000)
 _filters = _only("every line is tagged with its rank, so pipe the output through grep", "")
 
 TORCHRUN = (
-    _torchrun("nnodes", _one_node),
+    _alias(_torchrun, "nnodes", "nnodes", values.host_counts),
     _alias(_torchrun, "module", "module", values.boolean, switch=True),
     _torchrun("nproc-per-node", _nproc_per_node, "nprocs"),
-    _torchrun("node-rank", _first_node),
-    _torchrun(
-        "standalone", _only("expected true or false", "0", "1", "true", "false"), switch=True
-    ),
+    _torchrun("node-rank", read_node_rank, "node_rank"),
+    _torchrun("standalone", _standalone, "nnodes", switch=True),
     _torchrun("rdzv-backend", _only(NO_ETCD, "static", "c10d")),
-    _torchrun("rdzv-endpoint", lambda text: _master(text) if text else {}),
-    _torchrun(
-        "rdzv-conf", _only("drop it; set a timeout in init_process_group or oarlock.init", "")
-    ),
+    _torchrun("rdzv-endpoint", lambda text: read_master(text) if text else {}),
+    _torchrun("rdzv-conf", _rdzv_conf),
     _torchrun(
         "monitor-interval", _only("drop it: oarlock notices an exit at once, without polling")
     ),
@@ -147,8 +145,8 @@ TORCHRUN = (
     _alias(_torchrun, "log-dir", "log_dir", values.path),
     _torchrun(
         "local-ranks-filter",
-        lambda text: {"show_ranks": values.ranks(text)} if text else {},
-        "show_ranks",
+        lambda text: {"show_local": values.ranks(text)} if text else {},
+        "show_local",
     ),
     _alias(_torchrun, "redirects", "redirects", _streams, short="-r"),
     _alias(_torchrun, "tee", "tee", _streams, short="-t"),
@@ -160,11 +158,11 @@ TORCHRUN = (
 )
 
 PADDLE = (
-    _paddle("nnodes", _one_node, variable="NNODES"),
+    _alias(_paddle, "nnodes", "nnodes", values.host_counts, variable="NNODES"),
     _paddle("nproc-per-node", _nproc_per_node, "nprocs", "NPROC_PER_NODE"),
-    _paddle("rank", _first_node, "node-rank", "RANK"),
-    _paddle("master", _master, variable="MASTER"),
-    _paddle("ips", _ips, "address", "IPS"),
+    _paddle("rank", read_node_rank, "node_rank", "RANK"),
+    _paddle("master", read_master, variable="MASTER"),
+    _paddle("ips", _ips, "ips", "IPS"),
     _paddle("backend", _backend),
     _paddle("run-mode", _run_mode, "run_mode", "RUN_MODE"),
     _paddle(
@@ -172,16 +170,18 @@ PADDLE = (
         _only("drop it; oarlock env --explain shows the plan", "info"),
         variable="LOG_LEVEL",
     ),
-    _paddle("sort-ip", _only_off(ONE_HOST), variable="SORT_IP"),
+    _paddle("sort-ip", _only_off("give each host its place with --node-rank"), variable="SORT_IP"),
     _paddle("enable-gpu-log", _only_off("watch GPU memory with oarlock ps --watch")),
     _paddle("legacy", _only_off("drop it: the legacy launcher's flags work without it")),
-    _paddle("elastic-level", _only(NO_ETCD, "-1"), variable="ELASTIC_LEVEL"),
-    _paddle("elastic-timeout", _only(NO_ETCD), variable="ELASTIC_TIMEOUT"),
+    _paddle("elastic-level", _only(NO_LEVELS, "-1"), variable="ELASTIC_LEVEL"),
+    _paddle(
+        "elastic-timeout", _only("the wait for hosts is --join-timeout"), variable="ELASTIC_TIMEOUT"
+    ),
     _paddle("auto-parallel-config", _only(NO_PLANNER), variable="AUTO_PARALLEL_CONFIG"),
     _paddle("auto-cluster-config", _only_off(NO_PLANNER), variable="AUTO_CLUSTER"),
     _paddle("enable-auto-mapping", _only_off(NO_PLANNER)),
     _paddle("with-gloo", _only("drop it: trainers can always use collectives", "0", "1", "2")),
-    _alias(_paddle, "server-num", "server_num", values.rank_count, variable="SERVER_NUM"),
+    _alias(_paddle, "server-num", "server_num", values.role_count, variable="SERVER_NUM"),
     _paddle("trainer-num", _trainer_num, "nprocs", "TRAINER_NUM"),
     _paddle("worker-num", _trainer_num, "nprocs"),
     _alias(_paddle, "servers", "servers", values.endpoints, variable="SERVERS_ENDPOINTS"),
@@ -194,7 +194,7 @@ PADDLE = (
     _alias(_paddle, "log-overwrite", "log_overwrite", values.boolean, variable="LOG_OVERWRITE"),
     _alias(_paddle, "start-port", "start_port", values.port, variable="START_PORT"),
     _alias(_paddle, "max-restart", "max_restarts", _restarts, variable="MAX_RESTART"),
-    Option("ips", "address", _one_hosts_endpoints, ("DISTRIBUTED_TRAINER_ENDPOINTS",)),
+    Option("ips", "ips", _hosts_of_endpoints, ("DISTRIBUTED_TRAINER_ENDPOINTS",)),
     *(
         _paddle(f"{prefix}{kind.name}s", _devices_of(kind), "devices")
         for kind in ACCELERATORS
@@ -206,7 +206,7 @@ PADDLE = (
             TWO_ROLES: "heter-workers heter-worker-num heter-devices coordinators coordinator-num",
             "drop it: the trainers' collectives need no port of yours": "http-port gloo-port",
             NO_ETCD: "elastic-server elastic-pre-hook scale force",
-            "for the number of ranks use -n; to recover from failures, --max-restarts": "np",
+            "for the number of ranks use -n, and for that of hosts --nnodes": "np",
             NO_PLANNER: "auto-tuner-json cluster-topo-path rank-mapping-path",
         }.items()
         for name in names.split()

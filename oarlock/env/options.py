@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from oarlock.env import values
+from oarlock.env.hostfile import parse_hosts
 
 
 class Option(NamedTuple):
@@ -39,6 +40,21 @@ def _count(text: str) -> int:
 def _device(text: str) -> dict[str, Any]:
     # In a command line for Paddle's launcher, --device 0,1 is short for --devices.
     return {"devices": values.words(text)} if text[:1].isdigit() else {"device": values.kind(text)}
+
+
+NO_ETCD = "oarlock needs no etcd; give --master HOST:PORT, and --nnodes MIN:MAX to be elastic"
+
+
+def read_master(text: str) -> dict[str, Any]:
+    if text.startswith("etcd://"):
+        raise ValueError(NO_ETCD)
+    host, port = values.endpoint(text.removeprefix("http://").removeprefix("tcp://"))
+    return {"master_addr": host} | ({"master_port": port} if port else {})
+
+
+def read_node_rank(text: str) -> dict[str, Any]:
+    node = values.integer(-1, values.MAX_HOSTS - 1)(text)
+    return {"node_rank": node} if node >= 0 else {}  # -1 is Paddle's "any"
 
 
 OPTIONS = (
@@ -112,7 +128,29 @@ OPTIONS = (
         "TIME",
         "The same, this long after the first rank has finished.",
     ),
-    _own("server-num", values.rank_count, "N", "Also start N parameter servers."),
+    _own("server-num", values.role_count, "N", "Also start N parameter servers."),
+    _own("hosts", parse_hosts, "HOSTS", "Start on these over SSH, such as a,b or a:4,b:2."),
+    _own("hostfile", values.path, "FILE", "The same, from a file."),
+    _own("ssh", values.name, "COMMAND", "What to run for ssh, such as 'ssh -p 2222'."),
+    _own("nnodes", values.host_counts, "N|MIN:MAX", "The job's hosts, if each is started by hand."),
+    Option(
+        "master",
+        "master",
+        read_master,
+        ("OARLOCK_MASTER",),
+        "HOST:PORT",
+        help="Where the hosts meet.",
+    ),
+    Option(
+        "node-rank",
+        "node_rank",
+        read_node_rank,
+        ("OARLOCK_NODE_RANK",),
+        "K",
+        help="This host's place. Default: by arrival.",
+    ),
+    _own("interface", values.name, "NAME", "Default: the one that leads to the master."),
+    _own("join-timeout", values.positive_seconds, "TIME", "The wait for hosts. Default: 10m."),
     _own("master-port", values.integer(0, 65535), "PORT", "MASTER_PORT. Default: a free port."),
     _own("job-id", values.name, "NAME", "The job's name in oarlock ps. Default: random."),
 )

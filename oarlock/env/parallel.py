@@ -12,25 +12,34 @@ class ParallelEnv:
     """
 
     def __init__(self) -> None:
-        self.rank = _number(0, "RANK", "PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-        self.world_size = _number(
-            1, "WORLD_SIZE", "PADDLE_TRAINERS_NUM", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+        srun = _from_srun()
+        self.rank = _number(
+            srun.get("rank", 0), "RANK", "PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
         )
+        self.world_size = _number(
+            srun.get("size", 1),
+            "WORLD_SIZE",
+            "PADDLE_TRAINERS_NUM",
+            "OMPI_COMM_WORLD_SIZE",
+            "PMI_SIZE",
+        )
+        if (self.rank, self.world_size) != (srun.get("rank"), srun.get("size")):
+            srun = {}  # it has only started another launcher
         self.local_rank = _number(
-            self.rank,
+            srun.get("local", self.rank),
             "PADDLE_RANK_IN_NODE",
             "LOCAL_RANK",
             "OMPI_COMM_WORLD_LOCAL_RANK",
             "MPI_LOCALRANKID",
         )
         self.local_size = _number(
-            self.world_size,
+            srun.get("here", self.world_size),
             "LOCAL_WORLD_SIZE",
             "PADDLE_LOCAL_SIZE",
             "OMPI_COMM_WORLD_LOCAL_SIZE",
             "MPI_LOCALNRANKS",
         )
-        self.node_rank = _number(0, "GROUP_RANK")
+        self.node_rank = _number(srun.get("node", 0), "GROUP_RANK")
         self.server_index = _number(0, "OARLOCK_SERVER") if "OARLOCK_SERVER" in os.environ else None
         self.attempt = _number(0, "OARLOCK_ATTEMPT", "TORCHELASTIC_RESTART_COUNT")
         if self.rank >= self.world_size:
@@ -61,6 +70,18 @@ class ParallelEnv:
             f"ParallelEnv(rank={self.rank}, world_size={self.world_size}, "
             f"local_rank={self.local_rank}, device='{self.device_type}:{self.device_id}')"
         )
+
+
+def _from_srun() -> dict[str, int]:
+    if "SLURM_STEP_ID" not in os.environ:
+        return {}
+    from oarlock.env import slurm
+
+    tasks, node = slurm.tasks(os.environ, "SLURM_STEP_TASKS_PER_NODE"), _number(0, "SLURM_NODEID")
+    if not slurm.in_step(os.environ) or node >= len(tasks):
+        return {}
+    rank, local = _number(0, "SLURM_PROCID"), _number(0, "SLURM_LOCALID")
+    return {"rank": rank, "size": sum(tasks), "local": local, "here": tasks[node], "node": node}
 
 
 def _number(default: int, *names: str) -> int:

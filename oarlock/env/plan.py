@@ -14,6 +14,7 @@ from oarlock.text import FIRST_SERVER, counted
 # A value, why it has that value, and the variables that get it.
 Row = tuple[object, str, str]
 
+_LONGEST_VARIABLE = 130_000  # or the kernel would not start the rank
 _RANK = "RANK ROLE_RANK PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK"
 _LOCAL_RANK = "LOCAL_RANK PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE"
 # A server gets none of these, and must not inherit them.
@@ -102,11 +103,12 @@ def _job_rows(
     free = source("start_port", "a free port, chosen at each launch")
     yield (
         len(endpoints),
-        counted_by,
+        "the ranks of all hosts" if spec.cluster else counted_by,
         "WORLD_SIZE ROLE_WORLD_SIZE PADDLE_TRAINERS_NUM PADDLE_GLOBAL_SIZE",
     )
     yield hosts, "the number of hosts", "GROUP_WORLD_SIZE PADDLE_NNODES"
-    yield spec.master_addr, source("master_addr") or source("address", "loopback"), "MASTER_ADDR"
+    chosen_by = source("master_addr") or source("address", "loopback")
+    yield spec.master_addr, "rank 0's host" if spec.cluster else chosen_by, "MASTER_ADDR"
     yield ports.master, spec.sources["master_port"] if spec.master_port else free, "MASTER_PORT"
     yield join_endpoint(spec.master_addr, ports.paddle), free, "PADDLE_MASTER"
     yield (
@@ -114,7 +116,8 @@ def _job_rows(
         free,
         "JAX_COORDINATOR_ADDRESS JAX_COORDINATOR_BIND_ADDRESS",
     )
-    yield ",".join(endpoints), "every rank's endpoint", "PADDLE_TRAINER_ENDPOINTS"
+    if len(listed := ",".join(endpoints)) < _LONGEST_VARIABLE:  # Paddle can do with its master
+        yield listed, "every rank's endpoint", "PADDLE_TRAINER_ENDPOINTS"
     yield (
         spec.job_id,
         source("job_id", "random"),
@@ -151,6 +154,10 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
         yield "lo", "one host: Gloo needs no DNS and no network", "GLOO_SOCKET_IFNAME"
         if member.inventory.kind == GPU:
             yield "lo", "one host: NCCL need not listen on the network", "NCCL_SOCKET_IFNAME"
+    elif member.interface:
+        yield member.interface, "it has this host's address", "GLOO_SOCKET_IFNAME"
+        if member.inventory.kind == GPU and spec.interface:  # else NCCL may know a faster one
+            yield member.interface, spec.sources["interface"], "NCCL_SOCKET_IFNAME"
     if member.inventory.kind == CPU and member.surely_cpu:
         yield "true", "on CPU, Accelerate would run unconnected copies", "ACCELERATE_USE_CPU"
 

@@ -26,7 +26,7 @@ class Ports(NamedTuple):
 @contextlib.contextmanager
 def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
     """Hold the job's ports. Without `check`, those that the user chose are taken on trust."""
-    count = spec.host.size
+    count = 0 if spec.is_front else spec.host.size
     _allow_descriptors(count)
     wanted = [(0, "")] * (count + 3)
     if spec.start_port:
@@ -34,7 +34,7 @@ def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
         if wanted[-1][0] > 65535:
             raise ValueError(f"{wanted[0][1]}: the job needs {count + 3} ports; start lower")
     listed_by = " and ".join(f"--{n}" for n in ("servers", "trainers") if n in spec.sources)
-    for position, (_, port) in enumerate(spec.host.endpoints):
+    for position, (_, port) in enumerate(spec.host.endpoints[:count]):
         wanted[position] = (port, listed_by) if port else wanted[position]
     if spec.master_port:
         if any(port == spec.master_port for port, _ in wanted[:-1]):
@@ -46,7 +46,7 @@ def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
     if check:
         for setting, address in ("address", spec.host.address), ("master_addr", spec.master_addr):
             if address != LOOPBACK:
-                _check_local(address, spec.sources.get(setting, ""))
+                _check_local(address, spec.sources.get(setting, "--ips"))
         for address in {address for address, _ in spec.host.endpoints} - {spec.host.address}:
             _check_local(address, listed_by)
 
@@ -99,14 +99,11 @@ def _hold(held: contextlib.ExitStack, port: int) -> int:
 
 
 def _check_local(address: str, source: str) -> None:
-    try:
-        family, _, _, _, place = socket.getaddrinfo(address, 0, flags=socket.AI_NUMERICHOST)[0]
-    except (socket.gaierror, UnicodeError):
-        return  # a name: resolving it could stall, so that is left to the ranks
-    try:
-        with socket.socket(family) as probe:
-            probe.bind(place)
-    except OSError:
+    from oarlock.env.addresses import is_local, is_numeric
+
+    # Resolving a name could stall, so that is left to the ranks.
+    if is_numeric(address) and not is_local(address):
         raise ValueError(
-            f"{source}: {address} is not an address of this host; leave it out to use loopback"
-        ) from None
+            f"{source}: {address} is not an address of this host; leave it out, or for a job on "
+            "several hosts pass --nnodes"
+        )

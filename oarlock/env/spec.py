@@ -1,18 +1,19 @@
 """A job's description, checked as a whole before anything starts."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oarlock import linux
 from oarlock.env import command, devices
+from oarlock.env.cluster import Cluster, cpu_slots, read_cluster
 from oarlock.env.devices import Inventory
-from oarlock.env.inherited import stale_names
+from oarlock.env.inherited import TOKEN_VARIABLE, stale_names
 from oarlock.env.kinds import CPU
-from oarlock.env.roles import Roles, read_roles
+from oarlock.env.roles import Roles, read_roles, trainer_count
 from oarlock.env.settings import Settings
 from oarlock.env.values import LOOPBACK, MAX_RANKS
-from oarlock.text import FIRST_SERVER, counted
+from oarlock.text import counted
 
 STDOUT, STDERR = 1, 2
 
@@ -24,6 +25,7 @@ _DECIDED_BY = {
     "MASTER_ADDR": "use --master-addr",
     "MASTER_PORT": "use --master-port",
     **dict.fromkeys(("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST"), "use --server-num"),
+    TOKEN_VARIABLE: "others can read a command line; export it instead",
     "OARLOCK_JOB_ID": "use --job-id",
     "OARLOCK_ATTEMPT": "oarlock counts the restarts; drop it",
     **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "PADDLE_TRAINERS_NUM"), "use -n"),
@@ -44,6 +46,7 @@ class Member(NamedTuple):
     quota: float | None = None  # cores' worth of time that its cgroup grants
     surely_cpu: bool = True
     roles: Roles = Roles()
+    interface: str = ""  # that has its address, in a job of several hosts
 
     @property
     def size(self) -> int:
@@ -71,7 +74,11 @@ class Spec(NamedTuple):
     stale: frozenset[str]
     env: Mapping[str, str]  # from --env
     sources: Mapping[str, str]  # the flag or variable behind each setting that has one
-    hidden: frozenset[tuple[int, int]] = frozenset()  # ranks' streams kept off the console
+    cluster: Cluster | None = None  # if the job may span hosts
+    show_ranks: Collection[int] | None = None
+    show_local: Collection[int] | None = None
+    redirects: Mapping[int | None, int] = {}  # streams by local rank
+    tee: Mapping[int | None, int] = {}
     log_dir: str | None = None
     log_overwrite: bool = False
     master_addr: str = LOOPBACK
@@ -85,6 +92,32 @@ class Spec(NamedTuple):
     timeout: float | None = None
     stall_timeout: float | None = None
     exit_timeout: float | None = None
+    join_timeout: float = 600.0
+    ssh: str = "ssh"
+    interface: str | None = None
+
+    @property
+    def is_front(self) -> bool:
+        """It runs no ranks, and starts an agent on each host."""
+        return bool(self.cluster and self.cluster.engine)
+
+    def shows(self, rank: int, local: int, stream: int) -> bool:
+        """Whether that stream reaches the console."""
+        redirected, teed = (t.get(local, t.get(None, 0)) for t in (self.redirects, self.tee))
+        return (
+            (self.show_ranks is None or rank in self.show_ranks)
+            and (self.show_local is None or local in self.show_local)
+            and not stream & redirected & ~teed
+        )
+
+
+class Share(NamedTuple):
+    """What a front has settled for the agent that it starts on a host."""
+
+    cluster: Cluster
+    name: str
+    slots: int
+    binding: bool  # else they count only on CPU
 
 
 def make_spec(
@@ -93,6 +126,7 @@ def make_spec(
     environ: Mapping[str, str],
     assume_gpus: int | None = None,
     import_path: Sequence[str] = (),
+    share: Share | None = None,
 ) -> Spec:
     """`words` are the script and its arguments, or None for a plan that will not be run.
     `import_path` is where ranks will look for modules, besides the usual places.
@@ -104,14 +138,19 @@ def make_spec(
     settings = Settings(flags, own)
     for name in settings.env.keys() & _DECIDED_BY.keys():
         raise ValueError(f"--env cannot set {name}: {_DECIDED_BY[name]}")
-    host = _this_host(settings, own | settings.env, assume_gpus)
-    job_id = settings.get("job_id") or os.urandom(3).hex()
+    cluster = share.cluster if share else read_cluster(settings, own)
+    host = _this_host(settings, own | settings.env, assume_gpus, cluster, share)
+    _check_shown(settings, host, cluster)
+    job_id = (cluster and share and cluster.job_id) or settings.get("job_id")
+    job_id = job_id or (cluster and cluster.job_id) or os.urandom(3).hex()
     as_given: dict[str, Any] = {
         name: settings.get(name)
         for name in set(Spec._fields) - {"job_id", "log_dir"}
         if settings.get(name) is not None
     }
     as_given.setdefault("master_addr", host.address)
+    if cluster:  # those are the rendezvous's; the frameworks' stores get their own
+        as_given |= {"master_addr": LOOPBACK, "master_port": None}
     run = () if words is None else command.resolve(words, settings, own | settings.env)
     if run and settings.get("preload"):
         command.check_preload(run, settings, own | settings.env, import_path)
@@ -119,11 +158,12 @@ def make_spec(
         command=run,
         job_id=job_id,
         host=host,
-        environ=own,
+        # Ranks have no use for the token, and some frameworks write all their variables to logs.
+        environ={k: v for k, v in own.items() if k != TOKEN_VARIABLE or not cluster},
         stale=stale,
         env=settings.env,
         sources=settings.sources,
-        hidden=_hidden_streams(settings, host.nprocs, host.roles.servers),
+        cluster=cluster,
         log_dir=_log_dir(settings, own),
         **as_given,
     )
@@ -133,25 +173,19 @@ def _usable(cores: int, quota: float | None) -> int:
     return max(1, min(cores, int(quota or cores)))
 
 
-def _this_host(settings: Settings, environ: Mapping[str, str], assume_gpus: int | None) -> Member:
+def _this_host(
+    settings: Settings,
+    environ: Mapping[str, str],
+    assume_gpus: int | None,
+    cluster: Cluster | None,
+    share: Share | None,
+) -> Member:
+    cores, quota, roles = linux.allowed_cores(), linux.cpu_quota(), read_roles(settings, cluster)
     inventory = devices.find(settings.get("device"), environ, assume_gpus)
-    if settings.get("device", CPU) != CPU and not inventory.devices:
-        raise RuntimeError(
-            f"{settings.sources['device']}: no {inventory.kind.name.upper()} is visible "
-            f"({inventory.why}); check {inventory.kind.mask}, or use --device cpu"
-        )
-    if labels := settings.get("devices"):
-        if not inventory.devices:
-            raise ValueError(
-                f"{settings.sources['devices']}: {inventory.why}; "
-                f"for ranks on CPU, use -n {len(labels)} instead"
-            )
-        inventory = inventory.select(labels, settings.sources["devices"])
-    cores, quota, roles = linux.allowed_cores(), linux.cpu_quota(), read_roles(settings)
-    return Member(
-        name=os.uname().nodename,
-        address=settings.get("address", LOOPBACK),
-        nprocs=_rank_count(settings, inventory, _usable(cores, quota), roles),
+    host = Member(
+        name=share.name if share else os.uname().nodename,
+        address=settings.get("address") or (cluster and cluster.own_address) or LOOPBACK,
+        nprocs=0,
         inventory=inventory,
         cores=cores,
         quota=quota,
@@ -159,17 +193,49 @@ def _this_host(settings: Settings, environ: Mapping[str, str], assume_gpus: int 
         or not any(os.path.exists(f"/dev/{name}") for name in _UNLISTED),
         roles=roles,
     )
+    if cluster and cluster.engine:  # each host checks its own devices; a login node may have none
+        count = settings.get("nprocs")
+        return host._replace(nprocs=count if isinstance(count, int) else 0)
+    inventory = _chosen_devices(settings, inventory)
+    wanted, source = settings.get("nprocs"), settings.sources.get("nprocs", "")
+    if (count := trainer_count(settings, cluster, roles)) is not None:
+        wanted, source = count, "--trainers"
+    elif wanted is None and share and share.binding:
+        wanted, source = share.slots, f"the host list's {counted(share.slots, 'slot')}"
+    on_cpu = (
+        _usable(cores, quota) if wanted == "all" else share.slots if share else cpu_slots(environ)
+    )
+    nprocs = _rank_count(settings, inventory, wanted, source, on_cpu)
+    if not nprocs + roles.servers:
+        raise ValueError("this host would run nothing; give it a trainer or a server")
+    return host._replace(nprocs=nprocs, inventory=inventory)
 
 
-def _rank_count(settings: Settings, inventory: Inventory, cores: int, roles: Roles) -> int:
+def _chosen_devices(settings: Settings, inventory: Inventory) -> Inventory:
+    if settings.get("device", CPU) != CPU and not inventory.devices:
+        raise RuntimeError(
+            f"{settings.sources['device']}: no {inventory.kind.name.upper()} is visible "
+            f"({inventory.why}); check {inventory.kind.mask}, or use --device cpu"
+        )
+    if not (labels := settings.get("devices")):
+        return inventory
+    if not inventory.devices:
+        raise ValueError(
+            f"{settings.sources['devices']}: {inventory.why}; "
+            f"for ranks on CPU, use -n {len(labels)} instead"
+        )
+    return inventory.select(labels, settings.sources["devices"])
+
+
+def _rank_count(
+    settings: Settings, inventory: Inventory, wanted: int | str | None, source: str, on_cpu: int
+) -> int:
     available = len(inventory.devices)
-    wanted: int | str | None = len(roles.listed_trainers) or settings.get("nprocs")
     if not isinstance(wanted, int):
-        count = available or (cores if wanted == "all" else 1)
+        count = available or on_cpu
         if count > MAX_RANKS:
             raise ValueError(f"{count} ranks are more than a host's limit of {MAX_RANKS}; pass -n")
         return count
-    source = settings.sources.get("nprocs") or settings.sources["trainers"]
     too_many = available and wanted > available and not settings.get("share_devices")
     if settings.get("devices") and (too_many or wanted < available):
         sharing = ", or pass --share-devices" if too_many else ""
@@ -185,25 +251,12 @@ def _rank_count(settings: Settings, inventory: Inventory, cores: int, roles: Rol
     return wanted
 
 
-def _hidden_streams(settings: Settings, nprocs: int, servers: int) -> frozenset[tuple[int, int]]:
-    everyone = [*range(nprocs), *range(FIRST_SERVER, FIRST_SERVER + servers)]
-    shown = settings.get("show_ranks", set(everyone))
-    if max(settings.get("show_ranks", ()), default=0) >= nprocs:
-        raise ValueError(
-            f"{settings.sources['show_ranks']}: there is no rank {max(shown)}; "
-            f"the last is {nprocs - 1}"
-        )
-
-    def streams(setting: str, rank: int) -> int:
-        table: dict[int | None, int] = settings.get(setting, {})
-        return table.get(rank, table.get(None, 0))
-
-    return frozenset(
-        (rank, stream)
-        for rank in everyone
-        for stream in (STDOUT, STDERR)
-        if rank not in shown or stream & streams("redirects", rank) & ~streams("tee", rank)
-    )
+def _check_shown(settings: Settings, host: Member, cluster: Cluster | None) -> None:
+    for name in () if cluster else ("show_ranks", "show_local"):
+        if (last := max(settings.get(name, ()), default=0)) >= host.nprocs:
+            raise ValueError(
+                f"{settings.sources[name]}: there is no rank {last}; the last is {host.nprocs - 1}"
+            )
 
 
 def _log_dir(settings: Settings, environ: Mapping[str, str]) -> str | None:

@@ -8,6 +8,7 @@ from oarlock.env.kinds import KINDS, Kind
 from oarlock.text import suggestion
 
 MAX_RANKS = 1024  # on one host
+MAX_HOSTS = 10_000
 LOOPBACK = "127.0.0.1"
 
 
@@ -22,6 +23,16 @@ def integer(low: int, high: int) -> Callable[[str], int]:
 
 port = integer(1, 65535)
 rank_count = integer(1, MAX_RANKS)
+role_count = integer(0, MAX_RANKS)  # one of several hosts may lack a role
+
+
+def host_counts(text: str) -> tuple[int, int]:
+    """N, or MIN:MAX."""
+    found = re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)
+    least, most = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 1 <= least <= most <= MAX_HOSTS:
+        raise ValueError(f"expected N or MIN:MAX, from 1 to {MAX_HOSTS}")
+    return least, most
 
 
 def seconds(text: str) -> float:

@@ -22,14 +22,19 @@ class Means(NamedTuple):
 
     tcp: bool  # even on one host
     gpu: int | None  # the rank's device, for NCCL
+    mpi: bool = False
 
 
-def connect(team: Team, tcp: bool, call: Call) -> Backend:
+def connect(team: Team, means: Means, call: Call) -> Backend:
     """The team's backend for the CPU. All members call it together."""
     hosts = len(team.by_host())
     if team.size == 1:
         return Alone(team)
-    if tcp or hosts == team.size:
+    if means.mpi:
+        from oarlock.kernels.mpi import Mpi
+
+        return Mpi(team)
+    if means.tcp or hosts == team.size:
         from oarlock.kernels.net.tcp import Tcp
 
         return Tcp(team)

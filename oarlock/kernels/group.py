@@ -223,7 +223,7 @@ class Group:
         return forming.name_for(self._team.name, how, self._children[how])
 
     def _child(self, name: str, members: Sequence[int], call: Call) -> "Group":
-        backend = forming.connect(Team(self._team.mesh, name, members), self._means.tcp, call)
+        backend = forming.connect(Team(self._team.mesh, name, members), self._means, call)
         return Group(backend, self._means, self.local_rank, call)
 
     def _check_process(self) -> None:

@@ -1,5 +1,6 @@
 """What a process knows of the job's other ranks, and its means of reaching them."""
 
+import hashlib
 import os
 import socket
 import time
@@ -24,7 +25,7 @@ class Card(NamedTuple):
     """How a rank introduces itself."""
 
     pid: int
-    host: int
+    host: str
     door: str
     cores: bytes  # a bit for each that it may run on
     has_kernel: bool
@@ -33,7 +34,10 @@ class Card(NamedTuple):
 class Mesh:
     """Every rank of the job makes one at the same time. A rank that is alone has no store."""
 
-    def __init__(self, store: Store | None, rank: int, host: int = 0, address: str = "") -> None:
+    def __init__(self, store: Store | None, rank: int, node: int = 0, address: str = "") -> None:
+        host = hashlib.blake2b(
+            os.fsencode(f"{node} {linux.host_identity()}"), digest_size=8
+        ).hexdigest()
         self.rank = rank
         self.pid = os.getpid()
         self._store = store
@@ -77,7 +81,7 @@ class Mesh:
     def open_tcp(self) -> None:
         """All ranks call it together. Until then, nothing listens on a port."""
         if not self._ports:
-            address = self._address if self.spans_hosts else LOOPBACK
+            address = (self._address or self._own_address()) if self.spans_hosts else LOOPBACK
             met = self.store.meet(INIT, (address, self._door.listen_on(address)))
             self._ports = {rank: (host, port) for rank, (host, port) in met.items()}
 
@@ -103,6 +107,16 @@ class Mesh:
                 vigil.tick(lambda: [rank], began)
         finally:
             vigil.over()
+
+    def _own_address(self) -> str:
+        """Without a plan, the one that leads to the rendezvous. All ranks call it together."""
+        from oarlock.env import addresses
+
+        master = self.store.connection.master or LOOPBACK
+        views = self.store.meet(INIT, master).values()
+        # A host may know its own name only as loopback; the others then know better.
+        outside = next((view for view in views if not addresses.is_loopback(view)), master)
+        return addresses.route_to(outside if addresses.is_loopback(master) else master)
 
     @cached_property
     def _door(self) -> door.Door:

@@ -37,7 +37,7 @@ class Team:
         return Team(self.mesh, f"{self.name}/{name}", members, self.whole)
 
     def by_host(self) -> list[list[int]]:
-        hosts: dict[int, list[int]] = {}
+        hosts: dict[str, list[int]] = {}
         for rank, member in enumerate(self.members):
             hosts.setdefault(self.mesh.cards[member].host, []).append(rank)
         return list(hosts.values())

@@ -33,9 +33,13 @@ class Watch:
             self.line.ask("give_up", scope, how, os.getpid())
 
     def departed(self, ranks: Sequence[int], scope: str, by: float = math.inf) -> list[Departure]:
-        """Those that had left the job, or this scope, by that time."""
+        """Those that have left the job, or this scope, and whose last bytes had come by then."""
         found = (self._departed.get((r, "")) or self._departed.get((r, scope)) for r in ranks)
-        return [left for left, heard in filter(None, found) if heard <= by]
+        return [left for left, heard in filter(None, found) if heard + self._lag_of(left) <= by]
+
+    def _lag_of(self, left: Departure) -> float:
+        """After a failure the job is stopping, and a prompt error matters more."""
+        return self.lag / 20 if left.failed else self.lag
 
     def gave_up(self, rank: int, scope: str) -> bool:
         return (rank, scope) in self._departed
@@ -83,7 +87,7 @@ class Vigil:
             wait = self._start()
             watch.listen()  # first, because a rank may arrive and then leave
             ranks = awaited()
-            gone = watch.departed(ranks, self._scope, quiet_since - watch.lag)
+            gone = watch.departed(ranks, self._scope, quiet_since)
             if not ranks or (wait.until_check() and not gone):
                 return
             absent = self._absent(ranks)

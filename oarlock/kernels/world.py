@@ -1,6 +1,7 @@
 """Connect a rank to the rest of its job."""
 
 import os
+import sys
 import threading
 
 from oarlock.env.inherited import CONNECTED
@@ -60,14 +61,21 @@ def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
     if backend == "shm" and mesh.spans_hosts:
         raise Error("the shm backend cannot connect several hosts; pass backend='auto'")
     on_gpu = backend == "nccl" or (backend == "auto" and len(ranks) > 1 and cuda.is_wanted())
-    means = forming.Means(bool(lacking) or backend == "tcp", cuda.bind() if on_gpu else None)
-    chosen = "nccl" if on_gpu else "tcp" if means.tcp else ""
+    tcp, by_mpi = bool(lacking) or backend == "tcp", backend == "mpi" and len(ranks) > 1
+    means = forming.Means(tcp, cuda.bind() if on_gpu else None, by_mpi)
+    if len(ranks) > 1 and (by_mpi or "mpi4py.MPI" in sys.modules):
+        from oarlock.kernels import mpi
+
+        if by_mpi:
+            mpi.load(mesh)
+        mpi.guard_exit(mesh)
+    chosen = "nccl" if on_gpu else "mpi" if by_mpi else "tcp" if tcp else ""
     call = Call("oarlock.init", caller(), detail=f"backend={chosen!r}" if chosen else "")
     forming.meet(mesh, "backend", ranks, call)
     if len(ranks) > 1 and (means.tcp or mesh.spans_hosts):
         mesh.open_tcp()
     team = Team(mesh, name, ranks)
-    return Group(forming.connect(team, means.tcp, call), means, local_rank, call)
+    return Group(forming.connect(team, means, call), means, local_rank, call)
 
 
 def _join(place: ParallelEnv, timeout: float) -> Mesh:

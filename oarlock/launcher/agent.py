@@ -5,77 +5,92 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from oarlock.env.plan import numbering
-from oarlock.env.ports import Ports, reserved
-from oarlock.env.spec import Spec, make_spec
+from oarlock.env.ports import reserved
+from oarlock.env.spec import make_spec
 from oarlock.launcher import report, tree
 from oarlock.launcher.attempt import Attempt
-from oarlock.launcher.caller import Caller, Origin
+from oarlock.launcher.caller import Caller, Origin, register_sources
+from oarlock.launcher.cluster.peers import Peers, Round
 from oarlock.launcher.context import Context, Orders
 from oarlock.launcher.control import Control
+from oarlock.launcher.crew import Crew
 from oarlock.launcher.loop import Loop
-from oarlock.launcher.outcome import Failure, Outcome
+from oarlock.launcher.outcome import Failure, Outcome, Verdict
 from oarlock.launcher.output.console import Console
-from oarlock.launcher.output.logs import LogFile, Logs, open_logs
+from oarlock.launcher.output.logs import Logs, prepare_logs
 from oarlock.launcher.preload.template import Template
-from oarlock.launcher.rank import Rank
+from oarlock.launcher.status import Status
 from oarlock.rendezvous import protocol
+from oarlock.text import FIRST_SERVER, counted
+
+if TYPE_CHECKING:
+    from oarlock.launcher.cluster.party import Party
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
-
-_NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal", "time-limit")
 _LAST_FLUSH = 2.0  # seconds that a job told to stop waits for slow readers of its output
 
 
 def serve(
-    flags: Iterable[tuple[str, str]],
+    flags: Sequence[tuple[str, str]],
     words: Sequence[str],
     folder: str,
     keeper: int,
     relayed: Collection[int],
     spawned_by: Sequence[Any] | None,
+    posted: Sequence[Any] | None,
 ) -> int:
     """Check the job, then run it. `keeper` is the pipe that brings the signals in `relayed`."""
     origin = Origin(*spawned_by) if spawned_by else None
     with contextlib.ExitStack() as held:
         try:
-            spec = make_spec(flags, words, os.environ, import_path=origin.path if origin else ())
-            ports = held.enter_context(reserved(spec))
-            files = open_logs(spec)
+            agent = Agent((flags, words), folder, origin, posted, held)
         except (ValueError, RuntimeError) as error:
-            if origin:
+            if origin and origin.channel is not None:
                 os.write(origin.channel, protocol.encode("refused", str(error)))
             else:
                 print(f"oarlock: error: {error}", file=sys.stderr, flush=True)
             return 2
-        return Agent(spec, ports, files, folder, keeper, relayed, origin).run()
+        agent.listen(keeper, relayed)
+        return agent.run()
 
 
 class Agent:
     def __init__(
         self,
-        spec: Spec,
-        ports: Ports,
-        files: dict[int, LogFile],
+        job: tuple[Sequence[tuple[str, str]], Sequence[str]],
         folder: str,
-        keeper: int,
-        relayed: Collection[int],
         origin: Origin | None,
+        posted: Sequence[Any] | None,  # a posting's fields, and the pipe that it came by
+        held: contextlib.ExitStack,
     ) -> None:
-        self._spec = spec
         self._loop = loop = Loop()
         self._orders = Orders()
-        self._console = Console(loop, partial(self._obey, signal.SIGPIPE))
-        self._logs = Logs(loop, files, self._console.say)
-        self._caller = origin and Caller(loop, origin, self._stop)
+        posting = None
+        if posted:
+            from oarlock.launcher.cluster.posting import Posting
+
+            posting = Posting(*posted[0])
+            loop.watch(posted[1], partial(self._on_orders, posted[1]))
+        path, share = origin.path if origin else (), posting and posting.share(os.environ)
+        self._spec = spec = make_spec(*job, os.environ, import_path=path, share=share)
+        ports = held.enter_context(reserved(spec))
+        host = spec.host.name if spec.cluster and not spec.is_front else ""
+        self._console = Console(loop, partial(self._obey, signal.SIGPIPE), host)
+        self._logs = Logs(loop, prepare_logs(spec), self._console.say)
+        self._caller = None
+        if origin:
+            register_sources(origin.sources)
+            self._caller = (
+                None if origin.channel is None else Caller(loop, origin.channel, self._stop)
+            )
         self._command = [origin.title] if origin else spec.command
         tell = self._caller.tell if self._caller else lambda *_: None
-        self._context = Context(
+        context = Context(
             spec,
             ports,
             folder,
@@ -85,16 +100,28 @@ class Agent:
             self._orders,
             tell,
             time.monotonic(),
+            bool(posted),
+            {},
         )
-        self._template = Template(self._context, origin)
-        self._attempt = Attempt(self._context, self._template, 0)
+        self._party: Party | None = None
+        if spec.cluster:
+            from oarlock.launcher.cluster import party
+
+            self._party = party.Party(context, self._handlers(), job, origin, posting)
+            context = self._party.context
+        self._context = context
+        self._template = Template(context, origin)
+        self._attempt: Attempt | None = None
+        self._status = Status(loop, spec.host.name)
         self._interrupts = 0
         self._keeper_pid = os.getppid()
         self._started = time.time()
-        self._suspended = False
-        Control(loop, folder, {"status": self._status, "stacks": self._stacks})
-        loop.watch(keeper, partial(self._on_keeper, keeper))
-        loop.on_signal(signal.SIGCHLD, lambda: self._attempt.crew.reap())
+
+    def listen(self, keeper: int, relayed: Collection[int]) -> None:
+        loop = self._loop
+        Control(loop, self._context.folder, {"status": self._describe, "stacks": self._stacks})
+        loop.watch(keeper, partial(self._on_orders, keeper))
+        loop.on_signal(signal.SIGCHLD, self._reap)
         for number in relayed:
             # Schedulers signal every process. Only asking to end is harmless when it comes twice.
             loop.on_signal(
@@ -103,44 +130,75 @@ class Agent:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def run(self) -> int:
-        spec, earlier = self._spec, []
+        spec, party, earlier = self._spec, self._party, list[Failure]()
         if spec.log_dir and "log_dir" not in spec.sources:
             self._console.say(f"writing logs to {spec.log_dir}")
-        while (failure := self._attempt.run()) and self._may_restart(failure):
-            earlier.append(failure)
-            self._report(failure, f"restart {len(earlier)} of {spec.max_restarts}")
-            for rank in self._attempt.crew.ranks:
-                self._logs.write(rank, b"--- oarlock: attempt %d ---\n" % len(earlier))
-            self._attempt = Attempt(self._context, self._template, len(earlier))
-
+        verdict = Verdict(None, True, 0, "", [])
+        while verdict.again and not self._orders.stop:
+            self._announce(verdict)
+            earlier += [verdict.failure] if verdict.failure else []
+            if not (peers := party.next_round() if party else self._alone(verdict.restarts)):
+                verdict = verdict._replace(failure=party.failure if party else None)
+                break
+            self._spec = peers.round.spec
+            self._attempt = Attempt(self._context._replace(spec=self._spec), self._template, peers)
+            verdict = self._attempt.run()
         self._template.close()
-        stop = self._orders.stop
-        code = failure.exit_code if failure else 128 + stop if stop else 0
-        ranks = self._attempt.crew.ranks
-        returncodes = [
-            ranks[n].evidence.returncode if n in ranks else None for n in numbering([spec.host])[0]
-        ]
-        status = "failed" if failure else "stopped" if stop else "succeeded"
-        outcome = Outcome(
-            spec.job_id, status, code, len(earlier) + 1, returncodes, failure, earlier
-        )
-        if spec.log_dir:
-            self._logs.write_outcome(spec.log_dir, outcome.to_json())
-        if self._caller:  # which makes an exception of a failure
-            self._caller.tell("outcome", outcome.to_plain())
-        elif failure:
-            self._report(failure, f"exit code {code}")
+        code = self._conclude(verdict, earlier, party.close() if party else 0)
         self._flush()
         if not code and self._orders.stop:
             return 128 + self._orders.stop
         return code or (os.EX_IOERR if self._console.lost_output else 0)
 
-    def _may_restart(self, failure: Failure) -> bool:
-        allowed = self._attempt.number < self._spec.max_restarts and not self._orders.stop
-        return allowed and failure.kind not in _NOT_WORTH_A_RESTART
+    @property
+    def _crew(self) -> Crew | None:
+        return self._attempt.crew if self._attempt else None
+
+    def _alone(self, restarts: int) -> Peers:
+        spec = self._spec
+        return Peers(
+            Round(restarts, restarts, spec, [spec.host], self._context.ports), self._loop, {}
+        )
+
+    def _announce(self, verdict: Verdict) -> None:
+        """That another attempt follows."""
+        if verdict.failure:
+            spent = self._attempt and verdict.restarts > self._attempt.peers.round.restarts
+            restart = f"restart {verdict.restarts} of {self._spec.max_restarts}"
+            self._report(verdict.failure, restart if spent else "going on with the other hosts")
+        elif verdict.regroup:
+            self._say(f"restarting the ranks, as {verdict.regroup}")
+
+    def _conclude(self, verdict: Verdict, earlier: list[Failure], otherwise: int) -> int:
+        spec, failure, stop = self._spec, verdict.failure, self._orders.stop
+        code = failure.exit_code if failure else 128 + stop if stop else otherwise
+        status = "stopped" if stop and not failure else "failed" if code else "succeeded"
+        attempts = self._attempt.number + 1 if self._attempt else 0
+        outcome = Outcome(
+            spec.job_id, status, code, attempts, verdict.returncodes, failure, earlier
+        )
+        if (
+            spec.log_dir
+            and not self._context.posted
+            and (attempts or not spec.cluster or spec.is_front)
+        ):
+            self._logs.write_outcome(spec.log_dir, outcome.to_json())
+        if self._caller:  # which makes an exception of a failure
+            self._caller.tell("outcome", outcome.to_plain())
+        elif failure and not attempts:
+            self._console.say(f"error: {failure.summary}")
+        elif failure:
+            self._report(failure, f"exit code {code}")
+        return code
+
+    def _say(self, message: str) -> None:
+        """Of the job as a whole."""
+        if not self._context.posted:
+            self._console.say(message)
 
     def _report(self, failure: Failure, ending: str) -> None:
-        self._console.show(partial(report.render, failure, self._spec.job_id, ending))
+        if not self._context.posted:
+            self._console.show(partial(report.render, failure, self._spec.job_id, ending))
 
     def _flush(self) -> None:
         self._console.freeze(True)
@@ -158,85 +216,105 @@ class Agent:
             self._loop.turn(0)
         self._loop.run_until(flushed, _LAST_FLUSH)
 
-    def _on_keeper(self, keeper: int) -> None:
-        numbers = os.read(keeper, 64)
+    def _reap(self) -> None:
+        if self._crew:
+            self._crew.reap()
+        for pid, code in () if self._crew else tree.reap():
+            self._context.helpers.pop(pid, lambda _: None)(code)
+
+    def _on_orders(self, pipe: int) -> None:
+        numbers = os.read(pipe, 64)
         if not numbers:
-            self._loop.unwatch(keeper)
+            self._loop.unwatch(pipe)
         for number in numbers or [signal.SIGKILL]:
             self._obey(number)
 
     def _obey(self, number: int) -> None:
-        crew, orders = self._attempt.crew, self._orders
+        crew, orders = self._crew, self._orders
+        stopping = bool(self._attempt and self._attempt.stopping)
+        if number in (*_FORWARDED, signal.SIGTSTP, signal.SIGCONT) and self._spec.is_front:
+            assert self._party
+            self._party.tell_all("signal", number)
         if number in _FORWARDED:
-            for rank in crew.running.values():
-                rank.evidence.forwarded = number
-                crew.send(rank, number)
+            for rank in crew.running.values() if crew else ():
+                if crew and rank.number < FIRST_SERVER:  # a server would only die of it
+                    rank.evidence.forwarded = number
+                    crew.send(rank, number)
         elif number in (signal.SIGTSTP, signal.SIGCONT):
             self._suspend(number == signal.SIGTSTP)
-        elif number == signal.SIGINT and crew.debugging.holder and not self._attempt.stopping:
+        elif number == signal.SIGINT and crew and crew.debugging.holder and not stopping:
             tree.send([crew.debugging.holder.pid], number)  # it only clears the prompt's line
         else:
             # Counted here, because spawn()'s caller may pass on the same Ctrl-C that we got.
             self._interrupts += number in (signal.SIGINT, signal.SIGQUIT)
-            again = self._interrupts > 1 or (self._attempt.stopping and orders.stop != number)
+            again = self._interrupts > 1 or (stopping and orders.stop != number and not self._waits)
             if again and number in (signal.SIGINT, signal.SIGQUIT):
                 orders.kill = True
             elif number == signal.SIGINT and not orders.stop:
-                self._console.say("interrupted; Ctrl-C again kills the ranks")
+                self._say("interrupted; Ctrl-C again kills the ranks" if crew else "interrupted")
             elif number not in (signal.SIGPIPE, signal.SIGKILL) and not orders.stop:
-                self._console.say(f"stopping the job on {signal.Signals(number).name}")
+                self._say(f"stopping the job on {signal.Signals(number).name}")
             self._stop(number)
+
+    @property
+    def _waits(self) -> bool:
+        """Only for other hosts, as its own ranks are gone."""
+        return bool(self._party and self._crew and not self._crew.running)
 
     def _stop(self, number: int) -> None:
         self._suspend(False)
         self._orders.kill |= number == signal.SIGKILL
+        if self._party:
+            self._party.stop(number)
         self._orders.stop = self._orders.stop or number
 
     def _suspend(self, suspended: bool) -> None:
-        if suspended != self._suspended:
-            self._suspended = suspended
+        if suspended != self._status.suspended:
+            self._status.suspended = suspended
             self._loop.clock.set_paused("suspended", suspended)
             self._console.freeze(suspended)
-            tree.send(tree.descendants(), signal.SIGSTOP if suspended else signal.SIGCONT)
+            below = [] if self._spec.is_front else tree.descendants()
+            tree.send(below, signal.SIGSTOP if suspended else signal.SIGCONT)
 
-    def _status(self, reply: Callable[[Any], None]) -> None:
-        reply(
-            {
-                "job_id": self._spec.job_id,
-                "pid": self._keeper_pid,
-                "host": self._spec.host.name,
-                "command": self._command,
-                "started": self._started,
-                "attempt": self._attempt.number,
-                "ranks": [self._rank_status(rank) for rank in self._attempt.crew.ranks.values()],
-            }
-        )
+    def _describe(self, reply: Callable[[Any], None]) -> None:
+        def finish(others: list[list[dict[str, Any]]]) -> None:
+            ranks = [rank for part in (self._status.of(self._crew), *others) for rank in part]
+            reply(
+                {
+                    "job_id": self._spec.job_id,
+                    "instance": (self._party and self._party.instance) or self._context.folder,
+                    "pid": self._keeper_pid,
+                    "host": self._spec.host.name,
+                    "command": self._command,
+                    "started": self._started,
+                    "attempt": self._attempt.number if self._attempt else 0,
+                    "ranks": sorted(ranks, key=lambda rank: rank["rank"]),
+                }
+            )
 
-    def _rank_status(self, rank: Rank) -> dict[str, Any]:
-        debugging, evidence = self._attempt.crew.debugging, rank.evidence
-        at_prompt = any(
-            probe and probe.rank == rank.number for probe in (debugging.holder, *debugging.queue)
-        )
-        states = {
-            "failed": evidence.failed,
-            "exited": not rank.running,
-            "suspended": self._suspended,
-            "stopping": evidence.signalled,
-            "debugging": at_prompt,
-            "waiting": rank.waiting,
-            "running": True,
-        }
-        latest = max(rank.stdout, rank.stderr, key=lambda stream: stream.active_at)
-        return {
-            "rank": rank.number,
-            "pid": rank.pid,
-            "state": next(state for state, holds in states.items() if holds),
-            "returncode": evidence.returncode,
-            "last_line": "".join(latest.recent()[-1:]),
-            "collective": rank.waiting and rank.waiting.call,
-            "waiting_for": rank.waiting.ranks if rank.waiting else [],
-        }
+        self._attempt.peers.gather(finish, "status") if self._attempt else finish([])
 
     def _stacks(self, reply: Callable[[Any], None]) -> None:
-        crew = self._attempt.crew
-        crew.collect_stacks(sorted(rank.number for rank in crew.running.values()), reply)
+        self._crew.collect_stacks(None, reply) if self._crew else reply("no rank has started yet")
+
+    def _handlers(self) -> dict[str, Callable[..., None]]:
+        """For what other agents and the hub may ask or say."""
+
+        def dumps(answer: Callable[[Any], None], ranks: list[int] | None) -> None:
+            self._crew.collect_dumps(answer, ranks) if self._crew else answer({})
+
+        def growing(count: int) -> None:
+            if attempt := self._attempt:
+                newcomers = f"{counted(count, 'host')} {'is' if count == 1 else 'are'}"
+                attempt.peers.grow(newcomers, attempt.stopping or bool(attempt.crew.first_finish))
+
+        return {
+            "status": lambda answer: self._status.measured(self._crew, answer),
+            "dumps": dumps,
+            "quiet": lambda answer: answer(
+                self._attempt.limits.quiet_for() if self._attempt else 0
+            ),
+            "late": lambda *note: self._crew.warn(*note) if self._crew else None,
+            "growing": growing,
+            "signal": self._obey,
+        }

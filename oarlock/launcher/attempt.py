@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable
 
 from oarlock import linux
-from oarlock.env.plan import plan
 from oarlock.env.spec import STDERR
 from oarlock.launcher import blame, tree
+from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.context import Context
 from oarlock.launcher.crew import LONGEST_WAIT, Crew
-from oarlock.launcher.outcome import Failure
+from oarlock.launcher.hangs import Limits
+from oarlock.launcher.judging import judge
+from oarlock.launcher.outcome import Failure, Verdict
 from oarlock.launcher.output.lines import Block
 from oarlock.launcher.preload.template import Template
 from oarlock.launcher.rank import Rank
-from oarlock.text import counted, duration, name_ranks
+from oarlock.rendezvous.protocol import ALL
+from oarlock.text import FIRST_SERVER, counted, name_ranks
 
-_TIMED_OUT = 124  # as from timeout(1)
 _NOTICE = 0.25  # for a process to notice by itself that another has gone
 _STDERR_LINES = 12
 _START_HINTS = {
@@ -29,117 +31,112 @@ _START_HINTS = {
 
 
 class Attempt:
-    def __init__(self, context: Context, template: Template, number: int) -> None:
-        self.number = number
-        self.crew = Crew(context, template)
-        self._template = template
+    def __init__(self, context: Context, template: Template, peers: Peers) -> None:
+        self.number = peers.round.number
+        self.crew = Crew(context, template, peers)
+        self.limits = Limits(context, self.crew, peers)
+        self.peers = peers
         self.stopping = False
+        self._template = template
         self._context = context
         self._spec, self._loop, self._orders = context.spec, context.loop, context.orders
         self._say = context.console.say
         self._oom_kills = linux.oom_kills()
-        self._started_at = time.monotonic()
 
-    def run(self) -> Failure | None:
+    def run(self) -> Verdict:
+        crew, peers = self.crew, self.peers
         failure = self._start() or self._supervise()
-        blamed = not failure and self.crew.has_failure
-        silent = self._await_cause() if blamed else ""
-        self._stop(failed=bool(failure or blamed))
-        self.crew.close()
-        if blamed:
-            failure = self._explain(silent)
-        self._show_other_errors(failure)
-        if failure:
-            failure.attempt = self.number
-        return failure
+        blamed = peers.leads and not failure and self._has_failure
+        silent = self._await_cause() if blamed else None
+        if peers.leads and (failure or blamed):
+            peers.tell(ALL, "halt")
+        self._stop(
+            failed=bool(failure or crew.has_failure or blamed or peers.halted or peers.losses)
+        )
+        crew.close()
+        peers.testify([self._sealed(rank) for rank in crew.ranks.values()], failure)
+        self._loop.run_until(
+            lambda: peers.verdict or (peers.leads and peers.have_ended) or self._orders.kill
+        )
+        if not peers.verdict:
+            peers.publish(judge(peers, crew.evidence(), failure, self._orders.stop, silent))
+        assert peers.verdict
+        self._show_other_errors(peers.verdict.failure)
+        return peers.verdict
 
-    def stacks(self) -> str:
-        """Those of all running ranks."""
-        return self._stacks_of([rank.number for rank in self.crew.running.values()])
+    @property
+    def _has_failure(self) -> bool:
+        return self.crew.has_failure or self.peers.has_failure
+
+    @property
+    def _is_over(self) -> bool:
+        """For a reason other than a rank's failure. The leader stays until all hosts are done."""
+        peers = self.peers
+        done = not self.crew.running and (peers.have_ended or not peers.leads)
+        return done or bool(self._orders.stop or peers.halted or peers.regroup or peers.losses)
 
     def _start(self) -> Failure | None:
-        spec, crew = self._spec, self.crew
+        spec, crew, peers = self._spec, self.crew, self.peers
         self._context.tell("attempt", self.number)
-        ranks = plan(spec, [spec.host], self._context.ports, self.number)
-        self._template.prepare(crew.environment(ranks[0]))
-        self._started_at = time.monotonic()
+        ranks = peers.round.plan(self.number)
+        try:
+            self._context.logs.begin(spec, [rank.rank for rank in ranks], self.number)
+        except ValueError as error:
+            return Failure("start", f"{spec.host.name} {error}", 2)
+        if ranks:
+            self._template.prepare(crew.environment(ranks[0]), peers.round)
+        self.limits = Limits(self._context, crew, peers)  # preloading is no stall
         for count, rank in enumerate(ranks, 1):
-            if self._orders.stop or crew.has_failure:
+            if self._orders.stop or crew.has_failure or peers.halted or peers.losses:
                 return None
             try:
                 crew.start(rank)
             except OSError as error:
                 hint = _START_HINTS.get(error.errno or 0, "check that it runs on its own")
-                return Failure(
-                    "start", f"cannot run {spec.command[0]} ({error.strerror}); {hint}", 126
-                )
+                where = f" on {spec.host.name}" if spec.cluster else ""
+                summary = f"cannot run {spec.command[0]}{where} ({error.strerror}); {hint}"
+                return Failure("start", summary, 126)
             if count % 8 == 0:  # starting hundreds takes long enough to matter for Ctrl-C
                 self._loop.turn(0)
         return None
 
     def _supervise(self) -> Failure | None:
-        """Returns when there is reason to stop; with a failure if that is a hang."""
-        crew = self.crew
+        """Returns when there is reason to stop; with a failure if that is no rank's."""
+        peers, limits = self.peers, self.limits
 
-        def over() -> bool:
-            return not crew.running or crew.has_failure or bool(self._orders.stop)
+        def over() -> object:
+            return self._is_over or (peers.leads and (self._has_failure or peers.failures))
 
         def watch(until: Callable[[], object]) -> Failure | None:
-            while not until():
-                left, kind, summary = min(self._deadlines(), default=(None, "", ""))
-                if left is not None and left <= 0:
-                    stuck = sorted(rank.number for rank in crew.running.values())
-                    return Failure(kind, summary, _TIMED_OUT, detail=self.stacks(), stopped=stuck)
-                self._loop.run_until(until, left)
+            while not self._loop.run_until(until, limits.time_left()):
+                if hang := limits.passed():
+                    return hang
             return None
 
         # The first rank to finish brings a new deadline.
-        return watch(lambda: over() or crew.first_finish) or watch(over)
-
-    def _deadlines(self) -> list[tuple[float, str, str]]:
-        """For each limit on a hang: the time left, its name, and what to say once that is up."""
-        since, crew, found = self._loop.clock.since, self.crew, []
-        if limit := self._spec.timeout:
-            summary = f"the job still ran after {duration(limit)} (--timeout)"
-            found.append((limit - since(self._context.started_at), "time-limit", summary))
-        if limit := self._spec.stall_timeout:
-            streams = (each for rank in crew.ranks.values() for each in (rank.stdout, rank.stderr))
-            quiet = since(max(self._started_at, *(stream.active_at for stream in streams)))
-            found.append(
-                (
-                    limit - quiet,
-                    "stall",
-                    f"no rank wrote anything for {duration(limit)} (--stall-timeout)",
-                )
-            )
-        if (limit := self._spec.exit_timeout) and crew.first_finish:
-            late = name_ranks(rank.number for rank in crew.running.values())
-            summary = (
-                f"{late} still ran {duration(limit)} after the first had finished (--exit-timeout)"
-            )
-            found.append((limit - since(crew.first_finish), "exit-timeout", summary))
-        return found
+        hang = watch(lambda: over() or limits.first_finish) or watch(over)
+        return hang or next(iter(peers.failures), None)
 
     def _await_cause(self) -> str:
         """If only victims have failed so far, let the culprit show itself.
 
         Returns the stacks of those that stay silent, if the blame lies with one of them.
         """
-
-        def verdict() -> blame.Verdict:
-            return blame.find_culprit(self._evidence())
-
-        self.crew.debugging.cancel()
+        crew = self.crew
+        crew.debugging.cancel()
         self._loop.run_until(
-            lambda: verdict().certain or not self.crew.running or self._orders.stop,
+            lambda: self._is_over or blame.find_culprit(crew.evidence()).certain,
             min(self._spec.grace / 2, LONGEST_WAIT),
         )
-        culprit, complaint, certain = verdict()
-        suspects = [culprit] if certain or (complaint and complaint.call) else self._evidence()
-        return self._stacks_of([rank.rank for rank in suspects if rank.is_silent])
+        culprit, complaint, certain = blame.find_culprit(crew.evidence())
+        suspects = [culprit] if certain or (complaint and complaint.call) else crew.evidence()
+        return crew.stacks(
+            [rank.rank for rank in suspects if rank.is_silent and not self.peers.losses]
+        )
 
     def _stop(self, *, failed: bool) -> None:
         crew, orders = self.crew, self._orders
+        stop = orders.stop or (signal.SIGTERM if self.peers.regroup else 0)
         crew.debugging.cancel()
         self.stopping = True
         began = time.monotonic()
@@ -161,26 +158,40 @@ class Attempt:
                 self._say("a rank has failed; stopping the job (Ctrl-C kills it at once)")
             ended_by(crew.linger)
             self._signal(signal.SIGTERM)
-        elif orders.stop and not orders.kill:
-            if orders.stop == signal.SIGQUIT:
-                self._say(f"stacks at SIGQUIT:\n{self.stacks()}")
-            self._signal(signal.SIGINT if orders.stop == signal.SIGINT else signal.SIGTERM)
-        if (failed or orders.stop) and not ended_by(self._spec.grace):
+        elif stop and not orders.kill:
+            if stop == signal.SIGQUIT and not self._context.posted:
+                self._say(f"stacks at SIGQUIT:\n{crew.stacks()}")
+            # Trainers may need the servers for a last save. Those end by themselves afterwards.
+            self._signal(signal.SIGINT if stop == signal.SIGINT else signal.SIGTERM, _is_server)
+            self._outlast_trainers(began)
+        if (failed or stop) and not ended_by(self._spec.grace):
             late = name_ranks(rank.number for rank in crew.ranks.values() if crew.is_alive(rank))
             self._say(f"killing {late}, still running after --grace {self._spec.grace:g}")
-        if failed or orders.stop:
+        if failed or stop:
             for rank in filter(crew.is_alive, crew.ranks.values()):
                 rank.evidence.signalled = True
                 crew.send(rank, signal.SIGKILL)
-        else:
+        elif crew.ranks:
             self._loop.run_until(lambda: not crew.has_leftovers(), _NOTICE)  # helpers follow it out
         # A wrapper may die of SIGTERM at once, while the program behind it is still saving.
-        saving = orders.stop == signal.SIGTERM and not orders.kill
-        self._sweep(self._spec.grace - self._loop.clock.since(began) if saving else 0)
-        if crew.strays_ended and not failed and not orders.stop:
+        saving = stop == signal.SIGTERM and not orders.kill
+        if crew.ranks:  # a front's children are its engine's
+            self._sweep(self._spec.grace - self._loop.clock.since(began) if saving else 0)
+        if crew.strays_ended and not failed and not stop:
             self._say(
                 f"ended {counted(crew.strays_ended, 'background task')} that the ranks left running"
             )
+
+    def _outlast_trainers(self, began: float) -> None:
+        crew = self.crew
+        trainers = [rank for rank in crew.ranks.values() if not _is_server(rank)]
+        if len(trainers) < len(crew.ranks) and not self._spec.cluster:  # else some are elsewhere
+            self._loop.run_until(
+                lambda: self._orders.kill or not any(map(crew.is_alive, trainers)),
+                self._spec.grace - self._loop.clock.since(began),
+            )
+            self._loop.run_until(lambda: not crew.running, _NOTICE)
+            self._signal(signal.SIGTERM)
 
     def _signal(self, number: int, spare: Callable[[Rank], bool] = lambda _: False) -> None:
         self.crew.reap()  # one that has just died must not count as stopped by us
@@ -206,24 +217,13 @@ class Attempt:
                 "is a disk or a device stuck?"
             )
 
-    def _explain(self, silent: str) -> Failure | None:
-        failure = blame.explain(self._evidence(), linux.oom_kills() > self._oom_kills)
-        assert failure.rank is not None
-        rank = self.crew.ranks[failure.rank]
-        if self._orders.stop and rank.evidence.returncode == -self._orders.stop:
-            return None  # a scheduler signalled every process, and this one was the quickest
-        failure.host, failure.log = self._spec.host.name, self._context.logs.path(rank.number)
-        parts = [failure.detail.rstrip("\n"), f"Still running:\n{silent}" if silent else ""]
-        explained = silent or (failure.detail and not rank.evidence.earlier)
-        if (
-            not explained
-            and failure.kind not in ("debugger", "early-exit")
-            and (last := rank.stderr.recent())
-        ):
-            quoted = (f"  {line}" for line in last[-_STDERR_LINES:])
-            parts += ["Its last lines on stderr:", *quoted]
-        failure.detail = "\n".join(filter(None, parts))
-        return failure
+    def _sealed(self, rank: Rank) -> blame.Evidence:
+        evidence = rank.evidence
+        evidence.host, evidence.log = self._spec.host.name, self._context.logs.path(rank.number)
+        if evidence.returncode or evidence.trouble_at:
+            evidence.stderr = rank.stderr.recent()[-_STDERR_LINES:]
+            evidence.out_of_memory = evidence.failed and linux.oom_kills() > self._oom_kills
+        return evidence
 
     def _show_other_errors(self, failure: Failure | None) -> None:
         """Each different traceback once, except the one that the report is about to show."""
@@ -235,14 +235,9 @@ class Attempt:
                 text = raised.traceback.encode()  # whatever --show-ranks says
                 self._context.console.outlets[STDERR].write_lines(number, Block(text, text))
 
-    def _evidence(self) -> list[blame.Evidence]:
-        return [rank.evidence for rank in self.crew.ranks.values()]
 
-    def _stacks_of(self, ranks: list[int]) -> str:
-        found: list[str] = []
-        self.crew.collect_stacks(sorted(ranks), found.append)
-        self._loop.run_until(lambda: found or self._orders.kill)
-        return "".join(found)
+def _is_server(rank: Rank) -> bool:
+    return rank.number >= FIRST_SERVER
 
 
 def _is_leaving(rank: Rank) -> bool:

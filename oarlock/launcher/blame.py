@@ -6,9 +6,10 @@ once. So each failure is sorted into causes and effects, and effects are followe
 
 import re
 import signal
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from oarlock.launcher import stacks
 from oarlock.launcher.outcome import Failure
@@ -68,6 +69,23 @@ class Evidence:
     quit_debugger: bool = False
     forwarded: int = 0  # the last signal that oarlock passed on to it
     last_words: str = ""  # the end of its stderr when it failed
+    # These are filled in at the end.
+    host: str | None = None
+    log: str | None = None
+    stderr: Sequence[str] = ()
+    out_of_memory: bool = False  # the kernel's count of such kills has risen in this attempt
+
+    def to_plain(self) -> dict[str, Any]:
+        """For another host, whose clock is its own."""
+        return vars(self) | {"trouble_at": self.trouble_at and self.trouble_at - time.monotonic()}
+
+    @classmethod
+    def from_plain(cls, fields: dict[str, Any]) -> "Evidence":
+        new = cls(**fields)
+        new.raised, new.earlier = (each and Raised(*each) for each in (new.raised, new.earlier))
+        new.complaint = new.complaint and Waiting(*new.complaint)
+        new.trouble_at = new.trouble_at and new.trouble_at + time.monotonic()
+        return new
 
     @property
     def is_effect(self) -> bool:
@@ -87,18 +105,18 @@ class Evidence:
         return self.returncode == 0 and not self.failed and not self.signalled
 
 
-class Verdict(NamedTuple):
+class Suspicion(NamedTuple):
     culprit: Evidence
     complaint: Waiting | None  # a victim's, that names the culprit
     certain: bool  # otherwise the cause may still come to light
 
 
-def find_culprit(ranks: Sequence[Evidence]) -> Verdict:
+def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
     """At least one rank must have failed."""
     failed = sorted((rank for rank in ranks if rank.failed), key=lambda rank: rank.trouble_at or 0)
     if cause := next((rank for rank in failed if not rank.is_effect), None):
         about = (r.complaint for r in ranks if r.complaint and cause.rank in r.complaint.ranks)
-        return Verdict(cause, next(about, None), True)
+        return Suspicion(cause, next(about, None), True)
 
     by_number = {rank.rank: rank for rank in ranks}
     suspect, complaint, seen = failed[0], None, set()
@@ -108,21 +126,20 @@ def find_culprit(ranks: Sequence[Evidence]) -> Verdict:
         suspect = by_number.get(complaint.ranks[0], suspect)
     if complaint:
         known = suspect.returncode is not None or suspect.raised or suspect.crash
-        return Verdict(suspect, complaint, bool(known or complaint.state == "timeout"))
+        return Suspicion(suspect, complaint, bool(known or complaint.state == "timeout"))
     # Other frameworks do not say which peer they lost.
     hidden = (r for r in ranks if r.crash or (r.raised and not r.signalled and not r.is_effect))
     if gone := next(hidden, None) or next((rank for rank in ranks if rank.left_cleanly), None):
-        return Verdict(gone, None, True)
+        return Suspicion(gone, None, True)
     silent = [rank for rank in ranks if rank.is_silent]
     if silent and suspect.raised and suspect.raised.is_timeout:
-        return Verdict(silent[0], Waiting("timeout", "", [], 0, 0), len(silent) == 1)
-    return Verdict(suspect, None, len(failed) == len(ranks))
+        return Suspicion(silent[0], Waiting("timeout", "", [], 0, 0), len(silent) == 1)
+    return Suspicion(suspect, None, len(failed) == len(ranks))
 
 
-def explain(ranks: Sequence[Evidence], out_of_memory: bool) -> Failure:
-    """`out_of_memory` says whether the kernel's count of such kills has risen in this attempt."""
+def explain(ranks: Sequence[Evidence]) -> Failure:
     culprit, complaint, _ = find_culprit(ranks)
-    kind, what, code, detail = _cause(culprit, complaint, out_of_memory)
+    kind, what, code, detail = _cause(culprit, complaint, culprit.out_of_memory)
     if culprit.earlier and not culprit.raised:
         what += f", after an earlier {culprit.earlier.headline}"
         detail = detail or culprit.earlier.traceback
@@ -133,7 +150,9 @@ def explain(ranks: Sequence[Evidence], out_of_memory: bool) -> Failure:
         f"{name_rank(culprit.rank)} {what}",
         code,
         rank=culprit.rank,
+        host=culprit.host,
         pid=culprit.pid,
+        log=culprit.log,
         detail=detail,
         call=(complaint.call or None) if complaint and complaint.state != "mismatch" else None,
         victims=sorted(victims),

@@ -14,20 +14,20 @@ from oarlock.rendezvous import protocol
 class Origin(NamedTuple):
     """What the agent of a spawned job knows about its caller."""
 
-    channel: int
+    channel: int | None  # None on another host
     title: str
     path: list[str]  # its sys.path
     argv: list[str]
     sources: dict[str, list[str]]  # the lines of code that is in no file, such as cells
+    slots: dict[int, int]  # by rank, where it leaves its result
 
 
 class Caller:
-    def __init__(self, loop: Loop, origin: Origin, obey: Callable[[int], None]) -> None:
+    def __init__(self, loop: Loop, channel: int, obey: Callable[[int], None]) -> None:
         self.writer = Writer(loop, lambda *_: None)
         self._loop = loop
-        self._channel = origin.channel
+        self._channel = channel
         self._obey = obey
-        register_sources(origin.sources)
         loop.watch(self._channel, self._on_order)
 
     def tell(self, *event: Any) -> None:

@@ -27,3 +27,5 @@ class Context(NamedTuple):
     orders: Orders
     tell: Callable[..., None]  # news for the caller of spawn(), if there is one
     started_at: float
+    posted: bool  # by a front, which speaks for the job
+    helpers: dict[int, Callable[[int], None]]  # children that are no ranks: who hears of their exit

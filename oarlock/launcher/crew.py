@@ -3,26 +3,31 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from oarlock import linux
 from oarlock.env.plan import OF_A_RANK, RankPlan
 from oarlock.launcher import blame, stacks, tree
+from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.context import Context
 from oarlock.launcher.debugging import Debugging
 from oarlock.launcher.preload.template import Template
 from oarlock.launcher.probes import Probe, Probes, bootstrap_variables
 from oarlock.launcher.rank import Rank, make_streams
-from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, Departure, Waiting
+from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, LEADER, Departure, Waiting
+from oarlock.rendezvous.relay import Relay
 from oarlock.rendezvous.server import Server
+from oarlock.rendezvous.state import State
 from oarlock.text import duration, name_rank, name_ranks
 
 LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however long the grace
 
 
 class Crew:
-    def __init__(self, context: Context, template: Template) -> None:
+    def __init__(self, context: Context, template: Template, peers: Peers) -> None:
+        self._peers = peers
         self._template = template
         self._context = context
         self._loop = context.loop
@@ -36,7 +41,15 @@ class Crew:
         self.debugging = Debugging(self._loop, context.console)
         self._address = f"ipc://{context.folder}/rendezvous"
         spec = context.spec
-        self.rendezvous = Server(self._address, spec.host.nprocs, spec.job_id, self._on_waiting)
+        self.rendezvous = Server(
+            self._address,
+            lambda reply: (
+                Relay(reply, self._on_waiting, peers.to_hub)
+                if peers.to_hub
+                else State(spec.host.nprocs, spec.job_id, reply, self._on_waiting)
+            ),
+        )
+        peers.on_reply = self.rendezvous.pass_on
         self._loop.watch(self.rendezvous.fileno(), self.rendezvous.serve)
         self.rendezvous.serve()
         self._warned: dict[int, float] = {}  # when each rank was last named as absent
@@ -51,7 +64,9 @@ class Crew:
         return {**inherited, **plan.env, ADDRESS_VARIABLE: self._address}
 
     def start(self, plan: RankPlan) -> None:
-        rank = self.ranks[plan.rank] = Rank(plan.rank, *make_streams(self._context, plan.rank))
+        rank = self.ranks[plan.rank] = Rank(
+            plan.rank, *make_streams(self._context, plan.rank, len(self.ranks))
+        )
         environ = self.environment(plan)
         address = self.probes.address(rank.number, rank.stderr.write_end)
         environ |= bootstrap_variables(address, environ)
@@ -76,13 +91,43 @@ class Crew:
         """Also while a wrapper has gone and its script has not."""
         return rank.running or bool(self.probes.of(rank.number))
 
-    def collect_stacks(self, ranks: Iterable[int], done: Callable[[str], None]) -> None:
-        self.probes.collect_dumps(ranks, lambda dumps: done(stacks.merge(dumps)))
+    def evidence(self) -> list[blame.Evidence]:
+        """Of all the job's ranks, as far as this agent knows."""
+        own = self._peers.numbers[self._peers.round.position]
+        known = (self.ranks[n].evidence if n in self.ranks else blame.Evidence(n) for n in own)
+        return sorted([*known, *self._peers.evidence()], key=lambda evidence: evidence.rank)
+
+    def collect_dumps(self, done: Callable[[Any], None], ranks: Sequence[int] | None) -> None:
+        """Of those that are on this host; by default, of all that run."""
+        chosen = [r.number for r in self.running.values()] if ranks is None else ranks
+        self.probes.collect_dumps(sorted(self.ranks.keys() & chosen), done)
+
+    def collect_stacks(self, ranks: Sequence[int] | None, done: Callable[[str], None]) -> None:
+        parts: list[list[dict[int, list[str]]]] = []
+
+        def add(answers: list[dict[int, list[str]]]) -> None:
+            parts.append(answers)
+            if len(parts) == 2:
+                done(stacks.merge({k: v for part in parts for d in part for k, v in d.items()}))
+
+        self.collect_dumps(lambda dumps: add([dumps]), ranks)
+        if ranks is None or set(ranks) - self.ranks.keys():
+            self._peers.gather(add, "dumps", ranks)
+        else:
+            add([])
+
+    def stacks(self, ranks: Sequence[int] | None = None) -> str:
+        found: list[str] = []
+        self.collect_stacks(ranks, found.append)
+        self._loop.run_until(lambda: found or self._context.orders.kill)
+        return "".join(found)
 
     def reap(self) -> None:
         for pid, returncode in list(tree.reap()):
             if rank := self.running.pop(pid, None):
                 self._on_exit(rank, returncode)
+            elif on_exit := self._context.helpers.pop(pid, None):
+                on_exit(returncode)
             elif pid == self._template.pid:
                 self._template.on_exit()
             elif (
@@ -116,6 +161,7 @@ class Crew:
                 f"warning: {name_rank(rank.number)} raised {raised.headline}, "
                 "but the wrapper around it exited with code 0"
             )
+        self._peers.note(rank.evidence)  # ahead of what its victims will have to say
         self._announce(rank, None)
         self._context.tell("exited", rank.number, returncode)
 
@@ -138,9 +184,11 @@ class Crew:
         evidence.last_words = "\n".join(rank.stderr.recent()[-3:])
         if fatal:
             evidence.failed = self.has_failure = True
+        self._peers.note(evidence)
 
     def _announce(self, rank: Rank, pid: int | None) -> None:
-        self.rendezvous.depart(Departure(rank.number, pid, blame.how_it_left(rank.evidence)))
+        how, failed = blame.how_it_left(rank.evidence), rank.evidence.failed
+        self.rendezvous.depart(Departure(rank.number, pid, how, failed=failed))
 
     def _on_probe(self, probe: Probe, word: str, fields: list[str]) -> None:
         rank = self.ranks[probe.rank]
@@ -222,19 +270,24 @@ class Crew:
         if note.state not in ("slow", "done"):
             if not rank.evidence.trouble_at:  # else it is about a task that the script left behind
                 rank.evidence.complaint = note
+                self._peers.note(rank.evidence)
         elif rank.waiting and waited >= note.warn_after and not self.has_failure:
-            self._warn(number, note, waited)
+            if self._peers.leads:
+                self.warn(number, note.call, note.ranks, waited)
+            else:
+                self._peers.tell(LEADER, "news", "late", number, note.call, note.ranks, waited)
         return waited
 
-    def _warn(self, waiter: int, note: Waiting, waited: float) -> None:
+    def warn(self, waiter: int, call: str, ranks: Sequence[int], waited: float) -> None:
         # Once for each absent rank, however many wait for it.
-        absent = [rank for rank in note.ranks if self._warned.get(rank, 0) < note.since]
+        since = time.monotonic() - waited
+        absent = [rank for rank in ranks if self._warned.get(rank, 0) < since]
         if not absent:
             return
         self._warned |= dict.fromkeys(absent, time.monotonic())
         message = (
             f"warning: {name_rank(waiter)} has waited {duration(waited)} "
-            f"for {name_ranks(absent)} in {note.call}"
+            f"for {name_ranks(absent)} in {call}"
         )
         say = self._context.console.say
         self._loop.soon(lambda: self.collect_stacks(absent, lambda text: say(f"{message}\n{text}")))

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import oarlock
 from oarlock import linux
 from oarlock.env import devices
+from oarlock.env.cluster import read_cluster
 from oarlock.env.inherited import stale_names
 from oarlock.env.kinds import GPU
 from oarlock.env.settings import VARIABLES, Settings
@@ -169,7 +170,8 @@ def _settings() -> Result:
     stale = stale_names(os.environ)
     own = {name: value for name, value in os.environ.items() if name not in stale}
     try:
-        sources = Settings([], own).sources
+        sources = (settings := Settings([], own)).sources
+        read_cluster(settings, own)
     except ValueError as error:
         return PROBLEM, str(error), "correct or unset that variable"
     return OK, ", ".join(sorted(set(sources.values()))) or "none in the environment", ""
@@ -181,6 +183,7 @@ def _self_test() -> Result:
         "-m",
         "oarlock",
         "launch",
+        "--standalone",
         "-n",
         "2",
         "--device",

@@ -17,7 +17,7 @@ def stacks(name: str | None) -> str:
     if not jobs:
         raise ValueError("you have no running jobs on this host")
     paths = [path for path, job in jobs.items() if name in (None, job["job_id"], str(job["pid"]))]
-    if len(paths) != 1:
+    if len({jobs[path]["instance"] for path in paths}) != 1:  # a job may have several agents here
         problem = "several jobs are running" if paths else f"there is no job {name}"
         choices = ", ".join(f"{job['job_id']} (pid {job['pid']})" for job in jobs.values())
         raise ValueError(f"{problem}; name one of {choices}")

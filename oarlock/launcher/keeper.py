@@ -47,16 +47,18 @@ class Keeper:
         flags: Iterable[tuple[str, str]],
         words: Sequence[str],
         origin: tuple[Any, ...] | None = None,
+        posted: tuple[Any, ...] | None = None,
     ) -> int:
         """Run the job and return its exit code. This takes over the process's signals.
 
-        `origin` has the fields of caller.Origin, for a job from spawn().
+        `origin` has the fields of caller.Origin, for a job from spawn(). `posted` has those of a
+        Posting, and the pipe that it came by.
         """
         signal.pthread_sigmask(signal.SIG_BLOCK, {*self._relayed, signal.SIGCHLD})
         linux.adopt_orphans()
         with sockets.private_folder() as folder:
             with contextlib.suppress(BrokenPipeError), open(self._job, "wb") as pipe:
-                marshal.dump((list(flags), list(words), folder, origin), pipe)
+                marshal.dump((list(flags), list(words), folder, origin, posted), pipe)
             code = _relay_until_exit(self._agent, self._orders, self._relayed)
             self._agent = 0
             _clean_up(self._strangers)
@@ -86,9 +88,9 @@ def _become_agent(job: int, orders: int, relayed: set[signal.Signals]) -> NoRetu
         with open(job, "rb") as pipe:
             description = pipe.read()
         if description:
-            flags, words, folder, origin = marshal.loads(description)
+            flags, words, folder, *senders = marshal.loads(description)
             try:
-                code = agent.serve(flags, words, folder, orders, relayed, origin)
+                code = agent.serve(flags, words, folder, orders, relayed, *senders)
             finally:
                 sockets.remove_folder(folder)
     except BaseException:

@@ -25,6 +25,23 @@ class Failure:
     stopped: list[int] = field(default_factory=list)  # by oarlock
 
 
+class Verdict(NamedTuple):
+    """On one attempt."""
+
+    failure: Failure | None
+    again: bool
+    restarts: int  # of the job's budget, with the one that may follow
+    regroup: str  # why it was stopped without a failure, if it was
+    returncodes: list[int | None]
+
+    def to_plain(self) -> list[Any]:
+        return [self.failure and vars(self.failure), *self[1:]]
+
+    @classmethod
+    def from_plain(cls, fields: list[Any]) -> "Verdict":
+        return cls(fields[0] and Failure(**fields[0]), *fields[1:])
+
+
 class Outcome(NamedTuple):
     job_id: str
     status: str  # succeeded, failed or stopped

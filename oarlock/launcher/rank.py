@@ -96,14 +96,14 @@ class Rank:
             os.close(descriptor)
 
 
-def make_streams(context: Context, rank: int) -> list[Stream]:
+def make_streams(context: Context, rank: int, local: int) -> list[Stream]:
     """Its stdout and its stderr."""
     return [
         Stream(
             context.loop,
             rank,
             number,
-            None if (rank, number) in context.spec.hidden else outlet,
+            outlet if context.spec.shows(rank, local, number) else None,
             context.logs,
         )
         for number, outlet in context.console.outlets.items()

@@ -26,13 +26,21 @@ class Meter:
         return self._sample()
 
     def _sample(self) -> list[dict[str, Any]]:
-        statuses = list(jobs.running().values())
+        merged: dict[str, dict[str, Any]] = {}
+        for job in jobs.running().values():  # it may have several agents here
+            merged.setdefault(job["instance"], job | {"pids": []})["pids"].append(job["pid"])
+        statuses = list(merged.values())
+        # Agents on other hosts have measured their own.
+        self.measure([r for job in statuses for r in job["ranks"] if "cpu_percent" not in r])
+        return statuses
+
+    def measure(self, ranks: list[dict[str, Any]]) -> None:
         children = defaultdict(list)
         for process in linux.processes():
             children[process.parent].append(process.pid)
-        on_gpus = nvidia.memory_by_pid() if statuses else {}
+        on_gpus = nvidia.memory_by_pid() if ranks else {}
         known, self._known = self._known, {}
-        for rank in (rank for status in statuses for rank in status["ranks"]):
+        for rank in ranks:
             pids = [rank["pid"]] if rank["pid"] and rank["returncode"] is None else []
             cpu, memory = 0.0, 0
             for pid in pids:
@@ -44,4 +52,3 @@ class Meter:
             rank["cpu_percent"] = round(cpu, 1) if pids else None
             rank["memory_bytes"] = memory if pids else None
             rank["gpu_memory_bytes"] = sum(on_gpus.get(pid, 0) for pid in pids) or None
-        return statuses

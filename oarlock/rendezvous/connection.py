@@ -10,7 +10,8 @@ import zmq
 from oarlock import linux
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.links import shared_context
+from oarlock.rendezvous.keys import SAME_TOKEN, Keys
+from oarlock.rendezvous.links import Link, shared_context
 
 _FILELESS = "ipc://@"  # a standalone rendezvous has such an address
 _PATIENCE = 300  # seconds that a live server may take over a request that needs no waiting
@@ -19,18 +20,21 @@ _PATIENCE = 300  # seconds that a live server may take over a request that needs
 class Line:
     """One thread's socket."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, keys: Keys | None = None) -> None:
         self._address = address
-        self.has_agent = not address.startswith(_FILELESS)
-        self.socket = shared_context().socket(zmq.DEALER)
-        self.socket.setsockopt(zmq.LINGER, 0)
-        self.socket.setsockopt(zmq.RECONNECT_IVL, 10)
-        self.socket.connect(address)
+        self.has_agent = not (keys or address.startswith(_FILELESS))
+        self._link = keys and Link(address, keys, protocol.MAX_MESSAGE)
+        self.socket = self._link.socket if self._link else shared_context().socket(zmq.DEALER)
+        if not self._link:
+            self.socket.linger, self.socket.reconnect_ivl = 0, 10
+            self.socket.connect(address)
         self._ids = itertools.count(1)
         self._replies: dict[int, tuple[str, Any] | None] = {}  # None while it is awaited
 
     def __del__(self) -> None:
         self.socket.close()
+        if self._link:
+            self._link.monitor.close()
 
     def send(self, operation: str, *arguments: Any) -> int:
         id = next(self._ids)
@@ -61,14 +65,32 @@ class Line:
         for _ in range(_PATIENCE):
             if reply := self.receive(id, 1):
                 return reply[1]
-            path = self._address.removeprefix("ipc://")
-            if not (os.path.exists(path) if self.has_agent else path in linux.unix_socket_paths()):
+            if not self._may_answer():
                 break
         raise Error(f"the rendezvous at {self._address} does not answer; has its job ended?")
 
+    def _may_answer(self) -> bool:
+        if self._link:
+            if self._link.check() == "refused":
+                raise Error(
+                    f"whatever is at {self._address} refuses this job's token; {SAME_TOKEN}"
+                )
+            return self._link.state != "lost"
+        path = self._address.removeprefix("ipc://")
+        return os.path.exists(path) if self.has_agent else path in linux.unix_socket_paths()
+
 
 class Connection:
-    def __init__(self, address: str, job_id: str, rank: int, lifeline: object = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        job_id: str,
+        rank: int,
+        lifeline: object = None,
+        keys: Keys | None = None,
+    ) -> None:
+        self.master = ""  # over TCP, the rendezvous's address as this host sees it
+        self._keys = keys
         self._lifeline = lifeline  # open for as long as this is used
         self._address = address
         self._identity = job_id, rank
@@ -85,6 +107,6 @@ class Connection:
         return line
 
     def new_line(self) -> Line:
-        line = Line(self._address)
+        line = Line(self._address, self._keys)
         self.token: bytes = line.ask("join", *self._identity, self._pid)
         return line

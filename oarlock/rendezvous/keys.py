@@ -9,7 +9,8 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-TOKEN_VARIABLE = "OARLOCK_TOKEN"
+from oarlock.env.inherited import TOKEN_VARIABLE
+
 _LONGEST = 4096
 SAME_TOKEN = f"set the same {TOKEN_VARIABLE} on every host, or share ~/.config/oarlock/token"
 

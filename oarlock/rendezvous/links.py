@@ -10,7 +10,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import zmq
@@ -149,7 +149,7 @@ class Listener(_Watched):
                 self._roll_calls = [min([first, *self._roll_calls]), *later]
         return max(0.0, self._roll_calls[0] - now) if self._roll_calls else None
 
-    def absent(self, peers: Sequence[bytes]) -> list[bytes]:
+    def absent(self, peers: Iterable[bytes]) -> list[bytes]:
         """Read their last messages before acting on it."""
         if self.until_roll_call() != 0:
             return []

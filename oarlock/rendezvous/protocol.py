@@ -16,6 +16,8 @@ MAX_VALUE = 16 << 20
 MAX_STORED = 256 << 20  # all keys and values together
 MAX_MESSAGE = MAX_VALUE + (64 << 10)
 
+LEADER, ALL = -1, -2  # whom an agent can tell something, besides one by its position
+
 # A reply's status. With LOST, the value is a list of departures.
 OK, REFUSED, LOST = "ok", "refused", "lost"
 
@@ -25,6 +27,7 @@ class Departure(NamedTuple):
     pid: int | None  # None once the whole rank has gone; a wrapper may start another process
     how: str  # completes "rank N ..."
     scope: str = ""  # a group's name, if the rank has given up only on that
+    failed: bool = False
 
 
 class Waiting(NamedTuple):
@@ -52,6 +55,6 @@ def decode(message: bytes, at_least: int = 1) -> list[Any]:
     if fields[0] != VERSION:
         raise ValueError(
             f"one side speaks version {fields[0]!r} of oarlock's protocol and the other {VERSION}; "
-            "install the same release of oarlock for the launcher and the ranks"
+            "install the same release of oarlock everywhere"
         )
     return fields[1:]

@@ -1,17 +1,19 @@
 """The rendezvous's socket. Its host calls `serve` whenever `fileno` is readable."""
 
+from collections.abc import Callable
 from typing import Any
 
 import zmq
 
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.protocol import Departure
-from oarlock.rendezvous.state import Observer, Request, State
+from oarlock.rendezvous.relay import Relay
+from oarlock.rendezvous.state import Reply, Request, State
 
 
 class Server:
-    def __init__(self, address: str, size: int, job_id: str, observer: Observer) -> None:
-        self._state = State(size, job_id, self._reply, observer)
+    def __init__(self, address: str, make_state: Callable[[Reply], State | Relay]) -> None:
+        self._state = make_state(self._reply)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.LINGER, 0)
@@ -40,6 +42,12 @@ class Server:
         self.serve()  # what it said before it left still counts
         self._state.depart(departure)
         self.serve()  # sending can swallow the edge
+
+    def pass_on(self, client: bytes, id: int, status: str, value: Any) -> None:
+        """The hub's reply to a request that was relayed."""
+        if not self._socket.closed:
+            self._reply(Request(client, id), status, value)
+            self.serve()
 
     def close(self) -> None:
         self._socket.close()

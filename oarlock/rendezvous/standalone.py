@@ -15,14 +15,16 @@ import sys
 import threading
 import time
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from oarlock import linux
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
+from oarlock.rendezvous.connection import Connection
 from oarlock.rendezvous.protocol import Departure
 from oarlock.rendezvous.server import Server
+from oarlock.rendezvous.state import State
 
 # The ranks of one job agree on these, and two jobs on one host do not.
 _IDENTITY = (
@@ -31,41 +33,42 @@ _IDENTITY = (
     "TORCHELASTIC_RESTART_COUNT",
     "PADDLE_MASTER",
     "PADDLE_TRAINER_ENDPOINTS",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
     "OMPI_MCA_ess_base_jobid",
 )
 _TRIES = 20
 
 _lock = threading.Lock()
-_own: list["Ticket"] = []
+_own: list[Connection] = []
 _lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-class Ticket(NamedTuple):
-    address: str
-    job_id: str
-    lifeline: socket.socket  # the rank has left once this is closed
-
-
-def join_own_job(place: ParallelEnv) -> Ticket:
+def join_own_job(place: ParallelEnv) -> Connection:
     """Once for a process and the children that it forks."""
     with _lock:
-        if not _own:
-            if not (job := _job_name()):
-                raise Error(
-                    f"rank {place.rank} of {place.world_size} has no rendezvous to meet the others "
-                    f"at; start the job with: oarlock launch -n {place.world_size} SCRIPT"
-                )
-            if place.local_size != place.world_size:
-                raise Error("only oarlock launch can connect ranks on several hosts")
+        if _own:
+            return _own[0]
+        if place.local_size != place.world_size:
+            from oarlock.rendezvous import remote
+
+            _own.append(remote.join(place, _job_name(place)))
+        elif job := _job_name(place):
             _own.append(join(job, place.rank, place.world_size))
+        else:
+            raise Error(
+                f"rank {place.rank} of {place.world_size} has no rendezvous to meet the others "
+                f"at; start the job with: oarlock launch -n {place.world_size} SCRIPT"
+            )
         return _own[0]
 
 
-def _job_name() -> str:
+def _job_name(place: ParallelEnv) -> str:
     """What identifies the job that started this process; empty if nothing does."""
     parts = [f"{name}={os.environ[name]}" for name in _IDENTITY if os.environ.get(name)]
-    if "PMI_RANK" in os.environ:  # MPICH's and Intel's mpiexec name no job, but have one proxy
+    # MPICH's and Intel's mpiexec name no job, but have one proxy on each host.
+    if "MPI_LOCALRANKID" in os.environ and place.local_size == place.world_size:
         try:
             with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as proxy:
                 parts.append(f"proxy={linux.peer_of(proxy)[0]}")
@@ -74,7 +77,7 @@ def _job_name() -> str:
     return " ".join(parts)
 
 
-def join(job: str, rank: int, size: int) -> Ticket:
+def join(job: str, rank: int, size: int) -> Connection:
     digest = hashlib.blake2b(os.fsencode(f"{os.geteuid()} {job}"), digest_size=16).hexdigest()
     place = linux.fileless_address(f"oarlock-job-{digest}")
     for _ in range(_TRIES):
@@ -89,7 +92,7 @@ def join(job: str, rank: int, size: int) -> Ticket:
                 if problem:
                     raise Error(problem)
                 _lifelines.add(lifeline)
-                return Ticket(address, job_id, lifeline)
+                return Connection(address, job_id, rank, lifeline)
         except ConnectionError:  # its host is just starting, or an earlier job's is just ending
             time.sleep(0.01)
         except BaseException:
@@ -110,20 +113,25 @@ def _connect_or_host(lifeline: socket.socket, place: str, size: int) -> None:
             return
         listener.listen(socket.SOMAXCONN)
         lifeline.connect(place)
-        started = subprocess.run(
-            [sys.executable, "-m", __name__, str(listener.fileno()), str(size)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            pass_fds=[listener.fileno()],
-            start_new_session=True,
-        )
-    if started.returncode:
+        run_helper(__name__, str(listener.fileno()), str(size), descriptor=listener.fileno())
+
+
+def run_helper(module: str, *arguments: str, descriptor: int = 0, given: bytes = b"") -> bytes:
+    """Returns what it prints, once it has left the rank's process behind."""
+    started = subprocess.run(
+        [sys.executable, "-m", module, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        cwd="/",
+        input=given,
+        capture_output=True,
+        pass_fds=[descriptor] if descriptor else [],
+        start_new_session=True,
+    )
+    if started.returncode or (given and not started.stdout):
         raise Error(
             f"the job's rendezvous does not start:\n{started.stderr.decode(errors='replace')}"
         )
+    return started.stdout
 
 
 class _Host:
@@ -134,9 +142,7 @@ class _Host:
         self._ranks: dict[socket.socket, int | None] = {}
         # Any user can reach such an address, so the job's id is a secret.
         self._address, self._job_id = f"ipc://@oarlock-{os.urandom(16).hex()}", os.urandom(16).hex()
-        self._server = Server(
-            self._address, size, self._job_id, lambda _, note: time.monotonic() - note.since
-        )
+        self._server = Server(self._address, lambda reply: State(size, self._job_id, reply))
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, self._accept)
         self._selector.register(self._server, selectors.EVENT_READ, lambda _: self._server.serve())
@@ -191,7 +197,8 @@ def _drop_lifelines() -> None:
 def _main() -> None:
     if os.fork():  # so that it is no child of a rank
         os._exit(0)
-    os.dup2(1, 2)
+    for stream in 1, 2:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     linux.allow_descriptors(8 * int(sys.argv[2]) + 256)
     _Host(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])).run()
     os._exit(0)

@@ -26,7 +26,9 @@ Observer = Callable[[int, Waiting], float]
 
 
 class State:
-    def __init__(self, size: int, job_id: str, reply: Reply, observer: Observer) -> None:
+    def __init__(
+        self, size: int, job_id: str, reply: Reply, observer: Observer | None = None
+    ) -> None:
         self._size = size
         self._job_id = job_id
         self._token = os.urandom(32)  # with which ranks prove to each other that they have joined
@@ -144,7 +146,8 @@ class State:
         self._reply(request, OK, None)
 
     def _on_report(self, request: Request, *fields: Any) -> None:
-        self._reply(request, OK, self._observer(self._clients[request.client], Waiting(*fields)))
+        rank = self._clients[request.client]
+        self._reply(request, OK, self._observer and self._observer(rank, Waiting(*fields)))
 
     def _store(self, key: str, value: bytes) -> None:
         if not isinstance(key, str) or not isinstance(value, bytes):

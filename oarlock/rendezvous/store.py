@@ -89,8 +89,7 @@ def _connect(place: ParallelEnv) -> Connection:
         return Connection(address, place.job_id, number)
     from oarlock.rendezvous import standalone
 
-    address, job_id, lifeline = standalone.join_own_job(place)
-    return Connection(address, job_id, place.rank, lifeline)
+    return standalone.join_own_job(place)
 
 
 def _checked(key: str) -> str:

@@ -17,7 +17,7 @@ _WARN_AFTER = 60.0
 class Wait:
     """The agent keeps the time, as it knows when the job was suspended or in a debugger.
 
-    Without a line to a rendezvous, the wait keeps its own.
+    Without an agent, the wait keeps its own.
     """
 
     def __init__(self, line: Line | None, call: str, timeout: float) -> None:
@@ -59,7 +59,7 @@ class Wait:
             self.report("done", [])
 
     def report(self, state: str, ranks: Sequence[int]) -> float:
-        if not self._line:
+        if not (self._line and self._line.has_agent):
             return time.monotonic() - self._since
         self._noted = state == "slow"
         note = Waiting(state, self._call, list(ranks), self._since, self._warn_after)

@@ -11,6 +11,8 @@ from oarlock.launcher.output.lines import Block
 from oarlock.launcher.output.writer import Writer
 from oarlock.text import rank_tag
 
+UNTAGGED = -1  # in place of a rank, for lines that another agent has tagged
+
 _REDRAW_EVERY = 0.03
 _RANK_COLOURS = (36, 32, 33, 35, 34)
 # Escape sequences other than colours, and control characters: they could move the cursor.
@@ -20,7 +22,8 @@ _MOVES = r"\x1b\[[0-9;?]*[A-Za-ln-z]|\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0a-\x1a\x1c-
 class Outlet:
     """One destination. On a terminal, unfinished lines are redrawn below the finished ones."""
 
-    def __init__(self, loop: Loop, descriptor: int, writer: Writer) -> None:
+    def __init__(self, loop: Loop, descriptor: int, writer: Writer, host: str) -> None:
+        self._host = f"{host} " if host else ""
         self.writer = writer
         self.is_terminal = os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
         self.colour = self.is_terminal and not os.environ.get("NO_COLOR")
@@ -38,7 +41,7 @@ class Outlet:
     def write_lines(self, rank: int, block: Block) -> None:
         if lines := block.terminal if self.is_terminal else block.file:
             tag = self._tag(rank)
-            self.write(tag + lines.replace(b"\n", b"\n" + tag)[: -len(tag)])
+            self.write(tag + lines.replace(b"\n", b"\n" + tag)[: -len(tag)] if tag else lines)
 
     def show_unfinished(self, rank: int, stream: int, text: bytes) -> None:
         if text.strip():
@@ -53,7 +56,9 @@ class Outlet:
         self.write(b"")
 
     def _tag(self, rank: int) -> bytes:
-        tag = f"[{rank_tag(rank)}]".encode()
+        if rank == UNTAGGED:
+            return b""
+        tag = f"{self._host}[{rank_tag(rank)}]".encode(errors="replace")
         if self.colour:
             return b"\x1b[%dm%s\x1b[39m " % (_RANK_COLOURS[rank % len(_RANK_COLOURS)], tag)
         return tag + b" "
@@ -89,18 +94,20 @@ class Outlet:
 
 
 class Console:
-    def __init__(self, loop: Loop, on_closed: Callback) -> None:
+    def __init__(self, loop: Loop, on_closed: Callback, host: str = "") -> None:
+        """With a host's name, which is for a job of several, every line says where it is from."""
+        self._speaker = f"{host} oarlock:".lstrip()
         self.lost_output = False
         self._on_closed = on_closed
-        out = Outlet(loop, STDOUT, Writer(loop, self._on_error))
+        out = Outlet(loop, STDOUT, Writer(loop, self._on_error), host)
         # One queue for one destination keeps the order, and keeps long lines whole.
         shared = os.path.sameopenfile(STDOUT, STDERR)
-        err = out if shared else Outlet(loop, STDERR, Writer(loop, self._on_error))
+        err = out if shared else Outlet(loop, STDERR, Writer(loop, self._on_error), host)
         self.outlets = {STDOUT: out, STDERR: err}
 
     def say(self, message: str) -> None:
         """A message of oarlock's own."""
-        self.show(lambda paint: f"{paint('oarlock:', '1')} {message}")
+        self.show(lambda paint: f"{paint(self._speaker, '1')} {message}")
 
     def show(self, compose: Callable[[Callable[[str, str], str]], str]) -> None:
         """`compose` is given a function that paints text in an ANSI style, where that is wanted."""

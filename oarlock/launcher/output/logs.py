@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,17 +20,28 @@ class LogFile(NamedTuple):
     descriptor: int
 
 
-def open_logs(spec: Spec) -> dict[int, LogFile]:
-    """One file for each rank, or none. They are opened early, so a bad folder starts nothing."""
+def prepare_logs(spec: Spec) -> dict[int, LogFile]:
+    """Early, so that a bad folder starts nothing. On several hosts the ranks are not known yet."""
     if not spec.log_dir:
         return {}
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if spec.log_overwrite else 0)
-    paths = {n: os.path.join(spec.log_dir, _name(n)) for n in numbering([spec.host])[0]}
-    try:
+    with _explained():
         os.makedirs(spec.log_dir, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # an earlier job's would pass for this one's
             os.unlink(os.path.join(spec.log_dir, OUTCOME))
-        return {n: LogFile(path, os.open(path, flags, 0o666)) for n, path in paths.items()}
+    return {} if spec.cluster else _open(spec, numbering([spec.host])[0], spec.log_overwrite)
+
+
+def _open(spec: Spec, ranks: Iterable[int], empty: bool) -> dict[int, LogFile]:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if empty else 0)
+    paths = {rank: os.path.join(spec.log_dir, _name(rank)) for rank in ranks if spec.log_dir}
+    with _explained():
+        return {rank: LogFile(path, os.open(path, flags, 0o666)) for rank, path in paths.items()}
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ValueError(
             f"cannot write logs to {error.filename} ({error.strerror}); "
@@ -50,18 +61,26 @@ class Logs:
         self._say = say
         self._warned = False
 
+    def begin(self, spec: Spec, ranks: Iterable[int], attempt: int) -> None:
+        """Raises ValueError."""
+        self._files |= _open(
+            spec, set(ranks) - self._files.keys(), spec.log_overwrite and not attempt
+        )
+        for rank in ranks if attempt else ():
+            self.write(rank, b"--- oarlock: attempt %d ---\n" % attempt)
+
     def path(self, rank: int) -> str | None:
-        return self._files[rank].path if self._files else None
+        return self._files[rank].path if rank in self._files else None
 
     def write(self, rank: int, data: bytes) -> None:
-        if self._files:
+        if rank in self._files:
             self.writer.write(self._files[rank].descriptor, data)
 
     def write_outcome(self, folder: str, text: str) -> None:
         self.writer.submit(partial(self._replace, os.path.join(folder, OUTCOME), text))
 
     def _replace(self, path: str, text: str) -> None:
-        draft = f"{path}.{os.getpid()}"
+        draft = f"{path}.{os.urandom(4).hex()}"  # other hosts may write it too
         try:
             with open(draft, "w") as file:
                 file.write(text)

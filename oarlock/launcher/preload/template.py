@@ -5,8 +5,8 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 
-from oarlock.env.plan import plan
 from oarlock.launcher.caller import Origin
+from oarlock.launcher.cluster.peers import Round
 from oarlock.launcher.context import Context
 from oarlock.launcher.probes import BOOTSTRAP_VARIABLE, bootstrap_variables
 from oarlock.launcher.rank import Rank, make_streams
@@ -19,7 +19,7 @@ class Template:
         self._context = context
         self._caller = origin and (origin.path, origin.argv)
         self._process: Rank | None = None
-        self._tried = False
+        self._made_for: object = None
         self._varying: set[str] = set()
 
     @property
@@ -31,14 +31,20 @@ class Template:
         if self._process:
             self._process.evidence.returncode = 1
 
-    def prepare(self, environ: Mapping[str, str]) -> None:
-        """Start it, once, with rank 0's variables, and wait until it has imported everything."""
+    def prepare(self, environ: Mapping[str, str], round: Round) -> None:
+        """Start it with the first rank's variables, and wait until it has imported everything.
+
+        It serves until the job's hosts change.
+        """
         spec = self._context.spec
-        if self._tried or not spec.preload:
+        if self._made_for == (round.members, round.ports) or not spec.preload:
             return
-        self._tried = True
-        attempts = range(2 if spec.max_restarts else 1)
-        ranks = [r for n in attempts for r in plan(spec, [spec.host], self._context.ports, n)]
+        self.close()
+        self._made_for = round.members, round.ports
+        attempts = range(
+            round.number, round.number + (2 if spec.max_restarts or spec.cluster else 1)
+        )
+        ranks = [rank for number in attempts for rank in round.plan(number)]
         planned = [rank.env for rank in ranks]
         names = {name for env in planned for name in env}
         self._varying = {
@@ -50,7 +56,7 @@ class Template:
             theirs.set_inheritable(True)
             address = f"template:{theirs.fileno()}"
             # What the imports print appears once, as rank 0's.
-            self._process = Rank(-1, *make_streams(self._context, 0))
+            self._process = Rank(-1, *make_streams(self._context, ranks[0].rank, 0))
             self._process.execute(
                 spec.command, {**environ, **bootstrap_variables(address, environ)}
             )

@@ -16,10 +16,11 @@ if __name__ == "__main__":
         del sys.path[0]  # the rest is the caller's already, as the preloaded modules left it
     if role == "keeper":
         from oarlock.launcher.keeper import Keeper
+        from oarlock.launcher.spawn.payloads import origin_in
 
         os.set_inheritable(header["channel"], False)
-        origin = tuple(header[name] for name in ("channel", "title", "path", "argv", "sources"))
-        os._exit(Keeper().run(header["flags"], [__file__, "rank", str(payload)], origin))
+        words = [__file__, "rank", str(payload)]
+        os._exit(Keeper().run(header["flags"], words, origin_in(header)))
 
     from oarlock.launcher.spawn import worker
 

@@ -225,6 +225,8 @@ class Process:
         self._send(signal.SIGKILL)
 
     def _send(self, number: int) -> None:
+        if not self._session.is_local:
+            raise Error(f"{self.name} is on another host; stop the whole job with terminate()")
         if (pid := self.pid) and self.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)

@@ -30,7 +30,7 @@ def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str
         name = _RENAMED.get(name, name)
         if name == "use_paddlecloud":
             if value:
-                raise ValueError("use_paddlecloud: oarlock runs a job on one host; drop it")
+                raise ValueError("use_paddlecloud: drop it, and name the hosts with hosts=[...]")
         elif name not in _KNOWN:
             raise ValueError(f"spawn() has no option {name!r}{suggestion(name, _KNOWN)}")
         elif value is None or (name == "start_method" and value in ("fork", "forkserver")):

@@ -24,7 +24,9 @@ _MOST_HELD = 1 << 20  # characters of output
 
 
 class Session:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, is_local: bool) -> None:
+        self.is_local = is_local
+        linux.allow_descriptors(size + 256)
         self.slots: list[int] = []  # where each rank leaves its result
         self.attempt = -1  # until the agent has accepted the job
         self.pids: list[int | None] = [None] * size

@@ -2,7 +2,6 @@
 
 import atexit
 import io
-import marshal
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from oarlock import linux
 from oarlock.env.spec import Spec, make_spec
 from oarlock.errors import Error
+from oarlock.launcher.spawn import payloads
 from oarlock.launcher.spawn.job import Job
 from oarlock.launcher.spawn.options import as_flags
 from oarlock.launcher.spawn.session import Session, rank_environment
@@ -42,30 +42,29 @@ def spawn(
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
     print_config = options.pop("print_config", False)
     flags, environ = list(as_flags(nprocs, options)), rank_environment()
+    if not {"hosts", "hostfile", "ips", "nnodes", "standalone"} & dict(flags).keys():
+        flags.append(("standalone", "true"))  # whatever a scheduler's variables say
     spec = make_spec(flags, None, environ)
+    size = _size(spec)
     if print_config:
         print_settings(spec)
     pickler = Outbound(work := io.BytesIO())
     pickler.ship(func, tuple(args))
 
-    flags += [("nprocs", str(spec.host.nprocs)), ("job-id", spec.job_id)]
-    header = {
+    flags += [("job-id", spec.job_id), *[("nprocs", str(size))] * (not spec.cluster)]
+    header: dict[str, Any] = {
         "flags": flags,
         "title": f"spawn({getattr(func, '__qualname__', type(func).__name__)})",
         "path": [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
         "argv": list(map(str, sys.argv)),
         "sources": pickler.sources,
     }
-    session = Session(spec.host.nprocs)
+    session = Session(size, is_local=not spec.cluster)
     job: Job[T] = Job(session, spec.job_id, pickler.definitions, spec.max_restarts)
     _unfinished[job] = daemon
     try:
-        with open(linux.anonymous_memory(), "wb") as payload:
-            text = marshal.dumps(
-                header | {"channel": session.far_end.fileno(), "slots": session.slots}
-            )
-            payload.writelines([len(text).to_bytes(8, "big"), text, work.getbuffer()])
-            payload.flush()
+        header |= {"channel": session.far_end.fileno(), "slots": dict(enumerate(session.slots))}
+        with open(payloads.write(header, work.getbuffer()), "rb") as payload:
             session.start(payload.fileno(), environ)
     except BaseException:
         del _unfinished[job]
@@ -89,6 +88,21 @@ def spawn(
             if known._reported or (known._session.ended and not known._failure()):
                 _unfinished.pop(known, None)
     return job
+
+
+def _size(spec: Spec) -> int:
+    if not (cluster := spec.cluster):
+        return spec.host.nprocs
+    if (
+        cluster.engine != "ssh"
+        or cluster.is_elastic
+        or ("nprocs" in spec.sources and not spec.host.nprocs)
+    ):
+        raise ValueError(
+            "spawn() returns every rank's result, so it must start a known number of them itself; "
+            "give it hosts=[...], or use oarlock launch"
+        )
+    return sum(spec.host.nprocs or host.slots for host in cluster.hosts)
 
 
 def print_settings(spec: Spec) -> None:

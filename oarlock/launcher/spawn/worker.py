@@ -19,7 +19,7 @@ RETURNED, RAISED = "returned", "raised"
 def run(payload: int, header: dict[str, Any]) -> None:
     rank, attempt = os.environ.get("RANK"), int(os.environ["OARLOCK_ATTEMPT"])
     slot = header["slots"][int(rank)] if rank else linux.anonymous_memory()  # a server's is unread
-    for other in set(header["slots"]) - {slot}:
+    for other in set(header["slots"].values()) - {slot}:
         os.close(other)
     for descriptor in payload, slot:
         os.set_inheritable(descriptor, False)

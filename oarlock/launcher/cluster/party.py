@@ -1,0 +1,116 @@
+"""All that an agent does besides running its ranks, when its job spans hosts."""
+
+import os
+import signal
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from oarlock import linux
+from oarlock.env.inherited import TOKEN_VARIABLE
+from oarlock.launcher.caller import Origin
+from oarlock.launcher.cluster import deliveries
+from oarlock.launcher.cluster.front import Front
+from oarlock.launcher.cluster.membership import Membership, terms_of
+from oarlock.launcher.cluster.peers import Handlers, Peers
+from oarlock.launcher.cluster.posting import Posting
+from oarlock.launcher.context import Context
+from oarlock.launcher.outcome import Failure
+from oarlock.rendezvous.keys import find_token, new_token
+from oarlock.rendezvous.protocol import ALL, LEADER
+from oarlock.rendezvous.roster import Terms
+
+
+class Party:
+    def __init__(
+        self,
+        context: Context,
+        handlers: Handlers,
+        job: tuple[Sequence[tuple[str, str]], Sequence[str]],
+        origin: Origin | None,
+        posting: Posting | None,
+    ) -> None:
+        """Raises ValueError if there is no usable token."""
+        spec, self._job, self._origin = context.spec, job, origin
+        if posting:
+            self._token, terms = posting.token, Terms(*posting.terms)
+        elif spec.is_front and TOKEN_VARIABLE not in os.environ:
+            self._token, terms = new_token().encode(), terms_of(spec)
+        else:
+            self._token, terms = find_token(os.environ), terms_of(spec)
+        if posting and origin:
+            tell = partial(deliveries.pass_on, self._tell_front, origin.slots)
+            context = context._replace(tell=tell)
+        self.context = context
+        own: Handlers = {
+            "stopping": self._on_stopping,
+            "lost": lambda name: self._front.drop(name) if self._front else None,
+            "kill": lambda: setattr(context.orders, "kill", True),
+            "event": context.tell,
+            "delivery": partial(deliveries.receive, origin.slots if origin else {}),
+        }
+        self._membership = Membership(context, {**handlers, **own}, self._token, terms)
+        self._front: Front | None = None
+        self._opened = False
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why there was no next round."""
+        return None if self.context.orders.stop else self._membership.failure
+
+    @property
+    def instance(self) -> str:
+        return self._membership.instance
+
+    def next_round(self) -> Peers | None:
+        membership = self._membership
+        if not self._opened:
+            self._opened = True
+            membership.open()
+            if self.context.spec.is_front and membership.hub:
+                self._front = Front(
+                    self.context, membership, self._token, self._job, self._payload()
+                )
+        return membership.next_round()
+
+    def stop(self, number: int) -> None:
+        """This host has been told to. In an elastic job the others may go on without it."""
+        membership, orders = self._membership, self.context.orders
+        if not orders.stop and number != signal.SIGKILL:
+            membership.send("stopping", number, membership.leaving_ends_job)
+            if membership.peers and not membership.leaving_ends_job:
+                membership.peers.regroup = f"{self.context.spec.host.name} is leaving"
+        if orders.kill and self._front:
+            self.tell_all("kill")
+        if number == signal.SIGKILL:
+            membership.leave("has lost its launcher")
+
+    def tell_all(self, *news: Any) -> None:
+        if peers := self._membership.peers:
+            peers.tell(ALL, "news", *news)
+
+    def close(self) -> int:
+        """Returns the job's exit code, if that has ended while this host was waiting to join."""
+        if self._front:
+            self._front.finish()
+        self._membership.close()
+        return self._membership.over or 0
+
+    def _payload(self) -> bytes:
+        if not self._origin:
+            return b""
+        with open(linux.reopen(int(self._job[1][-1])), "rb") as file:
+            return file.read()
+
+    def _tell_front(self, *news: Any) -> None:
+        if peers := self._membership.peers:
+            peers.tell(LEADER, "news", *news)
+
+    def _on_stopping(self, name: str, number: int, ends_job: bool) -> None:
+        orders, peers = self.context.orders, self._membership.peers
+        if ends_job and not orders.stop:
+            orders.stop = number
+            if not self.context.posted:
+                self.context.console.say(f"stopping, as {name} got {signal.Signals(number).name}")
+        elif peers and not ends_job:
+            peers.regroup = f"{name} is leaving"

@@ -1,0 +1,56 @@
+"""All that a front tells the agent that it starts on a host.
+
+It travels on stdin, where no shell can change it and no other user can read the token.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+from oarlock.env.cluster import Cluster
+from oarlock.env.spec import Share
+from oarlock.rendezvous import protocol
+
+_MARK = b"oarlock\n"
+
+
+class Posting(NamedTuple):
+    token: bytes
+    terms: Any
+    job_id: str
+    master: str  # empty for wherever the engine was started from
+    port: int
+    hosts: Mapping[int, tuple[str, int, int]]  # by node: its name, its slots, its first rank
+    binding: bool
+    # These are bytes, as the two sides' locales may differ.
+    folder: bytes
+    flags: list[tuple[str, bytes]]
+    words: list[bytes]
+    environ: Mapping[bytes, bytes]
+
+    def encode(self, payload: bytes) -> bytes:
+        """The payload is spawn()'s."""
+        head = protocol.encode(*self)
+        sizes = (len(part).to_bytes(8, "big") for part in (head, payload))
+        return b"".join([_MARK, *sizes, head, payload])
+
+    def share(self, environ: Mapping[str, str]) -> Share:
+        node = next(iter(self.hosts))
+        if len(self.hosts) > 1:
+            node = int(environ["SLURM_NODEID"])
+        came_from = environ.get("SSH_CONNECTION", "").partition(" ")[0]
+        if not self.binding:
+            came_from = environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
+        master = self.master or came_from.removeprefix("::ffff:") or "127.0.0.1"
+        cluster = Cluster(self.terms[0], self.terms[1], master, self.port, node, job_id=self.job_id)
+        return Share(cluster, *self.hosts[node][:2], self.binding)
+
+
+def read(stream: BinaryIO) -> tuple[Posting, bytes]:
+    if stream.read(len(_MARK)) != _MARK:
+        raise ValueError(
+            f"the job's description did not reach {os.uname().nodename}; "
+            "does ssh have -n, or does a login script read stdin?"
+        )
+    sizes = [int.from_bytes(stream.read(8), "big") for _ in range(2)]
+    return Posting(*protocol.decode(stream.read(sizes[0]))), stream.read(sizes[1])
