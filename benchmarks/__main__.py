@@ -11,6 +11,7 @@ BENCHMARKS = {
     "crash": failure.crash_to_exit,
     "output": output.forwarding,
     "scale": scale.many_ranks,
+    "hosts": scale.many_hosts,
     "preload-torch": warm.preloaded_torch,
     "preload-numpy": warm.preloaded_numpy,
     "restart": warm.restart,

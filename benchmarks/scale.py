@@ -1,12 +1,14 @@
 """What the launcher's own two processes cost."""
 
 import contextlib
+import statistics
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.launchers import ENVIRON, OARLOCK
+from benchmarks.race import run
 
 
 @contextlib.contextmanager
@@ -64,4 +66,25 @@ def many_ranks() -> None:
         print(
             f"  {ranks:5} {ready - began:9.2f} {stop:8.2f} {cpu:14.0f} "
             f"{cpu / ranks:10.1f} {memory:10.1f}"
+        )
+
+
+def many_hosts() -> None:
+    print(
+        "\nSimulated agents join and pass a barrier (ms, median of 5; target: 2x bare, and linear)"
+    )
+    for count in 100, 300, 1000, 3000:
+        runs = [
+            [run(OARLOCK.python("many_agents.py", kind, count)).result for kind in ("hub", "bare")]
+            for _ in range(5)
+        ]
+        ours, bare = (
+            statistics.median(each["ms"] for each in column) for column in zip(*runs, strict=True)
+        )
+        last = runs[-1][0]
+        print(
+            f"  {count:5} agents {ours:6.0f} ({ours / count:.2f} each), bare clients {bare:6.0f}: "
+            f"{ours / bare:.2f}x; the hub takes {last['cpu_ms']:.0f} ms of CPU and "
+            f"{last['mb']:.0f} MB, and sends each a roster of {last['roster']:,} bytes",
+            flush=True,
         )

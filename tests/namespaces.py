@@ -140,8 +140,9 @@ class Hosts:
         settings = f"""
             ClusterName=test SlurmctldHost=login SlurmUser=root StateSaveLocation={here}/state
             SlurmdSpoolDir={here}/spool-%n SlurmctldPidFile=/run/ctld.pid SlurmdPidFile=/run/d.pid
-            ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none MailProg=/bin/true
-            SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides
+            ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
+            SelectType=select/cons_tres SelectTypeParameters=CR_CPU MailProg=/bin/true
+            SlurmdParameters=config_overrides
             ReturnToService=2 KillWait=10 SchedulerParameters=batch_sched_delay=0
         """
         nodes = "NodeName=node[1-3] CPUs=2", "PartitionName=main Nodes=ALL Default=YES"
@@ -195,7 +196,8 @@ class Hosts:
             hostname {name}; ip link set lo up
             mount -t tmpfs shm /dev/shm; mount -t tmpfs -o mode=755 run /run
             mkdir /run/sshd /run/munge
-            mount --bind {hosts} /etc/hosts; mount --bind {self.folder}/nsswitch.conf /etc/nsswitch.conf
+            mount --bind {hosts} /etc/hosts
+            mount --bind {self.folder}/nsswitch.conf /etc/nsswitch.conf
             echo up; exec cat
         """
         command = ["unshare", "--net", "--uts", "--mount", "sh", "-ec", setup]

@@ -170,7 +170,7 @@ def test_a_server_that_never_serves_is_named(job):
 def test_different_models_are_refused_with_the_difference(job):
     report = job("Model(hidden=8 + fleet.is_server()).start()", 1, 1).finish(1).report
     assert re.search(
-        r"it has \S+ float32\[16, 9\], adam, where the trainer has .*\[16, 8\]", report
+        r"it has \S+ float32\[16, 9\], AdamW.*, where the trainer has .*\[16, 8\]", report
     )
 
 
@@ -415,3 +415,83 @@ def test_the_click_example_learns_as_well_in_every_mode(shop):
     for mode in "sync", "async", "geo":
         done = shop.launch("--server-num=2", "--trainer-num=2", example, "--mode", mode).finish(0)
         assert float(done.out.split()[-1]) == pytest.approx(alone, abs=0.01)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_trainers_can_still_save_after_a_signal(shop, job, number):
+    source = f"""
+        model, asked = Model("async").start(), []
+        signal.signal({number:d}, lambda *_: asked.append(1))
+        print("training")
+        while not asked: model.train([0])
+        fleet.save("tables")
+        """
+    running = job(source, 2, 2).expect("training", 2).signal(number)
+    assert running.finish(0 if number == signal.SIGUSR1 else 128 + number).lines("s0") == ["served"]
+    assert (shop.folder / "tables" / "tables.json").exists()
+
+
+def test_samples_are_counted_where_the_loss_takes_its_mean(shop, job):
+    source = """
+        train.enable_static(); train.seed(0)
+        ids, bags = static.data("ids", [-1], "int64"), static.data("bags", [-1, -1])
+        output = static.fc(bags @ static.sparse_embedding(ids, [9, 2]), 1)
+        test = static.default_main_program().clone(for_test=True)
+        (strategy := fleet.DistributedStrategy()).a_sync = False
+        fleet.distributed_optimizer(train.optimizer.SGD(0.5), strategy).minimize((output - 1).square().mean())
+        if fleet.is_server():
+            fleet.init_server(); fleet.run_server(); sys.exit()
+        def feed(lists):
+            return {"ids": np.concatenate(lists), "bags": np.repeat(np.eye(len(lists), dtype="f"), list(map(len, lists)), 1)}
+        lists, executor = [[1], [2, 3, 4, 5], [6]], static.Executor()
+        executor.run(static.default_startup_program())
+        fleet.init_worker()
+        executor.run(feed=feed(lists[rank :: fleet.worker_num()]))
+        np.save(f"{fleet.worker_num()}-{rank}", executor.run(test, feed(lists), [output])[0])
+        """
+    job(source, 2, 2).finish(0), job(source, 0, 1).finish(0)
+    assert_alike(shop, "1-0", "2-0")
+
+
+def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(shop, job):
+    done = job(
+        """
+        model = Model("geo").start()
+        rank or (fleet.save("tables"), model.store("saved"))
+        fleet.barrier_worker()
+        model.train(range(2))
+        fleet.load_model("tables") if rank == 0 else await_gate("a")
+        open_gate("a")
+        fleet.barrier_worker()
+        model.executor.run(static.default_startup_program())
+        model.store("loaded")
+        """,
+        2,
+        2,
+    ).finish(0)
+    assert_alike(shop, "saved-0", "loaded-0", "loaded-1")
+    assert done.err.count("was set after init_worker") == 2
+
+
+def test_a_load_never_mixes_two_saves(shop, job):
+    model = """
+        train.enable_static()
+        w = train.create_parameter([20_000], attr=train.nn.initializer.Constant(0))
+        test = static.default_main_program().clone(for_test=True)
+        fleet.distributed_optimizer(train.optimizer.SGD(1)).minimize(w.sum())
+        if fleet.is_server():
+            fleet.init_server(); fleet.run_server(); sys.exit()
+        executor = static.Executor()
+        executor.run(static.default_startup_program())
+        fleet.init_worker()
+        """
+    saving = "while not os.path.exists('enough'): executor.run(); fleet.save('t'); print('saved')"
+    saver = job(model + saving, 1, 1, name="saver.py").expect("saved")
+    loading = "for _ in range(150): fleet.load_model('t'); assert np.ptp(executor.run(test, {}, [w])) == 0"
+    job(model + loading, 2, 1).finish(0)
+    (shop.folder / "enough").touch()
+    saver.finish(0)
+
+
+def test_a_trainer_with_no_data_still_gives_the_first_values(job):
+    job("Model('async', launch_barrier=False).start().train(range(rank))", 1, 2).finish(0)

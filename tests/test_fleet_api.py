@@ -122,13 +122,13 @@ def test_dumps(tmp_path, capsys):
     w = train.create_parameter([2], name="w", attr=nn.initializer.Constant(1))
     loss = (static.data("x", [-1, 2]) * w).sum()
     strategy = fleet.DistributedStrategy()
-    fields = {"dump_fields": ["x", "absent", loss.name], "dump_param": ["w", "w@GRAD"]}
+    fields = {"dump_fields": ["x", "absent", loss.name, "w"], "dump_param": ["w", "w@GRAD"]}
     strategy.trainer_desc_configs = {"dump_fields_path": tmp_path / "out", **fields}
     fleet.distributed_optimizer(train.optimizer.SGD(0.5), strategy).minimize(loss)
     executor, x = started(), [[1, 2], [0.1, 4]]
     executor.run(feed={"x": x, "ins_id": ["a\tb\n\\", b"\xff"], "ins_content": ["\r", "é\u2028"]})
     executor.run(loss.block.program.clone(for_test=True), {"x": x, "ins_id": [1, 2]})
-    with pytest.raises(ValueError, match="one item for each of 2 samples"):
+    with pytest.raises(ValueError, match="one item for each sample"):
         executor.run(feed={"x": x, "ins_id": ["a"]})
     executor.run(feed={"x": [[0, 2]]})
     assert (tmp_path / "out" / "part-000-00000").read_text("utf-8").splitlines() == [
@@ -140,9 +140,10 @@ def test_dumps(tmp_path, capsys):
         "(1,w),0.45,-3.0",
         "(1,w@GRAD),0.0,2.0",
     ]
-    first, second = capsys.readouterr().err.splitlines()
+    first, second, third = capsys.readouterr().err.splitlines()
     assert "'absent' is not dumped" in first
-    assert "no row for each sample" in second
+    assert "'w' is not dumped: it belongs to no sample" in second
+    assert "no row for each sample" in third
 
 
 def test_the_index_agrees_with_a_dict():

@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock import linux
 from oarlock.errors import Error
@@ -29,7 +29,7 @@ _LARGEST_MANIFEST = 64 << 20
 
 def save(folder: str, model: Model, has_state: bool, write: Callable[[str], list[str]]) -> None:
     """`write` has all shards written into a subfolder, and returns the names of the files."""
-    with _locked(folder):
+    with locked(folder, writing=True):
         fresh = f"tables-{os.urandom(6).hex()}"
         os.mkdir(os.path.join(folder, fresh))
         try:
@@ -55,8 +55,21 @@ def write_shard(shard: Shard, subfolder: str) -> list[str]:
     return names
 
 
-def load(folder: str, shard: Shard, only: Sequence[str] | None, has_state: bool) -> list[str]:
-    """Replaces these tables, or all, and returns their names. On any error it changes nothing."""
+class Loaded(NamedTuple):
+    """Read and checked, but not in use yet."""
+
+    shard: Shard
+    names: Sequence[str] = ()
+    origin: str = ""  # which save it is from
+
+
+def load(folder: str, shard: Shard, only: Sequence[str] | None, has_state: bool) -> Loaded:
+    """These tables, or all, for `shard.take_over`."""
+    with locked(folder, writing=False):
+        return _load(folder, shard, only, has_state)
+
+
+def _load(folder: str, shard: Shard, only: Sequence[str] | None, has_state: bool) -> Loaded:
     model, (stored, paths) = shard.model, _read_manifest(folder)
     names = list(model if only is None else only)
     with_state = set()
@@ -82,8 +95,7 @@ def load(folder: str, shard: Shard, only: Sequence[str] | None, has_state: bool)
                 fresh.write(piece)
             elif piece.name in names:
                 fresh.write(piece._replace(steps=0, arrays=piece.arrays[:1]))
-    shard.take_over(fresh, names)
-    return names
+    return Loaded(fresh, names, os.path.basename(os.path.dirname(paths[0])))
 
 
 def _described(entry: Entry, has_state: bool) -> dict[str, Any]:
@@ -126,10 +138,12 @@ def _read_manifest(folder: str) -> tuple[dict[str, Any], list[str]]:
 
 
 @contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    """Or one save would clear away what another is writing."""
-    os.makedirs(folder, exist_ok=True)
-    with open(os.path.join(folder, ".lock"), "w") as lock:
+def locked(folder: str, *, writing: bool) -> Iterator[None]:
+    """Or a save would clear away what another process is writing or reading."""
+    if writing:
+        os.makedirs(folder, exist_ok=True)
+    with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock = held.enter_context(open(os.path.join(folder, ".lock"), "w" if writing else "r"))
+            fcntl.flock(lock, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
         yield

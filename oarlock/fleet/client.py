@@ -45,6 +45,7 @@ class Client:
                 self._poller.register(socket, zmq.POLLIN)
         self._ids = itertools.count(1, 2)  # the next number asks who holds that request up
         self._lock = threading.Lock()
+        self.timeout = DEFAULT_TIMEOUT
         self.closed = False
         self.copies = False  # once Python is exiting, pyzmq cannot borrow an array
 
@@ -60,7 +61,7 @@ class Client:
             for server, (arguments, frames) in requests.items():
                 header = protocol.encode(id, operation, *arguments)
                 self._links[server].socket.send_multipart([header, *frames], copy=self.copies)
-            wait = Wait(watch.line if watch else None, call, DEFAULT_TIMEOUT)
+            wait = Wait(watch.line if watch else None, call, self.timeout)
             try:
                 replies = self._collect(id, set(requests), wait)
             finally:

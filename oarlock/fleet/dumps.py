@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from oarlock.env.parallel import ParallelEnv
+from oarlock.fleet.passes import is_of_samples
 from oarlock.graph.executor import LABELS
 from oarlock.graph.program import Program, Variable
-from oarlock.graph.running import as_array, batch_size
+from oarlock.graph.running import as_array
 from oarlock.text import printable, suggestion
 
 _begun: set[str] = set()  # the files that this process has written to
@@ -21,7 +22,8 @@ _begun: set[str] = set()  # the files that this process has written to
 class Dumper:
     """It reads `program._fleet_opt` at each run, as scripts change that after `minimize`."""
 
-    def __init__(self, trainer: int) -> None:
+    def __init__(self, trainer: int, batch: Variable | None) -> None:
+        self._batch = batch
         self._trainer = trainer
         self._steps = self._samples = 0
         self._reported: set[str] = set()
@@ -34,16 +36,20 @@ class Dumper:
             if name not in known:
                 self._report(name, f"the program has no such variable{suggestion(name, known)}")
             elif known[name].table:
-                self._report(name, f"it is a sparse table; dump {name}@IDS and {name}@ROWS")
+                self._report(name, "it is a sparse table; dump what a lookup gives")
             else:
                 found.append(known[name])
-        return found
+        return [*found, self._batch] if found and self._batch is not None else found
 
     def record(self, program: Program, values: dict[str, Any], feed: dict[str, Any]) -> None:
         options, known = program._fleet_opt or {}, program.global_block().vars
-        samples = batch_size({name: feed[name] for name in known if name in feed} or values)
+        batch = feed.get("ins_id", values.get(getattr(self._batch, "name", ""), ()))
+        samples = len(as_array(batch))
         if values:
             fields = {name: values[name] for name in options["dump_fields"] if name in values}
+            for name in [name for name in fields if not is_of_samples(known[name])]:
+                del fields[name]
+                self._report(name, "it belongs to no sample; list it in dump_param")
             with self._open(options) as file:
                 file.writelines(self._sample_lines(fields, feed, samples))
                 for name in filter(values.__contains__, options["dump_param"]):
@@ -60,7 +66,7 @@ class Dumper:
         labels = {name: as_array(feed[name]) for name in LABELS & feed.keys()}
         ids = labels.get("ins_id", range(self._samples, self._samples + samples))
         contents = labels.get("ins_content", [""] * samples)
-        for sample, (id, content) in enumerate(zip(ids, contents, strict=True) if fields else ()):
+        for sample, (id, content) in enumerate(zip(ids, contents, strict=False) if fields else ()):
             rows = ((_escaped(name), array[sample]) for name, array in fields.items())
             columns = (f"{name}:{row.size}{_listed(row)}" for name, row in rows)
             yield "\t".join([_escaped(id), _escaped(content), *columns]) + "\n"

@@ -23,8 +23,10 @@ def save(folder: str, model: Model, scope: Scope) -> None:
 
 
 def load(folder: str, model: Model, scope: Scope) -> None:
-    shard, hold = Shard(model, 0, 1), devices.current().hold
-    checkpoint.load(folder, shard, None, True)
+    shard, hold = (
+        checkpoint.load(folder, Shard(model, 0, 1), None, True).shard,
+        devices.current().hold,
+    )
     scope.update(shard.sparse)
     for name, block in shard.dense.items():
         (counter, *moments), weights = _state_names(model, name), block.arrays[0]

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         sparse = "sparse " if self.variable.table else ""
-        rule = self.optimizer._kind if self.optimizer else "frozen"
+        rule = self.optimizer._rule() if self.optimizer else "frozen"
         return f"{self.variable.name}: {sparse}{self.variable.dtype}{self.variable.shape}, {rule}"
 
 

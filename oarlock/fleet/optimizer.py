@@ -70,12 +70,18 @@ class DistributedOptimizer:
                     else parts[0]
                 )
                 pairs += (found := append_backward(total, chosen or None, no_grad_set))
-                ops += self._rewrite(main, found)
+                ops += self._rewrite(main, found, passes.per_sample(total, main.global_block()))
         return ops, pairs
 
-    def _rewrite(self, main: Program, pairs: passes.Pairs) -> list[Any]:
+    def _rewrite(self, main: Program, pairs: passes.Pairs, batch: Variable | None) -> list[Any]:
         runtime, seat, block = self._runtime, self._runtime.seat, main.global_block()
         before, mode = len(block.ops), runtime.strategy._mode
+        for weight, _ in pairs if runtime.has_servers else ():
+            known = runtime.model.get(weight.name)
+            if known and known.optimizer not in (None, self._optimizer):
+                raise ValueError(
+                    f"on the servers {weight.name} has one optimizer; minimize both losses with it"
+                )
         runtime.model.add(main, self._optimizer, {weight.name for weight, _ in pairs})
         if runtime.has_servers:
             runtime.model.check_sizes(len(seat.server_endpoints))
@@ -88,8 +94,8 @@ class DistributedOptimizer:
             self._optimizer.apply_gradients(pairs)
             passes.add_geo_send(block, pairs, runtime.worker)
         elif pairs:
-            passes.add_send(block, pairs, runtime.worker)
+            passes.add_send(block, pairs, batch, runtime.worker)
         main._fleet_opt = copy.deepcopy(dict(runtime.strategy.trainer_desc_configs))
         main._fleet_opt |= {"mpi_size": seat.workers, "mpi_rank": seat.number}
-        main.recorder = Dumper(seat.number)
+        main.recorder = Dumper(seat.number, batch)
         return block.ops[before:]

@@ -10,8 +10,7 @@ from oarlock.fleet.worker import Worker
 from oarlock.graph.devices import to_host
 from oarlock.graph.ops.collective import ALL_REDUCE, BROADCAST
 from oarlock.graph.program import OPTIMIZE, Block, Variable
-from oarlock.graph.rules import unchanged
-from oarlock.graph.running import batch_size
+from oarlock.graph.rules import UNKNOWN, unchanged
 from oarlock.graph.table import Op
 from oarlock.kernels.world import init
 from oarlock.train.sparse.index import distinct, merged
@@ -20,17 +19,35 @@ from oarlock.train.sparse.lookup import ids_of
 Pairs = Sequence[tuple[Variable, Variable]]  # each parameter with its gradient
 
 
-def add_send(block: Block, pairs: Pairs, worker: Callable[[], Worker]) -> None:
+def per_sample(loss: Variable, block: Block) -> Variable | None:
+    """A variable with a row for each sample: the nearest to the loss, as a mean divides by that."""
+    makers = {op.output.name: op.inputs for op in block.ops if not op.op.in_place}
+    ancestors, seen = [loss], {loss.name}
+    for each in ancestors:
+        ancestors += [x for x in makers.get(each.name, ()) if x.name not in seen]
+        seen.update(x.name for x in makers.get(each.name, ()))
+    batched = [x for x in ancestors if x.shape[:1] == [UNKNOWN] and is_of_samples(x)]
+    return next(iter(batched or [x for x in ancestors if x.is_data and x.ndim]), None)
+
+
+def is_of_samples(variable: Variable) -> bool:
+    """Not a parameter, a table's rows, or the gradient of either."""
+    stem = variable if variable.primal is None else variable.primal
+    return not (stem.persistable or stem.name.endswith(("@IDS", "@ROWS")))
+
+
+def add_send(
+    block: Block, pairs: Pairs, batch: Variable | None, worker: Callable[[], Worker]
+) -> None:
     """The servers step, and the dense parameters take their new values."""
-    feeds = {each.name: each for op in block.ops for each in op.inputs if each.is_data}
     ids = {weight.name: ids_of(weight, block) for weight, _ in pairs if weight.table}
     inputs = [*(gradient for _, gradient in pairs), *ids.values()]
-    inputs += [each for name, each in block.vars.items() if name in feeds]
+    inputs += [] if batch is None else [batch]
 
     def send(xp: Any, *arrays: Any) -> Any:
         values = {each.name: array for each, array in zip(inputs, arrays, strict=True)}
         rows = {name: values[each.name] for name, each in ids.items()}
-        samples = batch_size({name: array for name, array in values.items() if name in feeds})
+        samples = 1 if batch is None else len(arrays[-1])
         worker().push(samples, {w.name: (rows.get(w.name), values[g.name]) for w, g in pairs})
         return arrays[0]
 

@@ -9,6 +9,7 @@ from oarlock import linux
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.fleet import checkpoint, local
+from oarlock.fleet.checkpoint import Loaded
 from oarlock.fleet.geo import GeoWorker
 from oarlock.fleet.model import Model
 from oarlock.fleet.roles import PaddleCloudRoleMaker, Role
@@ -21,6 +22,9 @@ from oarlock.graph.program import Program, default_main_program
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
+from oarlock.rendezvous.protocol import ADDRESS_VARIABLE
+
+_LAST_TRY = 30.0
 
 
 class Runtime:
@@ -64,8 +68,10 @@ class Runtime:
             raise ValueError("var_names are loaded from a dirname; give that too")
         terms = self._terms()
         shard = Shard(self.model, self.seat.number, len(self.seat.server_endpoints))
-        loaded = checkpoint.load(folder, shard, names, terms.mode != GEO) if folder else []
-        self._server = Server(terms, shard, loaded)
+        loaded = (
+            checkpoint.load(folder, shard, names, terms.mode != GEO) if folder else Loaded(shard)
+        )
+        self._server = Server(terms, loaded)
 
     def run_server(self) -> None:
         self._require(Role.SERVER, "fleet.run_server()")
@@ -97,6 +103,10 @@ class Runtime:
         if self._worker and not self._worker.client.closed:
             self._worker.barrier()
         elif self.seat.role == Role.WORKER:
+            if self.has_servers and ADDRESS_VARIABLE not in os.environ:
+                raise Error(
+                    "without oarlock launch, trainers meet only between init_worker and stop_worker"
+                )
             self.group().barrier()
 
     def save(self, folder: str, program: Program | None) -> None:
@@ -114,10 +124,17 @@ class Runtime:
 
     def load(self, folder: str) -> None:
         if not self.has_servers:
+            self.barrier()  # rank 0 may still be saving
             local.load(folder, self._local_model(None), global_scope())
             return
         worker = self._ready(call := "fleet.load_model()")
-        worker.client.ask_all(call, "load", folder)
+        try:
+            with checkpoint.locked(folder, writing=False):  # so that all read the same save
+                worker.client.ask_all(call, "load", folder)
+        except Error:
+            worker.client.ask_all(call, "settle_load", False)
+            raise
+        worker.client.ask_all(call, "settle_load", True)
         worker.refresh(call, "fetch")
 
     def _ready(self, call: str) -> Worker:
@@ -144,7 +161,9 @@ class Runtime:
 
     def _at_exit(self) -> None:
         """One that has failed just goes, and the servers notice."""
-        if os.getpid() == self._pid and not hasattr(sys, "last_value") and self.worker().connected:
+        if os.getpid() == self._pid and not hasattr(sys, "last_value"):
+            if not self.worker().connected:  # its servers may never come
+                self.worker().client.timeout = _LAST_TRY
             self.worker().client.copies = True
             try:
                 self.stop_worker()

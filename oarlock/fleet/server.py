@@ -10,8 +10,8 @@ import zmq
 from oarlock import linux
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
+from oarlock.fleet.checkpoint import Loaded
 from oarlock.fleet.service import Service
-from oarlock.fleet.shard import Shard
 from oarlock.fleet.wire import MAX_HEADER, MAX_MESSAGE, Network, Terms
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.links import Listener, is_readable
@@ -22,10 +22,11 @@ _LAST_REPLIES = 5.0  # seconds
 
 
 class Server:
-    def __init__(self, terms: Terms, shard: Shard, loaded: Sequence[str]) -> None:
+    def __init__(self, terms: Terms, loaded: Loaded) -> None:
+        shard = loaded.shard
         linux.allow_descriptors(terms.seat.workers + 256)
         self._network = Network(terms.seat)
-        self._service = Service(terms, shard, loaded, self._reply)
+        self._service = Service(terms, loaded, self._reply)
         self._listener = Listener(MAX_MESSAGE)
         self._listener.socket.rcvhwm = _QUEUED
         host, port = self._network.place(shard.server)

@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock.errors import Error
 from oarlock.fleet import checkpoint
-from oarlock.fleet.shard import Shard
+from oarlock.fleet.checkpoint import Loaded
 from oarlock.fleet.strategy import GEO, SYNC
 from oarlock.fleet.wire import Terms, array_from, check_count
 from oarlock.rendezvous.protocol import OK, REFUSED
@@ -30,22 +30,26 @@ class Update(NamedTuple):
 
 
 class Push(NamedTuple):
+    trainer: int
     request: Request
     samples: int
     updates: dict[str, Update]
 
 
 class Service:
-    def __init__(self, terms: Terms, shard: Shard, loaded: Sequence[str], reply: Reply) -> None:
+    def __init__(self, terms: Terms, loaded: Loaded, reply: Reply) -> None:
         self.trainers: dict[bytes, int] = {}  # by connection
         self.present = set(range(terms.seat.workers))  # also those that are yet to connect
         self._terms = terms
-        self._shard = shard
+        self._shard = loaded.shard
+        self._origin = loaded.origin
         self._reply = reply
-        self._blank = shard.model.keys() - loaded  # they start with trainer 0's values
+        self._blank = terms.model.keys() - loaded.names  # they start with trainer 0's values
         self._fetching: dict[int, Request] = {}
         self._pushes: dict[int, Push] = {}
         self._at_barrier: dict[int, Request] = {}
+        self._prepared: dict[int, Loaded] = {}
+        self._stale: set[int] = set()  # they have values from before a load
 
     def handle(self, request: Request, operation: Any, arguments: Any, frames: list[Any]) -> None:
         try:
@@ -78,7 +82,7 @@ class Service:
         if taken or not isinstance(trainer, int) or trainer not in self.present:
             raise ValueError(f"trainer {trainer!r:.20} has connected before; give each its own id")
         self.trainers[request.client] = trainer
-        self._reply(request, OK, bool(self._blank), ())
+        self._reply(request, OK, [bool(self._blank), self._origin], ())
 
     def _on_start(self, request: Request, frames: list[Any], seeds: Any) -> None:
         shard, seeds = self._shard, [int(np.uint64(seed)) for seed in seeds]
@@ -104,10 +108,10 @@ class Service:
     def _on_push(self, request: Request, frames: list[Any], samples: int, rates: Any) -> None:
         trainer = self.trainers[request.client]
         if self._blank or trainer in self._pushes:
-            raise ValueError("the trainer's last request is still open")
+            raise ValueError("an interrupted step is still open; call fleet.barrier_worker() first")
         if not isinstance(samples, int) or samples < 0:
             raise ValueError("a batch's size is a whole number")
-        push = Push(request, samples, dict(self._updates(dict(rates), frames)))
+        push = Push(trainer, request, samples, dict(self._updates(dict(rates), frames)))
         if self._terms.mode == SYNC:
             self._pushes[trainer] = push
         else:
@@ -129,7 +133,16 @@ class Service:
         self._reply(request, OK, checkpoint.write_shard(self._shard, _text(subfolder)), ())
 
     def _on_load(self, request: Request, _: Any, folder: str) -> None:
-        checkpoint.load(_text(folder), self._shard, None, self._terms.mode != GEO)
+        loaded = checkpoint.load(_text(folder), self._shard, None, self._terms.mode != GEO)
+        self._prepared[self.trainers[request.client]] = loaded
+        self._reply(request, OK, None, ())
+
+    def _on_settle_load(self, request: Request, _: Any, commit: bool) -> None:
+        """Only if all servers could load, does any use it."""
+        loaded = self._prepared.pop(self.trainers[request.client], None)
+        if loaded and commit:
+            self._shard.take_over(loaded.shard, loaded.names)
+            self._stale = set(self.trainers.values())
         self._reply(request, OK, None, ())
 
     def _on_bye(self, request: Request, _: Any) -> None:
@@ -185,16 +198,19 @@ class Service:
                 self._answer(request, list(self._shard.dense))
 
     def _apply(self, pushes: list[Push]) -> None:
-        for name in dict.fromkeys(name for push in pushes for name in push.updates):
-            update = _mean([(p.samples, p.updates[name]) for p in pushes if name in p.updates])
+        fresh = [push for push in pushes if push.trainer not in self._stale]
+        for name in dict.fromkeys(name for push in fresh for name in push.updates):
+            update = _mean([(p.samples, p.updates[name]) for p in fresh if name in p.updates])
             if self._terms.mode == GEO:
                 self._shard.add(name, 1 / self._terms.seat.workers, update.ids, update.values)
             else:
                 self._shard.step(name, *update)
         for push in pushes:
-            self._answer(push.request, [name for name in push.updates if name in self._shard.dense])
+            names = self._shard.dense if push.trainer in self._stale else push.updates
+            self._answer(push.request, [name for name in names if name in self._shard.dense])
 
     def _answer(self, request: Request, names: list[str]) -> None:
+        self._stale.discard(self.trainers.get(request.client, -1))
         self._reply(request, OK, names, [self._shard.dense[name].lend() for name in names])
 
 

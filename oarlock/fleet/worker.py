@@ -1,5 +1,6 @@
 """A trainer's side: its scope, kept in step with the servers."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +41,7 @@ class Worker:
         self.connected = False
         self._terms = terms
         self._blank: list[int] = []  # the servers that need the first values
-        self._tables: dict[str, Any] | None = None  # what it has put into the scope
+        self._held: dict[str, Any] | None = None  # what it has put into the scope
         servers = self.client.servers
         self._blocks = [dict(self.model.blocks(server, len(servers))) for server in servers]
         scope.before_run = self.attach
@@ -50,16 +51,23 @@ class Worker:
             number, lines = self._terms.seat.number, self._terms.lines()
             hellos = {server: Message((number, server, lines)) for server in self.client.servers}
             replies = self.client.ask("fleet.init_worker()", "hello", hellos)
-            self._blank = [server for server, reply in replies.items() if reply.value]
+            if len({reply.value[1] for reply in replies.values()}) > 1:
+                raise Error("the servers have loaded different checkpoints; start them on one")
+            self._blank = [server for server, reply in replies.items() if reply.value[0]]
             self.connected = True
 
     def attach(self) -> None:
         """Once the startup program has run, swaps its values for the servers'."""
-        scope, tables = self.scope, self._tables
-        if tables is not None and all(scope.get(name) is each for name, each in tables.items()):
+        scope, held = self.scope, self._held
+        replaced = [name for name, each in (held or {}).items() if scope.get(name) is not each]
+        if (held is not None and not replaced) or not self.model.keys() <= scope.keys():
             return
-        if not self.model.keys() <= scope.keys():
-            return
+        if replaced:
+            print(
+                f"oarlock: warning: {replaced[0]} was set after init_worker, and takes the "
+                "servers' value again; to change that, use fleet.load_model",
+                file=sys.stderr,
+            )
         self.connect()
         if self._blank and self._terms.seat.number == 0:
             seeds = [scope[name].seed for name in self.model.sparse()]
@@ -72,12 +80,12 @@ class Worker:
             self.client.ask("fleet.init_worker()", "start", first)
         self._blank = []
         self.refresh("fleet.init_worker()", "fetch")
-        self._tables = {name: self._stand_in(name) for name in self.model.sparse()}
-        scope.update(self._tables)
+        scope.update({name: self._stand_in(name) for name in self.model.sparse()})
+        self._held = {name: scope[name] for name in self.model}
 
     def require(self, call: str) -> None:
         self.attach()
-        if self._tables is None:
+        if self._held is None:
             raise Error(f"{call} needs the parameters; run the startup program first")
 
     def refresh(self, call: str, operation: str) -> None:
@@ -86,7 +94,7 @@ class Worker:
     def barrier(self) -> None:
         self.attach()
         self.connect()
-        if self._tables is None:
+        if self._held is None:
             self.client.ask_all("fleet.barrier_worker()", "barrier")
         else:
             self.flush()
@@ -158,6 +166,8 @@ class Worker:
                 values = library_of(whole).asarray(received)
                 if whole.nbytes == values.nbytes >= _WORTH_KEEPING and received.flags.writeable:
                     self.scope[name] = values.reshape(whole.shape)
+                    if self._held:
+                        self._held[name] = self.scope[name]
                 else:
                     whole.reshape(-1)[self._blocks[server][name]] = values
 

@@ -78,9 +78,9 @@ class Executor:
 
 
 def _check_labels(feed: Mapping[str, Any]) -> None:
-    for name in LABELS & feed.keys():
-        size = batch_size({k: v for k, v in feed.items() if k not in LABELS} or feed)
-        if isinstance(feed[name], str | bytes) or len(feed[name]) != size:
-            raise ValueError(
-                f"the feed {name!r} must be a list with one item for each of {size} samples"
-            )
+    sizes = {batch_size({name: value}) for name, value in feed.items() if name not in LABELS}
+    for name in sorted(LABELS & feed.keys(), reverse=True):
+        size = -1 if isinstance(feed[name], str | bytes) else batch_size({name: feed[name]})
+        if size not in (sizes or {abs(size)}):
+            raise ValueError(f"the feed {name!r} must be a list with one item for each sample")
+        sizes = {size}

@@ -140,6 +140,12 @@ class Optimizer:
     def _decays(self, name: str) -> bool:
         return True
 
+    def _rule(self) -> str:
+        """All that decides a step, but for the learning rate."""
+        names = "decay", "momentum", "betas", "epsilon"
+        settings = (f"{n}={vars(self)[f'_{n}']}" for n in names if f"_{n}" in vars(self))
+        return f"{type(self).__name__}({self._kind}, {', '.join(settings)})"
+
     def _pass_over(self, flat: Flat, terms: tuple[int, bool], start: int, stop: int) -> None:
         arrays = flat.weights, flat.gradients, *self._states[flat]
         weights, gradients, *states = [array[start:stop] for array in arrays]
@@ -238,6 +244,8 @@ class Adam(Optimizer):
         epsilon: float = 1e-8,
         parameters: Iterable[Any] | None = None,
         weight_decay: float | None = None,
+        *,
+        lazy_mode: bool = False,  # it has no effect: sparse tables always are, and others never
     ) -> None:
         super().__init__(learning_rate, parameters, weight_decay)
         self._betas = _checked("beta1", beta1, 1), _checked("beta2", beta2, 1)

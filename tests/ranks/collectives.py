@@ -35,6 +35,7 @@ HOSTS = os.environ["HOSTS"].split(",") if "HOSTS" in os.environ else []
 if HOSTS:
     os.environ["GROUP_RANK"] = HOSTS[int(os.environ["RANK"])]
 world = oarlock.init(backend)
+HOSTS = world.all_gather_object(os.environ.get("GROUP_RANK"))
 ON_GPU = world.backend == "nccl"
 cupy = __import__("cupy") if ON_GPU else None
 digest = hashlib.sha256()
@@ -98,7 +99,7 @@ def start(group, kind, everyones, op, root, own, on_gpu):
         if wanted is None:
             assert result is None
         else:
-            assert_same(on_host(result), wanted, op, group.size * on_gpu)
+            assert_same(on_host(result), wanted, op, group.size * any_order(on_gpu))
             assert result is options.get("out", x if kind in IN_PLACE else result)
         if kind not in IN_PLACE:
             assert_same(on_host(x), mine)
@@ -107,6 +108,11 @@ def start(group, kind, everyones, op, root, own, on_gpu):
             digest.update(bits[bits == bits].tobytes())  # no standard says which NaN wins
 
     return check
+
+
+def any_order(on_gpu):
+    """NCCL and the MPIs do not combine floats in the order of the ranks."""
+    return on_gpu or world.backend == "mpi"
 
 
 def goes_on_gpu(dtype):
@@ -123,7 +129,9 @@ def random_case(number, groups):
     if kind in DEALING:
         shape = (-(-shape[0] // group.size) * group.size, *shape[1:]) if shape else (group.size,)
     on_gpu = shared.random() < 0.8 and goes_on_gpu(dtype)
-    everyones = draw_values(shared, dtype, (group.size, *shape), not (on_gpu and rounds(dtype, op)))
+    everyones = draw_values(
+        shared, dtype, (group.size, *shape), not (any_order(on_gpu) and rounds(dtype, op))
+    )
     root = int(shared.integers(group.size))
     return f"case {number}: {kind} {dtype}{shape} {op} {root} in {group}", (
         group,
@@ -162,7 +170,7 @@ def every_reduction():
     for dtype, ops in OPS.items():
         for op in ops:
             for length in 5, 40_001:
-                extremes = not (goes_on_gpu(dtype) and rounds(dtype, op))
+                extremes = not (any_order(goes_on_gpu(dtype)) and rounds(dtype, op))
                 check(
                     draw_values(random, dtype, (world.size, length), extremes),
                     op,
@@ -180,11 +188,14 @@ def shared_arrays():
     for number in range(40):
         dtype = pick(random, OPS)
         op, shape = pick(random, OPS[dtype]), draw_shape(random, dtype)
-        everyones = draw_values(random, dtype, (world.size, *shape))
+        everyones = draw_values(
+            random, dtype, (world.size, *shape), not (any_order(False) and rounds(dtype, op))
+        )
         x = world.empty((world.size + 1, *shape), dtype)[world.rank if number % 2 else 0, ...]
         x = np.empty_like(x) if number % 5 == world.rank else x  # one rank brings a plain array
         x[...] = everyones[world.rank]
-        assert_same(world.all_reduce(x, op), answer(world, "all_reduce", everyones, op, 0), op)
+        wanted = answer(world, "all_reduce", everyones, op, 0)
+        assert_same(world.all_reduce(x, op), wanted, op, world.size * any_order(False))
 
 
 def objects():

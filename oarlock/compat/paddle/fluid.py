@@ -74,12 +74,34 @@ def embedding(
         return layer(input)
 
 
+def sparse_embedding(
+    *arguments: Any, entry: object = None, table_class: str = "", slot: object = None, **rest: Any
+) -> Any:
+    """The class and the slot only choose among Paddle's own ways to store a table."""
+    if entry is not None:
+        raise TypeError("oarlock stores every id that is trained; drop entry")
+    return train.static.sparse_embedding(*arguments, **rest)
+
+
+def data(name: str, shape: Any, dtype: Any = "float32", lod_level: int = 0) -> Any:
+    if lod_level:
+        raise ValueError("oarlock has no LoD tensors; pad the ids, and give a padding_idx")
+    return train.static.data(name, shape, dtype)
+
+
+def _old_embedding(input: Any, *arguments: Any, **options: Any) -> Any:
+    return embedding(
+        input.squeeze(-1) if input.shape[1:][-1:] == [1] else input, *arguments, **options
+    )
+
+
 def _reduce(function: Any, input: Any, dim: Any = None, keep_dim: bool = False) -> Any:
     result = function(input, dim, keepdim=keep_dim)
     return result if result.ndim else result.unsqueeze(0)
 
 
 LAYERS = {
+    "embedding": _old_embedding,
     "fc": _fc,
     "mean": partial(_reduce, train.mean),
     "reduce_mean": partial(_reduce, train.mean),

@@ -25,9 +25,9 @@ def _table() -> dict[str, dict[str, Any]]:
     places = _names(fluid, "CPUPlace CUDAPlace is_compiled_with_cuda")
     programs = {
         **_names(static, "CompiledProgram Executor Program Scope Variable cpu_places cuda_places"),
-        **_names(static, "data default_main_program default_startup_program global_scope"),
+        **_names(static, "default_main_program default_startup_program global_scope"),
         **_names(static, "program_guard scope_guard"),
-        **_names(fluid, "BuildStrategy ExecutionStrategy"),
+        **_names(fluid, "BuildStrategy ExecutionStrategy data"),
     }
     unique_name = {"generate": program.unique_name, "guard": program.unique_name_guard}
     sharding = _names(static, "ProcessMesh shard_tensor")
@@ -48,13 +48,15 @@ def _table() -> dict[str, dict[str, Any]]:
         "optimizer": _names(optimizer),
         "pir_utils": {"IrGuard": program.static_guard},
         "static": {**programs, **_names(static, "append_backward load save")},
-        "static.nn": {**_names(static, "fc sparse_embedding"), "embedding": fluid.embedding},
+        "static.nn": {**_names(static, "fc"), **_names(fluid, "embedding sparse_embedding")},
         "utils": {},
         "utils.unique_name": unique_name,
         "distributed": {**_names(groups), **_names(collectives), **sharding},
         "distributed.spawn": _names(spawning),
         "distributed.fleet": {
             **_names(fleet),
+            "is_heter_worker": lambda: False,
+            "local_rank": lambda: oarlock.ParallelEnv().local_rank,
             "rank": fleet.worker_index,
             **dict.fromkeys(["nranks", "world_size"], fleet.worker_num),
         },

@@ -26,8 +26,11 @@ class Embedding(Layer):
         *,
         sparse: bool = False,
         weight_attr: Any = None,
+        name: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(name)
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx {padding_idx} is not among the {num_embeddings} rows")
         shape = [num_embeddings, embedding_dim]
         self._padding = None if padding_idx is None else padding_idx % num_embeddings
         if sparse and not program.in_dynamic_mode():
