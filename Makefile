@@ -4,7 +4,7 @@ WHEELS ?= .whl
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/* oarlock/kernels/fused/*.[ch])
 
-.PHONY: demo test test-all lint bench gpu-check clean
+.PHONY: demo test test-all lint soak bench gpu-check clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
@@ -20,6 +20,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# FAULTS=1000 takes about half an hour on 2 cores.
+soak: $(VENV)/has-test
+	$(BIN)/python tests/soak.py $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 
 bench:
 	$(PYTHON) -m benchmarks $(ONLY)

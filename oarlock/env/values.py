@@ -14,7 +14,10 @@ LOOPBACK = "127.0.0.1"
 
 def integer(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", text) or not low <= int(text) <= high:
+        if (
+            not re.fullmatch(r"[+-]?[0-9]{1,18}", text := text.strip())
+            or not low <= int(text) <= high
+        ):
             raise ValueError(f"expected a whole number from {low} to {high}")
         return int(text)
 

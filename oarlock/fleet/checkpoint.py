@@ -119,7 +119,7 @@ def _read_manifest(folder: str) -> tuple[dict[str, Any], list[str]]:
         raise Error(f"{folder} has no {_MANIFEST}; give a folder that save_persistables wrote")
     try:
         with open(path, "rb") as file:
-            manifest = json.loads(file.read(_LARGEST_MANIFEST))
+            manifest = json.loads(file.read(_LARGEST_MANIFEST), parse_int=lambda n: int(n[:20]))
         if (version := manifest["format"]) > VERSION:
             raise Error(f"{path} has format {version}, from a later release; upgrade oarlock")
         tables = {

@@ -12,11 +12,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from oarlock.env.values import MAX_HOSTS
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import Keys
 from oarlock.rendezvous.links import Listener, is_readable
 from oarlock.rendezvous.protocol import ALL, LEADER, Departure
-from oarlock.rendezvous.roster import Roster, Seat, Terms
+from oarlock.rendezvous.roster import SEAT, Roster, Seat, Terms
 from oarlock.rendezvous.state import Request, State
 from oarlock.text import FIRST_SERVER
 
@@ -103,6 +104,9 @@ class Hub:
             self._send([peer], "refused", str(error))
 
     def _on_join(self, peer: bytes, job_id: str, terms: Any, seat: Any) -> None:
+        protocol.check([job_id, terms, seat], (str, (int, int, dict), SEAT))
+        if not 1 <= terms[0] <= terms[1] <= MAX_HOSTS or not 0 <= (seat[1] or 0) < terms[1]:
+            raise ValueError(f"a job has from 1 to {MAX_HOSTS} hosts")
         if self._ending:
             self._send([peer], *self._ending)
             return

@@ -4,6 +4,7 @@ request: [VERSION, id, operation, *arguments]
 reply:   [VERSION, id, status, value]
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import msgpack
@@ -39,6 +40,11 @@ class Waiting(NamedTuple):
     since: float  # time.monotonic() on this host
     warn_after: float
 
+    @classmethod
+    def read(cls, fields: list[Any]) -> "Waiting":
+        check(fields, (str, str, [int], float, float | int))
+        return cls(*fields)
+
 
 def encode(*fields: Any) -> bytes:
     return bytes(msgpack.packb([VERSION, *fields], unicode_errors="surrogateescape"))
@@ -58,3 +64,14 @@ def decode(message: bytes, at_least: int = 1) -> list[Any]:
             "install the same release of oarlock everywhere"
         )
     return fields[1:]
+
+
+def check(value: Any, shape: Any) -> None:
+    """For what is kept. A shape is a type, a tuple of shapes, or a list of one for any number."""
+    if not isinstance(value, list if isinstance(shape, list | tuple) else shape) or (
+        isinstance(shape, tuple) and len(value) != len(shape)
+    ):
+        raise ValueError("the message is not in oarlock's protocol")
+    if isinstance(shape, list | tuple):
+        for item, inner in zip(value, itertools.cycle(shape)):
+            check(item, inner)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.rendezvous.protocol import OK, Departure, Waiting
+from oarlock.rendezvous.protocol import OK, REFUSED, Departure, Waiting, check
 from oarlock.rendezvous.state import Observer, Reply, Request
 
 
@@ -16,13 +16,18 @@ class Relay:
         self._to_hub = to_hub
 
     def handle(self, request: Request, operation: str, arguments: list[Any]) -> None:
-        if operation == "report" and request.client in self._clients:  # the clock is this host's
-            waited = self._observer(self._clients[request.client], Waiting(*arguments))
-            self._reply(request, OK, waited)
-            return
-        if operation == "join" and len(arguments) == 3:
-            self._clients[request.client] = self.members[arguments[2]] = arguments[1]
-        self._to_hub("request", *request, operation, arguments)
+        try:
+            if operation == "report" and request.client in self._clients:  # by this host's clock
+                waited = self._observer(self._clients[request.client], Waiting.read(arguments))
+                self._reply(request, OK, waited)
+                return
+            if operation == "join":
+                check(arguments, (str, int, int))
+                self._clients[request.client] = self.members[arguments[2]] = arguments[1]
+        except ValueError as error:
+            self._reply(request, REFUSED, str(error))
+        else:
+            self._to_hub("request", *request, operation, arguments)
 
     def depart(self, departure: Departure) -> None:
         if departure.pid is None or departure.pid in self.members:

@@ -34,6 +34,9 @@ class Seat(NamedTuple):
         return not (self.ranks or self.servers)
 
 
+SEAT = str, int | None, [(str, int)], [(str, int)], (int, int, int), bool, str  # in a message
+
+
 class Roster:
     def __init__(self, terms: Terms) -> None:
         self.terms = terms

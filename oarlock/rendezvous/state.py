@@ -78,6 +78,7 @@ class State:
             self._on_departures(request, seen)
 
     def _on_join(self, request: Request, job_id: str, rank: int, pid: int) -> None:
+        protocol.check(pid, int)
         if job_id != self._job_id:
             raise ValueError(f"this rendezvous belongs to another job than {job_id!r}")
         if not isinstance(rank, int) or not (0 <= rank < self._size or rank >= FIRST_SERVER):
@@ -147,7 +148,9 @@ class State:
 
     def _on_report(self, request: Request, *fields: Any) -> None:
         rank = self._clients[request.client]
-        self._reply(request, OK, self._observer and self._observer(rank, Waiting(*fields)))
+        self._reply(
+            request, OK, self._observer and self._observer(rank, Waiting.read(list(fields)))
+        )
 
     def _store(self, key: str, value: bytes) -> None:
         if not isinstance(key, str) or not isinstance(value, bytes):

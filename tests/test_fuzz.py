@@ -1,0 +1,266 @@
+"""Every parser of ours gets damaged input. It must answer, or refuse with one of its own errors."""
+
+import contextlib
+import os
+import random
+import socket
+
+import numpy as np
+import pytest
+from harness import ROOT
+
+import oarlock
+from oarlock import train
+from oarlock.env import devices, hostfile, slurm
+from oarlock.env.nvidia import Gpu
+from oarlock.env.settings import FLAGS
+from oarlock.env.spec import make_spec
+from oarlock.fleet import checkpoint
+from oarlock.fleet.model import Model
+from oarlock.fleet.roles import Role
+from oarlock.fleet.roles import Seat as FleetSeat
+from oarlock.fleet.service import Service
+from oarlock.fleet.shard import Shard
+from oarlock.fleet.wire import Terms as FleetTerms
+from oarlock.rendezvous import protocol
+from oarlock.rendezvous.hub import Hub
+from oarlock.rendezvous.keys import keys_from
+from oarlock.rendezvous.links import Link
+from oarlock.rendezvous.relay import Relay
+from oarlock.rendezvous.state import Request, State
+from oarlock.train import static
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 2000))
+SNIPPETS = [
+    *(bytes([byte]) for byte in b'[]():,-=@#.% \t\r\n\0\xff"{}'),
+    *(
+        text.encode()
+        for text in ("9" * 30, "9" * 5000, "-1", "²", "٣", "a" * 3000, "[" * 2000, "1e999")
+    ),
+]
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2**63,
+    1.5,
+    float("nan"),
+    "",
+    "x",
+    b"",
+    b"x",
+    [],
+    [[]],
+    [None],
+    {},
+    {"a": 1},
+]
+
+
+def damaged(*samples, rounds=ROUNDS):
+    chance = random.Random(0)
+    for _ in range(rounds):
+        data = bytearray(chance.choice(samples))
+        for _ in range(chance.randint(1, 3)):
+            start, other = (chance.randint(0, len(data)) for _ in range(2))
+            pieces = [b"", chance.randbytes(1), chance.choice(SNIPPETS), data[other : other + 9]]
+            data[start : start + chance.choice([0, 1, 1, 4])] = chance.choice(pieces)
+        yield bytes(data)
+
+
+def damaged_text(*samples, rounds=ROUNDS):
+    """As from a command line or a variable, which cannot hold a zero byte."""
+    encoded = (sample.encode() for sample in samples)
+    return (os.fsdecode(data.replace(b"\0", b"")) for data in damaged(*encoded, rounds=rounds))
+
+
+def confused(chance, value):
+    """With one part of it, at any depth, of the wrong kind."""
+    if not isinstance(value, list) or not value or chance.random() < 0.1:
+        return chance.choice(ODD)
+    at = chance.randrange(len(value))
+    return [*value[:at], confused(chance, value[at]), *value[at + 1 :]]
+
+
+def refusals(parse, inputs, errors=(ValueError,)):
+    """Python's own messages would tell a user nothing."""
+    count = 0
+    for each in inputs:
+        try:
+            parse(each)
+        except errors as error:
+            count += 1
+            text = str(error)
+            if not text or any(s in text for s in ("invalid literal", "to unpack", "digits) for")):
+                raise
+    return count
+
+
+def test_hostfiles(tmp_path):
+    def parse(data):
+        (tmp_path / "hosts").write_bytes(data)
+        assert all(
+            0 < host.slots <= 1024 for host in hostfile.read_hostfile(str(tmp_path / "hosts"))
+        )
+
+    assert refusals(
+        parse, damaged(b"a slots=2 max_slots=4\nme@b:3 # c\n[::1]:2\n", "a\n".encode("utf-16"))
+    )
+
+
+def test_node_lists():
+    assert refusals(slurm.expand, damaged_text("a,b[001-003,007]x[1-2],c"))
+    assert refusals(lambda text: slurm.tasks({"T": text}, "T"), damaged_text("2(x3),1"))
+
+
+def test_device_lists():
+    gpus = [Gpu("GPU-aa", ("MIG-cc",)), Gpu("GPU-ab")]
+    for mask in damaged_text("0,1", "GPU-aa,GPU-ab", "MIG-cc"):
+        assert len(devices.read_cuda_mask(mask, gpus)[0]) <= 3
+    assert refusals(
+        lambda mask: devices.find(None, {"MLU_VISIBLE_DEVICES": mask}, 0), damaged_text("0,1,0")
+    )
+
+
+@pytest.mark.parametrize(
+    "sample", ["2", "1:2", "0,1", "0-1", "1.5m", "127.0.0.1:80,[::1]:81", "A=b"]
+)
+def test_every_option(sample, monkeypatch, tmp_path):
+    def no_such_name(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "unknown")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
+    monkeypatch.chdir(tmp_path)
+    flags = [(name, text) for text in damaged_text(sample, rounds=ROUNDS // 40) for name in FLAGS]
+    assert refusals(lambda flag: make_spec([flag], None, {}, 2), flags, (ValueError, RuntimeError))
+
+
+def test_control_messages():
+    assert refusals(protocol.decode, damaged(protocol.encode(1, "barrier", "b", {1: b"x"}, [0, 1])))
+
+
+@pytest.mark.parametrize("relayed", [False, True])
+def test_a_ranks_requests(relayed):
+    requests = [
+        ["join", "job", 0, 7],
+        ["set", "k", b"v"],
+        ["add", "n", 1],
+        ["get", "k"],
+        ["barrier", "b", None, [0]],
+        ["departures", 0],
+        ["give_up", "scope", "how", 7],
+        ["reached", "scope", 1, [0, 1]],
+        ["missing", "barrier", "b"],
+        ["cancel", 1, "b"],
+        ["report", "slow", "call", [1], 0.0, 1.0],
+    ]
+    chance, replies = random.Random(0), []
+
+    def reply(*fields):
+        replies.append(fields[1:])
+
+    state = front = State(2, "job", reply, lambda *_: 0.0)
+    if relayed:
+        front = Relay(reply, lambda *_: 0.0, lambda _, *to: state.handle(Request(*to[:2]), *to[2:]))
+    for request in requests[0], *(confused(chance, chance.choice(requests)) for _ in range(ROUNDS)):
+        if isinstance(request, list) and request:
+            front.handle(Request(b"client", 1), request[0], request[1:])
+    state.depart(protocol.Departure(1, None, "left"))
+    front.handle(Request(b"client", 2), "add", ["fresh", 3])
+    assert replies[-1] == ("ok", 3)
+
+
+def test_an_agents_messages():
+    seat = ["a", 0, [["127.0.0.1", 1]], [], [1, 2, 3], False, "127.0.0.1"]
+    join = ["join", "job", [1, 1, {"--nnodes": 1}], seat]
+    messages = [
+        join,
+        ["who"],
+        ["request", b"c", 1, "join", ["job", 0, 1]],
+        ["depart", [0, None, "left", "", False]],
+        ["tell", -1, "halt"],
+        ["stopping", 15, True],
+        ["verdict", [None, True, 0, "", []], 0, None],
+    ]
+    chance, keys = random.Random(0), keys_from(b"token")
+    hub = Hub("tcp://127.0.0.1:0", keys, lambda *_: None, print)
+    link = Link(hub.address, keys, 1 << 20)
+
+    def exchange(*outgoing):
+        """Up to the refusal of a last message, from a later release."""
+        for message in *(protocol.encode(*each) for each in outgoing), b"\x92\x63\x00":
+            link.socket.send(message)
+        heard = []
+        while "speaks version 99" not in str(heard[-1:]):
+            hub.serve()
+            if link.socket.poll(1) and (message := link.socket.recv()):
+                heard.append(protocol.decode(message))
+        return heard
+
+    with contextlib.closing(hub), contextlib.closing(link):
+        for _ in range(ROUNDS // 4):
+            odd = confused(chance, chance.choice(messages))
+            first = [join] * chance.randrange(2)
+            exchange(*first, odd if isinstance(odd, list) else [odd], ["leave", "left"])
+        assert "round" in [heard[0] for heard in exchange(["leave", "left"], join) + exchange()]
+
+
+@pytest.fixture
+def model():
+    with static.program_guard(program := static.Program(), static.Program()):
+        train.create_parameter([3], name="w")
+        static.sparse_embedding(static.data("x", [-1], "int64"), [9, 2], param_attr="t")
+        (model := Model()).add(program, train.optimizer.Adam(), {"w", "t"})
+    return model
+
+
+def test_a_trainers_requests(model):
+    terms = FleetTerms(FleetSeat(Role.SERVER, 0, 1, [], ["127.0.0.1:1"]), model, "async")
+    ids, rows, dense = np.arange(2).tobytes(), bytes(16), bytes(12)
+    requests = [
+        ["hello", [], 0, 0, terms.lines()],
+        ["start", [dense], [5]],
+        ["fetch", []],
+        ["pull", [ids], "t"],
+        ["push", [dense, ids, rows], 1, [["w", 0.1], ["t", 0.1]]],
+        ["settle_load", [], True],
+        ["missing", []],
+    ]
+    chance, replies = random.Random(0), []
+    service = Service(terms, checkpoint.Loaded(Shard(model, 0, 1)), lambda *r: replies.append(r[1]))
+    for request in *requests, *(chance.choice(requests) for _ in range(ROUNDS)), requests[3]:
+        operation, frames, *arguments = request
+        if len(requests) <= len(replies) < len(requests) + ROUNDS:
+            arguments = confused(chance, arguments) if arguments else []
+            frames = [frame[: chance.choice([0, 5, 8, 99, 99, 99])] for frame in frames]
+        service.handle(Request(b"client", 1), operation, arguments, frames)
+    assert replies[-1] == "ok"
+    assert "refused" in replies
+
+
+def test_checkpoint_files(tmp_path):
+    sample = ROOT / "tests" / "data" / "format-1.safetensors"
+    whole = repr(train.load(sample, return_numpy=True))
+
+    def parse(data):
+        (tmp_path / "file").write_bytes(data)
+        found = repr(train.load(tmp_path / "file", return_numpy=True))
+        # With neither mark, it is some other program's safetensors file.
+        assert found == whole or not (b'"oarlock_format"' in data or b'"tree"' in data)
+
+    assert refusals(parse, damaged(sample.read_bytes()), (oarlock.Error,))
+
+
+def test_the_list_of_a_servers_files(tmp_path, model):
+    shard, folder = Shard(model, 0, 1), str(tmp_path / "tables")
+    shard.step("t", 0.1, np.arange(2), np.ones((2, 2), "float32"))
+    checkpoint.save(folder, model, True, lambda place: checkpoint.write_shard(shard, place))
+
+    def parse(data):
+        (tmp_path / "tables" / "tables.json").write_bytes(data)
+        assert len(checkpoint.load(folder, shard, None, True).shard.sparse["t"]) == 2
+
+    sample = (tmp_path / "tables" / "tables.json").read_bytes()
+    assert refusals(parse, damaged(sample), (oarlock.Error,))
