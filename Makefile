@@ -21,7 +21,6 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# FAULTS=1000 takes about half an hour on 2 cores.
 soak: $(VENV)/has-test
 	$(BIN)/python tests/soak.py $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 

@@ -44,7 +44,7 @@ class Worker:
         self._held: dict[str, Any] | None = None  # what it has put into the scope
         servers = self.client.servers
         self._blocks = [dict(self.model.blocks(server, len(servers))) for server in servers]
-        scope.before_run = self.attach
+        scope._before_run = self.attach
 
     def connect(self) -> None:
         if not self.connected:
@@ -110,7 +110,7 @@ class Worker:
             self.flush()
             self.client.ask_all("fleet.stop_worker()", "bye")
         finally:
-            self.scope.before_run = None
+            self.scope._before_run = None
             self.client.close()
 
     def pull(self, name: str, ids: Any) -> Any:

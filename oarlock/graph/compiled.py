@@ -45,7 +45,7 @@ class CompiledProgram:
             raise ValueError("a program with sparse tables runs on one place; use more trainers")
         return self
 
-    def run(self, feed: Feed | Sequence[Feed], fetches: list[Variable], scope: Scope) -> list[Any]:
+    def _run(self, feed: Feed | Sequence[Feed], fetches: list[Variable], scope: Scope) -> list[Any]:
         """Gradients are averaged, weighted by each place's rows. Other fetches are joined."""
         block = self.program.global_block()
         each_does = [operator for operator in block.ops if operator.role != OPTIMIZE]

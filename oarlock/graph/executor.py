@@ -36,8 +36,8 @@ class Executor:
         block, scope = program.global_block(), global_scope() if scope is None else scope
         wanted = [fetch_list] if isinstance(fetch_list, Variable | str) else fetch_list or []
         fetches = [variable_in(block, each, "fetch") for each in wanted]
-        if scope.before_run:
-            scope.before_run()
+        if scope._before_run:
+            scope._before_run()
         recorder, whole_feed = program.recorder, {}
         recorded = recorder.wanted(program) if recorder else []
         if isinstance(feed, Mapping):
@@ -45,7 +45,7 @@ class Executor:
             feed = {k: v for k, v in feed.items() if k not in LABELS or k in block.vars}
             _check_labels(whole_feed)
         if compiled and compiled.places:
-            arrays = compiled.run(feed or {}, fetches + recorded, scope)
+            arrays = compiled._run(feed or {}, fetches + recorded, scope)
         else:
             arrays = self._run(program, feed or {}, fetches + recorded, scope)
         if recorder:

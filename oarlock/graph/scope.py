@@ -10,7 +10,7 @@ from oarlock.graph.tensor import Tensor
 class Scope(dict[str, Any]):
     """Arrays by the name of their variable."""
 
-    before_run: Callable[[], None] | None = None  # for whoever keeps some of them elsewhere
+    _before_run: Callable[[], None] | None = None  # for whoever keeps some of them elsewhere
 
     def find_var(self, name: str) -> "_Held | None":
         return _Held(self[name]) if name in self else None

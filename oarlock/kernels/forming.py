@@ -74,7 +74,7 @@ def meet(mesh: Mesh, name: str, members: Sequence[int], call: Call) -> None:
     """Waits for the members, who must make the same call."""
     if len(members) == 1:
         return
-    met = mesh.store.meet(
+    met = mesh.store._meet(
         f"{call} at {call.place}", (call.signature, call.place, str(call)[:200]), name, members
     )
     if len({signature for signature, _, _ in met.values()}) > 1:

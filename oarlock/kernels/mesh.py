@@ -51,7 +51,7 @@ class Mesh:
             cores.to_bytes(cores.bit_length() // 8 + 1, "little"),
             bool(find_spec("oarlock.kernels.shm._native")),
         )
-        met = store.meet(INIT, mine) if store else {rank: mine}
+        met = store._meet(INIT, mine) if store else {rank: mine}
         self.cards = [Card(*met[rank]) for rank in range(len(met))]
         neighbours = [card for card in self.cards if card.host == host]
         self.spans_hosts = len(neighbours) < len(self.cards)
@@ -82,7 +82,7 @@ class Mesh:
         """All ranks call it together. Until then, nothing listens on a port."""
         if not self._ports:
             address = (self._address or self._own_address()) if self.spans_hosts else LOOPBACK
-            met = self.store.meet(INIT, (address, self._door.listen_on(address)))
+            met = self.store._meet(INIT, (address, self._door.listen_on(address)))
             self._ports = {rank: (host, port) for rank, (host, port) in met.items()}
 
     def dial(self, rank: int, purpose: str, vigil: Vigil, *, tcp: bool) -> socket.socket:
@@ -113,7 +113,7 @@ class Mesh:
         from oarlock.env import addresses
 
         master = self.store.connection.master or LOOPBACK
-        views = self.store.meet(INIT, master).values()
+        views = self.store._meet(INIT, master).values()
         # A host may know its own name only as loopback; the others then know better.
         outside = next((view for view in views if not addresses.is_loopback(view)), master)
         return addresses.route_to(outside if addresses.is_loopback(master) else master)

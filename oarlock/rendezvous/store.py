@@ -54,7 +54,7 @@ class Store:
         """Waits until every rank has called it with this name, which can then be used again."""
         self._wait(f"barrier({name!r})", timeout, "barrier", name, None, [])
 
-    def meet(
+    def _meet(
         self, call: str, value: Any = None, name: str = "", among: Sequence[int] = ()
     ) -> dict[int, Any]:
         """A barrier on behalf of `call` that returns, by rank, the values other than None."""

@@ -37,7 +37,7 @@ class ProcessMesh:
         if not len(set(self.dim_names)) == len(self.dim_names) == self.ndim:
             raise ValueError(f"the mesh needs {self.ndim} different dim_names, not {dim_names}")
 
-    def line(self, rank: int, axis: int) -> tuple[int, ...]:
+    def _line(self, rank: int, axis: int) -> tuple[int, ...]:
         """The ranks that differ from this one only along an axis, and itself."""
         place: list[Any] = np.argwhere(self.mesh == rank)[0].tolist()
         place[axis] = slice(None)
@@ -64,7 +64,7 @@ class Placement(NamedTuple):
     def splits(self, rank: int) -> list[tuple[int, tuple[int, ...]]]:
         """Each axis that is split, with the ranks that hold its parts."""
         axes = ((axis, along) for axis, along in enumerate(self.dims) if along != REPLICATED)
-        return [(axis, self.process_mesh.line(rank, along)) for axis, along in axes]
+        return [(axis, self.process_mesh._line(rank, along)) for axis, along in axes]
 
     def local_shape(self, shape: Shape, rank: int) -> Shape:
         lengths = list(shape)

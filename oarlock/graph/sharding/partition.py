@@ -52,7 +52,7 @@ class Partition:
             self._emit(operator.op, inputs, output, operator.attrs, impl_type)
             for axis in decision.partial:
                 self._emit(
-                    ALL_REDUCE, [output], output, {"op": "sum", "ranks": mesh.line(rank, axis)}
+                    ALL_REDUCE, [output], output, {"op": "sum", "ranks": mesh._line(rank, axis)}
                 )
             self._copies = {key: v for key, v in self._copies.items() if key[0] != home.name}
             self._copies[home.name, decision.output] = output
@@ -72,7 +72,7 @@ class Partition:
         steps = [(axis, REPLICATED) for axis in wrong if held.dims[axis] != REPLICATED]
         steps += [(axis, wanted.dims[axis]) for axis in wrong if wanted.dims[axis] != REPLICATED]
         for axis, along in steps:
-            ranks = layout.mesh.line(layout.rank, max(along, held.dims[axis]))
+            ranks = layout.mesh._line(layout.rank, max(along, held.dims[axis]))
             held = held._replace(dims=(*held.dims[:axis], along, *held.dims[axis + 1 :]))
             output = into if into is not None and held == wanted else self._like(variable, held)
             if along == REPLICATED:

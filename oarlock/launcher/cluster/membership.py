@@ -204,12 +204,14 @@ class Membership:
             if self._loop.clock.since(began) >= limit:
                 summary = f"waited {duration(limit)} (--join-timeout) for {self._awaited()}"
                 self.failure = Failure("join", summary, 124)
-            elif not self._context.posted:
+            elif not (self._context.posted and self._presence):  # the front says that
                 self._context.console.say(f"waiting for {self._awaited()}")
         return bool(done())
 
     def _awaited(self) -> str:
         cluster = self._cluster
+        if not self._presence and self._context.posted:
+            return f"the front at {self._place}{self._trouble}; give it a --master that this host reaches"
         if not self._presence:
             return f"the master at {self._place}, which node 0 should open{self._trouble}"
         present, missing, spare = self._presence

@@ -35,10 +35,10 @@ class Assign:
     value: Any
 
     def __call__(self, shape: Shape, dtype: Any) -> Any:
-        self.check(shape)
+        self._check(shape)
         return to_tensor(np.asarray(self.value), dtype)
 
-    def check(self, shape: Shape) -> None:
+    def _check(self, shape: Shape) -> None:
         if (given := np.asarray(self.value).shape) != shape:
             raise ValueError(f"the parameter's shape is {list(shape)}, not {list(given)}")
 
@@ -68,9 +68,9 @@ class Scaled:
     _is_uniform: bool
 
     def __call__(self, shape: Shape, dtype: Any) -> Any:
-        return self.spread(shape)(shape, dtype)
+        return self._spread(shape)(shape, dtype)
 
-    def spread(self, shape: Shape) -> Uniform | Normal:
+    def _spread(self, shape: Shape) -> Uniform | Normal:
         inputs, outputs = (shape[0], shape[-1]) if shape else (1, 1)
         std = math.sqrt(2 / max(1, inputs + outputs * self._averages))
         limit = math.sqrt(3) * std

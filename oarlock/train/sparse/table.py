@@ -43,9 +43,9 @@ def make_kind(shape: Sequence[int], dtype: Any, initializer: Any, *, bounded: bo
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise TypeError(f"a sparse table holds float32 or float64, not {dtype}")
     if isinstance(initializer, Scaled):
-        initializer = initializer.spread(tuple(shape))
+        initializer = initializer._spread(tuple(shape))
     if bounded and isinstance(initializer, Assign):
-        initializer.check(tuple(shape))
+        initializer._check(tuple(shape))
     elif not isinstance(initializer, Constant | Uniform | Normal):
         raise TypeError(
             "rows are made one by one, so a sparse table needs a constant, uniform, normal, "
