@@ -163,6 +163,12 @@ def test_slurm(shop, hosts):
         assert f"result {expected}\n" in hosts.popen("login", *shlex.split(line)).finish(0).out
     job = hosts.popen("login", *shlex.split(f"srun -N2 -n4 {LAUNCH} {script}")).finish(2)
     assert "give it --ntasks-per-node=1" in job.err
+    line = f"salloc -N2 -c2 {LAUNCH} printenv SLURM_CPUS_PER_TASK SLURM_NNODES SLURM_NODEID"
+    assert hosts.popen("login", *shlex.split(line)).finish(0).lines(1) == ["2", "2", "1"]
+    for name in "login", "node1":
+        hosts.run(name, "touch /dev/shm/here.py")
+    job = hosts.popen("login", *shlex.split(f"salloc -N2 {LAUNCH} /dev/shm/here.py")).finish(2)
+    assert "cannot start on node2: there is no script here.py" in job.err
     assert (
         accuracy(hosts.popen("login", "salloc", "-N3", *OARLOCK, "launch", DIGITS).finish(0)) > 95
     )
@@ -183,7 +189,7 @@ def test_slurms_signals_reach_the_ranks(shop, hosts, line):
         import numpy as np, oarlock
         group, asked = oarlock.init(), np.zeros(1)
         signal.signal(signal.SIGTERM, lambda *_: asked.fill(1))
-        signal.signal(signal.SIGUSR1, lambda *_: open(f"warned-{rank}", "w"))
+        signal.signal(signal.SIGUSR1, lambda *_: open(f"warned-{rank}", "a").write("."))
         group.barrier(); open_gate("a")
         while group.all_reduce(asked.copy(), "max") == 0: select.select([], [], [], 0.05)
         select.select([], [], [], 2)  # saving takes a while
@@ -197,6 +203,7 @@ def test_slurms_signals_reach_the_ranks(shop, hosts, line):
     eventually(lambda: len(list(shop.folder.glob("warned-*"))) == 3, "all ranks have the warning")
     hosts.run("login", f"scancel {id}")
     eventually(lambda: not hosts.run("login", "squeue -h").stdout, "the job has ended")
+    assert [path.read_text() for path in shop.folder.glob("warned-*")] == ["."] * 3
     saved = sorted(path.name for path in shop.folder.glob("saved-*"))
     assert saved == ["saved-0-0", "saved-1-0", "saved-2-0"], (
         shop.folder / f"slurm-{id}.out"

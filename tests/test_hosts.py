@@ -262,6 +262,66 @@ def test_servers_and_trainers_on_different_hosts(shop, node, form):
     assert jobs[1].finish(0).lines(1) == ["2 1"]
 
 
+@pytest.mark.heavy
+def test_the_next_job_is_not_taken_for_the_one_that_is_ending(shop, node):
+    shop.script("print('ran')\nrank or await_gate('a')")
+    hub = shop.popen([*OARLOCK, "rendezvous", "--listen", node.master]).expect("listening")
+    first, slow = node(0), node(1)
+    shop.status(first, lambda ranks: [r["state"] for r in ranks] == ["running", "exited"])
+    shop.status(first)  # by now it has said so
+    slow.agent().suspend()
+    shop.open_gate("a")
+    first.finish(0)
+    later = node(0), node(1)
+    assert all("ran" in job.finish(0).out for job in later)
+    slow.agent().resume()
+    slow.finish(), hub.signal(signal.SIGTERM).finish()
+
+
+def test_those_who_wait_share_the_masters_cause(shop, node):
+    shop.script("")
+    patient = node(1, "--nnodes=3").expect("waiting for the master")
+    for job in node(0, "--nnodes=3", "--join-timeout=3"), patient:
+        assert "(--join-timeout) for node 2" in job.finish(124).err
+
+
+@pytest.mark.heavy
+def test_a_port_that_another_program_has_is_refused(shop, node):
+    shop.script("")
+    with socket.create_server(("127.0.0.1", node.port)):
+        assert "Address already in use" in node(0).finish(2).err
+
+
+def test_a_host_that_has_finished_may_go(shop, node):
+    shop.script("rank or await_gate('a')")
+    first, second = node(0), node(1)
+    shop.status(first, lambda ranks: [r["state"] for r in ranks] == ["running", "exited"])
+    shop.status(first)  # by now it has said so
+    second.agent().kill()
+    second.finish()
+    shop.status(first, lambda ranks: len(ranks) == 1)
+    shop.open_gate("a")
+    first.finish(0)
+
+
+@pytest.mark.heavy
+def test_an_elastic_job_survives_a_shutdown_and_a_bad_newcomer(shop, node):
+    shop.script(HOLD)
+    flags = "--nnodes=1:2", "--job-id=j"
+    first, second = (job.expect("of 2") for job in [node(0, *flags), node(1, *flags)])
+    second.agent().suspend()  # so that it sees its rank die before it sees its own signal
+    for process in *second.agent().children(), second.agent():
+        process.terminate()
+    second.agent().resume()
+    second.finish(143), first.expect("of 1")
+    (shop.folder / "bad").write_text("#!/absent\n")
+    (shop.folder / "bad").chmod(0o755)
+    assert "cannot run" in node(1, *flags, script="./bad").finish(126).err
+    first.expect("has left (cannot run").expect("of 1", 2)
+    shop.open_gate("a")
+    first.finish(0)
+
+
 class TestFromOneTerminal:
     """The ssh here only hands its last word to a shell, in an empty environment."""
 
@@ -304,6 +364,10 @@ class TestFromOneTerminal:
         job = shop.run(SUM, *flags, "--hosts=a,absent", code=126)
         assert "cannot start on absent: ssh: no route to absent" in job.err
         job = shop.run(SUM, *flags, "--hosts=a", "--device=gpu", code=2)
+        assert (
+            "cannot run ./nothing"
+            in shop.run(SUM, flags[0], "--hosts=a", "--ssh=./nothing", code=126).err
+        )
         assert "cannot start on a: --device gpu: no GPU is visible" in job.err
 
     def test_signals_reach_every_rank(self, shop, flags):
@@ -321,6 +385,10 @@ class TestFromOneTerminal:
         )
         job.signal(signal.SIGUSR1).expect("poked", 4).signal(signal.SIGINT).expect("cleaning up", 4)
         job.signal(signal.SIGINT).finish(130)
+
+    def test_ctrl_backslash_shows_all_stacks(self, shop, flags):
+        job = shop.start("print('ready'); forever()", *flags, "--hosts=a,b").expect("ready", 4)
+        assert "SIGQUIT:\nranks 0-3:" in job.signal(signal.SIGQUIT).finish(131).err
 
     def test_a_lost_host_is_started_again(self, shop, flags):
         job = shop.start(HOLD, *flags, "--hosts=a,b", "--max-restarts=1", n=1).expect("sum", 2)

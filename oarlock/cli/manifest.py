@@ -21,7 +21,7 @@ _DECIDED = (
     "servers",
     "trainers",
 )
-_KILLED = [137, 143]  # a pod's exit codes when it is evicted or runs out of memory
+_STOPPED = 143  # the exit code of every pod of a job that an eviction has ended
 
 
 def render(
@@ -68,15 +68,18 @@ def render(
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
-    # A pod that was killed is replaced if the job can take it back. Any other failure is final.
+    # Pods that were evicted are replaced, if the job may restart. Any other failure is final.
     restarts = settings.get("max_restarts", 0) + (least < most)
-    final = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": _KILLED}}
+    final = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [_STOPPED]}}
+    evicted = {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget"}]}
     job = {
         "completionMode": "Indexed",
         "completions": most,
         "parallelism": most,
         "backoffLimit": min(most * restarts, 2**31 - 1),
-        "podFailurePolicy": {"rules": [final]},
+        "podFailurePolicy": {"rules": [evicted, final]},
+        # A pod that gets a node only after the others have finished must not fail the Job.
+        **({"successPolicy": {"rules": [{"succeededIndexes": "0"}]}} if least < most else {}),
         "template": {"metadata": {"labels": dict(labels)}, "spec": pod},
     }
     service = {

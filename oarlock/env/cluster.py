@@ -163,6 +163,11 @@ def _scheduler_hints(settings: Settings, environ: Mapping[str, str]) -> dict[str
                 "srun has started several launchers on one node; give it --ntasks-per-node=1, "
                 "or drop srun, as oarlock launch uses the whole allocation by itself"
             )
+        if settings.get("node_rank") == 0 and read("SLURM_NODEID", index):
+            raise ValueError(
+                "every node has --node-rank 0, as the shell filled in $SLURM_NODEID before srun "
+                "ran; drop the flag"
+            )
         return {
             "nnodes": (len(names), len(names)),
             "node": read("SLURM_NODEID", index),

@@ -131,7 +131,7 @@ OPTIONS = (
     _own("server-num", values.role_count, "N", "Also start N parameter servers."),
     _own("hosts", parse_hosts, "HOSTS", "Start on these over SSH, such as a,b or a:4,b:2."),
     _own("hostfile", values.path, "FILE", "The same, from a file."),
-    _own("ssh", values.name, "COMMAND", "What to run for ssh, such as 'ssh -p 2222'."),
+    _own("ssh", values.command, "COMMAND", "What to run for ssh, such as 'ssh -p 2222'."),
     _own("nnodes", values.host_counts, "N|MIN:MAX", "The job's hosts, if each is started by hand."),
     Option(
         "master",

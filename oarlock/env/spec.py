@@ -93,7 +93,7 @@ class Spec(NamedTuple):
     stall_timeout: float | None = None
     exit_timeout: float | None = None
     join_timeout: float = 600.0
-    ssh: str = "ssh"
+    ssh: Sequence[str] = ("ssh",)
     interface: str | None = None
 
     @property

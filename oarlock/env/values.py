@@ -1,7 +1,9 @@
 """Parsers for the values of options. Each one's ValueError says what it expected."""
 
+import contextlib
 import math
 import re
+import shlex
 from collections.abc import Callable
 
 from oarlock.env.kinds import KINDS, Kind
@@ -79,6 +81,13 @@ def name(text: str) -> str:
     if not text or not text.isprintable() or len(text) > 255:
         raise ValueError("expected 1 to 255 printable characters")
     return text
+
+
+def command(text: str) -> tuple[str, ...]:
+    with contextlib.suppress(ValueError):
+        if found := shlex.split(text):
+            return tuple(found)
+    raise ValueError("expected a command, quoted as for a shell")
 
 
 def path(text: str) -> str:

@@ -23,15 +23,14 @@ from oarlock.launcher.outcome import Failure, Outcome, Verdict
 from oarlock.launcher.output.console import Console
 from oarlock.launcher.output.logs import Logs, prepare_logs
 from oarlock.launcher.preload.template import Template
+from oarlock.launcher.signals import Signals
 from oarlock.launcher.status import Status
 from oarlock.rendezvous import protocol
-from oarlock.text import FIRST_SERVER, counted
+from oarlock.text import counted
 
 if TYPE_CHECKING:
     from oarlock.launcher.cluster.party import Party
 
-_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
-_ENDING = (signal.SIGTERM, signal.SIGHUP)
 _LAST_FLUSH = 2.0  # seconds that a job told to stop waits for slow readers of its output
 
 
@@ -75,21 +74,12 @@ class Agent:
             from oarlock.launcher.cluster.posting import Posting
 
             posting = Posting(*posted[0])
-            loop.watch(posted[1], partial(self._on_orders, posted[1]))
         path, share = origin.path if origin else (), posting and posting.share(os.environ)
         self._spec = spec = make_spec(*job, os.environ, import_path=path, share=share)
         ports = held.enter_context(reserved(spec))
         host = spec.host.name if spec.cluster and not spec.is_front else ""
-        self._console = Console(loop, partial(self._obey, signal.SIGPIPE), host)
+        self._console = Console(loop, lambda: self._signals.obey(signal.SIGPIPE), host)
         self._logs = Logs(loop, prepare_logs(spec), self._console.say)
-        self._caller = None
-        if origin:
-            register_sources(origin.sources)
-            self._caller = (
-                None if origin.channel is None else Caller(loop, origin.channel, self._stop)
-            )
-        self._command = [origin.title] if origin else spec.command
-        tell = self._caller.tell if self._caller else lambda *_: None
         context = Context(
             spec,
             ports,
@@ -98,36 +88,42 @@ class Agent:
             self._console,
             self._logs,
             self._orders,
-            tell,
+            lambda *_: None,
             time.monotonic(),
             bool(posted),
             {},
         )
+        self._signals: Signals = Signals(context)
+        if posted:
+            self._signals.follow(posted[1])
+        self._caller = None
+        if origin:
+            register_sources(origin.sources)
+        if origin and origin.channel is not None:
+            self._caller = Caller(loop, origin.channel, self._signals.stop)
+            context = context._replace(tell=self._caller.tell)
+        self._command = [origin.title] if origin else spec.command
         self._party: Party | None = None
         if spec.cluster:
             from oarlock.launcher.cluster import party
 
-            self._party = party.Party(context, self._handlers(), job, origin, posting)
+            self._party = self._signals.party = party.Party(
+                context, self._handlers(), job, origin, posting
+            )
             context = self._party.context
         self._context = context
         self._template = Template(context, origin)
         self._attempt: Attempt | None = None
-        self._status = Status(loop, spec.host.name)
-        self._interrupts = 0
+        self._status = Status(loop, spec.host.name, lambda: self._signals.suspended)
         self._keeper_pid = os.getppid()
         self._started = time.time()
 
     def listen(self, keeper: int, relayed: Collection[int]) -> None:
         loop = self._loop
         Control(loop, self._context.folder, {"status": self._describe, "stacks": self._stacks})
-        loop.watch(keeper, partial(self._on_orders, keeper))
         loop.on_signal(signal.SIGCHLD, self._reap)
-        for number in relayed:
-            # Schedulers signal every process. Only asking to end is harmless when it comes twice.
-            loop.on_signal(
-                number, partial(self._obey, number) if number in _ENDING else lambda: None
-            )
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._signals.follow(keeper)
+        self._signals.listen(relayed)
 
     def run(self) -> int:
         spec, party, earlier = self._spec, self._party, list[Failure]()
@@ -142,6 +138,7 @@ class Agent:
                 break
             self._spec = peers.round.spec
             self._attempt = Attempt(self._context._replace(spec=self._spec), self._template, peers)
+            self._signals.attempt = self._attempt
             verdict = self._attempt.run()
         self._template.close()
         code = self._conclude(verdict, earlier, party.close() if party else 0)
@@ -167,7 +164,7 @@ class Agent:
             restart = f"restart {verdict.restarts} of {self._spec.max_restarts}"
             self._report(verdict.failure, restart if spent else "going on with the other hosts")
         elif verdict.regroup:
-            self._say(f"restarting the ranks, as {verdict.regroup}")
+            self._context.announce(f"restarting the ranks, as {verdict.regroup}")
 
     def _conclude(self, verdict: Verdict, earlier: list[Failure], otherwise: int) -> int:
         spec, failure, stop = self._spec, verdict.failure, self._orders.stop
@@ -190,11 +187,6 @@ class Agent:
         elif failure:
             self._report(failure, f"exit code {code}")
         return code
-
-    def _say(self, message: str) -> None:
-        """Of the job as a whole."""
-        if not self._context.posted:
-            self._console.say(message)
 
     def _report(self, failure: Failure, ending: str) -> None:
         if not self._context.posted:
@@ -221,60 +213,6 @@ class Agent:
             self._crew.reap()
         for pid, code in () if self._crew else tree.reap():
             self._context.helpers.pop(pid, lambda _: None)(code)
-
-    def _on_orders(self, pipe: int) -> None:
-        numbers = os.read(pipe, 64)
-        if not numbers:
-            self._loop.unwatch(pipe)
-        for number in numbers or [signal.SIGKILL]:
-            self._obey(number)
-
-    def _obey(self, number: int) -> None:
-        crew, orders = self._crew, self._orders
-        stopping = bool(self._attempt and self._attempt.stopping)
-        if number in (*_FORWARDED, signal.SIGTSTP, signal.SIGCONT) and self._spec.is_front:
-            assert self._party
-            self._party.tell_all("signal", number)
-        if number in _FORWARDED:
-            for rank in crew.running.values() if crew else ():
-                if crew and rank.number < FIRST_SERVER:  # a server would only die of it
-                    rank.evidence.forwarded = number
-                    crew.send(rank, number)
-        elif number in (signal.SIGTSTP, signal.SIGCONT):
-            self._suspend(number == signal.SIGTSTP)
-        elif number == signal.SIGINT and crew and crew.debugging.holder and not stopping:
-            tree.send([crew.debugging.holder.pid], number)  # it only clears the prompt's line
-        else:
-            # Counted here, because spawn()'s caller may pass on the same Ctrl-C that we got.
-            self._interrupts += number in (signal.SIGINT, signal.SIGQUIT)
-            again = self._interrupts > 1 or (stopping and orders.stop != number and not self._waits)
-            if again and number in (signal.SIGINT, signal.SIGQUIT):
-                orders.kill = True
-            elif number == signal.SIGINT and not orders.stop:
-                self._say("interrupted; Ctrl-C again kills the ranks" if crew else "interrupted")
-            elif number not in (signal.SIGPIPE, signal.SIGKILL) and not orders.stop:
-                self._say(f"stopping the job on {signal.Signals(number).name}")
-            self._stop(number)
-
-    @property
-    def _waits(self) -> bool:
-        """Only for other hosts, as its own ranks are gone."""
-        return bool(self._party and self._crew and not self._crew.running)
-
-    def _stop(self, number: int) -> None:
-        self._suspend(False)
-        self._orders.kill |= number == signal.SIGKILL
-        if self._party:
-            self._party.stop(number)
-        self._orders.stop = self._orders.stop or number
-
-    def _suspend(self, suspended: bool) -> None:
-        if suspended != self._status.suspended:
-            self._status.suspended = suspended
-            self._loop.clock.set_paused("suspended", suspended)
-            self._console.freeze(suspended)
-            below = [] if self._spec.is_front else tree.descendants()
-            tree.send(below, signal.SIGSTOP if suspended else signal.SIGCONT)
 
     def _describe(self, reply: Callable[[Any], None]) -> None:
         def finish(others: list[list[dict[str, Any]]]) -> None:
@@ -316,5 +254,5 @@ class Agent:
             ),
             "late": lambda *note: self._crew.warn(*note) if self._crew else None,
             "growing": growing,
-            "signal": self._obey,
+            "signal": self._signals.obey,
         }

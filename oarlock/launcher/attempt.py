@@ -46,6 +46,8 @@ class Attempt:
     def run(self) -> Verdict:
         crew, peers = self.crew, self.peers
         failure = self._start() or self._supervise()
+        if failure and failure.kind == "start" and peers.withdraw:
+            peers.withdraw(f"has left ({failure.summary})")
         blamed = peers.leads and not failure and self._has_failure
         silent = self._await_cause() if blamed else None
         if peers.leads and (failure or blamed):
@@ -159,7 +161,7 @@ class Attempt:
             ended_by(crew.linger)
             self._signal(signal.SIGTERM)
         elif stop and not orders.kill:
-            if stop == signal.SIGQUIT and not self._context.posted:
+            if stop == signal.SIGQUIT and not self._spec.cluster:
                 self._say(f"stacks at SIGQUIT:\n{crew.stacks()}")
             # Trainers may need the servers for a last save. Those end by themselves afterwards.
             self._signal(signal.SIGINT if stop == signal.SIGINT else signal.SIGTERM, _is_server)

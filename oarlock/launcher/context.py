@@ -29,3 +29,8 @@ class Context(NamedTuple):
     started_at: float
     posted: bool  # by a front, which speaks for the job
     helpers: dict[int, Callable[[int], None]]  # children that are no ranks: who hears of their exit
+
+    def announce(self, message: str) -> None:
+        """Of the job as a whole."""
+        if not self.posted:
+            self.console.say(message)

@@ -19,7 +19,7 @@ def judge(
     """
     round, spec = peers.round, peers.round.spec
     if silent is not None:
-        failure = _blamed(ranks, stop, silent)
+        failure = _blamed(ranks, stop or peers.leaving, silent)
     if peers.losses and not stop and not _came_first(failure, ranks, peers.losses[0]):
         failure = _lost(peers.losses, ranks)
     restarts, again = round.restarts, bool(peers.regroup)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 class Status:
-    def __init__(self, loop: Loop, host: str) -> None:
-        self.suspended = False
+    def __init__(self, loop: Loop, host: str, is_suspended: Callable[[], bool]) -> None:
+        self._is_suspended = is_suspended
         self._loop = loop
         self._host = host
 
@@ -46,7 +46,7 @@ class Status:
         states = {
             "failed": evidence.failed,
             "exited": not rank.running,
-            "suspended": self.suspended,
+            "suspended": self._is_suspended(),
             "stopping": evidence.signalled,
             "debugging": at_prompt,
             "waiting": rank.waiting,

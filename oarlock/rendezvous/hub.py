@@ -3,8 +3,9 @@
 It seats them for one round after another, holds each round's store and barriers for their ranks,
 passes their messages on, and says when one is lost. Judging a round is left to its first agent.
 
-    agent: join, who, request, depart, tell, stopping, verdict, leave
-    hub:   refused, present, round, reply, told, stopping, growing, lost, verdict, over
+    agent: join, who, request, depart, tell, stopping, finished, verdict, give_up, leave
+    hub:   refused, busy, present, round, reply, told, stopping, growing, lost, verdict, over,
+       given_up
 """
 
 import os
@@ -82,6 +83,7 @@ class Hub:
         self._rounds = self._restarts = 0
         self._arrival = 0.0
         self._announced: set[object] = set()
+        self._finished: set[bytes] = set()
         self._ending: list[Any] = []
 
     def _wake_in(self, delay: float) -> None:
@@ -107,8 +109,9 @@ class Hub:
         protocol.check([job_id, terms, seat], (str, (int, int, dict), SEAT))
         if not 1 <= terms[0] <= terms[1] <= MAX_HOSTS or not 0 <= (seat[1] or 0) < terms[1]:
             raise ValueError(f"a job has from 1 to {MAX_HOSTS} hosts")
-        if self._ending:
-            self._send([peer], *self._ending)
+        if self._ending:  # one that is new here may be of the next job
+            known = self._roster and peer in self._roster.seats
+            self._send([peer], *(self._ending if known else ["busy"]))
             return
         self._roster = self._roster or Roster(Terms(*terms))
         if peer not in self._roster.seats:
@@ -150,12 +153,12 @@ class Hub:
             self._rounds,
             self._restarts,
             self._job_id,
-            self._instance,
             roster.pack(self._line_up),
         )
         for peer, position in self._playing.items():
-            self._send([peer], "round", position, *facts)
+            self._send([peer], "round", self._instance, position, *facts)
         self._rounds += 1
+        self._finished.clear()
 
     def _on_request(self, peer: bytes, client: bytes, id: int, operation: str, rest: Any) -> None:
         if peer in self._playing:
@@ -198,12 +201,21 @@ class Hub:
                 self._ending = ["over", code]
                 self._send(self._roster.waiting, *self._ending)
 
+    def _on_give_up(self, peer: bytes, failure: Any) -> None:
+        assert self._roster
+        self._ending = ["given_up", failure]
+        self._send(self._roster.waiting - {peer}, *self._ending)
+
+    def _on_finished(self, peer: bytes) -> None:
+        """All of its ranks have succeeded, so the round no longer needs it."""
+        self._finished.add(peer)
+
     def _on_leave(self, peer: bytes, how: str) -> None:
         if not self._roster or peer not in self._roster.seats:
             return
         name, numbers = self._roster.remove(peer).name, self._numbers.pop(peer, [])
         if (position := self._playing.pop(peer, None)) is not None:
-            self._send(self._playing, "lost", position, how)
+            self._send(self._playing, "lost", position, how, peer in self._finished)
             for number in numbers:
                 self._state.depart(Departure(number, None, f"was on {name}, which {how}", "", True))
         if not self._roster.seats and not self._terms:

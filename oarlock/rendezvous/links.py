@@ -111,7 +111,7 @@ class Listener(_Watched):
         self._context: zmq.Context[Socket] = zmq.Context()
         super().__init__(self._context, zmq.ROUTER, largest, heartbeats)
         self.socket.router_mandatory, self.socket.backlog = 1, 4096
-        self.strangers = 0  # handshakes that have failed
+        self.strangers = 0  # handshakes that it has rejected
         self._roll_calls: list[float] = []
 
     def listen(self, address: str, keys: Keys | None = None) -> str:
@@ -143,7 +143,7 @@ class Listener(_Watched):
         """Call `absent` after this many seconds. None while nobody can be."""
         now = time.monotonic()
         for event in self._events():
-            self.strangers += bool(event & _FAILED)
+            self.strangers += bool(event & _REJECTED)
             if event == zmq.EVENT_DISCONNECTED:  # it does not say whose
                 first, *later = (now + delay for delay in _ROLL_CALLS)
                 self._roll_calls = [min([first, *self._roll_calls]), *later]

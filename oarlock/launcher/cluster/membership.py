@@ -1,52 +1,30 @@
 """An agent's connection to its job's hub, which it may host itself."""
 
-import contextlib
 import errno
-import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from oarlock import linux
 from oarlock.env import addresses
-from oarlock.env.ports import Ports
-from oarlock.env.roles import Roles
-from oarlock.env.spec import Spec
 from oarlock.env.values import LOOPBACK, join_endpoint
-from oarlock.launcher.cluster.peers import Handlers, Loss, Peers, Round
+from oarlock.launcher.cluster.peers import Handlers, Loss, Peers
+from oarlock.launcher.cluster.seating import round_of, seat_of
 from oarlock.launcher.context import Context
 from oarlock.launcher.outcome import Failure, Verdict
-from oarlock.rendezvous import protocol, roster
+from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub import Hub
 from oarlock.rendezvous.keys import SAME_TOKEN, keys_from
 from oarlock.rendezvous.links import Link, is_readable
-from oarlock.rendezvous.roster import Seat, Terms
+from oarlock.rendezvous.roster import Terms
 from oarlock.text import counted, duration
 
 _FIRST_WORD, _LATER_WORDS = 2.0, 30.0  # seconds until a waiting agent says for whom
+_ANSWER_WITHIN = 4.0  # or what has the port is no hub
+_PAUSE = 0.3
 _FAREWELL = 3.0  # for the others to hear the verdict, before their hub goes
-
-
-def terms_of(spec: Spec) -> Terms:
-    """Hosts may differ in their ranks, devices, paths and arguments."""
-    assert spec.cluster
-    least, most = spec.cluster.least, spec.cluster.most
-    named = "job_id" in spec.sources or spec.cluster.job_id
-    words = [word for word in spec.command[:3] if word != "-m"]
-    program = words[1] if words[1:] and "python" in os.path.basename(words[0]) else words[0]
-    settings = {
-        "--job-id": spec.job_id if named else None,
-        "--nnodes": f"{least}:{most}" if least < most else least,
-        "the script (which may differ under one --job-id)": None
-        if named
-        else os.path.basename(program),
-        "--max-restarts": spec.max_restarts,
-        "--timeout": spec.timeout,
-        "--stall-timeout": spec.stall_timeout,
-        "--exit-timeout": spec.exit_timeout,
-    }
-    return Terms(least, most, settings)
 
 
 class Membership:
@@ -64,6 +42,9 @@ class Membership:
         self._place = join_endpoint(self._cluster.master, self._cluster.port)
         self._trouble = ""  # with the master's name or the route to it
         self._presence: list[Any] = []
+        self._found: tuple[str, str, str] | None = None  # its address, the route, where to listen
+        self._tries = 0
+        self._closed = False
 
     @property
     def leaving_ends_job(self) -> bool:
@@ -71,18 +52,15 @@ class Membership:
 
     def open(self) -> None:
         """Returns once it has begun to connect, or has a `failure`, or is told to stop."""
-        found: list[tuple[str, str, str]] = []
-        threading.Thread(target=self._find_master, args=(found,), daemon=True).start()
-        if self._wait(lambda: found):
-            try:
-                self._connect(*found[0])
-            except ValueError as error:
-                self.failure = Failure("join", str(error), 2)
+        threading.Thread(target=self._find_master, daemon=True).start()
+        if self._wait(lambda: self._found):
+            self._connect()
 
     def next_round(self) -> Peers | None:
         earlier = self.peers
-        if self._link and not self.failure:
-            self.send("join", self._spec.job_id, self._terms, self._seat)
+        if self._found and not self.failure:
+            if earlier:
+                self._ask_to_join()
             self._wait(lambda: self.peers is not earlier or self.over is not None)
         return None if self.peers is earlier else self.peers
 
@@ -103,80 +81,77 @@ class Membership:
                 self.peers.lose_hub(Loss(self._spec.host.name, how, [], time.monotonic()))
 
     def close(self) -> None:
+        if self.hub and self.failure:  # so that those who wait have the same cause
+            self.send("give_up", vars(self.failure))
         self.leave("has left")
+        self._closed = True
         if hub := self.hub:
-            if self.peers and not self._context.orders.kill:
+            if not self._context.orders.kill:
                 self._loop.run_until(lambda: hub.is_empty, _FAREWELL)
             hub.serve()
             for descriptor in hub.descriptors:
                 self._loop.unwatch(descriptor)
             hub.close()
 
-    def _find_master(self, found: list[tuple[str, str, str]]) -> None:
+    def _find_master(self) -> None:
         """In a thread, as a resolver can stall. A pod's name may take a while to appear."""
-        while not found:
+        while not self._found:
             try:
                 name = self._cluster.master
                 master = addresses.resolve(name or LOOPBACK)
                 listening = addresses.to_listen_on(name) if name else addresses.everywhere()
-                found.append((master, addresses.route_to(master), listening))
+                self._found = master, addresses.route_to(master), listening
             except OSError as error:
                 self._trouble = f" ({error.strerror})"
                 time.sleep(0.5)
         self._trouble = ""
         self._loop.soon(lambda: None)
 
-    def _connect(self, master: str, route: str, listening: str) -> None:
-        spec, cluster, port = self._spec, self._cluster, self._cluster.port
-        own = self._own_address()
-        if not cluster.node and not self._context.posted:
-            port = self._host_hub(listening)
+    def _connect(self, suspicious: bool = False) -> None:
+        assert self._found
+        (master, route, listening), cluster = self._found, self._cluster
+        may_host = not (cluster.node or self._context.posted)
+        if self._closed:
+            return
+        try:
+            seat = seat_of(self._spec, self._context.ports, master, route)
+            port = self._host_hub(listening, suspicious) if may_host else cluster.port
+        except ValueError as error:
+            self.failure = Failure("join", str(error), 2)
+            return
+        self._seat = seat._replace(has_hub=bool(self.hub))
         self._place = join_endpoint(cluster.master or master, port)
-        ports = iter(self._context.ports.endpoints)
-        listed = [] if spec.is_front else spec.host.endpoints
-        endpoints = [
-            (own or route if a == spec.host.address else a, next(ports)) for a, _ in listed
-        ]
-        self._seat = Seat(
-            spec.host.name,
-            cluster.node,
-            endpoints[: spec.host.nprocs],
-            endpoints[spec.host.nprocs :],
-            self._context.ports[:3],
-            bool(self.hub),
-            "" if own else master,
-        )
         address = f"tcp://{join_endpoint(master, port)}"
         self._link = Link(address, self._keys, protocol.MAX_MESSAGE, heartbeats=True)
         for socket in self._link.sockets:
             self._loop.watch(socket.fileno(), self._receive)
+        self._ask_to_join()
         self._receive()
 
-    def _own_address(self) -> str:
-        """Empty unless the user has chosen it."""
-        spec = self._spec
-        if "address" in spec.sources or self._cluster.own_address:
-            return spec.host.address
-        if not spec.interface or spec.is_front:
-            return ""
-        if not (known := addresses.interfaces()).get(spec.interface):
-            choices = ", ".join(f"{name} ({found[0]})" for name, found in known.items() if found)
-            raise ValueError(f"{spec.sources['interface']}: {spec.host.name} has only {choices}")
-        return known[spec.interface][0]
+    def _ask_to_join(self) -> None:
+        self.send("join", self._spec.job_id, self._terms, self._seat)
 
-    def _host_hub(self, own: str) -> int:
-        """If the address is this host's and nobody listens there yet. Returns the port."""
+    def _start_over(self, suspicious: bool = False) -> None:
+        """What answered was an earlier job's hub, on its way out."""
+        self.leave("has left")
+        self._tries += 1
+        self._loop.after(_PAUSE, partial(self._connect, suspicious))
+
+    def _check_port(self, tries: int) -> None:
+        if tries == self._tries and self._link and self._link.check() == "connecting":
+            self._start_over(suspicious=True)
+
+    def _host_hub(self, own: str, suspicious: bool) -> int:
+        """If the address is this host's and no other hub is there yet. Returns the port."""
         cluster, loop = self._cluster, self._loop
         address = f"tcp://{join_endpoint(own, cluster.port)}"
         linux.allow_descriptors(4 * cluster.most + 10 * self._spec.host.size + 256)
         try:
             self.hub = Hub(address, self._keys, loop.after, self._context.console.say, self._terms)
         except OSError as error:
-            if cluster.engine or error.errno not in (
-                errno.EADDRINUSE,
-                errno.EADDRNOTAVAIL,
-                errno.ENODEV,
-            ):
+            if error.errno == errno.EADDRINUSE and not (cluster.engine or suspicious):
+                loop.after(_ANSWER_WITHIN, partial(self._check_port, self._tries))
+            elif cluster.engine or error.errno not in (errno.EADDRNOTAVAIL, errno.ENODEV):
                 raise ValueError(
                     f"cannot listen on {self._place} ({error.strerror}); "
                     "give --master an address of this host, and a free port"
@@ -211,7 +186,7 @@ class Membership:
     def _awaited(self) -> str:
         cluster = self._cluster
         if not self._presence and self._context.posted:
-            return f"the front at {self._place}{self._trouble}; give it a --master that this host reaches"
+            return f"the front at {self._place}{self._trouble}; does it need another --master?"
         if not self._presence:
             return f"the master at {self._place}, which node 0 should open{self._trouble}"
         present, missing, spare = self._presence
@@ -235,11 +210,15 @@ class Membership:
                 self._handle(word, fields)
         if state == "refused":
             self._refuse(f"the token differs, or that is another program's port; {SAME_TOKEN}")
+        elif state == "lost" and self._link and not (self.peers or self._context.posted):
+            self._start_over()
         elif state == "lost" and self._link:
             how = "has died, or this host is cut off from it"
             if self.peers and not self.peers.verdict:
                 self.peers.lose_hub(Loss(f"the master at {self._place}", how, [], time.monotonic()))
-            self.failure = Failure("host-lost", f"the master at {self._place} {how}", 1)
+            self.failure = self.failure or Failure(
+                "host-lost", f"the master at {self._place} {how}", 1
+            )
             self.leave("")
 
     def _handle(self, word: str, fields: list[Any]) -> None:
@@ -250,6 +229,13 @@ class Membership:
             self._presence = fields
         elif word == "over":
             self.over = fields[0]
+            self.leave("has left")
+            self._context.announce(f"the job has ended without this host, with code {self.over}")
+        elif word == "busy":
+            self._start_over()
+        elif word == "given_up":
+            self.failure = self.failure or Failure(**fields[0])
+            self.leave("has left")
         elif word == "round":
             self._begin(*fields)
         elif word in ("stopping", "growing"):
@@ -269,28 +255,14 @@ class Membership:
         self.failure = self.failure or Failure("join", summary, 2)
         self.leave("was refused")
 
-    def _begin(
-        self, position: int, number: int, restarts: int, job_id: str, instance: str, packed: bytes
-    ) -> None:
-        (rows, stores), own, self.instance = roster.unpack(packed), self._spec.host, instance
-        members = [
-            own._replace(
-                name=name,
-                address=[*ranks, *servers, ("", 0)][0][0],
-                nprocs=len(ranks),
-                roles=Roles(len(servers), tuple(map(tuple, ranks)), tuple(map(tuple, servers))),
-            )
-            for name, ranks, servers in rows
-        ]
-        if not any(member.nprocs for member in members):
-            self._refuse("none of its hosts has a trainer")
-            return
-        with contextlib.suppress(OSError):
-            interface = addresses.interface_of(members[position].address)
-            members[position] = members[position]._replace(interface=interface)
-        master = next(member.address for member in members if member.nprocs)
-        spec = self._spec._replace(job_id=job_id, host=members[position], master_addr=master)
-        endpoints = tuple(port for _, ranks, servers in rows for _, port in [*ranks, *servers])
-        ports = Ports(stores[0], stores[1], stores[2], endpoints)
-        round = Round(number, restarts, spec, members, ports, position)
-        self.peers = Peers(round, self._loop, self._handlers, self.send)
+    def _begin(self, instance: str, *fields: Any) -> None:
+        try:
+            round = round_of(self._spec, *fields)
+        except ValueError as error:
+            self._refuse(str(error))
+        else:
+            # Where the job can do without this host, a bad start need not end it.
+            is_newcomer = round.number and not self.peers and not self.leaving_ends_job
+            self.peers = Peers(round, self._loop, self._handlers, self.send)
+            self.peers.withdraw = self.leave if is_newcomer else None
+            self.instance = instance

@@ -11,9 +11,10 @@ from oarlock.env.inherited import TOKEN_VARIABLE
 from oarlock.launcher.caller import Origin
 from oarlock.launcher.cluster import deliveries
 from oarlock.launcher.cluster.front import Front
-from oarlock.launcher.cluster.membership import Membership, terms_of
+from oarlock.launcher.cluster.membership import Membership
 from oarlock.launcher.cluster.peers import Handlers, Peers
 from oarlock.launcher.cluster.posting import Posting
+from oarlock.launcher.cluster.seating import terms_of
 from oarlock.launcher.context import Context
 from oarlock.launcher.outcome import Failure
 from oarlock.rendezvous.keys import find_token, new_token
@@ -110,7 +111,6 @@ class Party:
         orders, peers = self.context.orders, self._membership.peers
         if ends_job and not orders.stop:
             orders.stop = number
-            if not self.context.posted:
-                self.context.console.say(f"stopping, as {name} got {signal.Signals(number).name}")
+            self.context.announce(f"stopping, as {name} got {signal.Signals(number).name}")
         elif peers and not ends_job:
-            peers.regroup = f"{name} is leaving"
+            peers.regroup, peers.leaving = f"{name} is leaving", number

@@ -62,6 +62,8 @@ class Peers:
         self.cut_off = False  # from the hub
         self.halted = False  # by the leader, after a failure
         self.regroup = ""  # why the hosts are about to change
+        self.leaving = 0  # the signal that another host is leaving on
+        self.withdraw: Callable[[str], None] | None = None  # if the job can go on without this host
         self.verdict: Verdict | None = None
         # Only the leader hears of these.
         self.failures: list[Failure] = []  # that are no rank's
@@ -101,6 +103,8 @@ class Peers:
             for evidence in ranks:
                 self.note(evidence)
             self.tell(LEADER, "ended", failure and vars(failure))
+            if self.to_hub and not failure and all(each.left_cleanly for each in ranks):
+                self.to_hub("finished")
 
     def publish(self, verdict: Verdict) -> None:
         self.verdict = verdict
@@ -127,16 +131,17 @@ class Peers:
     def hear(self, sender: int, word: str, *fields: Any) -> None:
         getattr(self, f"_on_{word}")(sender, *fields)
 
-    def lose(self, position: int, how: str) -> None:
+    def lose(self, position: int, how: str, finished: bool) -> None:
         name, leader = self.round.members[position].name, min(self._others, default=0)
-        self.losses.append(Loss(name, how, self.numbers[position], time.monotonic()))
+        if not finished:
+            self.losses.append(Loss(name, how, self.numbers[position], time.monotonic()))
         self._forget({position})
         if position == leader and self._testimony:  # the next one has heard nothing yet
             self.testify(*self._testimony)
 
     def lose_hub(self, loss: Loss) -> None:
+        self.losses += [] if self.cut_off else [loss]
         self.cut_off = True
-        self.losses.append(loss)
         self._forget(set(self._others))
 
     def grow(self, newcomers: str, finishing: bool) -> None:

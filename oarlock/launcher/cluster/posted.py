@@ -21,8 +21,9 @@ def main() -> int:
     flags = [(name, os.fsdecode(text)) for name, text in job.flags]
     words, origin = list(map(os.fsdecode, job.words)), None
     if payload:
-        _, slots, first = next(iter(job.hosts.values()))
-        descriptor, origin = payloads.rehome(payload, range(first, first + slots))
+        descriptor, origin = payloads.rehome(
+            payload, range(job.first_rank, job.first_rank + job.slots)
+        )
         words[-1] = str(descriptor)
     return Keeper().run(flags, words, origin, (tuple(job), lifeline))
 

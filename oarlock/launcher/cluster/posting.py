@@ -20,7 +20,10 @@ class Posting(NamedTuple):
     job_id: str
     master: str  # empty for wherever the engine was started from
     port: int
-    hosts: Mapping[int, tuple[str, int, int]]  # by node: its name, its slots, its first rank
+    node: int
+    name: str
+    slots: int
+    first_rank: int
     binding: bool
     # These are bytes, as the two sides' locales may differ.
     folder: bytes
@@ -35,15 +38,14 @@ class Posting(NamedTuple):
         return b"".join([_MARK, *sizes, head, payload])
 
     def share(self, environ: Mapping[str, str]) -> Share:
-        node = next(iter(self.hosts))
-        if len(self.hosts) > 1:
-            node = int(environ["SLURM_NODEID"])
         came_from = environ.get("SSH_CONNECTION", "").partition(" ")[0]
         if not self.binding:
             came_from = environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
         master = self.master or came_from.removeprefix("::ffff:") or "127.0.0.1"
-        cluster = Cluster(self.terms[0], self.terms[1], master, self.port, node, job_id=self.job_id)
-        return Share(cluster, *self.hosts[node][:2], self.binding)
+        cluster = Cluster(
+            self.terms[0], self.terms[1], master, self.port, self.node, job_id=self.job_id
+        )
+        return Share(cluster, self.name, self.slots, self.binding)
 
 
 def read(stream: BinaryIO) -> tuple[Posting, bytes]:
