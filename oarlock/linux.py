@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import mmap
 
 _PR_SET_CHILD_SUBREAPER = 36
+_MEMFD_CREATE, _MFD_CLOEXEC = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}, 1
 
 
 class Process(NamedTuple):
@@ -94,7 +95,7 @@ def unix_socket_paths() -> set[str]:
 
 def anonymous_memory(size: int = 0, *, reserve: bool = True) -> int:
     """A descriptor of shared memory with no name. Using what was reserved cannot SIGBUS."""
-    descriptor = os.memfd_create("oarlock")
+    descriptor = _memfd_create("oarlock")
     try:
         if size and reserve:
             os.posix_fallocate(descriptor, 0, size)
@@ -103,6 +104,19 @@ def anonymous_memory(size: int = 0, *, reserve: bool = True) -> int:
     except OSError:
         os.close(descriptor)
         raise
+    return descriptor
+
+
+def _memfd_create(name: str) -> int:
+    """conda's Pythons are built for a C library so old that `os` lacks it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import ctypes
+
+    number = _MEMFD_CREATE[os.uname().machine]
+    descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(number, name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
 
 

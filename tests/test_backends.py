@@ -213,3 +213,12 @@ def test_bench_notices_a_wrong_result(shop):
 )
 def test_bench_names_a_bad_flag(shop, flags, message):
     assert message in shop.oarlock("bench", *flags, code=2).err
+
+
+def test_shm_on_a_python_without_memfd_create(shop):
+    source = """
+        vars(os).pop("memfd_create", None)  # as in conda's
+        import numpy as np, oarlock
+        print(oarlock.init("shm").all_reduce(np.ones(1)))
+    """
+    assert shop.run(source).lines(0) == ["[2.]"]
