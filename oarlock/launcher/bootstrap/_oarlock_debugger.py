@@ -14,6 +14,7 @@ class Debugger(pdb.Pdb):
     def __init__(self, link: Any) -> None:
         super().__init__(nosigint=True)  # after `continue`, Ctrl-C stops the job again
         self.prompt = f"(rank {link.rank} Pdb) "
+        self.pyrepl_input = None  # Python 3.15's line editor needs a terminal of its own
         self._link = link
 
     def interaction(self, *args: Any) -> None:
