@@ -14,8 +14,10 @@ class Debugger(pdb.Pdb):
     def __init__(self, link: Any) -> None:
         super().__init__(nosigint=True)  # after `continue`, Ctrl-C stops the job again
         self.prompt = f"(rank {link.rank} Pdb) "
-        self.pyrepl_input = None  # Python 3.15's line editor needs a terminal of its own
         self._link = link
+        # libedit shows no prompt if stdout was a pipe when it was imported, as a rank's is.
+        if "libedit" in (getattr(sys.modules.get("readline"), "__doc__", None) or ""):
+            self.use_rawinput = False
 
     def interaction(self, *args: Any) -> None:
         with self._terminal():
