@@ -49,7 +49,7 @@ def _refusals() -> Iterator[None]:
 
 
 @app.command(context_settings=JOB_COMMAND)
-@takes_job_options
+@takes_job_options()
 def launch(context: typer.Context, words: Words = None, **options: Any) -> None:
     """Run a script, a module or a program on several ranks.
 
@@ -62,7 +62,7 @@ def launch(context: typer.Context, words: Words = None, **options: Any) -> None:
 
 
 @app.command(context_settings=JOB_COMMAND)
-@takes_job_options
+@takes_job_options()
 def env(
     words: Words = None,
     explain: Annotated[
@@ -112,7 +112,10 @@ def stacks(
         ),
     ] = None,
 ) -> None:
-    """Show the Python stacks of a job's ranks, the odd one out first."""
+    """Show the Python stacks of a job's ranks.
+
+    Equal ones are merged, and the odd one out comes first.
+    """
     from oarlock.launcher import jobs
 
     with _refusals():
@@ -120,7 +123,7 @@ def stacks(
 
 
 @app.command(context_settings={"token_normalize_func": JOB_COMMAND["token_normalize_func"]})
-@takes_job_options
+@takes_job_options(unlisted=("module", "preload", "server-num"))
 def bench(
     op: Annotated[
         str,
@@ -131,12 +134,17 @@ def bench(
     backend: Annotated[
         str, typer.Option(metavar="NAME", help="auto, cpu, shm, tcp or nccl.")
     ] = "auto",
-    smallest: Annotated[str, typer.Option(metavar="SIZE", help="Bytes on each rank.")] = "8",
-    largest: Annotated[str, typer.Option(metavar="SIZE", help="Bytes on each rank.")] = "32M",
+    smallest: Annotated[
+        str, typer.Option(metavar="SIZE", help="The fewest bytes that a rank gives.")
+    ] = "8",
+    largest: Annotated[str, typer.Option(metavar="SIZE", help="The most.")] = "32M",
     shared: Annotated[bool, typer.Option("--shared", help="Use arrays from group.empty.")] = False,
     **options: Any,
 ) -> None:
-    """Measure a collective's latency and bandwidth by size, checking every result."""
+    """Measure a collective's latency and bandwidth by size.
+
+    It checks every result, and starts at least 2 ranks unless -n is given.
+    """
     from oarlock.cli import bench_job
 
     with _refusals():
@@ -147,23 +155,31 @@ def bench(
 
 
 @app.command(context_settings=JOB_COMMAND)
-@takes_job_options
+@takes_job_options(unlisted=("hosts", "hostfile", "ssh", "master", "node-rank"))
 def manifest(
     image: Annotated[
-        str, typer.Option("--image", metavar="IMAGE", help="It must have oarlock and the script.")
+        str,
+        typer.Option(
+            "--image", metavar="IMAGE", help="A container image with oarlock and the script."
+        ),
     ],
     words: Words = None,
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="Of the Job and its Service.")
+        str, typer.Option("--name", metavar="NAME", help="The name of the Job and its Service.")
     ] = "train",
     secret: Annotated[
         str, typer.Option(metavar="NAME", help="The Secret with the token. Default: NAME-token.")
     ] = "",
-    gpus_per_host: Annotated[int, typer.Option(min=0, max=MAX_RANKS, metavar="N")] = 0,
+    gpus_per_host: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MAX_RANKS, metavar="N", help="The NVIDIA GPUs that a pod asks for."
+        ),
+    ] = 0,
     **options: Any,
 ) -> None:
     """Print a Kubernetes Job that runs a script on --nnodes pods."""
-    from oarlock.cli.manifest import render
+    from oarlock.launcher.cluster.kubernetes import render
 
     with _refusals():
         flags = list(given_flags(options))
@@ -174,10 +190,16 @@ def manifest(
 @app.command()
 def rendezvous(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Default: port 29500 on every address.")
+        str,
+        typer.Option(
+            metavar="HOST:PORT", help="Where hosts reach it. Default: port 29500 on every address."
+        ),
     ] = "",
 ) -> None:
-    """Be the --master of jobs, one at a time, so that none of their hosts is special."""
+    """Be the --master of jobs on other hosts.
+
+    It serves one job at a time, none of whose hosts is then special.
+    """
     from oarlock.launcher.cluster import lone_hub
 
     with _refusals():

@@ -7,11 +7,12 @@ from oarlock.env.kinds import BACKENDS
 from oarlock.env.spec import make_spec
 
 _OPERATIONS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
+_BACKENDS = tuple(name for name in BACKENDS if name != "mpi")  # whose ranks only mpirun can start
 
 
 def words(op: str, backend: str, smallest: str, largest: str, shared: bool) -> list[str]:
     op = op.replace("-", "_")
-    for flag, given, known in ("op", op, _OPERATIONS), ("backend", backend, BACKENDS):
+    for flag, given, known in ("op", op, _OPERATIONS), ("backend", backend, _BACKENDS):
         if given not in known:
             raise ValueError(f"--{flag} {given!r}: expected one of {', '.join(known)}")
     low, high = _size("smallest", smallest), _size("largest", largest)

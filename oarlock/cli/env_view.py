@@ -6,34 +6,19 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from oarlock.env import ports
-from oarlock.env.plan import RankPlan, numbering, plan
+from oarlock.env.plan import RankPlan
+from oarlock.env.preview import preview
 from oarlock.env.spec import Member, Spec
 from oarlock.text import FIRST_SERVER, counted, name_ranks, printable
 
 
 def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: bool) -> None:
-    members = _expected_members(spec)
-    count = sum(member.nprocs for member in members)
-    only = None if only == -1 else only  # in a Paddle command line it means "any"
-    if only is not None and not 0 <= only < count:
-        raise ValueError(
-            f"--rank {only}: the job has ranks 0 to {count - 1}; choose one, or raise -n"
-        )
     if export and as_json:
         raise ValueError("--export and --json are different formats; give only one")
+    only = None if only == -1 else only  # in a Paddle command line it means "any"
+    members, ranks = preview(spec, only)
     if export and only is None and sum(member.size for member in members) > 1:
         raise ValueError("--export sets up one rank's shell; say which with --rank N")
-    # A chosen port is not checked: another rank, started by hand, may rightly be using it.
-    with ports.reserved(spec, check=False) as free:
-        if spec.cluster:  # each host will find its own
-            spec = spec._replace(master_addr=next((m.address for m in members if m.nprocs), ""))
-            listed = (port for member in members for _, port in member.endpoints)
-            free = free._replace(endpoints=tuple(port or 0 for port in listed))
-        node = spec.cluster and spec.cluster.node if only is None else None
-        if only is not None:
-            node = next(n for n, numbers in enumerate(numbering(members)) if only in numbers)
-        ranks = [rank for rank in plan(spec, members, free, 0, node) if only in (None, rank.rank)]
     if as_json:
         print(json.dumps({"ranks": [_as_json(rank, explain) for rank in ranks]}, indent=2))
     elif export:
@@ -41,24 +26,6 @@ def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: 
         sys.stdout.buffer.write(lines.encode(errors="surrogateescape"))
     else:
         _tables(spec, members, ranks, explain)
-
-
-def _expected_members(spec: Spec) -> list[Member]:
-    """Nobody is asked, so other hosts are taken to be like this one."""
-    own, cluster = spec.host, spec.cluster
-    if not cluster:
-        return [own]
-    names = [host.label for host in cluster.hosts] or [cluster.master] + [
-        f"node{n}" for n in range(1, cluster.most)
-    ]
-    members = [own._replace(name=name, address=name) for name in names]
-    if not cluster.engine:
-        return members
-    by_device = len(own.inventory.devices) if cluster.engine == "slurm" else 0
-    return [
-        member._replace(nprocs=own.nprocs or by_device or host.slots)
-        for member, host in zip(members, cluster.hosts, strict=True)
-    ]
 
 
 def _as_json(rank: RankPlan, explain: bool) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Gives Typer commands the options that describe a job, from the tables in oarlock.env."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import typer
@@ -17,15 +17,25 @@ JOB_COMMAND = {"allow_interspersed_args": False, "token_normalize_func": full_na
 _PREFIX = "job_"
 
 
-def takes_job_options(command: Command) -> Command:
-    """They arrive in the command's **options. One of its own replaces a flag of the same name."""
-    signature = inspect.signature(command)
-    own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-    names = dict.fromkeys([*(option.name for option in OPTIONS), *FLAGS])
-    added = [_parameter(FLAGS[name]) for name in names if name not in signature.parameters]
-    command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-    command.__annotations__ = {p.name: p.annotation for p in own + added}
-    return command
+def takes_job_options(unlisted: Collection[str] = ()) -> Callable[[Command], Command]:
+    """They arrive in the command's **options. One of its own replaces a flag of the same name.
+
+    Its help leaves out the `unlisted`, for which it has no use.
+    """
+
+    def add(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        added = [
+            _parameter(FLAGS[name], listed=name not in unlisted)
+            for name in dict.fromkeys([*(option.name for option in OPTIONS), *FLAGS])
+            if name not in signature.parameters
+        ]
+        vars(command)["__signature__"] = signature.replace(parameters=own + added)
+        command.__annotations__ = {p.name: p.annotation for p in own + added}
+        return command
+
+    return add
 
 
 def given_flags(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -39,14 +49,14 @@ def given_flags(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             )
 
 
-def _parameter(option: Option) -> inspect.Parameter:
+def _parameter(option: Option, listed: bool) -> inspect.Parameter:
     # Values stay text here: oarlock.env parses them, the same way for flags and variables.
     info = typer.Option(
         None if option.metavar else False,
         *filter(None, (option.short, f"--{option.name}")),
         metavar=option.metavar,
         help=option.help,
-        hidden=not option.help,
+        hidden=not (listed and option.help),
         show_default=False,
     )
     return inspect.Parameter(

@@ -26,7 +26,7 @@ def _only(advice: str, *harmless: str) -> Reader:
 
 
 def _only_off(advice: str) -> Reader:
-    return _only(advice, "0", "false", "f", "no", "n", "off")
+    return _only(advice, *values.OFF)
 
 
 def _nproc_per_node(text: str) -> dict[str, Any]:
@@ -111,7 +111,6 @@ def _alias(
     return make(name, sets(setting, parse), setting, **more)
 
 
-_restarts = values.integer(0, 1_000_000)
 _filters = _only("every line is tagged with its rank, so pipe the output through grep", "")
 
 TORCHRUN = (
@@ -136,11 +135,11 @@ TORCHRUN = (
     _torchrun("duplicate-stdout-filters", _filters),
     _torchrun("duplicate-stderr-filters", _filters),
     _alias(_torchrun, "master-addr", "master_addr", values.host),
-    _alias(_torchrun, "master-port", "master_port", values.integer(0, 65535)),
+    _alias(_torchrun, "master-port", "master_port", values.port_or_any),
     _alias(_torchrun, "local-addr", "address", values.host),
     _alias(_torchrun, "rdzv-id", "job_id", values.name),
     _alias(_torchrun, "role", "role", values.name),
-    _alias(_torchrun, "max-restarts", "max_restarts", _restarts),
+    _alias(_torchrun, "max-restarts", "max_restarts", values.restart_count),
     _alias(_torchrun, "shutdown-timeout", "grace", values.seconds),
     _alias(_torchrun, "log-dir", "log_dir", values.path),
     _torchrun(
@@ -193,7 +192,7 @@ PADDLE = (
     _alias(_paddle, "log-dir", "log_dir", values.path, variable="LOG_DIR"),
     _alias(_paddle, "log-overwrite", "log_overwrite", values.boolean, variable="LOG_OVERWRITE"),
     _alias(_paddle, "start-port", "start_port", values.port, variable="START_PORT"),
-    _alias(_paddle, "max-restart", "max_restarts", _restarts, variable="MAX_RESTART"),
+    _alias(_paddle, "max-restart", "max_restarts", values.restart_count, variable="MAX_RESTART"),
     Option("ips", "ips", _hosts_of_endpoints, ("DISTRIBUTED_TRAINER_ENDPOINTS",)),
     *(
         _paddle(f"{prefix}{kind.name}s", _devices_of(kind), "devices")

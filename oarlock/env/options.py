@@ -62,7 +62,7 @@ OPTIONS = (
         "nprocs",
         _count,
         "N",
-        "Ranks to start. Default: one per accelerator, else 1.",
+        "Ranks on each host. Default: one per accelerator, else 1.",
         "-n",
     ),
     Option(
@@ -105,7 +105,7 @@ OPTIONS = (
     ),
     _own(
         "max-restarts",
-        values.integer(0, 1_000_000),
+        values.restart_count,
         "N",
         "Restart all ranks after a failure, up to N times.",
     ),
@@ -132,7 +132,9 @@ OPTIONS = (
     _own("hosts", parse_hosts, "HOSTS", "Start on these over SSH, such as a,b or a:4,b:2."),
     _own("hostfile", values.path, "FILE", "The same, from a file."),
     _own("ssh", values.command, "COMMAND", "What to run for ssh, such as 'ssh -p 2222'."),
-    _own("nnodes", values.host_counts, "N|MIN:MAX", "The job's hosts, if each is started by hand."),
+    _own(
+        "nnodes", values.host_counts, "N|MIN:MAX", "How many hosts the job has; a range is elastic."
+    ),
     Option(
         "master",
         "master",
@@ -149,8 +151,15 @@ OPTIONS = (
         "K",
         help="This host's place. Default: by arrival.",
     ),
-    _own("interface", values.name, "NAME", "Default: the one that leads to the master."),
-    _own("join-timeout", values.positive_seconds, "TIME", "The wait for hosts. Default: 10m."),
-    _own("master-port", values.integer(0, 65535), "PORT", "MASTER_PORT. Default: a free port."),
+    _own(
+        "interface",
+        values.name,
+        "NAME",
+        "The network interface. Default: the one that leads to the master.",
+    ),
+    _own(
+        "join-timeout", values.positive_seconds, "TIME", "How long to wait for hosts. Default: 10m."
+    ),
+    _own("master-port", values.port_or_any, "PORT", "MASTER_PORT. Default: a free port."),
     _own("job-id", values.name, "NAME", "The job's name in oarlock ps. Default: random."),
 )

@@ -12,6 +12,7 @@ from oarlock.text import suggestion
 MAX_RANKS = 1024  # on one host
 MAX_HOSTS = 10_000
 LOOPBACK = "127.0.0.1"
+OFF = "0", "false", "f", "no", "n", "off"
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:
@@ -27,6 +28,8 @@ def integer(low: int, high: int) -> Callable[[str], int]:
 
 
 port = integer(1, 65535)
+port_or_any = integer(0, 65535)
+restart_count = integer(0, 1_000_000)
 rank_count = integer(1, MAX_RANKS)
 role_count = integer(0, MAX_RANKS)  # one of several hosts may lack a role
 
@@ -72,7 +75,7 @@ def boolean(text: str) -> bool:
     word = text.strip().lower()
     if word in ("1", "true", "t", "yes", "y", "on"):
         return True
-    if word in ("0", "false", "f", "no", "n", "off"):
+    if word in OFF:
         return False
     raise ValueError("expected true or false")
 

@@ -7,8 +7,7 @@ from typing import Any
 import oarlock
 from oarlock import linux
 from oarlock.compat.paddle.fluid import device_count
-from oarlock.env import ports
-from oarlock.env.plan import plan
+from oarlock.env.preview import preview
 from oarlock.env.spec import make_spec
 from oarlock.graph import devices, program
 from oarlock.launcher.spawn.options import as_flags
@@ -55,5 +54,4 @@ def _get_subprocess_env_list(nprocs: int, options: Mapping[str, Any]) -> list[di
     spec = make_spec(_flags(nprocs, options), None, os.environ)
     if options.get("print_config"):
         print_settings(spec)
-    with ports.reserved(spec) as held:
-        return [rank.env for rank in plan(spec, [spec.host], held, 0)]
+    return [rank.env for rank in preview(spec)[1]]

@@ -1,4 +1,4 @@
-"""What `oarlock manifest` prints."""
+"""A manifest with which Kubernetes starts an agent in each pod."""
 
 import math
 import re
