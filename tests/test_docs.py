@@ -24,6 +24,7 @@ SETTINGS = {
     ),
     "fleet": (("--server-num", 2, *TWO), ""),
     "gpu": (TWO, "import numpy as cupy, oarlock"),  # make gpu-check makes the same call on a GPU
+    "migrating": (TWO, ""),
     "programs": (TWO, ""),
     "spawn": (None, "import oarlock; func, options = print, {}"),
     "training": (TWO, ""),

@@ -206,18 +206,34 @@ def _raised_at(error: BaseException) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-class _PaddleFinder:
-    """Paddle replaces faulthandler's signal handlers as it loads. So make way for them, and then
-    go in front: a crash gets the Python line as well as Paddle's own trace."""
+class _ImportWatcher:
+    """A finder that finds nothing, and so only hears what is about to be imported."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # Paddle replaces faulthandler's signal handlers as it loads. So make way for them, and
+        # then go in front: a crash gets the Python line as well as Paddle's own trace.
         if name == "paddle.base.libpaddle":
             faulthandler.disable()
         elif name == "paddle.distributed" and self._link.is_open():
             faulthandler.enable(self._link.descriptor)
+        elif name == "mpi4py" and self._link.rank == "0":
+            _warn_of_mpi()
+
+
+def _warn_of_mpi() -> None:
+    """Or an mpirun script would run as unconnected copies. Libraries import it only to look."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    if os.environ.get("WORLD_SIZE", "1") != "1" and "-packages/" not in frame.f_code.co_filename:
+        print(
+            "oarlock: warning: only mpirun connects mpi4py, so each rank is alone in "
+            "MPI.COMM_WORLD; use oarlock.init() instead (see docs/migrating.md)",
+            file=sys.stderr,
+        )
 
 
 def _watch_breakpoints(link: Link) -> None:
@@ -250,7 +266,7 @@ def _install(address: str) -> None:
     if sys.breakpointhook is sys.__breakpointhook__:
         _watch_breakpoints(link)
     _watch_exits(link)
-    sys.meta_path.insert(0, _PaddleFinder(link))
+    sys.meta_path.insert(0, _ImportWatcher(link))
 
 
 def _serve_as_template(descriptor: int) -> str:
