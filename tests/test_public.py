@@ -5,19 +5,25 @@ After adding one on purpose: python tests/test_public.py > tests/data/public.txt
 
 import importlib
 import inspect
+import json
 from pathlib import Path
 
 import typer
 
+import oarlock
+from oarlock import fleet
 from oarlock.cli import app
+from oarlock.compat.paddle.modules import _table
 from oarlock.env.settings import FLAGS
+from oarlock.fleet.optimizer import DistributedOptimizer
+from oarlock.launcher.spawn.job import Process, Queue
 
 MODULES = (
     "oarlock oarlock.fleet oarlock.fleet.util oarlock.train oarlock.train.io oarlock.train.nn "
     "oarlock.train.nn.functional oarlock.train.nn.initializer oarlock.train.optimizer "
     "oarlock.train.static"
 )
-MADE_BY_OARLOCK = "Group Job Task Variable"  # so their constructors are not promised
+MADE_BY_OARLOCK = "Group Job Task Variable Optimizer Process Queue DistributedOptimizer"  # so their constructors are not promised
 
 
 def arguments(function):
@@ -46,7 +52,20 @@ def surface():
         module = importlib.import_module(path)
         for name in sorted(module.__all__):
             yield from described(f"{path}.{name}", getattr(module, name))
-    for name, command in typer.main.get_command(app).commands.items():
+    for returned in DistributedOptimizer, Process, Queue:
+        yield from described(f"returned {returned.__name__}", returned)
+    for instance in oarlock.ParallelEnv(), oarlock.init(), fleet.DistributedStrategy():
+        for name, value in sorted(vars(instance).items()):
+            if not name.startswith("_"):
+                yield f"attribute {type(instance).__name__}.{name}"
+                yield from (
+                    f"key {name}[{key}]" for key in (value if isinstance(value, dict) else ())
+                )
+    for path, names in sorted(_table().items()):
+        yield from (".".join(filter(None, ["paddle", path, name])) for name in sorted(names))
+    root = typer.main.get_command(app)
+    yield from (f"oarlock {' '.join(each.opts)}" for each in root.params)
+    for name, command in root.commands.items():
         yield f"oarlock {name}"
         for each in command.params:
             if each.opts[0].startswith("-") and not each.name.startswith("job_"):
@@ -57,6 +76,31 @@ def surface():
 
 def test_the_public_surface_is_the_listed_one():
     assert list(surface()) == (Path(__file__).parent / "data/public.txt").read_text().splitlines()
+
+
+def test_the_keys_of_what_programs_read(shop):
+    job = shop.start("await_gate('a'); 1 / 0", "--log-dir", "logs", n=1)
+    status = shop.status(job, until=len)
+    shop.open_gate("a")
+    job.finish(1)
+    (planned,) = json.loads(shop.oarlock("env", "--json", "--explain").out)["ranks"]
+    promised = [
+        (status, "job_id pid pids host command started attempt ranks"),
+        (status["ranks"][0], "rank host pid state returncode last_line collective waiting_for"),
+        (status["ranks"][0], "cpu_percent memory_bytes gpu_memory_bytes"),
+        (shop.outcome(), "format job_id status exit_code attempts returncodes earlier_failures"),
+        (shop.outcome()["failure"], "kind summary exit_code attempt rank host pid log detail"),
+        (shop.outcome()["failure"], "call victims also_failed stopped"),
+        (planned, "rank host env why"),
+    ]
+    assert [key for found, keys in promised for key in keys.split() if key not in found] == []
+
+
+def test_help_lists_no_option_that_its_command_refuses(shop):
+    assert "--hosts" in shop.oarlock("launch", "--help").out
+    assert "--hosts" not in shop.oarlock("manifest", "--help").out
+    assert "--module" not in shop.oarlock("bench", "--help").out
+    assert "..." not in shop.oarlock("--help").out.partition("Commands:")[2]
 
 
 if __name__ == "__main__":

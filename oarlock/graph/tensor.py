@@ -30,12 +30,10 @@ class Tensor(Value):
     _grad: Any = None
     _spent = False  # an earlier backward has freed its origin
 
-    def __init__(
-        self, array: Any, stop_gradient: bool = True, origin: Origin | None = None
-    ) -> None:
+    def __init__(self, array: Any, stop_gradient: bool = True) -> None:
         self.array = array
         self.stop_gradient = stop_gradient
-        self._origin = origin
+        self._origin = None
 
     @property
     def _shape(self) -> Any:
@@ -176,6 +174,7 @@ def compute(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
             raise ValueError(f"{op.name} got tensors on {' and '.join(sorted(places))}") from None
         op.shape([array.shape for array in arrays], attrs)
         raise
+    tensor = Tensor(result)
     if needs_gradient(op, inputs) and result.dtype.kind == "f":
-        return Tensor(result, False, Origin(op, inputs, attrs))
-    return Tensor(result)
+        tensor.stop_gradient, tensor._origin = False, Origin(op, inputs, attrs)
+    return tensor

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.graph.program import Variable, unique_name
@@ -14,7 +14,7 @@ from oarlock.train.parameter import Initializer, Parameter, make_parameter
 class ParamAttr:
     name: str | None = None
     initializer: Initializer | None = None
-    trainable: bool = True
+    trainable: bool = field(default=True, kw_only=True)  # Paddle's third is another
 
 
 def as_attr(attr: ParamAttr | Initializer | str | None) -> ParamAttr:
@@ -73,7 +73,8 @@ class Layer:
         setattr(self, name, sublayer)
         return sublayer
 
-    add_parameter = add_sublayer
+    def add_parameter(self, name: str, parameter: Any) -> Any:
+        return self.add_sublayer(name, parameter)
 
     def named_children(self) -> Iterator[tuple[str, "Layer"]]:
         return ((name, each) for name, each in vars(self).items() if isinstance(each, Layer))

@@ -94,14 +94,18 @@ class Sequential(LayerList):
 def _layer_of(name: str, function: Callable[..., Any], inputs: int = 1) -> Any:
     """A layer that is made with the rest of a function's arguments."""
 
+    rest = inspect.Signature([*inspect.signature(function).parameters.values()][inputs:])
+
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
         Layer.__init__(self)
-        inspect.signature(function).bind(*[None] * inputs, *arguments, **options)
+        rest.bind(*arguments, **options)
         self._rest = arguments, options
 
     def forward(self: Any, *values: Any) -> Any:
         return function(*values, *self._rest[0], **self._rest[1])
 
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(__init__)["__signature__"] = rest.replace(parameters=[own, *rest.parameters.values()])
     return type(name, (Layer,), {"__init__": __init__, "forward": forward, "__module__": __name__})
 
 
