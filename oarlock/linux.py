@@ -5,6 +5,7 @@ import math
 import os
 import socket
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,12 +23,19 @@ class Process(NamedTuple):
     session: int
 
 
-def processes() -> Iterator[Process]:
+def _processes() -> Iterator[Process]:
     for name in os.listdir("/proc"):
         if name.isdigit() and (stat := _read(f"/proc/{name}/stat")):
             # The command's name comes before these fields and may hold anything.
             parent, group, session = stat.rpartition(")")[2].split()[1:4]
             yield Process(int(name), int(parent), int(group), int(session))
+
+
+def children_by_parent() -> defaultdict[int, list[Process]]:
+    children = defaultdict(list)
+    for process in _processes():
+        children[process.parent].append(process)
+    return children
 
 
 def in_background(pid: int) -> bool:

@@ -15,6 +15,8 @@ from oarlock import linux
 from oarlock.env.spec import Spec
 from oarlock.env.values import LOOPBACK
 
+_OWN_FILES, _FILES_PER_RANK = 64, 10  # that a launcher keeps open
+
 
 class Ports(NamedTuple):
     master: int
@@ -59,9 +61,13 @@ def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
         yield Ports(master, paddle, jax, tuple(endpoints))
 
 
+def ranks_within(open_files: int) -> int:
+    return (open_files - _OWN_FILES) // _FILES_PER_RANK
+
+
 def _allow_descriptors(ranks: int) -> None:
     """The ports are the first of the descriptors that a launcher keeps open for each rank."""
-    needed = 64 + 10 * ranks
+    needed = _OWN_FILES + _FILES_PER_RANK * ranks
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if hard < needed:
         raise RuntimeError(

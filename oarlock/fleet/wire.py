@@ -42,7 +42,7 @@ class Network:
         planned = os.environ.get("PADDLE_PSERVERS_IP_PORT_LIST", "").split(",") == self._endpoints
         agent = os.environ.get(ADDRESS_VARIABLE, "") if planned else ""
         self.watch = Watch(Store(), {}, 0) if agent else None
-        token = self.watch.store.connection.token if self.watch else find_token(os.environ)
+        token = self.watch.store._connection.token if self.watch else find_token(os.environ)
         self.keys = keys_from(token)
         near = os.environ.get("OARLOCK_LOCAL_SERVERS", "").split(",") if agent else []
         self.local = {int(n): f"{os.path.dirname(agent)}/server-{n}" for n in near if n}

@@ -105,3 +105,9 @@ def plain(array: Array) -> Array:
 def bytes_of(array: Array) -> Array:
     """A plain array's memory, flat."""
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def present(array: Array | None) -> Array:
+    """For an array that this rank has in this kind of call."""
+    assert array is not None
+    return array

@@ -112,7 +112,7 @@ class Mesh:
         """Without a plan, the one that leads to the rendezvous. All ranks call it together."""
         from oarlock.env import addresses
 
-        master = self.store.connection.master or LOOPBACK
+        master = self.store._connection.master or LOOPBACK
         views = self.store._meet(INIT, master).values()
         # A host may know its own name only as loopback; the others then know better.
         outside = next((view for view in views if not addresses.is_loopback(view)), master)
@@ -121,7 +121,7 @@ class Mesh:
     @cached_property
     def _door(self) -> door.Door:
         try:
-            opened = door.Door(self.store.connection.token, self.rank)
+            opened = door.Door(self.store._connection.token, self.rank)
         except OSError as error:
             raise Error(f"{INIT} cannot open a socket: {error.strerror}") from None
         weakref.finalize(self, opened.close).atexit = False

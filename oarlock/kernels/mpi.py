@@ -14,7 +14,7 @@ import numpy as np
 
 from oarlock.errors import Error
 from oarlock.kernels import calls, lanes, reduction
-from oarlock.kernels.arrays import Array, bytes_of
+from oarlock.kernels.arrays import Array, bytes_of, present
 from oarlock.kernels.backend import Backend
 from oarlock.kernels.calls import Call
 from oarlock.kernels.mesh import Mesh
@@ -33,7 +33,7 @@ def load(mesh: Mesh) -> None:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise Error(
-            f"the mpi backend needs mpi4py and an MPI ({error}); install oarlock[mpi]"
+            f"the mpi backend needs mpi4py and an MPI ({error}); run: pip install mpi4py"
         ) from None
     if (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size) != (mesh.rank, len(mesh.cards)):
         raise Error(
@@ -100,7 +100,7 @@ class Mpi(Backend):
         comm, size = self._comm, self.team.size
         given, taken = (None if array is None else bytes_of(array) for array in (source, target))
         dealt = call.kind in calls.DEALING
-        length = len(given) // (size if dealt else 1) if given is not None else len(_some(taken))
+        length = len(given) // (size if dealt else 1) if given is not None else len(present(taken))
         block = self._block(length)
         sent, received = (
             [array, 1, block] if array is not None else None for array in (given, taken)
@@ -126,8 +126,8 @@ class Mpi(Backend):
 
     def _reduce(self, call: Call, source: Array | None, target: Array | None) -> None:
         comm, size = self._comm, self.team.size
-        blocks = _some(source).reshape(size if call.kind == "reduce_scatter" else 1, -1)
-        result = _some(target).reshape(-1) if calls.takes(call, self.team.rank) else None
+        blocks = present(source).reshape(size if call.kind == "reduce_scatter" else 1, -1)
+        result = present(target).reshape(-1) if calls.takes(call, self.team.rank) else None
         native = blocks.dtype.char in _NATIVE[call.op] and blocks.dtype.isnative
         whole = native and len(blocks) == 1
         step = max(1, (_LARGEST if whole else _SCRATCH // size) // blocks.itemsize)
@@ -155,8 +155,3 @@ class Mpi(Backend):
         if call.op == "avg" and out is not None:
             with np.errstate(all="ignore"):
                 reduction.divide(out, self.team.size)
-
-
-def _some(array: Array | None) -> Array:
-    assert array is not None
-    return array

@@ -35,13 +35,17 @@ def check_rank(name: str, rank: Any, size: int) -> int:
     return operator.index(rank)
 
 
+def check_op(op: Any) -> str:
+    if not isinstance(op, str) or op not in OPS:
+        raise ValueError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
+    return OPS[OPS.index(op)]  # plain text, even for a member of an enum
+
+
 def describe(kind: str, site: Site, array: Array, op: Any = "sum", root: int = 0) -> Call:
     if kind not in calls.REDUCING:
         dtypes.check_movable(array.dtype)
-    elif isinstance(op, str) and op in OPS:
-        dtypes.check_reducible(array.dtype, op := OPS[OPS.index(op)])
     else:
-        raise ValueError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
+        dtypes.check_reducible(array.dtype, op := check_op(op))
     return Call(kind, site, dtypes.native(array.dtype), array.shape, op, root)
 
 

@@ -22,7 +22,7 @@ class Watch:
         self.store = store
         self.lag = lag  # how long a rank's last bytes may trail the news that it has left
         self.lock = threading.RLock()
-        self.line = store.connection.new_line()
+        self.line = store._connection.new_line()
         self._pids = pids
         self._subscription = 0
         self._heard = 0

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import oarlock
 from oarlock import linux
-from oarlock.env import devices
+from oarlock.env import devices, ports
 from oarlock.env.cluster import read_cluster
 from oarlock.env.inherited import stale_names
 from oarlock.env.kinds import GPU
@@ -139,7 +139,7 @@ def _nccl() -> Result:
 
 def _open_files() -> Result:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    ranks = min(MAX_RANKS, (hard - 64) // 10)
+    ranks = min(MAX_RANKS, ports.ranks_within(hard))
     text = f"limit {hard}, enough for {counted(ranks, 'rank')}"
     return (OK, text, "") if ranks >= 64 else (WARNING, text, "raise it with ulimit -Hn")
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from oarlock import linux
@@ -33,9 +32,7 @@ def descendants(spare: Spare = lambda _: False) -> list[int]:
     """Parents come before their children. A spared child is left out with all that is below it."""
     if not has_children():
         return []
-    children = defaultdict(list)
-    for process in linux.processes():
-        children[process.parent].append(process)
+    children = linux.children_by_parent()
     found = [child.pid for child in children.pop(os.getpid(), ()) if not spare(child)]
     for pid in found:
         found.extend(child.pid for child in children.pop(pid, ()))

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from typing import Any
 
 import psutil
@@ -35,16 +34,14 @@ class Meter:
         return statuses
 
     def measure(self, ranks: list[dict[str, Any]]) -> None:
-        children = defaultdict(list)
-        for process in linux.processes():
-            children[process.parent].append(process.pid)
+        children = linux.children_by_parent()
         on_gpus = nvidia.memory_by_pid() if ranks else {}
         known, self._known = self._known, {}
         for rank in ranks:
             pids = [rank["pid"]] if rank["pid"] and rank["returncode"] is None else []
             cpu, memory = 0.0, 0
             for pid in pids:
-                pids += children[pid]
+                pids += (child.pid for child in children[pid])
                 with contextlib.suppress(psutil.Error):
                     measured = self._known[pid] = known.get(pid) or psutil.Process(pid)
                     cpu += measured.cpu_percent()

@@ -162,7 +162,7 @@ class Listener(_Watched):
 
 
 def _admit(doorman: Socket, keys: Keys) -> None:
-    """In a thread, so that a busy program does not hold up handshakes."""
+    """In a thread, so that a busy program does not hold up handshakes. zmq.auth loads asyncio."""
     expected = z85.decode(keys.client_public)
     with doorman, contextlib.suppress(zmq.ContextTerminated):
         while True:

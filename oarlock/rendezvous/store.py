@@ -17,14 +17,14 @@ class Store:
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.timeout = check_timeout(timeout)
-        self.connection = _connect(ParallelEnv())
-        self.connection.line()
+        self._connection = _connect(ParallelEnv())
+        self._connection.line()
 
     @classmethod
     def _over(cls, connection: Connection, timeout: float) -> "Store":
         """For ranks whose variables say nothing of them."""
         store = cls.__new__(cls)
-        store.timeout, store.connection = check_timeout(timeout), connection
+        store.timeout, store._connection = check_timeout(timeout), connection
         connection.line()
         return store
 
@@ -38,7 +38,7 @@ class Store:
                 f"the value for {key!r} has {len(data):,} bytes and the limit is "
                 f"{protocol.MAX_VALUE >> 20} MiB; send bulk data with broadcast"
             )
-        self.connection.line().ask("set", _checked(key), data)
+        self._connection.line().ask("set", _checked(key), data)
 
     def get(self, key: str, timeout: float | None = None) -> bytes:
         """Waits until some rank has set the key."""
@@ -48,7 +48,7 @@ class Store:
         """Adds to a counter that starts at 0, atomically, and returns the new total."""
         if not hasattr(amount, "__index__") or not -(2**63) <= amount < 2**63:
             raise ValueError(f"the amount must be a 64-bit integer, not {amount!r}")
-        return int(self.connection.line().ask("add", _checked(key), int(amount)))
+        return int(self._connection.line().ask("add", _checked(key), int(amount)))
 
     def barrier(self, name: str = "", timeout: float | None = None) -> None:
         """Waits until every rank has called it with this name, which can then be used again."""
@@ -61,7 +61,7 @@ class Store:
         return dict(self._wait(call, None, "barrier", f"\0{name or call}", value, list(among)))
 
     def _wait(self, call: str, timeout: float | None, operation: str, name: str, *more: Any) -> Any:
-        line = self.connection.line()
+        line = self._connection.line()
         wait = Wait(line, call, self.timeout if timeout is None else check_timeout(timeout))
         id = line.send(operation, _checked(name), *more)
         try:

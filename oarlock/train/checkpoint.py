@@ -20,7 +20,9 @@ class Checkpoint:
 
     def __init__(self, path: files.Path, **parts: Any) -> None:
         self.path = path
-        self._parts = {n: _Held(p) if isinstance(p, Program) else p for n, p in parts.items()}
+        self._parts = {
+            n: _ProgramState(p) if isinstance(p, Program) else p for n, p in parts.items()
+        }
         for name, part in self._parts.items():
             if not hasattr(part, "state_dict"):
                 raise TypeError(f"{name} has no state_dict(); pass plain values to save() instead")
@@ -55,7 +57,7 @@ class Checkpoint:
         return dict(saved["values"])
 
 
-class _Held:
+class _ProgramState:
     """A program's parameters and optimizer state in the scope; whole, even if it is sharded."""
 
     def __init__(self, program: Program) -> None:
@@ -92,7 +94,7 @@ class _Held:
 
 def save_program(program: Program, model_path: files.Path) -> None:
     """Its parameters and optimizer state, from the scope. Every rank of a sharded one calls it."""
-    state, layout = _Held(program).state_dict(), program.layout
+    state, layout = _ProgramState(program).state_dict(), program.layout
     if not layout or layout.rank == layout.mesh.process_ids[0]:
         files.save(state, model_path)
     if layout:
@@ -100,4 +102,4 @@ def save_program(program: Program, model_path: files.Path) -> None:
 
 
 def load_program(program: Program, model_path: files.Path, executor: object = None) -> None:
-    _Held(program).set_state_dict(files.load(model_path, return_numpy=True))
+    _ProgramState(program).set_state_dict(files.load(model_path, return_numpy=True))

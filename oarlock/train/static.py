@@ -22,7 +22,7 @@ from oarlock.graph.program import (
 from oarlock.graph.scope import Scope, global_scope, scope_guard
 from oarlock.graph.sharding.mesh import ProcessMesh, shard_tensor
 from oarlock.graph.sharding.partition import parallelize
-from oarlock.kernels.calls import OPS
+from oarlock.kernels.operands import check_op
 from oarlock.train import nn
 from oarlock.train.checkpoint import load_program as load
 from oarlock.train.checkpoint import save_program as save
@@ -85,23 +85,17 @@ def fc(
     return getattr(nn.functional, activation)(y) if activation else y
 
 
-def _checked(op: str) -> str:
-    if op not in OPS:
-        raise ValueError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
-    return op
-
-
 # `ranks` are those of the job that take part; by default, all. No gradient passes through these.
 
 
 def all_reduce(x: Variable, op: str = "sum", ranks: Sequence[int] = ()) -> Any:
     """In place."""
-    return apply(collective.ALL_REDUCE, x, op=_checked(op), ranks=tuple(ranks))
+    return apply(collective.ALL_REDUCE, x, op=check_op(op), ranks=tuple(ranks))
 
 
 def reduce(x: Variable, dst: int = 0, op: str = "sum", ranks: Sequence[int] = ()) -> Any:
     """In place. `dst` is a position in `ranks`."""
-    return apply(collective.REDUCE, x, dst=dst, op=_checked(op), ranks=tuple(ranks))
+    return apply(collective.REDUCE, x, dst=dst, op=check_op(op), ranks=tuple(ranks))
 
 
 def broadcast(x: Variable, src: int = 0, ranks: Sequence[int] = ()) -> Any:

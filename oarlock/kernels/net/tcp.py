@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.kernels import calls, reduction
-from oarlock.kernels.arrays import Array, bytes_of
+from oarlock.kernels.arrays import Array, bytes_of, present
 from oarlock.kernels.backend import Backend
 from oarlock.kernels.calls import Call
 from oarlock.kernels.net.wire import Flow, transfer
@@ -44,7 +44,7 @@ class Tcp(Backend):
         if call.kind == "barrier":
             return self._agree(call, 0)
         size = self.team.size
-        given = source.nbytes if source is not None else _present(target).nbytes * size
+        given = source.nbytes if source is not None else present(target).nbytes * size
         if given * (size - 1) > _SMALL:
             if agreed := self._agree(call, 0):
                 self.move(call, source, target)
@@ -53,15 +53,15 @@ class Tcp(Backend):
             self._table[_HEADER.size : _HEADER.size + given] = bytes_of(source).data
         agreed = self._agree(call, given)
         if agreed and given and calls.takes(call, self.team.rank):
-            self._pick(call, self._table[_HEADER.size :][: size * given], _present(target))
+            self._pick(call, self._table[_HEADER.size :][: size * given], present(target))
         return agreed
 
     def move(self, call: Call, source: Array | None, target: Array | None) -> None:
         """The bulk of a call that the ranks have agreed on."""
         if call.kind in calls.REDUCING:
-            self._reduce(call, _present(source).reshape(-1), _present(target).reshape(-1))
+            self._reduce(call, present(source).reshape(-1), present(target).reshape(-1))
         elif call.kind == "broadcast" and self.team.size > 2:
-            self._spread(call, bytes_of(_present(source)))
+            self._spread(call, bytes_of(present(source)))
         else:
             self._copy(call, source, target)
 
@@ -111,7 +111,7 @@ class Tcp(Backend):
         rank, size = self.team.rank, self.team.size
 
         def blocks(array: Array | None, each_its_own: bool) -> Any:
-            data = bytes_of(_present(array))
+            data = bytes_of(present(array))
             return data.reshape(size, -1) if each_its_own else [data] * size
 
         giving, taking = calls.gives(call, rank), calls.takes(call, rank)
@@ -180,8 +180,3 @@ class Tcp(Backend):
             for peer, buffers in side.items()
         ]
         transfer(flows, vigil)
-
-
-def _present(array: Array | None) -> Array:
-    assert array is not None
-    return array

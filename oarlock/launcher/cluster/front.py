@@ -97,7 +97,7 @@ class Front:
             )
         except OSError as error:
             summary = f"cannot run {start.command[0]} ({error.strerror}) to start on {host.label}"
-            self._membership.failure = Failure("start", summary, 126)
+            self._membership.failure = Failure("start", summary, _CANNOT_RUN)
             return
         finally:
             for descriptor in ends.values():

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from oarlock.env.cluster import Cluster
 from oarlock.env.spec import Share
+from oarlock.env.values import LOOPBACK
 from oarlock.rendezvous import protocol
 
 _MARK = b"oarlock\n"
@@ -41,7 +42,7 @@ class Posting(NamedTuple):
         came_from = environ.get("SSH_CONNECTION", "").partition(" ")[0]
         if not self.binding:
             came_from = environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
-        master = self.master or came_from.removeprefix("::ffff:") or "127.0.0.1"
+        master = self.master or came_from.removeprefix("::ffff:") or LOOPBACK
         cluster = Cluster(
             self.terms[0], self.terms[1], master, self.port, self.node, job_id=self.job_id
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from oarlock import linux
 from oarlock.env.plan import numbering
 from oarlock.env.spec import Spec
 from oarlock.launcher.loop import Loop
@@ -80,14 +81,9 @@ class Logs:
         self.writer.submit(partial(self._replace, os.path.join(folder, OUTCOME), text))
 
     def _replace(self, path: str, text: str) -> None:
-        draft = f"{path}.{os.urandom(4).hex()}"  # other hosts may write it too
         try:
-            with open(draft, "w") as file:
-                file.write(text)
-            os.replace(draft, path)
+            linux.replace_file(path, text.encode())
         except OSError as error:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
             self._loop.soon(partial(self._say, f"cannot write {path} ({error.strerror})"))
 
     def _on_error(self, descriptor: int, error: OSError) -> None:
