@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 
@@ -56,6 +57,14 @@ def test_export_survives_a_shell(shop, extra):
     show = 'printf "%s|%s|%s" "$RANK" "$NOTE" "${FLAGS_selected_gpus-unset}"'
     assert shop.popen(["sh", "-c", lines + show], env=stale).finish(0).out == f"1|{HOSTILE}|unset"
     assert not (shop.folder / "hacked").exists()
+
+
+def test_ranks_that_are_started_by_hand_from_exports_find_each_other(shop):
+    shop.script("import numpy, oarlock; print(oarlock.init().all_reduce(numpy.ones(1)))")
+    flags = "-n", 2, "--start-port", 6070, "--job-id", shop.sockets.name, "--export", "--rank"
+    shells = [f"{shop.oarlock('env', *flags, n).out}{sys.executable} job.py" for n in range(2)]
+    jobs = [shop.popen(["sh", "-c", lines]) for lines in shells]
+    assert [job.finish(0).out for job in jobs] == ["[2.]\n"] * 2
 
 
 def test_export_needs_one_rank(shop):
