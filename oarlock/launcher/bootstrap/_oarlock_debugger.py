@@ -15,6 +15,7 @@ class Debugger(pdb.Pdb):
         super().__init__(nosigint=True)  # after `continue`, Ctrl-C stops the job again
         self.prompt = f"(rank {link.rank} Pdb) "
         self._link = link
+        self.pyrepl_input = None  # Python 3.15's line editor has noted the old prompt and streams
         # libedit shows no prompt if stdout was a pipe when it was imported, as a rank's is.
         if "libedit" in (getattr(sys.modules.get("readline"), "__doc__", None) or ""):
             self.use_rawinput = False
