@@ -122,11 +122,15 @@ def test_every_agent_reports_the_root_cause(shop, node, culprit):
         + f"""
     if rank == {culprit}:
         __import__("atexit").register(await_gate, "b")  # its victims exit first
+        await_gate("a")
         sys.exit(7)
     group.barrier()
     """
     )
-    for job in [node(number, "--grace=1", n=2) for number in (0, 1)]:
+    jobs = [node(number, n=2) for number in (0, 1)]
+    shop.status(jobs[0], until=lambda ranks: sum(bool(r["waiting_for"]) for r in ranks) == 3)
+    shop.open_gate("a")
+    for job in jobs:
         assert f"rank {culprit} called exit(7)" in job.finish(7).report
         assert re.search(r"victims +ranks (0-2|1-3), waiting in barrier", job.report)
 

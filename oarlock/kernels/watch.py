@@ -88,14 +88,17 @@ class Vigil:
             watch.listen()  # first, because a rank may arrive and then leave
             ranks = awaited()
             gone = watch.departed(ranks, self._scope, quiet_since)
-            if not ranks or (wait.until_check() and not gone):
+            # A failure stops the job, so the news cannot wait to be passed on from rank to rank.
+            members = watch.departed(self._members if self._step else (), "", quiet_since)
+            doomed = gone or any(left.failed for left in members)
+            if not ranks or (wait.until_check() and not doomed):
                 return
             absent = self._absent(ranks)
             # One that only gave up may have done so because of another, which is the one to name.
             causes = watch.departed(absent, self._scope) or [
                 left for left in gone if not left.scope
             ]
-            if gone and causes:
+            if doomed and causes:
                 raise wait.lost(causes)
             if not wait.until_check():
                 wait.check(absent)
