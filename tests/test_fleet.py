@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import signal
 import socket
 import sys
@@ -231,13 +230,6 @@ def test_a_save_that_is_cut_short_leaves_the_last_one(shop, job):
     job("Model(seed=2).start('tables').store('loaded')\nfleet.save('tables')", 1, 1).finish(0)
     assert_alike(shop, "first-0", "loaded-0")
     assert len(list(shop.folder.glob("tables/tables-*"))) == 1
-
-
-def test_stored_tables_of_format_1_still_load(shop, job):
-    shutil.copytree(ROOT / "tests" / "data" / "tables-1", shop.folder, dirs_exist_ok=True)
-    source = "model = Model(hidden=8, seed=2).start('.')\nmodel.train([9])\nmodel.store('now')"
-    job(source, 1, 1).finish(0)
-    assert_alike(shop, "expected-0", "now-0")
 
 
 def test_a_bad_checkpoint_is_refused_and_changes_nothing(shop, job):

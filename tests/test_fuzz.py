@@ -241,7 +241,7 @@ def test_a_trainers_requests(model):
 
 
 def test_checkpoint_files(tmp_path):
-    sample = ROOT / "tests" / "data" / "format-1.safetensors"
+    sample = ROOT / "tests" / "data" / "format-1" / "plain.safetensors"
     whole = repr(train.load(sample, return_numpy=True))
 
     def parse(data):

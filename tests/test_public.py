@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 import oarlock
-from oarlock import fleet
+from oarlock import fleet, train
 from oarlock.cli import app
 from oarlock.compat.paddle.modules import _table
 from oarlock.env.settings import FLAGS
@@ -23,7 +23,7 @@ MODULES = (
     "oarlock.train.nn.functional oarlock.train.nn.initializer oarlock.train.optimizer "
     "oarlock.train.static"
 )
-MADE_BY_OARLOCK = "Group Job Task Variable Optimizer Process Queue DistributedOptimizer"  # so their constructors are not promised
+MADE_BY_OARLOCK = "Group Job Task Tensor Variable Optimizer Process Queue DistributedOptimizer"  # so their constructors are not promised
 
 
 def arguments(function):
@@ -54,7 +54,12 @@ def surface():
             yield from described(f"{path}.{name}", getattr(module, name))
     for returned in DistributedOptimizer, Process, Queue:
         yield from described(f"returned {returned.__name__}", returned)
-    for instance in oarlock.ParallelEnv(), oarlock.init(), fleet.DistributedStrategy():
+    for instance in (
+        oarlock.ParallelEnv(),
+        oarlock.init(),
+        train.ones([1]),
+        fleet.DistributedStrategy(),
+    ):
         for name, value in sorted(vars(instance).items()):
             if not name.startswith("_"):
                 yield f"attribute {type(instance).__name__}.{name}"
@@ -62,7 +67,10 @@ def surface():
                     f"key {name}[{key}]" for key in (value if isinstance(value, dict) else ())
                 )
     for path, names in sorted(_table().items()):
-        yield from (".".join(filter(None, ["paddle", path, name])) for name in sorted(names))
+        for name, value in sorted(names.items()):
+            full = ".".join(filter(None, ["paddle", path, name]))
+            is_adapter = getattr(value, "__module__", "").startswith("oarlock.compat")
+            yield from described(full, value) if is_adapter else [full]
     root = typer.main.get_command(app)
     yield from (f"oarlock {' '.join(each.opts)}" for each in root.params)
     for name, command in root.commands.items():

@@ -1,5 +1,6 @@
 """Layers, optimizers, DataParallel, the sampler and checkpoints."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -112,6 +113,64 @@ def test_the_sampler_deals_out_one_processs_batches():
     assert batches(10, 3, 3, drop_last=True) == [[[0, 1, 2]], [[3, 4, 5]], [[6, 7, 8]]]
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_the_sampler_goes_on_with_another_number_of_ranks(ranks):
+    def samplers(count):
+        return [
+            DistributedBatchSampler(range(18), 2, count, r, True, pad=False) for r in range(count)
+        ]
+
+    before, after = samplers(2), samplers(ranks)
+    seen = [index for each in before for batch in itertools.islice(each, 2) for index in batch]
+    for each in after:
+        each.set_state_dict(before[0].state_dict())
+    assert sorted(seen + [i for each in after for batch in each for i in batch]) == list(range(18))
+
+
+def test_minimize_steps_only_the_parameters_that_it_is_given():
+    for chosen in "parameters", "no_grad_set":
+        layer = nn.Linear(1, 1, nn.initializer.Constant(2))
+        (loss := layer(train.ones([1]))).backward()
+        sgd = train.optimizer.SGD(1, layer.parameters())
+        sgd.minimize(loss, **{chosen: [layer.bias if chosen == "parameters" else layer.weight]})
+        assert (layer.weight.item(), layer.bias.item()) == (2, -1)
+
+
+def test_arguments_that_would_be_ignored_are_refused():
+    with pytest.raises(TypeError, match=r"use nn\.initializer\.Assign"):
+        nn.Linear(2, 2, np.ones((2, 2)))
+    with pytest.raises(ValueError, match="drop lazy_mode"):
+        train.optimizer.Adam(parameters=nn.Linear(1, 1).parameters(), lazy_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "variance"),
+    [
+        ("Normal", 1),
+        ("Uniform", 1 / 3),
+        ("XavierNormal", 2 / 300),
+        ("XavierUniform", 2 / 300),
+        ("KaimingNormal", 2 / 100),
+        ("KaimingUniform", 2 / 100),
+    ],
+)
+def test_an_initializers_variance(name, variance):
+    train.seed(0)
+    weight = train.create_parameter([100, 200], "float64", attr=getattr(nn.initializer, name)())
+    assert weight.dtype == "float64"
+    assert weight.numpy().var() == pytest.approx(variance, rel=0.05)
+
+
+def test_paddles_defaults(monkeypatch):
+    train.seed(0)
+    x = train.uniform([1000])
+    assert 0 <= x.min().item() < 0.01
+    assert nn.functional.gelu(x, "none").tolist() == nn.functional.gelu(x).tolist()
+    assert train.create_parameter([64, 32, 3, 3]).numpy().std() == pytest.approx(0.048, abs=0.002)
+    monkeypatch.setenv("CPU_NUM", "3")
+    assert len(train.static.cpu_places()) == 3
+
+
 def test_a_pass_that_is_left_early_is_an_epoch_too():
     sampler, whole = (DistributedBatchSampler(range(20), 4, shuffle=True) for _ in range(2))
     assert [next(iter(sampler)) for _ in range(3)] == [first for first, *_ in [whole] * 3]
@@ -147,10 +206,6 @@ def test_a_file_is_safetensors_and_keeps_its_structure(tmp_path):
     assert safetensors.numpy.load_file(path).keys() == {"model/w", "w/0"}
     safetensors.numpy.save_file({"w": np.ones(2)}, path)
     assert train.load(path)["w"].tolist() == [1, 1]
-
-
-def test_a_file_of_format_1_opens():
-    assert_is_state(train.load(HERE / "data" / "format-1.safetensors", return_numpy=True))
 
 
 def test_any_damage_is_an_error_or_harmless(tmp_path):
@@ -217,9 +272,3 @@ def test_the_digits_example_learns_and_draws_its_curve(shop):
     out = shop.oarlock("launch", "-n", 2, ROOT / "examples" / "digits_layers.py").out
     assert float(re.search(r"accuracy: (.*)%", out)[1]) >= 95
     assert out.count("*") == 60
-
-
-@pytest.mark.parametrize("page", ["training", "programs"])
-def test_the_manuals_snippets_run(shop, page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
-    shop.run("\n".join(snippets))

@@ -28,7 +28,13 @@ class Seat(NamedTuple):
 class PaddleCloudRoleMaker:
     """It reads the variables of `oarlock launch` or of Paddle's launcher, when first asked."""
 
-    def __init__(self, is_collective: bool = False, **gloo_options: Any) -> None:
+    def __init__(
+        self,
+        is_collective: bool = False,
+        *,
+        init_gloo: bool = False,  # these two have no effect, as trainers can always meet
+        path: str | None = None,
+    ) -> None:
         self._is_collective = is_collective
 
     @functools.cached_property

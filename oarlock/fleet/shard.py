@@ -21,6 +21,7 @@ class Piece(NamedTuple):
     seed: int
     at: Any  # a sparse table's ids, or where a dense one's elements start
     arrays: list[Any]  # the weights, then the optimizer's state
+    start: list[Any] | None = None  # a sparse table's initializer, in one of its pieces
 
 
 class Block:
@@ -89,7 +90,8 @@ class Shard:
                 yield Piece(name, block.steps, 0, block.span.start + start, arrays)
         for name, table in self.sparse.items():
             # Even an empty one has a seed.
-            yield Piece(name, table.steps, table.seed, np.empty(0, np.int64), [])
+            initializer = None if self.server else table.start
+            yield Piece(name, table.steps, table.seed, np.empty(0, np.int64), [], initializer)
             at_once = max(1, PIECE // (table.kind.width * table.kind.dtype.itemsize))
             for ids, arrays in table.read(at_once):
                 yield Piece(name, table.steps, table.seed, ids, arrays)
@@ -101,6 +103,8 @@ class Shard:
             block.write(piece.at, piece.arrays)
         elif (table := self.sparse.get(piece.name)) is not None:
             table.steps, table.seed = max(table.steps, piece.steps), piece.seed
+            if piece.start:
+                table.start = piece.start
             own = owners(piece.at, self.servers) == self.server
             table.write(piece.at[own], [array[own] for array in piece.arrays])
 

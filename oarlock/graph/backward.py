@@ -18,6 +18,7 @@ def append_backward(
     loss: Variable,
     parameter_list: Iterable[Variable | str] | None = None,
     no_grad_set: Iterable[Variable | str] | None = None,
+    *,
     distop_context: object = None,  # Paddle's sharding needs one
 ) -> list[tuple[Variable, Variable]]:
     """Each parameter that the loss depends on, with its gradient. A loss that is no scalar

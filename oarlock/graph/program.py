@@ -99,7 +99,8 @@ class Block:
         return self.vars[name]
 
     def fresh_name(self, stem: str) -> str:
-        while (name := unique_name(stem)) in self.vars:
+        """Counted apart from layers, as checkpoints hold those names and must not depend on ops."""
+        while (name := _numbered(stem, f"{stem} op")) in self.vars:
             pass
         return name
 
@@ -272,8 +273,12 @@ def program_guard(
 
 
 def unique_name(key: str) -> str:
-    _now.names[key] += 1
-    return f"{_now.prefix}{key}_{_now.names[key] - 1}"
+    return _numbered(key, key)
+
+
+def _numbered(stem: str, counter: str) -> str:
+    _now.names[counter] += 1
+    return f"{_now.prefix}{stem}_{_now.names[counter] - 1}"
 
 
 def unique_name_guard(prefix: str | None = None) -> contextlib.AbstractContextManager[None]:

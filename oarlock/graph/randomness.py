@@ -17,13 +17,18 @@ _seeded = False
 
 def generator() -> np.random.Generator:
     if not _shared:
-        _shared.append(np.random.default_rng())
+        _shared.append(_seeded_with(None))
     return own.generator or _shared[0]
 
 
 def seed(seed: int) -> None:
     global _seeded
-    _shared[:], _seeded = [np.random.default_rng(seed)], True
+    _shared[:], _seeded = [_seeded_with(seed)], True
+
+
+def _seeded_with(seed: int | None) -> np.random.Generator:
+    """Checkpoints hold its state, so it must stay the same kind if NumPy's default changes."""
+    return np.random.Generator(np.random.PCG64(seed))
 
 
 def _forget_unless_seeded() -> None:

@@ -41,7 +41,7 @@ class DistributedBatchSampler:
         self.dataset, self.batch_size = dataset, batch_size
         self._shuffle, self._drop_last, self._pad = shuffle, drop_last, pad
         self.epoch = 0
-        self._skip = self._done = 0  # batches of this epoch
+        self._skip = self._done = 0  # samples of this epoch, on all ranks
         self._left_early = False
 
     def set_epoch(self, epoch: int) -> None:
@@ -50,30 +50,30 @@ class DistributedBatchSampler:
             self.epoch, self._skip, self._done = epoch, 0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "batches": self._done}
+        return {"epoch": self.epoch, "samples": self._done}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next pass goes on after the last batch that had been handed out."""
+        """The next pass goes on after the samples that were handed out, on any number of ranks."""
         self.set_epoch(state_dict["epoch"])
-        self._skip = self._done = state_dict["batches"]
+        self._skip = self._done = state_dict["samples"]
 
     def __iter__(self) -> Iterator[list[int]]:
         self.set_epoch(self.epoch + self._left_early)
         self._done, self._skip, self._left_early = self._skip, 0, True
-        for batch in self._batches()[self._done :]:
-            self._done += 1
+        for batch in self._batches(self._done):
+            self._done = min(self._done + self.batch_size * self.nranks, len(self.dataset))
             yield batch.tolist()
         self.set_epoch(self.epoch + 1)
 
     def __len__(self) -> int:
-        return len(self._batches())
+        return len(self._batches(0))
 
-    def _batches(self) -> list[Any]:
+    def _batches(self, skipped: int) -> list[Any]:
         order, stride = np.arange(len(self.dataset)), self.batch_size * self.nranks
         if self._shuffle:
             np.random.RandomState(self.epoch).shuffle(order)
-        if self._pad:
-            order = np.resize(order, -(-len(order) // self.nranks) * self.nranks)
+        padding = (skipped - len(order)) % self.nranks if self._pad else 0
+        order = np.concatenate([order[skipped:], np.resize(order, padding)])
         end = len(order) // stride * stride if self._drop_last else len(order)
         wholes = (order[start : start + stride] for start in range(0, end, stride))
         parts = (whole[span(len(whole), self.rank, self.nranks)] for whole in wholes)

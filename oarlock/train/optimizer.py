@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from oarlock.graph import program
@@ -54,10 +54,13 @@ class Optimizer:
 
     def step(self) -> None:
         """One pass for each stretch of neighbours that have gradients: usually, one in all."""
+        self._step(())
+
+    def _step(self, left_out: Collection[int]) -> None:
         self._settle()
         stretch: Any = None  # its flat buffer, its scalars' arguments, its start and its end
         for index, each in enumerate(self._parameters):
-            if each._has == NONE or each.stop_gradient:
+            if each._has == NONE or each.stop_gradient or index in left_out:
                 continue
             each._write_zeros()
             self._steps[index] += 1
@@ -85,8 +88,16 @@ class Optimizer:
     ) -> tuple[list[Any], list[tuple[Any, Any]]]:
         """Adds the backward pass and the steps to the loss's program. In eager mode, it steps."""
         if isinstance(loss, Tensor):
-            self.step()
-            return [], [(each, each.grad) for each in self._parameters if each._has]
+            wanted, unwanted = (
+                {getattr(each, "name", each) for each in listed or ()}
+                for listed in (parameters or self._parameters, no_grad_set)
+            )
+            own, wanted = dict(enumerate(self._parameters)), wanted - unwanted
+            left_out = {n for n, each in own.items() if each.name not in wanted}
+            self._step(left_out)
+            return [], [
+                (each, each.grad) for n, each in own.items() if each._has and n not in left_out
+            ]
         pairs = append_backward(loss, parameters or self._parameters or None, no_grad_set)
         with program.program_guard(program.program_of(loss), startup_program):
             return self.apply_gradients(pairs), pairs
@@ -245,9 +256,11 @@ class Adam(Optimizer):
         parameters: Iterable[Any] | None = None,
         weight_decay: float | None = None,
         *,
-        lazy_mode: bool = False,  # it has no effect: sparse tables always are, and others never
+        lazy_mode: bool = False,  # in a program sparse tables always are, and others never
     ) -> None:
         super().__init__(learning_rate, parameters, weight_decay)
+        if lazy_mode and any(isinstance(each, Parameter) for each in self._parameters):
+            raise ValueError("in eager mode all gradients are dense; drop lazy_mode")
         self._betas = _checked("beta1", beta1, 1), _checked("beta2", beta2, 1)
         self._epsilon = _checked("epsilon", epsilon)
 

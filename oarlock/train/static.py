@@ -1,8 +1,10 @@
 """Static programs: building, running, sharding, and collectives as ops."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from oarlock.env import values
 from oarlock.graph import devices, program
 from oarlock.graph.backward import append_backward
 from oarlock.graph.compiled import CompiledProgram
@@ -57,7 +59,13 @@ __all__ = [
 ]
 
 
-def cpu_places(device_count: int = 1) -> list[Place]:
+def cpu_places(device_count: int | None = None) -> list[Place]:
+    """By default as many as Paddle's CPU_NUM says, or one."""
+    if device_count is None:
+        try:
+            device_count = values.rank_count(os.environ.get("CPU_NUM") or "1")
+        except ValueError as error:
+            raise ValueError(f"CPU_NUM={os.environ['CPU_NUM']!r}: {error}") from None
     return [CPU] * device_count
 
 

@@ -51,7 +51,7 @@ def _table() -> dict[str, dict[str, Any]]:
         "static.nn": {**_names(static, "fc"), **_names(fluid, "embedding sparse_embedding")},
         "utils": {},
         "utils.unique_name": unique_name,
-        "distributed": {**_names(groups), **_names(collectives), **sharding},
+        "distributed": {**_names(groups), **_names(collectives), **_names(static, "ProcessMesh")},
         "distributed.spawn": _names(spawning),
         "distributed.fleet": {
             **_names(fleet),

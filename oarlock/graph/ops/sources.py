@@ -81,15 +81,15 @@ def assign(x: Any) -> Any:
     return apply(ASSIGN, x)
 
 
-def uniform(shape: Any, dtype: Any = None, min: float = -1.0, max: float = 1.0) -> Any:
+def uniform(shape: Any, dtype: Any = None, min: float = 0.0, max: float = 1.0) -> Any:
     return _random(shape, dtype, "random", min, max - min)
 
 
 def rand(shape: Any, dtype: Any = None) -> Any:
-    return uniform(shape, dtype, 0.0, 1.0)
+    return uniform(shape, dtype)
 
 
-def normal(mean: float = 0.0, std: float = 1.0, shape: Any = (), dtype: Any = None) -> Any:
+def normal(mean: float = 0.0, std: float = 1.0, shape: Any = (), *, dtype: Any = None) -> Any:
     return _random(shape, dtype, "standard_normal", mean, std)
 
 

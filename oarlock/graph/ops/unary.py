@@ -96,7 +96,9 @@ _gelu = _unary(
 )
 
 
-def gelu(x: Any, approximate: bool = False) -> Any:
-    if approximate:
+def gelu(x: Any, approximate: bool | str = False) -> Any:
+    if approximate not in (False, True, "none", "tanh"):
+        raise ValueError(f"approximate must be a bool, 'none' or 'tanh', not {approximate!r}")
+    if approximate in (True, "tanh"):
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return _gelu(x)

@@ -58,11 +58,11 @@ class Normal:
     std: float = 1.0
 
     def __call__(self, shape: Shape, dtype: Any) -> Any:
-        return sources.normal(self.mean, self.std, shape, dtype)
+        return sources.normal(self.mean, self.std, shape, dtype=dtype)
 
 
 class Scaled:
-    """With a variance that follows from a weight's inputs and outputs, its first and last axes."""
+    """With a variance that follows from a weight's inputs and outputs."""
 
     _averages: bool
     _is_uniform: bool
@@ -72,6 +72,8 @@ class Scaled:
 
     def _spread(self, shape: Shape) -> Uniform | Normal:
         inputs, outputs = (shape[0], shape[-1]) if shape else (1, 1)
+        if len(shape) > 2:  # Paddle takes it for a convolution's
+            inputs, outputs = (length * math.prod(shape[2:]) for length in (shape[1], shape[0]))
         std = math.sqrt(2 / max(1, inputs + outputs * self._averages))
         limit = math.sqrt(3) * std
         return Uniform(-limit, limit) if self._is_uniform else Normal(0, std)

@@ -20,6 +20,11 @@ class ParamAttr:
 def as_attr(attr: ParamAttr | Initializer | str | None) -> ParamAttr:
     if isinstance(attr, ParamAttr):
         return attr
+    if not (isinstance(attr, str | bool | None) or callable(attr)):
+        raise TypeError(
+            f"a parameter's attr is a ParamAttr, a name or an initializer, not a "
+            f"{type(attr).__name__}; for given values, use nn.initializer.Assign"
+        )
     return ParamAttr(attr if isinstance(attr, str) else None, attr if callable(attr) else None)
 
 
@@ -110,9 +115,9 @@ class Layer:
     def parameters(self) -> list[Any]:
         return [each for _, each in self.named_parameters()]
 
-    def train(self, training: bool = True) -> "Layer":
+    def train(self, mode: bool = True) -> "Layer":
         for layer in self.sublayers(include_self=True):
-            layer.training = training
+            layer.training = mode
         return self
 
     def eval(self) -> "Layer":

@@ -1,6 +1,7 @@
 """A sparse table's rows and their optimizer state."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from oarlock.train.nn.initializer import Assign, Constant, Normal, Scaled, Unifo
 from oarlock.train.sparse.index import Column, Index, scramble
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_STARTS = {"assign": Assign, "constant": Constant, "normal": Normal, "uniform": Uniform}
 
 
 class Kind(NamedTuple):
@@ -107,14 +109,34 @@ class Table:
             span = slice(start, min(len(self), start + at_once))
             yield self._index.ids.array[span].copy(), [c.array[span].copy() for c in self._columns]
 
+    @property
+    def start(self) -> list[Any]:
+        """The initializer as plain values. With the seed, it stands for the rows not stored."""
+        initializer = self.kind.initializer
+        name = next(name for name, kind in _STARTS.items() if isinstance(initializer, kind))
+        if isinstance(initializer, Assign):
+            return [name, np.asarray(initializer.value)]
+        return [name, *(float(getattr(initializer, f.name)) for f in fields(_STARTS[name]))]
+
+    @start.setter
+    def start(self, stored: Sequence[Any]) -> None:
+        if stored[0] == "assign" and len(stored[1]) != self.kind.limit:
+            raise ValueError(f"the stored table has {len(stored[1])} rows; give the model as many")
+        self.kind = self.kind._replace(initializer=_STARTS[stored[0]](*stored[1:]))
+
     def state_dict(self) -> dict[str, Any]:
-        parts = [list(part) for part in self.read(len(self) or 1)]
-        return {"width": self.kind.width, "seed": self.seed, "steps": self.steps, "parts": parts}
+        return {
+            "width": self.kind.width,
+            "seed": self.seed,
+            "start": self.start,
+            "steps": self.steps,
+            "parts": [list(part) for part in self.read(len(self) or 1)],
+        }
 
     @classmethod
     def from_state_dict(cls, kind: Kind, state: Mapping[str, Any]) -> "Table":
         table = cls(kind, state["seed"])
-        table.steps = state["steps"]
+        table.steps, table.start = state["steps"], state["start"]
         for ids, arrays in state["parts"]:
             table.write(ids, arrays)
         return table
