@@ -126,3 +126,8 @@ def test_without_a_launcher_the_error_says_how_to_start_one(shop):
 
 def test_a_store_in_a_cycle_can_be_collected(shop):
     shop.run("import gc, oarlock; a = [oarlock.Store()]; a.append(a); del a; gc.collect()", n=1)
+
+
+def test_a_store_works_outside_a_job(shop):
+    source = "import oarlock; s = oarlock.Store(); s.set('a', 'b'); s.barrier(); print(s.get('a'))"
+    assert shop.popen([sys.executable, shop.script(source)]).finish(0).out == "b'b'\n"

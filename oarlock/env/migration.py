@@ -1,4 +1,4 @@
-"""The options of torchrun and of Paddle's launcher: each is translated, or refused with advice."""
+"""Other launchers' options: each is translated, or refused with advice."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +40,13 @@ def _ips(text: str) -> dict[str, Any]:
     if len(set(listed)) < len(listed):
         raise ValueError("a host is listed twice; list it once, and set its ranks with -n")
     return {"ips": listed} if listed[1:] else {"address": listed[0]}
+
+
+def _own_address(text: str) -> str:
+    try:
+        return values.host(text)
+    except ValueError as error:
+        raise ValueError(f"{error}; mpirun's --host is --hosts here") from None
 
 
 def _hosts_of_endpoints(text: str) -> dict[str, Any]:
@@ -186,7 +193,7 @@ PADDLE = (
     _alias(_paddle, "servers", "servers", values.endpoints, variable="SERVERS_ENDPOINTS"),
     _alias(_paddle, "trainers", "trainers", values.endpoints, variable="TRAINERS_ENDPOINTS"),
     _alias(_paddle, "workers", "trainers", values.endpoints),
-    _alias(_paddle, "host", "address", values.host),
+    _alias(_paddle, "host", "address", _own_address),
     _alias(_paddle, "devices", "devices", values.words, variable="DEVICES"),
     _alias(_paddle, "job-id", "job_id", values.name, variable="JOB_ID"),
     _alias(_paddle, "log-dir", "log_dir", values.path, variable="LOG_DIR"),
@@ -209,5 +216,15 @@ PADDLE = (
             NO_PLANNER: "auto-tuner-json cluster-topo-path rank-mapping-path",
         }.items()
         for name in names.split()
+    ),
+)
+
+MPIRUN = (
+    Option("npernode", "npernode", _only("-n counts the ranks of each host")),
+    Option("x", "x", _only("use --env KEY=VALUE; exported variables need nothing"), short="-x"),
+    Option("bind-to", "bind-to", _only("drop it: oarlock binds no rank")),
+    *(
+        Option(name, name, _only("drop it: oarlock does that anyway"), metavar=None)
+        for name in ("oversubscribe", "tag-output", "allow-run-as-root")
     ),
 )

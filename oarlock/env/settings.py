@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from oarlock.env.kinds import CPU
-from oarlock.env.migration import PADDLE, TORCHRUN
+from oarlock.env.migration import MPIRUN, PADDLE, TORCHRUN
 from oarlock.env.options import OPTIONS, Option
 
-_ALL = (*OPTIONS, *PADDLE, *TORCHRUN)  # also the order in which variables are consulted
+_ALL = (*OPTIONS, *PADDLE, *TORCHRUN, *MPIRUN)  # also the order in which variables are consulted
 FLAGS = {option.name: option for option in reversed(_ALL)}
 VARIABLES = frozenset(name for option in _ALL for name in option.variables)
 
@@ -45,7 +45,9 @@ class Settings:
         return self._values.get(setting, default)
 
     def _take_flag(self, option: Option, text: str) -> None:
-        source = option.short if option.short and option.help else f"--{option.name}"
+        source = f"--{option.name}"
+        if option.short and (option.help or len(option.name) == 1):
+            source = option.short
         source += f" {shlex.quote(text)}" if option.metavar else ""
         found = self._read(option, text, source)
         if option.repeatable:

@@ -44,15 +44,15 @@ def host_counts(text: str) -> tuple[int, int]:
 
 
 def seconds(text: str) -> float:
-    """A duration: seconds, or a number with s, m or h."""
-    match = re.fullmatch(r"\s*([0-9.]+(?:e[+-]?[0-9]+)?)\s*(s|m|min|h)?\s*", text)
+    """A duration: seconds, or a number with s, m, h or d."""
+    match = re.fullmatch(r"\s*([0-9.]+(?:e[+-]?[0-9]+)?)\s*(s|m|min|h|d)?\s*", text)
     try:
-        unit = {"m": 60, "min": 60, "h": 3600}.get(match[2], 1) if match else math.nan
+        unit = {"m": 60, "min": 60, "h": 3600, "d": 86400}.get(match[2], 1) if match else math.nan
         value = float(match[1] if match else "") * unit
     except ValueError:
         value = math.nan
     if not value <= 365 * 86400:
-        raise ValueError("expected a duration of up to a year, such as 30, 90s, 5m or 2h")
+        raise ValueError("expected a duration of up to a year, such as 30, 90s, 5m, 2h or 3d")
     return value
 
 

@@ -102,8 +102,8 @@ def prepare_empty(backend: Backend, site: Site, shape: Any, dtype: Any) -> Work:
         raise ValueError(f"a shape has no negative lengths, unlike {list(shape)}")
     call, size = Call("empty", site, dtype, shape), math.prod(shape) * dtype.itemsize
     # The system would grant any amount of shared memory, and kill the rank that used it.
-    if size > linux.physical_memory():
-        raise MemoryError(f"{call} needs {size:,} bytes, which is more than this host has")
+    if size > (memory := linux.physical_memory()):
+        raise MemoryError(f"{call} needs {size:,} bytes, more than this host has: {memory:,}")
 
     def work() -> Array:
         backend.run(call.part("barrier"))

@@ -43,13 +43,14 @@ def find_token(environ: Mapping[str, str]) -> bytes:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_mode & 0o077:
                 raise ValueError(f"other users can open the token in {path}; chmod 600 it")
-            text = file.read(_LONGEST + 1).removeprefix(b"\xef\xbb\xbf").strip()
+            data = file.read(_LONGEST + 1)
+            text = data.removeprefix(b"\xef\xbb\xbf").strip()
     except OSError as error:
         raise ValueError(
             f"cannot keep a token in {path} ({error.strerror}); set {TOKEN_VARIABLE} instead"
         ) from None
-    if not 0 < len(text) < _LONGEST:
-        raise ValueError(f"{path} is empty or too long to be a token; delete it to get a new one")
+    if not text or len(data) > _LONGEST:
+        raise ValueError(f"{path} is empty, or over a token's 4 KiB; delete it to get a new one")
     return text
 
 

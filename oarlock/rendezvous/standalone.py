@@ -54,6 +54,8 @@ def join_own_job(place: ParallelEnv) -> Connection:
             from oarlock.rendezvous import remote
 
             _own.append(remote.join(place, _job_name(place)))
+        elif place.world_size == 1:
+            _own.append(join(os.urandom(16).hex(), 0, 1))
         elif job := _job_name(place):
             _own.append(join(job, place.rank, place.world_size))
         else:
