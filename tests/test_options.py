@@ -156,7 +156,7 @@ def test_help_is_short(shop):
 
 def test_every_flag_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("_", "-")
-    assert FLAGS.keys() - set(re.findall(r"(?:--|`-(?=\w ))([a-z-]+)", manual)) == set()
+    assert FLAGS.keys() - set(re.findall(r"(?:--|`-(?=\w ))([A-Za-z-]+)", manual)) == set()
 
 
 def test_variables_fill_in_only_what_the_flags_leave_open():
@@ -179,6 +179,7 @@ def test_a_script_here_comes_before_a_program_on_the_path(shop):
     [
         ("-x A=1", "-x A=1: use --env"),
         ("--host localhost:2", "is --hosts here"),
+        ("-H localhost:2", "-H localhost:2: mpirun's -H is --hosts here"),
         ("--npernode 2", "-n counts"),
         ("--oversubscribe", "--oversubscribe: drop it"),
     ],

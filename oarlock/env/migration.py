@@ -222,6 +222,7 @@ PADDLE = (
 MPIRUN = (
     Option("npernode", "npernode", _only("-n counts the ranks of each host")),
     Option("x", "x", _only("use --env KEY=VALUE; exported variables need nothing"), short="-x"),
+    Option("H", "H", _only("mpirun's -H is --hosts here"), short="-H"),
     Option("bind-to", "bind-to", _only("drop it: oarlock binds no rank")),
     *(
         Option(name, name, _only("drop it: oarlock does that anyway"), metavar=None)
