@@ -418,3 +418,17 @@ class TestFromOneTerminal:
         """
         job = shop.popen([sys.executable, shop.script(source)]).finish(0)
         assert job.out == "True\n2 KeyError('far away')\n"
+
+
+def test_the_verdict_leaves_a_busy_host_before_its_agent_exits(shop, node):
+    """On one core, ZeroMQ's thread in each agent gets to run only when the agent waits."""
+    shop.script("""
+        for thread in os.listdir(f"/proc/{os.getppid()}/task"):
+            if "ZMQ" in open(f"/proc/{os.getppid()}/task/{thread}/comm").read():
+                os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
+    """)
+    hub = shop.popen([*OARLOCK, "rendezvous", "--listen", node.master]).expect("listening")
+    core = [min(os.sched_getaffinity(0))]
+    for job in [node(n, preexec_fn=lambda: os.sched_setaffinity(0, core)) for n in (0, 1)]:
+        job.finish(0)
+    hub.signal(signal.SIGTERM).finish()

@@ -44,9 +44,9 @@ def is_readable(socket: Socket) -> bool:
 class _Watched:
     """With `heartbeats`, a stopped process counts as gone; without, only an unreachable host."""
 
-    def __init__(
-        self, context: "zmq.Context[Socket]", kind: int, largest: int, heartbeats: bool
-    ) -> None:
+    def __init__(self, kind: int, largest: int, heartbeats: bool, own_context: bool) -> None:
+        self._own_context = own_context
+        context: zmq.Context[Socket] = zmq.Context() if own_context else shared_context()
         self.socket = socket = context.socket(kind)
         socket.linger, socket.maxmsgsize, socket.sndhwm, socket.rcvhwm = 0, largest, 0, 0
         if heartbeats:
@@ -62,10 +62,14 @@ class _Watched:
         self.sockets = socket, self.monitor  # to wait on
 
     def close(self, linger: float = 0) -> None:
+        """Waits so long for what is unsent, which ZeroMQ does only when a context ends."""
+        assert self._own_context or not linger
         if not self.socket.closed:
             self.socket.disable_monitor()
             self.monitor.close()
             self.socket.close(round(linger * 1000))
+            if self._own_context:
+                self.socket.context.term()
 
     def _events(self) -> Iterator[int]:
         while is_readable(self.monitor):
@@ -76,9 +80,15 @@ class Link(_Watched):
     """A connection to a Listener. It waits for one that is not there yet, but never returns."""
 
     def __init__(
-        self, address: str, keys: Keys | None, largest: int, *, heartbeats: bool = False
+        self,
+        address: str,
+        keys: Keys | None,
+        largest: int,
+        *,
+        heartbeats: bool = False,
+        may_linger: bool = False,
     ) -> None:
-        super().__init__(shared_context(), zmq.DEALER, largest, heartbeats)
+        super().__init__(zmq.DEALER, largest, heartbeats, own_context=may_linger)
         self.state = "connecting"  # then "refused"; or "up", and then "lost"
         self._failed_at = 0.0
         self.socket.reconnect_ivl = 50 if keys else 10
@@ -108,8 +118,7 @@ class Listener(_Watched):
     """An empty message from it is a roll call, which needs no answer."""
 
     def __init__(self, largest: int, *, heartbeats: bool = False) -> None:
-        self._context: zmq.Context[Socket] = zmq.Context()
-        super().__init__(self._context, zmq.ROUTER, largest, heartbeats)
+        super().__init__(zmq.ROUTER, largest, heartbeats, own_context=True)
         self.socket.router_mandatory, self.socket.backlog = 1, 4096
         self.strangers = 0  # handshakes that it has rejected
         self._roll_calls: list[float] = []
@@ -121,7 +130,7 @@ class Listener(_Watched):
             self.socket.curve_server, self.socket.curve_secretkey = True, keys.server_secret
             self.socket.zap_domain = b"oarlock"
             self.socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # with no doorman, nobody enters
-            doorman = self._context.socket(zmq.REP)
+            doorman = self.socket.context.socket(zmq.REP)
             doorman.linger = 0
             doorman.bind("inproc://zeromq.zap.01")
             threading.Thread(target=_admit, args=(doorman, keys), daemon=True).start()
@@ -155,10 +164,6 @@ class Listener(_Watched):
             return []
         del self._roll_calls[0]
         return [peer for peer in peers if not self.send(peer, [b""])]
-
-    def close(self, linger: float = 0) -> None:
-        super().close(linger)
-        self._context.term()
 
 
 def _admit(doorman: Socket, keys: Keys) -> None:

@@ -24,7 +24,7 @@ from oarlock.text import counted, duration
 _FIRST_WORD, _LATER_WORDS = 2.0, 30.0  # seconds until a waiting agent says for whom
 _ANSWER_WITHIN = 4.0  # or what has the port is no hub
 _PAUSE = 0.3
-_FAREWELL = 3.0  # for the others to hear the verdict, before their hub goes
+_FAREWELL = 3.0  # for the others to hear the verdict, before its sender or their hub goes
 
 
 class Membership:
@@ -76,7 +76,7 @@ class Membership:
             self._link = None
             for socket in link.sockets:
                 self._loop.unwatch(socket.fileno())
-            link.close(linger=1 if link.state == "up" else 0)
+            link.close(linger=_FAREWELL if link.check() == "up" else 0)
             if self.peers and not self.peers.verdict:
                 self.peers.lose_hub(Loss(self._spec.host.name, how, [], time.monotonic()))
 
@@ -122,7 +122,9 @@ class Membership:
         self._seat = seat._replace(has_hub=bool(self.hub))
         self._place = join_endpoint(cluster.master or master, port)
         address = f"tcp://{join_endpoint(master, port)}"
-        self._link = Link(address, self._keys, protocol.MAX_MESSAGE, heartbeats=True)
+        self._link = Link(
+            address, self._keys, protocol.MAX_MESSAGE, heartbeats=True, may_linger=True
+        )
         for socket in self._link.sockets:
             self._loop.watch(socket.fileno(), self._receive)
         self._ask_to_join()
