@@ -46,9 +46,8 @@ def test_under_pytests_importlib_mode(shop):
     (shop.folder / "suite").mkdir()
     source = "import oarlock\ndef work(): return 7\ndef test_it(): assert oarlock.spawn(work).results == [7]"
     (shop.folder / "suite" / "test_inner.py").write_text(source)
-    shop.popen(
-        [sys.executable, "-m", "pytest", "--import-mode=importlib", "suite/test_inner.py"]
-    ).finish(0)
+    command = [sys.executable, "-m", "pytest", "--import-mode=importlib", "suite/test_inner.py"]
+    shop.popen(command, env={"PYTEST_ADDOPTS": None}).finish(0)
 
 
 def test_ranks_are_fresh_and_import_from_the_callers_path(shop):
