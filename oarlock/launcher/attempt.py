@@ -173,8 +173,8 @@ class Attempt:
             for rank in filter(crew.is_alive, crew.ranks.values()):
                 rank.evidence.signalled = True
                 crew.send(rank, signal.SIGKILL)
-        elif crew.ranks:
-            self._loop.run_until(lambda: not crew.has_leftovers(), _NOTICE)  # helpers follow it out
+        elif crew.ranks:  # helpers follow them out
+            self._loop.run_until(lambda: not crew.has_leftovers(), tree.PATIENCE)
         # A wrapper may die of SIGTERM at once, while the program behind it is still saving.
         saving = stop == signal.SIGTERM and not orders.kill
         if crew.ranks:  # a front's children are its engine's
