@@ -160,8 +160,8 @@ def test_a_forked_child_cannot_disturb_the_group(shop, backend):
 def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(shop, backend):
     source = """
         import oarlock
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN if rank else lambda *_: open_gate("a"))
         group = oarlock.init(os.environ["BACKEND"])
-        signal.signal(signal.SIGUSR1, lambda *_: rank == 0 and open_gate("a"))
         if rank == 1: await_gate("a")
         group.barrier()
         print("passed")

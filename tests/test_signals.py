@@ -63,7 +63,12 @@ def test_a_scheduler_that_signals_every_process_causes_no_restart(shop):
 
 
 def test_an_error_while_saving_is_shown(shop):
-    source = "signal.signal(signal.SIGTERM, lambda *_: open('/no/such/place', 'w')); open_gate('ab'[rank]); forever()"
+    source = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        open_gate("ab"[rank])
+        signal.sigwait([signal.SIGTERM])  # not a handler, whose traceback differs with the moment
+        open("/no/such/place", "w")
+    """
     job = shop.start(source, "--show-ranks", "none")
     shop.await_gate("a")
     shop.await_gate("b")
