@@ -374,6 +374,19 @@ class TestFromOneTerminal:
         )
         assert "cannot start on a: --device gpu: no GPU is visible" in job.err
 
+    def test_agents_leave_before_their_engines_are_signalled(self, shop, flags):
+        """srun answers SIGTERM by killing the keeper and the agent at once."""
+        source = """
+            if [ "${@: -2:1}" = late ]; then read -n1 <> gate-a; exit 255; fi
+            trap "touch signalled" TERM; sh -c "${@: -1}"; touch left
+        """
+        engine = f"--ssh=./{shop.shell(source, 'engine')}"
+        job = shop.start(SUM, flags[0], engine, "--hosts=a,late").expect("waiting for late (1 of 2")
+        shop.open_gate("a")
+        job.finish(126)
+        assert (shop.folder / "left").exists()
+        assert not (shop.folder / "signalled").exists()
+
     def test_signals_reach_every_rank(self, shop, flags):
         source = """
             signal.signal(signal.SIGUSR1, lambda *_: print("poked"))

@@ -23,6 +23,7 @@ from oarlock.launcher.output.stream import Stream
 _LONGEST_PAUSE = 60  # seconds between tries at a host
 _CANNOT_RUN = 126
 _QUIET = 3.0  # seconds without output, after which an engine that is still there is stuck
+_LEAVING = 1.0  # seconds for an agent to see that its stdin has ended, and to clean up
 
 
 class Front:
@@ -76,6 +77,9 @@ class Front:
             self._context.loop.turn(left)
         for pid in list(self._running):
             self._close(pid)
+        # Engines that stay get SIGTERM, which srun passes on as SIGKILL.
+        context = self._context
+        context.loop.run_until(lambda: not context.helpers or context.orders.kill, _LEAVING)
 
     def _start(self, node: int) -> None:
         context, host = self._context, self._cluster.hosts[node]

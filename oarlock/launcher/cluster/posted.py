@@ -1,6 +1,7 @@
 """What an engine runs on each host: an ordinary keeper and agent, which their front directs."""
 
 import os
+import select
 import sys
 
 from oarlock.launcher.cluster import posting
@@ -16,6 +17,8 @@ def main() -> int:
         print(f"oarlock: error: {error}", file=sys.stderr)
         return 2
     lifeline = os.dup(0)  # it ends when the front does
+    if select.select([lifeline], [], [], 0)[0]:  # so start nothing that would need cleaning up
+        return 1
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.environb.update(job.environ)
     flags = [(name, os.fsdecode(text)) for name, text in job.flags]
