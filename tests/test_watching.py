@@ -16,7 +16,8 @@ BUSY_AND_WAITING = """
 
 
 def test_ps_and_stacks_show_what_each_rank_is_doing(shop, four_gpus):
-    job = shop.start(BUSY_AND_WAITING, "--job-id", "watched", n=3).expect("spinning")
+    name = shop.sockets.name  # `stacks` sees all of the user's jobs, another test run's too
+    job = shop.start(BUSY_AND_WAITING, "--job-id", name, n=3).expect("spinning")
     status = shop.status(
         job,
         lambda ranks: (
@@ -30,14 +31,14 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(shop, four_gpus):
     assert busy["memory_bytes"] > 200e6 > waiting["memory_bytes"]
 
     table = shop.oarlock("ps", env=four_gpus | {"FAKE_NVML_PID": str(busy["pid"])}).out
-    for text in "job watched", "[bold]step 0", "for rank 1", "3.0 GB":
+    for text in f"job {name}", "[bold]step 0", "for rank 1", "3.0 GB":
         assert text in table
 
-    stacks = shop.oarlock("stacks", "watched").out
+    stacks = shop.oarlock("stacks", name).out
     assert stacks.startswith("rank 1:")
     assert stacks.index("in spin") < stacks.index("ranks 0, 2:")
     assert shop.oarlock("stacks", job.pid).out == stacks
-    assert "watched (pid" in shop.oarlock("stacks", "nonesuch", code=2).err
+    assert f"{name} (pid" in shop.oarlock("stacks", "nonesuch", code=2).err
 
     screen = shop.terminal("ps", "--watch", columns=160).expect("spinning")
     screen.type("\x03").finish(130)
@@ -45,6 +46,20 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(shop, four_gpus):
     assert job.pid not in [
         entry["pid"] for entry in json.loads(shop.oarlock("ps", "--json").out)["jobs"]
     ]
+
+
+def test_jobs_of_one_name_are_told_apart_by_pid(shop):
+    name = shop.sockets.name
+    first, second, other = jobs = [
+        shop.launch("--job-id", job_id, "sh", "-c", "echo ready; head -c 1 gate-a").expect("ready")
+        for job_id in (name, name, f"{name}-other")
+    ]
+    error = shop.oarlock("stacks", name, code=2).err
+    assert f"give the pid of one of {name} (pid {first.pid}), {name} (pid {second.pid})" in error
+    assert f"(pid {other.pid})" not in error
+    assert "rank 0" in shop.oarlock("stacks", second.pid).out
+    for job in jobs:
+        job.signal(signal.SIGTERM).finish(143)
 
 
 def test_asking_for_stacks_harms_no_program(shop):

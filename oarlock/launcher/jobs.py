@@ -18,8 +18,12 @@ def stacks(name: str | None) -> str:
         raise ValueError("you have no running jobs on this host")
     paths = [path for path, job in jobs.items() if name in (None, job["job_id"], str(job["pid"]))]
     if len({jobs[path]["instance"] for path in paths}) != 1:  # a job may have several agents here
+        choices = ", ".join(
+            f"{jobs[path]['job_id']} (pid {jobs[path]['pid']})" for path in paths or jobs
+        )
+        if paths and name:
+            raise ValueError(f"several jobs are called {name}; give the pid of one of {choices}")
         problem = "several jobs are running" if paths else f"there is no job {name}"
-        choices = ", ".join(f"{job['job_id']} (pid {job['pid']})" for job in jobs.values())
         raise ValueError(f"{problem}; name one of {choices}")
     if not (text := control.ask(paths[0], "stacks")):
         raise ValueError("the job has just ended")
