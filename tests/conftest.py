@@ -7,14 +7,17 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Workshop  # noqa: E402
+from harness import PATIENCE, Workshop  # noqa: E402
 
 
 @pytest.fixture
-def shop(tmp_path):
+def shop(tmp_path, request):
     """Every test that uses it also checks that its jobs left no process and no socket."""
+    # A job may be silent for most of its test's time; the rest is for showing what it printed.
+    timeout = request.node.get_closest_marker("timeout")
+    patience = 0.75 * timeout.args[0] if timeout else PATIENCE
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets:  # short enough for a socket's path
-        workshop = Workshop(tmp_path, Path(sockets))
+        workshop = Workshop(tmp_path, Path(sockets), patience)
         yield workshop
         workshop.close()
 

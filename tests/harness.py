@@ -50,7 +50,8 @@ def usual_signals():
 
 
 class Job:
-    def __init__(self, command, **options):
+    def __init__(self, command, patience, **options):
+        self.patience = patience
         streams = {"stdin": subprocess.DEVNULL, "stdout": -1, "stderr": -1}
         self.process = subprocess.Popen(
             command, **streams | {"preexec_fn": usual_signals} | options
@@ -66,7 +67,7 @@ class Job:
     report = property(lambda self: self.err.rpartition("── oarlock: job")[2])
 
     def read(self):
-        ready = select.select(list(self.pipes), [], [], PATIENCE)[0]
+        ready = select.select(list(self.pipes), [], [], self.patience)[0]
         assert ready, f"the job went quiet:\n{self.out[-2000:]}\n{self.err[-2000:]}"
         for pipe in ready:
             data = os.read(pipe.fileno(), 1 << 20)
@@ -84,7 +85,7 @@ class Job:
     def finish(self, code=None):
         while self.pipes:
             self.read()
-        self.process.wait(PATIENCE)
+        self.process.wait(self.patience)
         assert code in (None, self.code), f"exit code {self.code}:\n{self.out[-3000:]}\n{self.err}"
         return self
 
@@ -147,7 +148,8 @@ class Terminal:
 class Workshop:
     """A folder to run jobs in. Its name marks every process that they start."""
 
-    def __init__(self, folder, sockets):
+    def __init__(self, folder, sockets, patience=PATIENCE):
+        self.patience = patience
         self.folder = folder
         self.sockets = sockets
         self.environ = clean_environment() | {"TMPDIR": str(sockets), "TERM": "xterm"}
@@ -173,7 +175,8 @@ class Workshop:
 
     def popen(self, command, env=None, **options):
         environ = {k: v for k, v in (self.environ | (env or {})).items() if v is not None}
-        return Job([str(word) for word in command], cwd=self.folder, env=environ, **options)
+        words = [str(word) for word in command]
+        return Job(words, self.patience, cwd=self.folder, env=environ, **options)
 
     def oarlock(self, *args, code=0, **options):
         return self.popen([*OARLOCK, *args], **options).finish(code)

@@ -58,6 +58,7 @@ def test_snippets(shop, page):
     assert not job.finish(0).err
 
 
+@pytest.mark.timeout(180)  # one command loads PyTorch for eight ranks
 @pytest.mark.parametrize(
     "command", [pytest.param(c, marks=[pytest.mark.peers] * ("torch" in c)) for c in commands()]
 )
