@@ -153,25 +153,28 @@ def test_nothing_is_left_after_the_front_is_killed(shop, hosts):
 def test_slurm(shop, hosts):
     hosts.start_slurm()
     python, script = sys.executable, shop.script(WHERE)
+    # Left to choose, SLURM passes over a node that is still clearing up after the last job.
+    one, two = "-N1 -w node1", "-N2 -w node1,node2"
+
+    def run(line, code=0):
+        return hosts.popen("login", *shlex.split(line)).finish(code)
+
     for line, expected in {
         f"salloc -N3 -n5 {LAUNCH} {script}": "shm+tcp node1 node1 node2 node2 node3",
-        f"salloc -N1 -n2 {LAUNCH} {script}": "shm node1 node1",
-        f"srun -N2 --ntasks-per-node=1 {LAUNCH} -n 2 {script}": "shm+tcp node1 node1 node2 node2",
+        f"salloc {one} -n2 {LAUNCH} {script}": "shm node1 node1",
+        f"srun {two} --ntasks-per-node=1 {LAUNCH} -n 2 {script}": "shm+tcp node1 node1 node2 node2",
         f"srun -N3 -n4 {python} {script}": "shm+tcp node1 node1 node2 node3",
-        f"srun -N1 -n2 {python} {script}": "shm node1 node1",
+        f"srun {one} -n2 {python} {script}": "shm node1 node1",
     }.items():
-        assert f"result {expected}\n" in hosts.popen("login", *shlex.split(line)).finish(0).out
-    job = hosts.popen("login", *shlex.split(f"srun -N2 -n4 {LAUNCH} {script}")).finish(2)
-    assert "give it --ntasks-per-node=1" in job.err
-    line = f"salloc -N2 -c2 {LAUNCH} printenv SLURM_CPUS_PER_TASK SLURM_NNODES SLURM_NODEID"
-    assert hosts.popen("login", *shlex.split(line)).finish(0).lines(1) == ["2", "2", "1"]
+        assert f"result {expected}\n" in run(line).out
+    assert "give it --ntasks-per-node=1" in run(f"srun {two} -n4 {LAUNCH} {script}", 2).err
+    job = run(f"salloc {two} -c2 {LAUNCH} printenv SLURM_CPUS_PER_TASK SLURM_NNODES SLURM_NODEID")
+    assert job.lines(1) == ["2", "2", "1"]
     for name in "login", "node1":
         hosts.run(name, "touch /dev/shm/here.py")
-    job = hosts.popen("login", *shlex.split(f"salloc -N2 {LAUNCH} /dev/shm/here.py")).finish(2)
+    job = run(f"salloc {two} {LAUNCH} /dev/shm/here.py", 2)
     assert "cannot start on node2: there is no script here.py" in job.err
-    assert (
-        accuracy(hosts.popen("login", "salloc", "-N3", *OARLOCK, "launch", DIGITS).finish(0)) > 95
-    )
+    assert accuracy(run(f"salloc -N3 {LAUNCH} {DIGITS}")) > 95
     for text in "n[1,2]", "a,b[001-003,007],c", "gpu[3,1],cpu7", "r[1-2]n[08-10]", "gpu-[9-11]":
         assert (
             slurm.expand(text)
