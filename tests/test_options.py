@@ -73,7 +73,7 @@ def test_a_bad_option_is_named_with_its_fix(flags, error, message):
     [
         (["-n", "0", "job.py"], "-n 0: expected"),
         (["--log-dirr", "x", "job.py"], "--log-dir"),
-        (["-np", "2", "job.py"], "-np is -n here"),
+        (["-np", "2", "job.py"], "-np 2: mpirun's count is -n here"),
         (["jbo.py"], "did you mean job.py"),
         (["no-such-program"], "neither a file nor a program"),
         (["-m", "no_such_module"], "has no module 'no_such_module'"),
@@ -156,7 +156,7 @@ def test_help_is_short(shop):
 
 def test_every_flag_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("_", "-")
-    assert FLAGS.keys() - set(re.findall(r"(?:--|`-(?=\w ))([A-Za-z-]+)", manual)) == set()
+    assert {each.flag for each in FLAGS.values()} <= set(re.findall(r"\B-[A-Za-z-]+", manual))
 
 
 def test_variables_fill_in_only_what_the_flags_leave_open():
@@ -179,7 +179,12 @@ def test_a_script_here_comes_before_a_program_on_the_path(shop):
     [
         ("-x A=1", "-x A=1: use --env"),
         ("--host localhost:2", "is --hosts here"),
-        ("-H localhost:2", "-H localhost:2: mpirun's -H is --hosts here"),
+        ("-H localhost:2", "-H localhost:2: mpirun's host list is --hosts here"),
+        ("-host a,b", "is --hosts here"),
+        ("-hostfile hosts.txt", "-hostfile hosts.txt: mpirun's host file is --hostfile here"),
+        ("-machinefile hosts.txt", "is --hostfile here"),
+        ("-f hosts.txt", "is --hostfile here"),
+        ("-ppn 2", "-n counts"),
         ("--npernode 2", "-n counts"),
         ("--oversubscribe", "--oversubscribe: drop it"),
     ],

@@ -78,8 +78,8 @@ def surface():
         for each in command.params:
             if each.opts[0].startswith("-") and not each.name.startswith("job_"):
                 yield f"oarlock {name} {' '.join(each.opts)}"
-    for name, option in sorted(FLAGS.items()):
-        yield " ".join(filter(None, ["job option", f"--{name}", option.short, *option.variables]))
+    for _, option in sorted(FLAGS.items()):
+        yield " ".join(filter(None, ["job option", option.flag, option.short, *option.variables]))
 
 
 def test_the_public_surface_is_the_listed_one():

@@ -53,7 +53,7 @@ def _parameter(option: Option, listed: bool) -> inspect.Parameter:
     # Values stay text here: oarlock.env parses them, the same way for flags and variables.
     info = typer.Option(
         None if option.metavar else False,
-        *filter(None, (option.short, f"--{option.name}")),
+        *filter(None, (option.short, option.flag)),
         metavar=option.metavar,
         help=option.help,
         hidden=not (listed and option.help),

@@ -220,10 +220,18 @@ PADDLE = (
 )
 
 MPIRUN = (
-    Option("npernode", "npernode", _only("-n counts the ranks of each host")),
-    Option("x", "x", _only("use --env KEY=VALUE; exported variables need nothing"), short="-x"),
-    Option("H", "H", _only("mpirun's -H is --hosts here"), short="-H"),
-    Option("bind-to", "bind-to", _only("drop it: oarlock binds no rank")),
+    *(
+        Option(name, name, _only(advice))
+        for advice, names in {
+            "mpirun's count is -n here": "-np",
+            "-n counts the ranks of each host": "npernode -npernode -ppn",
+            "mpirun's host list is --hosts here": "-H -host -hosts",
+            "mpirun's host file is --hostfile here": "-f -hostfile machinefile -machinefile",
+            "use --env KEY=VALUE; exported variables need nothing": "-x",
+            "drop it: oarlock binds no rank": "bind-to -bind-to",
+        }.items()
+        for name in names.split()
+    ),
     *(
         Option(name, name, _only("drop it: oarlock does that anyway"), metavar=None)
         for name in ("oversubscribe", "tag-output", "allow-run-as-root")

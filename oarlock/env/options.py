@@ -8,7 +8,7 @@ from oarlock.env.hostfile import parse_hosts
 
 
 class Option(NamedTuple):
-    name: str  # the flag without its dashes
+    name: str  # the flag without its two dashes; one that has a single dash keeps it
     setting: str  # what it mainly sets; once that is set, its variables are not consulted
     read: Callable[[str], dict[str, Any]]  # from its text to settings; ValueError refuses it
     variables: tuple[str, ...] = ()
@@ -16,6 +16,10 @@ class Option(NamedTuple):
     short: str = ""
     help: str = ""  # without one it is left out of --help
     repeatable: bool = False
+
+    @property
+    def flag(self) -> str:
+        return self.name if self.name.startswith("-") else f"--{self.name}"
 
 
 def sets(setting: str, parse: Callable[[str], Any]) -> Callable[[str], dict[str, Any]]:
@@ -29,12 +33,6 @@ def _own(
     return Option(
         name, setting, sets(setting, parse), (f"OARLOCK_{setting.upper()}",), metavar, short, help
     )
-
-
-def _count(text: str) -> int:
-    if text == "p":
-        raise ValueError("mpirun's -np is -n here")
-    return values.rank_count(text)
 
 
 def _device(text: str) -> dict[str, Any]:
@@ -60,7 +58,7 @@ def read_node_rank(text: str) -> dict[str, Any]:
 OPTIONS = (
     _own(
         "nprocs",
-        _count,
+        values.rank_count,
         "N",
         "Ranks on each host. Default: one per accelerator, else 1.",
         "-n",

@@ -45,9 +45,7 @@ class Settings:
         return self._values.get(setting, default)
 
     def _take_flag(self, option: Option, text: str) -> None:
-        source = f"--{option.name}"
-        if option.short and (option.help or len(option.name) == 1):
-            source = option.short
+        source = option.short if option.short and option.help else option.flag
         source += f" {shlex.quote(text)}" if option.metavar else ""
         found = self._read(option, text, source)
         if option.repeatable:

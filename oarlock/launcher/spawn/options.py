@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from oarlock.env.migration import MPIRUN
 from oarlock.env.settings import FLAGS
 from oarlock.text import suggestion
 
@@ -17,7 +18,11 @@ _RENAMED = {
     "node_ip": "host",
 }
 _ABOUT_A_SCRIPT = ("module", "no-python", "run-path")
-_KNOWN = [name.replace("-", "_") for name in FLAGS if name not in _ABOUT_A_SCRIPT]
+_KNOWN = [
+    name.replace("-", "_")
+    for name, option in FLAGS.items()
+    if name not in _ABOUT_A_SCRIPT and option not in MPIRUN
+]
 
 
 def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
