@@ -194,7 +194,8 @@ def test_a_result_that_cannot_be_unpickled_here_is_a_clear_error():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"nprocs": 0}, ValueError, "from 1 to 1024"),
+        ({"nprocs": 0}, ValueError, r"from 1 to 1024 \(in spawn\(\), -n is nprocs=\)"),
+        ({"max_restarts": -1}, ValueError, "--max-restarts is max_restarts="),
         ({"max_restart_s": 1}, ValueError, "did you mean max_restarts"),
         ({"gpus": "0,1"}, RuntimeError, "no GPU is visible"),
         ({"backend": "smoke"}, ValueError, "expected auto, gloo"),

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -48,6 +49,14 @@ def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str
             yield from (("env", f"{key}={item}") for key, item in value.items())
         elif (text := _text(value)) or name == "show_ranks":
             yield name.replace("_", "-"), text or "none"
+
+
+def with_keywords(refusal: str) -> str:
+    """The launcher's refusals name flags, which spawn()'s caller never wrote."""
+    flags = re.findall(r"(?<!\S)(-n|--[a-z-]+)\b", refusal)
+    keywords = {flag: "nprocs" if flag == "-n" else flag[2:].replace("-", "_") for flag in flags}
+    pairs = ", ".join(f"{flag} is {name}=" for flag, name in keywords.items() if name in _KNOWN)
+    return f"{refusal} (in spawn(), {pairs})" if pairs else refusal
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,7 @@ from oarlock.env.spec import Spec, make_spec
 from oarlock.errors import Error
 from oarlock.launcher.spawn import payloads
 from oarlock.launcher.spawn.job import Job
-from oarlock.launcher.spawn.options import as_flags
+from oarlock.launcher.spawn.options import as_flags, with_keywords
 from oarlock.launcher.spawn.session import Session, rank_environment
 from oarlock.launcher.spawn.shipping import Outbound
 
@@ -44,7 +44,11 @@ def spawn(
     flags, environ = list(as_flags(nprocs, options)), rank_environment()
     if not {"hosts", "hostfile", "ips", "nnodes", "standalone"} & dict(flags).keys():
         flags.append(("standalone", "true"))  # whatever a scheduler's variables say
-    spec = make_spec(flags, None, environ)
+    try:
+        spec = make_spec(flags, None, environ)
+    except (ValueError, RuntimeError) as error:
+        error.args = (with_keywords(str(error)),)
+        raise
     size = _size(spec)
     if print_config:
         print_settings(spec)
@@ -76,7 +80,7 @@ def spawn(
         job._wait(lambda: session.attempt >= 0)
         if session.refusal:
             job._reported = True
-            raise ValueError(session.refusal)
+            raise ValueError(with_keywords(session.refusal))
         if join:
             job.join()
     except BaseException:
