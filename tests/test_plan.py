@@ -115,6 +115,13 @@ def test_an_outer_jobs_variables_are_neither_kept_nor_read_as_settings():
     assert not {"FLAGS_selected_gpus", "PADDLE_LOG_DIR", "JAX_LOCAL_DEVICE_IDS"} & inner.keys()
 
 
+def test_a_nested_job_drops_the_nccl_host_that_sharing_made_up_but_not_the_users():
+    outer = planned({"nprocs": "2", "share-devices": "true"}, gpus=1)[1]
+    assert "NCCL_HOSTID" in outer
+    assert "NCCL_HOSTID" not in planned(environ=outer, gpus=1)[0]
+    assert planned(environ=outer | {"NCCL_HOSTID": "mine"}, gpus=1)[0]["NCCL_HOSTID"] == "mine"
+
+
 def test_what_an_outer_rank_changed_is_its_own():
     outer = planned(cores=64)[0] | {"OMP_NUM_THREADS": "3"}
     assert planned(environ=outer)[0]["OMP_NUM_THREADS"] == "3"

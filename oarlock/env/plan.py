@@ -1,7 +1,7 @@
 """Work out every rank's variables. Nothing here looks at the machine or changes it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from oarlock.env import inherited, settings
@@ -59,13 +59,14 @@ def plan(
             own = spec.environ.get(name)
             shared[name] = default if own is None else Variable(own, "your own value")
         ours = (settings.VARIABLES | defaults.keys() - spec.environ.keys()) - asked.keys()
-        marks = [inherited.mark(name, shared[name].value) for name in sorted(ours & shared.keys())]
-        shared[inherited.PLANNED] = Variable(",".join(marks), "marks what a nested job must ignore")
+        marks = _marks(shared, ours)
         for local, number in enumerate(numbers[node]):
             identity = _variables(_role_rows(number, *places[number])) if servers else {}
             if number < FIRST_SERVER:
                 identity |= _variables(_rank_rows(spec, number, local, endpoints))
             device = _variables(_device_rows(spec, member, local))
+            listed = ",".join(marks + _marks(device, {"NCCL_HOSTID"}))
+            identity[inherited.PLANNED] = Variable(listed, "marks what a nested job must ignore")
             # A mask from --env has already shaped the inventory, which now narrows it.
             device |= {
                 k: v for k, v in asked.items() if k != member.inventory.kind.mask or k not in device
@@ -85,6 +86,10 @@ def numbering(members: Sequence[Member]) -> list[list[int]]:
 
 def _variables(rows: Iterator[Row]) -> dict[str, Variable]:
     return {name: Variable(str(value), why) for value, why, names in rows for name in names.split()}
+
+
+def _marks(variables: dict[str, Variable], ours: Set[str]) -> list[str]:
+    return [inherited.mark(name, variables[name].value) for name in sorted(ours & variables.keys())]
 
 
 def _job_rows(
