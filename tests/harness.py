@@ -6,6 +6,7 @@ import os
 import re
 import select
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -153,6 +154,7 @@ class Workshop:
         self.folder = folder
         self.sockets = sockets
         self.environ = clean_environment() | {"TMPDIR": str(sockets), "TERM": "xterm"}
+        self._holders = []
         self.gates = {}
         for name in GATES:
             os.mkfifo(folder / f"gate-{name}")
@@ -166,6 +168,13 @@ class Workshop:
         (self.folder / name).write_text(f"#!/bin/bash\nPY={sys.executable}\n{source}\n")
         (self.folder / name).chmod(0o755)
         return name
+
+    def port(self):
+        """One that a job may listen on, and that the kernel gives to nobody else meanwhile."""
+        self._holders.append(holder := socket.socket(socket.AF_INET6))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("::", 0))
+        return holder.getsockname()[1]
 
     def open_gate(self, name):
         os.write(self.gates[name], b".")
@@ -238,5 +247,7 @@ class Workshop:
             process.kill()
         for descriptor in self.gates.values():
             os.close(descriptor)
+        for holder in self._holders:
+            holder.close()
         assert not names, "processes were left behind"
         assert not list(self.sockets.glob("oarlock-*")), "socket files were left behind"

@@ -10,7 +10,6 @@ import random
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -53,8 +52,8 @@ class Trial:
     def __str__(self):
         return f"{self.fault.__name__} in {self.size} ranks on {self.backend}, by {self.way}"
 
-    def run(self, port):
-        self.jobs = self._start(port)
+    def run(self):
+        self.jobs = self._start()
         self.ranks = self._await_ranks()
         self.rank = self.random.randrange(self.size)
         self.agent = self.ranks[self.rank].parent()
@@ -69,12 +68,13 @@ class Trial:
         assert not self.shop.survivors(within=10), "processes were left"
         self._check_files()
 
-    def _start(self, port):
+    def _start(self):
         shop, arguments = self.shop, [self.backend, 4 if self.fault is Trial.stop_rank else 600]
         shop.environ |= {"PYTHONPATH": str(PROGRAM.parent), "OARLOCK_TOKEN": str(shop.sockets)}
         if self.way == "spawn":
             return [shop.popen([sys.executable, shop.script(SPAWNER), self.size, *arguments])]
         ssh = shop.shell('exec sh -c "${@: -1}"', "ssh")
+        port = shop.port()
         flags = {
             "launch": [[]],
             "preload": [["--preload=numpy"]],
@@ -187,17 +187,14 @@ def attempt(seed):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     folder, sockets = (Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp")) for _ in range(2))
     trial, violation = Trial(shop := Workshop(folder, sockets), seed), ""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+    try:
         try:
-            try:
-                trial.run(holder.getsockname()[1])
-            finally:
-                shop.close()
-        except Exception:
-            said = "\n".join(job.err[-1500:] for job in getattr(trial, "jobs", ()))
-            violation = f"seed {seed}: {trial}; see {folder}\n{traceback.format_exc(-2)}{said}"
+            trial.run()
+        finally:
+            shop.close()
+    except Exception:
+        said = "\n".join(job.err[-1500:] for job in getattr(trial, "jobs", ()))
+        violation = f"seed {seed}: {trial}; see {folder}\n{traceback.format_exc(-2)}{said}"
     for each in [sockets] if violation else [sockets, folder]:
         shutil.rmtree(each)
     return trial.way, trial.fault.__name__, violation

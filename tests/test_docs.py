@@ -63,6 +63,7 @@ def test_snippets(shop, page):
     "command", [pytest.param(c, marks=[pytest.mark.peers] * ("torch" in c)) for c in commands()]
 )
 def test_commands(shop, command):
+    command = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda _: str(shop.port()), command)
     _, verb, *words = shlex.split(command)
     shop.script("", "train.py")
     if verb == "launch" and "--hosts" in words:

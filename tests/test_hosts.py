@@ -22,18 +22,15 @@ HOLD = SUM + '    await_gate("a")\n'
 def node(shop):
     """Starts an agent of a job of two, unless the flags say otherwise."""
     shop.environ["OARLOCK_TOKEN"] = "a secret of the test"
-    with socket.socket(socket.AF_INET6) as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("::", 0))
 
-        def start(number, *flags, n=1, script="job.py", **options):
-            place = [] if number is None else ["--node-rank", number]
-            usual = "--nnodes", 2, "--master", start.master, "-n", n
-            return shop.launch(*usual, *place, *flags, script, **options)
+    def start(number, *flags, n=1, script="job.py", **options):
+        place = [] if number is None else ["--node-rank", number]
+        usual = "--nnodes", 2, "--master", start.master, "-n", n
+        return shop.launch(*usual, *place, *flags, script, **options)
 
-        start.port = holder.getsockname()[1]
-        start.master = f"127.0.0.1:{start.port}"
-        yield start
+    start.port = shop.port()
+    start.master = f"127.0.0.1:{start.port}"
+    return start
 
 
 def test_uneven_hosts_meet_in_any_order(shop, node):

@@ -14,11 +14,6 @@ HOSTS_A_STORE = """
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def test_jobs_started_together_do_not_collide(shop):
     shop.script(HOSTS_A_STORE)
     jobs = [shop.launch("-n", "2", "job.py") for _ in range(4)]
@@ -37,7 +32,7 @@ def test_a_busy_port_is_refused_by_name(shop):
 
 
 def test_two_jobs_cannot_hold_one_port(shop):
-    port = free_port()
+    port = shop.port()
     first = shop.start("print('ready'); await_gate('a')", "--master-port", port).expect("ready", 2)
     assert "is in use" in shop.oarlock("launch", "--master-port", port, "true", code=2).err
     shop.open_gate("a")
@@ -45,7 +40,7 @@ def test_two_jobs_cannot_hold_one_port(shop):
 
 
 def test_a_chosen_port_can_be_used_again_at_once(shop):
-    port = free_port()
+    port = shop.port()
     shop.open_gate("a")
     for _ in range(2):
         assert shop.run(HOSTS_A_STORE, "--master-port", port).lines(1) == [f"ready {port}"]
