@@ -272,3 +272,16 @@ def test_a_wrapper_that_goes_on_and_then_fails_gets_both_facts_reported(
     report = shop.run("{}['k']", "--show-ranks", "none", wrapper=wrapper, n=1, code=code).report
     assert f"rank 0 exited with code {code}, after an earlier KeyError: 'k'" in report
     assert quoted in report
+
+
+def test_a_rank_that_finishes_early_is_blamed_although_it_is_slow_to_exit(shop):
+    source = """
+        import atexit
+        if rank == 1:
+            atexit.register(lambda: (open_gate("a"), forever()))
+        else:
+            await_gate("a")
+            raise RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer")
+    """
+    job = shop.run(source, "--grace", 1, code=1)
+    assert "\nrank 1 left the group while others still needed it" in job.report

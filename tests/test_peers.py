@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -119,7 +120,7 @@ def test_jax_finds_its_coordinator(shop):
     [
         ("raise ValueError('the cause')", 1, "raised ValueError: the cause"),
         ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
-        ("sys.exit(0)", 1, "exited with code 0 while others still needed it"),
+        ("sys.exit(0)", 1, "(exited with code 0|left the group) while others still needed it"),
     ],
 )
 def test_gloos_connection_errors_are_not_the_cause(shop, fault, code, summary):
@@ -138,7 +139,7 @@ def test_gloos_connection_errors_are_not_the_cause(shop, fault, code, summary):
                 await_gate("a")  # its peer fails first
     """
     job = shop.run(source, code=code)
-    assert f"\nrank 1 {summary}" in job.report
+    assert re.search(f"\nrank 1 {summary}", job.report)
     assert "by peer" not in job.err
 
 

@@ -64,6 +64,7 @@ class Evidence:
     complaint: Waiting | None = None  # why its latest collective failed
     trouble_at: float | None = None  # when the first of those four happened
     failed: bool = False  # by itself, not because it was told to stop
+    finished: bool = False  # its script has ended well, though its process may linger
     signalled: bool = False  # by oarlock, while it still ran
     cut_short: bool = False  # its script had failed and would not exit, so oarlock killed it
     quit_debugger: bool = False
@@ -134,6 +135,8 @@ def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
     silent = [rank for rank in ranks if rank.is_silent]
     if silent and suspect.raised and suspect.raised.is_timeout:
         return Suspicion(silent[0], Waiting("timeout", "", [], 0, 0), len(silent) == 1)
+    if lingering := next((rank for rank in ranks if rank.finished and not rank.failed), None):
+        return Suspicion(lingering, None, False)
     return Suspicion(suspect, None, len(failed) == len(ranks))
 
 

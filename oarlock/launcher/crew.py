@@ -209,6 +209,8 @@ class Crew:
             if fields[3:]:  # it was handling an exception
                 evidence.raised = blame.Raised(fields[3], fields[4], fields[5], printed=True)
             self._on_doomed(rank, probe, float(fields[0]))
+        elif word == "finished" and probe.pid == rank.pid and not evidence.signalled:
+            evidence.finished = True
         elif word == "quit":
             evidence.quit_debugger = True
             self._note_trouble(rank, time.monotonic(), fatal=True)

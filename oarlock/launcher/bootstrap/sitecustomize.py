@@ -159,8 +159,10 @@ def _watch_exceptions(link: Link) -> None:
             top = traceback.tb_frame
             if top.f_back is None and top.f_code.co_name in _OUTERMOST:
                 _report(link, sys.last_value or BaseException(), printed=True)
-        link.finished = True
+        failed, link.finished = link.finished, True
         shutdown()
+        if not failed:  # exit hooks and a framework's teardown may yet take long
+            link.send("finished")
 
     sys.excepthook = excepthook
     threading._shutdown = catch_up_and_shut_down  # type: ignore[attr-defined]
