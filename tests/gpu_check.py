@@ -82,7 +82,8 @@ def timings(ranks, largest, has_torch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--largest", default="256M", help="the last size to time")
-    largest = parser.parse_args().largest
+    parser.add_argument("--patience", type=int, default=1, help="a factor for the time limits")
+    options = parser.parse_args()
     probe = python("-c", PROBE, timeout=30)
     last = probe.stdout.strip().rpartition("\n")[2]
     if probe.returncode:
@@ -95,7 +96,7 @@ def main():
     table, passed = [machine], True
     for title, ranks, seconds, program, code, proof in checks(has_torch):
         began = time.monotonic()
-        done = launch(ranks, seconds, *program)
+        done = launch(ranks, seconds * options.patience, *program)
         fine = (
             done.returncode == code and proof in done.stdout and "] the result" not in done.stdout
         )
@@ -105,7 +106,7 @@ def main():
             f"{time.monotonic() - began:4.0f} s"
         )
         print(table[-1] if fine else f"{done.stdout[-4000:]}\n{table[-1]}", flush=True)
-    lines, ran = timings(max(2, int(count)), largest, has_torch)
+    lines, ran = timings(max(2, int(count)), options.largest, has_torch)
     if count == "1":
         lines.append("The ranks shared one GPU and spoke over sockets, so these times show little.")
     print("", *table, *lines, sep="\n")

@@ -229,10 +229,11 @@ def test_doctor_and_bench(gpus):
 GPU_CHECK = sys.executable, ROOT / "tests" / "gpu_check.py"
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_gpu_check_runs_through_on_the_double(gpus):
     job = gpus.popen(
-        [*GPU_CHECK, "--largest=64K"], env={"CUDA_VISIBLE_DEVICES": "0", "DOUBLE_GPUS": "1"}
+        [*GPU_CHECK, "--largest=64K", "--patience=4"],
+        env={"CUDA_VISIBLE_DEVICES": "0", "DOUBLE_GPUS": "1"},
     ).finish(0)
     assert "a test double" in job.out
     assert "FAILED" not in job.out

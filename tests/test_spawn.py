@@ -290,6 +290,7 @@ def test_a_job_displays_as_a_table_of_plain_text():
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(300)
 def test_a_hundred_calls_leak_nothing():
     def held():
         me = psutil.Process()
