@@ -18,6 +18,16 @@ SLOW_FINALLY = """
         print("cleaning"); await_gate("a"); print("cleaned")
 """
 
+# On a busy machine, starting alone would look like a stall.
+TALKS_WHILE_STARTING = """
+    import threading
+    def talk():
+        while not started.wait(0.2): print("starting")
+    started = threading.Event()
+    threading.Thread(target=talk).start()
+    import oarlock
+    oarlock.init().barrier(); started.set()
+"""
 BREAKPOINT = """
     import oarlock
     group = oarlock.init()
@@ -112,7 +122,8 @@ def test_rank_0_can_prompt(shop):
 
 
 def test_a_breakpoint_gets_the_terminal_and_pauses_timeouts(shop):
-    terminal = launch(shop, BREAKPOINT, "--show-ranks", "0", "--stall-timeout", "2.5")
+    source = TALKS_WHILE_STARTING + BREAKPOINT
+    terminal = launch(shop, source, "--show-ranks", "0", "--stall-timeout", "2.5")
     terminal.expect("(rank 1 Pdb)").type("import time; time.sleep(3); print('it is', secret)\n")
     terminal.expect("it is 43").expect("(rank 1 Pdb)", 2).type("continue\n").finish(0)
     assert "[0] finished 42" in terminal.text
