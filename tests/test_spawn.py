@@ -264,10 +264,17 @@ def test_restarts_with_preload_return_the_last_attempts_results(capsys):
 
 
 def test_a_timeout_ends_the_job_with_its_stacks():
-    with pytest.raises(TimeoutError, match="still ran after 3 s") as caught:
-        oarlock.spawn(wait_at, ("a",), timeout=3, max_restarts=5)
-    assert isinstance(caught.value, oarlock.RankFailed)
-    assert "in wait_at" in str(caught.value)
+    def hang():  # local, so that the rank need not import this module
+        threading.Event().wait()
+
+    # The limit counts the start too, so on a busy machine it may find the rank still importing.
+    for limit in 2, 8, 32:
+        with pytest.raises(TimeoutError, match=f"still ran after {limit} s") as caught:
+            oarlock.spawn(hang, timeout=limit, max_restarts=5)
+        assert isinstance(caught.value, oarlock.RankFailed)
+        if "in hang" in str(caught.value):
+            break
+    assert "in hang" in str(caught.value)
 
 
 def test_a_block_waits_for_its_job_or_ends_it_on_an_error(shop):
