@@ -1,9 +1,10 @@
+import importlib.util
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
+import simulated_gpu
 
 pytest.register_assert_rewrite("harness")
 
@@ -28,11 +29,18 @@ def four_gpus(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("fake_nvml.c")
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True
-    )
+    simulated_gpu.compile_library(folder / "libnvidia-ml.so.1", simulated_gpu.NATIVE / "nvml.c")
     return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": None}
+
+
+@pytest.fixture
+def gpus(shop):
+    """This is `shop`, with the real CuPy on four simulated GPUs."""
+    if not simulated_gpu.IS_SUPPORTED or not importlib.util.find_spec("cupy"):
+        pytest.skip("needs x86-64, and make test-all")
+    shop.environ |= simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": None}
+    shop.environ["PYTHONPATH"] += f":{Path(__file__).parent / 'ranks'}"
+    return shop
 
 
 @pytest.fixture(params=["shm", "tcp"])
