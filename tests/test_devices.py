@@ -1,6 +1,6 @@
 import pytest
 
-from oarlock.env.devices import read_cuda_mask
+from oarlock.env.devices import read_cuda_mask, unlisted_accelerator
 from oarlock.env.nvidia import Gpu
 
 GPUS = [
@@ -65,6 +65,40 @@ def test_each_rank_sees_only_its_own_mig_instance(shop, four_gpus):
     ranks = shop.planned(env=four_gpus | {"CUDA_VISIBLE_DEVICES": "MIG-11,MIG-GPU-a3-ffff/1/0"})
     assert column(ranks, "CUDA_VISIBLE_DEVICES") == ["MIG-11", "MIG-GPU-a3-ffff/1/0"]
     assert column(ranks, "FLAGS_selected_gpus") == ["0", "0"]
+
+
+@pytest.mark.parametrize(
+    ("mask", "flags", "apart"),
+    [
+        ("MIG-00,MIG-11,GPU-a0", [], [True, True, False]),
+        ("MIG-00,MIG-11", ["--devices", "MIG-11,MIG-00"], [True, True]),
+        ("MIG-00,GPU-a0,MIG-11", ["-n", 2], [False, False]),
+    ],
+)
+def test_instances_of_one_gpu_look_like_separate_hosts_to_nccl(shop, four_gpus, mask, flags, apart):
+    ranks = shop.planned(*flags, env=four_gpus | {"CUDA_VISIBLE_DEVICES": mask})
+    names = column(ranks, "NCCL_HOSTID")
+    assert [name is not None for name in names] == apart
+    assert len(set(names) - {None}) == sum(apart)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "address", "found"),
+    [
+        ("0x8086", "0000:3a:00.0", "/dev/dri/renderD128"),
+        ("0x8086", "0000:00:02.0", None),
+        ("0x1a03", "0000:3a:00.0", None),
+    ],
+)
+def test_an_intel_gpu_is_told_from_a_display_adapter(tmp_path, vendor, address, found):
+    for folder in "dev/dri/by-path", "sys/class/drm/renderD128", address:
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "dev/dri/renderD128").touch()
+    (tmp_path / address / "vendor").write_text(f"{vendor}\n")
+    (tmp_path / "sys/class/drm/renderD128/device").symlink_to(tmp_path / address)
+    assert unlisted_accelerator(str(tmp_path)) == found
+    (tmp_path / "dev/kfd").touch()
+    assert unlisted_accelerator(str(tmp_path)) == "/dev/kfd"
 
 
 def test_counting_gpus_does_not_load_cuda(shop, four_gpus):

@@ -191,3 +191,18 @@ def test_a_script_here_comes_before_a_program_on_the_path(shop):
 )
 def test_mpiruns_flags_get_advice(shop, flags, advice):
     assert advice in shop.oarlock("launch", *flags.split(), "true", code=2).err
+
+
+def test_auto_is_refused_beside_an_accelerator_that_cannot_be_counted(monkeypatch):
+    monkeypatch.setattr("oarlock.env.devices.unlisted_accelerator", lambda: "/dev/kfd")
+    with pytest.raises(RuntimeError, match=r"auto: .* cannot count \(/dev/kfd\); give the number"):
+        spec_of("nproc-per-node=auto")
+    assert spec_of("nproc-per-node=auto", gpus=3).host.nprocs == 3
+    assert spec_of("nproc-per-node=8").host.nprocs == 8
+    on_cpu = spec_of("nproc-per-node=auto device=cpu").host
+    assert on_cpu.nprocs == on_cpu.usable_cores
+
+
+def test_torchruns_meaning_of_xpu_gets_advice():
+    with pytest.raises(RuntimeError, match="for Intel's GPUs, give only -n"):
+        spec_of("nproc-per-node=xpu")

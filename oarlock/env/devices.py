@@ -1,5 +1,7 @@
 """Which devices this host offers, and which of them a job asked for."""
 
+import contextlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,10 +11,16 @@ from oarlock.env.kinds import ACCELERATORS, CPU, GPU, Kind
 from oarlock.env.nvidia import Gpu
 from oarlock.text import counted
 
+# These are the device files of accelerators that oarlock cannot list, such as AMD's.
+_UNLISTED = ("kfd", "accel", "accel0", "cambricon_ctl", "davinci_manager", "neuron0", "nvhost-gpu")
+_INTEL = "0x8086"
+_INTEGRATED_GPU = "0000:00:02.0"  # the PCI address of the graphics in Intel's processors
+
 
 class Device(NamedTuple):
     label: str  # as it is written in the kind's mask
     uuid: str = ""
+    parent: str = ""  # for a MIG instance, the UUID of the GPU that it is a part of
 
 
 class Inventory(NamedTuple):
@@ -37,7 +45,8 @@ class Inventory(NamedTuple):
             chosen.append(matches[0])
         if len({label.isdigit() for label in labels}) > 1:
             raise ValueError(f"{source}: CUDA cannot mix numbers and UUIDs; use one or the other")
-        return Inventory(self.kind, tuple(map(Device, labels)), source)
+        renamed = (Device(n, parent=old.parent) for n, old in zip(labels, chosen, strict=True))
+        return Inventory(self.kind, tuple(renamed), source)
 
 
 def find(kind: Kind | None, environ: Mapping[str, str], assume_gpus: int | None) -> Inventory:
@@ -69,18 +78,36 @@ def find(kind: Kind | None, environ: Mapping[str, str], assume_gpus: int | None)
     return Inventory(kind, tuple(devices), f"{state}: {found}{remark}")
 
 
+def unlisted_accelerator(root: str = "") -> str | None:
+    """Return the device file of an accelerator that `find` cannot count, if this host has one."""
+    for name in _UNLISTED:
+        if os.path.exists(f"{root}/dev/{name}"):
+            return f"/dev/{name}"
+    # Intel's GPUs have no file of their own, only the one that every display adapter has.
+    with contextlib.suppress(OSError):
+        for name in sorted(os.listdir(f"{root}/dev/dri")):
+            pci = os.path.realpath(f"{root}/sys/class/drm/{name}/device")
+            with contextlib.suppress(OSError), open(f"{pci}/vendor") as vendor:
+                if vendor.read().strip() == _INTEL and not pci.endswith(_INTEGRATED_GPU):
+                    return f"/dev/dri/{name}"
+    return None
+
+
 def read_cuda_mask(mask: str | None, gpus: Sequence[Gpu]) -> tuple[list[Device], str]:
     """Read CUDA_VISIBLE_DEVICES as the driver does. Also says what cut the list short."""
     numbered = [Device(str(index), gpu.uuid) for index, gpu in enumerate(gpus)]
     if mask is None:
         return numbered, ""
     entries = [entry.strip() for entry in mask.split(",")]
-    names = [name for gpu in gpus for name in (gpu.uuid, *gpu.instances)]
+    named = [Device(gpu.uuid, gpu.uuid) for gpu in gpus]
+    named += [Device(name, name, gpu.uuid) for gpu in gpus for name in gpu.instances]
     by_name = entries[0].startswith(("GPU-", "MIG-"))
     devices: list[Device] = []
     for entry in entries:
         if by_name:
-            matches = [Device(entry, name) for name in names if _abbreviates(entry, name)]
+            matches = [
+                each._replace(label=entry) for each in named if _abbreviates(entry, each.uuid)
+            ]
         else:  # like strtol, the driver reads a leading number and ignores what follows it
             number = re.match(r"\+?0*([0-9]{1,9})", entry)
             matches = numbered[int(number[1]) :][:1] if number else []

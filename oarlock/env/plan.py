@@ -205,6 +205,9 @@ def _device_rows(spec: Spec, member: Member, local: int) -> Iterator[Row]:
         return
     labels = [device.label for device in devices]
     position = local % len(labels)
+    # MIG instances of one GPU have the same bus id, so NCCL takes them for one device.
+    parent = devices[position].parent
+    has_siblings = parent and sum(each.parent == parent for each in devices[: member.nprocs]) > 1
     # CUDA gives a process one MIG instance at most.
     if spec.isolate_devices or labels[position].startswith("MIG-"):
         labels, position = [labels[position]], 0
@@ -212,6 +215,6 @@ def _device_rows(spec: Spec, member: Member, local: int) -> Iterator[Row]:
     yield position, f"its device's position in {kind.mask}", kind.selector
     if kind == GPU:
         yield position, f"its device's position in {kind.mask}", "JAX_LOCAL_DEVICE_IDS"
-    if kind == GPU and member.nprocs > len(devices):
+    if kind == GPU and (member.nprocs > len(devices) or has_siblings):
         name = f"{member.name}-{spec.job_id}-{local}"
         yield name, "NCCL lets ranks share a GPU only if it sees them as hosts", "NCCL_HOSTID"

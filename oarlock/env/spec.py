@@ -17,9 +17,6 @@ from oarlock.text import counted
 
 STDOUT, STDERR = 1, 2
 
-# Accelerators that oarlock cannot list. Where one is present, CPU is only a guess.
-_UNLISTED = ("kfd", "accel", "accel0", "cambricon_ctl", "davinci_manager", "neuron0", "nvhost-gpu")
-
 # Scripts and frameworks must agree with the launcher on these, so --env cannot change them.
 _DECIDED_BY = {
     "MASTER_ADDR": "use --master-addr",
@@ -182,6 +179,7 @@ def _this_host(
 ) -> Member:
     cores, quota, roles = linux.allowed_cores(), linux.cpu_quota(), read_roles(settings, cluster)
     inventory = devices.find(settings.get("device"), environ, assume_gpus)
+    unlisted = None if settings.get("device") == CPU else devices.unlisted_accelerator()
     host = Member(
         name=share.name if share else os.uname().nodename,
         address=settings.get("address") or (cluster and cluster.own_address) or LOOPBACK,
@@ -189,8 +187,7 @@ def _this_host(
         inventory=inventory,
         cores=cores,
         quota=quota,
-        surely_cpu=settings.get("device") == CPU
-        or not any(os.path.exists(f"/dev/{name}") for name in _UNLISTED),
+        surely_cpu=not unlisted,
         roles=roles,
     )
     if cluster and cluster.engine:  # each host checks its own devices; a login node may have none
@@ -202,6 +199,11 @@ def _this_host(
         wanted, source = count, "--trainers"
     elif wanted is None and share and share.binding:
         wanted, source = share.slots, f"the host list's {counted(share.slots, 'slot')}"
+    if wanted == "all" and unlisted and not inventory.devices:
+        raise RuntimeError(
+            f"{source}: this host has an accelerator that oarlock cannot count ({unlisted}); "
+            "give the number of ranks with -n, or add --device cpu for one rank per core"
+        )
     on_cpu = (
         _usable(cores, quota) if wanted == "all" else share.slots if share else cpu_slots(environ)
     )
@@ -213,9 +215,12 @@ def _this_host(
 
 def _chosen_devices(settings: Settings, inventory: Inventory) -> Inventory:
     if settings.get("device", CPU) != CPU and not inventory.devices:
+        other_meaning = ""
+        if inventory.kind.name == "xpu":
+            other_meaning = ". Here an XPU is Kunlunxin's; for Intel's GPUs, give only -n"
         raise RuntimeError(
             f"{settings.sources['device']}: no {inventory.kind.name.upper()} is visible "
-            f"({inventory.why}); check {inventory.kind.mask}, or use --device cpu"
+            f"({inventory.why}); check {inventory.kind.mask}, or use --device cpu{other_meaning}"
         )
     if not (labels := settings.get("devices")):
         return inventory
