@@ -42,6 +42,12 @@ setup(
             optional=True,
         ),
         Extension(
+            "oarlock.kernels.nccl._repeater",
+            sources=["oarlock/kernels/nccl/repeater.c"],
+            extra_compile_args=FLAGS,
+            optional=True,
+        ),
+        Extension(
             "oarlock.kernels.fused._steps",
             sources=["oarlock/kernels/fused/steps.c"],
             depends=["oarlock/kernels/fused/formulas.h"],

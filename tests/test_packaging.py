@@ -52,7 +52,7 @@ def test_an_installed_copy_runs_the_main_job(shop, clone, bin_folder, source):
         (wheel,) = (clone / "dist").glob("*.whl")
         names = zipfile.ZipFile(wheel).namelist()
         assert {"oarlock/py.typed", "oarlock/kernels/fused/formulas.h"} <= set(names)
-        assert sum(name.endswith(".so") for name in names) == 2
+        assert sum(name.endswith(".so") for name in names) == 3
         run(bin_folder / "pip", "install", f"{wheel}[examples]")
     else:
         run(bin_folder / "pip", "install", f"git+{clone.as_uri()}", "scikit-learn", "tqdm")

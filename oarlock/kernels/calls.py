@@ -50,10 +50,7 @@ class Call(NamedTuple):
 
     @property
     def place(self) -> str:
-        path, line = self.site
-        with contextlib.suppress(OSError):  # the working directory may have been removed
-            path = path.removeprefix(os.path.join(os.getcwd(), ""))
-        return f"{path}:{line}"
+        return place_of(self.site)
 
     def __str__(self) -> str:
         if self.whole:
@@ -67,6 +64,13 @@ class Call(NamedTuple):
             self.detail,
         ]
         return f"{self.kind}({', '.join(filter(None, words))})"
+
+
+def place_of(site: Site) -> str:
+    path, line = site
+    with contextlib.suppress(OSError):  # the working directory may have been removed
+        path = path.removeprefix(os.path.join(os.getcwd(), ""))
+    return f"{path}:{line}"
 
 
 @functools.lru_cache(1024)

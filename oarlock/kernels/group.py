@@ -40,10 +40,11 @@ class Group:
         self._gpu: Nccl | None = None
         if means.gpu is not None:
             self._gpu = forming.on_gpu(backend, self._lane, means.gpu, call)
-        else:  # entering a Python method already costs more than a small all-reduce in C
-            names = {*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier"}
-            vars(self).update(backend.shortcuts({name: getattr(self, name) for name in names}))
-        self.backend = (self._gpu or backend).name
+        main = self._gpu or backend
+        self.backend = main.name
+        # The general methods below cost several times what a small all-reduce does.
+        names = {*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier"}
+        vars(self).update(main.shortcuts({name: getattr(self, name) for name in names}))
 
     def all_reduce(self, x: Any, op: str = "sum", *, wait: bool = True) -> Any:
         """Combine `x` over all ranks, in place, and return it. `op`: sum, max, min, prod or avg."""
@@ -99,7 +100,7 @@ class Group:
 
         def prepare(site: Site) -> Work:
             call = Call("all_gather_object", site)
-            return partial(objects.all_gather, self._backend, call, objects.dumps(obj))
+            return self._unpickling(objects.all_gather, call, objects.dumps(obj))
 
         return self._collective("all_gather_object", wait, prepare)
 
@@ -109,7 +110,7 @@ class Group:
         def prepare(site: Site) -> Work:
             call = Call("broadcast_object", site, root=check_rank("src", src, self.size))
             data = objects.dumps(obj) if call.root == self.rank else b""
-            return partial(objects.broadcast, self._backend, call, obj, data)
+            return self._unpickling(objects.broadcast, call, obj, data)
 
         return self._collective("broadcast_object", wait, prepare)
 
@@ -156,6 +157,13 @@ class Group:
         gpu = self._gpu_for(x)
         prepare = partial(operands.prepare, gpu or self._backend, kind, x, op, root, out)
         return self._collective(kind, wait, prepare, gpu, x)
+
+    def _unpickling(self, collective: Callable[..., Any], *arguments: Any) -> Work:
+        """Arrays inside the objects go to this rank's GPU, whichever thread does the work."""
+        work = partial(collective, self._backend, *arguments)
+        if self._gpu:
+            return self._gpu.on_callers_stream(work)
+        return work
 
     def _scatter_from_anywhere(self, gpu: "Nccl", wait: bool, x: Any, src: Any, out: Any) -> Any:
         """GPU work is queued by its caller, who must therefore wait to hear where `x` is."""

@@ -1,6 +1,7 @@
 """Keeps calls in order, whether or not their callers wait for them."""
 
 import atexit
+import collections
 import contextlib
 import os
 import queue
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from oarlock.kernels.tasks import Task
 
-_GATHER = 0.001  # seconds for which a batch stays open
+_GATHER = 0.001  # seconds between looks at an open batch
+_LINGER = 0.02  # seconds for which a batch stays open after its last job
 _IDLE = 0.2  # seconds after which a lane's thread ends, and lets its group go
 
 _unfinished: dict[object, Callable[[], None]] = {}  # the work that other ranks depend on
@@ -28,11 +30,11 @@ class Lane:
         self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[tuple[Task, Callable[[], Any], object]] = queue.SimpleQueue()
         self._pending = 0
-        self.submitted = 0
+        self._on_next: Callable[[], None] | None = None
         self._thread: threading.Thread | None = None
 
     def run(self, work: Callable[[], Any]) -> Any:
-        if not self._pending:
+        if not self._pending or self._thread is threading.current_thread():
             return work()
         wanted = True
         try:
@@ -40,14 +42,24 @@ class Lane:
         finally:
             wanted = False  # a call that was interrupted before its turn was never made
 
-    def submit(self, work: Callable[[], Any], at_exit: Callable[[], None] | None = None) -> "Task":
-        """With `at_exit`, a script that ends normally calls that, and then waits for the work."""
+    def submit(
+        self,
+        work: Callable[[], Any],
+        at_exit: Callable[[], None] | None = None,
+        on_next: Callable[[], None] | None = None,
+    ) -> "Task":
+        """With `at_exit`, a script that ends normally calls that, and then waits for the work.
+
+        `on_next` is called as soon as other work is submitted behind this.
+        """
         from oarlock.kernels.tasks import Task  # few scripts need it, and it takes 10 ms
 
-        task, key = Task(self._step_aside), object()
+        task, key = Task(self.step_aside), object()
         with self._lock:
             self._on_queued(True)
-            self.submitted += 1
+            if self._on_next:
+                self._on_next()
+            self._on_next = on_next
             self._pending += 1
             if at_exit:
                 _unfinished[key] = at_exit
@@ -60,7 +72,7 @@ class Lane:
             self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
             self._thread.start()
 
-    def _step_aside(self) -> None:
+    def step_aside(self) -> None:
         """Before a task's callback, which may wait for a later task."""
         with self._lock:
             if self._thread is threading.current_thread():
@@ -104,41 +116,60 @@ class Lane:
             _finishing.notify_all()
 
 
-class Batches:
-    """Many small jobs for a lane, in their order among its other work. A task each costs more."""
+class Batch:
+    """Many small jobs for a lane, in their order among its other work.
+
+    Waking a thread for each job would cost the caller more than the job is worth. So a batch is one
+    piece of the lane's work, which takes on jobs until they stop coming or other work is submitted.
+    `handle` gets lists of them.
+    """
 
     def __init__(
-        self, lane: Lane, handle: Callable[[Any], None], at_exit: Callable[[], None]
+        self,
+        lane: Lane,
+        first_job: Any,
+        handle: Callable[[list[Any]], None],
+        at_exit: Callable[[], None],
     ) -> None:
-        self._lane = lane
+        self.jobs = collections.deque([first_job])
+        self.is_open = True
         self._handle = handle
-        self._at_exit = at_exit
         self._lock = threading.Lock()
-        self._open: list[Any] | None = None
-        self._place = 0  # of the open batch in the lane
+        self._closed = threading.Event()
+        lane.submit(self._run, at_exit, on_next=self.close)
 
-    def add(self, item: Any) -> None:
+    def add(self, job: Any) -> bool:
+        """Add the job and return True, unless the batch has closed."""
         with self._lock:
-            if self._open and self._place == self._lane.submitted:
-                self._open.append(item)
-            else:
-                batch = [item]
-                self._lane.submit(lambda: self._run(batch), self._at_exit)
-                self._open, self._place = batch, self._lane.submitted
+            if self.is_open:
+                self.jobs.append(job)
+            return self.is_open
 
-    def _run(self, batch: list[Any]) -> None:
-        time.sleep(_GATHER)
+    def close(self) -> None:
         with self._lock:
-            self._open = None if self._open is batch else self._open
-        batch.reverse()
-        while batch:
-            self._handle(batch.pop())
+            self.is_open = False
+        self._closed.set()
+
+    def _run(self) -> None:
+        closes_at = time.monotonic() + _LINGER
+        while self.is_open or self.jobs:
+            self._closed.wait(_GATHER)
+            if self.jobs:
+                self._handle([self.jobs.popleft() for _ in range(len(self.jobs))])
+                closes_at = time.monotonic() + _LINGER
+            elif time.monotonic() > closes_at:
+                self.close()
+
+
+def script_has_failed() -> bool:
+    """At exit, say whether the script has ended with an exception."""
+    return hasattr(sys, "last_value")
 
 
 @atexit.register
 def finish() -> bool:
     """At exit, waits for the work that other ranks depend on. False if the script has failed."""
-    if hasattr(sys, "last_value"):
+    if script_has_failed():
         return False
     for announce in set(_unfinished.copy().values()):
         announce()

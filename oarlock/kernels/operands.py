@@ -41,18 +41,20 @@ def check_op(op: Any) -> str:
     return OPS[OPS.index(op)]  # plain text, even for a member of an enum
 
 
-def describe(kind: str, site: Site, array: Array, op: Any = "sum", root: int = 0) -> Call:
+def describe(
+    kind: str, site: Site, dtype: Any, shape: tuple[int, ...], op: Any = "sum", root: int = 0
+) -> Call:
     if kind not in calls.REDUCING:
-        dtypes.check_movable(array.dtype)
+        dtypes.check_movable(dtype)
     else:
-        dtypes.check_reducible(array.dtype, op := check_op(op))
-    return Call(kind, site, dtypes.native(array.dtype), array.shape, op, root)
+        dtypes.check_reducible(dtype, op := check_op(op))
+    return Call(kind, site, dtypes.native(dtype), shape, op, root)
 
 
 def prepare(backend: Backend, kind: str, x: Any, op: Any, root: Any, out: Any, site: Site) -> Work:
     array = backend.memory.as_array(x)
     root = check_rank(calls.root_name(kind), root, backend.team.size)
-    call = describe(kind, site, array, op, root)
+    call = describe(kind, site, array.dtype, array.shape, op, root)
     if kind in calls.IN_PLACE:
         return _in_place(backend, call, x, array)
     return _into_new(backend, call, x, array, out)
@@ -63,7 +65,8 @@ def prepare_layout(backend: Backend, memory: Any, x: Any, src: Any, site: Site) 
     call = Call("scatter", site, root=check_rank("src", src, backend.team.size))
     layout = None
     if call.root == backend.team.rank:
-        told = describe("scatter", site, memory.as_array(x))
+        array = memory.as_array(x)
+        told = describe("scatter", site, array.dtype, array.shape)
         _result_shape(told, backend.team.size)
         layout = Layout(told.dtype, told.shape, on_gpu(x))
     return partial(objects.broadcast, backend, call, layout, objects.dumps(layout))

@@ -73,6 +73,7 @@ class Vigil:
         self._members = members
         self._step = step
         self._wait: Wait | None = None
+        self.problem = ""  # what a timeout says, if not that the awaited ranks did not arrive
 
     @property
     def title(self) -> str:
@@ -101,7 +102,7 @@ class Vigil:
             if doomed and causes:
                 raise wait.lost(causes)
             if not wait.until_check():
-                wait.check(absent)
+                wait.check(absent, self.problem)
 
     def lose(self, rank: int, how: str) -> NoReturn:
         with self._watch.lock:

@@ -9,10 +9,9 @@ from typing import Any
 import cupy
 
 from oarlock.kernels.arrays import framework_of, on_gpu
+from oarlock.kernels.nccl import cuda
 
 empty = cupy.empty
-
-_NOT_READY = 600  # CUDA's error code
 
 
 def may_overlap(a: Any, b: Any) -> bool:
@@ -22,6 +21,8 @@ def may_overlap(a: Any, b: Any) -> bool:
 
 
 def _bounds(array: Any) -> tuple[int, int]:
+    if array.flags.c_contiguous:
+        return array.data.ptr, array.data.ptr + array.nbytes
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
     low = array.data.ptr + sum(reach for reach in reaches if reach < 0)
     return low, low + sum(map(abs, reaches)) + array.dtype.itemsize
@@ -49,6 +50,8 @@ def like(model: Any, array: Any) -> Any:
 
 
 def check_writable(array: Any) -> None:
+    if 0 not in array.strides:
+        return
     if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
         raise ValueError("the array is broadcast, and the result goes into it; pass a copy")
 
@@ -66,13 +69,6 @@ def mark(stream: Any) -> Any:
     return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
-def is_done(event: Any) -> bool:
-    """After a fault, `event.done` would only stay False."""
-    if (status := cupy.cuda.runtime.eventQuery(event.ptr)) not in (0, _NOT_READY):
-        raise cupy.cuda.runtime.CUDARuntimeError(status)
-    return not status
-
-
 @contextlib.contextmanager
 def using(stream: Any) -> Iterator[Any]:
     """`with stream` would undo the caller's own `use()`."""
@@ -87,20 +83,14 @@ def using(stream: Any) -> Iterator[Any]:
 def working_on(device: int, x: Any) -> contextlib.AbstractContextManager[object]:
     """Makes the device current, and the stream on which the caller works with arrays like `x`."""
     framework = None if isinstance(x, cupy.ndarray) else framework_of(x)
-    if not framework and cupy.cuda.runtime.getDevice() == device:
-        return _AS_IT_IS
-    return _switched(device, framework)
-
-
-_AS_IT_IS = contextlib.nullcontext()
+    if framework:
+        return _on_frameworks_stream(device, framework)
+    return cuda.on_device(device)
 
 
 @contextlib.contextmanager
-def _switched(device: int, framework: Any) -> Iterator[None]:
-    with cupy.cuda.Device(device):
-        if not framework:
-            yield
-            return
+def _on_frameworks_stream(device: int, framework: Any) -> Iterator[None]:
+    with cuda.on_device(device):
         if framework.__name__ == "torch":
             pointer = framework.cuda.current_stream(device).cuda_stream
         else:

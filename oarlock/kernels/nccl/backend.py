@@ -1,61 +1,47 @@
 """The `nccl` backend, which takes a group's GPU arrays while its CPU backend takes the rest.
 
-A call only queues work on a stream. Two threads follow behind. One compares the call with the
-peers', in its turn among the CPU calls, and one waits for the GPU. Either may abort the lot.
+A call usually only queues its work on a stream. Its *check* comes a moment later, in its turn among
+the group's CPU calls, and compares it with the peers' calls. After that the watchdog follows it.
+If either finds a failure, the group's communicator is aborted.
 """
 
 import atexit
 import contextlib
 import copy
 import os
-import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import cupy
+from cupy.cuda import get_current_stream, runtime
 
 from oarlock import linux
 from oarlock.errors import Error
 from oarlock.kernels import lanes
 from oarlock.kernels.arrays import framework_of
-from oarlock.kernels.backend import Backend
+from oarlock.kernels.backend import Backend, Methods
 from oarlock.kernels.calls import Call
-from oarlock.kernels.lanes import Batches, Lane
-from oarlock.kernels.nccl import arrays, communicator, moves
+from oarlock.kernels.lanes import Batch, Lane
+from oarlock.kernels.nccl import arrays, checks, communicator, cuda, interrupts, moves, ordering
 from oarlock.kernels.nccl.communicator import FAULTS, Communicator
-from oarlock.kernels.nccl.interrupts import Shield, interrupt
-from oarlock.kernels.tasks import Task
+from oarlock.kernels.nccl.interrupts import Shield
+from oarlock.kernels.nccl.watchdog import FINISHED, GpuTask, Launch, Watchdog, print_failure
+from oarlock.kernels.operands import Work
 from oarlock.text import name_ranks
 
-_FINISHED = "finished on the GPU"  # the scope that a rank gives up once all its GPU work is done
+if TYPE_CHECKING:
+    from oarlock.kernels.nccl.shortcuts import Shortcuts
+
+# CUDA's queues are finite, and a caller that fills one blocks inside NCCL, where no error can reach
+# it. So a caller that is this many collectives ahead of the GPU waits here instead, until it is
+# only a few ahead.
+_MOST_UNFINISHED = 512
+_FEW_UNFINISHED = 64
 
 _all: list["Nccl"] = []
-
-
-class GpuTask(Task):
-    def __init__(self, join: Callable[[], Any]) -> None:
-        super().__init__()
-        self._join: Callable[[], Any] | None = join
-
-    def wait(self, timeout: float | None = None) -> Any:
-        """With no timeout, only the caller's current stream waits, and not the caller."""
-        if timeout is None and (join := self._join) and not self.done():
-            # An error will find the caller by itself.
-            self.add_done_callback(lambda done: done.exception())
-            return join()
-        return super().wait(timeout)
-
-
-@dataclass(slots=True)
-class _Launch:
-    number: int
-    call: Call
-    event: Any
-    task: GpuTask | None = None
-    result: Any = None
-    work: object = None  # it holds the arrays
 
 
 class Nccl(Backend):
@@ -66,51 +52,73 @@ class Nccl(Backend):
         super().__init__(host.team)
         self.device = device
         self._host = host
+        self._lane = lane
         self._communicator = Communicator(device)
-        self._checks = Batches(lane, self._check, self.team.announce_exit)
-        self._launches = Batches(Lane(), self._follow, self.team.announce_exit)
-        self._launched = self._checked = self._settled = 0
-        self._latest = call
+        self._checks: Batch | None = None  # the latest batch of launches that await their check
+        self._shortcuts: Shortcuts | None = None
+        self._launched = 0
+        self._launch = Launch(0, call, 0)  # the one that is being queued
+        self._connected: set[tuple[str, int]] = set()  # by kind and root; see moves.EXCHANGES
         # The last call whose result each thread may read.
         self._readers: dict[threading.Thread, int] = {}
-        self._unjoined: Any = None  # the event of the latest work on the side stream
-        self._failing = threading.Lock()
+        self._side_has_work = False  # that no call on a caller's stream has waited for
         self._untold: BaseException | None = None
-        self._stranded: list[_Launch] = []
-        with cupy.cuda.Device(device):
+        with cuda.on_device(device):
             self._side = cupy.cuda.Stream(non_blocking=True)
+            self._watchdog = Watchdog(self.team, self._communicator, self._fail)
             if self.team.size > 1:
                 self._connect(call)
         _all.append(self)
 
-    def perform(self, x: Any, wait: bool, prepare: Callable[[], Callable[[], Any]]) -> Any:
-        """Queues a call's work on the stream that `x` is used on, or else behind that."""
+    def shortcuts(self, general: Methods) -> Methods:
+        if self.team.size == 1 or not find_spec("oarlock.kernels.nccl._repeater"):
+            return {}
+        from oarlock.kernels.nccl.shortcuts import Shortcuts
+
+        events, fail = self._watchdog.spare_events, self._fail_to_launch
+        self._shortcuts = Shortcuts(general, self.team.size, self._communicator, events, fail)
+        return self._shortcuts.methods()
+
+    def perform(self, x: Any, wait: bool, prepare: Callable[[], Work]) -> Any:
+        """Queue a call's work on the stream that `x` is used on, or else behind that."""
         with Shield(), arrays.working_on(self.device, x):
             work = prepare()
             self.check_health()
             if not self._busy.acquire(blocking=False):
                 self.refuse("busy")
             try:
-                return self._in_stream(work, x) if wait else self._on_the_side(work, x)
+                self._close_shortcuts()
+                if wait:
+                    return self._in_stream(work, x)
+                return self._on_the_side(work, x)
             except BaseException as error:
-                self._fail_to_launch(error)
+                self._fail_to_launch(error, self._launch.call)
                 raise
             finally:
                 self._busy.release()
 
+    def on_callers_stream(self, work: Work) -> Work:
+        """Wrap work that may make GPU arrays on another thread, as unpickling does."""
+        stream = get_current_stream(self.device)
+
+        def wrapped() -> Any:
+            with cuda.on_device(self.device), arrays.using(stream):
+                return work()
+
+        return wrapped
+
     def run(self, call: Call, source: Any = None, target: Any = None) -> None:
-        self._launched += 1
-        self._latest = call = call._replace(detail="on the GPU")
+        self._launch.call, self._launch.signature = checks.describe(call)
         if self.team.size == 1:
             if target is not source:
                 target[...] = source
             return
-        self._checks.add(call)  # first, as NCCL may block while it connects to the peers
+        if self._launched - self._watchdog.finished > _MOST_UNFINISHED:
+            self._watchdog.await_launch(self._launched - _FEW_UNFINISHED)
         if (target if source is None else source).size:
-            with self._communicator.lock:
-                self.check_health()
-                team = self.team
-                moves.launch(self._communicator.handle, team.rank, team.size, call, source, target)
+            moves.launch(self._issue, self.team.rank, self.team.size, call, source, target)
+        else:
+            self._issue(None)
 
     def decline(self, call: Call, reason: str) -> None:
         """A call that fails while it is being queued ends the group."""
@@ -128,7 +136,7 @@ class Nccl(Backend):
             os.environ.get("NCCL_HOSTID", ""),
         )
         mine = place, b"" if team.rank else communicator.new_id()
-        link, vigil = self._communicator, team.vigil(call)
+        link, vigil, peers = self._communicator, team.vigil(call), self._watchdog.unfinished_peers
         met = team.mesh.store._meet(vigil.title, mine, f"{team.name} nccl", team.members)
         sharers = [rank for rank, (theirs, _) in met.items() if tuple(theirs) == place]
         if len(sharers) > 1 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
@@ -136,138 +144,216 @@ class Nccl(Backend):
                 f"{name_ranks(sharers)} are on the same GPU, which NCCL refuses; give each its "
                 "own, start them with oarlock launch --share-devices, or pass backend='cpu'"
             )
-        id = met[team.members[0]][1]
-
-        def open_and_try() -> None:
-            link.open(team.size, id, team.rank)
+        with arrays.using(self._side):
             byte = cupy.empty(1, "uint8")
-            with arrays.using(self._side):
-                moves.launch(link.handle, team.rank, team.size, call.part("all_reduce"), byte, byte)
-            self._side.synchronize()
+        trial = moves.in_place(Call("all_reduce", call.site, byte.dtype, byte.shape))
+        assert trial
+        try:
+            link.open(team.size, met[team.members[0]][1], team.rank, vigil, peers)
+            link.call_blocking(trial.step(byte, self._side.ptr), vigil, peers)
+            link.watch(self._side.synchronize, vigil, peers)
+        except BaseException as error:
+            self._watchdog.abort(error)
+            raise
 
-        link.aside(open_and_try, vigil, self._peers)
-
-    def _in_stream(self, work: Callable[[], Any], x: Any) -> Any:
-        stream = cupy.cuda.get_current_stream()
-        if self._unjoined:  # calls take effect in order, as on CPU
-            stream.wait_event(self._unjoined)
-            self._unjoined = None
+    def _in_stream(self, work: Work, x: Any) -> Any:
+        ordering.await_deferred()
+        stream = get_current_stream()
+        if self._side_has_work:  # Calls take effect in order, as on CPU.
+            stream.wait_event(arrays.mark(self._side))
+            self._side_has_work = False
         self._note_reader(self._launched + 1)
+        self.check_health()
+        launch = self._next_launch(stream)
+        # An unknown library does not free its memory in the order of this stream.
+        if not isinstance(x, cupy.ndarray) and not framework_of(x):
+            launch.kept = work
         result = work()
         if self.team.size > 1:
-            # An unknown library does not free its memory in the order of this stream.
-            kept = None if isinstance(x, cupy.ndarray) or framework_of(x) else work
-            self._launches.add(
-                _Launch(self._launched, self._latest, arrays.mark(stream), work=kept)
-            )
+            self._watchdog.mark_queued(launch)
+            self._open_shortcuts()
         return result
 
-    def _on_the_side(self, work: Callable[[], Any], x: Any) -> GpuTask:
-        self._side.wait_event(arrays.mark(cupy.cuda.get_current_stream()))
-        with arrays.using(self._side):
-            result = work()
-        number, event = self._launched, arrays.mark(self._side)
+    def _on_the_side(self, work: Work, x: Any) -> GpuTask:
+        ready = arrays.mark(get_current_stream())
+        task, deferred = self._watchdog.new_task(), None
+        queued: tuple[int, Any, Any] | None = None  # the number, the result and an event
+
+        def queue() -> None:
+            nonlocal queued
+            launch = self._next_launch(self._side)
+            launch.kept = work
+            self._side_has_work = True
+            self._side.wait_event(ready)
+            with arrays.using(self._side):
+                launch.result = work()
+            # The launch's own event will not do for `join`, because the watchdog reuses it.
+            queued = launch.number, launch.result, arrays.mark(self._side)
+            launch.task = task
+            self._watchdog.mark_queued(launch)
+            if self.team.size == 1:
+                self._watchdog.follow([launch])
+            if self._failure:  # The watchdog may have dealt with the launch before it had a task.
+                self._watchdog.complete(task, failure=self._failure)
 
         def join() -> Any:
+            if deferred:
+                deferred.wait()
+            if not queued:
+                return task.result()
+            number, result, event = queued
             with Shield(), arrays.working_on(self.device, x):
                 self._note_reader(number)
                 self.check_health()
-                cupy.cuda.get_current_stream().wait_event(event)
+                get_current_stream().wait_event(event)
             return result
 
-        task, self._unjoined = GpuTask(join), event
-        self._launches.add(_Launch(number, self._latest, event, task, result, work))
+        task._join = join
+        if ordering.pending and self.team.size > 1:
+            later = partial(self._queue_deferred, queue, task)
+            deferred = ordering.defer(later, self._lane, self.team.announce_exit)
+        else:
+            queue()
         return task
 
-    def _check(self, call: Call) -> None:
+    def _queue_deferred(self, queue: Callable[[], None], task: GpuTask) -> None:
         try:
-            if not self._failure:
-                self._host.run(call.part("barrier"))
-                self._checked += 1
+            runtime.setDevice(self.device)
+            queue()
         except Exception as error:
-            self._fail(error)
+            with contextlib.suppress(Error):  # It becomes the group's failure.
+                self._fail_to_launch(error, self._launch.call)
+            self._watchdog.complete(task, failure=self._failure)
 
-    def _follow(self, launch: _Launch) -> None:
-        def checked() -> bool:
-            return self._checked >= launch.number
+    def _next_launch(self, stream: Any) -> Launch:
+        """Begin a launch. `run` fills in its call, once the work has got that far."""
+        self._launched += 1
+        self._launch = Launch(self._launched, self._launch.call, stream.ptr)
+        return self._launch
 
-        try:
-            cupy.cuda.runtime.setDevice(self.device)
-            if self.team.size == 1:
-                launch.event.synchronize()
-            else:
-                self._communicator.wait(
-                    lambda: bool(self._failure) or (checked() and arrays.is_done(launch.event)),
-                    self.team.vigil(launch.call),
-                    # Until then the check knows better who is absent.
-                    lambda: self._peers() or [self.team.mesh.rank] if checked() else [],
-                )
-        except Exception as error:
-            self._fail(error)
-        if self._failure:
-            self._stranded.append(launch)  # the GPU may yet write to its arrays
-        else:
-            self._settled = launch.number
-        if task := launch.task:
-            task._join = None
+    def _open_shortcuts(self) -> None:
+        if self._shortcuts and self._checks:
+            limit = self._watchdog.finished + _MOST_UNFINISHED
+            self._shortcuts.open(self._checks, self._launched, limit)
             if self._failure:
-                task.set_exception(copy.copy(self._failure))
-            else:
-                task.set_result(launch.result)
+                self._close_shortcuts()
 
-    def _peers(self) -> list[int]:
-        mesh = self.team.mesh
-        others = (rank for rank in self.team.members if rank != mesh.rank)
-        return [rank for rank in others if not mesh.watch.gave_up(rank, _FINISHED)]
+    def _close_shortcuts(self) -> None:
+        """Stop the shortcuts from launching, and take account of what they have launched."""
+        if self._shortcuts and (last := self._shortcuts.close()):
+            self._launched = self._readers[self._shortcuts.thread] = last
+
+    def _issue(self, step: moves.Step | None) -> None:
+        """Have the present launch checked, and make its NCCL calls. An empty call has none."""
+        launch = self._launch
+        route = launch.call.kind, launch.call.root
+        if step and launch.call.kind in moves.EXCHANGES and route not in self._connected:
+            # NCCL will block and cannot be aborted meanwhile, so a late or dead peer must be
+            # found first, and no earlier kernel may be left waiting for one.
+            self._check_now(launch)
+            self._watchdog.await_launch(launch.number - 1)
+            self.check_health()
+            vigil = self.team.vigil(launch.call)
+            self._communicator.call_blocking(step, vigil, self._watchdog.unfinished_peers)
+            self._connected.add(route)
+            self._watchdog.follow([launch])
+            return
+        if ordering.pending:
+            self._check_now(launch)
+            self._watchdog.follow([launch])
+        elif not (self._checks and self._checks.add(launch)):
+            at_exit = self.team.announce_exit
+            self._checks = Batch(self._lane, launch, self._check_in_background, at_exit)
+        if step:
+            self._communicator.call(step)
+
+    def _check_now(self, launch: Launch) -> None:
+        self._lane.run(partial(checks.compare, self._host, launch.call, [launch.signature]))
+
+    def _check_in_background(self, launches: list[Launch]) -> None:
+        while launches and not self._failure:
+            signatures = [launch.signature for launch in launches[: checks.MOST_CALLS]]
+            try:
+                count = checks.compare(self._host, launches[0].call, signatures)
+            except Exception as error:
+                self._fail(error, launches[0].call)
+            else:
+                self._watchdog.follow(launches[:count])
+                del launches[:count]
+        if launches:  # The watchdog fails their tasks, and keeps their arrays.
+            self._watchdog.follow(launches)
 
     def _note_reader(self, number: int) -> None:
         thread = threading.current_thread()
         self._readers[thread] = max(number, self._readers.get(thread, 0))
 
-    def _fail_to_launch(self, error: BaseException) -> None:
+    def _fail_to_launch(self, error: BaseException, call: Call) -> None:
+        """End the group, and raise a better error than this one if there is any."""
         if self.team.size == 1:
             return
         try:
             if isinstance(error, FAULTS):
-                self.check_health()  # an abort makes NCCL fail
-                communicator.explain(error, self.team.vigil(self._latest), self._peers)
+                communicator.explain(error, self.team.vigil(call), self._watchdog.unfinished_peers)
         except Error as better:
             error = better
             raise
         finally:
-            self._fail(error)
+            self._fail(error, call)
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException, call: Call) -> None:
         if isinstance(error, Exception) and not isinstance(error, Error):
-            error = Error(f"{self._latest} failed: {type(error).__name__}: {error}")
-        with self._failing:
+            error = Error(f"{call} failed: {type(error).__name__}: {error}")
+        with interrupts.lock:
             if self._failure:
                 return
             self._failure = copy.copy(error) if isinstance(error, Error) else Exception()
-        # Before the abort, which lets those threads go on with whatever their arrays then hold.
-        if readers := {t for t, number in self._readers.copy().items() if number > self._settled}:
-            main, me = threading.main_thread(), threading.current_thread()
-            for thread in readers - {main, me}:
-                interrupt(thread, error)
-            if main is not me and not interrupt(main, error):  # a worker may have handed them on
-                self._untold = error
+            # This comes before the abort, which lets readers go on with whatever their arrays hold.
+            self._interrupt_readers(error)
         self._host.abandon(error)
-        with cupy.cuda.Device(self.device):
-            self._communicator.abort()
+        self._watchdog.abort(self._failure)
+
+    def _interrupt_readers(self, error: BaseException) -> None:
+        self._close_shortcuts()
+        finished = self._watchdog.finished
+        readers = {thread for thread, last in self._readers.copy().items() if last > finished}
+        if not readers:
+            return
+        main, me = threading.main_thread(), threading.current_thread()
+        for thread in readers - {main, me}:
+            interrupts.interrupt(thread, error)
+        # A worker thread may have handed its result on, so the main thread is always told.
+        if main is not me and not interrupts.interrupt(main, error):
+            self._untold = error
+
+
+def _forget_in_child() -> None:
+    for backend in _all:
+        backend._close_shortcuts()
+    _all.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def _await_gpus() -> bool:
+    with contextlib.suppress(KeyboardInterrupt):
+        for backend in _all:
+            backend._watchdog.await_all()
+        return lanes.finish()  # for the tasks' callbacks
+    return False
 
 
 @atexit.register
 def _finish_at_exit() -> None:
-    mine = [backend for backend in _all if backend.team.mesh.pid == os.getpid()]
-    if not mine:
+    if not _all:
         return
-    if any(backend._failure for backend in mine):  # an interrupt may have left a lane in disorder
+    if any(backend._failure for backend in _all):  # an interrupt may have left a lane in disorder
         lanes.forget()
-    finished = lanes.finish() and not any(backend._failure for backend in mine)
+    finished = lanes.finish() and _await_gpus() and not any(backend._failure for backend in _all)
     if finished:
-        mine[0].team.mesh.give_up(_FINISHED, "has finished")
-    for error in filter(None, (backend._untold for backend in mine)):
-        with contextlib.suppress(OSError):
-            print(f"oarlock.{type(error).__name__}: {error}", file=sys.stderr)
-        linux.override_exit_code(1)
+        _all[0].team.mesh.give_up(FINISHED, "has finished")
+    for backend in _all:
+        if backend._untold:
+            print_failure(backend._untold)
+            linux.override_exit_code(1)
     communicator.close_all(finished)

@@ -1,5 +1,12 @@
-"""The life of an NCCL communicator. NCCL itself waits for ever, so every wait here is watched."""
+"""The life of an NCCL communicator. NCCL itself waits for ever, so every wait here is watched.
 
+NCCL allows one thread at a time inside a communicator, and an abort counts as being inside. So a
+call that blocks cannot be broken off. Calls that are known to block are made on a helper thread,
+which is left behind if the wait for it fails.
+"""
+
+import concurrent.futures
+import copy
 import platform
 import struct
 import threading
@@ -11,18 +18,16 @@ import cupy
 from cupy.cuda import nccl
 
 from oarlock.errors import Error
+from oarlock.kernels.lanes import Lane
 from oarlock.kernels.net.wire import NEWS_WITHIN, TICK
-from oarlock.kernels.tasks import Task
 from oarlock.kernels.watch import Vigil
 
 FAULTS = nccl.NcclError, cupy.cuda.runtime.CUDARuntimeError
 
-_POLL = 0.0005
-_PATIENCE = 1.0  # for a thread to come out of NCCL, and for NCCL to shut down
+_PATIENCE = 5.0  # seconds for a thread to come out of NCCL, and for NCCL to shut down
 
 # Kept until the process ends. Destroying one waits for its peers, which no finaliser may do.
 _all: list["Communicator"] = []
-_aborting = threading.Lock()
 
 Peers = Callable[[], Sequence[int]]
 
@@ -35,98 +40,136 @@ class Communicator:
     def __init__(self, device: int) -> None:
         self.lock = threading.Lock()  # held while a thread is inside NCCL
         self.handle: Any = None
-        self.aborted = False
-        self._device = device
+        self.ended = False  # Once this is set, no new call may go into NCCL.
+        self.failure: BaseException | None = None  # why it has ended, for the calls that it refuses
+        self.device = device
+        self._helper = Lane()
+        self._helper_is_inside = False
         _all.append(self)
 
-    def open(self, size: int, id: bytes, rank: int) -> None:
-        """It blocks until all members have called it."""
-        try:
-            self.handle = nccl.NcclCommunicator(size, id, rank)
-        except TypeError:  # CuPy 13 takes C chars
-            char = "b" if platform.machine() == "x86_64" else "B"
-            self.handle = nccl.NcclCommunicator(size, struct.unpack(f"{len(id)}{char}", id), rank)
+    def open(self, size: int, id: bytes, rank: int, vigil: Vigil, peers: Peers) -> None:
+        """Make the communicator, which takes until all its members have called this."""
 
-    def aside(self, work: Callable[[], object], vigil: Vigil, peers: Peers, lag: float = 0) -> None:
-        """Does work that may block inside NCCL on another thread, while this one watches."""
-        task = Task()
-
-        def run() -> None:
+        def create(_: None) -> None:
             try:
-                cupy.cuda.Device(self._device).use()
-                with self.lock:
-                    task.set_result(work())
+                self.handle = nccl.NcclCommunicator(size, id, rank)
+            except TypeError:  # CuPy 13 takes C chars
+                char = "b" if platform.machine() == "x86_64" else "B"
+                chars = struct.unpack(f"{len(id)}{char}", id)
+                self.handle = nccl.NcclCommunicator(size, chars, rank)
+
+        self.call_blocking(create, vigil, peers)
+
+    def call(self, step: Callable[[Any], object]) -> None:
+        """Pass the handle to `step`, which makes NCCL calls with it."""
+        with self.lock:
+            self._refuse_if_ended()
+            step(self.handle)
+
+    def call_blocking(
+        self, step: Callable[[Any], object], vigil: Vigil, peers: Peers, lag: float = 0
+    ) -> None:
+        """Like `call`, for a step that may block inside NCCL until the peers have made theirs.
+
+        No earlier work may be unfinished, as nothing can abort it while the step is stuck.
+        """
+
+        def work() -> None:
+            self._helper_is_inside = True
+            try:
+                self.call(step)
+            finally:
+                self._helper_is_inside = False
+                if self.ended:
+                    self.abort()
+
+        self.watch(work, vigil, peers, lag)
+
+    def watch(self, work: Callable[[], object], vigil: Vigil, peers: Peers, lag: float = 0) -> None:
+        """Do `work` on the helper thread, while this one keeps the deadline without calling CUDA.
+
+        `lag` is how long the work may go on after a peer has done its part and left.
+        """
+
+        def on_device() -> Exception | None:
+            # The error is returned, because one that is raised after the wait would be printed.
+            try:
+                cupy.cuda.runtime.setDevice(self.device)
+                work()
             except Exception as error:
-                task.set_exception(error)
+                return error
+            return None
 
-        threading.Thread(target=run, name="oarlock-nccl", daemon=True).start()
-        task.add_done_callback(
-            lambda done: done.exception()
-        )  # if the wait fails first, that is the error
-        self.wait(lambda: task.done() and not task.result(), vigil, peers, lag)
-
-    def wait(self, done: Callable[[], bool], vigil: Vigil, peers: Peers, lag: float = 0) -> None:
-        """`lag` is how long work may go on after a peer has done its part and left."""
-        due = time.monotonic() + TICK
+        task = self._helper.submit(on_device)
         try:
-            while (now := time.monotonic()) and not done():
-                time.sleep(_POLL)
-                if now >= due:
-                    due = now + TICK
-                    vigil.tick(peers, now - lag)
-                    self._check()
+            while not concurrent.futures.wait([task], TICK).done:
+                self._refuse_if_ended()
+                vigil.tick(peers, time.monotonic() - lag)
+                self._check_for_errors()
+            if error := task.result():
+                raise error
         except FAULTS as fault:
             explain(fault, vigil, peers)
         finally:
             vigil.over()
 
-    def abort(self) -> None:
-        """Ends its kernels, whose results are then worthless."""
-        with _aborting:  # CuPy would free the handle twice
-            if self.aborted:
-                return
-            self.aborted = True
-        # A thread that is still inside is waiting to connect to a peer, and only this frees it.
-        locked = self.lock.acquire(timeout=_PATIENCE)
+    def abort(self) -> bool:
+        """End the communicator's kernels, whose results are then worthless.
+
+        The answer is False if that was impossible, because a caller is stuck inside NCCL.
+        """
+        self.ended = True
+        if self._helper_is_inside:
+            return True  # The helper aborts if it ever comes out.
+        if not self.lock.acquire(timeout=_PATIENCE):
+            return self._helper_is_inside
         try:
             if self.handle:
-                self.handle.abort()
+                self.handle.abort()  # CuPy does nothing the second time.
         finally:
-            if locked:
-                self.lock.release()
+            self.lock.release()
+        return True
 
-    def _check(self) -> None:
+    def _check_for_errors(self) -> None:
+        """Raise any error that NCCL has met in the background. This makes no CUDA call."""
         if self.lock.acquire(blocking=False):
             try:
-                if self.handle and not self.aborted:
+                if self.handle and not self.ended:
                     self.handle.check_async_error()
             finally:
                 self.lock.release()
 
+    def _refuse_if_ended(self) -> None:
+        if isinstance(self.failure, Error):
+            raise copy.copy(self.failure)
+        if self.ended:
+            raise Error("this NCCL communicator was aborted after an earlier failure")
+
     def _close(self, cleanly: bool) -> None:
-        cupy.cuda.Device(self._device).use()
-        if not cleanly or self.lock.locked():
+        cupy.cuda.runtime.setDevice(self.device)
+        if not cleanly or self.ended or self.lock.locked():
             self.abort()
             return
-        with _aborting:
-            aborted, self.aborted = self.aborted, True
-        if self.handle and not aborted:
-            with self.lock:
-                self.handle.destroy()  # it sends what is still on its way
+        self.ended = True
+        with self.lock:
+            if self.handle:
+                self.handle.destroy()  # It sends what is still on its way.
 
 
 def explain(fault: Exception, vigil: Vigil, peers: Peers) -> NoReturn:
     """NCCL's own error is usually about a peer that has died, which the rendezvous can name."""
-    deadline = time.monotonic() + NEWS_WITHIN * isinstance(fault, nccl.NcclError)
-    while time.monotonic() < deadline:
-        vigil.tick(peers)
-        time.sleep(TICK)
-    hint = "; run again with --env NCCL_DEBUG=WARN" * isinstance(fault, nccl.NcclError)
+    hint = ""
+    if isinstance(fault, nccl.NcclError):
+        hint = "; run again with --env NCCL_DEBUG=WARN"
+        deadline = time.monotonic() + NEWS_WITHIN
+        while time.monotonic() < deadline:
+            vigil.tick(peers)
+            time.sleep(TICK)
     raise Error(f"{vigil.title} failed on the GPU: {fault}{hint}") from fault
 
 
 def close_all(cleanly: bool) -> None:
-    """At exit. One that is stuck cannot keep the process alive."""
+    """End every communicator at exit. One that is stuck cannot keep the process alive."""
     threads = []
     for each in _all:
         thread = threading.Thread(target=each._close, args=[cleanly], daemon=True)
@@ -136,6 +179,6 @@ def close_all(cleanly: bool) -> None:
             each._close(cleanly=False)
         else:
             threads.append(thread)
-    deadline = time.monotonic() + 5 * _PATIENCE
+    deadline = time.monotonic() + _PATIENCE
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))

@@ -3,6 +3,8 @@
 Run as a program, it prints the versions for `oarlock doctor`.
 """
 
+import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -17,6 +19,9 @@ from oarlock.rendezvous.protocol import ADDRESS_VARIABLE
 
 INSTALL = "install oarlock's extra for your driver, cuda13 or cuda12"
 _NO_DRIVER, _STUB_DRIVER, _NO_DEVICE = 35, 34, 100  # CUDA's error codes
+_AS_IT_IS = contextlib.nullcontext()
+
+_default_device: int | None = None
 
 
 def is_wanted() -> bool:
@@ -27,6 +32,7 @@ def is_wanted() -> bool:
     return bool(find_spec("cupy") and (planned or devices.find(GPU, os.environ, None).devices))
 
 
+@functools.cache
 def load_cupy() -> Any:
     try:
         import cupy
@@ -76,9 +82,34 @@ def bind() -> int:
     """Makes the rank's GPU the calling thread's current device, and returns its number."""
     # Or else the first call that uses each algorithm would block, until all ranks had made it.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    if os.environ.get("NCCL_COMM_BLOCKING", "").strip() == "0":
+        raise Error(
+            "NCCL_COMM_BLOCKING=0 makes NCCL's calls return early, which CuPy cannot handle; "
+            "unset it, and for PyTorch's groups set TORCH_NCCL_USE_COMM_NONBLOCKING=1 instead"
+        )
     load_nccl()
-    load_cupy().cuda.Device(device := own_device()).use()
+    use(device := own_device())
     return device
+
+
+def use(device: int) -> None:
+    """Make the device current on this thread, and the default of threads that are new to CUDA."""
+    global _default_device
+    load_cupy().cuda.Device(device).use()
+    _default_device = device
+
+
+def on_device(device: int) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which the device is current, so that new arrays are made on it."""
+    cuda = load_cupy().cuda
+    if cuda.runtime.getDevice() == device:
+        return _AS_IT_IS
+    # Every new thread starts on GPU 0. Switching back to that afterwards would create a context
+    # there, which takes hundreds of megabytes for each rank.
+    if _default_device is not None and not cuda.driver.ctxGetCurrent():
+        cuda.runtime.setDevice(_default_device)
+    context: contextlib.AbstractContextManager[object] = cuda.Device(device)
+    return context
 
 
 def own_device() -> int:

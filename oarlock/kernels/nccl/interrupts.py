@@ -4,7 +4,9 @@ import copy
 import ctypes
 import threading
 
-_lock = threading.Lock()
+# A group's failure is recorded and its readers are interrupted under this lock. So a thread that
+# sees the failure for itself cannot also be interrupted later, while it handles the error.
+lock = threading.RLock()
 _shielded: dict[int, BaseException | None] = {}  # by thread, with the error that awaits it
 
 
@@ -12,18 +14,22 @@ class Shield:
     """Inside, a thread is not interrupted. It gets the error on its way out instead."""
 
     def __enter__(self) -> None:
-        with _lock:
+        with lock:
             _shielded[threading.get_ident()] = None
 
     def __exit__(self, kind: object, *_: object) -> None:
-        with _lock:
+        with lock:
             error = _shielded.pop(threading.get_ident(), None)
         if error and not kind:
             raise copy.copy(error)
 
 
 def interrupt(thread: threading.Thread, error: BaseException) -> bool:
-    """It takes effect before the thread's next line of Python. False if the thread has ended."""
+    """Have the thread raise the error, and return False if it has ended.
+
+    Python delivers such an error only at some points: on entering a Python function, after a call
+    returns, and at the end of a loop's body. A few more lines may run first.
+    """
     kind, arguments = type(error), error.args
     # Python takes only a class for this, and calls it with no arguments.
     members = {
@@ -32,7 +38,7 @@ def interrupt(thread: threading.Thread, error: BaseException) -> bool:
         "__reduce__": lambda _: (kind, arguments),
     }
     ready_made = ctypes.py_object(type(kind.__name__, (kind,), members))
-    with _lock:
+    with lock:
         if not thread.ident or not thread.is_alive():
             return False
         if thread.ident in _shielded:

@@ -11,10 +11,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from oarlock.errors import Error
-from oarlock.kernels.arrays import Array, bytes_of
+from oarlock.kernels.arrays import Array, bytes_of, on_gpu
 from oarlock.kernels.calls import Call
-from oarlock.kernels.nccl import arrays, communicator
+from oarlock.kernels.nccl import arrays, communicator, cuda, ordering
 from oarlock.kernels.nccl.backend import Nccl
 from oarlock.kernels.nccl.communicator import Communicator
 from oarlock.kernels.nccl.moves import BYTE
@@ -34,13 +33,21 @@ class Courier:
         self._streams: dict[tuple[str, int], Any] = {}
 
     def prepare(self, call: Call, x: Any) -> Work:
+        if not on_gpu(x):
+            work = self._messages.prepare(call, x)
+            if call.kind == "send":
+                return work
+            return ordering.count_as_pending(work)  # The sender's array may be on a GPU.
+        return ordering.count_as_pending(self._prepare_on_gpu(call, x))
+
+    def _prepare_on_gpu(self, call: Call, x: Any) -> Work:
         backend = self._backend
         with arrays.working_on(backend.device, x):
             call, array = self._messages.checked(call, arrays, x)
             ready = arrays.mark(cupy.cuda.get_current_stream())
 
         def work() -> Any:
-            with cupy.cuda.Device(backend.device), arrays.using(self._stream(call)) as stream:
+            with cuda.on_device(backend.device), arrays.using(self._stream(call)) as stream:
                 ready.synchronize()
                 backend.check_health()  # or else the array may hold an aborted call's leavings
                 (self._send_from_gpu if call.kind == "send" else self._recv_on_gpu)(call, array)
@@ -61,15 +68,18 @@ class Courier:
     def _recv_on_gpu(self, call: Call, array: Any) -> None:
         arrived = self._messages.take(call, lambda: np.empty(call.shape, call.dtype), array)
         if isinstance(arrived, np.ndarray):
-            array[...] = cupy.asarray(arrived)
-        elif arrived is not array:
+            # cupy.asarray would query an event, which CuPy does while it holds the GIL.
+            uploaded = array if arrays.is_plain(array) else cupy.empty(call.shape, call.dtype)
+            uploaded.set(arrived)
+            arrived = uploaded
+        if arrived is not array:
             array[...] = arrived
 
     def collect(
         self, call: Call, id: bytes, size: int, room: Callable[[], Array] | None, near: Any
     ) -> Any:
         """An array that was sent apart: on the GPU if `near` is, else in the room, else dropped."""
-        with cupy.cuda.Device(self._backend.device), arrays.using(self._stream(call)):
+        with cuda.on_device(self._backend.device), arrays.using(self._stream(call)):
             if room and near is not None:
                 data = near if arrays.is_plain(near) else cupy.empty(call.shape, call.dtype)
                 self._transfer(call, id, data)
@@ -87,31 +97,44 @@ class Courier:
 
     def _transfer(self, call: Call, id: bytes, data: Any) -> None:
         way, sending, stream = (call.kind, call.root), call.kind == "send", self._stream(call)
-        peers, vigil = [self._team.members[call.root]], self._messages.vigil(call)
+        messages, vigil = self._messages, self._messages.vigil(call)
         if id:
             self._communicators[way] = Communicator(self._backend.device)
         link = self._communicators[way]
 
-        def launch() -> None:
-            if link.aborted:
-                raise Error(f"an earlier {call.kind} with rank {peers[0]} was aborted")
-            if id:
-                link.open(2, id, int(not sending))
-            method = link.handle.send if sending else link.handle.recv
-            method(data.data.ptr, data.nbytes, BYTE, int(sending), stream.ptr)
+        def peers() -> list[int]:
+            return [self._team.members[call.root]]
+
+        def launch(handle: Any) -> None:
+            # The sender is rank 0 of the communicator.
+            if sending:
+                handle.send(data.data.ptr, data.nbytes, BYTE, 1, stream.ptr)
+            else:
+                handle.recv(data.data.ptr, data.nbytes, BYTE, 0, stream.ptr)
 
         try:
-            # A kernel that waited for its peer's script would hold up CUDA's loading of others.
+            # Nothing is launched until both ends are ready, because a kernel that waited for its
+            # peer's script would hold up CUDA's loading of others.
             stream.synchronize()
-            self._messages.shake_hands(call)
-            if id:  # the first one blocks until the peer has made its own
-                link.aside(launch, vigil, lambda: peers, _LAG)
-            else:
-                with link.lock:
-                    launch()
-            event = arrays.mark(stream)
-            link.wait(lambda: arrays.is_done(event), vigil, lambda: peers, _LAG)
+            self._meet(call)
+            if id:
+                link.open(2, id, int(not sending), vigil, peers)
+            # The lower rank takes its lock first, so that ranks cannot wait in a circle.
+            is_lower = self._team.mesh.rank < peers()[0]
+            if not is_lower:
+                messages.await_signal(call)
+            with ordering.message_launch:
+                messages.signal_peer(call)
+                if is_lower:
+                    messages.await_signal(call)
+                link.call_blocking(launch, vigil, peers, _LAG)
+                self._meet(call)
+            link.watch(stream.synchronize, vigil, peers, _LAG)
         except BaseException:
-            self._messages.break_off(call)
+            messages.break_off(call)
             link.abort()
             raise
+
+    def _meet(self, call: Call) -> None:
+        self._messages.signal_peer(call)
+        self._messages.await_signal(call)

@@ -1,6 +1,10 @@
 """Each collective as NCCL calls on plain CuPy arrays, with the results that it has on CPU."""
 
-from typing import Any
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -11,29 +15,70 @@ from oarlock.kernels.calls import Call
 
 BYTE = nccl.NCCL_UINT8
 
+# These are made of sends and receives. NCCL connects each pair of ranks when it is first used, and
+# blocks its caller while it does.
+EXCHANGES = frozenset({"gather", "scatter", "all_to_all"})
+
+# A step makes a collective's NCCL calls, on the communicator that it is given, and nothing else.
+Step = Callable[[Any], object]
+
 _OPS = {op: getattr(nccl, f"NCCL_{op.upper()}") for op in calls.OPS}
 _BOOL_OPS = {"sum": "max", "max": "max", "prod": "min", "min": "min"}
 _NAMES = "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"
 _TYPES = {np.dtype(name): getattr(nccl, f"NCCL_{name.upper()}") for name in _NAMES}
 
 
-def launch(handle: Any, rank: int, size: int, call: Call, source: Any, target: Any) -> None:
-    """Queues the call on the current stream. The arrays are as for `Backend.attempt`."""
+class InPlace(NamedTuple):
+    """A collective that is one NCCL call: `method(address, address, *arguments, stream)`."""
+
+    method: str
+    arguments: tuple[int, ...]
+
+    def step(self, array: Any, stream: int) -> Step:
+        arguments = array.data.ptr, array.data.ptr, *self.arguments, stream
+        return operator.methodcaller(self.method, *arguments)
+
+
+def in_place(call: Call) -> InPlace | None:
+    """Return how to do a call in place, or None if it is empty or needs temporary arrays."""
+    count = math.prod(call.shape)
+    if not count:
+        return None
+    if call.kind == "broadcast":
+        return InPlace("broadcast", (count * call.dtype.itemsize, BYTE, call.root))
+    if not (native := _as_native(call.dtype, call.op, count)):
+        return None
+    if call.kind == "reduce":
+        return InPlace("reduce", (*native, call.root))
+    return InPlace("allReduce", native)
+
+
+def launch(
+    issue: Callable[[Step], None], rank: int, size: int, call: Call, source: Any, target: Any
+) -> None:
+    """Queue the call on the current stream. The arrays are as for `Backend.attempt`.
+
+    `issue` is called once, when the inputs are ready, with the step that NCCL is to do.
+    """
     stream = cupy.cuda.get_current_stream().ptr
-    if call.kind in calls.REDUCING:
-        _reduce(handle, rank, size, call, source, target, stream)
-    elif call.kind == "broadcast":
-        handle.broadcast(source.data.ptr, source.data.ptr, source.nbytes, BYTE, call.root, stream)
+    if call.kind in calls.IN_PLACE and (native := in_place(call)):
+        issue(native.step(source, stream))
+    elif call.kind in calls.REDUCING:
+        _reduce(issue, rank, size, call, source, target, stream)
     elif call.kind == "all_gather":
-        handle.allGather(source.data.ptr, target.data.ptr, source.nbytes, BYTE, stream)
+        issue(partial(_all_gather, source, target, stream))
     else:
-        _exchange(handle, rank, size, call, source, target, stream)
+        issue(partial(_exchange, rank, size, call, source, target, stream))
+
+
+def _all_gather(source: Any, target: Any, stream: int, handle: Any) -> None:
+    handle.allGather(source.data.ptr, target.data.ptr, source.nbytes, BYTE, stream)
 
 
 def _exchange(
-    handle: Any, rank: int, size: int, call: Call, source: Any, target: Any, stream: int
+    rank: int, size: int, call: Call, source: Any, target: Any, stream: int, handle: Any
 ) -> None:
-    """gather, scatter and all_to_all. As a group, so that no order of sending can deadlock."""
+    """The sends and receives form one NCCL group, so that no order of them can deadlock."""
     dealing, stacking = call.kind in calls.DEALING, call.kind not in calls.FROM_ROOT
     block = target.nbytes if source is None else source.nbytes // (size if dealing else 1)
     nccl.groupStart()
@@ -47,52 +92,69 @@ def _exchange(
         nccl.groupEnd()
 
 
-def _reduce(
-    handle: Any, rank: int, size: int, call: Call, source: Any, target: Any, stream: int
-) -> None:
-    dtype, op = source.dtype, call.op
-
-    def run(given: Any, taken: Any, code: int, op: str = op, parts: int = 1) -> None:
-        arguments = given.data.ptr, taken.data.ptr, taken.size * parts, code, _OPS[op]
-        if call.kind == "reduce":
-            handle.reduce(*arguments, call.root, stream)
-        else:
-            method = handle.allReduce if call.kind == "all_reduce" else handle.reduceScatter
-            method(*arguments, stream)
-
-    def run_on_copy(given: Any) -> Any:
-        taken = given if target is source else cupy.empty(target.size, given.dtype)
-        run(given, taken, _TYPES[given.dtype])
-        return taken
-
-    bfloat16 = dtypes.is_bfloat16(dtype)
-    if op in ("max", "min") and (bfloat16 or dtype.kind == "f"):
-        bits = f"int{8 * dtype.itemsize}"
-        keys = run_on_copy(_widened(_keys(source.reshape(-1).view(bits), dtype, op)))
-        result = _ordered(keys.astype(bits, copy=False)).view(dtype)
-    elif dtype in _TYPES or bfloat16:
-        return run(source, target, nccl.NCCL_BFLOAT16 if bfloat16 else _TYPES[dtype])
-    elif dtype.kind == "b":
-        return run(source, target, BYTE, _BOOL_OPS[op])
-    elif dtype.kind in "iu":
-        result = run_on_copy(_widened(source.reshape(-1))).astype(dtype)
-    elif op != "prod":
-        return run(source, target, _TYPES[np.finfo(dtype).dtype], parts=2)
-    else:  # of complex numbers, whose parts mix
-        rows = cupy.empty((size, source.size), dtype)
-        handle.allGather(source.data.ptr, rows.data.ptr, source.nbytes, BYTE, stream)
-        start = rank * target.size * (call.kind == "reduce_scatter")
-        result, *others = (rows[each, start : start + target.size] for each in range(size))
-        for other in others:
-            result = result * other
-    if calls.takes(call, rank):
-        target.reshape(-1)[...] = result
+def _as_native(dtype: dtypes.DType, op: str, count: int) -> tuple[int, int, int] | None:
+    """Return NCCL's count, type and op for a reduction, if NCCL alone gives the right result."""
+    is_bfloat16 = dtypes.is_bfloat16(dtype)
+    if op in ("max", "min") and (is_bfloat16 or dtype.kind == "f"):
+        return None  # NCCL would ignore NaN.
+    if is_bfloat16:
+        return count, nccl.NCCL_BFLOAT16, _OPS[op]
+    if dtype in _TYPES:
+        return count, _TYPES[dtype], _OPS[op]
+    if dtype.kind == "b":
+        return count, BYTE, _OPS[_BOOL_OPS[op]]
+    if dtype.kind == "c" and op != "prod":
+        return 2 * count, _TYPES[np.finfo(dtype).dtype], _OPS[op]
     return None
 
 
-def _widened(integers: Any) -> Any:
-    """NCCL has no 16-bit integers."""
-    return integers.astype(np.int32) if integers.dtype.itemsize == 2 else integers
+def _reduce(
+    issue: Callable[[Step], None],
+    rank: int,
+    size: int,
+    call: Call,
+    source: Any,
+    target: Any,
+    stream: int,
+) -> None:
+    dtype, op = source.dtype, call.op
+
+    def run(given: Any, taken: Any) -> bool:
+        if not (native := _as_native(given.dtype, op, taken.size)):
+            return False
+        arguments = given.data.ptr, taken.data.ptr, *native
+        if call.kind == "reduce":
+            issue(lambda handle: handle.reduce(*arguments, call.root, stream))
+        elif call.kind == "all_reduce":
+            issue(lambda handle: handle.allReduce(*arguments, stream))
+        else:
+            issue(lambda handle: handle.reduceScatter(*arguments, stream))
+        return True
+
+    def run_on_integers(integers: Any) -> Any:
+        if integers.dtype.itemsize == 2:  # NCCL has no 16-bit integers.
+            integers = integers.astype(np.int32)
+        taken = integers if target is source else cupy.empty(target.size, integers.dtype)
+        run(integers, taken)
+        return taken
+
+    if run(source, target):
+        return
+    if dtype.kind in "iu":
+        result = run_on_integers(source.reshape(-1)).astype(dtype)
+    elif dtype.kind == "c":  # A product mixes the parts, so every rank computes it itself.
+        rows = cupy.empty((size, source.size), dtype)
+        issue(partial(_all_gather, source, rows, stream))
+        start = rank * target.size if call.kind == "reduce_scatter" else 0
+        result, *others = (rows[each, start : start + target.size] for each in range(size))
+        for other in others:
+            result = result * other
+    else:
+        bits = f"int{8 * dtype.itemsize}"
+        keys = run_on_integers(_keys(source.reshape(-1).view(bits), dtype, op))
+        result = _ordered(keys.astype(bits, copy=False)).view(dtype)
+    if calls.takes(call, rank):
+        target.reshape(-1)[...] = result
 
 
 def _keys(bits: Any, dtype: dtypes.DType, op: str) -> Any:

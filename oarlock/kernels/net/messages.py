@@ -67,7 +67,7 @@ class Messages:
         way = self._ways.get((kind, call.root)) or self._ways.setdefault((kind, call.root), _Way())
         at_exit = self._team.announce_exit if kind == "send" else None
         try:
-            work = (self._courier if self._courier and arrays.on_gpu(x) else self).prepare(call, x)
+            work = (self._courier or self).prepare(call, x)
         except INVALID as error:
             invalid = call._replace(detail=str(error), invalid=True)
             way.lane.submit(partial(way.alone, partial(self._decline, invalid)), at_exit)
@@ -87,7 +87,8 @@ class Messages:
         return partial(self.send, call, array) if call.kind == "send" else recv
 
     def checked(self, call: Call, memory: Any, x: Any) -> tuple[Call, Any]:
-        call = describe(call.kind, call.site, array := memory.as_array(x), root=call.root)
+        array = memory.as_array(x)
+        call = describe(call.kind, call.site, array.dtype, array.shape, root=call.root)
         if call.kind == "recv":
             memory.check_writable(array)
         return call, array
@@ -149,14 +150,18 @@ class Messages:
             with contextlib.suppress(OSError):
                 way.connection.shutdown(socket.SHUT_RDWR)
 
-    def shake_hands(self, call: Call) -> None:
-        """Until the receiver of an array that goes apart is ready for it."""
-        connection, peer = (
-            self._ways[call.kind, call.root].connection,
-            self._team.members[call.root],
-        )
+    def signal_peer(self, call: Call) -> None:
+        """Send one byte, by which the two ends of an array that goes apart keep in step."""
+        self._move_byte(call, sending=True)
+
+    def await_signal(self, call: Call) -> None:
+        self._move_byte(call, sending=False)
+
+    def _move_byte(self, call: Call, sending: bool) -> None:
+        connection = self._ways[call.kind, call.root].connection
         assert connection
-        transfer([Flow(peer, connection, call.kind == "recv", [bytearray(1)])], self.vigil(call))
+        flow = Flow(self._team.members[call.root], connection, sending, [bytearray(1)])
+        transfer([flow], self.vigil(call))
 
     def _move(self, call: Call, buffers: Iterable[Any]) -> None:
         team, way, sending = self._team, self._ways[call.kind, call.root], call.kind == "send"
