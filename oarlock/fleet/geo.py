@@ -8,7 +8,7 @@ import numpy as np
 from oarlock.fleet.client import Message
 from oarlock.fleet.wire import Terms
 from oarlock.fleet.worker import Remote, Worker
-from oarlock.graph.devices import library_of
+from oarlock.graph.devices import place_of, working_on
 from oarlock.graph.scope import Scope
 from oarlock.kernels.fused import Scalars
 from oarlock.train.sparse.table import Table
@@ -58,17 +58,18 @@ class GeoWorker(Worker):
     def flush(self) -> None:
         if self._unsent:
             updates = {
-                name: self.scope[name].changes()
-                if entry.variable.table
-                else (
-                    None,
-                    self.scope[name] - library_of(self.scope[name]).asarray(self._before[name]),
-                )
-                for name, entry in self.model.items()
-                if entry.optimizer
+                name: self._changes(name) for name, entry in self.model.items() if entry.optimizer
             }
             self._unsent = 0
             self.push(1, updates)
+
+    def _changes(self, name: str) -> tuple[Any, Any]:
+        value = self.scope[name]
+        if self.model[name].variable.table:
+            ids, rows = value.changes()
+            return ids, rows
+        with working_on(value):
+            return None, value - place_of(value).hold(self._before[name])
 
     def _stand_in(self, name: str) -> Any:
         return Cached(self, name)
@@ -77,6 +78,7 @@ class GeoWorker(Worker):
         super()._take(replies)
         for name, entry in self.model.items():
             if not entry.variable.table:
-                self._before[name] = self.scope[name].copy()
+                with working_on(self.scope[name]):
+                    self._before[name] = self.scope[name].copy()
             elif isinstance(self.scope[name], Cached):
                 self.scope[name].expire()

@@ -10,7 +10,7 @@ from oarlock.errors import Error
 from oarlock.fleet.client import Client, Message
 from oarlock.fleet.model import owners
 from oarlock.fleet.wire import Terms, array_from, check_count
-from oarlock.graph.devices import library_of, to_host
+from oarlock.graph.devices import place_of, to_host, working_on
 from oarlock.graph.scope import Scope
 
 Updates = Mapping[str, tuple[Any, Any]]  # by table: sorted ids, or None if it is dense; and values
@@ -163,13 +163,14 @@ class Worker:
             for name, frame in zip(names, frames, strict=True):
                 whole = self.scope[name]
                 received = np.frombuffer(frame, whole.dtype)
-                values = library_of(whole).asarray(received)
+                values = place_of(whole).hold(received)
                 if whole.nbytes == values.nbytes >= _WORTH_KEEPING and received.flags.writeable:
                     self.scope[name] = values.reshape(whole.shape)
                     if self._held:
                         self._held[name] = self.scope[name]
                 else:
-                    whole.reshape(-1)[self._blocks[server][name]] = values
+                    with working_on(whole):
+                        whole.reshape(-1)[self._blocks[server][name]] = values
 
 
 def _flat(array: Any) -> Any:

@@ -2,13 +2,17 @@
 
 import contextlib
 import re
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock.env.kinds import KINDS
 from oarlock.errors import Error
+from oarlock.kernels.fused import ids
 from oarlock.kernels.nccl import cuda
+
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Place(NamedTuple):
@@ -29,22 +33,53 @@ class Place(NamedTuple):
             "use set_device('cpu'), or run the script on Paddle itself"
         )
 
-    def entered(self) -> Any:
-        """A context in which new arrays are made here."""
-        xp = self.library
-        return contextlib.nullcontext() if xp is np else xp.cuda.Device(self.number)
+    def entered(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which new arrays are made here.
+
+        CuPy works on the calling thread's current device, wherever an array lies. So all work on
+        a tensor's array is done inside its place.
+        """
+        if self.library is np:
+            return _NO_CONTEXT
+        return cuda.on_device(self.number)
 
     def hold(self, array: Any) -> Any:
         """The array, or a copy if it is elsewhere."""
         if self.kind == "cpu":
             return to_host(array)
         with self.entered():
+            if is_array(array) and place_of(array) not in (CPU, self):
+                return _copy_from_other_gpu(array)
             return self.library.asarray(array)
+
+    def copy(self, array: Any, dtype: Any) -> Any:
+        """A new array here, in C order."""
+        if self.kind == "cpu":
+            return to_host(array).astype(dtype, order="C")
+        with self.entered():
+            if is_array(array) and place_of(array) not in (CPU, self):
+                return _copy_from_other_gpu(array).astype(dtype, copy=False)
+            return self.library.array(array, dtype, order="C")
 
 
 CPU = Place("cpu")
 
 _current: Place | None = None
+
+
+def _copy_from_other_gpu(array: Any) -> Any:
+    """CuPy copies on the current device's stream, and leaves ordering with the other's to us."""
+    cupy = cuda.load_cupy()
+    here = cupy.cuda.get_current_stream()
+    with working_on(array):
+        contiguous = cupy.asarray(array, order="C")
+        written = cupy.cuda.get_current_stream().record()
+    here.wait_event(written)
+    copy = contiguous.copy()
+    read = here.record()
+    with working_on(array):
+        cupy.cuda.get_current_stream().wait_event(read)
+    return copy
 
 
 def as_place(device: str | Place) -> Place:
@@ -63,7 +98,7 @@ def set_device(device: str | Place) -> Place:
     if place.kind == "gpu":
         if place.number >= (count := cuda.device_count()):
             raise ValueError(f"there is no {place}: CUDA sees {count}")
-        place.entered().use()
+        cuda.use(place.number)
     _current = place
     return place
 
@@ -85,5 +120,30 @@ def place_of(array: Any) -> Place:
     return CPU if library_of(array) is np else Place("gpu", array.data.device_id)
 
 
+def working_on(array: Any) -> contextlib.AbstractContextManager[object]:
+    """This is `place_of(array).entered()`, for code that runs at every op."""
+    if library_of(array) is np:
+        return _NO_CONTEXT
+    return cuda.on_device(array.data.device_id)
+
+
+def is_array(value: Any) -> bool:
+    """Say whether this is NumPy's array or CuPy's."""
+    cupy = sys.modules.get("cupy")
+    return isinstance(value, (np.ndarray, getattr(cupy, "ndarray", ())))
+
+
 def to_host(array: Any) -> Any:
-    return np.asarray(array) if library_of(array) is np else array.get()
+    if library_of(array) is np:
+        return np.asarray(array)
+    with working_on(array):
+        copy = array.get()
+    ids.raise_if_reported()  # The GPU has now checked every id that the values depend on.
+    return copy
+
+
+def as_numpy(data: Any, dtype: Any = None) -> Any:
+    """This is `numpy.asarray`, which also takes an array from a GPU."""
+    if is_array(data):
+        data = to_host(data)
+    return np.asarray(data, dtype)

@@ -64,7 +64,7 @@ def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bo
         raise TypeError(f"a tensor holds real numbers, not {array.dtype}")
     if program.in_dynamic_mode():
         target = devices.as_place(place) if place else devices.current()
-        value: Any = Tensor(target.hold(array).astype(dtype or array.dtype, order="C"))
+        value: Any = Tensor(target.copy(array, dtype or array.dtype))
     else:
         value = apply(CONSTANT, values=np.array(devices.to_host(array), dtype))
     value.stop_gradient = stop_gradient
@@ -74,8 +74,13 @@ def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bo
 def beside(x: Any, data: Any, dtype: Any = None) -> Any:
     """A number or an array, as a constant in the mode and the place of `x`."""
     if isinstance(checked(x), Tensor):
-        return Tensor(x.place.hold(np.asarray(data, dtype)))
-    values, block = np.array(data, dtype), program.default_main_program().global_block()
+        if not devices.is_array(data):
+            data = np.asarray(data, dtype)
+        if dtype is None or data.dtype == dtype:
+            return Tensor(x.place.hold(data))
+        return Tensor(x.place.copy(data, dtype))
+    values = devices.as_numpy(data, dtype).copy()
+    block = program.default_main_program().global_block()
     if values.ndim:
         return block.append(CONSTANT, [], {"values": values})
     return block.append(FILL, [], {"shape": (), "value": values.item(), "dtype": values.dtype})

@@ -52,7 +52,9 @@ class Executor:
             pairs = zip(recorded, arrays[len(fetches) :], strict=True)
             recorder.record(program, {v.name: devices.to_host(a) for v, a in pairs}, whole_feed)
         arrays = arrays[: len(fetches)]
-        return [Tensor(x).numpy() if return_numpy else Tensor(x.copy()) for x in arrays]
+        if return_numpy:
+            return [Tensor(x).numpy() for x in arrays]
+        return [Tensor(devices.place_of(x).copy(x, x.dtype)) for x in arrays]
 
     def close(self) -> None:
         """It holds nothing."""

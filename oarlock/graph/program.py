@@ -30,6 +30,7 @@ class Variable(Value):
         self.is_data = False
         self.persistable = False  # it lives in the scope, from run to run
         self.is_parameter = False
+        self.on_host = False  # Python needs its value at every run, so no run puts it on a GPU.
         self.table: Any = None  # if its value is a sparse table and no array, what kind
         self.primal: Variable | None = None  # the one whose gradient this is, or is a part of
         self.role = FORWARD  # of the op that made it

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.errors import Error
-from oarlock.graph.devices import Place
+from oarlock.graph.devices import CPU, Place
 from oarlock.graph.program import Block, Operator, Variable
 from oarlock.graph.rules import UNKNOWN, Shape
 from oarlock.graph.scope import Scope
@@ -107,4 +107,7 @@ class Run:
                 "run this program's own startup program"
             )
         held = self._scope[name]
-        self.values[name] = held if variable.table else self.place.hold(held)
+        if variable.table:
+            self.values[name] = held
+        else:
+            self.values[name] = (CPU if variable.on_host else self.place).hold(held)

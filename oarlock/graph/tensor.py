@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.errors import Error
 from oarlock.graph import devices
-from oarlock.graph.devices import library_of
+from oarlock.graph.devices import library_of, to_host, working_on
 from oarlock.graph.table import Op
 from oarlock.graph.value import Origin, Value, needs_gradient, walk
 
@@ -57,13 +57,13 @@ class Tensor(Value):
 
     def numpy(self) -> Any:
         """A copy on the host."""
-        return np.array(devices.to_host(self.array))
+        return np.array(to_host(self.array))
 
     def item(self) -> Any:
-        return self.array.item()
+        return to_host(self.array).item()
 
     def tolist(self) -> Any:
-        return self.array.tolist()
+        return to_host(self.array).tolist()
 
     def detach(self) -> "Tensor":
         """It shares the memory."""
@@ -74,11 +74,13 @@ class Tensor(Value):
         value = self.place.hold(value if hasattr(value, "shape") else np.asarray(value))
         if value.shape != self._shape:
             raise ValueError(f"the value has the shape {list(value.shape)}, not {self.shape}")
-        self.array[...] = value
+        with working_on(self.array):
+            self.array[...] = value
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         if set_to_zero and self._grad is not None:
-            self._grad = library_of(self._grad).zeros_like(self._grad)
+            with working_on(self._grad):
+                self._grad = library_of(self._grad).zeros_like(self._grad)
         else:
             self._grad = None
 
@@ -88,6 +90,10 @@ class Tensor(Value):
             raise Error("nothing that this tensor depends on needs a gradient; is it from no_grad?")
         if grad_tensor is not None and grad_tensor.shape != self.shape:
             raise ValueError(f"grad_tensor has the shape {grad_tensor.shape}, not {self.shape}")
+        with working_on(self.array):
+            self._backward(grad_tensor, retain_graph)
+
+    def _backward(self, grad_tensor: "Tensor | None", retain_graph: bool) -> None:
         xp = library_of(self.array)
         seed = xp.ones(self._shape, self.dtype) if grad_tensor is None else grad_tensor.array
 
@@ -134,7 +140,7 @@ class Tensor(Value):
         return (self.__getitem__(row) for row in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(self.array)
+        return bool(to_host(self.array))
 
     def __float__(self) -> float:
         return float(self.item())
@@ -166,9 +172,13 @@ class Tensor(Value):
 
 def compute(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
     arrays = [each.array for each in inputs]
-    xp = library_of(arrays[0]) if arrays else devices.current().library
     try:
-        result = xp.asarray(op.kernel(xp, *arrays, **attrs))
+        if arrays and isinstance(arrays[0], np.ndarray):
+            result = np.asarray(op.kernel(np, *arrays, **attrs))
+        else:
+            place = devices.place_of(arrays[0]) if arrays else devices.current()
+            with place.entered():
+                result = place.library.asarray(op.kernel(place.library, *arrays, **attrs))
     except (ValueError, TypeError, IndexError):  # a clearer error, if there is one
         if len(places := {str(each.place) for each in inputs}) > 1:
             raise ValueError(f"{op.name} got tensors on {' and '.join(sorted(places))}") from None

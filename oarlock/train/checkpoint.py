@@ -88,7 +88,7 @@ class _ProgramState:
                 arrays[each.name] = Table.from_state_dict(each.table, state[each.name])
                 continue
             array = layout.own_part(each.name, state[each.name]) if layout else state[each.name]
-            arrays[each.name] = devices.current().hold(array.astype(each.dtype))
+            arrays[each.name] = devices.current().copy(array, each.dtype)
         global_scope().update(arrays)
 
 

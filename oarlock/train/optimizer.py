@@ -9,7 +9,7 @@ from typing import Any
 
 from oarlock.graph import program
 from oarlock.graph.backward import append_backward
-from oarlock.graph.devices import library_of, to_host
+from oarlock.graph.devices import library_of, to_host, working_on
 from oarlock.graph.program import OPTIMIZE, Variable
 from oarlock.graph.rules import unchanged
 from oarlock.graph.table import Op
@@ -116,6 +116,7 @@ class Optimizer:
             counter, *moments = self._state_names(weight.name)
             states = [make_state(each, weight.shape, weight.dtype, Constant()) for each in moments]
             steps = make_state(counter, (), "int64", Constant())
+            steps.on_host = True
             kernel = functools.partial(self._step_in_program, self._decays(weight.name))
             op = Op(name, kernel, in_place=True)
             block.append(op, [weight, gradient, steps, *states], {}, role=OPTIMIZE)
@@ -160,15 +161,15 @@ class Optimizer:
     def _pass_over(self, flat: Flat, terms: tuple[int, bool], start: int, stop: int) -> None:
         arrays = flat.weights, flat.gradients, *self._states[flat]
         weights, gradients, *states = [array[start:stop] for array in arrays]
-        fused.step(self._kind, weights, gradients, states, self._scalars(*terms))
+        with working_on(weights):
+            fused.step(self._kind, weights, gradients, states, self._scalars(*terms))
 
     def _step_in_program(
         self, decays: bool, xp: Any, w: Any, g: Any, steps: Any, *states: Any
     ) -> Any:
         steps += 1
-        fused.step(
-            self._kind, w, xp.ascontiguousarray(g), states, self._scalars(int(steps), decays)
-        )
+        g = xp.asarray(g, order="C")  # ascontiguousarray would give a scalar's gradient an axis.
+        fused.step(self._kind, w, g, states, self._scalars(int(steps), decays))
         return w
 
     def _step_rows(self, name: str, xp: Any, table: Any, gradients: Any, ids: Any) -> Any:
@@ -191,18 +192,24 @@ class Optimizer:
             Flat(kind)
         self._homes, self._states = [each._flat for each in self._parameters], {}
         for index, each in enumerate(self._parameters):
-            if each._flat not in self._states:
-                weights = each._flat.weights
-                self._states[each._flat] = [
-                    library_of(weights).zeros(weights.shape, weights.dtype)
-                    for _ in range(fused.STATES[self._kind])
-                ]
-            views = [
-                state[slice(*each._span)].reshape(each._shape) for state in self._states[each._flat]
+            with working_on(each.array):
+                self._views[index] = self._move_state(each, self._views[index])
+
+    def _move_state(self, parameter: Parameter, earlier_views: list[Any]) -> list[Any]:
+        """Return the parameter's parts of its flat buffer's states, with their values so far."""
+        flat = parameter._flat
+        assert flat
+        if flat not in self._states:
+            xp = library_of(flat.weights)
+            self._states[flat] = [
+                xp.zeros(flat.weights.shape, flat.weights.dtype)
+                for _ in range(fused.STATES[self._kind])
             ]
-            for view, earlier in zip(views, self._views[index], strict=False):
-                view[...] = earlier
-            self._views[index] = views
+        span = slice(*parameter._span)
+        views = [state[span].reshape(parameter._shape) for state in self._states[flat]]
+        for view, earlier in zip(views, earlier_views, strict=False):
+            view[...] = earlier
+        return views
 
 
 def _checked(name: str, value: Any, below: float = math.inf) -> float:

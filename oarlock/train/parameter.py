@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from oarlock.graph import program
-from oarlock.graph.devices import library_of
+from oarlock.graph.devices import library_of, working_on
 from oarlock.graph.dispatch import as_shape
 from oarlock.graph.ops.sources import ASSIGN
 from oarlock.graph.tensor import Tensor
@@ -48,7 +48,8 @@ class Parameter(Tensor):
     def _write_zeros(self) -> None:
         """If there is nothing better."""
         if self._has != SET:
-            self._grad[...] = 0
+            with working_on(self._grad):
+                self._grad[...] = 0
             self._has = SET
 
     def _room(self) -> Any:

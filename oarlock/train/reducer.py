@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.errors import Error
-from oarlock.graph.devices import library_of, to_host
+from oarlock.graph.devices import CPU, working_on
 from oarlock.kernels.group import Group
 from oarlock.train.parameter import NONE, SET, Flat, Parameter, by_kind
 
@@ -15,16 +15,27 @@ _orders = itertools.count()
 
 
 class _Store:
-    """Parameters of one kind. Before their gradients lies a flag for each: whether it has one."""
+    """Parameters of one kind, with a flag for each that says whether it has a gradient.
+
+    On CPU the flags lie before the gradients, and travel in their first bucket. Reading them from
+    a GPU would make the host wait, so there they stay on the host and travel by themselves.
+    """
 
     def __init__(self, parameters: Sequence[Parameter], group: Group) -> None:
         first, count = parameters[0], len(parameters)
+        length = sum(each.size for each in parameters)
         self.parameters = parameters
-        self.head = -(-count // 16) * 16
-        xp, length = library_of(first.array), self.head + sum(each.size for each in parameters)
-        self.array = (group.empty if xp is np else xp.empty)(length, first.dtype)
-        self.array[: self.head] = 0
-        self.flags = self.array[:count]
+        self.on_gpu = first.place != CPU
+        if self.on_gpu:
+            self.head = 0
+            with first.place.entered():
+                self.array = first.place.library.empty(length, first.dtype)
+            self.flags = np.empty(count, bool)
+        else:
+            self.head = -(-count // 16) * 16
+            self.array = group.empty(self.head + length, first.dtype)
+            self.array[: self.head] = 0
+            self.flags = self.array[:count]
         self.flat = Flat(parameters, self.array[self.head :])
 
 
@@ -109,20 +120,36 @@ class Reducer:
     def _send(self, wait: bool) -> None:
         bucket = self._buckets[self._sent]
         self._sent += 1
-        for each in bucket.parameters:
-            if each._has != SET:
-                if each._has == NONE:
-                    self._lacking.add(id(each))
-                each._write_zeros()
+        self._fill_gaps(bucket)
         if bucket.has_flags:
-            store = bucket.store
-            store.flags[...] = 1
-            for index, each in enumerate(store.parameters if self._lacking else ()):
-                if id(each) in self._lacking:
-                    store.flags[index] = 0
+            self._send_flags(bucket.store)
         task = self._group.all_reduce(bucket.array, "avg", wait=wait)
         if not wait:
             self._tasks.append(task)
+
+    def _fill_gaps(self, bucket: _Bucket) -> None:
+        """Write zeros for the missing gradients, with one pass for each run of neighbours."""
+        gradients = bucket.store.flat.gradients
+        for is_set, run in itertools.groupby(bucket.parameters, lambda each: each._has == SET):
+            if is_set:
+                continue
+            missing = list(run)
+            with working_on(gradients):
+                gradients[missing[0]._span[0] : missing[-1]._span[1]] = 0
+            for each in missing:
+                if each._has == NONE:
+                    self._lacking.add(id(each))
+                each._has = SET
+
+    def _send_flags(self, store: _Store) -> None:
+        if store.on_gpu:  # The last step's call may still be writing its own.
+            store.flags = np.empty_like(store.flags)
+        store.flags[...] = 1
+        for index, each in enumerate(store.parameters if self._lacking else ()):
+            if id(each) in self._lacking:
+                store.flags[index] = 0
+        if store.on_gpu:
+            self._flag_tasks.append(self._group.all_reduce(store.flags, "max", wait=False))
 
     def _finish(self) -> None:
         try:
@@ -130,18 +157,26 @@ class Reducer:
                 self._send(wait=True)
             for task in self._tasks:
                 task.wait()
-            for store in self.stores:
-                if self._active != self._group.size:
-                    store.flat.gradients *= self._group.size / self._active
-                flags = to_host(store.flags) if self._lacking else ()
-                for each, flag in zip(store.parameters, flags, strict=False):
-                    each._has = SET if flag else NONE
+            if self._active != self._group.size:
+                for store in self.stores:
+                    with working_on(store.array):
+                        store.flat.gradients *= self._group.size / self._active
+            if self._lacking:  # Otherwise every flag is set, whatever the other ranks have.
+                self._read_flags()
         finally:
             self._reset()
+
+    def _read_flags(self) -> None:
+        for task in self._flag_tasks:
+            task.wait()
+        for store in self.stores:
+            for each, flag in zip(store.parameters, store.flags, strict=True):
+                each._has = SET if flag else NONE
 
     def _reset(self) -> None:
         self._arrived: set[int] = set()
         self._lacking: set[int] = set()  # those that had no gradient on this rank
         self._tasks: list[Any] = []
+        self._flag_tasks: list[Any] = []
         self._sent = 0
         self._active = self._group.size

@@ -101,7 +101,8 @@ def _start(method: Any, sync_op: bool, *arguments: Any, **options: Any) -> Any:
 def _into_list(tensors: list[Any], model: Any, count: int) -> Any:
     """Fills a list with the rows of a new array, which is returned."""
     array = _array(model)
-    rows = model.place.library.empty((count, *array.shape), array.dtype)
+    with model.place.entered():
+        rows = model.place.library.empty((count, *array.shape), array.dtype)
     tensors[:] = [Tensor(rows[index, ...]) for index in range(count)]
     return rows
 

@@ -14,11 +14,13 @@ from oarlock.graph.table import Kernel, Op, Positive, define, example
 from oarlock.graph.value import Value, method
 
 
-def sum_to(gradient: Any, shape: Shape) -> Any:
-    """Undoes broadcasting."""
+def sum_to(gradient: Any, shape: Shape, into: Any = None) -> Any:
+    """Undoes broadcasting. The result may be `into`, which saves a bias's gradient a copy."""
     if gradient.shape == shape:
         return gradient
     added = gradient.ndim - len(shape)
+    if into is not None and gradient.shape[added:] == shape and gradient.dtype == into.dtype:
+        return gradient.sum(tuple(range(added)), out=into)
     stretched = (added + axis for axis, n in enumerate(shape) if n != gradient.shape[added + axis])
     return gradient.sum((*range(added), *stretched)).reshape(shape)
 
@@ -64,7 +66,8 @@ def _binary(name: str, kernel: Kernel, dx: Kernel, dy: Kernel, x: Any = (4, 3)) 
         name,
         kernel,
         lambda xp, g, out, x, y: sum_to(dx(xp, g, out, x, y), x.shape),
-        lambda xp, g, out, x, y: sum_to(dy(xp, g, out, x, y), y.shape),
+        lambda xp, g, out, x, y, into=None: sum_to(dy(xp, g, out, x, y), y.shape, into),
+        writes_into=[1],
         examples=[example(x, (4, 3)), example(x, (2, 1, 3)), example(x, ())],
     )
 

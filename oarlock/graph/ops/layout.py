@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph import rules
+from oarlock.graph import devices, rules
 from oarlock.graph.dispatch import apply, as_shape, beside, checked
 from oarlock.graph.rules import UNKNOWN, Rule, Shape
 from oarlock.graph.table import Ids, define, example, given_dtype
+from oarlock.graph.tensor import Tensor
 from oarlock.graph.value import Value, method
+from oarlock.kernels.fused import gpu_ops
+from oarlock.kernels.fused.ids import out_of_range
 
 
 def axis_of(axis: int, ndim: int) -> int:
@@ -230,15 +233,22 @@ def split(x: Any, num_or_sections: int | Sequence[int], axis: int = 0) -> list[A
     return [slice(x, [axis], [end - n], [end]) for n, end in zip(sizes, ends, strict=True)]
 
 
-def check_ids(ids: Any, count: int, what: str) -> None:
-    """NumPy would count a negative one from the end, and CuPy would wrap any."""
+def check_integers(ids: Any, what: str) -> None:
     if ids.dtype.kind not in "iu":
         raise TypeError(f"{what}s must be integers, not {ids.dtype}")
+
+
+def check_ids(ids: Any, count: int, what: str) -> None:
+    """Check ids that are on the host. NumPy would count a negative one from the end."""
+    check_integers(ids, what)
     if ids.size and (wrong := (ids < 0) | (ids >= count)).any():
-        raise ValueError(f"the {what} {int(ids[wrong][0])} is not among 0 to {count - 1}")
+        raise ValueError(out_of_range(what, int(ids[wrong][0]), count))
 
 
 def _lookup(xp: Any, table: Any, ids: Any) -> Any:
+    if xp is not np:
+        check_integers(ids, "id")
+        return gpu_ops.lookup(table, ids)
     check_ids(ids, len(table), "id")
     return table[ids]
 
@@ -264,14 +274,28 @@ LOOKUP = define(
 )
 
 
+def _as_ids(x: Any, rows: Any) -> Any:
+    """Return rows of `x` as a constant beside it, with the negative ones counted from the end."""
+    length = max(x.shape[0], 0)
+    if not devices.is_array(rows):
+        rows = np.asarray(rows)
+    xp = devices.library_of(rows)
+    with devices.working_on(rows):
+        if rows.dtype.kind == "i":
+            rows = rows.astype(np.int64, copy=False)
+            rows = xp.where(rows < 0, rows + length, rows)
+    if xp is np and isinstance(x, Tensor) and x.place != devices.CPU:
+        check_ids(rows, length, "id")  # The GPU would report a bad one only later.
+    return beside(x, rows)
+
+
 @method()
 def __getitem__(x: Any, key: Any) -> Any:
     """Integers, slices, None and ..., or else one array of rows."""
-    if isinstance(key, Value | list | np.ndarray):
-        if not isinstance(key, Value):
-            rows = np.asarray(key)
-            key = beside(x, np.where(rows < 0, rows + max(x.shape[0], 0), rows).astype(rows.dtype))
+    if isinstance(key, Value):
         return apply(LOOKUP, x, key)
+    if isinstance(key, list) or devices.is_array(key):
+        return apply(LOOKUP, x, _as_ids(x, key))
     keys = key if isinstance(key, tuple) else (key,)
     axis, spare = 0, x.ndim - sum(each is not None and each is not ... for each in keys)
     if spare < 0:

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from oarlock.graph import rules
 from oarlock.graph.dispatch import apply, as_shape, checked
 from oarlock.graph.ops import reductions
 from oarlock.graph.ops.arithmetic import matmul, maximum
-from oarlock.graph.ops.layout import LOOKUP, cast, check_ids, squeeze, unsqueeze
+from oarlock.graph.ops.layout import LOOKUP, cast, check_ids, check_integers, squeeze, unsqueeze
 from oarlock.graph.ops.sources import rand_like
 from oarlock.graph.ops.unary import abs, as_float, softplus, square
 from oarlock.graph.rules import Rule, Shape
 from oarlock.graph.table import Ids, Positive, define, example
+from oarlock.kernels.fused import gpu_ops
 
 
 def _log_softmax(xp: Any, x: Any, *, axis: Shape) -> Any:
@@ -84,7 +87,12 @@ def layer_norm(
 
 
 def _dropout(xp: Any, x: Any, noise: Any, *, p: float, training: bool) -> Any:
-    return x * (noise >= p) * (1 / (1 - p) if p < 1 else 0.0) if training else x
+    if not training:
+        return x
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    if gpu_ops.can_fuse(x):
+        return gpu_ops.dropout(x, noise, p, scale)
+    return x * (noise >= p) * scale
 
 
 DROPOUT = define(
@@ -117,6 +125,11 @@ def embedding(x: Any, weight: Any, padding_idx: int | None = None) -> Any:
 def _cross_entropy(xp: Any, x: Any, labels: Any, *, ignore: int) -> Any:
     if labels.shape != x.shape[:-1]:
         raise ValueError("the labels do not fit")
+    if xp is not np:
+        check_integers(labels, "label")
+        if gpu_ops.can_fuse(x):
+            return gpu_ops.cross_entropy(x, labels, ignore)
+        return gpu_ops.cross_entropy(x.astype("float32"), labels, ignore).astype(x.dtype)
     counts = labels != ignore
     check_ids(labels := labels * counts, x.shape[-1], "label")
     chosen = xp.take_along_axis(_log_softmax(xp, x, axis=(-1,)), labels[..., None], -1)
@@ -124,6 +137,8 @@ def _cross_entropy(xp: Any, x: Any, labels: Any, *, ignore: int) -> Any:
 
 
 def _cross_entropy_gradient(xp: Any, g: Any, y: Any, x: Any, labels: Any, *, ignore: int) -> Any:
+    if gpu_ops.can_fuse(x):
+        return gpu_ops.cross_entropy_gradient(g, x, labels, ignore)
     error = _softmax(xp, x, axis=(-1,)) - (labels[..., None] == xp.arange(x.shape[-1]))
     return error * (g * (labels != ignore))[..., None]
 

@@ -32,10 +32,16 @@ def _examples(**attrs: Any) -> list[Example]:
     return [example((3, 4, 2), axis=axis, keepdim=keep, **attrs) for axis, keep in choices]
 
 
+def _sum_gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: Shape, keepdim: bool) -> Any:
+    result = xp.empty_like(x, xp.result_type(x.dtype, g.dtype))
+    result[...] = _spread(g, x, axis)
+    return result
+
+
 SUM = define(
     "sum",
     lambda xp, x, *, axis, keepdim: x.sum(axis, keepdims=keepdim),
-    lambda xp, g, y, x, *, axis, keepdim: xp.full_like(x, 1) * _spread(g, x, axis),
+    _sum_gradient,
     rule=rules.summing,
     examples=_examples(),
 )

@@ -11,6 +11,7 @@ from oarlock.graph.dispatch import apply, checked
 from oarlock.graph.ops.layout import cast
 from oarlock.graph.table import Kernel, Positive, define, example
 from oarlock.graph.value import method
+from oarlock.kernels.fused import gpu_ops
 
 
 def as_float(x: Any) -> Any:
@@ -42,7 +43,6 @@ sqrt = _unary("sqrt", lambda xp, x: xp.sqrt(x), lambda xp, y, x: 0.5 / y, _POSIT
 square = _unary("square", lambda xp, x: x * x, lambda xp, y, x: x + x, floats=False)
 abs = _unary("abs", lambda xp, x: xp.abs(x), lambda xp, y, x: xp.sign(x), floats=False)
 tanh = _unary("tanh", lambda xp, x: xp.tanh(x), lambda xp, y, x: 1 - y * y)
-relu = _unary("relu", lambda xp, x: xp.maximum(x, 0), lambda xp, y, x: y > 0)
 sigmoid = _unary("sigmoid", logistic, lambda xp, y, x: y * (1 - y))
 softplus = _unary(
     "softplus", lambda xp, x: xp.logaddexp(x, xp.zeros_like(x)), lambda xp, y, x: logistic(xp, x)
@@ -50,6 +50,21 @@ softplus = _unary(
 silu = _unary(
     "silu", lambda xp, x: x * logistic(xp, x), lambda xp, y, x: y + logistic(xp, x) * (1 - y)
 )
+
+
+def _relu_gradient(xp: Any, g: Any, y: Any, x: Any) -> Any:
+    if gpu_ops.can_fuse(g):
+        return gpu_ops.relu_gradient(g, y)
+    return g * (y > 0)
+
+
+RELU = define("relu", lambda xp, x: xp.maximum(x, 0), _relu_gradient, examples=[example((4, 3))])
+
+
+@method()
+def relu(x: Any) -> Any:
+    return apply(RELU, as_float(x))
+
 
 LEAKY_RELU = define(
     "leaky_relu",

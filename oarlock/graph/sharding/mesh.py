@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.graph import randomness
-from oarlock.graph.devices import library_of
+from oarlock.graph.devices import library_of, working_on
 from oarlock.graph.ops.collective import group_of, join_parts, span, take_part
 from oarlock.graph.program import Variable
 from oarlock.graph.rules import UNKNOWN, Shape
@@ -115,12 +115,15 @@ class Layout:
 
     def own_part(self, name: str, array: Any) -> Any:
         for axis, ranks in self.placements[name].splits(self.rank):
-            array = take_part(None, array, axis=axis, part=ranks.index(self.rank), parts=len(ranks))
+            part = ranks.index(self.rank)
+            with working_on(array):
+                array = take_part(None, array, axis=axis, part=part, parts=len(ranks))
         return array
 
     def whole(self, name: str, array: Any) -> Any:
         for axis, ranks in self.placements[name].splits(self.rank):
-            array = join_parts(library_of(array), array, axis=axis, ranks=ranks)
+            with working_on(array):
+                array = join_parts(library_of(array), array, axis=axis, ranks=ranks)
         return array
 
     def prepare(self, draws: bool) -> None:

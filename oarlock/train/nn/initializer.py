@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from oarlock.graph.devices import as_numpy
 from oarlock.graph.dispatch import to_tensor
 from oarlock.graph.ops import sources
 from oarlock.graph.rules import Shape
@@ -36,10 +35,10 @@ class Assign:
 
     def __call__(self, shape: Shape, dtype: Any) -> Any:
         self._check(shape)
-        return to_tensor(np.asarray(self.value), dtype)
+        return to_tensor(as_numpy(self.value), dtype)
 
     def _check(self, shape: Shape) -> None:
-        if (given := np.asarray(self.value).shape) != shape:
+        if (given := as_numpy(self.value).shape) != shape:
             raise ValueError(f"the parameter's shape is {list(shape)}, not {list(given)}")
 
 
