@@ -1,18 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 WHEELS ?= .whl
+WHEELS_PYTHON ?= 3.12
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/* oarlock/kernels/fused/*.[ch])
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/* oarlock/kernels/*/*.[ch])
 
-.PHONY: demo test test-all lint soak bench gpu-check clean
+.PHONY: demo simulated-gpu-demo test test-all lint soak bench gpu-wheels gpu-check clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
 
+simulated-gpu-demo: $(VENV)/has-examples $(VENV)/has-simulated-gpu
+	$(BIN)/python tests/simulated_gpu $(BIN)/oarlock launch -n 2 --device gpu examples/digits_layers.py
+
 test: $(VENV)/has-test
 	$(BIN)/pytest -m "not peers and not heavy"
 
-test-all: $(VENV)/has-test $(VENV)/has-peers
+test-all: $(VENV)/has-test $(VENV)/has-peers $(VENV)/has-simulated-gpu $(VENV)/cupy13
 	$(BIN)/pytest
 
 lint: $(VENV)/has-lint
@@ -27,18 +31,24 @@ soak: $(VENV)/has-test
 bench:
 	$(PYTHON) -m benchmarks $(ONLY)
 
+gpu-wheels: $(VENV)/has-examples
+	$(BIN)/python tests/gpu_setup.py download $(WHEELS) $(WHEELS_PYTHON)
+
 # With the Python that has CuPy, and no network.
 gpu-check:
-	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps \
-		--upgrade --target build/wheels $(WHEELS)/*.whl)
-	$(PYTHON) setup.py --quiet build_ext --inplace
-	PYTHONPATH="$(CURDIR):$(CURDIR)/build/wheels" $(PYTHON) tests/gpu_check.py
+	$(PYTHON) tests/gpu_setup.py install $(WHEELS)
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/wheels$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) tests/gpu_check.py $(FLAGS)
 
 clean:
 	rm -rf $(VENV) .venv-bench build dist *.egg-info oarlock/kernels/*/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# The oldest CuPy that the nccl backend supports is tested too.
+$(VENV)/cupy13: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ cupy-cuda13x==13.6.0 fastrlock
 
 # One stamp for each extra of pyproject.toml that is installed.
 $(VENV)/has-%: $(BUILD_INPUTS) | $(BIN)/pip

@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import collectives, failure, output, scale, servers, startup, training, warm
+from benchmarks import collectives, failure, gpu, output, scale, servers, startup, training, warm
 
 BENCHMARKS = {
     "empty": startup.empty_job,
@@ -21,6 +21,8 @@ BENCHMARKS = {
     "crowded": collectives.crowded,
     "ddp": collectives.ddp,
     "train": training.step,
+    "gpu-call": gpu.overhead,
+    "gpu-step": gpu.step,
     "dense": servers.dense,
     "sparse": servers.sparse,
 }

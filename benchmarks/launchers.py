@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -60,10 +61,10 @@ MPIS = (OPEN_MPI, MPICH, *([INTEL_MPI] if os.uname().machine == "x86_64" else []
 
 @functools.cache
 def install(packages: tuple[str, ...]) -> Path:
-    name = "+".join("oarlock" if package == str(ROOT) else package for package in packages)
-    folder = HOME / name.replace("==", "-")
+    name = "+".join(packages).replace(str(ROOT), "oarlock")
+    folder = HOME / re.sub(r"[^\w.+]+", "-", name).strip("-")
     # oarlock is installed anew for each run, and not in place: that is what users have.
-    if str(ROOT) in packages or not (folder / "ready").exists():
+    if name.startswith("oarlock") or not (folder / "ready").exists():
         print(f"(installing {name})", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin" / "pip", "install", "--quiet", *packages], check=True)

@@ -3,11 +3,13 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 RANKS = ROOT / "tests" / "ranks"
@@ -18,6 +20,20 @@ from oarlock.kernels.nccl import cuda
 versions, cupy = cuda.versions(), cuda.load_cupy()
 print(cuda.device_count(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), "|", versions)
 """
+IMPORT_LIMIT = 600  # seconds, which only a driver that hangs should reach
+
+# Each has a title, the arguments of gpu_faults.py, the error on rank 0, and the job's exit code.
+FAULTS = [
+    ("a killed rank", "killed", "PeerLost", 137),
+    ("killed, while connecting", "killed connect", "PeerLost", 137),
+    ("killed, at a branch", "killed branch", "PeerLost", 137),
+    ("a rank that left", "gone", "PeerLost", 1),
+    ("a late rank", "late", "CollectiveTimeout", 1),
+    ("late, while connecting", "late connect", "CollectiveTimeout", 1),
+    ("late, with a full queue", "late run_ahead", "CollectiveTimeout", 1),
+    ("a stuck GPU, during a load", "stuck load", "CollectiveTimeout", 1),
+    ("a mismatch", "shape", "CollectiveMismatch", 1),
+]
 
 
 def python(*words, **options):
@@ -26,40 +42,53 @@ def python(*words, **options):
     return subprocess.run(command, env=ENVIRON, text=True, errors="replace", **streams | options)
 
 
+def probe(source):
+    """Run a line of Python, and return whether it worked and the last line that it printed."""
+    try:
+        done = python("-c", source, timeout=IMPORT_LIMIT)
+    except subprocess.TimeoutExpired:
+        return False, f"an import has not finished in {IMPORT_LIMIT} s"
+    return done.returncode == 0, done.stdout.strip().rpartition("\n")[2]
+
+
 def launch(ranks, seconds, *words, **options):
-    """The limits add up to under ten minutes."""
     flags = "-n", ranks, "--device", "gpu", "--share-devices", "--grace", 3, "--timeout", seconds
     return python("-m", "oarlock", "launch", *flags, *words, **options)
 
 
-def checks(has_torch):
-    """A title, the ranks, a time limit, the program, its exit code, and what it must print."""
-    suite, faults = RANKS / "collectives.py", RANKS / "gpu_faults.py"
-    yield "the backend suite", 2, 90, [suite, "nccl", 300], 0, "all correct on nccl"
-    yield "the backend suite", 3, 60, [suite, "nccl", 100, 1], 0, "all correct on nccl"
-    streams = [RANKS / "gpu_streams.py", *["torch"] * has_torch]
-    yield "streams" + ", PyTorch's too" * has_torch, 2, 40, streams, 0, "all in order"
-    yield "ops and steps", 1, 70, [RANKS / "gpu_training.py"], 0, "the same as on the CPU"
-    yield "data-parallel training", 2, 40, [RANKS / "data_parallel.py"], 0, "process, on gpu"
-    yield (
-        "the digits example",
-        2,
-        30,
-        [ROOT / "examples/digits_layers.py", "--epochs=15"],
-        0,
-        "accuracy: 9",
-    )
-    yield "a killed rank", 2, 20, [faults, "killed"], 137, "caught PeerLost"
-    yield "a rank that left", 2, 20, [faults, "gone"], 1, "caught PeerLost"
-    yield "a late rank", 2, 20, [faults, "late"], 1, "caught CollectiveTimeout"
-    yield "a mismatch", 2, 20, [faults, "shape"], 1, "caught CollectiveMismatch"
+class Check(NamedTuple):
+    title: str
+    ranks: int
+    seconds: int  # Imports aside, these limits add up to about ten minutes.
+    program: list
+    proof: str  # what it must print
+    code: int = 0
 
 
-def timings(ranks, largest, has_torch):
+def checks(gpus, has_torch):
+    suite, correct = RANKS / "collectives.py", "all correct on nccl"
+    yield Check("the backend suite", 2, 90, [suite, "nccl", 300], correct)
+    yield Check("the backend suite", 3, 60, [suite, "nccl", 100, 1], correct)
+    yield Check("streams", 2, 40, [RANKS / "gpu_streams.py"], "all in order")
+    if has_torch:
+        yield Check("PyTorch's streams", 2, 40, [RANKS / "gpu_streams.py", "torch"], "all in order")
+    yield Check("messages and kernel loads", 2, 40, [RANKS / "gpu_messages.py"], "no deadlock")
+    yield Check("ops and steps", 1, 90, [RANKS / "gpu_training.py"], "the same as on the CPU")
+    if gpus > 1:
+        yield Check("tensors on two GPUs", 1, 40, [RANKS / "gpu_places.py"], "in their places")
+    yield Check("data-parallel training", 2, 40, [RANKS / "data_parallel.py"], "process, on gpu")
+    digits = [ROOT / "examples/digits_layers.py", "--epochs=15"]
+    yield Check("the digits example", 2, 30, digits, "accuracy: 9")
+    for title, words, error, code in FAULTS:
+        program = [RANKS / "gpu_faults.py", *words.split()]
+        yield Check(title, 2, 15, program, f"caught {error}", code)
+
+
+def timings(ranks, seconds, largest, has_torch):
     """Lines of the table, and whether the program ran."""
     with tempfile.TemporaryDirectory() as folder:
         program = ROOT / "benchmarks" / "programs" / "nccl.py"
-        done = launch(ranks, 90, program, largest, *["torch"] * has_torch, cwd=folder)
+        done = launch(ranks, seconds, program, largest, *["torch"] * has_torch, cwd=folder)
         if done.returncode:
             print(done.stdout[-4000:])
             return ["timings: FAILED"], False
@@ -84,31 +113,32 @@ def main():
     parser.add_argument("--largest", default="256M", help="the last size to time")
     parser.add_argument("--patience", type=int, default=1, help="a factor for the time limits")
     options = parser.parse_args()
-    probe = python("-c", PROBE, timeout=30)
-    last = probe.stdout.strip().rpartition("\n")[2]
-    if probe.returncode:
-        sys.exit(f"gpu-check: there is no GPU to check: {last}")
-    count, _, machine = last.partition(" ")
-    has_torch = not python(
-        "-c", "import torch; assert torch.cuda.is_available()", timeout=30
-    ).returncode
+    began = time.monotonic()
+    works, output = probe(PROBE)
+    if not works:
+        sys.exit(f"gpu-check: there is no GPU to check: {output}")
+    count, _, machine = output.partition(" ")
+    has_torch, _ = probe("import torch; assert torch.cuda.is_available()")
+    # Every rank makes such imports again, so a slow disk gets more time for each check.
+    for_imports = round(2 * (time.monotonic() - began))
 
     table, passed = [machine], True
-    for title, ranks, seconds, program, code, proof in checks(has_torch):
+    for check in checks(int(count), has_torch):
         began = time.monotonic()
-        done = launch(ranks, seconds * options.patience, *program)
-        fine = (
-            done.returncode == code and proof in done.stdout and "] the result" not in done.stdout
-        )
+        done = launch(check.ranks, check.seconds * options.patience + for_imports, *check.program)
+        acted = re.search(r"\] acted on it$", done.stdout, re.MULTILINE)
+        fine = done.returncode == check.code and check.proof in done.stdout and not acted
         passed &= fine
-        table.append(
-            f"{title:<26} {ranks} ranks  {'ok' if fine else 'FAILED':<6} "
-            f"{time.monotonic() - began:4.0f} s"
-        )
-        print(table[-1] if fine else f"{done.stdout[-4000:]}\n{table[-1]}", flush=True)
-    lines, ran = timings(max(2, int(count)), options.largest, has_torch)
+        verdict, seconds = "ok" if fine else "FAILED", time.monotonic() - began
+        table.append(f"{check.title:<26} {check.ranks} ranks  {verdict:<6} {seconds:4.0f} s")
+        if not fine:
+            print(done.stdout[-4000:])
+        print(table[-1], flush=True)
+    seconds = 90 * options.patience + for_imports
+    lines, ran = timings(max(2, int(count)), seconds, options.largest, has_torch)
     if count == "1":
         lines.append("The ranks shared one GPU and spoke over sockets, so these times show little.")
+        lines.append("Placing tensors on a second GPU was not checked.")
     print("", *table, *lines, sep="\n")
     sys.exit(0 if passed and ran else 1)
 

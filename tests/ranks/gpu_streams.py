@@ -6,6 +6,7 @@ import threading
 import cupy
 import numpy as np
 from cases import has_bfloat16
+from gpu_tools import hold_stream
 
 import oarlock
 
@@ -84,6 +85,46 @@ def between_the_host_and_the_gpu():
     check(group.scatter(None if group.rank else cupy.full(size, 7.0)), 7)
 
 
+def repeated_from_one_line():
+    """From the second time on, a plain call takes a shortcut, which must be just as careful."""
+    stream = cupy.cuda.Stream(non_blocking=True)
+    arrays = [cupy.ones(6), cupy.ones(12)[::2], cupy.ones((2, 3)).T, cupy.ones(6, "int16")]
+    cupy.cuda.get_current_stream().synchronize()
+    with stream:
+        for x in arrays * 3:
+            x[...] = group.rank + 1
+            check(group.all_reduce(x), size * (size + 1) // 2)
+            for root in range(size):
+                x[...] = group.rank
+                check(group.broadcast(x, src=root), root)
+                check(group.reduce(x, root, "sum"), root * (size if group.rank == root else 1))
+        x = arrays[0]
+        x[...] = 1
+        for wait in True, True, False, True, True:
+            group.all_reduce(x, wait=wait)
+        check(x, size**5)
+        for _ in range(1500):  # This is more than may be unfinished at once.
+            group.all_reduce(x, "avg")
+        assert np.allclose(x.get(), size**5)
+
+
+def with_callbacks_that_wait():
+    x, done = cupy.full(3, 1.0), threading.Event()
+    release = hold_stream()
+    first, second = [group.all_reduce(x, wait=False) for _ in range(2)]
+    first.add_done_callback(lambda _: (second.result(), done.set()))
+    release.set()
+    done.wait()
+    check(x, size**2)
+
+
+def inside_objects():
+    """Another thread unpickles these."""
+    for x in group.all_gather_object(cupy.full(3, 4.0), wait=False).result():
+        assert x.device.id == cupy.cuda.runtime.getDevice()
+        check(x, 4)
+
+
 def with_pytorchs_tensors():
     import torch
 
@@ -104,6 +145,9 @@ with_arrays_that_the_caller_drops()
 in_order_across_streams()
 from_a_new_thread()
 between_the_host_and_the_gpu()
+repeated_from_one_line()
+with_callbacks_that_wait()
+inside_objects()
 if sys.argv[1:] == ["torch"]:
     with_pytorchs_tensors()
 print("all in order")

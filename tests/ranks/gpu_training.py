@@ -3,13 +3,14 @@
 import sys
 from pathlib import Path
 
+import cupy
 import numpy as np
 
 sys.path.append(str(Path(__file__).parent.parent))
 from op_cases import CASES, assert_close, build, draw, eager, run
 
 from oarlock import train
-from oarlock.train import static
+from oarlock.train import nn, static
 
 assert train.get_device().startswith("gpu")
 
@@ -25,7 +26,9 @@ def on_both(work, *arguments):
 def trained(name, copies):
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup), static.scope_guard(static.Scope()):
-        loss = static.fc(static.data("x", [-1, 3]), 2, activation="tanh").square().mean()
+        temperature = train.create_parameter([], default_initializer=nn.initializer.Constant(2))
+        output = static.fc(static.data("x", [-1, 3]), 2, activation="tanh")
+        loss = (output / temperature).square().mean()
         getattr(train.optimizer, name)(0.1).minimize(loss)
         run(startup, {}, [])
         program = static.CompiledProgram(main).with_data_parallel(
@@ -36,10 +39,71 @@ def trained(name, copies):
     return weights
 
 
+def with_arrays_as_operands(xp):
+    """`xp` makes the arrays, whichever device the tensors are on."""
+    x, rows = train.to_tensor(np.arange(6.0).reshape(3, 2)), xp.array([2, -3, -1], "int8")
+    scale = train.create_parameter([2], default_initializer=nn.initializer.Assign(xp.ones(2)))
+    results = [x + xp.ones(2), xp.ones(2, "int32") - x, x[rows], x[rows[1, ...]], x @ xp.ones(2)]
+    results += [train.maximum(x, xp.array(2.5)), x * scale, x == xp.ones(2)]
+    assert {str(each.place) for each in results} == {train.get_device()}
+    program = static.Program()
+    with static.program_guard(program):
+        constants = (static.data("x", [3, 2], "float64") * xp.full(2, 3.0))[rows]
+    return [each.numpy() for each in results] + run(program, {"x": x}, [constants])
+
+
+def classifier_loss(dtype, ignore):
+    """This goes through each op that has a kernel of its own, with inputs that are not plain."""
+    random = np.random.default_rng(0)
+    train.seed(0)
+    table = train.to_tensor(30 * random.normal(size=(5, 7)), dtype, stop_gradient=False)
+    ids = train.to_tensor(random.integers(7, size=(4, 3)), "uint8").T
+    labels = train.to_tensor(random.choice([0, 1, 4, ignore], (3, 8)), "int32")[:, ::2]
+    logits = nn.functional.dropout(nn.functional.relu(table.T[ids]), 0.3)
+    losses = nn.functional.cross_entropy(logits, labels, ignore_index=ignore, reduction="none")
+    (losses * losses.detach().tanh()).mean().backward()
+    return losses.numpy(), table.grad.numpy()
+
+
+def error_of(work):
+    try:
+        work()
+    except ValueError as error:
+        return str(error)
+    raise AssertionError("there was no error")
+
+
+def bad_ids_are_named():
+    x, ids = train.ones([3, 2]), train.to_tensor([0, -1])
+    assert error_of(lambda: x[[3]]) == "the id 3 is not among 0 to 2"
+    line = sys._getframe().f_lineno + 1
+    message = error_of(lambda: x[ids].sum().item())
+    assert message.startswith("the id -1 is not among 0 to 2; the GPU met it at ")
+    assert message.endswith(f"gpu_training.py:{line}")
+    loss = nn.functional.cross_entropy(x, train.to_tensor([0, 2, 1]))
+    assert error_of(loss.numpy).startswith("the label 2 is not among 0 to 1")
+    assert x[cupy.array([0, -1])].sum().item() == 4
+
+
+def tiny_probabilities():
+    logits = train.to_tensor([0.0, -95.0])
+    return nn.functional.softmax(logits).numpy()[1], nn.functional.log_softmax(logits).numpy()[1]
+
+
 for op, example in CASES.values():
     expected, got = on_both(eager, op, example, draw(example))
     assert_close(got, expected, 1e-10)
     assert_close(run(*build(op, example, draw(example))), expected, 1e-10)
 for name in "SGD", "Momentum", "Adam", "AdamW":
     assert_close(*on_both(trained, name, 2), 1e-5)
+for xp in np, cupy:
+    assert_close(*on_both(with_arrays_as_operands, xp))
+for dtype, tolerance in ("float64", 1e-10), ("float32", 1e-4), ("float16", 0.1):
+    for ignore in -100, 3:
+        assert_close(*on_both(classifier_loss, dtype, ignore), tolerance)
+bad_ids_are_named()
+# As the manual says, CuPy turns denormal numbers into zero, and log_softmax does not need them.
+on_cpu, on_gpu = on_both(tiny_probabilities)
+assert on_cpu[0] > 0 == on_gpu[0]
+assert on_cpu[1] == on_gpu[1] == -95
 print("the same as on the CPU")

@@ -1,0 +1,104 @@
+"""oarlock.train with the real CuPy, on simulated GPUs."""
+
+import json
+import re
+import sys
+
+import pytest
+from harness import FIRST_LINE, ROOT
+
+RANKS = ROOT / "tests" / "ranks"
+
+pytestmark = [pytest.mark.timeout(300), pytest.mark.peers]
+
+
+@pytest.mark.parametrize(
+    ("program", "ranks", "proof"),
+    [
+        ("gpu_training.py", 1, "the same as on the CPU"),
+        ("gpu_places.py", 1, "all in their places"),
+        ("data_parallel.py", 2, "the same as one process, on gpu:1"),
+    ],
+)
+def test_programs(gpus, program, ranks, proof):
+    job = gpus.oarlock("launch", "-n", ranks, RANKS / program)
+    assert proof in job.out
+    assert not job.err
+
+
+def test_the_digits_example_is_as_accurate_as_on_cpu(gpus):
+    def accuracy(device):
+        example = ROOT / "examples" / "digits_layers.py"
+        out = gpus.oarlock("launch", "-n", 2, "--device", device, example).out
+        return float(re.search(rf"accuracy: ([\d.]+)% with 2 ranks on {device}", out)[1])
+
+    on_gpu = accuracy("gpu")
+    assert on_gpu > 98
+    assert on_gpu == pytest.approx(accuracy("cpu"), abs=0.3)  # That is one image in the 360.
+
+
+def test_a_data_parallel_step_launches_little_and_never_waits(gpus):
+    gpus.oarlock("launch", "-n", 2, ROOT / "benchmarks" / "programs" / "gpu_step.py")
+    counts = json.loads((gpus.folder / "result").read_text())
+    assert counts == {"launches": 28, "uploads": 3, "waits": 0}
+
+
+def test_unused_parameters_many_buckets_and_embeddings_need_no_wait(gpus):
+    source = """
+        import oarlock, simulated_gpu
+        from oarlock import train
+        from oarlock.train import nn
+        class Model(nn.Layer):
+            def __init__(self):
+                super().__init__()
+                self.rows, self.frozen = nn.Embedding(9, 4, padding_idx=0), nn.Linear(4, 4)
+                self.norm, self.unused, self.last = nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 3)
+                self.frozen.weight.trainable = False
+            def forward(self, ids):
+                return self.last(nn.functional.gelu(self.norm(self.frozen(self.rows(ids)))))
+        model = train.DataParallel(Model(), comm_buffer_size=1e-4, last_comm_buffer_size=1e-4)
+        adam = train.optimizer.Adam(parameters=model.parameters())
+        def step():
+            ids = train.to_tensor([1, 2, 0])
+            (nn.functional.cross_entropy(model(ids), ids, ignore_index=0) / 2).backward()
+            adam.step()
+            adam.clear_grad()
+        step(), step()
+        print(simulated_gpu.count(step)["waits"], model._layers.unused.weight.grad)
+    """
+    assert gpus.run(source).lines(1) == ["0 None"]
+
+
+def test_a_static_step_waits_only_for_what_is_fetched(gpus):
+    source = """
+        import numpy, simulated_gpu
+        from oarlock import train
+        from oarlock.train import static
+        train.enable_static()
+        loss = static.fc(static.data("x", [-1, 3]), 2).square().mean()
+        train.optimizer.Adam(0.1).minimize(loss)
+        executor, feed = static.Executor(), {"x": numpy.ones((4, 3), "float32")}
+        executor.run(static.default_startup_program())
+        for fetches in [loss], [], [loss]:
+            print(simulated_gpu.count(lambda: executor.run(None, feed, fetches))["waits"])
+    """
+    _, without_fetch, with_fetch = map(int, gpus.run(source, n=1).lines(0))
+    assert without_fetch == 0 < with_fetch
+
+
+def test_a_bad_id_fails_a_script_that_reads_no_value(gpus):
+    source = """
+        from oarlock import train
+        train.ones([3, 2])[train.to_tensor([3])]
+    """
+    error = gpus.popen([sys.executable, gpus.script(source)]).finish(1).err
+    assert f"the id 3 is not among 0 to 2; the GPU met it at job.py:{FIRST_LINE + 1}" in error
+
+
+def test_a_bad_id_keeps_a_checkpoint_from_being_written(gpus):
+    source = """
+        from oarlock import train
+        train.save({"rows": train.ones([3, 2])[train.to_tensor([3])]}, "saved")
+    """
+    assert "the id 3 is not among" in gpus.run(source, n=1, code=1).report
+    assert not (gpus.folder / "saved").exists()
