@@ -31,7 +31,7 @@ FAULTS = [
     ("a late rank", "late", "CollectiveTimeout", 1),
     ("late, while connecting", "late connect", "CollectiveTimeout", 1),
     ("late, with a full queue", "late run_ahead", "CollectiveTimeout", 1),
-    ("a stuck GPU, during a load", "stuck load", "CollectiveTimeout", 1),
+    ("a stuck GPU, during a load", "stuck load_with_task", "CollectiveTimeout", 1),
     ("a mismatch", "shape", "CollectiveMismatch", 1),
 ]
 

@@ -95,10 +95,29 @@ def test_a_bad_id_fails_a_script_that_reads_no_value(gpus):
     assert f"the id 3 is not among 0 to 2; the GPU met it at job.py:{FIRST_LINE + 1}" in error
 
 
-def test_a_bad_id_keeps_a_checkpoint_from_being_written(gpus):
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_bad_label_on_any_rank_keeps_a_checkpoint_from_being_written(gpus, culprit):
+    source = f"""
+        from oarlock import train
+        model = train.DataParallel(train.nn.Linear(2, 2))
+        checkpoint = train.Checkpoint("saved", model=model)
+        labels = train.to_tensor([2 if rank == {culprit} else 1])
+        train.nn.functional.cross_entropy(model(train.ones([1, 2])), labels).backward()
+        checkpoint.save()
+    """
+    assert f"rank {culprit} raised ValueError: the label 2" in gpus.run(source, code=1).report
+    assert not (gpus.folder / "saved").exists()
+
+
+def test_a_lost_peer_gives_data_parallel_one_error(gpus):
     source = """
         from oarlock import train
-        train.save({"rows": train.ones([3, 2])[train.to_tensor([3])]}, "saved")
+        model = train.DataParallel(train.nn.Linear(2, 2))
+        model(train.ones([1, 2])).sum().backward()
+        if rank: sys.exit()
+        model(train.ones([1, 2])).sum().backward()
+        model.parameters()[0].grad.numpy()
     """
-    assert "the id 3 is not among" in gpus.run(source, n=1, code=1).report
-    assert not (gpus.folder / "saved").exists()
+    job = gpus.run(source, code=1)
+    assert "waiting in all_reduce(float32[6], op='avg', on the GPU)" in job.report
+    assert "nobody waited" not in job.err

@@ -97,8 +97,10 @@ def test_a_fault_aborts_the_call_before_its_result_is_used(gpus, fault):
     assert "refuses" not in job.err
 
 
-def test_the_timeout_fires_while_a_kernel_load_blocks_cuda(gpus):
-    job = gpus.oarlock("launch", "-n", 2, RANKS / "gpu_faults.py", "stuck", "load", code=1)
+@pytest.mark.parametrize("fault", ["stuck", "late"])
+@pytest.mark.parametrize("use", ["load", "load_with_task", "load_with_prefetch"])
+def test_the_timeout_fires_while_a_kernel_load_blocks_cuda(gpus, fault, use):
+    job = gpus.oarlock("launch", "-n", 2, RANKS / "gpu_faults.py", fault, use, code=1)
     assert job.lines(0) == ["caught CollectiveTimeout"]
 
 
@@ -277,6 +279,20 @@ def test_a_peer_that_has_finished_may_leave_while_this_gpu_is_busy(gpus):
     gpus.status(job, lambda ranks: len(ranks) == 2 and ranks[1]["state"].startswith("exit"))
     gpus.open_gate("a")
     assert job.finish(0).lines(0) == ["done"]
+
+
+def test_a_script_may_end_while_its_gpu_is_busy(gpus):
+    source = """
+        import cupy, gpu_tools, oarlock, threading
+        group, x = oarlock.init(), cupy.ones(2)
+        slow_kernel = threading.Timer(0.5, gpu_tools.hold_stream().set)
+        slow_kernel.daemon = True
+        slow_kernel.start()
+        group.all_reduce(x, wait=False).add_done_callback(lambda done: print(done.result().get()))
+    """
+    job = gpus.run(source)
+    assert job.lines(0) == job.lines(1) == ["[2. 2.]"]
+    assert not job.err
 
 
 def test_a_mismatch_in_a_scripts_last_line_still_fails_the_job(gpus):

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,8 @@ class Place(NamedTuple):
         with self.entered():
             if is_array(array) and place_of(array) not in (CPU, self):
                 return _copy_from_other_gpu(array)
+            if isinstance(array, np.ndarray):
+                return _upload(array, array.dtype)
             return self.library.asarray(array)
 
     def copy(self, array: Any, dtype: Any) -> Any:
@@ -59,12 +62,26 @@ class Place(NamedTuple):
         with self.entered():
             if is_array(array) and place_of(array) not in (CPU, self):
                 return _copy_from_other_gpu(array).astype(dtype, copy=False)
+            if isinstance(array, np.ndarray):
+                return _upload(array, dtype)
             return self.library.array(array, dtype, order="C")
 
 
 CPU = Place("cpu")
 
 _current: Place | None = None
+
+
+def _upload(array: Any, dtype: Any) -> Any:
+    cupy = cuda.load_cupy()
+    if threading.current_thread() is threading.main_thread():
+        return cupy.array(array, dtype, order="C")
+    # cupy.array never waits for the GPU, but it queries an event while it holds the GIL. On a
+    # prefetching thread that would freeze Python for as long as the main thread loads a kernel.
+    array = np.asarray(array, np.dtype(dtype).newbyteorder("="), order="C")
+    uploaded = cupy.empty(array.shape, array.dtype)
+    uploaded.reshape(-1).set(array.reshape(-1))
+    return uploaded
 
 
 def _copy_from_other_gpu(array: Any) -> Any:

@@ -23,18 +23,26 @@ _finishing = threading.Condition()
 
 
 class Lane:
-    """A blocking call runs on its caller's thread, unless earlier ones are still queued."""
+    """A blocking call runs on its caller's thread, unless earlier ones are still queued.
 
-    def __init__(self, on_queued: Callable[[bool], None] = lambda _: None) -> None:
+    A `lasting` lane has its thread from the start, and keeps it. It is for work that may first come
+    at exit, when early releases of Python 3.12 start no threads.
+    """
+
+    def __init__(
+        self, on_queued: Callable[[bool], None] = lambda _: None, *, lasting: bool = False
+    ) -> None:
+        self._lasting = lasting
         self._on_queued = on_queued
         self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[tuple[Task, Callable[[], Any], object]] = queue.SimpleQueue()
         self._pending = 0
         self._on_next: Callable[[], None] | None = None
         self._thread: threading.Thread | None = None
+        self._staff()
 
     def run(self, work: Callable[[], Any]) -> Any:
-        if not self._pending or self._thread is threading.current_thread():
+        if not self._pending or self._is_serving():
             return work()
         wanted = True
         try:
@@ -67,17 +75,23 @@ class Lane:
             self._staff()
         return task
 
+    def _is_serving(self) -> bool:
+        with self._lock:
+            return self._thread is threading.current_thread()
+
     def _staff(self) -> None:
-        if self._pending and not self._thread:
-            self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
-            self._thread.start()
+        if (self._pending or self._lasting) and not self._thread:
+            thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
+            thread.start()
+            self._thread = thread
 
     def step_aside(self) -> None:
         """Before a task's callback, which may wait for a later task."""
         with self._lock:
             if self._thread is threading.current_thread():
                 self._thread = None
-                self._staff()
+                with contextlib.suppress(RuntimeError):  # If none can start, this one goes on.
+                    self._staff()
 
     def _serve(self) -> None:
         me = threading.current_thread()
@@ -96,7 +110,7 @@ class Lane:
                     return
 
     def _do_next(self) -> None:
-        task, work, key = self._queue.get(timeout=_IDLE)
+        task, work, key = self._queue.get(timeout=None if self._lasting else _IDLE)
         result = failure = None
         try:
             result = work()

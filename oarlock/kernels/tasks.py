@@ -14,6 +14,7 @@ class Task(concurrent.futures.Future[Any]):
         super().__init__()
         self._before_callback = before_callback and weakref.WeakMethod(before_callback)
         self._unseen: BaseException | None = None
+        self._needs_no_warning = False  # if it fails while nobody waits for it
         self.set_running_or_notify_cancel()  # the other ranks count on it
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -44,7 +45,7 @@ class Task(concurrent.futures.Future[Any]):
         super().set_exception(exception)
 
     def __del__(self) -> None:
-        if error := self._unseen:
+        if (error := self._unseen) and not self._needs_no_warning:
             print(
                 f"oarlock: warning: nobody waited for a call that failed: "
                 f"{type(error).__name__}: {error}",

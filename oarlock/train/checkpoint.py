@@ -8,6 +8,7 @@ from oarlock.errors import Error
 from oarlock.graph import devices, randomness
 from oarlock.graph.program import Program
 from oarlock.graph.scope import global_scope
+from oarlock.kernels.fused import ids
 from oarlock.kernels.world import init
 from oarlock.train import files
 from oarlock.train.sparse.table import Table
@@ -30,6 +31,7 @@ class Checkpoint:
     def save(self, **values: Any) -> None:
         """With each rank's random generator, and values of your own, such as the step."""
         group = init()
+        ids.finish_checks()  # A bad id on any rank's GPU has reached every rank's weights.
         generators = group.all_gather_object(randomness.generator().bit_generator.state)
         parts = {name: part.state_dict() for name, part in self._parts.items()}
         if group.rank == 0:

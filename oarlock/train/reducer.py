@@ -121,11 +121,16 @@ class Reducer:
         bucket = self._buckets[self._sent]
         self._sent += 1
         self._fill_gaps(bucket)
+        store = bucket.store
         if bucket.has_flags:
-            self._send_flags(bucket.store)
+            self._write_flags(store)
         task = self._group.all_reduce(bucket.array, "avg", wait=wait)
         if not wait:
             self._tasks.append(task)
+        if bucket.has_flags and store.on_gpu:
+            task = self._group.all_reduce(store.flags, "max", wait=False)
+            task._needs_no_warning = True  # Whatever fails it also fails the gradients' call.
+            self._flag_tasks.append(task)
 
     def _fill_gaps(self, bucket: _Bucket) -> None:
         """Write zeros for the missing gradients, with one pass for each run of neighbours."""
@@ -141,15 +146,13 @@ class Reducer:
                     self._lacking.add(id(each))
                 each._has = SET
 
-    def _send_flags(self, store: _Store) -> None:
+    def _write_flags(self, store: _Store) -> None:
         if store.on_gpu:  # The last step's call may still be writing its own.
             store.flags = np.empty_like(store.flags)
         store.flags[...] = 1
         for index, each in enumerate(store.parameters if self._lacking else ()):
             if id(each) in self._lacking:
                 store.flags[index] = 0
-        if store.on_gpu:
-            self._flag_tasks.append(self._group.all_reduce(store.flags, "max", wait=False))
 
     def _finish(self) -> None:
         try:

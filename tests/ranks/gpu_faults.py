@@ -1,6 +1,7 @@
 """gpu_faults.py FAULT [USE]: rank 1 does something wrong, while the others use a call's result.
 
-A rank that goes on with the result of an aborted call prints "acted on it".
+USE names one of the functions below. A rank that goes on with the result of an aborted call
+prints "acted on it".
 """
 
 import os
@@ -56,14 +57,31 @@ def load():
     act()
 
 
+def load_with_task():
+    task = group.all_reduce(x, wait=False)
+    load_a_kernel()
+    task.result()
+    act()
+
+
+def load_with_prefetch():
+    from oarlock import train
+
+    def prefetch():
+        while True:
+            train.to_tensor([1.0, 2.0])
+
+    train.to_tensor([1.0])
+    threading.Thread(target=prefetch, daemon=True).start()
+    load()
+
+
 def run_ahead():
     """This would fill CUDA's queue, and then block inside NCCL."""
     for _ in range(5000):
         group.all_reduce(first)
     act()
 
-
-USES = {each.__name__: each for each in (read, branch, await_task, connect, load, run_ahead)}
 
 if fault in ("late", "stuck"):
     oarlock.init(timeout=2)
@@ -87,7 +105,7 @@ if group.rank == 1:
     elif fault == "invalid":
         group.all_reduce(x, "mean")
 try:
-    USES[use]()
+    globals()[use]()
 except oarlock.Error as error:
     print("caught", type(error).__name__)
     raise

@@ -10,6 +10,7 @@ import numpy as np
 from gpu_tools import compiled_kernel, load_a_kernel
 
 import oarlock
+from oarlock.kernels.nccl.communicator import Communicator
 
 compiled_kernel()
 group = oarlock.init("nccl", timeout=30)
@@ -80,7 +81,16 @@ def a_task_does_not_wait_for_the_peers():
 
 
 def messages_cross():
-    for step in range(30):
+    """The thread that launches each recv is made slow, so that the sends are launched first."""
+    call_blocking = Communicator.call_blocking
+
+    def slowly(self, step, vigil, *arguments):
+        if vigil.title.startswith("recv"):
+            time.sleep(0.02)
+        call_blocking(self, step, vigil, *arguments)
+
+    Communicator.call_blocking = slowly
+    for step in range(10):
         x, room = cupy.full(LARGE, step + rank), cupy.empty(LARGE, int)
         tasks = [
             group.send(x, (rank + 1) % size, wait=False),
@@ -88,7 +98,7 @@ def messages_cross():
         ]
         while not all(task.done() for task in tasks):
             load_a_kernel()
-            time.sleep(0)  # The messages' threads get a turn.
+            time.sleep(0.001)  # The messages' threads get a turn.
         check(tasks[1].result(), step + (rank - 1) % size)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import cupy
 import numpy as np
@@ -34,6 +35,17 @@ def on_a_stream_that_is_in_use():
     assert cupy.cuda.get_current_stream() is stream
     stream.synchronize()
     before.use()
+
+
+def on_the_threads_default_stream():
+    """This is the group's first all-to-all, which another thread hands to NCCL."""
+    with cupy.cuda.Stream.ptds:
+        x, out = cupy.zeros(size), cupy.zeros(size)
+        for step in range(1, 3):
+            x[...] = 7
+            cupy.cuda.Stream.ptds.launch_host_func(time.sleep, 0.1)  # a slow kernel
+            x[...] = step
+            check(group.all_to_all(x, out=out), step)
 
 
 def with_an_output_that_overlaps():
@@ -140,6 +152,7 @@ def with_pytorchs_tensors():
 
 on_a_stream_of_its_own()
 on_a_stream_that_is_in_use()
+on_the_threads_default_stream()
 with_an_output_that_overlaps()
 with_arrays_that_the_caller_drops()
 in_order_across_streams()

@@ -82,6 +82,9 @@ def bad_ids_are_named():
     assert message.endswith(f"gpu_training.py:{line}")
     loss = nn.functional.cross_entropy(x, train.to_tensor([0, 2, 1]))
     assert error_of(loss.numpy).startswith("the label 2 is not among 0 to 1")
+    on_host = train.to_tensor([0, 1, 1], place="cpu")
+    for mixed in lambda: x[on_host], lambda: nn.functional.cross_entropy(x, on_host):
+        assert "got tensors on cpu and gpu" in error_of(mixed)
     assert x[cupy.array([0, -1])].sum().item() == 4
 
 

@@ -46,6 +46,8 @@ def out_of_range(what: str, id: int, count: int) -> str:
 
 def arguments(ids: Any, count: int, what: str) -> tuple[int, int, int]:
     """Return the values of `PARAMETERS`, for a kernel that is about to use these ids."""
+    if isinstance(ids, np.ndarray):
+        raise TypeError(f"the {what}s are on the host, and must be on the GPU too")
     raise_if_reported()
     _devices.add(ids.data.device_id)
     key = what, caller()
@@ -65,6 +67,14 @@ def raise_if_reported() -> None:
     raise ValueError(f"{out_of_range(what, id, count)}; the GPU met it at {place_of(site)}")
 
 
+def finish_checks() -> None:
+    """Wait until the GPUs have checked every id so far, and raise the error of a bad one."""
+    for device in _devices.copy():
+        with cuda.on_device(device):
+            cuda.load_cupy().cuda.runtime.deviceSynchronize()
+    raise_if_reported()
+
+
 @functools.cache
 def _report() -> Any:
     """Return the three words: the check's number or 0, the bad id, and the count."""
@@ -77,12 +87,9 @@ def _report() -> Any:
 def _report_at_exit(pid: int) -> None:
     if os.getpid() != pid or lanes.script_has_failed():
         return
-    cupy = cuda.load_cupy()
     try:
-        for device in _devices:
-            with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
-                cupy.cuda.Device(device).synchronize()
-        raise_if_reported()
+        with contextlib.suppress(cuda.load_cupy().cuda.runtime.CUDARuntimeError):
+            finish_checks()
     except ValueError as error:
         print(f"ValueError: {error}", file=sys.stderr)
         linux.override_exit_code(1)

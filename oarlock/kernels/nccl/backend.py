@@ -62,6 +62,7 @@ class Nccl(Backend):
         # The last call whose result each thread may read.
         self._readers: dict[threading.Thread, int] = {}
         self._side_has_work = False  # that no call on a caller's stream has waited for
+        # This is a failure that came after the script had ended, and is printed at exit.
         self._untold: BaseException | None = None
         with cuda.on_device(device):
             self._side = cupy.cuda.Stream(non_blocking=True)
@@ -80,7 +81,10 @@ class Nccl(Backend):
         return self._shortcuts.methods()
 
     def perform(self, x: Any, wait: bool, prepare: Callable[[], Work]) -> Any:
-        """Queue a call's work on the stream that `x` is used on, or else behind that."""
+        """Queue a call's work on the stream that `x` is used on, and return the call's result.
+
+        Without `wait`, queue it on the side stream, behind that stream's work, and return a task.
+        """
         with Shield(), arrays.working_on(self.device, x):
             work = prepare()
             self.check_health()
@@ -115,13 +119,25 @@ class Nccl(Backend):
             return
         if self._launched - self._watchdog.finished > _MOST_UNFINISHED:
             self._watchdog.await_launch(self._launched - _FEW_UNFINISHED)
-        if (target if source is None else source).size:
-            moves.launch(self._issue, self.team.rank, self.team.size, call, source, target)
-        else:
+        rank, size, route = self.team.rank, self.team.size, (call.kind, call.root)
+        if not (target if source is None else source).size:
             self._issue(None)
+        elif call.kind in moves.EXCHANGES and route not in self._connected:
+            # Another thread makes this NCCL call. To that thread, the name of a per-thread default
+            # stream would mean a different stream, so the call goes on the side stream.
+            stream = get_current_stream()
+            self._order(stream, self._side)
+            with arrays.using(self._side):
+                moves.launch(self._issue_and_connect, rank, size, call, source, target)
+            self._order(self._side, stream)
+            self._connected.add(route)
+        else:
+            moves.launch(self._issue, rank, size, call, source, target)
 
     def decline(self, call: Call, reason: str) -> None:
-        """A call that fails while it is being queued ends the group."""
+        """Do nothing. This is for work that has run out of memory, and `perform` then fails the
+        group, which tells the peers.
+        """
 
     def check_health(self) -> None:
         if self._failure:
@@ -160,7 +176,7 @@ class Nccl(Backend):
         ordering.await_deferred()
         stream = get_current_stream()
         if self._side_has_work:  # Calls take effect in order, as on CPU.
-            stream.wait_event(arrays.mark(self._side))
+            self._order(self._side, stream)
             self._side_has_work = False
         self._note_reader(self._launched + 1)
         self.check_health()
@@ -170,42 +186,41 @@ class Nccl(Backend):
             launch.kept = work
         result = work()
         if self.team.size > 1:
-            self._watchdog.mark_queued(launch)
+            launch.event = self._watchdog.record_event(stream.ptr)
             self._open_shortcuts()
         return result
 
     def _on_the_side(self, work: Work, x: Any) -> GpuTask:
-        ready = arrays.mark(get_current_stream())
-        task, deferred = self._watchdog.new_task(), None
-        queued: tuple[int, Any, Any] | None = None  # the number, the result and an event
+        watchdog = self._watchdog
+        ready = watchdog.record_event(get_current_stream().ptr)
+        task, deferred = watchdog.new_task(), None
+        queued: tuple[Launch, Any] | None = None  # with the call's result
 
         def queue() -> None:
             nonlocal queued
             launch = self._next_launch(self._side)
             launch.kept = work
             self._side_has_work = True
-            self._side.wait_event(ready)
+            watchdog.hand_over(ready, self._side.ptr)
             with arrays.using(self._side):
                 launch.result = work()
-            # The launch's own event will not do for `join`, because the watchdog reuses it.
-            queued = launch.number, launch.result, arrays.mark(self._side)
-            launch.task = task
-            self._watchdog.mark_queued(launch)
+            queued, launch.task = (launch, launch.result), task
+            launch.event = watchdog.record_event(self._side.ptr)
             if self.team.size == 1:
-                self._watchdog.follow([launch])
+                watchdog.follow([launch])
             if self._failure:  # The watchdog may have dealt with the launch before it had a task.
-                self._watchdog.complete(task, failure=self._failure)
+                watchdog.complete(task, failure=self._failure)
 
         def join() -> Any:
             if deferred:
                 deferred.wait()
             if not queued:
                 return task.result()
-            number, result, event = queued
+            launch, result = queued
             with Shield(), arrays.working_on(self.device, x):
-                self._note_reader(number)
+                self._note_reader(launch.number)
                 self.check_health()
-                get_current_stream().wait_event(event)
+                watchdog.wait_in_stream(launch, get_current_stream().ptr)
             return result
 
         task._join = join
@@ -246,18 +261,6 @@ class Nccl(Backend):
     def _issue(self, step: moves.Step | None) -> None:
         """Have the present launch checked, and make its NCCL calls. An empty call has none."""
         launch = self._launch
-        route = launch.call.kind, launch.call.root
-        if step and launch.call.kind in moves.EXCHANGES and route not in self._connected:
-            # NCCL will block and cannot be aborted meanwhile, so a late or dead peer must be
-            # found first, and no earlier kernel may be left waiting for one.
-            self._check_now(launch)
-            self._watchdog.await_launch(launch.number - 1)
-            self.check_health()
-            vigil = self.team.vigil(launch.call)
-            self._communicator.call_blocking(step, vigil, self._watchdog.unfinished_peers)
-            self._connected.add(route)
-            self._watchdog.follow([launch])
-            return
         if ordering.pending:
             self._check_now(launch)
             self._watchdog.follow([launch])
@@ -266,6 +269,23 @@ class Nccl(Backend):
             self._checks = Batch(self._lane, launch, self._check_in_background, at_exit)
         if step:
             self._communicator.call(step)
+
+    def _issue_and_connect(self, step: moves.Step) -> None:
+        """Like `_issue`, for a step in which NCCL blocks until it has connected to the peers.
+
+        Nothing can be aborted meanwhile. So a late or dead peer must be found first, and no
+        earlier kernel may be left waiting for one.
+        """
+        launch = self._launch
+        self._check_now(launch)
+        self._watchdog.await_launch(launch.number - 1)
+        vigil = self.team.vigil(launch.call)
+        self._communicator.call_blocking(step, vigil, self._watchdog.unfinished_peers)
+        self._watchdog.follow([launch])
+
+    def _order(self, first: Any, then: Any) -> None:
+        """Make the stream `then` wait for the present work of the stream `first`."""
+        self._watchdog.hand_over(self._watchdog.record_event(first.ptr), then.ptr)
 
     def _check_now(self, launch: Launch) -> None:
         self._lane.run(partial(checks.compare, self._host, launch.call, [launch.signature]))

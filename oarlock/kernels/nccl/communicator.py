@@ -43,7 +43,7 @@ class Communicator:
         self.ended = False  # Once this is set, no new call may go into NCCL.
         self.failure: BaseException | None = None  # why it has ended, for the calls that it refuses
         self.device = device
-        self._helper = Lane()
+        self._helper = Lane(lasting=True)
         self._helper_is_inside = False
         _all.append(self)
 

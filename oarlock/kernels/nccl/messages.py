@@ -21,7 +21,7 @@ from oarlock.kernels.net.messages import Messages
 from oarlock.kernels.operands import Work
 
 _BY_SOCKET = 64 << 10  # bytes, which is as much as a send promises to buffer
-_LAG = 1.0
+_LAG = 1.0  # seconds for which a transfer may go on after its peer has finished and left
 
 
 class Courier:
@@ -49,7 +49,7 @@ class Courier:
         def work() -> Any:
             with cuda.on_device(backend.device), arrays.using(self._stream(call)) as stream:
                 ready.synchronize()
-                backend.check_health()  # or else the array may hold an aborted call's leavings
+                backend.check_health()  # After an abort, the array may hold rubbish.
                 (self._send_from_gpu if call.kind == "send" else self._recv_on_gpu)(call, array)
                 stream.synchronize()
             return None if call.kind == "send" else x
@@ -78,7 +78,11 @@ class Courier:
     def collect(
         self, call: Call, id: bytes, size: int, room: Callable[[], Array] | None, near: Any
     ) -> Any:
-        """An array that was sent apart: on the GPU if `near` is, else in the room, else dropped."""
+        """Receive an array that its sender has announced on the socket, and sends by NCCL.
+
+        `near` is the receiver's array if that is on the GPU, and the result is then there too.
+        Otherwise `room` returns the host array to fill. With no `room`, the message is dropped.
+        """
         with cuda.on_device(self._backend.device), arrays.using(self._stream(call)):
             if room and near is not None:
                 data = near if arrays.is_plain(near) else cupy.empty(call.shape, call.dtype)

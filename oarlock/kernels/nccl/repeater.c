@@ -118,20 +118,27 @@ static PyObject *key_of(PyObject *frame, PyObject *code, PyObject *const *args, 
     return key;
 }
 
+/* An argument of another type, such as 0.0 or a tensor, could equal one that it does not mean. */
+static bool are_constants(PyObject *const *values, Py_ssize_t count) {
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *value = values[index];
+        if (!PyUnicode_CheckExact(value) && !PyLong_CheckExact(value) && !PyBool_Check(value))
+            return false;
+    }
+    return true;
+}
+
 /* This returns a new reference to the plan or to None, or else NULL with an error. */
 static PyObject *find_plan(Repeater *self, PyObject *const *args, Py_ssize_t count,
                            PyObject *keywords) {
     PyObject *frame = (PyObject *)PyEval_GetFrame(), *plan = NULL;
-    if (!frame)
+    if (!frame || !are_constants(args + 2, count - 2 + (keywords ? PyTuple_GET_SIZE(keywords) : 0)))
         Py_RETURN_NONE;
     PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
     PyObject *key = key_of(frame, code, args, count, keywords);
     PyObject *entry = key ? PyDict_GetItemWithError(self->plans, key) : NULL;
     if (entry) {
         plan = Py_NewRef(PyTuple_GET_ITEM(entry, 1));
-    } else if (key && PyErr_ExceptionMatches(PyExc_TypeError)) {
-        PyErr_Clear(); /* An argument has no hash. The general path says what is wrong with it. */
-        plan = Py_NewRef(Py_None);
     } else if (!PyErr_Occurred()) {
         plan = PyObject_Vectorcall(self->parts.learn, args, (size_t)count, keywords);
         if (PyDict_GET_SIZE(self->plans) >= MAX_PLANS)
@@ -229,7 +236,7 @@ static bool repeat(Repeater *self, PyObject *plan, PyObject *array) {
     Launch *launch = stream ? new_launch(self, plan, stream) : NULL;
     bool made = false;
     if (launch && is_equal(PyObject_CallOneArg(parts->acquire, Py_False), Py_True)) {
-        /* No other thread runs between these two, so a batch cannot close without the check. */
+        /* The GIL is held across these two, so the batch cannot close before it has the check. */
         bool posted = may_launch(self) && post_check(self, launch);
         made = posted && call_nccl(plan, memory, stream);
         release_lock(parts);

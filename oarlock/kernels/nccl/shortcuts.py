@@ -28,6 +28,8 @@ class _Plan(NamedTuple):
 
 
 class Shortcuts:
+    """One group's repeater, and the Python that works out a plan for each new call."""
+
     def __init__(
         self,
         general: Methods,
@@ -36,7 +38,7 @@ class Shortcuts:
         spare_events: list[int],
         fail: Callable[[BaseException, Call], None],
     ) -> None:
-        self.thread = threading.current_thread()  # the one for which they were last opened
+        self.thread = threading.current_thread()  # the one that last opened the repeater
         self._general = general
         self._size = size
         self._communicator = communicator
@@ -67,7 +69,7 @@ class Shortcuts:
         self._repeater.open(batch, launched, limit)
 
     def close(self) -> int:
-        """Return the number of the last launch, or 0 if they were not open."""
+        """Return the number of the last launch, or 0 if the repeater was not open."""
         return self._repeater.close()
 
     def _learn(self, kind: str, /, *arguments: Any, **options: Any) -> _Plan | None:
@@ -82,9 +84,7 @@ class Shortcuts:
             call = operands.describe(kind, site, x.dtype, x.shape, given.get("op", "sum"), root)
         except operands.INVALID:
             return None
-        # An argument such as a 0-d tensor could have another value next time, yet the same hash.
-        is_constant = all(isinstance(given[name], str | int) for name in given.keys() - {"x"})
-        if not is_constant or not given.get("wait", True) or not arrays.is_plain(x):
+        if not given.get("wait", True) or not arrays.is_plain(x):
             return None
         if not (native := moves.in_place(call)):
             return None

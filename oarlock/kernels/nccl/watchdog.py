@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -39,24 +39,18 @@ class GpuTask(Task):
         super().__init__(before_callback)
         # This makes the current stream wait for the call, and returns the call's result.
         self._join: Callable[[], Any] | None = None
-        self._joined = False
         self._has_callbacks = False
 
     def wait(self, timeout: float | None = None) -> Any:
         """With no timeout, only the caller's current stream waits, and not the caller."""
         if timeout is None and (join := self._join):
-            self._joined = True
+            self._needs_no_warning = True  # An error reaches this caller in another way.
             return join()
         return super().wait(timeout)
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         self._has_callbacks = True
         super().add_done_callback(fn)
-
-    def set_exception(self, exception: BaseException | None) -> None:
-        super().set_exception(exception)
-        if self._joined:  # The error reaches that caller in another way, so it needs no warning.
-            self.exception()
 
 
 @dataclass(slots=True)
@@ -95,7 +89,7 @@ class Watchdog:
         self._failed = threading.Event()
         self.spare_events: list[int] = []
         self._awaited: list[tuple[int, threading.Event]] = []  # by callers of `await_launch`
-        self._callbacks = Lane()
+        self._callbacks = Lane(lasting=True)
         threading.Thread(target=self._await_gpu, name="oarlock-gpu", daemon=True).start()
         if team.size > 1:
             threading.Thread(target=self._keep_deadline, name="oarlock-gpu", daemon=True).start()
@@ -103,14 +97,29 @@ class Watchdog:
     def new_task(self) -> GpuTask:
         return GpuTask(self._callbacks.step_aside)
 
-    def mark_queued(self, launch: Launch) -> None:
-        """Say that all of the launch's work is now on its stream."""
-        if self.spare_events:
+    def record_event(self, stream: int) -> int:
+        """Return an event that is done once the stream's present work is.
+
+        Events are used again and never destroyed. Destroying one is a CUDA call, which could block
+        whichever thread happened to drop it.
+        """
+        try:
             event = self.spare_events.pop()
-        else:
+        except IndexError:
             event = new_event()
-        runtime.eventRecord(event, launch.stream)
-        launch.event = event
+        runtime.eventRecord(event, stream)
+        return event
+
+    def hand_over(self, event: int, stream: int) -> None:
+        """Make the stream wait for an event from `record_event`, which is then free again."""
+        runtime.streamWaitEvent(stream, event)
+        self.spare_events.append(event)
+
+    def wait_in_stream(self, launch: Launch, stream: int) -> None:
+        """Make the stream wait for a launch that is all queued."""
+        with self._event_of(launch) as event:
+            if event:
+                runtime.streamWaitEvent(stream, event)
 
     def follow(self, launches: Iterable[Launch]) -> None:
         """Take on launches whose check is over. The last may not be all queued yet."""
@@ -233,19 +242,35 @@ class Watchdog:
             if self._failure:
                 return
             time.sleep(_POLL)
-        with self._changed:
-            if self.finished >= last.number:
+        with self._event_of(last) as event:
+            if not event:
                 return
-            last.waiters += 1
-        # CuPy releases the GIL for this call, which it does not for a query of the event.
-        runtime.eventSynchronize(last.event)
+            # CuPy releases the GIL for this call, which it does not for a query of the event.
+            runtime.eventSynchronize(event)
+        finished = []
         with self._changed:
             while self.finished < last.number and not self._failure:
-                self._finish(self._launches.popleft())
+                finished.append(self._launches.popleft())
+                self._finish(finished[-1])
             self._wake_callers()
-            last.waiters -= 1
-            if not last.waiters:
-                self.spare_events.append(last.event)
+        # Freeing another library's arrays may call CUDA, so it is done without the lock.
+        for launch in finished:
+            if launch.kept:
+                launch.kept = launch.result = launch.task = None
+
+    @contextlib.contextmanager
+    def _event_of(self, launch: Launch) -> Iterator[int | None]:
+        """Keep the launch's event from being used again. It is None if the launch has finished."""
+        with self._changed:
+            event = launch.event if self.finished < launch.number else None
+            if event:
+                launch.waiters += 1
+        yield event
+        if event:
+            with self._changed:
+                launch.waiters -= 1
+                if not launch.waiters and self.finished >= launch.number:
+                    self.spare_events.append(event)
 
     def _wake_callers(self) -> None:
         for number, reached in self._awaited.copy():
@@ -259,8 +284,6 @@ class Watchdog:
             self.spare_events.append(launch.event)
         if launch.task:
             self.complete(launch.task, launch.result)
-        if launch.kept:
-            launch.kept = launch.result = launch.task = None
 
 
 def print_failure(failure: BaseException | None, more: str = "") -> None:

@@ -174,8 +174,16 @@ Stream *stream_create(int device, bool blocking) {
 }
 
 Stream *stream_from_handle(void *handle, int device) {
-    /* 1 and 2 are CUDA's other names for a default stream. */
-    return (uintptr_t)handle <= 2 ? default_stream(device) : handle;
+    enum { LEGACY = 1, PER_THREAD = 2 }; /* These are CUDA's names for its default streams. */
+    static _Thread_local Stream *own[INSTALLED_DEVICES];
+    if ((uintptr_t)handle > PER_THREAD)
+        return handle;
+    Stream *shared = default_stream(device);
+    if ((uintptr_t)handle <= LEGACY)
+        return shared;
+    if (!own[device])
+        own[device] = stream_create(device, true);
+    return own[device];
 }
 
 int stream_device(const Stream *stream) { return stream->device; }
