@@ -3,7 +3,7 @@ VENV ?= .venv
 WHEELS ?= .whl
 WHEELS_PYTHON ?= 3.12
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/shm/native/* oarlock/kernels/*/*.[ch])
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/backends/shm/native/* oarlock/kernels/*/*.[ch] oarlock/kernels/backends/*/*.c)
 
 .PHONY: demo simulated-gpu-demo test test-all lint soak bench gpu-wheels gpu-check clean
 
@@ -41,7 +41,7 @@ gpu-check:
 		$(PYTHON) tests/gpu_check.py $(FLAGS)
 
 clean:
-	rm -rf $(VENV) .venv-bench build dist *.egg-info oarlock/kernels/*/*.so
+	rm -rf $(VENV) .venv-bench build dist *.egg-info oarlock/kernels/*/*.so oarlock/kernels/backends/*/*.so
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

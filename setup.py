@@ -28,22 +28,22 @@ class BuildIfPossible(build_ext):
                 terminal.write(message)
 
 
-NATIVE = "oarlock/kernels/shm/native"
+NATIVE = "oarlock/kernels/backends/shm/native"
 # Fused multiply-adds would make results depend on the instruction set.
 FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"]
 setup(
     cmdclass={"build_ext": BuildIfPossible},
     ext_modules=[
         Extension(
-            "oarlock.kernels.shm._native",
+            "oarlock.kernels.backends.shm._native",
             sources=sorted(glob(f"{NATIVE}/*.c")),
             depends=sorted(glob(f"{NATIVE}/*.h")),
             extra_compile_args=FLAGS,
             optional=True,
         ),
         Extension(
-            "oarlock.kernels.nccl._repeater",
-            sources=["oarlock/kernels/nccl/repeater.c"],
+            "oarlock.kernels.backends.nccl._repeater",
+            sources=["oarlock/kernels/backends/nccl/repeater.c"],
             extra_compile_args=FLAGS,
             optional=True,
         ),

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from oarlock.kernels.group import Group
     from oarlock.kernels.tasks import Task
     from oarlock.kernels.world import init
+    from oarlock.launcher.spawn.api import spawn
     from oarlock.launcher.spawn.job import Job
-    from oarlock.launcher.spawn.start import spawn
-    from oarlock.rendezvous.store import Store
+    from oarlock.rendezvous.store.client import Store
 
 __all__ = [
     "CollectiveMismatch",
@@ -46,10 +46,10 @@ _HOMES = {
     "ParallelEnv": "env.parallel",
     "PeerLost": "errors",
     "RankFailed": "errors",
-    "Store": "rendezvous.store",
+    "Store": "rendezvous.store.client",
     "Task": "kernels.tasks",
     "init": "kernels.world",
-    "spawn": "launcher.spawn.start",
+    "spawn": "launcher.spawn.api",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name

@@ -16,7 +16,7 @@ RANKS = ROOT / "tests" / "ranks"
 ENVIRON = os.environ | {"NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN")}
 
 PROBE = """
-from oarlock.kernels.nccl import cuda
+from oarlock.kernels.backends.nccl import cuda
 versions, cupy = cuda.versions(), cuda.load_cupy()
 print(cuda.device_count(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), "|", versions)
 """

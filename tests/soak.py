@@ -23,7 +23,7 @@ import psutil
 from harness import OARLOCK, PATIENCE, ROOT, Workshop
 
 from oarlock import train
-from oarlock.launcher import control
+from oarlock.launcher.jobs import control
 
 PROGRAM = ROOT / "tests" / "ranks" / "mixed.py"
 SPAWNER = """

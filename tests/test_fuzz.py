@@ -23,11 +23,11 @@ from oarlock.fleet.service import Service
 from oarlock.fleet.shard import Shard
 from oarlock.fleet.wire import Terms as FleetTerms
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub import Hub
+from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import keys_from
-from oarlock.rendezvous.links import Link
-from oarlock.rendezvous.relay import Relay
-from oarlock.rendezvous.state import Request, State
+from oarlock.rendezvous.sockets import Link
+from oarlock.rendezvous.store.relay import Relay
+from oarlock.rendezvous.store.state import Request, State
 from oarlock.train import static
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 2000))

@@ -17,8 +17,8 @@ import zmq
 
 from oarlock import linux
 from oarlock.rendezvous import protocol
+from oarlock.rendezvous.hub.roster import Seat, Terms
 from oarlock.rendezvous.keys import keys_from
-from oarlock.rendezvous.roster import Seat, Terms
 
 TOKEN = "a token for the benchmark"
 KEYS = keys_from(TOKEN.encode())

@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from oarlock.errors import CollectiveMismatch
 from oarlock.kernels import calls
-from oarlock.kernels.arrays import Array, as_array
+from oarlock.kernels.arguments import INVALID
+from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.group import Group
-from oarlock.kernels.lanes import Lane
-from oarlock.kernels.operands import INVALID
 from oarlock.kernels.tasks import Task
+from oarlock.kernels.work_queue import Lane
 
 Tensors = Sequence[Any]
 Plan = tuple[Tensors, Callable[[], Any]]  # the results, and the calls that fill them

@@ -10,9 +10,10 @@ from oarlock.compat.torch_group import ProcessGroup
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.kernels import calls, world
-from oarlock.kernels.mesh import Mesh
-from oarlock.rendezvous import protocol, standalone
-from oarlock.rendezvous.store import Store
+from oarlock.kernels.peers.directory import Mesh
+from oarlock.rendezvous import protocol
+from oarlock.rendezvous.standalone import local
+from oarlock.rendezvous.store.client import Store
 
 calls.look_past(os.path.dirname(dist.__path__[0]))
 
@@ -45,4 +46,4 @@ def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[Mesh, str]:
         raise Error(
             "the oarlock backend connects several hosts only if a launcher has numbered the ranks"
         )
-    return Mesh(Store._over(standalone.join(name, rank, size), timeout), rank), name
+    return Mesh(Store._over(local.join(name, rank, size), timeout), rank), name

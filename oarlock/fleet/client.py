@@ -14,9 +14,9 @@ from oarlock.fleet.roles import Seat
 from oarlock.fleet.wire import MAX_MESSAGE, Network
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN
-from oarlock.rendezvous.links import Link, is_readable
 from oarlock.rendezvous.protocol import Departure
-from oarlock.rendezvous.wait import DEFAULT_TIMEOUT, Wait
+from oarlock.rendezvous.sockets import Link, is_readable
+from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
 from oarlock.text import FIRST_SERVER
 
 _NEWS = 300  # milliseconds for the agent to say how a server ended, or a server who is late

@@ -14,8 +14,8 @@ from oarlock.fleet.checkpoint import Loaded
 from oarlock.fleet.service import Service
 from oarlock.fleet.wire import MAX_HEADER, MAX_MESSAGE, Network, Terms
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.links import Listener, is_readable
-from oarlock.rendezvous.state import Request
+from oarlock.rendezvous.sockets import Listener, is_readable
+from oarlock.rendezvous.store.state import Request
 
 _QUEUED = 4  # requests from one connection; a trainer that is well has two at most
 _LAST_REPLIES = 5.0  # seconds

@@ -12,10 +12,10 @@ import numpy as np
 from oarlock.env import values
 from oarlock.fleet.model import MAX_FRAME, Model
 from oarlock.fleet.roles import Seat
-from oarlock.kernels.watch import Watch
+from oarlock.kernels.peers.monitor import Watch
 from oarlock.rendezvous.keys import find_token, keys_from
 from oarlock.rendezvous.protocol import ADDRESS_VARIABLE
-from oarlock.rendezvous.store import Store
+from oarlock.rendezvous.store.client import Store
 
 MAX_IDS = 1 << 24  # of one table, in one request
 MAX_HEADER = 4 << 20

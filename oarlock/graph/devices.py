@@ -10,8 +10,8 @@ import numpy as np
 
 from oarlock.env.kinds import KINDS
 from oarlock.errors import Error
+from oarlock.kernels.backends.nccl import cuda
 from oarlock.kernels.fused import ids
-from oarlock.kernels.nccl import cuda
 
 _NO_CONTEXT = contextlib.nullcontext()
 

@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oarlock.kernels import calls, forming, objects, operands
-from oarlock.kernels.arrays import on_gpu
-from oarlock.kernels.backend import Backend
+from oarlock.kernels import arguments as operands
+from oarlock.kernels import calls, objects
+from oarlock.kernels.arguments import Work, check_rank
+from oarlock.kernels.arrays.host import on_gpu
+from oarlock.kernels.backends import selection
+from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call, Site, caller
-from oarlock.kernels.lanes import Lane
-from oarlock.kernels.net.messages import Messages
-from oarlock.kernels.operands import Work, check_rank
-from oarlock.kernels.team import Team
+from oarlock.kernels.p2p import Messages
+from oarlock.kernels.peers.members import Team
+from oarlock.kernels.work_queue import Lane
 
 if TYPE_CHECKING:
-    from oarlock.kernels.nccl.backend import Nccl
+    from oarlock.kernels.backends.nccl.backend import Nccl
 
 
 class Group:
@@ -25,7 +27,9 @@ class Group:
     With `wait=False` a call returns a `Task`. Leave its arrays alone until that is done.
     """
 
-    def __init__(self, backend: Backend, means: forming.Means, local_rank: int, call: Call) -> None:
+    def __init__(
+        self, backend: Backend, means: selection.Means, local_rank: int, call: Call
+    ) -> None:
         team = backend.team
         self.rank = team.rank
         self.size = team.size
@@ -39,7 +43,7 @@ class Group:
         self._messages = Messages(team)
         self._gpu: Nccl | None = None
         if means.gpu is not None:
-            self._gpu = forming.on_gpu(backend, self._lane, means.gpu, call)
+            self._gpu = selection.on_gpu(backend, self._lane, means.gpu, call)
         main = self._gpu or backend
         self.backend = main.name
         # The general methods below cost several times what a small all-reduce does.
@@ -121,7 +125,7 @@ class Group:
         """
 
         def prepare(site: Site) -> Work:
-            forming.check_choice(color, key)
+            selection.check_choice(color, key)
             return partial(self._split, Call("split", site), color, objects.dumps((color, key)))
 
         return self._collective("split", wait, prepare)
@@ -129,12 +133,12 @@ class Group:
     def subgroup(self, ranks: Iterable[int], *, wait: bool = True) -> Any:
         """The group of these ranks, in this order. Only they call it."""
         self._check_process()
-        members = forming.check_members(ranks, self._team)
+        members = selection.check_members(ranks, self._team)
         call = Call("subgroup", caller(), detail=f"ranks of the job {members}")
         name = self._name_child(*sorted(members))
 
         def work() -> Group:
-            forming.meet(self._team.mesh, name, members, call)
+            selection.meet(self._team.mesh, name, members, call)
             return self._child(name, members, call)
 
         return work() if wait else Lane().submit(work, self._team.announce_exit)
@@ -210,7 +214,7 @@ class Group:
             return None
         if not self._gpu:  # alone, any group takes any array
             device = x.__dlpack_device__()[1]
-            self._gpu = forming.on_gpu(self._backend, self._lane, device, Call("", caller()))
+            self._gpu = selection.on_gpu(self._backend, self._lane, device, Call("", caller()))
         return self._gpu
 
     def _message(self, kind: str, wait: bool, x: Any, peer: Any) -> Any:
@@ -222,16 +226,16 @@ class Group:
         name = self._name_child("split")
         if color is None:
             return None
-        members = forming.members_of(color, choices, self._team)
+        members = selection.members_of(color, choices, self._team)
         return self._child(f"{name} {members[0]}", members, call)
 
     def _name_child(self, *how: object) -> str:
         """Its members arrive at the same name, each by counting for itself."""
         self._children[how] += 1
-        return forming.name_for(self._team.name, how, self._children[how])
+        return selection.name_for(self._team.name, how, self._children[how])
 
     def _child(self, name: str, members: Sequence[int], call: Call) -> "Group":
-        backend = forming.connect(Team(self._team.mesh, name, members), self._means, call)
+        backend = selection.connect(Team(self._team.mesh, name, members), self._means, call)
         return Group(backend, self._means, self.local_rank, call)
 
     def _check_process(self) -> None:

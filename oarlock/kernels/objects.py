@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.kernels.arrays import Array
-from oarlock.kernels.backend import Backend
+from oarlock.kernels.arrays.host import Array
+from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call
 
 _LENGTH = 8

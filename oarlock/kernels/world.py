@@ -8,14 +8,14 @@ from oarlock.env.inherited import CONNECTED
 from oarlock.env.kinds import BACKENDS
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
-from oarlock.kernels import forming
+from oarlock.kernels.backends import selection
+from oarlock.kernels.backends.nccl import cuda
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.group import Group
-from oarlock.kernels.mesh import Mesh
-from oarlock.kernels.nccl import cuda
-from oarlock.kernels.team import Team
-from oarlock.rendezvous.store import Store
-from oarlock.rendezvous.wait import DEFAULT_TIMEOUT, check_timeout
+from oarlock.kernels.peers.directory import Mesh
+from oarlock.kernels.peers.members import Team
+from oarlock.rendezvous.store.client import Store
+from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, check_timeout
 from oarlock.text import name_ranks
 
 _lock = threading.Lock()
@@ -62,20 +62,20 @@ def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
         raise Error("the shm backend cannot connect several hosts; pass backend='auto'")
     on_gpu = backend == "nccl" or (backend == "auto" and len(ranks) > 1 and cuda.is_wanted())
     tcp, by_mpi = bool(lacking) or backend == "tcp", backend == "mpi" and len(ranks) > 1
-    means = forming.Means(tcp, cuda.bind() if on_gpu else None, by_mpi)
+    means = selection.Means(tcp, cuda.bind() if on_gpu else None, by_mpi)
     if len(ranks) > 1 and (by_mpi or "mpi4py.MPI" in sys.modules):
-        from oarlock.kernels import mpi
+        from oarlock.kernels.backends import mpi
 
         if by_mpi:
             mpi.load(mesh)
         mpi.guard_exit(mesh)
     chosen = "nccl" if on_gpu else "mpi" if by_mpi else "tcp" if tcp else ""
     call = Call("oarlock.init", caller(), detail=f"backend={chosen!r}" if chosen else "")
-    forming.meet(mesh, "backend", ranks, call)
+    selection.meet(mesh, "backend", ranks, call)
     if len(ranks) > 1 and (means.tcp or mesh.spans_hosts):
         mesh.open_tcp()
     team = Team(mesh, name, ranks)
-    return Group(forming.connect(team, means, call), means, local_rank, call)
+    return Group(selection.connect(team, means, call), means, local_rank, call)
 
 
 def _join(place: ParallelEnv, timeout: float) -> Mesh:

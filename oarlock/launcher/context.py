@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from oarlock.env.ports import Ports
 from oarlock.env.spec import Spec
-from oarlock.launcher.loop import Loop
+from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.console import Console
 from oarlock.launcher.output.logs import Logs
 

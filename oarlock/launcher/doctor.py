@@ -23,7 +23,7 @@ from oarlock.env.inherited import stale_names
 from oarlock.env.kinds import GPU
 from oarlock.env.settings import VARIABLES, Settings
 from oarlock.env.values import LOOPBACK, MAX_RANKS
-from oarlock.launcher import sockets
+from oarlock.launcher.base import sockets
 from oarlock.text import counted
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -88,7 +88,7 @@ def _versions() -> Result:
 
 def _kernel() -> Result:
     package = glob.escape(os.path.dirname(oarlock.__file__))
-    if glob.glob(os.path.join(package, "kernels", "shm", "_native*.so")):
+    if glob.glob(os.path.join(package, "kernels", "backends", "shm", "_native*.so")):
         return OK, "compiled", ""
     return (
         WARNING,
@@ -129,7 +129,11 @@ def _nccl() -> Result:
     has_gpu = bool(devices.find(GPU, os.environ, None).devices)
     if not has_gpu and not find_spec("cupy"):
         return OK, "not needed: there is no GPU", ""
-    command = [sys.executable, "-m", "oarlock.kernels.nccl.cuda"]  # it loads CuPy and the driver
+    command = [
+        sys.executable,
+        "-m",
+        "oarlock.kernels.backends.nccl.cuda",
+    ]  # it loads CuPy and the driver
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode == 0:
         return OK, done.stdout.strip(), ""
@@ -191,7 +195,7 @@ def _self_test() -> Result:
         "--stall-timeout",
         "30",
         "-m",
-        "oarlock.kernels.selftest",
+        "oarlock.kernels.programs.selftest",
     ]
     environ = {name: value for name, value in os.environ.items() if name not in VARIABLES}
     began = time.monotonic()

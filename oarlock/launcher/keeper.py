@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from oarlock import linux
-from oarlock.launcher import sockets, tree
+from oarlock.launcher.base import sockets, tree
 
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTSTP")
 # `timeout` and its like signal us and then our process group. That must count as one Ctrl-C.
@@ -80,7 +80,7 @@ def _become_agent(job: int, orders: int, relayed: set[signal.Signals]) -> NoRetu
     try:
         os.setsid()
         gc.disable()
-        from oarlock.launcher import agent
+        from oarlock.launcher.agent import agent
 
         gc.freeze()
         gc.enable()

@@ -1,6 +1,6 @@
 """A rank program: pending messages get through while the script loads kernels.
 
-oarlock/kernels/nccl/ordering.py explains how each of these could deadlock.
+oarlock/kernels/backends/nccl/ordering.py explains how each of these could deadlock.
 """
 
 import time
@@ -10,7 +10,7 @@ import numpy as np
 from gpu_tools import compiled_kernel, load_a_kernel
 
 import oarlock
-from oarlock.kernels.nccl.communicator import Communicator
+from oarlock.kernels.backends.nccl.communicator import Communicator
 
 compiled_kernel()
 group = oarlock.init("nccl", timeout=30)

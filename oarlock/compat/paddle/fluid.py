@@ -10,7 +10,7 @@ from oarlock.env import devices
 from oarlock.env.kinds import KINDS
 from oarlock.graph import program
 from oarlock.graph.devices import CPU, Place
-from oarlock.kernels.nccl import cuda
+from oarlock.kernels.backends.nccl import cuda
 
 _flags: dict[str, Any] = {}  # none has any effect
 

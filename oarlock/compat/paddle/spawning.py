@@ -10,8 +10,8 @@ from oarlock.compat.paddle.fluid import device_count
 from oarlock.env.preview import preview
 from oarlock.env.spec import make_spec
 from oarlock.graph import devices, program
+from oarlock.launcher.spawn.api import print_settings
 from oarlock.launcher.spawn.options import as_flags
-from oarlock.launcher.spawn.start import print_settings
 
 __all__ = ["_get_default_nprocs", "_get_subprocess_env_list", "_options_valid_check", "spawn"]
 

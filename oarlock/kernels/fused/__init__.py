@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.kernels.nccl import cuda
+from oarlock.kernels.backends.nccl import cuda
 
 
 class Scalars(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.kernels.backends.nccl import cuda
 from oarlock.kernels.fused import ids as id_checks
-from oarlock.kernels.nccl import cuda
 
 
 def can_fuse(x: Any) -> bool:

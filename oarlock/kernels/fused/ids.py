@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from oarlock import linux
-from oarlock.kernels import lanes
+from oarlock.kernels import work_queue
+from oarlock.kernels.backends.nccl import cuda
 from oarlock.kernels.calls import Site, caller, place_of
-from oarlock.kernels.nccl import cuda
 
 # A kernel takes these parameters, and calls `is_valid(id, count, check, report)`.
 PARAMETERS = "int64 count, int64 check, uint64 report"
@@ -85,7 +85,7 @@ def _report() -> Any:
 
 
 def _report_at_exit(pid: int) -> None:
-    if os.getpid() != pid or lanes.script_has_failed():
+    if os.getpid() != pid or work_queue.script_has_failed():
         return
     try:
         with contextlib.suppress(cuda.load_cupy().cuda.runtime.CUDARuntimeError):

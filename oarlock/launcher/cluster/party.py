@@ -8,18 +8,18 @@ from typing import Any
 
 from oarlock import linux
 from oarlock.env.inherited import TOKEN_VARIABLE
-from oarlock.launcher.caller import Origin
-from oarlock.launcher.cluster import deliveries
-from oarlock.launcher.cluster.front import Front
-from oarlock.launcher.cluster.membership import Membership
+from oarlock.launcher.cluster.client import Membership
 from oarlock.launcher.cluster.peers import Handlers, Peers
-from oarlock.launcher.cluster.posting import Posting
-from oarlock.launcher.cluster.seating import terms_of
+from oarlock.launcher.cluster.registration import terms_of
+from oarlock.launcher.cluster.remote_agents import Front
+from oarlock.launcher.cluster.request import Posting
 from oarlock.launcher.context import Context
-from oarlock.launcher.outcome import Failure
+from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.spawn import results
+from oarlock.launcher.spawn.agent_side import Origin
+from oarlock.rendezvous.hub.roster import Terms
 from oarlock.rendezvous.keys import find_token, new_token
 from oarlock.rendezvous.protocol import ALL, LEADER
-from oarlock.rendezvous.roster import Terms
 
 
 class Party:
@@ -40,7 +40,7 @@ class Party:
         else:
             self._token, terms = find_token(os.environ), terms_of(spec)
         if posting and origin:
-            tell = partial(deliveries.pass_on, self._tell_front, origin.slots)
+            tell = partial(results.pass_on, self._tell_front, origin.slots)
             context = context._replace(tell=tell)
         self.context = context
         own: Handlers = {
@@ -48,7 +48,7 @@ class Party:
             "lost": lambda name: self._front.drop(name) if self._front else None,
             "kill": lambda: setattr(context.orders, "kill", True),
             "event": context.tell,
-            "delivery": partial(deliveries.receive, origin.slots if origin else {}),
+            "delivery": partial(results.receive, origin.slots if origin else {}),
         }
         self._membership = Membership(context, {**handlers, **own}, self._token, terms)
         self._front: Front | None = None

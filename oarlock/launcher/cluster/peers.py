@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from oarlock.env.plan import RankPlan, numbering, plan
 from oarlock.env.ports import Ports
 from oarlock.env.spec import Member, Spec
-from oarlock.launcher.blame import Evidence
-from oarlock.launcher.loop import Loop
-from oarlock.launcher.outcome import Failure, Verdict
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.failure.blame import Evidence
+from oarlock.launcher.failure.outcome import Failure, Verdict
 from oarlock.rendezvous.protocol import ALL, LEADER
 
 _ANSWER_WITHIN = 3.0

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from oarlock.env.spec import STDERR, STDOUT
-from oarlock.launcher.loop import Callback, Loop
+from oarlock.launcher.base.loop import Callback, Loop
 from oarlock.launcher.output.lines import Block
 from oarlock.launcher.output.writer import Writer
 from oarlock.text import rank_tag

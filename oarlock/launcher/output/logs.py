@@ -9,7 +9,7 @@ from typing import NamedTuple
 from oarlock import linux
 from oarlock.env.plan import numbering
 from oarlock.env.spec import Spec
-from oarlock.launcher.loop import Loop
+from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.writer import Writer
 from oarlock.text import FIRST_SERVER
 

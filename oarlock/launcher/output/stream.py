@@ -3,7 +3,7 @@
 import os
 import time
 
-from oarlock.launcher.loop import Loop
+from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.console import Outlet
 from oarlock.launcher.output.lines import Block, Lines
 from oarlock.launcher.output.logs import Logs

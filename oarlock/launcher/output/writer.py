@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from oarlock.launcher.loop import Callback, Loop
+from oarlock.launcher.base.loop import Callback, Loop
 
 _FULL = 2 << 20  # bytes in the queue
 

@@ -80,7 +80,10 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str | None]]:
     audit.load(request["modules"])
     if "numpy" in sys.modules and script_before_import("oarlock") is not None:
         with contextlib.suppress(Exception):  # the rank will meet it again, and say so
-            for name in "world", "shm.backend":  # what oarlock.init() would load in every rank
+            for name in (
+                "world",
+                "backends.shm.backend",
+            ):  # what oarlock.init() would load in every rank
                 importlib.import_module(f"oarlock.kernels.{name}")
     if gc.get_threshold()[0] == _NO_COLLECTIONS:
         gc.set_threshold(*thresholds)

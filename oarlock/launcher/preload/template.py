@@ -5,11 +5,11 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 
-from oarlock.launcher.caller import Origin
 from oarlock.launcher.cluster.peers import Round
 from oarlock.launcher.context import Context
-from oarlock.launcher.probes import BOOTSTRAP_VARIABLE, bootstrap_variables
-from oarlock.launcher.rank import Rank, make_streams
+from oarlock.launcher.ranks.connections import BOOTSTRAP_VARIABLE, bootstrap_variables
+from oarlock.launcher.ranks.rank import Rank, make_streams
+from oarlock.launcher.spawn.agent_side import Origin
 
 
 class Template:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from oarlock.errors import Error, JobTimeout, RankFailed
-from oarlock.launcher import report
-from oarlock.launcher.outcome import HANGS, Failure
-from oarlock.launcher.spawn import shipping
+from oarlock.launcher.failure import report
+from oarlock.launcher.failure.outcome import HANGS, Failure
+from oarlock.launcher.spawn import pickling
 from oarlock.launcher.spawn.session import Session
 from oarlock.launcher.spawn.worker import RAISED, RETURNED
 
@@ -156,7 +156,7 @@ class Job(Generic[T]):
     def _cause(self, failure: Failure) -> BaseException | None:
         with contextlib.suppress(Exception):  # its text is in the message anyway
             if failure.rank is not None and (described := self._unpack(failure.rank, RAISED)):
-                return shipping.rebuild_error(described[0], described[1], self._definitions)
+                return pickling.rebuild_error(described[0], described[1], self._definitions)
         return None
 
     def _unpack(self, rank: int, kind: str) -> Any:
@@ -164,7 +164,7 @@ class Job(Generic[T]):
         with self._unpacking:
             file = io.BytesIO(self._session.deliveries[rank])
             if file.getvalue() and pickle.load(file) == (self._session.attempt, kind):
-                self._values[rank, kind] = shipping.receive(file, self._definitions)
+                self._values[rank, kind] = pickling.receive(file, self._definitions)
                 self._session.deliveries[rank] = b""
             return self._values.get((rank, kind))
 

@@ -10,7 +10,7 @@ from types import CoroutineType, ModuleType
 from typing import Any
 
 from oarlock import linux
-from oarlock.launcher.spawn import shipping
+from oarlock.launcher.spawn import pickling
 
 PAYLOAD_VARIABLE = "OARLOCK_PAYLOAD"
 RETURNED, RAISED = "returned", "raised"
@@ -39,7 +39,7 @@ def run(payload: int, header: dict[str, Any]) -> None:
         if os.getpid() == pid:  # a child that the function forked may come this way too
             with open(linux.reopen(slot), "wb") as file:
                 pickle.dump((attempt, kind), file)
-                shipping.send_back(value, file, definitions)
+                pickling.send_back(value, file, definitions)
 
     try:
         func, args, definitions = load(main)
@@ -51,16 +51,16 @@ def run(payload: int, header: dict[str, Any]) -> None:
         try:
             deliver(RETURNED, result)
         except Exception as error:
-            culprit = shipping.find_unpicklable({"result": result})
+            culprit = pickling.find_unpicklable({"result": result})
             raise TypeError(f"{culprit} cannot be sent back ({error}); return plain data") from None
     except BaseException as error:
         if not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):
-                deliver(RAISED, shipping.describe_error(error, definitions))
+                deliver(RAISED, pickling.describe_error(error, definitions))
         raise
 
 
 def load(main: ModuleType) -> tuple[Any, Any, list[Any]]:
     with open(os.environ[PAYLOAD_VARIABLE], "rb") as file:
         file.seek(int.from_bytes(file.read(8), "big"), os.SEEK_CUR)
-        return shipping.unship(file, main)
+        return pickling.unship(file, main)

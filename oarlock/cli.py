@@ -1,0 +1,215 @@
+"""The `oarlock` command. Every job waits for this import, so views load only when they are used."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+import oarlock
+from oarlock.env.values import MAX_RANKS
+from oarlock.flags import JOB_COMMAND, given_flags, takes_job_options
+from oarlock.launcher.keeper import Keeper
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"oarlock {oarlock.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Start, watch and connect the processes of a multi-process job."""
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        print(f"oarlock: error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+@app.command(context_settings=JOB_COMMAND)
+@takes_job_options()
+def launch(context: typer.Context, words: Words = None, **options: Any) -> None:
+    """Run a script, a module or a program on several ranks.
+
+    Whatever follows the script reaches it untouched. The options of torchrun and of
+    paddle.distributed.launch work too: see docs/migrating.md.
+    """
+    with _refusals():
+        code = (context.obj or Keeper()).run(given_flags(options), words or [])
+    os._exit(code)  # nothing is buffered, and finalising the interpreter takes 10 ms
+
+
+@app.command(context_settings=JOB_COMMAND)
+@takes_job_options()
+def env(
+    words: Words = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say where each value comes from.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    rank: Annotated[int | None, typer.Option(metavar="N", help="Show only this rank.")] = None,
+    export: Annotated[
+        bool, typer.Option("--export", help="Print one rank's variables as shell lines.")
+    ] = False,
+    assume_gpus: Annotated[
+        int | None,
+        typer.Option(min=0, max=MAX_RANKS, metavar="N", help="Plan as if this host had N GPUs."),
+    ] = None,
+    **options: Any,
+) -> None:
+    """Show what each rank would get, starting nothing."""
+    from oarlock.env.spec import make_spec
+    from oarlock.views import env as env_view
+
+    with _refusals():
+        spec = make_spec(given_flags(options), words or None, os.environ, assume_gpus)
+        env_view.show(spec, rank, explain=explain, as_json=as_json, export=export)
+
+
+@app.command()
+def ps(
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, a line for each refresh.")
+    ] = False,
+) -> None:
+    """List your running jobs and what each rank is doing."""
+    from oarlock.views import ps as ps_view
+
+    ps_view.show(watch=watch, as_json=as_json)
+
+
+@app.command()
+def stacks(
+    job: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[JOB]", help="Its id or its launcher's pid, if several are running."
+        ),
+    ] = None,
+) -> None:
+    """Show the Python stacks of a job's ranks.
+
+    Equal ones are merged, and the odd one out comes first.
+    """
+    from oarlock.launcher.jobs import registry
+
+    with _refusals():
+        sys.stdout.buffer.write(registry.stacks(job).encode(errors="backslashreplace") + b"\n")
+
+
+@app.command(context_settings={"token_normalize_func": JOB_COMMAND["token_normalize_func"]})
+@takes_job_options(unlisted=("module", "preload", "server-num"))
+def bench(
+    op: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="all_reduce, broadcast, all_gather, reduce_scatter or all_to_all."
+        ),
+    ] = "all_reduce",
+    backend: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, cpu, shm, tcp or nccl.")
+    ] = "auto",
+    smallest: Annotated[
+        str, typer.Option(metavar="SIZE", help="The fewest bytes that a rank gives.")
+    ] = "8",
+    largest: Annotated[str, typer.Option(metavar="SIZE", help="The most.")] = "32M",
+    shared: Annotated[bool, typer.Option("--shared", help="Use arrays from group.empty.")] = False,
+    **options: Any,
+) -> None:
+    """Measure a collective's latency and bandwidth by size.
+
+    It checks every result, and starts at least 2 ranks unless -n is given.
+    """
+    from oarlock.launcher import bench as bench_job
+
+    with _refusals():
+        words = bench_job.words(op, backend, smallest, largest, shared)
+        flags = bench_job.flags(list(given_flags(options)))
+        code = Keeper().run(flags, words)
+    raise typer.Exit(code)
+
+
+@app.command(context_settings=JOB_COMMAND)
+@takes_job_options(unlisted=("hosts", "hostfile", "ssh", "master", "node-rank"))
+def manifest(
+    image: Annotated[
+        str,
+        typer.Option(
+            "--image", metavar="IMAGE", help="A container image with oarlock and the script."
+        ),
+    ],
+    words: Words = None,
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="The name of the Job and its Service.")
+    ] = "train",
+    secret: Annotated[
+        str, typer.Option(metavar="NAME", help="The Secret with the token. Default: NAME-token.")
+    ] = "",
+    gpus_per_host: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MAX_RANKS, metavar="N", help="The NVIDIA GPUs that a pod asks for."
+        ),
+    ] = 0,
+    **options: Any,
+) -> None:
+    """Print a Kubernetes Job that runs a script on --nnodes pods."""
+    from oarlock.launcher.cluster.kubernetes import render
+
+    with _refusals():
+        flags = list(given_flags(options))
+        text = render(flags, words or [], image=image, name=name, secret=secret, gpus=gpus_per_host)
+    print(text, end="")
+
+
+@app.command()
+def rendezvous(
+    listen: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST:PORT", help="Where hosts reach it. Default: port 29500 on every address."
+        ),
+    ] = "",
+) -> None:
+    """Be the --master of jobs on other hosts.
+
+    It serves one job at a time, none of whose hosts is then special.
+    """
+    from oarlock.launcher.cluster import hub_command
+
+    with _refusals():
+        code = hub_command.serve(listen)
+    raise typer.Exit(code)
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine, and run a real two-rank job."""
+    from oarlock.views import doctor as doctor_view
+
+    raise typer.Exit(0 if doctor_view.show() else 1)

@@ -1,0 +1,1 @@
+"""Arrays in host memory: their buffers, their dtypes, and arithmetic on them."""

@@ -1,1 +1,0 @@
-"""Whatever ranks say to each other over sockets."""

@@ -1,0 +1,1 @@
+"""The programs that `oarlock bench` and `oarlock doctor` run as ranks."""

@@ -1,0 +1,1 @@
+"""The agent, which is the process that runs one job on one host."""

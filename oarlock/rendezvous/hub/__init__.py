@@ -1,0 +1,1 @@
+"""The hub, which is the server where the agents of a job on several hosts meet."""

@@ -1,0 +1,1 @@
+"""The tables and pages that the commands print for people to read."""

@@ -1,0 +1,226 @@
+"""The shared suite on every backend, and each backend's own limits."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import ROOT
+
+SUITE = Path(__file__).parent.parent / "ranks" / "collectives.py"
+
+pytestmark = pytest.mark.timeout(180)
+
+
+def digest(shop, ranks, backend, *flags, cases=300, name=None):
+    job = shop.oarlock("launch", "-n", ranks, *flags, SUITE, backend, cases, ranks)
+    (line,) = {line for rank in range(ranks) for line in job.lines(rank)}  # the same on all
+    assert line.startswith(f"all correct on {name or backend} ")
+    assert not job.err
+    return line.split()[-1]
+
+
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.heavy) for n in (3, 5))])
+def test_shm_and_tcp_give_numpys_answers_and_the_same_bits(shop, ranks):
+    assert digest(shop, ranks, "shm") == digest(shop, ranks, "tcp")
+
+
+@pytest.mark.heavy
+def test_every_instruction_set_gives_the_same_bits(shop):
+    levels = "portable", "avx2", "avx512"  # each is an upper limit
+    found = {digest(shop, 3, "shm", "--env", f"OARLOCK_SIMD={level}", cases=0) for level in levels}
+    assert len(found) == 1
+
+
+@pytest.mark.heavy
+def test_several_hosts_use_shm_inside_and_tcp_between(shop):
+    digest(shop, 5, "auto", "--env", "HOSTS=0,1,0,2,1", name="shm+tcp")
+
+
+def test_a_script_runs_alone_without_branches(shop):
+    assert "all correct on alone" in shop.popen([sys.executable, SUITE]).finish(0).out
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(400)
+def test_the_kernels_are_clean_under_asan_and_ubsan(shop):
+    package = shutil.copytree(
+        ROOT / "oarlock", shop.folder / "sanitized/oarlock", ignore=shutil.ignore_patterns("*.so")
+    )
+    shm = package / "kernels" / "backends" / "shm"
+    flags = "-shared -fPIC -O1 -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover"
+    for folder, name in (shm, "_native.so"), (shm.with_name("fused"), "_steps.so"):
+        sources = "-I", sysconfig.get_path("include"), *folder.rglob("*.c")
+        subprocess.run(["gcc", *flags.split(), *sources, "-o", folder / name], check=True)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    variables = {
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0",  # the interpreter never frees everything
+        "PYTHONMALLOC": "malloc",
+        "PYTHONPATH": package.parent,
+    }
+    flags = [f"--env={name}={value}" for name, value in variables.items()]
+    where = shop.run(
+        "from oarlock.kernels.backends.shm import _native; print(_native.__file__)", *flags
+    )
+    assert where.lines(0) == [str(shm / "_native.so")]
+    for ranks in 2, 3:
+        digest(shop, ranks, "shm", *flags)
+    shop.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.heavy
+@pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB")
+def test_arrays_past_2_gib_need_no_more_memory(shop, backend):
+    source = f"""
+        import resource, numpy as np, oarlock
+        group = oarlock.init({backend!r})
+        x = np.full(2**31 + 6, rank + 1, "uint8")
+        x[-1] += 10
+        def check(array, usual, last):
+            assert array[:-1].min() == array[:-1].max() == usual and array[-1] == last
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        before = peak()
+        check(group.all_reduce(x), 3, 23)
+        x += rank
+        check(group.broadcast(x, 1), 4, 24)
+        x += rank
+        group.send(x, 0) if rank else group.recv(x, 1)
+        check(x, 5, 25)
+        assert peak() - before < 20
+        check(group.reduce_scatter(x), 10, 50 if rank else 10)
+    """
+    shop.run(source)
+
+
+def test_shared_memory_is_anonymous_and_fixed(shop):
+    source = """
+        import numpy as np, oarlock
+        group = oarlock.init()
+        def segments():
+            return [line for line in open("/proc/self/maps") if line.split()[1].endswith("s") and "oarlock" in line]
+        before = segments()
+        for size in range(200):
+            group.all_reduce(np.ones(size * 997))
+        assert group.empty(10).size == 10 and segments() == before
+        print(*before[0].split()[5:])
+    """
+    assert shop.run(source).lines(0) == ["/memfd:oarlock (deleted)"]
+
+
+def test_a_small_dev_shm_is_no_limit(shop):
+    script = shop.script("""
+        import numpy as np, oarlock
+        group = oarlock.init("shm")
+        for x in np.empty(2**24), group.empty(2**24):
+            x[...] = 1
+            print(group.all_reduce(x).min())
+    """)
+    container = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = "mount -t tmpfs -o size=64m shm /dev/shm"
+    if not shutil.which("unshare") or shop.popen([*container, mount]).finish().code:
+        pytest.skip("needs a mount namespace")
+    launch = f'{mount} && exec "$0" -m oarlock launch -n 2 {script}'
+    assert shop.popen([*container, launch, sys.executable]).finish(0).lines(1) == ["2.0", "2.0"]
+
+
+def test_a_plain_array_reaches_c_without_running_python(shop):
+    source = """
+        import numpy as np, oarlock
+        group, x, calls = oarlock.init(), np.ones(4), []
+        group.barrier(wait=False).wait()
+        # A long wait does call into Python, so take the quickest of many tries.
+        for _ in range(200):
+            calls.append(0)
+            sys.setprofile(lambda frame, event, _: calls.append(calls.pop() + (event == "call")))
+            group.all_reduce(x, op="max"); group.broadcast(x, 1); group.barrier()
+            group.all_gather(x); group.reduce_scatter(x); group.all_to_all(x); group.reduce(x, dst=1)
+            sys.setprofile(None)
+        print(min(calls))
+    """
+    assert shop.run(source).lines(0) == ["0"]
+
+
+def test_only_tcp_listens_on_a_port_and_only_on_loopback(shop):
+    source = """
+        import oarlock, psutil
+        for backend in "shm", "tcp":
+            oarlock.init(backend)
+            print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])
+    """
+    assert shop.run(source).lines(0) == ["[]", "['127.0.0.1']"]
+
+
+def test_a_guest_without_the_token_is_dropped_and_the_job_goes_on(shop):
+    source = """
+        import socket, numpy as np, oarlock, psutil
+        from oarlock.kernels.peers.listener import Door
+        group = oarlock.init("tcp")
+        (address,) = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        silent = socket.create_connection(address)
+        guest = socket.create_connection(address)
+        greeting = Door(b"another job's token", 1 - rank).greeting(rank, "world 0 tcp")
+        guest.recv_into(next(greeting)[1])
+        guest.sendall(next(greeting)[1])
+        print(guest.recv(100), group.all_reduce(np.ones(1)))
+    """
+    assert shop.run(source).lines(1) == ["b'' [2.]"]
+
+
+def test_ranks_that_ask_for_different_backends_are_told(shop):
+    report = shop.run("import oarlock; oarlock.init('tcp' if rank else 'auto')", code=1).report
+    assert "rank 1: oarlock.init(backend='tcp')" in report
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--op", "all_reduce", "--shared"],
+        ["--op", "broadcast", "--backend", "tcp"],
+        ["--op", "all-gather"],
+        ["--op", "reduce_scatter", "-n", "3"],
+        ["--op", "all_to_all", "-n", "3"],
+    ],
+)
+def test_bench_prints_a_row_for_each_size(shop, flags):
+    lines = shop.oarlock("bench", *flags, "--smallest", "3KiB", "--largest", "24k").lines(0)
+    assert f"{3 if '-n' in flags else 2} ranks on {'tcp' if 'tcp' in flags else 'shm'}" in lines[0]
+    assert [line.split()[:2] for line in lines[2:-1]] == [[n, "KiB"] for n in ("3", "12", "24")]
+    assert lines[-1] == "every result was correct"
+
+
+def test_bench_notices_a_wrong_result(shop):
+    source = """
+        import numpy as np, oarlock
+        from oarlock.kernels.programs import bench
+        group = oarlock.init()
+        group.broadcast = lambda x: x
+        bench.measure(group, "broadcast", 8, np.empty)
+    """
+    assert "broadcast of 32 B gave a wrong result" in shop.run(source, code=1).report
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--op", "sum"], "expected one of all_reduce"),
+        (["--backend", "gloo"], "expected one of auto"),
+        (["--largest", "lots"], "such as 512, 64K"),
+        (["--smallest", "1G"], "is more than --largest"),
+    ],
+)
+def test_bench_names_a_bad_flag(shop, flags, message):
+    assert message in shop.oarlock("bench", *flags, code=2).err
+
+
+def test_shm_on_a_python_without_memfd_create(shop):
+    source = """
+        vars(os).pop("memfd_create", None)  # as in conda's
+        import numpy as np, oarlock
+        print(oarlock.init("shm").all_reduce(np.ones(1)))
+    """
+    assert shop.run(source).lines(0) == ["[2.]"]
