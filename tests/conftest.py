@@ -8,19 +8,19 @@ import simulated_gpu
 
 pytest.register_assert_rewrite("harness")
 
-from harness import PATIENCE, Workshop  # noqa: E402
+from harness import PATIENCE, Sandbox  # noqa: E402
 
 
 @pytest.fixture
-def shop(tmp_path, request):
+def sandbox(tmp_path, request):
     """Every test that uses it also checks that its jobs left no process and no socket."""
     # A job may be silent for most of its test's time; the rest is for showing what it printed.
     timeout = request.node.get_closest_marker("timeout")
     patience = 0.75 * timeout.args[0] if timeout else PATIENCE
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets:  # short enough for a socket's path
-        workshop = Workshop(tmp_path, Path(sockets), patience)
-        yield workshop
-        workshop.close()
+        sandbox = Sandbox(tmp_path, Path(sockets), patience)
+        yield sandbox
+        sandbox.close()
 
 
 @pytest.fixture(scope="session")
@@ -34,17 +34,17 @@ def four_gpus(tmp_path_factory):
 
 
 @pytest.fixture
-def gpus(shop):
-    """This is `shop`, with the real CuPy on four simulated GPUs."""
+def gpus(sandbox):
+    """This is `sandbox`, with the real CuPy on four simulated GPUs."""
     if not simulated_gpu.IS_SUPPORTED or not importlib.util.find_spec("cupy"):
         pytest.skip("needs x86-64, and make test-all")
-    shop.environ |= simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": None}
-    shop.environ["PYTHONPATH"] += f":{Path(__file__).parent / 'ranks'}"
-    return shop
+    sandbox.environ |= simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": None}
+    sandbox.environ["PYTHONPATH"] += f":{Path(__file__).parent / 'ranks'}"
+    return sandbox
 
 
 @pytest.fixture(params=["shm", "tcp"])
-def backend(request, shop):
+def backend(request, sandbox):
     """Scripts find it in $BACKEND."""
-    shop.environ["BACKEND"] = request.param
+    sandbox.environ["BACKEND"] = request.param
     return request.param

@@ -146,7 +146,7 @@ class Terminal:
         return self
 
 
-class Workshop:
+class Sandbox:
     """A folder to run jobs in. Its name marks every process that they start."""
 
     def __init__(self, folder, sockets, patience=PATIENCE):

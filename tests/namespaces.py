@@ -37,9 +37,9 @@ def eventually(condition, what):
 
 
 class Hosts:
-    def __init__(self, shop):
-        self.shop = shop
-        self.folder = shop.sockets / "hosts"
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
+        self.folder = sandbox.sockets / "hosts"
         self._holders = {}
         self._daemons = []
         self._environ = {"PATH": f"{self.folder}/bin:{PATH}", "HOME": str(self.folder)}
@@ -86,7 +86,7 @@ class Hosts:
 
     def popen(self, name, *command, env=None):
         own = self._environ | {"XDG_CONFIG_HOME": None} | (env or {})
-        return self.shop.popen([*self.enter(name, self.shop.folder), *command], env=own)
+        return self.sandbox.popen([*self.enter(name, self.sandbox.folder), *command], env=own)
 
     def launch(self, name, *words):
         return self.popen(name, *OARLOCK, "launch", *words)
@@ -115,7 +115,7 @@ class Hosts:
         need("sshd", "ssh")
         self.run("login", "for key in id host; do ssh-keygen -q -t ed25519 -N '' -f $key; done")
         self.write("known_hosts", f"* {(self.folder / 'host.pub').read_text()}")
-        variables = f"HOME={self.folder} TMPDIR={self.shop.sockets} CUDA_VISIBLE_DEVICES="
+        variables = f"HOME={self.folder} TMPDIR={self.sandbox.sockets} CUDA_VISIBLE_DEVICES="
         self.write(
             "sshd_config",
             *(f"HostKey {self.folder}/host", f"AuthorizedKeysFile {self.folder}/id.pub"),

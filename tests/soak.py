@@ -20,7 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
-from harness import OARLOCK, PATIENCE, ROOT, Workshop
+from harness import OARLOCK, PATIENCE, ROOT, Sandbox
 
 from oarlock import train
 from oarlock.launcher.jobs import control
@@ -41,8 +41,8 @@ WAYS = "launch", "preload", "spawn", "agents", "front"
 class Trial:
     """One job. Each fault's method does the harm, and returns the exit codes that are honest."""
 
-    def __init__(self, shop, seed):
-        self.shop, self.random = shop, random.Random(seed)
+    def __init__(self, sandbox, seed):
+        self.sandbox, self.random = sandbox, random.Random(seed)
         self.way, self.fault = self.random.choice(WAYS), self.random.choice(FAULTS)
         self.backend = self.random.choice(["auto", "auto", "tcp"])
         self.hosts = 2 if self.way in ("agents", "front") else 1
@@ -65,16 +65,22 @@ class Trial:
             assert job.code in honest.get(job, honest[None]), f"exit code {job.code}"
             assert "internal error" not in job.err
         assert time.monotonic() - began < IN_TIME, "it ended late"
-        assert not self.shop.survivors(within=10), "processes were left"
+        assert not self.sandbox.survivors(within=10), "processes were left"
         self._check_files()
 
     def _start(self):
-        shop, arguments = self.shop, [self.backend, 4 if self.fault is Trial.stop_rank else 600]
-        shop.environ |= {"PYTHONPATH": str(PROGRAM.parent), "OARLOCK_TOKEN": str(shop.sockets)}
+        sandbox, arguments = (
+            self.sandbox,
+            [self.backend, 4 if self.fault is Trial.stop_rank else 600],
+        )
+        sandbox.environ |= {
+            "PYTHONPATH": str(PROGRAM.parent),
+            "OARLOCK_TOKEN": str(sandbox.sockets),
+        }
         if self.way == "spawn":
-            return [shop.popen([sys.executable, shop.script(SPAWNER), self.size, *arguments])]
-        ssh = shop.shell('exec sh -c "${@: -1}"', "ssh")
-        port = shop.port()
+            return [sandbox.popen([sys.executable, sandbox.script(SPAWNER), self.size, *arguments])]
+        ssh = sandbox.shell('exec sh -c "${@: -1}"', "ssh")
+        port = sandbox.port()
         flags = {
             "launch": [[]],
             "preload": [["--preload=numpy"]],
@@ -84,14 +90,16 @@ class Trial:
             "front": [["--hosts=a,b", f"--ssh=./{ssh}", "--master=127.0.0.1"]],
         }[self.way]
         usual = "-n", self.size // self.hosts, "--log-dir=logs", "--grace=2", PROGRAM, *arguments
-        return [shop.launch(*own, *usual) for own in flags]
+        return [sandbox.launch(*own, *usual) for own in flags]
 
     def _await_ranks(self):
         """They may still be starting their interpreters."""
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             mine = [
-                path for path in control.find_agents() if path.startswith(f"{self.shop.sockets}/")
+                path
+                for path in control.find_agents()
+                if path.startswith(f"{self.sandbox.sockets}/")
             ]
             status = control.ask(mine[0], "status") if mine else None
             if status and len(pids := [r["pid"] for r in status["ranks"] if r["pid"]]) == self.size:
@@ -100,10 +108,10 @@ class Trial:
         raise AssertionError("the ranks never started")
 
     def _check_files(self):
-        folder = self.shop.folder
+        folder = self.sandbox.folder
         assert not (folder / "wrong").exists(), f"a wrong value: {(folder / 'wrong').read_text()}"
         if self.blamed:
-            failure = self.shop.outcome()["failure"]
+            failure = self.sandbox.outcome()["failure"]
             assert (failure["kind"], failure["rank"]) == self.blamed, failure
         if (folder / "saved").exists() or (folder / "checkpoint").exists():
             saved = train.load(folder / "checkpoint", return_numpy=True)
@@ -117,7 +125,7 @@ class Trial:
         return self._let_it_finish()
 
     def _let_it_finish(self):
-        self.shop.open_gate("a")
+        self.sandbox.open_gate("a")
         return {None: [0]}
 
     def kill_rank(self):
@@ -186,12 +194,12 @@ def attempt(seed):
     """The trial's way, its fault, and what was violated, if anything."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     folder, sockets = (Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp")) for _ in range(2))
-    trial, violation = Trial(shop := Workshop(folder, sockets), seed), ""
+    trial, violation = Trial(sandbox := Sandbox(folder, sockets), seed), ""
     try:
         try:
             trial.run()
         finally:
-            shop.close()
+            sandbox.close()
     except Exception:
         said = "\n".join(job.err[-1500:] for job in getattr(trial, "jobs", ()))
         violation = f"seed {seed}: {trial}; see {folder}\n{traceback.format_exc(-2)}{said}"

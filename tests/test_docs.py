@@ -51,10 +51,10 @@ def commands():
         if blocks(page, "python")
     ],
 )
-def test_snippets(shop, page):
+def test_snippets(sandbox, page):
     flags, given = SETTINGS[page]
-    script = shop.script("\n".join([given, *blocks(page, "python")]))
-    job = shop.launch(*flags, script) if flags else shop.popen([sys.executable, script])
+    script = sandbox.script("\n".join([given, *blocks(page, "python")]))
+    job = sandbox.launch(*flags, script) if flags else sandbox.popen([sys.executable, script])
     assert not job.finish(0).err
 
 
@@ -62,15 +62,15 @@ def test_snippets(shop, page):
 @pytest.mark.parametrize(
     "command", [pytest.param(c, marks=[pytest.mark.peers] * ("torch" in c)) for c in commands()]
 )
-def test_commands(shop, command):
-    command = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda _: str(shop.port()), command)
+def test_commands(sandbox, command):
+    command = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda _: str(sandbox.port()), command)
     _, verb, *words = shlex.split(command)
-    shop.script("", "train.py")
+    sandbox.script("", "train.py")
     if verb == "launch" and "--hosts" in words:
         verb = "env"  # which takes the same options, and contacts nobody
     if verb in ("rendezvous", "bench"):  # they would run for long, and have tests of their own
         words.append("--help")
-    assert "error" not in shop.oarlock(verb, *words).err
+    assert "error" not in sandbox.oarlock(verb, *words).err
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

@@ -29,14 +29,14 @@ def test_plain_values(samples):
 
 
 @each_format
-def test_training_goes_on_from_a_checkpoint_and_from_a_program(shop, samples):
-    assert shop.oarlock("launch", STORED, "check", samples).lines(0) == ["eager", "program"]
+def test_training_goes_on_from_a_checkpoint_and_from_a_program(sandbox, samples):
+    assert sandbox.oarlock("launch", STORED, "check", samples).lines(0) == ["eager", "program"]
 
 
 @each_format
-def test_training_goes_on_from_tables_on_other_servers(shop, samples):
-    shutil.copytree(samples, shop.folder / "copy")
-    job = shop.oarlock("launch", "--server-num", 3, STORED, "check", "copy")
+def test_training_goes_on_from_tables_on_other_servers(sandbox, samples):
+    shutil.copytree(samples, sandbox.folder / "copy")
+    job = sandbox.oarlock("launch", "--server-num", 3, STORED, "check", "copy")
     assert job.lines(0) == ["tables"]
 
 

@@ -17,11 +17,10 @@ from oarlock.env.settings import FLAGS
 from oarlock.env.spec import make_spec
 from oarlock.fleet import checkpoint
 from oarlock.fleet.model import Model
-from oarlock.fleet.roles import Role
-from oarlock.fleet.roles import Seat as FleetSeat
+from oarlock.fleet.roles import Role, RoleInfo
 from oarlock.fleet.service import Service
 from oarlock.fleet.shard import Shard
-from oarlock.fleet.wire import Terms as FleetTerms
+from oarlock.fleet.wire import TrainingConfig
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import keys_from
@@ -167,7 +166,7 @@ def test_a_ranks_requests(relayed):
     for request in requests[0], *(confused(chance, chance.choice(requests)) for _ in range(ROUNDS)):
         if isinstance(request, list) and request:
             front.handle(Request(b"client", 1), request[0], request[1:])
-    state.depart(protocol.Departure(1, None, "left"))
+    state.depart(protocol.RankExit(1, None, "left"))
     front.handle(Request(b"client", 2), "add", ["fresh", 3])
     assert replies[-1] == ("ok", 3)
 
@@ -217,7 +216,7 @@ def model():
 
 
 def test_a_trainers_requests(model):
-    terms = FleetTerms(FleetSeat(Role.SERVER, 0, 1, [], ["127.0.0.1:1"]), model, "async")
+    terms = TrainingConfig(RoleInfo(Role.SERVER, 0, 1, [], ["127.0.0.1:1"]), model, "async")
     ids, rows, dense = np.arange(2).tobytes(), bytes(16), bytes(12)
     requests = [
         ["hello", [], 0, 0, terms.lines()],

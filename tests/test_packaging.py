@@ -45,7 +45,7 @@ def bin_folder(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job(shop, clone, bin_folder, source):
+def test_an_installed_copy_runs_the_main_job(sandbox, clone, bin_folder, source):
     if source == "wheel":  # by way of an sdist, which must therefore be complete
         run(bin_folder / "pip", "install", "build")
         run(bin_folder / "python", "-m", "build", clone)
@@ -56,29 +56,33 @@ def test_an_installed_copy_runs_the_main_job(shop, clone, bin_folder, source):
         run(bin_folder / "pip", "install", f"{wheel}[examples]")
     else:
         run(bin_folder / "pip", "install", f"git+{clone.as_uri()}", "scikit-learn", "tqdm")
-    shutil.copy(clone / "examples" / "digits.py", shop.folder)
+    shutil.copy(clone / "examples" / "digits.py", sandbox.folder)
     shutil.rmtree(clone)
-    job = shop.popen([bin_folder / "oarlock", "launch", "-n", "2", "--device", "cpu", "digits.py"])
+    job = sandbox.popen(
+        [bin_folder / "oarlock", "launch", "-n", "2", "--device", "cpu", "digits.py"]
+    )
     assert job.finish(0).lines(0)[0] == "backend: shm, ranks: 2"
     assert float(job.lines(0)[1].split()[2].rstrip("%")) >= 95
-    script = shop.script("import paddle; print(paddle.__version__)")
-    compat = shop.popen([bin_folder / "python", "-m", "oarlock.compat", script])
+    script = sandbox.script("import paddle; print(paddle.__version__)")
+    compat = sandbox.popen([bin_folder / "python", "-m", "oarlock.compat", script])
     assert compat.finish(0).out.startswith("oarlock")
 
 
-def test_without_a_compiler_it_installs_and_says_what_is_lost(shop, clone, bin_folder):
+def test_without_a_compiler_it_installs_and_says_what_is_lost(sandbox, clone, bin_folder):
     said = run(
         bin_folder / "pip", "install", "--verbose", clone, env=os.environ | {"CC": "/no/such/cc"}
     )
     assert "collectives go over TCP" in said
     oarlock = bin_folder / "oarlock"
-    shop.script(
+    sandbox.script(
         "import numpy, oarlock; g = oarlock.init(); print(g.backend, g.all_reduce(numpy.ones(1)))"
     )
-    assert shop.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(0).lines(0) == ["tcp [2.]"]
-    shop.script("import oarlock; oarlock.init('shm')")
-    report = shop.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(1).report
+    assert sandbox.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(0).lines(0) == [
+        "tcp [2.]"
+    ]
+    sandbox.script("import oarlock; oarlock.init('shm')")
+    report = sandbox.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(1).report
     assert "install a C compiler" in report
-    assert "fix: install a C compiler" in shop.popen([oarlock, "doctor"]).finish(0).out
+    assert "fix: install a C compiler" in sandbox.popen([oarlock, "doctor"]).finish(0).out
     training = ROOT / "tests" / "ranks" / "data_parallel.py"
-    assert "the same as" in shop.popen([oarlock, "launch", "-n", "2", training]).finish(0).out
+    assert "the same as" in sandbox.popen([oarlock, "launch", "-n", "2", training]).finish(0).out

@@ -86,29 +86,29 @@ def test_the_public_surface_is_the_listed_one():
     assert list(surface()) == (Path(__file__).parent / "data/public.txt").read_text().splitlines()
 
 
-def test_the_keys_of_what_programs_read(shop):
-    job = shop.start("await_gate('a'); 1 / 0", "--log-dir", "logs", n=1)
-    status = shop.status(job, until=len)
-    shop.open_gate("a")
+def test_the_keys_of_what_programs_read(sandbox):
+    job = sandbox.start("await_gate('a'); 1 / 0", "--log-dir", "logs", n=1)
+    status = sandbox.status(job, until=len)
+    sandbox.open_gate("a")
     job.finish(1)
-    (planned,) = json.loads(shop.oarlock("env", "--json", "--explain").out)["ranks"]
+    (planned,) = json.loads(sandbox.oarlock("env", "--json", "--explain").out)["ranks"]
     promised = [
         (status, "job_id pid pids host command started attempt ranks"),
         (status["ranks"][0], "rank host pid state returncode last_line collective waiting_for"),
         (status["ranks"][0], "cpu_percent memory_bytes gpu_memory_bytes"),
-        (shop.outcome(), "format job_id status exit_code attempts returncodes earlier_failures"),
-        (shop.outcome()["failure"], "kind summary exit_code attempt rank host pid log detail"),
-        (shop.outcome()["failure"], "call victims also_failed stopped"),
+        (sandbox.outcome(), "format job_id status exit_code attempts returncodes earlier_failures"),
+        (sandbox.outcome()["failure"], "kind summary exit_code attempt rank host pid log detail"),
+        (sandbox.outcome()["failure"], "call victims also_failed stopped"),
         (planned, "rank host env why"),
     ]
     assert [key for found, keys in promised for key in keys.split() if key not in found] == []
 
 
-def test_help_lists_no_option_that_its_command_refuses(shop):
-    assert "--hosts" in shop.oarlock("launch", "--help").out
-    assert "--hosts" not in shop.oarlock("manifest", "--help").out
-    assert "--module" not in shop.oarlock("bench", "--help").out
-    assert "..." not in shop.oarlock("--help").out.partition("Commands:")[2]
+def test_help_lists_no_option_that_its_command_refuses(sandbox):
+    assert "--hosts" in sandbox.oarlock("launch", "--help").out
+    assert "--hosts" not in sandbox.oarlock("manifest", "--help").out
+    assert "--module" not in sandbox.oarlock("bench", "--help").out
+    assert "..." not in sandbox.oarlock("--help").out.partition("Commands:")[2]
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import zmq
 
 from oarlock import linux
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub.roster import Seat, Terms
+from oarlock.rendezvous.hub.roster import HostInfo, JobSettings
 from oarlock.rendezvous.keys import keys_from
 
 TOKEN = "a token for the benchmark"
@@ -47,8 +47,8 @@ def connect(context, address):
 def introduction(node):
     address = f"10.{node // 250}.{node % 250}.1"
     ranks = [(address, random.randrange(32768, 61000)) for _ in range(8)]
-    seat = Seat(f"node{node}", node, ranks, [], (1, 2, 3), False, "10.0.0.1")
-    return protocol.encode("join", "job", Terms(count, count, {"--nnodes": count}), seat)
+    seat = HostInfo(f"node{node}", node, ranks, [], (1, 2, 3), False, "10.0.0.1")
+    return protocol.encode("join", "job", JobSettings(count, count, {"--nnodes": count}), seat)
 
 
 def pass_barrier(clients):

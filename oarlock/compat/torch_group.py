@@ -16,7 +16,7 @@ from oarlock.kernels.arguments import INVALID
 from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.group import Group
 from oarlock.kernels.tasks import Task
-from oarlock.kernels.work_queue import Lane
+from oarlock.kernels.work_queue import WorkQueue
 
 Tensors = Sequence[Any]
 Plan = tuple[Tensors, Callable[[], Any]]  # the results, and the calls that fill them
@@ -83,7 +83,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(group.rank, group.size)
         self.group = group
         self._post: Group = group.subgroup(range(group.size))  # as all-to-all uses `group`'s
-        self._lanes: dict[object, Lane] = defaultdict(Lane)
+        self._lanes: dict[object, WorkQueue] = defaultdict(WorkQueue)
         self._name = self._description = ""
 
     def getBackendName(self) -> str:

@@ -10,7 +10,7 @@ from oarlock.compat.torch_group import ProcessGroup
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.kernels import calls, world
-from oarlock.kernels.peers.directory import Mesh
+from oarlock.kernels.peers.directory import PeerDirectory
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.standalone import local
 from oarlock.rendezvous.store.client import Store
@@ -28,10 +28,10 @@ def create(options: Any) -> ProcessGroup:
     return ProcessGroup(world.connect(mesh, "cpu", ParallelEnv().local_rank, name))
 
 
-def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[Mesh, str]:
+def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[PeerDirectory, str]:
     """Over the job's rendezvous if these are its ranks, as then its agent can name the absent."""
     if size == 1:
-        return Mesh(None, 0), ""
+        return PeerDirectory(None, 0), ""
     place = ParallelEnv()
     launched = protocol.ADDRESS_VARIABLE in os.environ or place.local_size < place.world_size
     same = launched and (place.rank, place.world_size) == (rank, size)
@@ -46,4 +46,4 @@ def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[Mesh, str]:
         raise Error(
             "the oarlock backend connects several hosts only if a launcher has numbered the ranks"
         )
-    return Mesh(Store._over(local.join(name, rank, size), timeout), rank), name
+    return PeerDirectory(Store._over(local.join(name, rank, size), timeout), rank), name

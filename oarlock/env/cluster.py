@@ -18,7 +18,7 @@ class Cluster(NamedTuple):
     master: str  # where the rendezvous is. A front may leave it empty, for all its addresses
     port: int
     node: int | None = None  # this host's place, if it has one in mind
-    engine: str = ""  # with which this process, the front, starts an agent on each of `hosts`
+    starter: str = ""  # with which this process, the front, starts an agent on each of `hosts`
     hosts: tuple[Host, ...] = ()  # where they are known beforehand
     job_id: str | None = None  # the scheduler's
 
@@ -89,7 +89,7 @@ def _checked(cluster: Cluster) -> Cluster:
     return cluster
 
 
-def _fronted(settings: Settings, engine: str, hosts: Sequence[Host]) -> Cluster:
+def _fronted(settings: Settings, starter: str, hosts: Sequence[Host]) -> Cluster:
     least, most = settings.get("nnodes", (len(hosts), len(hosts)))
     if least > len(hosts):
         raise ValueError(
@@ -102,7 +102,7 @@ def _fronted(settings: Settings, engine: str, hosts: Sequence[Host]) -> Cluster:
                 f"{settings.sources[setting]} is about one host, and this starts all; drop it"
             )
     master, port = settings.get("master_addr", ""), settings.get("master_port", 0)
-    return Cluster(least, min(most, len(hosts)), master, port, None, engine, tuple(hosts[:most]))
+    return Cluster(least, min(most, len(hosts)), master, port, None, starter, tuple(hosts[:most]))
 
 
 def _allocation(settings: Settings, environ: Mapping[str, str]) -> Cluster | None:

@@ -28,7 +28,7 @@ class Ports(NamedTuple):
 @contextlib.contextmanager
 def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
     """Hold the job's ports. Without `check`, those that the user chose are taken on trust."""
-    count = 0 if spec.is_front else spec.host.size
+    count = 0 if spec.is_remote_launcher else spec.host.size
     _allow_descriptors(count)
     wanted = [(0, "")] * (count + 3)
     if spec.start_port:

@@ -35,9 +35,9 @@ def _expected_members(spec: Spec) -> list[Member]:
         f"node{n}" for n in range(1, cluster.most)
     ]
     members = [own._replace(name=name, address=name) for name in names]
-    if not cluster.engine:
+    if not cluster.starter:
         return members
-    by_device = len(own.inventory.devices) if cluster.engine == "slurm" else 0
+    by_device = len(own.inventory.devices) if cluster.starter == "slurm" else 0
     return [
         member._replace(nprocs=own.nprocs or by_device or host.slots)
         for member, host in zip(members, cluster.hosts, strict=True)

@@ -94,9 +94,9 @@ class Spec(NamedTuple):
     interface: str | None = None
 
     @property
-    def is_front(self) -> bool:
+    def is_remote_launcher(self) -> bool:
         """It runs no ranks, and starts an agent on each host."""
-        return bool(self.cluster and self.cluster.engine)
+        return bool(self.cluster and self.cluster.starter)
 
     def shows(self, rank: int, local: int, stream: int) -> bool:
         """Whether that stream reaches the console."""
@@ -190,7 +190,7 @@ def _this_host(
         surely_cpu=not unlisted,
         roles=roles,
     )
-    if cluster and cluster.engine:  # each host checks its own devices; a login node may have none
+    if cluster and cluster.starter:  # each host checks its own devices; a login node may have none
         count = settings.get("nprocs")
         return host._replace(nprocs=count if isinstance(count, int) else 0)
     inventory = _chosen_devices(settings, inventory)

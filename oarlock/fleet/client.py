@@ -10,11 +10,11 @@ import zmq
 from oarlock import linux
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
-from oarlock.fleet.roles import Seat
+from oarlock.fleet.roles import RoleInfo
 from oarlock.fleet.wire import MAX_MESSAGE, Network
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN
-from oarlock.rendezvous.protocol import Departure
+from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.sockets import Link, is_readable
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
 from oarlock.text import FIRST_SERVER
@@ -28,7 +28,7 @@ class Message(NamedTuple):
 
 
 class Client:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: RoleInfo) -> None:
         self.servers = range(len(seat.server_endpoints))
         linux.allow_descriptors(8 * len(self.servers) + 256)
         self._endpoints = seat.server_endpoints
@@ -130,4 +130,4 @@ class Client:
                 departures = watch.departed([FIRST_SERVER + server], "")
             if (departures or link.state == "lost") and not link.socket.poll(0):
                 how = f"at {place} has died, or cannot be reached"
-                raise wait.lost(departures or [Departure(FIRST_SERVER + server, None, how)])
+                raise wait.lost(departures or [RankExit(FIRST_SERVER + server, None, how)])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.fleet.client import Message
-from oarlock.fleet.wire import Terms
+from oarlock.fleet.wire import TrainingConfig
 from oarlock.fleet.worker import Remote, Worker
 from oarlock.graph.devices import place_of, working_on
 from oarlock.graph.scope import Scope
@@ -44,7 +44,7 @@ class Cached(Remote):
 
 
 class GeoWorker(Worker):
-    def __init__(self, terms: Terms, scope: Scope, period: int) -> None:
+    def __init__(self, terms: TrainingConfig, scope: Scope, period: int) -> None:
         super().__init__(terms, scope)
         self._period = period
         self._unsent = 0  # steps

@@ -17,7 +17,7 @@ class Role(enum.IntEnum):
     SERVER = 2
 
 
-class Seat(NamedTuple):
+class RoleInfo(NamedTuple):
     role: Role
     number: int  # among those of its role
     workers: int
@@ -38,7 +38,7 @@ class PaddleCloudRoleMaker:
         self._is_collective = is_collective
 
     @functools.cached_property
-    def _seat(self) -> Seat:
+    def _seat(self) -> RoleInfo:
         listed = _endpoints(_LIST, os.environ.get(_LIST, ""))
         if listed and not self._is_collective:
             return _seat_among_servers(listed)
@@ -50,7 +50,7 @@ class PaddleCloudRoleMaker:
                 f"the job has {place.world_size} ranks and no parameter server; "
                 "launch it with --server-num, or pass is_collective=True"
             )
-        return Seat(Role.WORKER, place.rank, place.world_size, place.trainer_endpoints, [])
+        return RoleInfo(Role.WORKER, place.rank, place.world_size, place.trainer_endpoints, [])
 
     def to_string(self) -> str:
         seat = self._seat
@@ -112,10 +112,12 @@ class UserDefinedRoleMaker(PaddleCloudRoleMaker):
             raise ValueError("give worker_num, a whole number from 1, or worker_endpoints")
         if not (is_collective or servers or count == 1):
             raise ValueError("several workers need server_endpoints, or is_collective=True")
-        self._seat = _checked(Seat(Role(role), current_id, count, workers, servers), "current_id")
+        self._seat = _checked(
+            RoleInfo(Role(role), current_id, count, workers, servers), "current_id"
+        )
 
 
-def _seat_among_servers(servers: list[str]) -> Seat:
+def _seat_among_servers(servers: list[str]) -> RoleInfo:
     def read(name: str, parse: Any = str) -> Any:
         if not (text := os.environ.get(name)):
             raise ValueError(f"{_LIST} is set and {name} is not; set it, or use oarlock launch")
@@ -129,7 +131,7 @@ def _seat_among_servers(servers: list[str]) -> Seat:
     workers = _endpoints(name, os.environ.get(name, ""))
     if role == "TRAINER":
         number = read("PADDLE_TRAINER_ID", values.integer(0, 999_999))
-        return _checked(Seat(Role.WORKER, number, count, workers, servers), "PADDLE_TRAINER_ID")
+        return _checked(RoleInfo(Role.WORKER, number, count, workers, servers), "PADDLE_TRAINER_ID")
     if role != "PSERVER":
         raise ValueError(f"TRAINING_ROLE={role!r}: expected TRAINER or PSERVER")
     own = read("POD_IP", values.host), read("PADDLE_PORT", values.port)
@@ -139,7 +141,7 @@ def _seat_among_servers(servers: list[str]) -> Seat:
             f"POD_IP and PADDLE_PORT make this server {values.join_endpoint(*own)}, "
             f"which {_LIST} lacks; correct one of them"
         )
-    return Seat(Role.SERVER, places.index(own), count, workers, servers)
+    return RoleInfo(Role.SERVER, places.index(own), count, workers, servers)
 
 
 def _endpoints(source: str, given: Sequence[str] | str) -> list[str]:
@@ -152,7 +154,7 @@ def _endpoints(source: str, given: Sequence[str] | str) -> list[str]:
     return list(values.words(text)) if text.strip() else []
 
 
-def _checked(seat: Seat, source: str) -> Seat:
+def _checked(seat: RoleInfo, source: str) -> RoleInfo:
     count = seat.workers if seat.role == Role.WORKER else len(seat.server_endpoints)
     if not isinstance(seat.number, int) or not 0 <= seat.number < count:
         raise ValueError(

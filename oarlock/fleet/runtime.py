@@ -16,7 +16,7 @@ from oarlock.fleet.roles import PaddleCloudRoleMaker, Role
 from oarlock.fleet.server import Server
 from oarlock.fleet.shard import Shard
 from oarlock.fleet.strategy import GEO, DistributedStrategy
-from oarlock.fleet.wire import Terms
+from oarlock.fleet.wire import TrainingConfig
 from oarlock.fleet.worker import Worker
 from oarlock.graph.program import Program, default_main_program
 from oarlock.graph.scope import Scope, global_scope
@@ -152,8 +152,8 @@ class Runtime:
             raise Error("there is no program with parameters; in eager mode, use train.Checkpoint")
         return model
 
-    def _terms(self) -> Terms:
-        return Terms(self.seat, self.model, self.strategy._mode)
+    def _terms(self) -> TrainingConfig:
+        return TrainingConfig(self.seat, self.model, self.strategy._mode)
 
     def _require(self, role: Role, call: str) -> None:
         if self.seat.role != role:

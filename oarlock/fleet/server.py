@@ -12,7 +12,7 @@ from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
 from oarlock.fleet.checkpoint import Loaded
 from oarlock.fleet.service import Service
-from oarlock.fleet.wire import MAX_HEADER, MAX_MESSAGE, Network, Terms
+from oarlock.fleet.wire import MAX_HEADER, MAX_MESSAGE, Network, TrainingConfig
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.sockets import Listener, is_readable
 from oarlock.rendezvous.store.state import Request
@@ -22,7 +22,7 @@ _LAST_REPLIES = 5.0  # seconds
 
 
 class Server:
-    def __init__(self, terms: Terms, loaded: Loaded) -> None:
+    def __init__(self, terms: TrainingConfig, loaded: Loaded) -> None:
         shard = loaded.shard
         linux.allow_descriptors(terms.seat.workers + 256)
         self._network = Network(terms.seat)

@@ -13,7 +13,7 @@ from oarlock.errors import Error
 from oarlock.fleet import checkpoint
 from oarlock.fleet.checkpoint import Loaded
 from oarlock.fleet.strategy import GEO, SYNC
-from oarlock.fleet.wire import Terms, array_from, check_count
+from oarlock.fleet.wire import TrainingConfig, array_from, check_count
 from oarlock.rendezvous.protocol import OK, REFUSED
 from oarlock.rendezvous.store.state import Request
 from oarlock.train.sparse.index import merged
@@ -37,7 +37,7 @@ class Push(NamedTuple):
 
 
 class Service:
-    def __init__(self, terms: Terms, loaded: Loaded, reply: Reply) -> None:
+    def __init__(self, terms: TrainingConfig, loaded: Loaded, reply: Reply) -> None:
         self.trainers: dict[bytes, int] = {}  # by connection
         self.present = set(range(terms.seat.workers))  # also those that are yet to connect
         self._terms = terms

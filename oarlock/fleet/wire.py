@@ -11,8 +11,8 @@ import numpy as np
 
 from oarlock.env import values
 from oarlock.fleet.model import MAX_FRAME, Model
-from oarlock.fleet.roles import Seat
-from oarlock.kernels.peers.monitor import Watch
+from oarlock.fleet.roles import RoleInfo
+from oarlock.kernels.peers.monitor import PeerMonitor
 from oarlock.rendezvous.keys import find_token, keys_from
 from oarlock.rendezvous.protocol import ADDRESS_VARIABLE
 from oarlock.rendezvous.store.client import Store
@@ -22,10 +22,10 @@ MAX_HEADER = 4 << 20
 MAX_MESSAGE = MAX_FRAME + 1024  # CURVE adds some
 
 
-class Terms(NamedTuple):
+class TrainingConfig(NamedTuple):
     """What all of a job's processes must agree on."""
 
-    seat: Seat
+    seat: RoleInfo
     model: Model
     mode: str
 
@@ -37,11 +37,11 @@ class Terms(NamedTuple):
 class Network:
     """Servers that `oarlock launch` has planned use its token, its news and its Unix sockets."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: RoleInfo) -> None:
         self._endpoints = seat.server_endpoints
         planned = os.environ.get("PADDLE_PSERVERS_IP_PORT_LIST", "").split(",") == self._endpoints
         agent = os.environ.get(ADDRESS_VARIABLE, "") if planned else ""
-        self.watch = Watch(Store(), {}, 0) if agent else None
+        self.watch = PeerMonitor(Store(), {}, 0) if agent else None
         token = self.watch.store._connection.token if self.watch else find_token(os.environ)
         self.keys = keys_from(token)
         near = os.environ.get("OARLOCK_LOCAL_SERVERS", "").split(",") if agent else []

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.errors import Error
 from oarlock.fleet.client import Client, Message
 from oarlock.fleet.model import owners
-from oarlock.fleet.wire import Terms, array_from, check_count
+from oarlock.fleet.wire import TrainingConfig, array_from, check_count
 from oarlock.graph.devices import place_of, to_host, working_on
 from oarlock.graph.scope import Scope
 
@@ -34,7 +34,7 @@ class Remote:
 
 
 class Worker:
-    def __init__(self, terms: Terms, scope: Scope) -> None:
+    def __init__(self, terms: TrainingConfig, scope: Scope) -> None:
         self.model = terms.model
         self.scope = scope
         self.client = Client(terms.seat)

@@ -14,8 +14,8 @@ from oarlock.kernels.backends import selection
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call, Site, caller
 from oarlock.kernels.p2p import Messages
-from oarlock.kernels.peers.members import Team
-from oarlock.kernels.work_queue import Lane
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.work_queue import WorkQueue
 
 if TYPE_CHECKING:
     from oarlock.kernels.backends.nccl.backend import Nccl
@@ -28,7 +28,7 @@ class Group:
     """
 
     def __init__(
-        self, backend: Backend, means: selection.Means, local_rank: int, call: Call
+        self, backend: Backend, means: selection.TransportOptions, local_rank: int, call: Call
     ) -> None:
         team = backend.team
         self.rank = team.rank
@@ -38,7 +38,7 @@ class Group:
         self._backend = backend
         self._team = team
         self._means = means
-        self._lane = Lane(backend.divert)
+        self._lane = WorkQueue(backend.divert)
         self._children: Counter[object] = Counter()
         self._messages = Messages(team)
         self._gpu: Nccl | None = None
@@ -141,7 +141,7 @@ class Group:
             selection.meet(self._team.mesh, name, members, call)
             return self._child(name, members, call)
 
-        return work() if wait else Lane().submit(work, self._team.announce_exit)
+        return work() if wait else WorkQueue().submit(work, self._team.announce_exit)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float, *, wait: bool = True) -> Any:
         """An array that `all_reduce` needs no copy of, on one host. Every rank calls it."""
@@ -235,7 +235,7 @@ class Group:
         return selection.name_for(self._team.name, how, self._children[how])
 
     def _child(self, name: str, members: Sequence[int], call: Call) -> "Group":
-        backend = selection.connect(Team(self._team.mesh, name, members), self._means, call)
+        backend = selection.connect(Members(self._team.mesh, name, members), self._means, call)
         return Group(backend, self._means, self.local_rank, call)
 
     def _check_process(self) -> None:

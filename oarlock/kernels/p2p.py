@@ -16,14 +16,14 @@ from oarlock.kernels.arguments import INVALID, Work, check_rank, describe
 from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import Array, bytes_of, is_plain, plain
 from oarlock.kernels.calls import Call, caller, root_name
-from oarlock.kernels.peers.members import EXITING, Team
-from oarlock.kernels.peers.monitor import Vigil
+from oarlock.kernels.peers.members import EXITING, Members
+from oarlock.kernels.peers.monitor import CallMonitor
 from oarlock.kernels.peers.transfer import Flow, await_bytes, transfer
-from oarlock.kernels.work_queue import Lane
+from oarlock.kernels.work_queue import WorkQueue
 
 if TYPE_CHECKING:
     from oarlock.kernels.backends.nccl.backend import Nccl
-    from oarlock.kernels.backends.nccl.messages import Courier
+    from oarlock.kernels.backends.nccl.messages import NcclP2P
 
 # The array's signature, or 0 for an invalid call; then the lengths of a note, of what follows
 # it, and of an array that is sent apart.
@@ -32,11 +32,11 @@ _JOIN_UP_TO = 16 << 10  # bytes; copying them costs less than a second system ca
 _DISCARD = 1 << 20
 
 
-class _Way:
+class Channel:
     """One direction to one rank."""
 
     def __init__(self) -> None:
-        self.lane = Lane()
+        self.lane = WorkQueue()
         self._lock = threading.Lock()  # for blocking calls from several threads
         self.connection: socket.socket | None = None
         self.broken = False  # in the middle of a message, so that no later one can be found
@@ -51,20 +51,22 @@ class _Way:
 
 
 class Messages:
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Members) -> None:
         self._team = team
-        self._courier: Courier | None = None
-        self._ways: dict[tuple[str, int], _Way] = {}
+        self._courier: NcclP2P | None = None
+        self._ways: dict[tuple[str, int], Channel] = {}
         self._to_self: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def call(self, kind: str, x: Any, peer: Any, wait: bool, gpu: "Nccl | None") -> Any:
         """Group's send or recv."""
         if gpu and not self._courier:
-            from oarlock.kernels.backends.nccl.messages import Courier
+            from oarlock.kernels.backends.nccl.messages import NcclP2P
 
-            self._courier = Courier(self, gpu)
+            self._courier = NcclP2P(self, gpu)
         call = Call(kind, caller(), root=check_rank(root_name(kind), peer, self._team.size))
-        way = self._ways.get((kind, call.root)) or self._ways.setdefault((kind, call.root), _Way())
+        way = self._ways.get((kind, call.root)) or self._ways.setdefault(
+            (kind, call.root), Channel()
+        )
         at_exit = self._team.announce_exit if kind == "send" else None
         try:
             work = (self._courier or self).prepare(call, x)
@@ -139,8 +141,8 @@ class Messages:
             self._refuse(call, note.decode(errors="replace"))
         return arrived
 
-    def vigil(self, call: Call) -> Vigil:
-        return Vigil(self._team.mesh.watch, call, EXITING if call.kind == "send" else "")
+    def vigil(self, call: Call) -> CallMonitor:
+        return CallMonitor(self._team.mesh.watch, call, EXITING if call.kind == "send" else "")
 
     def break_off(self, call: Call) -> None:
         """So that the peer does not wait for the rest of an array."""

@@ -22,7 +22,7 @@ _unfinished: dict[object, Callable[[], None]] = {}  # the work that other ranks 
 _finishing = threading.Condition()
 
 
-class Lane:
+class WorkQueue:
     """A blocking call runs on its caller's thread, unless earlier ones are still queued.
 
     A `lasting` lane has its thread from the start, and keeps it. It is for work that may first come
@@ -140,7 +140,7 @@ class Batch:
 
     def __init__(
         self,
-        lane: Lane,
+        lane: WorkQueue,
         first_job: Any,
         handle: Callable[[list[Any]], None],
         at_exit: Callable[[], None],

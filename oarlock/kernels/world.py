@@ -12,14 +12,14 @@ from oarlock.kernels.backends import selection
 from oarlock.kernels.backends.nccl import cuda
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.group import Group
-from oarlock.kernels.peers.directory import Mesh
-from oarlock.kernels.peers.members import Team
+from oarlock.kernels.peers.directory import PeerDirectory
+from oarlock.kernels.peers.members import Members
 from oarlock.rendezvous.store.client import Store
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, check_timeout
 from oarlock.text import name_ranks
 
 _lock = threading.Lock()
-_mesh: Mesh | None = None
+_mesh: PeerDirectory | None = None
 _worlds: dict[str, Group] = {}
 
 
@@ -49,7 +49,7 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
         return _worlds[backend]
 
 
-def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
+def connect(mesh: PeerDirectory, backend: str, local_rank: int, name: str) -> Group:
     """A group of all the mesh's ranks, with a name of its own."""
     ranks = range(len(mesh.cards))
     lacking = [rank for rank in ranks if not mesh.cards[rank].has_kernel]
@@ -62,7 +62,7 @@ def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
         raise Error("the shm backend cannot connect several hosts; pass backend='auto'")
     on_gpu = backend == "nccl" or (backend == "auto" and len(ranks) > 1 and cuda.is_wanted())
     tcp, by_mpi = bool(lacking) or backend == "tcp", backend == "mpi" and len(ranks) > 1
-    means = selection.Means(tcp, cuda.bind() if on_gpu else None, by_mpi)
+    means = selection.TransportOptions(tcp, cuda.bind() if on_gpu else None, by_mpi)
     if len(ranks) > 1 and (by_mpi or "mpi4py.MPI" in sys.modules):
         from oarlock.kernels.backends import mpi
 
@@ -74,18 +74,18 @@ def connect(mesh: Mesh, backend: str, local_rank: int, name: str) -> Group:
     selection.meet(mesh, "backend", ranks, call)
     if len(ranks) > 1 and (means.tcp or mesh.spans_hosts):
         mesh.open_tcp()
-    team = Team(mesh, name, ranks)
+    team = Members(mesh, name, ranks)
     return Group(selection.connect(team, means, call), means, local_rank, call)
 
 
-def _join(place: ParallelEnv, timeout: float) -> Mesh:
+def _join(place: ParallelEnv, timeout: float) -> PeerDirectory:
     if place.server_index is not None:
         raise Error(
             "a parameter server has no part in the trainers' group; "
             "call oarlock.init() under `if fleet.is_worker():`"
         )
     if place.world_size == 1:
-        return Mesh(None, 0)
+        return PeerDirectory(None, 0)
     if os.environ.setdefault(CONNECTED, str(os.getpid())) != str(os.getpid()):
         raise Error(
             f"this process is a child of rank {place.rank}, which has joined the group already; "
@@ -94,6 +94,6 @@ def _join(place: ParallelEnv, timeout: float) -> Mesh:
     return mesh_of(place, Store(timeout))
 
 
-def mesh_of(place: ParallelEnv, store: Store) -> Mesh:
+def mesh_of(place: ParallelEnv, store: Store) -> PeerDirectory:
     address = place.current_endpoint.rpartition(":")[0].strip("[]")
-    return Mesh(store, place.rank, place.node_rank, address)
+    return PeerDirectory(store, place.rank, place.node_rank, address)

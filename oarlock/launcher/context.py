@@ -10,7 +10,7 @@ from oarlock.launcher.output.console import Console
 from oarlock.launcher.output.logs import Logs
 
 
-class Orders:
+class StopRequest:
     """What the world outside has asked of the job."""
 
     stop: int = 0  # the signal behind a request to stop
@@ -24,7 +24,7 @@ class Context(NamedTuple):
     loop: Loop
     console: Console
     logs: Logs
-    orders: Orders
+    orders: StopRequest
     tell: Callable[..., None]  # news for the caller of spawn(), if there is one
     started_at: float
     posted: bool  # by a front, which speaks for the job

@@ -52,7 +52,7 @@ class Keeper:
         """Run the job and return its exit code. This takes over the process's signals.
 
         `origin` has the fields of caller.Origin, for a job from spawn(). `posted` has those of a
-        Posting, and the pipe that it came by.
+        LaunchRequest, and the pipe that it came by.
         """
         signal.pthread_sigmask(signal.SIG_BLOCK, {*self._relayed, signal.SIGCHLD})
         linux.adopt_orphans()

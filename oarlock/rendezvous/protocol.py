@@ -23,7 +23,7 @@ LEADER, ALL = -1, -2  # whom an agent can tell something, besides one by its pos
 OK, REFUSED, LOST = "ok", "refused", "lost"
 
 
-class Departure(NamedTuple):
+class RankExit(NamedTuple):
     rank: int
     pid: int | None  # None once the whole rank has gone; a wrapper may start another process
     how: str  # completes "rank N ..."

@@ -10,24 +10,24 @@ import pytest
 COMPAT = "-m", "oarlock.compat"
 
 
-def alone(shop, source, code=0, **options):
-    return shop.popen([sys.executable, *COMPAT, shop.script(source)], **options).finish(code)
+def alone(sandbox, source, code=0, **options):
+    return sandbox.popen([sys.executable, *COMPAT, sandbox.script(source)], **options).finish(code)
 
 
 @pytest.mark.peers
 @pytest.mark.timeout(240)
 @pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="run make test-all")
-def test_one_script_gives_paddles_weights_with_each_optimizer(shop):
+def test_one_script_gives_paddles_weights_with_each_optimizer(sandbox):
     script = Path(__file__).parent.parent / "ranks" / "paddle_script.py"
-    shop.oarlock("launch", "-n", 2, script, "theirs")
-    shop.oarlock("launch", "-n", 2, *COMPAT, script, "ours")
-    ours, theirs = (np.load(shop.folder / f"{name}.npz") for name in ("ours", "theirs"))
+    sandbox.oarlock("launch", "-n", 2, script, "theirs")
+    sandbox.oarlock("launch", "-n", 2, *COMPAT, script, "ours")
+    ours, theirs = (np.load(sandbox.folder / f"{name}.npz") for name in ("ours", "theirs"))
     assert list(ours) == list(theirs)
     for name in theirs:
         np.testing.assert_allclose(ours[name], theirs[name], atol=2e-5, err_msg=name)
 
 
-def test_spawned_ranks_get_oarlock_too_and_nothing_else_does(shop):
+def test_spawned_ranks_get_oarlock_too_and_nothing_else_does(sandbox):
     source = """
         import subprocess, paddle, paddle.nn as nn, paddle.distributed as dist
         def work():
@@ -38,17 +38,17 @@ def test_spawned_ranks_get_oarlock_too_and_nothing_else_does(shop):
         print(dist.spawn(work, nprocs=2, backend="gloo").return_queues[1].get())
         subprocess.run([sys.executable, "-c", "import sys; assert 'shadow' not in str(sys.path)"], check=True)
     """
-    assert alone(shop, source).out == "('oarlock', 'GLOO', 0, 'Variable')\n"
+    assert alone(sandbox, source).out == "('oarlock', 'GLOO', 0, 'Variable')\n"
 
 
 @pytest.mark.parametrize(
     "line", ["import paddle.vision", "from paddle.nn import Conv2D", "import paddle; paddle.fft"]
 )
-def test_a_name_that_is_not_provided_says_so(shop, line):
-    assert "oarlock does not provide paddle." in alone(shop, line, code=1).err
+def test_a_name_that_is_not_provided_says_so(sandbox, line):
+    assert "oarlock does not provide paddle." in alone(sandbox, line, code=1).err
 
 
-def test_other_accelerators_are_planned_but_have_no_kernels(shop):
+def test_other_accelerators_are_planned_but_have_no_kernels(sandbox):
     source = """
         import paddle, paddle.distributed as dist
         from paddle.distributed.spawn import _get_subprocess_env_list, _get_default_nprocs
@@ -56,12 +56,12 @@ def test_other_accelerators_are_planned_but_have_no_kernels(shop):
         print(_get_default_nprocs(), _get_subprocess_env_list(3, {})[2]["FLAGS_selected_mlus"])
         dist.spawn(dist.init_parallel_env, backend="cncl")
     """
-    job = alone(shop, source, code=1, env={"MLU_VISIBLE_DEVICES": "4,5,6"})
+    job = alone(sandbox, source, code=1, env={"MLU_VISIBLE_DEVICES": "4,5,6"})
     assert job.out == "3 2\n"
     assert "can launch ranks for xccl, but has no kernels" in job.err
 
 
-def test_the_older_paths_build_shard_and_run_programs(shop):
+def test_the_older_paths_build_shard_and_run_programs(sandbox):
     source = """
         import numpy as np, paddle, paddle.fluid as fluid
         from paddle.distributed.fleet import auto
@@ -84,11 +84,11 @@ def test_the_older_paths_build_shard_and_run_programs(shop):
             print(paddle.in_dynamic_mode())
         print(paddle.in_dynamic_mode())
     """
-    lines = alone(shop, source).out.splitlines()
+    lines = alone(sandbox, source).out.splitlines()
     assert lines == ["(2,)", "sum count add_grad matmul_grad 2", "False", "True"]
 
 
-def test_paddles_collectives(shop):
+def test_paddles_collectives(sandbox):
     source = """
         import paddle, paddle.distributed as dist
         dist.init_parallel_env()
@@ -114,7 +114,7 @@ def test_paddles_collectives(shop):
             dist.all_gather(parts := [], x := mine()); dist.all_reduce(x)
             print(*paddle.static.Executor().run(fetch_list=[parts[2], x]))
     """
-    job = shop.oarlock("launch", "-n", 3, *COMPAT, shop.script(source))
+    job = sandbox.oarlock("launch", "-n", 3, *COMPAT, sandbox.script(source))
     assert job.lines(1) == [
         "[2, 12]",
         "[2, 12]",

@@ -47,22 +47,22 @@ def column(ranks, name):
     return [rank.get(name) for rank in ranks]
 
 
-def test_the_default_is_one_rank_for_each_gpu(shop, four_gpus):
-    ranks = shop.planned(env=four_gpus)
+def test_the_default_is_one_rank_for_each_gpu(sandbox, four_gpus):
+    ranks = sandbox.planned(env=four_gpus)
     assert column(ranks, "FLAGS_selected_gpus") == ["0", "1", "2", "3"]
     assert column(ranks, "JAX_LOCAL_DEVICE_IDS") == ["0", "1", "2", "3"]
     assert ranks[0]["PADDLE_DISTRI_BACKEND"] == "nccl"
     assert "ACCELERATE_USE_CPU" not in ranks[0]
 
 
-def test_chosen_devices_keep_their_names_and_order(shop, four_gpus):
-    ranks = shop.planned("--devices", "GPU-a2,GPU-a0-ffff", env=four_gpus)
+def test_chosen_devices_keep_their_names_and_order(sandbox, four_gpus):
+    ranks = sandbox.planned("--devices", "GPU-a2,GPU-a0-ffff", env=four_gpus)
     assert column(ranks, "CUDA_VISIBLE_DEVICES") == ["GPU-a2,GPU-a0-ffff"] * 2
     assert column(ranks, "FLAGS_selected_gpus") == column(ranks, "LOCAL_RANK") == ["0", "1"]
 
 
-def test_each_rank_sees_only_its_own_mig_instance(shop, four_gpus):
-    ranks = shop.planned(env=four_gpus | {"CUDA_VISIBLE_DEVICES": "MIG-11,MIG-GPU-a3-ffff/1/0"})
+def test_each_rank_sees_only_its_own_mig_instance(sandbox, four_gpus):
+    ranks = sandbox.planned(env=four_gpus | {"CUDA_VISIBLE_DEVICES": "MIG-11,MIG-GPU-a3-ffff/1/0"})
     assert column(ranks, "CUDA_VISIBLE_DEVICES") == ["MIG-11", "MIG-GPU-a3-ffff/1/0"]
     assert column(ranks, "FLAGS_selected_gpus") == ["0", "0"]
 
@@ -75,8 +75,10 @@ def test_each_rank_sees_only_its_own_mig_instance(shop, four_gpus):
         ("MIG-00,GPU-a0,MIG-11", ["-n", 2], [False, False]),
     ],
 )
-def test_instances_of_one_gpu_look_like_separate_hosts_to_nccl(shop, four_gpus, mask, flags, apart):
-    ranks = shop.planned(*flags, env=four_gpus | {"CUDA_VISIBLE_DEVICES": mask})
+def test_instances_of_one_gpu_look_like_separate_hosts_to_nccl(
+    sandbox, four_gpus, mask, flags, apart
+):
+    ranks = sandbox.planned(*flags, env=four_gpus | {"CUDA_VISIBLE_DEVICES": mask})
     names = column(ranks, "NCCL_HOSTID")
     assert [name is not None for name in names] == apart
     assert len(set(names) - {None}) == sum(apart)
@@ -101,17 +103,17 @@ def test_an_intel_gpu_is_told_from_a_display_adapter(tmp_path, vendor, address, 
     assert unlisted_accelerator(str(tmp_path)) == "/dev/kfd"
 
 
-def test_counting_gpus_does_not_load_cuda(shop, four_gpus):
+def test_counting_gpus_does_not_load_cuda(sandbox, four_gpus):
     source = "print('libcuda' in open(f'/proc/{os.getppid()}/maps').read(), os.environ['FLAGS_selected_gpus'])"
-    assert shop.run(source, env=four_gpus).lines(1) == ["False 1"]
+    assert sandbox.run(source, env=four_gpus).lines(1) == ["False 1"]
 
 
-def test_a_host_with_the_library_but_no_driver_is_a_cpu_host(shop, four_gpus):
-    (rank,) = shop.planned(env=four_gpus | {"FAKE_NVML_ERROR": "9"})
+def test_a_host_with_the_library_but_no_driver_is_a_cpu_host(sandbox, four_gpus):
+    (rank,) = sandbox.planned(env=four_gpus | {"FAKE_NVML_ERROR": "9"})
     assert rank["PADDLE_DISTRI_BACKEND"] == "gloo"
 
 
-def test_a_broken_driver_is_not_taken_for_a_cpu_host(shop, four_gpus):
+def test_a_broken_driver_is_not_taken_for_a_cpu_host(sandbox, four_gpus):
     broken = four_gpus | {"FAKE_NVML_ERROR": "18"}
-    assert "version mismatch" in shop.oarlock("env", env=broken, code=2).err
-    assert shop.planned("--device", "cpu", env=broken)[0]["CUDA_VISIBLE_DEVICES"] == ""
+    assert "version mismatch" in sandbox.oarlock("env", env=broken, code=2).err
+    assert sandbox.planned("--device", "cpu", env=broken)[0]["CUDA_VISIBLE_DEVICES"] == ""

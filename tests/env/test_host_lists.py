@@ -61,16 +61,18 @@ def test_a_bad_hostfile_is_refused_by_line(tmp_path, text, message):
         hosts_in(tmp_path, text)
 
 
-def test_env_plans_a_hostfile_without_its_hosts(shop):
-    (shop.folder / "hosts").write_text("a.invalid slots=2\nb.invalid\n")
-    ranks = shop.planned("--hostfile=hosts", "--ssh=false", env={"OARLOCK_TOKEN": "hush"})
+def test_env_plans_a_hostfile_without_its_hosts(sandbox):
+    (sandbox.folder / "hosts").write_text("a.invalid slots=2\nb.invalid\n")
+    ranks = sandbox.planned("--hostfile=hosts", "--ssh=false", env={"OARLOCK_TOKEN": "hush"})
     names = "RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "MASTER_ADDR"
     assert [ranks[2][name] for name in names] == ["2", "0", "1", "3", "a.invalid"]
-    assert len(shop.planned("--hostfile=hosts", "-n", 4)) == 8
+    assert len(sandbox.planned("--hostfile=hosts", "-n", 4)) == 8
     for form in ["--json", "--explain"], ["--export", "--rank=2"], ["--explain"]:
         assert (
             "hush"
-            not in shop.oarlock("env", "--hostfile=hosts", *form, env={"OARLOCK_TOKEN": "hush"}).out
+            not in sandbox.oarlock(
+                "env", "--hostfile=hosts", *form, env={"OARLOCK_TOKEN": "hush"}
+            ).out
         )
 
 
@@ -82,13 +84,13 @@ def test_slurms_lists():
             slurm.expand(text)
 
 
-def test_an_allocation_is_used_whole_unless_told_otherwise(shop):
+def test_an_allocation_is_used_whole_unless_told_otherwise(sandbox):
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[08-09]", "SLURM_PROCID": "0"}
     env |= {"SLURM_TASKS_PER_NODE": "2,1", "SLURMD_NODENAME": "n08"}
-    ranks = json.loads(shop.oarlock("env", "--json", env=env).out)["ranks"]
+    ranks = json.loads(sandbox.oarlock("env", "--json", env=env).out)["ranks"]
     assert [rank["host"] for rank in ranks] == ["n08", "n08", "n09"]
-    assert len(shop.planned("--assume-gpus=4", env=env | {"CUDA_VISIBLE_DEVICES": None})) == 8
-    assert len(shop.planned("--standalone", env=env)) == 1
+    assert len(sandbox.planned("--assume-gpus=4", env=env | {"CUDA_VISIBLE_DEVICES": None})) == 8
+    assert len(sandbox.planned("--standalone", env=env)) == 1
 
 
 @pytest.mark.parametrize(
@@ -110,9 +112,9 @@ def test_pods_of_the_operators_need_no_flags(variables, expected):
     assert make_spec([], None, environ, 0).cluster[:5] == expected
 
 
-def test_the_manifests_pods_need_no_flags(shop):
+def test_the_manifests_pods_need_no_flags(sandbox):
     words = "manifest", "--image=i", "--name=j", "--nnodes=3", "-n", 2, "-m", "pkg.train"
-    text = shop.oarlock(*words, env={"OARLOCK_TOKEN": "hush"}).out
+    text = sandbox.oarlock(*words, env={"OARLOCK_TOKEN": "hush"}).out
     service, job = yaml.safe_load_all(text)
     (container,) = job["spec"]["template"]["spec"]["containers"]
     assert container["command"] == ["oarlock", "launch", "--nprocs=2", "--module", "pkg.train"]
@@ -121,7 +123,7 @@ def test_the_manifests_pods_need_no_flags(shop):
     assert make_spec([], None, environ, 0).cluster[:5] == (3, 3, "j-0.j", 29500, 2)
     assert (service["spec"]["clusterIP"], "hush" in text) == ("None", False)
     for flag, message in ("--name=My_Train", "a-z"), ("--hosts=a", "chooses the hosts"):
-        assert message in shop.oarlock("manifest", "--image=i", flag, "x.py", code=2).err
+        assert message in sandbox.oarlock("manifest", "--image=i", flag, "x.py", code=2).err
 
 
 def test_the_token_file_is_made_once_and_kept_private(tmp_path):

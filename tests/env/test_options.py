@@ -84,13 +84,13 @@ def test_a_bad_option_is_named_with_its_fix(flags, error, message):
         (["--numa_binding=node", "job.py"], "--numa-binding node: launch a wrapper"),
     ],
 )
-def test_a_refused_command_starts_nothing(shop, words, message):
-    shop.script(STARTS)
-    (shop.folder / "plain.sh").write_text("touch started")
-    job = shop.oarlock("launch", *words, code=2)
+def test_a_refused_command_starts_nothing(sandbox, words, message):
+    sandbox.script(STARTS)
+    (sandbox.folder / "plain.sh").write_text("touch started")
+    job = sandbox.oarlock("launch", *words, code=2)
     assert message in job.err
     assert "Traceback" not in job.err
-    assert not (shop.folder / "started").exists()
+    assert not (sandbox.folder / "started").exists()
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_a_refused_command_starts_nothing(shop, words, message):
         "--nproc_per_node=2 --run_mode collective --job_id run --max_restart 3 --ips 127.0.0.1 --rank -1 --backend gloo",
     ],
 )
-def test_other_launchers_command_lines_work(shop, line):
-    ranks = shop.planned(*line.split())
+def test_other_launchers_command_lines_work(sandbox, line):
+    ranks = sandbox.planned(*line.split())
     names = "WORLD_SIZE", "TORCHELASTIC_MAX_RESTARTS", "OARLOCK_JOB_ID", "MASTER_ADDR"
     assert [ranks[1][name] for name in names] == ["2", "3", "run", "127.0.0.1"]
 
@@ -148,8 +148,8 @@ def test_python_exec_chooses_the_interpreter():
     assert make_spec([], [__file__], {}, 0).command[0] == sys.executable
 
 
-def test_help_is_short(shop):
-    text = shop.oarlock("launch", "--help").out
+def test_help_is_short(sandbox):
+    text = sandbox.oarlock("launch", "--help").out
     assert len(text.splitlines()) < 55
     assert "--nproc-per-node" not in text
 
@@ -169,9 +169,9 @@ def test_device_with_numbers_is_paddles_abbreviation():
     assert spec_of("device=1,2", gpus=4).host.nprocs == 2
 
 
-def test_a_script_here_comes_before_a_program_on_the_path(shop):
-    shop.script("print('mine')", "test")
-    assert shop.oarlock("launch", "test").lines(0) == ["mine"]
+def test_a_script_here_comes_before_a_program_on_the_path(sandbox):
+    sandbox.script("print('mine')", "test")
+    assert sandbox.oarlock("launch", "test").lines(0) == ["mine"]
 
 
 @pytest.mark.parametrize(
@@ -189,8 +189,8 @@ def test_a_script_here_comes_before_a_program_on_the_path(shop):
         ("--oversubscribe", "--oversubscribe: drop it"),
     ],
 )
-def test_mpiruns_flags_get_advice(shop, flags, advice):
-    assert advice in shop.oarlock("launch", *flags.split(), "true", code=2).err
+def test_mpiruns_flags_get_advice(sandbox, flags, advice):
+    assert advice in sandbox.oarlock("launch", *flags.split(), "true", code=2).err
 
 
 def test_auto_is_refused_beside_an_accelerator_that_cannot_be_counted(monkeypatch):

@@ -14,66 +14,68 @@ HOSTS_A_STORE = """
 """
 
 
-def test_jobs_started_together_do_not_collide(shop):
-    shop.script(HOSTS_A_STORE)
-    jobs = [shop.launch("-n", "2", "job.py") for _ in range(4)]
+def test_jobs_started_together_do_not_collide(sandbox):
+    sandbox.script(HOSTS_A_STORE)
+    jobs = [sandbox.launch("-n", "2", "job.py") for _ in range(4)]
     ports = {job.expect("ready", 2).lines(0)[0] for job in jobs}
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     assert [job.finish().code for job in jobs] == [0] * 4
     assert len(ports) == 4
 
 
-def test_a_busy_port_is_refused_by_name(shop):
+def test_a_busy_port_is_refused_by_name(sandbox):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-        job = shop.run("print('started')", "--master-port", port, code=2)
+        job = sandbox.run("print('started')", "--master-port", port, code=2)
     assert f"--master-port {port}: port {port} is in use" in job.err
     assert not job.out
 
 
-def test_two_jobs_cannot_hold_one_port(shop):
-    port = shop.port()
-    first = shop.start("print('ready'); await_gate('a')", "--master-port", port).expect("ready", 2)
-    assert "is in use" in shop.oarlock("launch", "--master-port", port, "true", code=2).err
-    shop.open_gate("a")
+def test_two_jobs_cannot_hold_one_port(sandbox):
+    port = sandbox.port()
+    first = sandbox.start("print('ready'); await_gate('a')", "--master-port", port).expect(
+        "ready", 2
+    )
+    assert "is in use" in sandbox.oarlock("launch", "--master-port", port, "true", code=2).err
+    sandbox.open_gate("a")
     first.finish(0)
 
 
-def test_a_chosen_port_can_be_used_again_at_once(shop):
-    port = shop.port()
-    shop.open_gate("a")
+def test_a_chosen_port_can_be_used_again_at_once(sandbox):
+    port = sandbox.port()
+    sandbox.open_gate("a")
     for _ in range(2):
-        assert shop.run(HOSTS_A_STORE, "--master-port", port).lines(1) == [f"ready {port}"]
+        assert sandbox.run(HOSTS_A_STORE, "--master-port", port).lines(1) == [f"ready {port}"]
 
 
-def test_advertised_ports_are_held_until_they_are_used(shop):
+def test_advertised_ports_are_held_until_they_are_used(sandbox):
     source = """
         names = "MASTER_PORT PADDLE_MASTER JAX_COORDINATOR_ADDRESS PADDLE_CURRENT_ENDPOINT"
         print(*(os.environ[name].split(":")[-1] for name in names.split()), "ready")
         await_gate("a")
     """
-    job = shop.start(source).expect("ready", 2)
+    job = sandbox.start(source).expect("ready", 2)
     ports = {int(word) for word in job.out.split() if word.isdigit()}
     assert len(ports) == 5
     for port in ports:
         with socket.socket() as thief, pytest.raises(OSError, match="in use"):
             thief.bind(("127.0.0.1", port))
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     job.finish(0)
 
 
-def test_start_port_numbers_the_endpoints(shop):
-    rank = shop.planned("-n", "2", "--start_port", "6070")[0]
+def test_start_port_numbers_the_endpoints(sandbox):
+    rank = sandbox.planned("-n", "2", "--start_port", "6070")[0]
     assert rank["PADDLE_TRAINER_ENDPOINTS"] == "127.0.0.1:6070,127.0.0.1:6071"
 
 
-def test_a_job_listens_on_no_network_port(shop):
-    job = shop.start("import oarlock; oarlock.init(); print('ready'); await_gate('a')").expect(
+def test_a_job_listens_on_no_network_port(sandbox):
+    job = sandbox.start("import oarlock; oarlock.init(); print('ready'); await_gate('a')").expect(
         "ready", 2
     )
-    connections = [c for process in shop.processes() for c in process.net_connections("inet")]
+    connections = [c for process in sandbox.processes() for c in process.net_connections("inet")]
     assert [c for c in connections if c.status == psutil.CONN_LISTEN] == []
-    (folder,) = shop.sockets.iterdir()
+    (folder,) = sandbox.sockets.iterdir()
     assert folder.stat().st_mode & 0o777 == 0o700
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     job.finish(0)

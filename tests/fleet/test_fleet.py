@@ -19,31 +19,31 @@ from oarlock.train import static
 
 
 @pytest.fixture
-def job(shop):
+def job(sandbox):
     """Starts a script on so many servers and trainers; with no servers, as a collective job."""
-    shop.environ["PYTHONPATH"] = str(ROOT / "tests" / "ranks")
+    sandbox.environ["PYTHONPATH"] = str(ROOT / "tests" / "ranks")
 
     def start(source, servers, trainers, *flags, name="job.py"):
         lines = "\n".join(line.removeprefix(" " * 8) for line in source.splitlines())
-        script = shop.script(f"{IMPORTS}fleet.init(is_collective={not servers})\n{lines}", name)
+        script = sandbox.script(f"{IMPORTS}fleet.init(is_collective={not servers})\n{lines}", name)
         roles = ["--server_num", servers, "--trainer_num"] if servers else ["-n"]
-        return shop.launch(*roles, trainers, *flags, script)
+        return sandbox.launch(*roles, trainers, *flags, script)
 
     return start
 
 
-def assert_alike(shop, first, *others):
-    expected = np.load(shop.folder / f"{first}.npy")
+def assert_alike(sandbox, first, *others):
+    expected = np.load(sandbox.folder / f"{first}.npy")
     assert expected.std() > 0.01
     for name in others:
-        np.testing.assert_allclose(np.load(shop.folder / f"{name}.npy"), expected, atol=3e-5)
+        np.testing.assert_allclose(np.load(sandbox.folder / f"{name}.npy"), expected, atol=3e-5)
 
 
 @pytest.mark.parametrize(
     ("optimizer", "servers", "trainers"),
     [("sgd", 1, 2), ("nesterov", 3, 2), ("adamw", 2, 3), ("adamw", 0, 2)],
 )
-def test_sync_and_collective_training_equal_one_process(shop, job, optimizer, servers, trainers):
+def test_sync_and_collective_training_equal_one_process(sandbox, job, optimizer, servers, trainers):
     # Without servers the mean is not weighted, so the shares must be even.
     source = f"""
         model = Model("sync", {optimizer!r}).start()
@@ -54,11 +54,11 @@ def test_sync_and_collective_training_equal_one_process(shop, job, optimizer, se
         """
     job(source, servers, trainers).finish(0)
     job(source, 0, 1).finish(0)
-    assert_alike(shop, "1-0", *(f"{trainers}-{n}" for n in range(trainers)))
+    assert_alike(sandbox, "1-0", *(f"{trainers}-{n}" for n in range(trainers)))
 
 
 @pytest.mark.parametrize("mode", ["async", "geo"])
-def test_a_lone_trainer_equals_one_process_in_any_mode(shop, job, mode):
+def test_a_lone_trainer_equals_one_process_in_any_mode(sandbox, job, mode):
     source = f"""
         model = Model({mode!r}).start()
         model.train(range(8))
@@ -67,11 +67,11 @@ def test_a_lone_trainer_equals_one_process_in_any_mode(shop, job, mode):
         """
     job(source, 2, 1).finish(0)
     job(source, 0, 1).finish(0)
-    assert_alike(shop, "0-0", "2-0")
+    assert_alike(sandbox, "0-0", "2-0")
 
 
 @pytest.mark.parametrize(("k_steps", "total"), [(0, 120), (7, 40)])
-def test_no_update_is_lost_to_a_slow_server_or_a_missing_stop(shop, job, k_steps, total):
+def test_no_update_is_lost_to_a_slow_server_or_a_missing_stop(sandbox, job, k_steps, total):
     """Every gradient is 1. Geo mode averages over the three trainers."""
     running = job(
         f"""
@@ -105,13 +105,13 @@ def test_no_update_is_lost_to_a_slow_server_or_a_missing_stop(shop, job, k_steps
     ).expect("ready", 3)
     server = next(p for p in running.agent().children() if f"pid {p.pid}" in running.out)
     server.suspend()
-    shop.open_gate("a")
-    shop.status(running, lambda ranks: all(r["waiting_for"] == [1_000_000] for r in ranks[:3]))
+    sandbox.open_gate("a")
+    sandbox.status(running, lambda ranks: all(r["waiting_for"] == [1_000_000] for r in ranks[:3]))
     server.resume()
     assert running.finish(0).lines(2)[-1] == f"[-{total}.] [-{total}.]"
 
 
-def test_sync_trainers_may_have_uneven_data(shop, job):
+def test_sync_trainers_may_have_uneven_data(sandbox, job):
     done = job(
         """
         model = Model().start()
@@ -124,7 +124,7 @@ def test_sync_trainers_may_have_uneven_data(shop, job):
         2,
         3,
     ).finish(0)
-    assert_alike(shop, "after-0", "after-1", "after-2")
+    assert_alike(sandbox, "after-0", "after-1", "after-2")
     assert [done.lines(n) for n in (0, 2, "s1")] == [["[3] ['a', 'b']"], ["[3] ['d']"], ["served"]]
 
 
@@ -133,16 +133,16 @@ def test_servers_end_even_if_no_trainer_ever_connects(job):
     assert done.lines("s0") == done.lines("s1") == ["served"]
 
 
-def test_a_wait_names_the_slow_trainer(shop, job):
+def test_a_wait_names_the_slow_trainer(sandbox, job):
     running = job("model = Model().start()\nrank and await_gate('a')\nmodel.train([0])", 2, 2)
-    entry = shop.status(running, lambda ranks: ranks[0]["waiting_for"] == [1])
+    entry = sandbox.status(running, lambda ranks: ranks[0]["waiting_for"] == [1])
     assert entry["ranks"][0]["collective"] == "the step"
-    assert "server 0" in shop.oarlock("stacks", running.pid).out.replace("servers", "server")
-    shop.open_gate("a")
+    assert "server 0" in sandbox.oarlock("stacks", running.pid).out.replace("servers", "server")
+    sandbox.open_gate("a")
     running.finish(0)
 
 
-def test_a_dead_server_is_named(shop, job):
+def test_a_dead_server_is_named(sandbox, job):
     running = job(
         """
         print("pid", os.getpid())
@@ -158,7 +158,7 @@ def test_a_dead_server_is_named(shop, job):
     next(p for p in running.agent().children() if p.pid == pid).kill()
     assert "server 1 was killed by SIGKILL" in running.finish(137).report
     assert "serverlog.1" in running.report
-    assert shop.outcome()["failure"]["victims"] == [0, 1]
+    assert sandbox.outcome()["failure"]["victims"] == [0, 1]
 
 
 def test_a_server_that_never_serves_is_named(job):
@@ -179,18 +179,18 @@ def test_preloaded_ranks_get_their_own_roles(job):
     assert (done.lines("s0")[0], done.lines(1), done.err) == ("None True", ["1 False"], "")
 
 
-def test_spawn_starts_servers_too(shop):
-    shop.environ["PYTHONPATH"] = str(ROOT / "tests" / "ranks")
-    script = shop.script(
+def test_spawn_starts_servers_too(sandbox):
+    sandbox.environ["PYTHONPATH"] = str(ROOT / "tests" / "ranks")
+    script = sandbox.script(
         f"{IMPORTS}import oarlock\n"
         "def work(): fleet.init(); Model().start().train([0]); return fleet.worker_index()\n"
         "print(oarlock.spawn(work, nprocs=2, server_num=1).results)"
     )
-    assert shop.popen([sys.executable, script]).finish(0).out.endswith("[0, 1]\n")
+    assert sandbox.popen([sys.executable, script]).finish(0).out.endswith("[0, 1]\n")
 
 
 @pytest.mark.parametrize(("saving", "loading"), [(2, 3), (3, 0), (0, 2)])
-def test_training_goes_on_from_a_checkpoint_on_other_servers(shop, job, saving, loading):
+def test_training_goes_on_from_a_checkpoint_on_other_servers(sandbox, job, saving, loading):
     job(
         """
         model = Model().start()
@@ -207,10 +207,10 @@ def test_training_goes_on_from_a_checkpoint_on_other_servers(shop, job, saving, 
     ).finish(0)
     source = "model = Model(seed=2).start('tables')\nmodel.train(range(4, 8))\nmodel.store('moved')"
     job(source, loading, 2 if loading else 1).finish(0)
-    assert_alike(shop, "unbroken-0", "reloaded-0", "moved-0")
+    assert_alike(sandbox, "unbroken-0", "reloaded-0", "moved-0")
 
 
-def test_a_save_that_is_cut_short_leaves_the_last_one(shop, job):
+def test_a_save_that_is_cut_short_leaves_the_last_one(sandbox, job):
     job(
         """
         if fleet.is_server() and fleet.server_index():
@@ -228,11 +228,11 @@ def test_a_save_that_is_cut_short_leaves_the_last_one(shop, job):
         1,
     ).finish(137)
     job("Model(seed=2).start('tables').store('loaded')\nfleet.save('tables')", 1, 1).finish(0)
-    assert_alike(shop, "first-0", "loaded-0")
-    assert len(list(shop.folder.glob("tables/tables-*"))) == 1
+    assert_alike(sandbox, "first-0", "loaded-0")
+    assert len(list(sandbox.folder.glob("tables/tables-*"))) == 1
 
 
-def test_a_bad_checkpoint_is_refused_and_changes_nothing(shop, job):
+def test_a_bad_checkpoint_is_refused_and_changes_nothing(sandbox, job):
     done = job(
         """
         import glob, json, oarlock
@@ -307,11 +307,11 @@ def test_bad_requests_are_refused_and_the_server_carries_on(job):
     assert done.lines(0) == []
 
 
-def test_a_one_host_job_listens_only_on_loopback(shop, job):
+def test_a_one_host_job_listens_only_on_loopback(sandbox, job):
     running = job("Model().start()\nprint('up')\nawait_gate('a')", 2, 1).expect("up")
-    sockets = [c for p in shop.processes() for c in p.net_connections() if c.status == "LISTEN"]
+    sockets = [c for p in sandbox.processes() for c in p.net_connections() if c.status == "LISTEN"]
     assert [each.laddr.ip for each in sockets] == ["127.0.0.1"] * 2
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     running.finish(0)
 
 
@@ -319,9 +319,12 @@ class TestByHand:
     """With no launcher: CURVE over TCP, and the connections as the only news."""
 
     @pytest.fixture
-    def start(self, shop):
-        shop.environ |= {"PYTHONPATH": str(ROOT / "tests" / "ranks"), "HOME": str(shop.folder)}
-        shop.environ |= {"XDG_CONFIG_HOME": None, "PYTHONUNBUFFERED": "1"}
+    def start(self, sandbox):
+        sandbox.environ |= {
+            "PYTHONPATH": str(ROOT / "tests" / "ranks"),
+            "HOME": str(sandbox.folder),
+        }
+        sandbox.environ |= {"XDG_CONFIG_HOME": None, "PYTHONUNBUFFERED": "1"}
         with socket.socket() as holder:
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(("127.0.0.1", 0))
@@ -329,26 +332,26 @@ class TestByHand:
 
             def start(role, id, source="", barrier=True, **env):
                 seat = f"role=fleet.Role.{role}, current_id={id}, server_endpoints=[{place!r}]"
-                script = shop.script(
+                script = sandbox.script(
                     f"{IMPORTS}fleet.init(fleet.UserDefinedRoleMaker({seat}, worker_num=2))\n"
                     f"model = Model(launch_barrier={barrier})\nprint('built')\n"
                     f"model.start()\nprint('started')\n{source}",
                     f"{role}{id}{len(env)}.py",
                 )
-                return shop.popen([sys.executable, script], env=env).expect("built")
+                return sandbox.popen([sys.executable, script], env=env).expect("built")
 
             yield start
 
-    def test_any_order_will_do(self, shop, start):
+    def test_any_order_will_do(self, sandbox, start):
         source = "model.train(range(3))\nmodel.store('x')"
         eager = start("WORKER", 1, source, barrier=0).expect("started")
         waiting = start("WORKER", 0, source)
         server = start("SERVER", 0)
         assert [each.finish(0).err for each in (eager, waiting, server)] == [""] * 3
-        assert_alike(shop, "x-0", "x-1")
-        assert (shop.folder / ".config/oarlock/token").stat().st_mode & 0o777 == 0o600
+        assert_alike(sandbox, "x-0", "x-1")
+        assert (sandbox.folder / ".config/oarlock/token").stat().st_mode & 0o777 == 0o600
 
-    def test_a_wrong_token_and_a_second_id_are_refused(self, shop, start):
+    def test_a_wrong_token_and_a_second_id_are_refused(self, sandbox, start):
         server, first = start("SERVER", 0), start("WORKER", 0, "model.train([0])").expect("started")
         stranger = start("WORKER", 1, OARLOCK_TOKEN="another").finish(1)
         assert "does not accept this job's token" in stranger.err
@@ -366,24 +369,25 @@ class TestByHand:
         assert re.search("PeerLost: .* server 0 at 127.0.0.1:.* has died", survivor.finish(1).err)
 
 
-def test_env_shows_both_roles(shop):
+def test_env_shows_both_roles(sandbox):
     servers, trainers = "127.0.0.1:7001,127.0.0.2:7001", "127.0.0.1:7002,127.0.0.1"
-    _, trainer, _, server = shop.planned("--servers", servers, "--trainers", trainers)
+    _, trainer, _, server = sandbox.planned("--servers", servers, "--trainers", trainers)
     names = "TRAINING_ROLE", "POD_IP", "PADDLE_TRAINERS_NUM", "PADDLE_PSERVERS_IP_PORT_LIST"
     assert [server[name] for name in names] == ["PSERVER", "127.0.0.2", "2", servers]
     assert [trainer[name] for name in names] == ["TRAINER", "127.0.0.1", "2", servers]
     assert (server["PADDLE_PORT"], server.get("PADDLE_TRAINER_ID")) == ("7001", None)
     assert (trainer["PADDLE_TRAINER_ID"], trainer["WORLD_SIZE"]) == ("1", "2")
-    table = shop.oarlock("env", "--server_num", 2, "--trainer_num", 3).out
+    table = sandbox.oarlock("env", "--server_num", 2, "--trainer_num", 3).out
     assert "3 ranks and 2 servers" in table
     assert "PSERVER, PSERVER" in table.partition("Servers 0, 1")[2]
     assert (
-        json.loads(shop.oarlock("env", "--json", "--run_mode=ps").out)["ranks"][1]["rank"] == 10**6
+        json.loads(sandbox.oarlock("env", "--json", "--run_mode=ps").out)["ranks"][1]["rank"]
+        == 10**6
     )
 
 
-def test_eager_collective_training(shop):
-    done = shop.run(
+def test_eager_collective_training(sandbox):
+    done = sandbox.run(
         """
         from oarlock import fleet, train
         fleet.init(is_collective=True)
@@ -400,17 +404,19 @@ def test_eager_collective_training(shop):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(240)
-def test_the_click_example_learns_as_well_in_every_mode(shop):
+def test_the_click_example_learns_as_well_in_every_mode(sandbox):
     example = ROOT / "examples" / "clicks.py"
-    alone = float(shop.popen([sys.executable, example]).finish(0).out.split()[-1])
+    alone = float(sandbox.popen([sys.executable, example]).finish(0).out.split()[-1])
     assert alone > 0.8
     for mode in "sync", "async", "geo":
-        done = shop.launch("--server-num=2", "--trainer-num=2", example, "--mode", mode).finish(0)
+        done = sandbox.launch("--server-num=2", "--trainer-num=2", example, "--mode", mode).finish(
+            0
+        )
         assert float(done.out.split()[-1]) == pytest.approx(alone, abs=0.01)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_trainers_can_still_save_after_a_signal(shop, job, number):
+def test_trainers_can_still_save_after_a_signal(sandbox, job, number):
     source = f"""
         model, asked = Model("async").start(), []
         signal.signal({number:d}, lambda *_: asked.append(1))
@@ -420,10 +426,10 @@ def test_trainers_can_still_save_after_a_signal(shop, job, number):
         """
     running = job(source, 2, 2).expect("training", 2).signal(number)
     assert running.finish(0 if number == signal.SIGUSR1 else 128 + number).lines("s0") == ["served"]
-    assert (shop.folder / "tables" / "tables.json").exists()
+    assert (sandbox.folder / "tables" / "tables.json").exists()
 
 
-def test_samples_are_counted_where_the_loss_takes_its_mean(shop, job):
+def test_samples_are_counted_where_the_loss_takes_its_mean(sandbox, job):
     source = """
         train.enable_static(); train.seed(0)
         ids, bags = static.data("ids", [-1], "int64"), static.data("bags", [-1, -1])
@@ -442,10 +448,10 @@ def test_samples_are_counted_where_the_loss_takes_its_mean(shop, job):
         np.save(f"{fleet.worker_num()}-{rank}", executor.run(test, feed(lists), [output])[0])
         """
     job(source, 2, 2).finish(0), job(source, 0, 1).finish(0)
-    assert_alike(shop, "1-0", "2-0")
+    assert_alike(sandbox, "1-0", "2-0")
 
 
-def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(shop, job):
+def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(sandbox, job):
     done = job(
         """
         model = Model("geo").start()
@@ -461,11 +467,11 @@ def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(shop, job):
         2,
         2,
     ).finish(0)
-    assert_alike(shop, "saved-0", "loaded-0", "loaded-1")
+    assert_alike(sandbox, "saved-0", "loaded-0", "loaded-1")
     assert done.err.count("was set after init_worker") == 2
 
 
-def test_a_load_never_mixes_two_saves(shop, job):
+def test_a_load_never_mixes_two_saves(sandbox, job):
     model = """
         train.enable_static()
         w = train.create_parameter([20_000], attr=train.nn.initializer.Constant(0))
@@ -481,7 +487,7 @@ def test_a_load_never_mixes_two_saves(shop, job):
     saver = job(model + saving, 1, 1, name="saver.py").expect("saved")
     loading = "for _ in range(150): fleet.load_model('t'); assert np.ptp(executor.run(test, {}, [w])) == 0"
     job(model + loading, 2, 1).finish(0)
-    (shop.folder / "enough").touch()
+    (sandbox.folder / "enough").touch()
     saver.finish(0)
 
 

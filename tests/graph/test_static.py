@@ -147,7 +147,7 @@ def test_the_startup_program_is_asked_for(main):
         static.Executor().run(main, {"x": X})
 
 
-def test_collectives_are_ops_and_ranks_may_reduce_different_variables(shop):
+def test_collectives_are_ops_and_ranks_may_reduce_different_variables(sandbox):
     source = """
         import numpy as np
         from oarlock.train import static
@@ -157,7 +157,7 @@ def test_collectives_are_ops_and_ranks_may_reduce_different_variables(shop):
         feed = {"x": np.float16([2, 3]), "y": np.float16([4, 5])}
         print(*static.Executor().run(None, feed, [x, y, rows]), feed["x"])
     """
-    job = shop.run(source)
+    job = sandbox.run(source)
     assert job.lines(0) == ["[ 8. 15.] [4. 5.] [2. 3. 2. 3.] [2. 3.]"]
     assert job.lines(1) == ["[2. 3.] [ 8. 15.] [2. 3. 2. 3.] [2. 3.]"]
 
@@ -217,12 +217,12 @@ def test_a_wrong_sharding_is_named(call, message):
 @pytest.mark.parametrize(
     ("ranks", "each"), [(2, 100), *(pytest.param(n, 12, marks=pytest.mark.heavy) for n in (3, 4))]
 )
-def test_every_sharding_equals_the_serial_program(shop, ranks, each):
-    job = shop.oarlock("launch", "-n", ranks, RANKS / "sharding.py", each)
+def test_every_sharding_equals_the_serial_program(sandbox, ranks, each):
+    job = sandbox.oarlock("launch", "-n", ranks, RANKS / "sharding.py", each)
     assert job.out.count("shardings equal the serial program") == ranks
 
 
-def test_the_tensor_parallel_example_has_one_collective(shop):
+def test_the_tensor_parallel_example_has_one_collective(sandbox):
     example = ROOT / "examples" / "tensor_parallel.py"
-    assert shop.oarlock("launch", "-n", 2, example).out.count("= c_all") == 1
-    assert "oarlock launch -n 2" in shop.popen([sys.executable, example]).finish(1).err
+    assert sandbox.oarlock("launch", "-n", 2, example).out.count("= c_all") == 1
+    assert "oarlock launch -n 2" in sandbox.popen([sys.executable, example]).finish(1).err

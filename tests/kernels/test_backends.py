@@ -15,8 +15,8 @@ SUITE = Path(__file__).parent.parent / "ranks" / "collectives.py"
 pytestmark = pytest.mark.timeout(180)
 
 
-def digest(shop, ranks, backend, *flags, cases=300, name=None):
-    job = shop.oarlock("launch", "-n", ranks, *flags, SUITE, backend, cases, ranks)
+def digest(sandbox, ranks, backend, *flags, cases=300, name=None):
+    job = sandbox.oarlock("launch", "-n", ranks, *flags, SUITE, backend, cases, ranks)
     (line,) = {line for rank in range(ranks) for line in job.lines(rank)}  # the same on all
     assert line.startswith(f"all correct on {name or backend} ")
     assert not job.err
@@ -24,31 +24,35 @@ def digest(shop, ranks, backend, *flags, cases=300, name=None):
 
 
 @pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.heavy) for n in (3, 5))])
-def test_shm_and_tcp_give_numpys_answers_and_the_same_bits(shop, ranks):
-    assert digest(shop, ranks, "shm") == digest(shop, ranks, "tcp")
+def test_shm_and_tcp_give_numpys_answers_and_the_same_bits(sandbox, ranks):
+    assert digest(sandbox, ranks, "shm") == digest(sandbox, ranks, "tcp")
 
 
 @pytest.mark.heavy
-def test_every_instruction_set_gives_the_same_bits(shop):
+def test_every_instruction_set_gives_the_same_bits(sandbox):
     levels = "portable", "avx2", "avx512"  # each is an upper limit
-    found = {digest(shop, 3, "shm", "--env", f"OARLOCK_SIMD={level}", cases=0) for level in levels}
+    found = {
+        digest(sandbox, 3, "shm", "--env", f"OARLOCK_SIMD={level}", cases=0) for level in levels
+    }
     assert len(found) == 1
 
 
 @pytest.mark.heavy
-def test_several_hosts_use_shm_inside_and_tcp_between(shop):
-    digest(shop, 5, "auto", "--env", "HOSTS=0,1,0,2,1", name="shm+tcp")
+def test_several_hosts_use_shm_inside_and_tcp_between(sandbox):
+    digest(sandbox, 5, "auto", "--env", "HOSTS=0,1,0,2,1", name="shm+tcp")
 
 
-def test_a_script_runs_alone_without_branches(shop):
-    assert "all correct on alone" in shop.popen([sys.executable, SUITE]).finish(0).out
+def test_a_script_runs_alone_without_branches(sandbox):
+    assert "all correct on alone" in sandbox.popen([sys.executable, SUITE]).finish(0).out
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(400)
-def test_the_kernels_are_clean_under_asan_and_ubsan(shop):
+def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
     package = shutil.copytree(
-        ROOT / "oarlock", shop.folder / "sanitized/oarlock", ignore=shutil.ignore_patterns("*.so")
+        ROOT / "oarlock",
+        sandbox.folder / "sanitized/oarlock",
+        ignore=shutil.ignore_patterns("*.so"),
     )
     shm = package / "kernels" / "backends" / "shm"
     flags = "-shared -fPIC -O1 -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover"
@@ -63,19 +67,19 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(shop):
         "PYTHONPATH": package.parent,
     }
     flags = [f"--env={name}={value}" for name, value in variables.items()]
-    where = shop.run(
+    where = sandbox.run(
         "from oarlock.kernels.backends.shm import _native; print(_native.__file__)", *flags
     )
     assert where.lines(0) == [str(shm / "_native.so")]
     for ranks in 2, 3:
-        digest(shop, ranks, "shm", *flags)
-    shop.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
+        digest(sandbox, ranks, "shm", *flags)
+    sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
 @pytest.mark.heavy
 @pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB")
-def test_arrays_past_2_gib_need_no_more_memory(shop, backend):
+def test_arrays_past_2_gib_need_no_more_memory(sandbox, backend):
     source = f"""
         import resource, numpy as np, oarlock
         group = oarlock.init({backend!r})
@@ -94,10 +98,10 @@ def test_arrays_past_2_gib_need_no_more_memory(shop, backend):
         assert peak() - before < 20
         check(group.reduce_scatter(x), 10, 50 if rank else 10)
     """
-    shop.run(source)
+    sandbox.run(source)
 
 
-def test_shared_memory_is_anonymous_and_fixed(shop):
+def test_shared_memory_is_anonymous_and_fixed(sandbox):
     source = """
         import numpy as np, oarlock
         group = oarlock.init()
@@ -109,11 +113,11 @@ def test_shared_memory_is_anonymous_and_fixed(shop):
         assert group.empty(10).size == 10 and segments() == before
         print(*before[0].split()[5:])
     """
-    assert shop.run(source).lines(0) == ["/memfd:oarlock (deleted)"]
+    assert sandbox.run(source).lines(0) == ["/memfd:oarlock (deleted)"]
 
 
-def test_a_small_dev_shm_is_no_limit(shop):
-    script = shop.script("""
+def test_a_small_dev_shm_is_no_limit(sandbox):
+    script = sandbox.script("""
         import numpy as np, oarlock
         group = oarlock.init("shm")
         for x in np.empty(2**24), group.empty(2**24):
@@ -122,13 +126,13 @@ def test_a_small_dev_shm_is_no_limit(shop):
     """)
     container = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     mount = "mount -t tmpfs -o size=64m shm /dev/shm"
-    if not shutil.which("unshare") or shop.popen([*container, mount]).finish().code:
+    if not shutil.which("unshare") or sandbox.popen([*container, mount]).finish().code:
         pytest.skip("needs a mount namespace")
     launch = f'{mount} && exec "$0" -m oarlock launch -n 2 {script}'
-    assert shop.popen([*container, launch, sys.executable]).finish(0).lines(1) == ["2.0", "2.0"]
+    assert sandbox.popen([*container, launch, sys.executable]).finish(0).lines(1) == ["2.0", "2.0"]
 
 
-def test_a_plain_array_reaches_c_without_running_python(shop):
+def test_a_plain_array_reaches_c_without_running_python(sandbox):
     source = """
         import numpy as np, oarlock
         group, x, calls = oarlock.init(), np.ones(4), []
@@ -142,37 +146,37 @@ def test_a_plain_array_reaches_c_without_running_python(shop):
             sys.setprofile(None)
         print(min(calls))
     """
-    assert shop.run(source).lines(0) == ["0"]
+    assert sandbox.run(source).lines(0) == ["0"]
 
 
-def test_only_tcp_listens_on_a_port_and_only_on_loopback(shop):
+def test_only_tcp_listens_on_a_port_and_only_on_loopback(sandbox):
     source = """
         import oarlock, psutil
         for backend in "shm", "tcp":
             oarlock.init(backend)
             print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])
     """
-    assert shop.run(source).lines(0) == ["[]", "['127.0.0.1']"]
+    assert sandbox.run(source).lines(0) == ["[]", "['127.0.0.1']"]
 
 
-def test_a_guest_without_the_token_is_dropped_and_the_job_goes_on(shop):
+def test_a_guest_without_the_token_is_dropped_and_the_job_goes_on(sandbox):
     source = """
         import socket, numpy as np, oarlock, psutil
-        from oarlock.kernels.peers.listener import Door
+        from oarlock.kernels.peers.listener import PeerListener
         group = oarlock.init("tcp")
         (address,) = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         silent = socket.create_connection(address)
         guest = socket.create_connection(address)
-        greeting = Door(b"another job's token", 1 - rank).greeting(rank, "world 0 tcp")
+        greeting = PeerListener(b"another job's token", 1 - rank).greeting(rank, "world 0 tcp")
         guest.recv_into(next(greeting)[1])
         guest.sendall(next(greeting)[1])
         print(guest.recv(100), group.all_reduce(np.ones(1)))
     """
-    assert shop.run(source).lines(1) == ["b'' [2.]"]
+    assert sandbox.run(source).lines(1) == ["b'' [2.]"]
 
 
-def test_ranks_that_ask_for_different_backends_are_told(shop):
-    report = shop.run("import oarlock; oarlock.init('tcp' if rank else 'auto')", code=1).report
+def test_ranks_that_ask_for_different_backends_are_told(sandbox):
+    report = sandbox.run("import oarlock; oarlock.init('tcp' if rank else 'auto')", code=1).report
     assert "rank 1: oarlock.init(backend='tcp')" in report
 
 
@@ -186,14 +190,14 @@ def test_ranks_that_ask_for_different_backends_are_told(shop):
         ["--op", "all_to_all", "-n", "3"],
     ],
 )
-def test_bench_prints_a_row_for_each_size(shop, flags):
-    lines = shop.oarlock("bench", *flags, "--smallest", "3KiB", "--largest", "24k").lines(0)
+def test_bench_prints_a_row_for_each_size(sandbox, flags):
+    lines = sandbox.oarlock("bench", *flags, "--smallest", "3KiB", "--largest", "24k").lines(0)
     assert f"{3 if '-n' in flags else 2} ranks on {'tcp' if 'tcp' in flags else 'shm'}" in lines[0]
     assert [line.split()[:2] for line in lines[2:-1]] == [[n, "KiB"] for n in ("3", "12", "24")]
     assert lines[-1] == "every result was correct"
 
 
-def test_bench_notices_a_wrong_result(shop):
+def test_bench_notices_a_wrong_result(sandbox):
     source = """
         import numpy as np, oarlock
         from oarlock.kernels.programs import bench
@@ -201,7 +205,7 @@ def test_bench_notices_a_wrong_result(shop):
         group.broadcast = lambda x: x
         bench.measure(group, "broadcast", 8, np.empty)
     """
-    assert "broadcast of 32 B gave a wrong result" in shop.run(source, code=1).report
+    assert "broadcast of 32 B gave a wrong result" in sandbox.run(source, code=1).report
 
 
 @pytest.mark.parametrize(
@@ -213,14 +217,14 @@ def test_bench_notices_a_wrong_result(shop):
         (["--smallest", "1G"], "is more than --largest"),
     ],
 )
-def test_bench_names_a_bad_flag(shop, flags, message):
-    assert message in shop.oarlock("bench", *flags, code=2).err
+def test_bench_names_a_bad_flag(sandbox, flags, message):
+    assert message in sandbox.oarlock("bench", *flags, code=2).err
 
 
-def test_shm_on_a_python_without_memfd_create(shop):
+def test_shm_on_a_python_without_memfd_create(sandbox):
     source = """
         vars(os).pop("memfd_create", None)  # as in conda's
         import numpy as np, oarlock
         print(oarlock.init("shm").all_reduce(np.ones(1)))
     """
-    assert shop.run(source).lines(0) == ["[2.]"]
+    assert sandbox.run(source).lines(0) == ["[2.]"]

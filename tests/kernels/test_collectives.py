@@ -8,7 +8,7 @@ from harness import FIRST_LINE
 import oarlock
 
 
-def test_a_barrier_holds_every_rank(shop, backend):
+def test_a_barrier_holds_every_rank(sandbox, backend):
     source = """
         import oarlock
         group = oarlock.init(os.environ["BACKEND"])
@@ -18,7 +18,7 @@ def test_a_barrier_holds_every_rank(shop, backend):
             assert all(os.path.exists(f"{round}-{other}") for other in range(3))
         print(group is oarlock.init(), group.rank, group.size, group.local_rank)
     """
-    assert shop.run(source, n=3).lines(2) == ["True 2 3 2"]
+    assert sandbox.run(source, n=3).lines(2) == ["True 2 3 2"]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_bad_arguments_are_named(call, error, message):
         call(oarlock.init())
 
 
-def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(shop, backend):
+def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(sandbox, backend):
     source = """
         import numpy as np, oarlock
         group = oarlock.init(os.environ["BACKEND"])
@@ -63,14 +63,14 @@ def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(shop, backend):
             except (ValueError, oarlock.CollectiveMismatch) as error:
                 print(type(error).__name__, str(error).splitlines()[-1].strip())
     """
-    job = shop.run(source)
+    job = sandbox.run(source)
     own = "ValueError src must be a rank from 0 to 1, not 9"
     told = f"CollectiveMismatch rank 1: broadcast at job.py:{FIRST_LINE + 4}: {own[11:]}"
     assert job.lines(0) == [told, told, own, "6"]
     assert job.lines(1) == [own, own, own, "6"]
 
 
-def test_every_kind_of_disagreement_raises_on_every_rank(shop, backend):
+def test_every_kind_of_disagreement_raises_on_every_rank(sandbox, backend):
     source = """
         import numpy as np, oarlock
         group, x = oarlock.init(os.environ["BACKEND"]), np.ones((2, 3), "float32")
@@ -94,7 +94,7 @@ def test_every_kind_of_disagreement_raises_on_every_rank(shop, backend):
                 print(*str(error).splitlines()[1:], sep=";")
         print(group.all_reduce(x).sum())
     """
-    job = shop.run(source, n=3)
+    job = sandbox.run(source, n=3)
     assert job.lines(0) == job.lines(1) == job.lines(2)
     *errors, total = job.lines(0)
     assert errors[0] == (
@@ -120,7 +120,7 @@ def test_every_kind_of_disagreement_raises_on_every_rank(shop, backend):
     assert total == "18.0"
 
 
-def test_other_threads_run_while_a_rank_waits(shop, backend):
+def test_other_threads_run_while_a_rank_waits(sandbox, backend):
     source = """
         import oarlock, threading
         group = oarlock.init(os.environ["BACKEND"])
@@ -137,12 +137,12 @@ def test_other_threads_run_while_a_rank_waits(shop, backend):
             await_gate("a")
             group.barrier()
     """
-    assert shop.run(source).lines(0) == [
+    assert sandbox.run(source).lines(0) == [
         "another call on this group is in progress; make one call at a time"
     ]
 
 
-def test_a_forked_child_cannot_disturb_the_group(shop, backend):
+def test_a_forked_child_cannot_disturb_the_group(sandbox, backend):
     source = """
         import oarlock
         group = oarlock.init(os.environ["BACKEND"])
@@ -154,10 +154,10 @@ def test_a_forked_child_cannot_disturb_the_group(shop, backend):
         os.wait()
         group.barrier()
     """
-    assert "a forked child cannot use" in shop.run(source).lines(1)[0]
+    assert "a forked child cannot use" in sandbox.run(source).lines(1)[0]
 
 
-def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(shop, backend):
+def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(sandbox, backend):
     source = """
         import oarlock
         signal.signal(signal.SIGUSR1, signal.SIG_IGN if rank else lambda *_: open_gate("a"))
@@ -166,12 +166,12 @@ def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(shop, backend):
         group.barrier()
         print("passed")
     """
-    job = shop.start(source)
-    shop.status(job, lambda ranks: ranks[0]["state"] == "waiting")
+    job = sandbox.start(source)
+    sandbox.status(job, lambda ranks: ranks[0]["state"] == "waiting")
     assert job.signal(signal.SIGUSR1).finish(0).out.count("passed") == 2
 
 
-def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(shop, backend):
+def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(sandbox, backend):
     source = """
         import numpy as np, oarlock
         group = oarlock.init(os.environ["BACKEND"])
@@ -181,20 +181,20 @@ def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(sh
             os.mkdir("gone"); os.chdir("gone"); os.rmdir("../gone")
         print(group.broadcast(np.zeros(()) if rank else np.float64(3)))
     """
-    job = shop.start(source)
-    shop.status(job, lambda ranks: ranks[0]["state"] == "waiting")
-    shop.open_gate("a")
+    job = sandbox.start(source)
+    sandbox.status(job, lambda ranks: ranks[0]["state"] == "waiting")
+    sandbox.open_gate("a")
     assert job.finish(0).lines(1) == ["3.0"]
 
 
-def test_a_child_that_imports_the_script_again_is_told_to_guard_init(shop):
+def test_a_child_that_imports_the_script_again_is_told_to_guard_init(sandbox):
     source = """
         import multiprocessing, oarlock
         oarlock.init()
         if __name__ == "__main__" and rank == 0:
             multiprocessing.get_context("spawn").Process(target=print).start()
     """
-    assert "a child of rank 0, which has joined" in shop.run(source).err
+    assert "a child of rank 0, which has joined" in sandbox.run(source).err
 
 
 ON_HOSTS = 'os.environ["GROUP_RANK"] = "00112"[rank]; group = oarlock.init()'
@@ -206,12 +206,12 @@ STARTS = {
 
 
 @pytest.fixture(params=STARTS.values(), ids=STARTS)
-def five(request, shop):
+def five(request, sandbox):
     """Runs a script on 5 ranks, where most wait for the others only by way of a third."""
 
     def run(source, code):
         start = f"        import numpy as np, oarlock\n        {request.param}; group.barrier()"
-        return shop.run(start + source, n=5, code=code)
+        return sandbox.run(start + source, n=5, code=code)
 
     return run
 
@@ -255,7 +255,7 @@ def test_the_odd_one_out_is_blamed(five):
     assert "ranks 0-2, 4: all_reduce(float64[100000]" in report
 
 
-def test_an_interrupted_rank_fails_its_peers_while_it_lives(shop, backend):
+def test_an_interrupted_rank_fails_its_peers_while_it_lives(sandbox, backend):
     source = """
         import numpy as np, oarlock
         group, x = oarlock.init(os.environ["BACKEND"]), np.ones(10**6)
@@ -269,8 +269,8 @@ def test_an_interrupted_rank_fails_its_peers_while_it_lives(shop, backend):
                 open_gate("a")
         oarlock.Store().barrier()
     """
-    job = shop.start(source)
-    entry = shop.status(job, lambda ranks: "all_reduce" in str(ranks[0]))
+    job = sandbox.start(source)
+    entry = sandbox.status(job, lambda ranks: "all_reduce" in str(ranks[0]))
     os.kill(entry["ranks"][0]["pid"], signal.SIGINT)
     job.finish(0)
     assert job.lines(0)[1].endswith("because an earlier call was interrupted")

@@ -128,6 +128,6 @@ def test_gpu_check_runs_through_in_a_fresh_copy(gpus):
     assert len(list(copy.rglob("*.so"))) == 3
 
 
-def test_gpu_check_fails_without_a_gpu(shop):
+def test_gpu_check_fails_without_a_gpu(sandbox):
     command = sys.executable, ROOT / "tests" / "gpu_check.py"
-    assert "there is no GPU to check" in shop.popen(command).finish(1).err
+    assert "there is no GPU to check" in sandbox.popen(command).finish(1).err

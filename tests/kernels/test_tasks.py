@@ -10,11 +10,11 @@ START = """
 """
 
 
-def run(shop, source, **options):
-    return shop.run(START + source, **options)
+def run(sandbox, source, **options):
+    return sandbox.run(START + source, **options)
 
 
-def test_a_task_returns_before_its_peers_have_called(shop):
+def test_a_task_returns_before_its_peers_have_called(sandbox):
     source = """
         import asyncio
         if rank: await_gate("a")
@@ -28,13 +28,13 @@ def test_a_task_returns_before_its_peers_have_called(shop):
         async def main(): return await asyncio.wrap_future(task)
         print(asyncio.run(main()), task.wait())
     """
-    assert run(shop, source).lines(0) == [
+    assert run(sandbox, source).lines(0) == [
         "the call is still in progress after 0.01 s False False True",
         "[2.] [2.]",
     ]
 
 
-def test_a_script_that_ends_still_does_its_part(shop):
+def test_a_script_that_ends_still_does_its_part(sandbox):
     source = """
         x = np.ones(10**6)
         if rank == 0:
@@ -44,15 +44,15 @@ def test_a_script_that_ends_still_does_its_part(shop):
         else:
             print(group.all_reduce(x)[-1], group.recv(np.empty(10**6, int), 0)[-1])
     """
-    assert run(shop, source).lines(1) == ["2.0 999999"]
+    assert run(sandbox, source).lines(1) == ["2.0 999999"]
 
 
-def test_sends_that_nobody_receives_end_in_a_warning_and_no_hang(shop):
-    job = run(shop, "        group.send(np.ones(10**7), 1 - rank, wait=False)")
+def test_sends_that_nobody_receives_end_in_a_warning_and_no_hang(sandbox):
+    job = run(sandbox, "        group.send(np.ones(10**7), 1 - rank, wait=False)")
     assert job.err.count("nobody waited for a call that failed: PeerLost: send(") == 2
 
 
-def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(shop):
+def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(sandbox):
     source = """
         other, sizes = 1 - rank, [3, 5_000_000, 0, 70_000, 1]
         sends = [group.send(np.full(size, rank + size), other, wait=False) for size in sizes]
@@ -65,10 +65,10 @@ def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(shop):
             for _ in range(count): group.recv(np.zeros(65536 // count, "B"), other)
             group.barrier()
     """
-    run(shop, source)
+    run(sandbox, source)
 
 
-def test_a_message_outlives_its_sender(shop):
+def test_a_message_outlives_its_sender(sandbox):
     source = """
         if rank:
             group.send(np.array(7), 0)
@@ -82,10 +82,10 @@ def test_a_message_outlives_its_sender(shop):
         except oarlock.PeerLost as error:
             print(str(error).partition("finish: ")[2])
     """
-    assert run(shop, source).lines(0) == ["7", "rank 1 exited with code 0"]
+    assert run(sandbox, source).lines(0) == ["7", "rank 1 exited with code 0"]
 
 
-def test_a_bad_send_or_recv_leaves_no_peer_waiting_and_the_next_one_works(shop):
+def test_a_bad_send_or_recv_leaves_no_peer_waiting_and_the_next_one_works(sandbox):
     source = """
         big = np.ones(10**6)
         for sent, room in (big, np.ones(3)), (np.ones(1, object), big), (big, bytes(8 * 10**6)), (np.array(5), np.array(0)):
@@ -94,7 +94,7 @@ def test_a_bad_send_or_recv_leaves_no_peer_waiting_and_the_next_one_works(shop):
             except (TypeError, ValueError, oarlock.CollectiveMismatch) as error:
                 print(type(error).__name__, *str(error).splitlines()[1:])
     """
-    job = run(shop, source)
+    job = run(sandbox, source)
     assert job.lines(0) == ["None", "TypeError", "None", "None"]
     unfit, invalid, read_only, fine = job.lines(1)
     assert "rank 0: send(float64[1000000], dst=1) at job.py" in unfit
@@ -103,7 +103,7 @@ def test_a_bad_send_or_recv_leaves_no_peer_waiting_and_the_next_one_works(shop):
     assert (read_only, fine) == ("ValueError", "5")
 
 
-def test_a_recv_that_timed_out_can_be_tried_again(shop):
+def test_a_recv_that_timed_out_can_be_tried_again(sandbox):
     source = """
         if rank:
             await_gate("a")
@@ -116,10 +116,10 @@ def test_a_recv_that_timed_out_can_be_tried_again(shop):
             open_gate("a")
             print(oarlock.init(timeout=40).recv(np.array(0), 1))
     """
-    assert run(shop, source).lines(0) == ["rank 1 did not arrive", "3"]
+    assert run(sandbox, source).lines(0) == ["rank 1 did not arrive", "3"]
 
 
-def test_split_orders_by_key_and_nests(shop):
+def test_split_orders_by_key_and_nests(sandbox):
     source = """
         team = group.split(None if rank == 2 else "even" if rank % 2 == 0 else 1, key=-rank)
         if team:
@@ -128,7 +128,7 @@ def test_split_orders_by_key_and_nests(shop):
         else:
             print(team)
     """
-    job = run(shop, source, n=5)
+    job = run(sandbox, source, n=5)
     assert [job.lines(rank)[0] for rank in (0, 2, 3)] == [
         "1 (4, 0) [4 0] 1",
         "None",
@@ -136,7 +136,7 @@ def test_split_orders_by_key_and_nests(shop):
     ]
 
 
-def test_a_subgroup_needs_only_its_members(shop):
+def test_a_subgroup_needs_only_its_members(sandbox):
     source = """
         if rank == 1: sys.exit()
         await_gate("a")
@@ -152,9 +152,9 @@ def test_a_subgroup_needs_only_its_members(shop):
             except oarlock.PeerLost as error:
                 print(str(error).partition("finish: ")[2])
     """
-    job = shop.start(START + source, n=3)
-    shop.status(job, lambda ranks: len(ranks) == 3 and ranks[1]["state"].startswith("exit"))
-    shop.open_gate("a")
+    job = sandbox.start(START + source, n=3)
+    sandbox.status(job, lambda ranks: len(ranks) == 3 and ranks[1]["state"].startswith("exit"))
+    sandbox.open_gate("a")
     assert job.finish(0).lines(0) == [
         "  rank 2: subgroup(ranks of the job [2, 0])",
         "2",
@@ -162,7 +162,7 @@ def test_a_subgroup_needs_only_its_members(shop):
     ]
 
 
-def test_groups_that_are_dropped_leave_nothing(shop):
+def test_groups_that_are_dropped_leave_nothing(sandbox):
     source = """
         import gc, psutil
         def use(times):
@@ -176,10 +176,10 @@ def test_groups_that_are_dropped_leave_nothing(shop):
             return psutil.Process().num_fds(), open("/proc/self/maps").read().count("memfd:oarlock")
         assert use(1) == use(50)
     """
-    run(shop, source)
+    run(sandbox, source)
 
 
-def test_a_callback_may_wait_for_a_later_call(shop):
+def test_a_callback_may_wait_for_a_later_call(sandbox):
     source = """
         def callback(task):
             print(group.all_reduce(task.result(), wait=False).wait())
@@ -189,20 +189,20 @@ def test_a_callback_may_wait_for_a_later_call(shop):
         open_gate("c")
         await_gate("ab"[rank])
     """
-    assert run(shop, source).lines(0) == ["[4.]"]
+    assert run(sandbox, source).lines(0) == ["[4.]"]
 
 
-def test_an_exit_with_a_task_left_behind_keeps_its_code(shop):
+def test_an_exit_with_a_task_left_behind_keeps_its_code(sandbox):
     source = """
         if rank == 0:
             task = group.all_reduce(np.ones(4), wait=False)
             sys.exit(3)
         forever()
     """
-    assert "rank 0 called exit(3)" in run(shop, source, code=3).report
+    assert "rank 0 called exit(3)" in run(sandbox, source, code=3).report
 
 
-def test_threads_may_send_to_one_rank(shop):
+def test_threads_may_send_to_one_rank(sandbox):
     source = """
         import threading
         def send(value):
@@ -212,4 +212,4 @@ def test_threads_may_send_to_one_rank(shop):
         else:
             print(sorted(group.recv(np.empty(10**6, int), 0).mean() for _ in range(20)) == [1] * 10 + [2] * 10)
     """
-    assert run(shop, source).lines(1) == ["True"]
+    assert run(sandbox, source).lines(1) == ["True"]

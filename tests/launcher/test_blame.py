@@ -11,7 +11,7 @@ WRAPPERS = [None, "$PY job.py; code=$?; echo wrapped up; exit $code"]
 LIVE_THREAD = "import threading; threading.Thread(target=forever).start(); "
 
 
-def test_the_report_has_the_traceback_of_a_rank_that_is_not_shown(shop):
+def test_the_report_has_the_traceback_of_a_rank_that_is_not_shown(sandbox):
     source = """
         print("pid", os.getpid())
         if rank == 3:
@@ -19,8 +19,8 @@ def test_the_report_has_the_traceback_of_a_rank_that_is_not_shown(shop):
         forever()
     """
     secret = {"API_KEY": "hunter2"}
-    job = shop.run(source, "--show-ranks", "0", "--log-dir", "logs", n=4, code=1, env=secret)
-    log = shop.folder / "logs" / "workerlog.3"
+    job = sandbox.run(source, "--show-ranks", "0", "--log-dir", "logs", n=4, code=1, env=secret)
+    log = sandbox.folder / "logs" / "workerlog.3"
     pid = int(log.read_text().split()[1])
     assert "rank 3 raised ModuleNotFoundError: No module named 'no_such_module'" in job.report
     assert f'job.py", line {FIRST_LINE + 2}, in <module>' in job.report
@@ -29,7 +29,7 @@ def test_the_report_has_the_traceback_of_a_rank_that_is_not_shown(shop):
     assert re.search(r"stopped +ranks 0-2", job.report)
     assert job.err.count("Traceback") == log.read_text().count("Traceback") == 1
 
-    outcome = shop.outcome()
+    outcome = sandbox.outcome()
     assert (outcome["status"], outcome["exit_code"]) == ("failed", 1)
     assert outcome["returncodes"] == [-15, -15, -15, 1]
     assert [outcome["failure"][key] for key in ("kind", "rank", "pid")] == ["exception", 3, pid]
@@ -56,7 +56,7 @@ def test_the_report_has_the_traceback_of_a_rank_that_is_not_shown(shop):
         "leaves",
     ],
 )
-def test_a_rank_that_never_reaches_a_barrier_is_named(shop, wrapper, fault, code, summary):
+def test_a_rank_that_never_reaches_a_barrier_is_named(sandbox, wrapper, fault, code, summary):
     source = f"""
         import oarlock
         group = oarlock.init()
@@ -66,13 +66,13 @@ def test_a_rank_that_never_reaches_a_barrier_is_named(shop, wrapper, fault, code
         open_gate("a")
         group.barrier()
     """
-    job = shop.run(source, "--grace", "4", wrapper=wrapper, code=code)
+    job = sandbox.run(source, "--grace", "4", wrapper=wrapper, code=code)
     assert summary in re.search(r"^rank 1 .*", job.report, re.MULTILINE)[0]
     assert f"rank 0, waiting in barrier() at job.py:{FIRST_LINE + 6}" in job.report
     assert "PeerLost" not in job.err
 
 
-def test_the_order_of_exits_does_not_decide(shop):
+def test_the_order_of_exits_does_not_decide(sandbox):
     source = """
         import atexit, numpy as np, oarlock
         group = oarlock.init()
@@ -87,19 +87,19 @@ def test_the_order_of_exits_does_not_decide(shop):
                 atexit.register(open_gate, "a")
                 raise
     """
-    job = shop.run(source, "--grace", "30", n=4, code=1)
+    job = sandbox.run(source, "--grace", "30", n=4, code=1)
     assert "rank 2 raised ValueError: the cause" in job.report
     assert "hook finished" in job.out
     assert "cannot finish: rank 2 raised ValueError: the cause" in job.out
     assert job.err.count("Traceback") == 1
 
 
-def test_an_endless_exit_hook_does_not_keep_the_job_alive(shop):
-    job = shop.run("import atexit; atexit.register(forever); 1 / 0", "--grace", "1", n=1, code=1)
+def test_an_endless_exit_hook_does_not_keep_the_job_alive(sandbox):
+    job = sandbox.run("import atexit; atexit.register(forever); 1 / 0", "--grace", "1", n=1, code=1)
     assert "rank 0 raised ZeroDivisionError" in job.report
 
 
-def test_a_barrier_in_a_finally_block_does_not_hide_the_cause(shop):
+def test_a_barrier_in_a_finally_block_does_not_hide_the_cause(sandbox):
     source = """
         import numpy as np, oarlock
         group = oarlock.init()
@@ -110,11 +110,11 @@ def test_a_barrier_in_a_finally_block_does_not_hide_the_cause(shop):
         finally:
             group.barrier()
     """
-    job = shop.run(source, code=1)
+    job = sandbox.run(source, code=1)
     assert "\nrank 0 raised ValueError: the cause" in job.report
 
 
-def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(shop):
+def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(sandbox):
     source = """
         if rank == 0:
             signal.signal(signal.SIGTERM, lambda *_: forever())
@@ -123,14 +123,14 @@ def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(shop):
         await_gate("a")
         raise RuntimeError("the cause")
     """
-    job = shop.run(source, "--grace", "0.5", code=1)
+    job = sandbox.run(source, "--grace", "0.5", code=1)
     assert "killing rank 0, still running after --grace 0.5" in job.err
     assert "rank 1 raised RuntimeError: the cause" in job.report
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS, ids=["direct", "wrapped"])
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT])
-def test_a_fatal_signal_is_named_with_its_python_line(shop, number, wrapper):
+def test_a_fatal_signal_is_named_with_its_python_line(sandbox, number, wrapper):
     source = f"""
         import resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -138,7 +138,7 @@ def test_a_fatal_signal_is_named_with_its_python_line(shop, number, wrapper):
             signal.raise_signal({int(number)})
         forever()
     """
-    job = shop.run(source, wrapper=wrapper, code=128 + number)
+    job = sandbox.run(source, wrapper=wrapper, code=128 + number)
     assert re.search(
         rf"rank 1 was killed by {number.name} .* at .*job.py:{FIRST_LINE + 3}\n", job.report
     )
@@ -163,27 +163,27 @@ def test_out_of_memory_is_claimed_only_on_evidence(returncode, counted, kind):
     assert ("memory" in failure.summary) == (kind == "out-of-memory")
 
 
-def test_the_last_rank_to_exit_can_still_fail_the_job(shop):
-    job = shop.start("if rank == 1: await_gate('a'); os._exit(3)")
-    shop.status(job, lambda ranks: ranks[0]["state"] == "exited")
-    shop.open_gate("a")
+def test_the_last_rank_to_exit_can_still_fail_the_job(sandbox):
+    job = sandbox.start("if rank == 1: await_gate('a'); os._exit(3)")
+    sandbox.status(job, lambda ranks: ranks[0]["state"] == "exited")
+    sandbox.open_gate("a")
     assert "rank 1 exited with code 3" in job.finish(3).report
 
 
-def test_without_a_traceback_the_report_quotes_stderr(shop):
+def test_without_a_traceback_the_report_quotes_stderr(sandbox):
     program = 'if [ $RANK = 1 ]; then echo "no such dataset" >&2; exit 7; fi; sleep 60'
-    job = shop.oarlock("launch", "-n", "2", "--show-ranks", "0", "sh", "-c", program, code=7)
+    job = sandbox.oarlock("launch", "-n", "2", "--show-ranks", "0", "sh", "-c", program, code=7)
     assert "  no such dataset" in job.report
 
 
-def test_the_same_error_is_shown_once_and_a_different_one_is_not_lost(shop):
+def test_the_same_error_is_shown_once_and_a_different_one_is_not_lost(sandbox):
     source = """
         import oarlock
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         oarlock.init().barrier()
         raise ValueError("odd" if rank == 2 else "common")
     """
-    job = shop.run(source, n=4, code=1)
+    job = sandbox.run(source, n=4, code=1)
     assert job.err.count("Traceback") == 2
     assert "ValueError: odd" in job.err
     assert "ValueError: common" in job.err
@@ -196,15 +196,15 @@ def test_the_same_error_is_shown_once_and_a_different_one_is_not_lost(shop):
         "lambda *a, old=sys.excepthook: (print('custom', file=sys.stderr), old(*a))",
     ],
 )
-def test_a_scripts_own_excepthook_runs_and_hides_nothing(shop, hook):
-    job = shop.run(
+def test_a_scripts_own_excepthook_runs_and_hides_nothing(sandbox, hook):
+    job = sandbox.run(
         f"sys.excepthook = {hook}\n{LIVE_THREAD}raise KeyError('k')", "--grace", "1", n=1, code=1
     )
     assert "[0] custom" in job.err
     assert "rank 0 raised KeyError: 'k'" in job.report
 
 
-def test_errors_that_the_script_survives_are_no_failure(shop):
+def test_errors_that_the_script_survives_are_no_failure(sandbox):
     source = """
         import subprocess, threading
         try:
@@ -225,33 +225,33 @@ def test_errors_that_the_script_survives_are_no_failure(shop):
             raise OSError("in a fork")
         os.wait()
     """
-    job = shop.run(source, n=1)
+    job = sandbox.run(source, n=1)
     for text in "ZeroDivisionError", "in a thread", "OSError: in a child", "OSError: in a fork":
         assert text in job.err
 
 
-def test_a_wrapper_may_survive_a_script_that_fails(shop):
+def test_a_wrapper_may_survive_a_script_that_fails(sandbox):
     wrapper = "$PY -c 'import optional_extra' || $PY job.py && $PY job.py"
-    job = shop.run("import oarlock; oarlock.init().barrier(); print('ran')", wrapper=wrapper)
+    job = sandbox.run("import oarlock; oarlock.init().barrier(); print('ran')", wrapper=wrapper)
     assert job.lines(1) == ["ran", "ran"]
     assert "[1] ModuleNotFoundError: No module named 'optional_extra'" in job.err
 
 
-def test_a_wrapper_that_swallows_the_exit_code_hides_nothing_from_peers(shop):
+def test_a_wrapper_that_swallows_the_exit_code_hides_nothing_from_peers(sandbox):
     source = """
         import oarlock
         group = oarlock.init()
         assert rank == 0, "the cause"
         group.barrier()
     """
-    job = shop.run(source, wrapper="$PY job.py; echo done", code=1)
+    job = sandbox.run(source, wrapper="$PY job.py; echo done", code=1)
     assert "rank 1 raised AssertionError: the cause" in job.report
 
 
 @pytest.mark.parametrize("then", ["sys.exit(0)", "raise SystemExit", "exit()"])
-def test_only_the_exit_that_ends_the_script_counts(shop, then):
+def test_only_the_exit_that_ends_the_script_counts(sandbox, then):
     assert (
-        shop.run(
+        sandbox.run(
             f"try:\n    sys.exit(2)\nexcept SystemExit as e:\n    assert e.code == 2; {then}"
         ).err
         == ""
@@ -267,14 +267,14 @@ def test_only_the_exit_that_ends_the_script_counts(shop, then):
     ],
 )
 def test_a_wrapper_that_goes_on_and_then_fails_gets_both_facts_reported(
-    shop, wrapper, code, quoted
+    sandbox, wrapper, code, quoted
 ):
-    report = shop.run("{}['k']", "--show-ranks", "none", wrapper=wrapper, n=1, code=code).report
+    report = sandbox.run("{}['k']", "--show-ranks", "none", wrapper=wrapper, n=1, code=code).report
     assert f"rank 0 exited with code {code}, after an earlier KeyError: 'k'" in report
     assert quoted in report
 
 
-def test_a_rank_that_finishes_early_is_blamed_although_it_is_slow_to_exit(shop):
+def test_a_rank_that_finishes_early_is_blamed_although_it_is_slow_to_exit(sandbox):
     source = """
         import atexit
         if rank == 1:
@@ -283,5 +283,5 @@ def test_a_rank_that_finishes_early_is_blamed_although_it_is_slow_to_exit(shop):
             await_gate("a")
             raise RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer")
     """
-    job = shop.run(source, "--grace", 1, code=1)
+    job = sandbox.run(source, "--grace", 1, code=1)
     assert "\nrank 1 left the group while others still needed it" in job.report

@@ -21,43 +21,43 @@ SELF_PORTRAIT = """
 
 
 @pytest.mark.parametrize(("program", "path"), [(["job.py"], None), (["-m", "job"], "/some/where")])
-def test_a_rank_looks_like_plain_python(shop, program, path):
-    shop.script(SELF_PORTRAIT)
-    plain = shop.popen([sys.executable, *program, "x"], env={"PYTHONPATH": path}).finish(0)
-    launched = shop.oarlock("launch", *program, "x", env={"PYTHONPATH": path})
+def test_a_rank_looks_like_plain_python(sandbox, program, path):
+    sandbox.script(SELF_PORTRAIT)
+    plain = sandbox.popen([sys.executable, *program, "x"], env={"PYTHONPATH": path}).finish(0)
+    launched = sandbox.oarlock("launch", *program, "x", env={"PYTHONPATH": path})
     assert launched.lines(0) == plain.out.splitlines()
     assert launched.err == ""
 
 
-def test_the_users_sitecustomize_still_runs(shop):
-    (shop.folder / "site").mkdir()
-    (shop.folder / "site" / "sitecustomize.py").write_text("MINE = 'yes'")
-    job = shop.run(
+def test_the_users_sitecustomize_still_runs(sandbox):
+    (sandbox.folder / "site").mkdir()
+    (sandbox.folder / "site" / "sitecustomize.py").write_text("MINE = 'yes'")
+    job = sandbox.run(
         "print(sys.modules['sitecustomize'].MINE); 1 / 0", "--env", "PYTHONPATH=site", n=1, code=1
     )
     assert job.lines(0) == ["yes"]
     assert "rank 0 raised ZeroDivisionError" in job.report
 
 
-def test_a_script_that_redirects_stderr_gets_its_traceback_there(shop):
-    job = shop.run("sys.stderr = open('own.log', 'w'); 1 / 0", n=1, code=1)
-    assert "ZeroDivisionError" in (shop.folder / "own.log").read_text()
+def test_a_script_that_redirects_stderr_gets_its_traceback_there(sandbox):
+    job = sandbox.run("sys.stderr = open('own.log', 'w'); 1 / 0", n=1, code=1)
+    assert "ZeroDivisionError" in (sandbox.folder / "own.log").read_text()
     assert "rank 0 raised ZeroDivisionError" in job.report
 
 
-def test_a_script_may_close_every_descriptor(shop):
+def test_a_script_may_close_every_descriptor(sandbox):
     source = "os.closerange(3, 999); files = [open(f'f{n}', 'w') for n in range(40)]; 1 / 0"
-    assert "ZeroDivisionError" in shop.run(source, n=1, code=1).report
-    assert not any(path.stat().st_size for path in shop.folder.glob("f[0-9]*"))
+    assert "ZeroDivisionError" in sandbox.run(source, n=1, code=1).report
+    assert not any(path.stat().st_size for path in sandbox.folder.glob("f[0-9]*"))
 
 
-def test_an_isolated_interpreter_is_still_blamed(shop):
-    job = shop.oarlock("launch", sys.executable, "-I", "-c", "1 / 0", code=1)
+def test_an_isolated_interpreter_is_still_blamed(sandbox):
+    job = sandbox.oarlock("launch", sys.executable, "-I", "-c", "1 / 0", code=1)
     assert "ZeroDivisionError" in job.report
 
 
-def test_an_enormous_or_undecodable_message_is_cut_to_size(shop):
-    job = shop.run("raise ValueError('\\udcff' + 'x' * 5_000_000)", n=1, code=1)
+def test_an_enormous_or_undecodable_message_is_cut_to_size(sandbox):
+    job = sandbox.run("raise ValueError('\\udcff' + 'x' * 5_000_000)", n=1, code=1)
     assert "rank 0 raised ValueError: \\udcffxxx" in job.report
     assert len(job.err) < 120_000
 
@@ -65,9 +65,9 @@ def test_an_enormous_or_undecodable_message_is_cut_to_size(shop):
 @pytest.mark.parametrize(
     ("module", "n", "warnings"), [("mpi4py", 2, 1), ("mpi4py", 1, 0), ("library", 2, 0)]
 )
-def test_a_script_for_mpirun_is_told_that_its_ranks_are_not_connected(shop, module, n, warnings):
-    (installed := shop.folder / "site-packages").mkdir()
+def test_a_script_for_mpirun_is_told_that_its_ranks_are_not_connected(sandbox, module, n, warnings):
+    (installed := sandbox.folder / "site-packages").mkdir()
     (installed / "mpi4py.py").write_text("")
     (installed / "library.py").write_text("import mpi4py")
-    job = shop.run(f"import {module}", "--env", f"PYTHONPATH={installed}", n=n)
+    job = sandbox.run(f"import {module}", "--env", f"PYTHONPATH={installed}", n=n)
     assert job.err.count("each rank is alone in MPI.COMM_WORLD; use oarlock.init()") == warnings

@@ -45,13 +45,13 @@ PAUSING = f"""
 
 
 @pytest.fixture
-def hosts(shop):
+def hosts(sandbox):
     need("ip", "unshare", "nsenter")
-    hosts = Hosts(shop)
+    hosts = Hosts(sandbox)
     try:
         hosts.open()
         yield hosts
-        assert not shop.survivors(within=20)
+        assert not sandbox.survivors(within=20)
     finally:
         hosts.close()
 
@@ -60,16 +60,16 @@ def accuracy(job):
     return float(re.search(r"test accuracy: ([\d.]+)%", job.out)[1])
 
 
-def test_digits_over_ssh_from_a_hostfile(shop, hosts):
+def test_digits_over_ssh_from_a_hostfile(sandbox, hosts):
     hosts.start_ssh()
-    (shop.folder / "hostfile").write_text("node1 slots=2\nnode2\nnode3:1\n")
+    (sandbox.folder / "hostfile").write_text("node1 slots=2\nnode2\nnode3:1\n")
     job = hosts.launch("login", "--hostfile=hostfile", DIGITS, "--epochs=30").finish(0)
     assert accuracy(job) > 95
     assert "with 4 ranks" in job.out
     assert not job.err
 
 
-def test_the_shared_suite_between_hosts_started_by_hand(shop, hosts):
+def test_the_shared_suite_between_hosts_started_by_hand(sandbox, hosts):
     """They share a home, where the token appears. The master knows itself as 127.0.1.1."""
     flags = "--nnodes=3", "--master=node1"
     jobs = [
@@ -80,7 +80,7 @@ def test_the_shared_suite_between_hosts_started_by_hand(shop, hosts):
 
 
 @pytest.mark.peers
-def test_pytorch_and_paddle_find_each_other(shop, hosts):
+def test_pytorch_and_paddle_find_each_other(sandbox, hosts):
     pytest.importorskip("torch"), pytest.importorskip("paddle")
     hosts.start_ssh()
     source = """
@@ -95,33 +95,37 @@ def test_pytorch_and_paddle_find_each_other(shop, hosts):
         print("result", x.item(), os.environ["MASTER_ADDR"])
     """
     for library in "torch", "paddle":
-        job = hosts.launch("node1", "--hosts=node1,node2", shop.script(source), library).finish(0)
+        job = hosts.launch("node1", "--hosts=node1,node2", sandbox.script(source), library).finish(
+            0
+        )
         assert job.out.count(f"result 2.0 {ADDRESSES['node1']}") == 2
 
 
 @pytest.mark.parametrize("fault", ["killed", "cut"])
-def test_training_goes_on_without_a_lost_host(shop, hosts, fault):
+def test_training_goes_on_without_a_lost_host(sandbox, hosts, fault):
     hosts.start_ssh()
-    job = hosts.launch("login", ALL, "--nnodes=2:3", shop.script(PAUSING)).expect("paused", 3)
+    job = hosts.launch("login", ALL, "--nnodes=2:3", sandbox.script(PAUSING)).expect("paused", 3)
     hosts.kill("node1") if fault == "killed" else hosts.set_link("node1", "down")
     assert accuracy(job.finish(0)) > 95
     assert "node1 has died, or cannot be reached" in job.err
     assert "node2 [0] attempt 1 of 2 began at epoch 6" in job.out
-    for folder in shop.sockets.glob("oarlock-*") if fault == "killed" else ():
+    for folder in sandbox.sockets.glob("oarlock-*") if fault == "killed" else ():
         subprocess.run(["rm", "-r", folder], check=True)  # nothing was left there to do it
 
 
-def test_a_host_that_comes_back_is_taken_in(shop, hosts):
+def test_a_host_that_comes_back_is_taken_in(sandbox, hosts):
     hosts.start_ssh()
-    job = hosts.launch("login", ALL, "--max-restarts=1", shop.script(PAUSING)).expect("paused", 3)
+    job = hosts.launch("login", ALL, "--max-restarts=1", sandbox.script(PAUSING)).expect(
+        "paused", 3
+    )
     hosts.set_link("node2", "down")
     job.expect("restart 1 of 1").expect("waiting for node2")
     hosts.set_link("node2", "up")
     assert "attempt 1 of 3 began at epoch 6" in job.finish(0).out
 
 
-def test_both_sides_of_a_cut_end_with_the_cause(shop, hosts):
-    script = shop.script(WHERE + "    print('up'); forever()")
+def test_both_sides_of_a_cut_end_with_the_cause(sandbox, hosts):
+    script = sandbox.script(WHERE + "    print('up'); forever()")
     flags = "--nnodes=3", f"--master={ADDRESSES['node1']}", script
     jobs = [job.expect("up") for job in [hosts.launch(name, *flags) for name in NODES]]
     hosts.set_link("node3", "down")
@@ -129,7 +133,7 @@ def test_both_sides_of_a_cut_end_with_the_cause(shop, hosts):
     assert "this host is cut off" in jobs[2].finish(1).report
 
 
-def test_nothing_is_left_after_the_front_is_killed(shop, hosts):
+def test_nothing_is_left_after_the_front_is_killed(sandbox, hosts):
     hosts.start_ssh()
     source = """
         import subprocess
@@ -137,7 +141,7 @@ def test_nothing_is_left_after_the_front_is_killed(shop, hosts):
         subprocess.Popen(["sleep", "1000"], start_new_session=True)
         print("up"); forever()
     """
-    job = hosts.launch("login", ALL, "-n", 2, shop.script(source)).expect("up", 6)
+    job = hosts.launch("login", ALL, "-n", 2, sandbox.script(source)).expect("up", 6)
     (entry,) = json.loads(hosts.popen("node2", *OARLOCK, "ps", "--json").finish(0).out)["jobs"]
     assert [rank["host"] for rank in entry["ranks"]] == sorted(NODES * 2)
     assert "ranks 0-5:" in hosts.popen("login", *OARLOCK, "stacks").finish(0).out
@@ -150,9 +154,9 @@ def test_nothing_is_left_after_the_front_is_killed(shop, hosts):
     assert [len(hosts.processes(name)) for name in NODES] == [2, 2, 2]
 
 
-def test_slurm(shop, hosts):
+def test_slurm(sandbox, hosts):
     hosts.start_slurm()
-    python, script = sys.executable, shop.script(WHERE)
+    python, script = sys.executable, sandbox.script(WHERE)
     # Left to choose, SLURM passes over a node that is still clearing up after the last job.
     one, two = "-N1 -w node1", "-N2 -w node1,node2"
 
@@ -185,9 +189,9 @@ def test_slurm(shop, hosts):
 @pytest.mark.parametrize(
     "line", [f"exec {LAUNCH}", LAUNCH, f"srun {LAUNCH}"], ids=["exec", "plain", "srun"]
 )
-def test_slurms_signals_reach_the_ranks(shop, hosts, line):
+def test_slurms_signals_reach_the_ranks(sandbox, hosts, line):
     hosts.start_slurm()
-    script = shop.script(
+    script = sandbox.script(
         """
         import numpy as np, oarlock
         group, asked = oarlock.init(), np.zeros(1)
@@ -201,22 +205,24 @@ def test_slurms_signals_reach_the_ranks(shop, hosts, line):
     )
     wrapped = f"--wrap={line} --max-restarts=1 {script}; true"
     id = hosts.popen("login", "sbatch", "--parsable", "-N3", wrapped).finish(0).out.strip()
-    shop.await_gate("a")
+    sandbox.await_gate("a")
     hosts.run("login", f"scancel --signal=USR1 {id}")
-    eventually(lambda: len(list(shop.folder.glob("warned-*"))) == 3, "all ranks have the warning")
+    eventually(
+        lambda: len(list(sandbox.folder.glob("warned-*"))) == 3, "all ranks have the warning"
+    )
     hosts.run("login", f"scancel {id}")
     eventually(lambda: not hosts.run("login", "squeue -h").stdout, "the job has ended")
-    assert [path.read_text() for path in shop.folder.glob("warned-*")] == ["."] * 3
-    saved = sorted(path.name for path in shop.folder.glob("saved-*"))
+    assert [path.read_text() for path in sandbox.folder.glob("warned-*")] == ["."] * 3
+    saved = sorted(path.name for path in sandbox.folder.glob("saved-*"))
     assert saved == ["saved-0-0", "saved-1-0", "saved-2-0"], (
-        shop.folder / f"slurm-{id}.out"
+        sandbox.folder / f"slurm-{id}.out"
     ).read_text()
 
 
 @pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
-def test_mpirun_on_several_hosts(shop, hosts, mpi):
+def test_mpirun_on_several_hosts(sandbox, hosts, mpi):
     hosts.start_ssh()
-    home = shop.folder / "mpi"
+    home = sandbox.folder / "mpi"
     subprocess.run([sys.executable, "-m", "venv", home], check=True)
     subprocess.run([home / "bin/pip", "install", "--quiet", mpi, "mpi4py"], check=True)
     (packages,) = home.glob("lib/*/site-packages")
@@ -233,7 +239,7 @@ def test_mpirun_on_several_hosts(shop, hosts, mpi):
             "login", home / "bin/mpiexec", *flags, "-n", 3, home / "bin/python", *words
         )
 
-    assert "result shm+tcp node1 node1 node2" in mpirun(shop.script(WHERE)).finish(0).out
+    assert "result shm+tcp node1 node1 node2" in mpirun(sandbox.script(WHERE)).finish(0).out
     assert mpirun(SUITE, "mpi", 150).finish(0).out.count("all correct on mpi") == 3
     source = """
         import numpy as np, oarlock
@@ -246,20 +252,20 @@ def test_mpirun_on_several_hosts(shop, hosts, mpi):
         else: group.barrier()
     """
     for ending, error in ("1 / 0", "ZeroDivisionError"), ("", "rank 1 has reached the end"):
-        job = mpirun(shop.script(source), ending or "pass").finish()
+        job = mpirun(sandbox.script(source), ending or "pass").finish()
         assert job.code
         assert error in job.err
     assert job.out.count("mismatch") == 3
 
 
-def test_kubernetes_accepts_the_manifests(shop, hosts):
+def test_kubernetes_accepts_the_manifests(sandbox, hosts):
     kubectl = hosts.start_kubernetes()
     odd = ["1e-3", "y", "no", "0o7", "a: b", "#", "é\n", "", "- x"]
     for flags in (
         "--name=one",
         f"--name={'n' * 57} --nnodes=2:100 --max-restarts=3 --gpus-per-host=8 --env=A=1 --secret=s.t",
     ):
-        text = shop.oarlock(
+        text = sandbox.oarlock(
             "manifest", "--image=a/b:1", *flags.split(), "t.py", "$(HOME)", *odd
         ).out
         created = hosts.run("login", f"{kubectl} create --validate=strict -f - -o name", input=text)

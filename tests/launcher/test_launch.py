@@ -28,14 +28,14 @@ ARGUMENTS = [
 @pytest.mark.parametrize(
     "program", [["job.py"], ["-m", "job"], [sys.executable, "job.py"], ["--", "job.py"]]
 )
-def test_what_follows_the_script_reaches_it_untouched(shop, program):
-    shop.script(ECHO)
-    job = shop.oarlock("launch", "-n", "2", *program, *ARGUMENTS)
+def test_what_follows_the_script_reaches_it_untouched(sandbox, program):
+    sandbox.script(ECHO)
+    job = sandbox.oarlock("launch", "-n", "2", *program, *ARGUMENTS)
     assert [json.loads(job.lines(rank)[0]) for rank in range(2)] == [ARGUMENTS] * 2
 
 
-def test_any_program_can_be_a_rank(shop):
-    job = shop.oarlock(
+def test_any_program_can_be_a_rank(sandbox):
+    job = sandbox.oarlock(
         "launch", "-n", "2", "--env", "A=(x) =$y", "--env", "B=", "sh", "-c", 'echo "$RANK $A [$B]"'
     )
     assert sorted(job.out.splitlines()) == ["[0] 0 (x) =$y []", "[1] 1 (x) =$y []"]
@@ -44,58 +44,60 @@ def test_any_program_can_be_a_rank(shop):
 @pytest.mark.parametrize(
     ("text", "hint"), [("echo hi\n", "#!/bin/sh"), ("#!/bin/sh\r\necho hi\r\n", "Windows")]
 )
-def test_a_program_that_cannot_start_says_why(shop, text, hint):
-    (shop.folder / "job.sh").write_bytes(text.encode())
-    (shop.folder / "job.sh").chmod(0o755)
-    assert hint in shop.oarlock("launch", "-n", "2", "--max-restarts", "3", "job.sh", code=126).err
+def test_a_program_that_cannot_start_says_why(sandbox, text, hint):
+    (sandbox.folder / "job.sh").write_bytes(text.encode())
+    (sandbox.folder / "job.sh").chmod(0o755)
+    assert (
+        hint in sandbox.oarlock("launch", "-n", "2", "--max-restarts", "3", "job.sh", code=126).err
+    )
 
 
-def test_only_rank_0_reads_stdin(shop):
-    job = shop.start("print(repr(sys.stdin.read()))", stdin=subprocess.PIPE)
+def test_only_rank_0_reads_stdin(sandbox):
+    job = sandbox.start("print(repr(sys.stdin.read()))", stdin=subprocess.PIPE)
     job.process.stdin.write(b"typed")
     job.process.stdin.close()
     assert (job.finish(0).lines(0), job.lines(1)) == (["'typed'"], ["''"])
 
 
-def test_closed_standard_streams_do_no_harm(shop):
-    shop.script("print('x'); open(f'ran{rank}', 'w')")
-    shop.popen(
+def test_closed_standard_streams_do_no_harm(sandbox):
+    sandbox.script("print('x'); open(f'ran{rank}', 'w')")
+    sandbox.popen(
         ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *OARLOCK, "launch", "-n", "2", "job.py"]
     ).finish(0)
-    assert (shop.folder / "ran1").exists()
+    assert (sandbox.folder / "ran1").exists()
 
 
-def test_a_job_can_run_inside_a_rank(shop):
-    shop.script("import oarlock; print(oarlock.init().size)", "inner.py")
-    job = shop.run(
+def test_a_job_can_run_inside_a_rank(sandbox):
+    sandbox.script("import oarlock; print(oarlock.init().size)", "inner.py")
+    job = sandbox.run(
         "import subprocess; subprocess.run([sys.executable, *'-m oarlock launch -n 3 inner.py'.split()], check=True)"
     )
     assert sorted(job.lines(1)) == ["[0] 3", "[1] 3", "[2] 3"]
 
 
-def test_proxy_variables_reach_the_ranks_unchanged(shop):
-    job = shop.run("print(os.environ['http_proxy'])", env={"http_proxy": "http://proxy.invalid"})
+def test_proxy_variables_reach_the_ranks_unchanged(sandbox):
+    job = sandbox.run("print(os.environ['http_proxy'])", env={"http_proxy": "http://proxy.invalid"})
     assert job.lines(0) == ["http://proxy.invalid"]
 
 
-def test_a_long_tmpdir_is_passed_over(shop):
-    deep = shop.folder / ("d" * 120)
+def test_a_long_tmpdir_is_passed_over(sandbox):
+    deep = sandbox.folder / ("d" * 120)
     deep.mkdir()
-    shop.run("import oarlock; oarlock.init().barrier()", env={"TMPDIR": str(deep)})
+    sandbox.run("import oarlock; oarlock.init().barrier()", env={"TMPDIR": str(deep)})
     assert not os.listdir(deep)
 
 
 @pytest.mark.parametrize(("hard", "code"), [(4096, 0), (128, 2)])
-def test_the_limit_on_open_files_is_raised_or_named(shop, hard, code):
+def test_the_limit_on_open_files_is_raised_or_named(sandbox, hard, code):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
 
-    job = shop.oarlock("launch", "-n", "256", "echo", "up", preexec_fn=limit, code=code)
+    job = sandbox.oarlock("launch", "-n", "256", "echo", "up", preexec_fn=limit, code=code)
     assert job.out.count("up") == 256 if code == 0 else "ulimit -Hn" in job.err
 
 
-def test_the_launcher_imports_nothing_heavy(shop):
-    job = shop.popen(
+def test_the_launcher_imports_nothing_heavy(sandbox):
+    job = sandbox.popen(
         [sys.executable, "-X", "importtime", "-m", "oarlock", "launch", "true"]
     ).finish(0)
     imported = {line.rpartition("|")[2].strip() for line in job.err.splitlines()}
@@ -103,15 +105,15 @@ def test_the_launcher_imports_nothing_heavy(shop):
     assert not imported & {"numpy", "rich", "psutil", "asyncio", "pydantic", "pynvml"}
 
 
-def test_importing_oarlock_loads_nothing(shop):
+def test_importing_oarlock_loads_nothing(sandbox):
     source = (
         "import sys; before = set(sys.modules); import oarlock; print(set(sys.modules) - before)"
     )
-    assert shop.popen([sys.executable, "-c", source]).finish(0).out == "{'oarlock'}\n"
+    assert sandbox.popen([sys.executable, "-c", source]).finish(0).out == "{'oarlock'}\n"
 
 
-def test_the_digits_example_learns_and_matches_one_rank(shop):
-    job = shop.oarlock(
+def test_the_digits_example_learns_and_matches_one_rank(sandbox):
+    job = sandbox.oarlock(
         "launch", "-n", "2", "--device", "cpu", ROOT / "examples/digits.py", "--epochs", "30"
     )
     backend, accuracy, difference = job.lines(0)

@@ -13,12 +13,13 @@ from jupyter_client.manager import start_new_kernel
 
 
 @pytest.fixture
-def options(shop):
+def options(sandbox):
     private = {
-        name: str(shop.folder) for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR")
+        name: str(sandbox.folder)
+        for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR")
     }
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    return {"cwd": str(shop.folder), "env": shop.environ | private | path}
+    return {"cwd": str(sandbox.folder), "env": sandbox.environ | private | path}
 
 
 def execute(options, notebook):
@@ -100,7 +101,7 @@ def test_the_example_notebook_runs(options):
 
 
 @pytest.mark.parametrize("action", ["interrupt", "kill"])
-def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(shop, options, action):
+def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(sandbox, options, action):
     source = """
         import oarlock
         def work():
@@ -112,21 +113,21 @@ def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(shop, options, actio
     """
     manager, client = start_new_kernel(kernel_name="python3", **options)
     try:
-        kernel = shop.survivors()
+        kernel = sandbox.survivors()
         client.execute(PRELUDE + textwrap.dedent(source))
         text, message = "", {}
         while text.count("ready") < 2:  # while the cell is still running
             text += client.get_iopub_msg(timeout=PATIENCE)["content"].get("text", "")
         if action == "kill":
             os.kill(manager.provisioner.pid, signal.SIGKILL)
-            assert shop.survivors(within=10) == []
+            assert sandbox.survivors(within=10) == []
         else:
             manager.interrupt_kernel()
             while "ename" not in message:
                 message = client.get_iopub_msg(timeout=PATIENCE)["content"]
                 text += message.get("text", "")
             assert (message["ename"], text.count("cleaned")) == ("KeyboardInterrupt", 2)
-            assert shop.survivors() == kernel
+            assert sandbox.survivors() == kernel
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

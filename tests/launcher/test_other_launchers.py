@@ -51,24 +51,26 @@ def results(job, rank):
     return [line.removeprefix("result ") for line in job.lines(rank) if line.startswith("result")]
 
 
-def test_a_torchrun_command_line_gives_torchruns_weights(shop):
-    line = ["--nnodes=1", "--nproc_per_node=2", "--master_addr=127.0.0.1", shop.script(DDP)]
+def test_a_torchrun_command_line_gives_torchruns_weights(sandbox):
+    line = ["--nnodes=1", "--nproc_per_node=2", "--master_addr=127.0.0.1", sandbox.script(DDP)]
     torchrun = Path(sys.executable).with_name("torchrun")
-    shop.popen([torchrun, *line, "theirs"], env={"GLOO_SOCKET_IFNAME": "lo"}).finish(0)
-    shop.oarlock("launch", *line, "ours", env={"TORCHELASTIC_USE_AGENT_STORE": "True"})
-    weights = {(shop.folder / name).read_text() for name in ("theirs-0", "ours-0", "ours-1")}
+    sandbox.popen([torchrun, *line, "theirs"], env={"GLOO_SOCKET_IFNAME": "lo"}).finish(0)
+    sandbox.oarlock("launch", *line, "ours", env={"TORCHELASTIC_USE_AGENT_STORE": "True"})
+    weights = {(sandbox.folder / name).read_text() for name in ("theirs-0", "ours-0", "ours-1")}
     assert len(weights) == 1
     assert weights.pop().startswith("2 [[")
 
 
-def test_a_paddle_command_line_trains_with_paddle(shop):
-    job = shop.oarlock("launch", "--nproc_per_node", "2", "--log_dir", "log", shop.script(PADDLE))
+def test_a_paddle_command_line_trains_with_paddle(sandbox):
+    job = sandbox.oarlock(
+        "launch", "--nproc_per_node", "2", "--log_dir", "log", sandbox.script(PADDLE)
+    )
     assert results(job, 0) == results(job, 1)
     assert results(job, 0)[0].startswith("2 3.0 [[")
-    assert "result" in (shop.folder / "log" / "workerlog.1").read_text()
+    assert "result" in (sandbox.folder / "log" / "workerlog.1").read_text()
 
 
-def test_pytorch_paddle_and_oarlock_share_one_process(shop):
+def test_pytorch_paddle_and_oarlock_share_one_process(sandbox):
     source = """
         import torch, torch.distributed, paddle, oarlock
         torch.distributed.init_process_group("gloo")
@@ -80,39 +82,39 @@ def test_pytorch_paddle_and_oarlock_share_one_process(shop):
         print("result", first.item(), second.item(), third.item())
         torch.distributed.destroy_process_group()
     """
-    assert results(shop.run(source), 1) == ["2.0 2.0 2.0"]
+    assert results(sandbox.run(source), 1) == ["2.0 2.0 2.0"]
 
 
-def test_accelerate_connects_on_cpu_without_being_asked(shop):
+def test_accelerate_connects_on_cpu_without_being_asked(sandbox):
     source = """
         import accelerate, torch
         accelerator = accelerate.Accelerator()
         print("result", accelerator.gather(torch.tensor([rank])).tolist(), accelerator.is_local_main_process)
         accelerator.end_training()
     """
-    assert results(shop.run(source), 1) == ["[0, 1] False"]
+    assert results(sandbox.run(source), 1) == ["[0, 1] False"]
 
 
-def test_lightning_uses_our_ranks_even_inside_a_slurm_allocation(shop):
+def test_lightning_uses_our_ranks_even_inside_a_slurm_allocation(sandbox):
     source = """
         import lightning, torch
         fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
         fabric.launch()
         print("result", fabric.global_rank, fabric.all_reduce(torch.ones(1), reduce_op="sum").item())
     """
-    job = shop.run(
+    job = sandbox.run(
         source, env={"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_JOB_NAME": "train"}
     )
     assert (results(job, 0), results(job, 1)) == (["0 2.0"], ["1 2.0"])
 
 
-def test_jax_finds_its_coordinator(shop):
+def test_jax_finds_its_coordinator(sandbox):
     source = """
         import jax
         jax.distributed.initialize(num_processes=int(os.environ["WORLD_SIZE"]), process_id=rank)
         print("result", jax.process_index(), jax.process_count())
     """
-    assert results(shop.run(source), 1) == ["1 2"]
+    assert results(sandbox.run(source), 1) == ["1 2"]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,7 @@ def test_jax_finds_its_coordinator(shop):
         ("sys.exit(0)", 1, "(exited with code 0|left the group) while others still needed it"),
     ],
 )
-def test_gloos_connection_errors_are_not_the_cause(shop, fault, code, summary):
+def test_gloos_connection_errors_are_not_the_cause(sandbox, fault, code, summary):
     source = f"""
         import atexit, torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -138,12 +140,12 @@ def test_gloos_connection_errors_are_not_the_cause(shop, fault, code, summary):
             if rank == 1:
                 await_gate("a")  # its peer fails first
     """
-    job = shop.run(source, code=code)
+    job = sandbox.run(source, code=code)
     assert re.search(f"\nrank 1 {summary}", job.report)
     assert "by peer" not in job.err
 
 
-def test_paddles_connection_errors_are_not_the_cause(shop):
+def test_paddles_connection_errors_are_not_the_cause(sandbox):
     source = """
         import paddle, paddle.distributed as dist
         dist.init_parallel_env()
@@ -151,10 +153,10 @@ def test_paddles_connection_errors_are_not_the_cause(shop):
         if rank == 0:
             dist.all_reduce(paddle.ones([1]))
     """
-    assert "\nrank 1 exited with code 0 while" in shop.run(source, code=1).report
+    assert "\nrank 1 exited with code 0 while" in sandbox.run(source, code=1).report
 
 
-def test_every_flag_of_both_launchers_is_known(shop):
+def test_every_flag_of_both_launchers_is_known(sandbox):
     source = """
         import argparse, json
         flags, add = [], argparse._ActionsContainer.add_argument
@@ -167,13 +169,13 @@ def test_every_flag_of_both_launchers_is_known(shop):
         print(json.dumps([flag[2:] for flag in flags if flag.startswith("--") and flag != "--help"]))
     """
     flags = json.loads(
-        shop.popen([sys.executable, shop.script(source)]).finish(0).out.splitlines()[-1]
+        sandbox.popen([sys.executable, sandbox.script(source)]).finish(0).out.splitlines()[-1]
     )
     assert len(flags) > 90
     assert [flag for flag in flags if full_name(flag) not in FLAGS] == []
 
 
-def test_gloos_timeout_blames_the_rank_that_stayed_away(shop):
+def test_gloos_timeout_blames_the_rank_that_stayed_away(sandbox):
     source = """
         import datetime, torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -182,11 +184,11 @@ def test_gloos_timeout_blames_the_rank_that_stayed_away(shop):
         def evaluate(): forever()
         evaluate() if rank == 1 else dist.all_reduce(torch.ones(1), group=group)
     """
-    report = shop.run(source, "--grace", "2", code=1).report
+    report = sandbox.run(source, "--grace", "2", code=1).report
     assert report.index("in evaluate") < report.index("rank 1 kept the others waiting")
 
 
-def test_a_victim_that_catches_gloos_error_and_exits_is_still_a_victim(shop):
+def test_a_victim_that_catches_gloos_error_and_exits_is_still_a_victim(sandbox):
     source = """
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -200,38 +202,38 @@ def test_a_victim_that_catches_gloos_error_and_exits_is_still_a_victim(shop):
             await_gate("a") if rank else __import__("atexit").register(open_gate, "a")
             sys.exit(1)
     """
-    assert "while handling KeyError: 'the cause'" in shop.run(source, code=1).report
+    assert "while handling KeyError: 'the cause'" in sandbox.run(source, code=1).report
 
 
-def test_a_crash_under_paddle_has_the_python_line_and_paddles_trace(shop):
+def test_a_crash_under_paddle_has_the_python_line_and_paddles_trace(sandbox):
     source = "import ctypes, paddle, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)"
-    job = shop.run(source, n=1, code=139)
+    job = sandbox.run(source, n=1, code=139)
     assert "in string_at" in job.report
     assert "C++ Traceback" in job.out
 
 
-def test_preloaded_pytorch_trains_with_its_own_random_streams(shop):
+def test_preloaded_pytorch_trains_with_its_own_random_streams(sandbox):
     source = "    print('result', 'torch' in sys.modules, __import__('torch').rand(1).item())" + DDP
-    job = shop.oarlock(
+    job = sandbox.oarlock(
         "launch",
         "-n",
         "2",
         "--preload",
         "torch",
-        shop.script(source),
+        sandbox.script(source),
         "out",
         env={"OMP_NUM_THREADS": "2"},
     )
     (first,), (second,) = results(job, 0), results(job, 1)
     assert first.startswith("True")
     assert first != second
-    assert (shop.folder / "out-0").read_text() == (shop.folder / "out-1").read_text()
+    assert (sandbox.folder / "out-0").read_text() == (sandbox.folder / "out-1").read_text()
 
 
-def test_preloaded_paddle_trains_with_its_own_random_streams(shop):
+def test_preloaded_paddle_trains_with_its_own_random_streams(sandbox):
     first = "    print('result', 'paddle' in sys.modules); import logging, paddle"
     first += "; print('result', len(logging.getLogger('hapi').handlers), paddle.rand([1]).item())"
-    job = shop.run(first + PADDLE, "--preload", "paddle")
+    job = sandbox.run(first + PADDLE, "--preload", "paddle")
     zero, one = results(job, 0), results(job, 1)
     assert (zero[0], zero[1][0], one[1][0]) == ("True", "1", "0")
     assert zero[1][1:] != one[1][1:]
@@ -252,16 +254,16 @@ def test_preloaded_paddle_trains_with_its_own_random_streams(shop):
         ("import lightning", "RANK, which differs by rank"),
     ],
 )
-def test_which_imports_of_the_frameworks_can_be_preloaded(shop, source, reason):
-    (shop.folder / "heavy.py").write_text(source)
-    job = shop.run(
+def test_which_imports_of_the_frameworks_can_be_preloaded(sandbox, source, reason):
+    (sandbox.folder / "heavy.py").write_text(source)
+    job = sandbox.run(
         "print('heavy' in sys.modules)", "--preload", "heavy", env={"OMP_NUM_THREADS": "2"}
     )
     assert reason in job.err
     assert job.lines(1) == [str(not reason)], job.err
 
 
-def test_a_spawned_rank_can_save_and_load_data_with_the_scripts_classes(shop):
+def test_a_spawned_rank_can_save_and_load_data_with_the_scripts_classes(sandbox):
     source = """
         import oarlock, torch
         class Net(torch.nn.Linear): pass
@@ -274,4 +276,7 @@ def test_a_spawned_rank_can_save_and_load_data_with_the_scripts_classes(shop):
             return next(iter(loader))
         print(oarlock.spawn(work).results[0].tolist(), type(torch.load("net.pt", weights_only=False)) is Net)
     """
-    assert shop.popen([sys.executable, shop.script(source)]).finish(0).out == "[0, 1, 4, 9] True\n"
+    assert (
+        sandbox.popen([sys.executable, sandbox.script(source)]).finish(0).out
+        == "[0, 1, 4, 9] True\n"
+    )

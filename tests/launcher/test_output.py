@@ -8,122 +8,124 @@ from harness import OARLOCK
 FLOOD = "open_gate('a')\nwhile True: os.write(1, b'x' * 999 + b'\\n')"
 
 
-def stuck_writing(job, shop):
+def stuck_writing(job, sandbox):
     """Returns once the rank sleeps in a write, because every buffer after it is full."""
-    shop.await_gate("a")
-    shop.status(job, lambda ranks: ranks[0]["cpu_percent"] == 0)
+    sandbox.await_gate("a")
+    sandbox.status(job, lambda ranks: ranks[0]["cpu_percent"] == 0)
 
 
-def test_fragments_become_whole_tagged_lines(shop):
+def test_fragments_become_whole_tagged_lines(sandbox):
     source = """
         for n in range(200):
             for part in f"{n}:", str(rank) * 3000, str(rank) * 3000, "\\n" * (n < 199):
                 os.write(1 + rank % 2, part.encode())
     """
-    job = shop.start(source, "--log-dir", "logs", n=4, stderr=subprocess.STDOUT).finish(0)
+    job = sandbox.start(source, "--log-dir", "logs", n=4, stderr=subprocess.STDOUT).finish(0)
     assert job.out.count("\n") == 800
     for rank in range(4):
         expected = [f"{n}:{str(rank) * 6000}" for n in range(200)]
         assert job.lines(rank) == expected
-        assert (shop.folder / "logs" / f"workerlog.{rank}").read_text().splitlines() == expected
+        assert (sandbox.folder / "logs" / f"workerlog.{rank}").read_text().splitlines() == expected
 
 
-def test_streams_stay_apart_and_bytes_stay_as_they_are(shop):
+def test_streams_stay_apart_and_bytes_stay_as_they_are(sandbox):
     source = """
         for part in b"\\xe2\\x82", b"\\xac \\xff\\x00 [bold]x[/bold]\\n":
             os.write(1, part)
         print("warning", file=sys.stderr)
     """
-    job = shop.run(source, n=1)
+    job = sandbox.run(source, n=1)
     assert job.raw == {
         "out": b"[0] \xe2\x82\xac \xff\x00 [bold]x[/bold]\n",
         "err": b"[0] warning\n",
     }
 
 
-def test_an_unflushed_print_appears_at_once(shop):
-    job = shop.start("print('early'); await_gate('a')").expect("early", 2)
-    shop.open_gate("a")
+def test_an_unflushed_print_appears_at_once(sandbox):
+    job = sandbox.start("print('early'); await_gate('a')").expect("early", 2)
+    sandbox.open_gate("a")
     job.finish(0)
 
 
-def test_show_ranks_filters_the_console_but_not_the_logs(shop):
-    job = shop.oarlock(
+def test_show_ranks_filters_the_console_but_not_the_logs(sandbox):
+    job = sandbox.oarlock(
         "launch", "-n", "4", "--show-ranks", "0,2-3", "--log-dir", "logs", "echo", "hi"
     )
     assert sorted(job.out.splitlines()) == ["[0] hi", "[2] hi", "[3] hi"]
-    assert (shop.folder / "logs" / "workerlog.1").read_text() == "hi\n"
+    assert (sandbox.folder / "logs" / "workerlog.1").read_text() == "hi\n"
 
 
-def test_tqdm_does_not_flood_a_file_but_shows_that_it_moves(shop):
+def test_tqdm_does_not_flood_a_file_but_shows_that_it_moves(sandbox):
     source = """
         from tqdm import tqdm
         for step in tqdm(range(5000), mininterval=0, miniters=1):
             if step == 2500: await_gate("a")
     """
-    job = shop.start(source, n=1).expect("/5000")
-    shop.open_gate("a")
+    job = sandbox.start(source, n=1).expect("/5000")
+    sandbox.open_gate("a")
     assert "5000/5000" in job.finish(0).err.splitlines()[-1]
     assert job.err.count("\n") < 20
     assert "\r" not in job.err
 
 
-def test_a_closed_pipe_ends_the_job(shop):
-    shop.script(FLOOD)
-    job = shop.popen(
+def test_a_closed_pipe_ends_the_job(sandbox):
+    sandbox.script(FLOOD)
+    job = sandbox.popen(
         ["bash", "-c", 'set -o pipefail; "$@" | head -n 1', "bash", *OARLOCK, "launch", "job.py"]
     )
     assert job.finish(141).err == ""
 
 
-def test_a_slow_reader_loses_nothing(shop):
-    job = shop.start("open_gate('a')\nfor n in range(20_000): print(n, 'x' * 999)", n=1)
-    stuck_writing(job, shop)
+def test_a_slow_reader_loses_nothing(sandbox):
+    job = sandbox.start("open_gate('a')\nfor n in range(20_000): print(n, 'x' * 999)", n=1)
+    stuck_writing(job, sandbox)
     assert [int(line.split()[0]) for line in job.finish(0).lines(0)] == list(range(20_000))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stuck_reader_costs_no_memory_and_delays_no_signal(shop, number):
-    job = shop.start(FLOOD, "--stall-timeout", "1", n=1, stderr=subprocess.STDOUT)
-    stuck_writing(job, shop)
+def test_a_stuck_reader_costs_no_memory_and_delays_no_signal(sandbox, number):
+    job = sandbox.start(FLOOD, "--stall-timeout", "1", n=1, stderr=subprocess.STDOUT)
+    stuck_writing(job, sandbox)
     assert job.agent().memory_info().rss < 50e6
     assert job.signal(number).process.wait() == 128 + number
     job.finish()
 
 
-def test_an_endless_line_costs_no_memory(shop):
+def test_an_endless_line_costs_no_memory(sandbox):
     source = "for _ in range(200): os.write(1, b'x' * 1_000_000)\nopen_gate('a'); await_gate('b')"
-    job = shop.start(source, n=1, stdout=subprocess.DEVNULL)
-    shop.await_gate("a")
+    job = sandbox.start(source, n=1, stdout=subprocess.DEVNULL)
+    sandbox.await_gate("a")
     assert job.agent().memory_info().rss < 50e6
-    shop.open_gate("b")
+    sandbox.open_gate("b")
     job.finish(0)
 
 
-def test_a_full_log_disk_is_reported_once_and_the_job_goes_on(shop):
-    (shop.folder / "logs").mkdir()
+def test_a_full_log_disk_is_reported_once_and_the_job_goes_on(sandbox):
+    (sandbox.folder / "logs").mkdir()
     for rank in range(2):
-        (shop.folder / "logs" / f"workerlog.{rank}").symlink_to("/dev/full")
-    job = shop.run("for n in range(100): print(n)", "--log-dir", "logs")
+        (sandbox.folder / "logs" / f"workerlog.{rank}").symlink_to("/dev/full")
+    job = sandbox.run("for n in range(100): print(n)", "--log-dir", "logs")
     assert job.err.count("No space left on device") == 1
     assert len(job.lines(1)) == 100
 
 
-def test_a_log_disk_that_hangs_delays_no_signal(shop):
-    (shop.folder / "logs").mkdir()
-    (shop.folder / "logs" / "workerlog.0").symlink_to(shop.folder / "gate-b")  # is never read
-    job = shop.start(FLOOD, "--log-dir", "logs", n=1, stdout=subprocess.DEVNULL)
-    stuck_writing(job, shop)
+def test_a_log_disk_that_hangs_delays_no_signal(sandbox):
+    (sandbox.folder / "logs").mkdir()
+    (sandbox.folder / "logs" / "workerlog.0").symlink_to(sandbox.folder / "gate-b")  # is never read
+    job = sandbox.start(FLOOD, "--log-dir", "logs", n=1, stdout=subprocess.DEVNULL)
+    stuck_writing(job, sandbox)
     job.signal(signal.SIGTERM).finish(143)
 
 
-def test_a_console_that_another_program_made_non_blocking_loses_nothing(shop):
-    job = shop.start(
+def test_a_console_that_another_program_made_non_blocking_loses_nothing(sandbox):
+    job = sandbox.start(
         "for n in range(3000): print('x' * 999)", n=1, preexec_fn=lambda: os.set_blocking(1, False)
     )
     assert len(job.finish(0).lines(0)) == 3000
 
 
-def test_output_that_could_not_be_written_is_no_success(shop):
+def test_output_that_could_not_be_written_is_no_success(sandbox):
     with open("/dev/full", "w") as full:
-        assert "No space left" in shop.oarlock("launch", "echo", "result", stdout=full, code=74).err
+        assert (
+            "No space left" in sandbox.oarlock("launch", "echo", "result", stdout=full, code=74).err
+        )

@@ -14,24 +14,24 @@ from oarlock.launcher.preload.audit import Audit
 WAS_PRELOADED = "print('heavy' in sys.modules); import heavy"
 
 
-def module(shop, source, name="heavy.py"):
-    (shop.folder / name).parent.mkdir(exist_ok=True)
-    (shop.folder / name).write_text("import os, sys\n" + source)
+def module(sandbox, source, name="heavy.py"):
+    (sandbox.folder / name).parent.mkdir(exist_ok=True)
+    (sandbox.folder / name).write_text("import os, sys\n" + source)
 
 
 @pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
-def test_a_preloaded_rank_looks_like_plain_python(shop, program):
-    module(shop, "")
-    shop.script(SELF_PORTRAIT)
-    plain = shop.popen([sys.executable, *program, "x"]).finish(0)
-    launched = shop.oarlock("launch", "-n", "2", "--preload", "heavy,numpy", *program, "x")
+def test_a_preloaded_rank_looks_like_plain_python(sandbox, program):
+    module(sandbox, "")
+    sandbox.script(SELF_PORTRAIT)
+    plain = sandbox.popen([sys.executable, *program, "x"]).finish(0)
+    launched = sandbox.oarlock("launch", "-n", "2", "--preload", "heavy,numpy", *program, "x")
     assert launched.lines(1) == plain.out.splitlines()
     assert launched.err == ""
 
 
-def test_modules_are_imported_once_for_all_ranks_and_attempts(shop):
+def test_modules_are_imported_once_for_all_ranks_and_attempts(sandbox):
     module(
-        shop,
+        sandbox,
         "open('imports', 'a').write('.'); print('loading', end=''); THREADS = os.environ['OMP_NUM_THREADS']",
     )
     source = """
@@ -41,7 +41,7 @@ def test_modules_are_imported_once_for_all_ranks_and_attempts(shop):
         group.barrier()
         assert attempt == "2" or rank == 0
     """
-    job = shop.run(
+    job = sandbox.run(
         source,
         "--preload",
         "heavy",
@@ -52,17 +52,17 @@ def test_modules_are_imported_once_for_all_ranks_and_attempts(shop):
         n=3,
         env={"PYTHONUNBUFFERED": "1"},
     )
-    assert (shop.folder / "imports").read_text() == "."
+    assert (sandbox.folder / "imports").read_text() == "."
     assert job.lines(2) == [f"{attempt} 2 3.0 3 True" for attempt in range(3)]
     assert job.out.count("loading") == 1
 
 
-def test_a_rank_gets_the_same_variables_as_a_fresh_one(shop):
+def test_a_rank_gets_the_same_variables_as_a_fresh_one(sandbox):
     source = "import json, subprocess; print(json.dumps(subprocess.check_output(['env'], text=True).splitlines()))"
     fresh, forked = (
         {
             line.partition("=")[0]: line
-            for line in json.loads(shop.run(source, "--job-id", "j", *flags).lines(1)[0])
+            for line in json.loads(sandbox.run(source, "--job-id", "j", *flags).lines(1)[0])
         }
         for flags in ([], ["--preload", "numpy"])
     )
@@ -75,16 +75,16 @@ def test_a_rank_gets_the_same_variables_as_a_fresh_one(shop):
     ] == []
 
 
-def test_each_rank_and_attempt_has_its_own_random_streams(shop):
+def test_each_rank_and_attempt_has_its_own_random_streams(sandbox):
     library = "import random, numpy as np\nown, bits, fixed = random.Random(), np.random.default_rng(), np.random.default_rng(1)"
-    module(shop, library, "site-packages/library.py")
+    module(sandbox, library, "site-packages/library.py")
     source = """
         import oarlock, random, numpy as np, library
         print(random.random(), np.random.rand(), library.own.random(), library.bits.random(), library.fixed.random())
         oarlock.init().barrier()
         assert os.environ["OARLOCK_ATTEMPT"] == "1"
     """
-    job = shop.run(
+    job = sandbox.run(
         source, "--preload", "library", "--max-restarts", "1", "--env", "PYTHONPATH=site-packages"
     )
     columns = zip(*(line.split()[1:] for line in job.out.splitlines()), strict=True)
@@ -92,8 +92,10 @@ def test_each_rank_and_attempt_has_its_own_random_streams(shop):
     assert "cannot preload" not in job.err
 
 
-def test_a_rank_exits_normally(shop):
-    module(shop, "import atexit; atexit.register(lambda: print('module hook', os.environ['RANK']))")
+def test_a_rank_exits_normally(sandbox):
+    module(
+        sandbox, "import atexit; atexit.register(lambda: print('module hook', os.environ['RANK']))"
+    )
     source = """
         import atexit, pickle, threading
         class Mine: pass
@@ -102,17 +104,17 @@ def test_a_rank_exits_normally(shop):
         unclosed = open(f"unclosed{rank}", "w")
         unclosed.write("flushed at exit")
     """
-    job = shop.run(source, "--preload", "heavy", env={"PYTHONUNBUFFERED": ""})
+    job = sandbox.run(source, "--preload", "heavy", env={"PYTHONUNBUFFERED": ""})
     assert job.lines(1) == ["thread", "script hook True", "module hook 1"]
     assert len(job.lines(0)) == 3
-    assert (shop.folder / "unclosed1").read_text() == "flushed at exit"
+    assert (sandbox.folder / "unclosed1").read_text() == "flushed at exit"
 
 
-def test_an_attribute_loads_a_lazy_module(shop):
-    module(shop, "def __getattr__(name):\n    import colorsys\n    return colorsys")
-    assert shop.run("print('colorsys' in sys.modules)", "--preload", "heavy:Trainer").lines(1) == [
-        "True"
-    ]
+def test_an_attribute_loads_a_lazy_module(sandbox):
+    module(sandbox, "def __getattr__(name):\n    import colorsys\n    return colorsys")
+    assert sandbox.run("print('colorsys' in sys.modules)", "--preload", "heavy:Trainer").lines(
+        1
+    ) == ["True"]
 
 
 @pytest.mark.parametrize(
@@ -138,9 +140,9 @@ def test_an_attribute_loads_a_lazy_module(shop):
         ("assert sys.modules['__main__'].__file__", "raised AttributeError"),
     ],
 )
-def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(shop, source, reason):
-    module(shop, source)
-    job = shop.run(WAS_PRELOADED, "--preload", "heavy")
+def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(sandbox, source, reason):
+    module(sandbox, source)
+    job = sandbox.run(WAS_PRELOADED, "--preload", "heavy")
     (message,) = (line for line in job.err.splitlines() if "cannot preload" in line)
     assert message.startswith("oarlock: cannot preload: importing heavy ")
     assert reason in message
@@ -158,17 +160,17 @@ def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(shop, source
         ("MINE = {k: v for k, v in os.environ.items() if k.startswith('HEAVY_')}", ""),
     ],
 )
-def test_a_library_is_refused_only_for_what_it_keeps_or_uses(shop, source, reason):
-    module(shop, source, "site-packages/heavy.py")
-    job = shop.run(WAS_PRELOADED, "--preload", "heavy", "--env", "PYTHONPATH=site-packages")
+def test_a_library_is_refused_only_for_what_it_keeps_or_uses(sandbox, source, reason):
+    module(sandbox, source, "site-packages/heavy.py")
+    job = sandbox.run(WAS_PRELOADED, "--preload", "heavy", "--env", "PYTHONPATH=site-packages")
     assert reason in job.err
     assert job.lines(1) == [str(not reason)]
 
 
-def test_the_inner_module_at_fault_is_named(shop):
-    module(shop, "import inner")
-    module(shop, "os.environ.get('RANK')", "inner.py")
-    assert "(in inner)" in shop.run(WAS_PRELOADED, "--preload", "heavy").err
+def test_the_inner_module_at_fault_is_named(sandbox):
+    module(sandbox, "import inner")
+    module(sandbox, "os.environ.get('RANK')", "inner.py")
+    assert "(in inner)" in sandbox.run(WAS_PRELOADED, "--preload", "heavy").err
 
 
 def test_a_module_that_starts_cuda_is_refused(monkeypatch):
@@ -176,7 +178,7 @@ def test_a_module_that_starts_cuda_is_refused(monkeypatch):
     assert "started CUDA" in next(Audit([], pytest.fail)._leftovers())
 
 
-def test_harmless_imports_are_preloaded(shop):
+def test_harmless_imports_are_preloaded(sandbox):
     harmless = """
 import logging, random, threading
 logging.basicConfig(filename="shared.log"); logging.warning("loaded")
@@ -185,24 +187,24 @@ MINE = {k: os.environ[k] for k in os.environ if k.startswith("HEAVY_")}
 FIXED = random.Random(1).random()
 thread = threading.Thread(); thread.start(); thread.join()
 """
-    module(shop, harmless)
-    job = shop.run(WAS_PRELOADED, "--preload", "heavy")
+    module(sandbox, harmless)
+    job = sandbox.run(WAS_PRELOADED, "--preload", "heavy")
     assert (job.lines(1), job.err) == (["True"], "")
 
 
-def test_a_script_that_sets_a_variable_before_its_import_is_not_preloaded(shop):
-    module(shop, "MODE = os.environ.get('HEAVY_MODE')")
-    job = shop.run(
+def test_a_script_that_sets_a_variable_before_its_import_is_not_preloaded(sandbox):
+    module(sandbox, "MODE = os.environ.get('HEAVY_MODE')")
+    job = sandbox.run(
         "os.environ['HEAVY_MODE'] = 'fast'\nimport heavy\nprint(heavy.MODE)", "--preload", "heavy"
     )
     assert "before the script sets HEAVY_MODE" in job.err
     assert job.lines(1) == ["fast"]
 
 
-def test_a_late_variable_that_the_scripts_text_does_not_show_gets_a_warning(shop):
-    module(shop, "MODE = os.environ.get('HEAVY_MODE'), os.environ.get('HEAVY_SIZE')")
+def test_a_late_variable_that_the_scripts_text_does_not_show_gets_a_warning(sandbox):
+    module(sandbox, "MODE = os.environ.get('HEAVY_MODE'), os.environ.get('HEAVY_SIZE')")
     source = "os.environ.update(HEAVY_MODE='fast', OTHER='1')\nimport heavy\nos.environ['HEAVY_SIZE'] = '1'"
-    (warning,) = re.findall("job.py.*", shop.run(source, "--preload", "heavy", n=1).err)
+    (warning,) = re.findall("job.py.*", sandbox.run(source, "--preload", "heavy", n=1).err)
     assert f"job.py:{FIRST_LINE}: RuntimeWarning: HEAVY_MODE is set too late" in warning
 
 
@@ -215,48 +217,48 @@ def test_a_late_variable_that_the_scripts_text_does_not_show_gets_a_warning(shop
         (["--preload", "numpy", sys.executable, "-I", "job.py"], "no wrapper"),
     ],
 )
-def test_what_cannot_be_preloaded_is_refused(shop, words, message):
-    shop.script("")
-    assert message in shop.oarlock("launch", *words, code=2).err
+def test_what_cannot_be_preloaded_is_refused(sandbox, words, message):
+    sandbox.script("")
+    assert message in sandbox.oarlock("launch", *words, code=2).err
 
 
-def test_a_failure_is_reported_as_from_a_fresh_rank(shop):
-    report = shop.run("assert rank == 0\nforever()", "--preload", "numpy", code=1).report
+def test_a_failure_is_reported_as_from_a_fresh_rank(sandbox):
+    report = sandbox.run("assert rank == 0\nforever()", "--preload", "numpy", code=1).report
     assert f'job.py", line {FIRST_LINE}, in <module>' in report
     assert report.count("File ") == 1
 
 
-def test_restarts_go_on_if_the_template_dies(shop):
+def test_restarts_go_on_if_the_template_dies(sandbox):
     source = (
         "print('ready', os.getpid()); await_gate('a'); assert os.environ['OARLOCK_ATTEMPT'] == '1'"
     )
-    job = shop.start(source, "--preload", "numpy", "--max-restarts", "1", n=1).expect("\n")
+    job = sandbox.start(source, "--preload", "numpy", "--max-restarts", "1", n=1).expect("\n")
     (template,) = (child for child in job.agent().children() if str(child.pid) not in job.out)
     template.kill()
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     assert "has died" in job.finish(0).err
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_job_can_be_stopped_while_it_preloads(shop, number, code):
-    module(shop, "import time; print('loading'); time.sleep(600)")
-    job = shop.start("print('ran')", "--preload", "heavy").expect("loading")
+def test_a_job_can_be_stopped_while_it_preloads(sandbox, number, code):
+    module(sandbox, "import time; print('loading'); time.sleep(600)")
+    job = sandbox.start("print('ran')", "--preload", "heavy").expect("loading")
     assert "ran" not in job.signal(number).finish(code).out
 
 
-def test_forked_ranks_die_with_both_of_our_processes(shop):
-    job = shop.start("print('ready'); forever()", "--preload", "numpy").expect("ready", 2)
+def test_forked_ranks_die_with_both_of_our_processes(sandbox):
+    job = sandbox.start("print('ready'); forever()", "--preload", "numpy").expect("ready", 2)
     both = [psutil.Process(job.pid), job.agent()]
     for action in psutil.Process.suspend, psutil.Process.kill:
         for process in both:
             action(process)
     job.finish(-9)
-    assert shop.survivors(within=10) == []
-    next(shop.sockets.iterdir()).rename(shop.sockets / "expected")
+    assert sandbox.survivors(within=10) == []
+    next(sandbox.sockets.iterdir()).rename(sandbox.sockets / "expected")
 
 
-def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_files(shop):
-    module(shop, "import atexit; atexit.register(print, 'module hook'); LOG = open('log', 'a')")
+def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_files(sandbox):
+    module(sandbox, "import atexit; atexit.register(print, 'module hook'); LOG = open('log', 'a')")
     source = """
         import atexit, heavy
         heavy.LOG.write(".")
@@ -266,8 +268,8 @@ def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_file
         sys.exit(3)
     """
     flags = "--preload", "heavy", "--max-restarts", "1", "--log-dir", "logs"
-    job = shop.run(source, *flags, n=1, code=3, env={"PYTHONUNBUFFERED": ""})
+    job = sandbox.run(source, *flags, n=1, code=3, env={"PYTHONUNBUFFERED": ""})
     assert job.lines(0) == ["script hook", "module hook"] * 2
-    assert (shop.folder / "unclosed").read_text() == "01"
-    assert (shop.folder / "log").read_text() == ".."
-    assert shop.outcome()["earlier_failures"][0]["exit_code"] == 3
+    assert (sandbox.folder / "unclosed").read_text() == "01"
+    assert (sandbox.folder / "log").read_text() == ".."
+    assert sandbox.outcome()["earlier_failures"][0]["exit_code"] == 3

@@ -1,7 +1,7 @@
 import signal
 
 
-def test_each_attempt_starts_clean_and_earlier_logs_are_kept(shop):
+def test_each_attempt_starts_clean_and_earlier_logs_are_kept(sandbox):
     source = """
         import numpy as np, oarlock
         attempt = int(os.environ["OARLOCK_ATTEMPT"])
@@ -13,40 +13,40 @@ def test_each_attempt_starts_clean_and_earlier_logs_are_kept(shop):
         assert rank != attempt, "flaky"
         group.barrier()
     """
-    job = shop.run(source, "--max-restarts", "5", "--log-dir", "logs")
+    job = sandbox.run(source, "--max-restarts", "5", "--log-dir", "logs")
     assert job.lines(0) == [f"attempt {n} 2 2.0" for n in range(3)]
     assert "restart 2 of 5" in job.report
-    log = (shop.folder / "logs" / "workerlog.0").read_text()
+    log = (sandbox.folder / "logs" / "workerlog.0").read_text()
     assert log.index("attempt 0") < log.index("flaky") < log.index("--- oarlock: attempt 1 ---")
-    outcome = shop.outcome()
+    outcome = sandbox.outcome()
     assert (outcome["status"], outcome["attempts"], outcome["failure"]) == ("succeeded", 3, None)
     assert [(f["attempt"], f["rank"]) for f in outcome["earlier_failures"]] == [(0, 0), (1, 1)]
 
 
-def test_the_budget_runs_out_with_the_last_exit_code(shop):
-    job = shop.oarlock(
+def test_the_budget_runs_out_with_the_last_exit_code(sandbox):
+    job = sandbox.oarlock(
         "launch", "--max-restarts", "2", "sh", "-c", "exit $((10 + OARLOCK_ATTEMPT))", code=12
     )
     assert job.err.count("── oarlock: job") == 3
 
 
-def test_ctrl_c_does_not_restart(shop):
-    job = shop.start("print('ready'); forever()", "--max-restarts", "2").expect("ready", 2)
+def test_ctrl_c_does_not_restart(sandbox):
+    job = sandbox.start("print('ready'); forever()", "--max-restarts", "2").expect("ready", 2)
     assert job.signal(signal.SIGINT).finish(130).out.count("ready") == 2
 
 
-def test_restarts_leak_nothing(shop):
+def test_restarts_leak_nothing(sandbox):
     program = "ls /proc/$PPID/fd | wc -l; sleep 600 & exit 1"
-    job = shop.oarlock("launch", "--max-restarts", "40", "sh", "-c", program, code=1)
+    job = sandbox.oarlock("launch", "--max-restarts", "40", "sh", "-c", program, code=1)
     counts = [int(line) for line in job.lines(0)]
     assert len(counts) == 41
     assert max(counts[-5:]) < counts[1] + 15  # the count varies while the agent is starting up
 
 
-def test_a_second_job_appends_to_the_logs_unless_told_to_overwrite(shop):
-    log = shop.folder / "logs" / "workerlog.0"
+def test_a_second_job_appends_to_the_logs_unless_told_to_overwrite(sandbox):
+    log = sandbox.folder / "logs" / "workerlog.0"
     for word in "one", "two":
-        shop.oarlock("launch", "--log-dir", "logs", "echo", word)
+        sandbox.oarlock("launch", "--log-dir", "logs", "echo", word)
     assert log.read_text() == "one\ntwo\n"
-    shop.oarlock("launch", "--log_dir", "logs", "--log_overwrite", "True", "echo", "three")
+    sandbox.oarlock("launch", "--log_dir", "logs", "--log_overwrite", "True", "echo", "three")
     assert log.read_text() == "three\n"

@@ -17,11 +17,11 @@ import oarlock
 
 
 @pytest.fixture(autouse=True)
-def inside_the_shop(shop, monkeypatch):
-    monkeypatch.chdir(shop.folder)
-    for name in os.environ.keys() - shop.environ.keys():
+def inside_the_shop(sandbox, monkeypatch):
+    monkeypatch.chdir(sandbox.folder)
+    for name in os.environ.keys() - sandbox.environ.keys():
         monkeypatch.delenv(name)
-    for name, value in shop.environ.items():
+    for name, value in sandbox.environ.items():
         monkeypatch.setenv(name, value)
 
 
@@ -73,11 +73,11 @@ def test_from_threads_and_inside_an_event_loop():
         assert list(pool.map(lambda _: asyncio.run(main()), range(3))) == [[3, 3]] * 3
 
 
-def test_a_job_outlives_the_thread_that_started_it(shop):
+def test_a_job_outlives_the_thread_that_started_it(sandbox):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         job = pool.submit(oarlock.spawn, wait_at, ("a",), join=False).result()
     assert not job.join(0.05)
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     assert job.results == [None]
 
 
@@ -100,14 +100,14 @@ def test_output_goes_to_whatever_sys_stdout_is(capsys):
     assert capsys.readouterr() == (f"[0] {'é' * 100_000}\n", "[0] warning\n")
 
 
-def test_a_job_that_nobody_waits_for_is_not_held_up_by_its_output(shop, capsys):
+def test_a_job_that_nobody_waits_for_is_not_held_up_by_its_output(sandbox, capsys):
     def chatter():
         for _ in range(10_000):
             print("x" * 999)
         os.write(os.open("gate-a", os.O_RDWR), b".")
 
     job = oarlock.spawn(chatter, join=False)
-    shop.await_gate("a")
+    sandbox.await_gate("a")
     job.join()
     assert capsys.readouterr().out.count("\n") == 10_000
 
@@ -154,7 +154,7 @@ def test_a_killed_rank_has_no_cause():
     assert (caught.value.exit_code, caught.value.__cause__) == (137, None)
 
 
-def test_an_unpicklable_capture_is_named_before_anything_starts(shop, monkeypatch):
+def test_an_unpicklable_capture_is_named_before_anything_starts(sandbox, monkeypatch):
     monkeypatch.setattr("subprocess.Popen", None)
     lock = threading.Lock()
 
@@ -238,13 +238,13 @@ def test_paddles_options(monkeypatch, capsys):
     assert "nprocs: 2" in capsys.readouterr().out
 
 
-def test_paddles_processes_and_queues(shop):
+def test_paddles_processes_and_queues(sandbox):
     job = oarlock.spawn(lambda: rank() and (wait_at("a"), 1 / 0), nprocs=2, join=False)
     assert job.return_queues[0].get() == 0  # while the other still runs
     assert job.return_queues[0].empty()
     first, second = job.processes
     assert (first.exitcode, second.is_alive(), psutil.pid_exists(second.pid)) == (0, True, True)
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     assert "ZeroDivisionError" in job.error_queues[1].get()
     assert job.error_queues[0].empty()
     with pytest.raises(oarlock.RankFailed):
@@ -277,13 +277,13 @@ def test_a_timeout_ends_the_job_with_its_stacks():
     assert "in hang" in str(caught.value)
 
 
-def test_a_block_waits_for_its_job_or_ends_it_on_an_error(shop):
+def test_a_block_waits_for_its_job_or_ends_it_on_an_error(sandbox):
     with oarlock.spawn(rank, nprocs=2, join=False) as job:
         pass
     assert [process.exitcode for process in job.processes] == [0, 0]
     with pytest.raises(KeyError), oarlock.spawn(wait_at, ("a",), 2, join=False) as job:
         raise KeyError
-    assert shop.survivors() == []
+    assert sandbox.survivors() == []
     assert job.join()
     with pytest.raises(oarlock.Error, match="rank 0 was stopped before it returned"):
         _ = job.results

@@ -29,31 +29,31 @@ INTERRUPTIBLE = """
 """
 
 
-def python(shop, source, **options):
-    return shop.popen([sys.executable, shop.script(source)], **options)
+def python(sandbox, source, **options):
+    return sandbox.popen([sys.executable, sandbox.script(source)], **options)
 
 
 @pytest.mark.parametrize("how", ["file", "-c", "stdin"])
-def test_without_a_main_guard(shop, how):
-    words = {"file": [shop.script(UNGUARDED)], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
-    job = shop.popen([sys.executable, *words], stdin=subprocess.PIPE)
+def test_without_a_main_guard(sandbox, how):
+    words = {"file": [sandbox.script(UNGUARDED)], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
+    job = sandbox.popen([sys.executable, *words], stdin=subprocess.PIPE)
     job.process.stdin.write(UNGUARDED.encode() * (how == "stdin"))
     job.process.stdin.close()
     assert (job.finish(0).out, job.err) == ("top level\n[0, 3]\n", "")
 
 
-def test_under_pytests_importlib_mode(shop):
-    (shop.folder / "suite").mkdir()
+def test_under_pytests_importlib_mode(sandbox):
+    (sandbox.folder / "suite").mkdir()
     source = "import oarlock\ndef work(): return 7\ndef test_it(): assert oarlock.spawn(work).results == [7]"
-    (shop.folder / "suite" / "test_inner.py").write_text(source)
+    (sandbox.folder / "suite" / "test_inner.py").write_text(source)
     command = [sys.executable, "-m", "pytest", "--import-mode=importlib", "suite/test_inner.py"]
-    shop.popen(command, env={"PYTEST_ADDOPTS": None}).finish(0)
+    sandbox.popen(command, env={"PYTEST_ADDOPTS": None}).finish(0)
 
 
-def test_ranks_are_fresh_and_import_from_the_callers_path(shop):
-    (shop.folder / "lib").mkdir()
+def test_ranks_are_fresh_and_import_from_the_callers_path(sandbox):
+    (sandbox.folder / "lib").mkdir()
     gpu = "import os\nOWNER, MODE = os.getpid(), 'disk'\ndef use():\n    assert OWNER == os.getpid()\n    return MODE"
-    (shop.folder / "lib" / "mock_gpu.py").write_text(gpu)
+    (sandbox.folder / "lib" / "mock_gpu.py").write_text(gpu)
     source = """
         sys.path.append("lib")
         import mock_gpu, oarlock
@@ -61,23 +61,23 @@ def test_ranks_are_fresh_and_import_from_the_callers_path(shop):
         mock_gpu.MODE = "patched"
         print(oarlock.spawn(lambda: (mock_gpu.use(), sys.argv)).results)
     """
-    assert python(shop, source).finish(0).out == "[('disk', ['job.py'])]\n"
+    assert python(sandbox, source).finish(0).out == "[('disk', ['job.py'])]\n"
 
 
-def test_a_module_that_the_path_no_longer_leads_to_goes_by_value(shop):
+def test_a_module_that_the_path_no_longer_leads_to_goes_by_value(sandbox):
     for folder in "old", "new":
-        (shop.folder / folder).mkdir()
-        (shop.folder / folder / "config.py").write_text(f"def name(): return {folder!r}")
+        (sandbox.folder / folder).mkdir()
+        (sandbox.folder / folder / "config.py").write_text(f"def name(): return {folder!r}")
     source = """
         sys.path.insert(0, "old")
         import config, oarlock
         sys.path[0] = "new"
         print(oarlock.spawn(lambda: config.name()).results)
     """
-    assert python(shop, source).finish(0).out == "['old']\n"
+    assert python(sandbox, source).finish(0).out == "['old']\n"
 
 
-def test_the_scripts_cached_functions_and_properties_travel(shop):
+def test_the_scripts_cached_functions_and_properties_travel(sandbox):
     source = """
         import functools, oarlock
         @functools.cache
@@ -87,11 +87,11 @@ def test_the_scripts_cached_functions_and_properties_travel(shop):
             def value(self): return fib(80)
         print(oarlock.spawn(lambda: Box().value).results)
     """
-    assert python(shop, source).finish(0).out == "[23416728348467685]\n"
+    assert python(sandbox, source).finish(0).out == "[23416728348467685]\n"
 
 
-def test_a_preloaded_module_sees_the_callers_arguments_and_keeps_its_path(shop):
-    (shop.folder / "heavy.py").write_text(
+def test_a_preloaded_module_sees_the_callers_arguments_and_keeps_its_path(sandbox):
+    (sandbox.folder / "heavy.py").write_text(
         "import sys; ARGV = sys.argv[:]; sys.path.append('/mine')"
     )
     source = """
@@ -101,12 +101,12 @@ def test_a_preloaded_module_sees_the_callers_arguments_and_keeps_its_path(shop):
             return heavy.ARGV, sys.path
         print(*(oarlock.spawn(work, preload=names).results for names in ([], ["heavy"])), sep="\\n")
     """
-    job = python(shop, source).finish(0)
+    job = python(sandbox, source).finish(0)
     fresh, forked = job.out.splitlines()
     assert (forked, job.err) == (fresh, "")
 
 
-def test_the_scripts_classes_can_be_pickled_and_sent_to_a_ranks_children(shop):
+def test_the_scripts_classes_can_be_pickled_and_sent_to_a_ranks_children(sandbox):
     source = """
         import multiprocessing, oarlock, pickle
         class Sample:
@@ -121,28 +121,28 @@ def test_the_scripts_classes_can_be_pickled_and_sent_to_a_ranks_children(shop):
             return found
         print(oarlock.spawn(work).results)
     """
-    assert python(shop, source).finish(0).out == "[[1, 4, 4, 4]]\n"
+    assert python(sandbox, source).finish(0).out == "[[1, 4, 4, 4]]\n"
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_on_a_terminal_interrupts_each_rank_once(shop, presses):
-    terminal = shop.terminal(shop.script(INTERRUPTIBLE), command=[sys.executable]).expect(
+def test_ctrl_c_on_a_terminal_interrupts_each_rank_once(sandbox, presses):
+    terminal = sandbox.terminal(sandbox.script(INTERRUPTIBLE), command=[sys.executable]).expect(
         "ready", 2
     )
     terminal.type("\x03").expect("cleaning", 2)
-    shop.open_gate("a") if presses == 1 else terminal.type("\x03")
+    sandbox.open_gate("a") if presses == 1 else terminal.type("\x03")
     text = terminal.finish(0).text
     assert text.count("cleaned") == (2 if presses == 1 else 0)
     assert text.endswith("caller interrupted")
 
 
-def test_an_interrupt_that_reaches_only_the_caller_is_passed_on(shop):
-    shop.open_gate("a")
-    job = python(shop, INTERRUPTIBLE).expect("ready", 2).signal(signal.SIGINT).finish(0)
+def test_an_interrupt_that_reaches_only_the_caller_is_passed_on(sandbox):
+    sandbox.open_gate("a")
+    job = python(sandbox, INTERRUPTIBLE).expect("ready", 2).signal(signal.SIGINT).finish(0)
     assert job.out.count("cleaned") == 2
 
 
-def test_a_killed_caller_leaves_only_its_own_children(shop):
+def test_a_killed_caller_leaves_only_its_own_children(sandbox):
     source = """
         import oarlock, subprocess, warnings
         def work():
@@ -155,28 +155,36 @@ def test_a_killed_caller_leaves_only_its_own_children(shop):
         print("forked", flush=True)
         job.join()
     """
-    job = python(shop, source).expect("ready", 2).expect("forked").signal(signal.SIGKILL).finish(-9)
+    job = (
+        python(sandbox, source)
+        .expect("ready", 2)
+        .expect("forked")
+        .signal(signal.SIGKILL)
+        .finish(-9)
+    )
     assert job.err == ""
-    assert any(process.cmdline()[1:] == ["job.py"] for process in shop.survivors())
-    shop.open_gate("a")
-    assert shop.survivors(within=10) == []
+    assert any(process.cmdline()[1:] == ["job.py"] for process in sandbox.survivors())
+    sandbox.open_gate("a")
+    assert sandbox.survivors(within=10) == []
 
 
-def test_at_exit_a_daemon_is_stopped_and_another_job_is_waited_for(shop):
+def test_at_exit_a_daemon_is_stopped_and_another_job_is_waited_for(sandbox):
     source = """
         import atexit, oarlock
         oarlock.spawn(forever, join=False, daemon=True)
         oarlock.spawn(lambda: (await_gate("a"), print("finished"), 1 / 0), join=False)
         atexit.register(open_gate, "a")
     """
-    job = python(shop, source).finish(1)
+    job = python(sandbox, source).finish(1)
     assert job.out == "[0] finished\n"
     assert "rank 0 raised ZeroDivisionError" in job.err
-    assert shop.survivors() == []
+    assert sandbox.survivors() == []
 
 
-def test_ps_and_breakpoints_work_for_a_spawned_job(shop):
+def test_ps_and_breakpoints_work_for_a_spawned_job(sandbox):
     source = "import oarlock\ndef train():\n    loss = 0.25\n    breakpoint()\noarlock.spawn(train)"
-    terminal = shop.terminal(shop.script(source), command=[sys.executable]).expect("(rank 0 Pdb)")
-    assert "spawn(train)" in shop.oarlock("ps").out
+    terminal = sandbox.terminal(sandbox.script(source), command=[sys.executable]).expect(
+        "(rank 0 Pdb)"
+    )
+    assert "spawn(train)" in sandbox.oarlock("ps").out
     terminal.type("p loss * 2\n").expect("0.5").type("c\n").finish(0)

@@ -43,28 +43,28 @@ BREAKPOINT = """
 """
 
 
-def launch(shop, source, *flags, **size):
-    return shop.terminal("launch", "-n", "2", *flags, shop.script(source), **size)
+def launch(sandbox, source, *flags, **size):
+    return sandbox.terminal("launch", "-n", "2", *flags, sandbox.script(source), **size)
 
 
-def test_one_ctrl_c_lets_finally_run(shop):
-    terminal = launch(shop, SLOW_FINALLY).expect("ready", 2).type("\x03").expect("cleaning", 2)
-    shop.open_gate("a")
+def test_one_ctrl_c_lets_finally_run(sandbox):
+    terminal = launch(sandbox, SLOW_FINALLY).expect("ready", 2).type("\x03").expect("cleaning", 2)
+    sandbox.open_gate("a")
     text = terminal.finish(130).text
     assert text.count("cleaned") == 2
     assert text.count("oarlock:") == 1
     assert "finally" not in text
-    assert shop.survivors() == []
+    assert sandbox.survivors() == []
 
 
-def test_a_second_ctrl_c_kills(shop):
-    terminal = launch(shop, SLOW_FINALLY, "--grace", "600").expect("ready", 2)
+def test_a_second_ctrl_c_kills(sandbox):
+    terminal = launch(sandbox, SLOW_FINALLY, "--grace", "600").expect("ready", 2)
     terminal.type("\x03").expect("cleaning", 2).type("\x03").finish(130)
     assert "cleaned" not in terminal.text
-    assert shop.survivors() == []
+    assert sandbox.survivors() == []
 
 
-def test_ctrl_z_stops_the_whole_job_and_its_clock(shop):
+def test_ctrl_z_stops_the_whole_job_and_its_clock(sandbox):
     source = """
         import oarlock, subprocess
         subprocess.Popen(["sleep", "600"], start_new_session=True)
@@ -77,53 +77,55 @@ def test_ctrl_z_stops_the_whole_job_and_its_clock(shop):
         print("finished")
     """
     command = shlex.join(
-        [*OARLOCK, "launch", "-n", "2", "--stall-timeout", "3", shop.script(source)]
+        [*OARLOCK, "launch", "-n", "2", "--stall-timeout", "3", sandbox.script(source)]
     )
-    shell = shop.terminal("--norc", "-i", command=["bash"]).type(command + "\n").expect("ready", 2)
+    shell = (
+        sandbox.terminal("--norc", "-i", command=["bash"]).type(command + "\n").expect("ready", 2)
+    )
     (keeper,) = psutil.Process(shell.child.pid).children()
     shell.type("\x1a").expect("Stopped")
-    shop.status(keeper, lambda ranks: ranks[1]["state"] == "suspended")
+    sandbox.status(keeper, lambda ranks: ranks[1]["state"] == "suspended")
     below_agent = keeper.children()[0].children(recursive=True)
     assert [process.status() for process in below_agent] == ["stopped"] * 4
-    shop.open_gate("a")
+    sandbox.open_gate("a")
     shell.type("sleep 3.5; fg; exit\n").finish(0)  # for longer than either timeout
     assert shell.text.count("finished") == 2
 
 
-def test_bars_redraw_in_place_below_the_lines(shop):
+def test_bars_redraw_in_place_below_the_lines(sandbox):
     source = """
         from tqdm import tqdm
         for step in tqdm(range(100), f"bar{rank}", mininterval=0, miniters=1):
             if step == 40: await_gate("a"); print("a message")
             if step == 70: await_gate("b")
     """
-    terminal = launch(shop, source).expect("40/100", 2)
-    shop.open_gate("a")
+    terminal = launch(sandbox, source).expect("40/100", 2)
+    sandbox.open_gate("a")
     rows = terminal.expect("70/100", 2).expect("a message", 2).expect("70/100", 2).text.splitlines()
     assert sorted(rows[:2]) == ["[0] a message", "[1] a message"]
     assert [row[:14] for row in rows[2:]] == ["[0] bar0:  70%", "[1] bar1:  70%"]
-    shop.open_gate("b")
+    sandbox.open_gate("b")
     assert sorted(row[:14] for row in terminal.finish(0).text.splitlines()[2:]) == [
         "[0] bar0: 100%",
         "[1] bar1: 100%",
     ]
 
 
-def test_unfinished_lines_wider_than_the_screen_leave_no_debris(shop):
+def test_unfinished_lines_wider_than_the_screen_leave_no_debris(sandbox):
     source = "print('é' * 100, end=''); await_gate('a'); print('\\rshort')"
-    terminal = launch(shop, source, columns=40).expect("] éé", 2)
-    shop.open_gate("a")
+    terminal = launch(sandbox, source, columns=40).expect("] éé", 2)
+    sandbox.open_gate("a")
     assert sorted(terminal.finish(0).text.splitlines()) == ["[0] short", "[1] short"]
 
 
-def test_rank_0_can_prompt(shop):
-    terminal = launch(shop, "if rank == 0: print('hello', input('name? '))").expect("name?")
+def test_rank_0_can_prompt(sandbox):
+    terminal = launch(sandbox, "if rank == 0: print('hello', input('name? '))").expect("name?")
     assert "hello Ada" in terminal.type("Ada\n").finish(0).text
 
 
-def test_a_breakpoint_gets_the_terminal_and_pauses_timeouts(shop):
+def test_a_breakpoint_gets_the_terminal_and_pauses_timeouts(sandbox):
     source = TALKS_WHILE_STARTING + BREAKPOINT
-    terminal = launch(shop, source, "--show-ranks", "0", "--stall-timeout", "2.5")
+    terminal = launch(sandbox, source, "--show-ranks", "0", "--stall-timeout", "2.5")
     terminal.expect("(rank 1 Pdb)").type("import time; time.sleep(3); print('it is', secret)\n")
     terminal.expect("it is 43").expect("(rank 1 Pdb)", 2).type("continue\n").finish(0)
     assert "[0] finished 42" in terminal.text
@@ -131,14 +133,14 @@ def test_a_breakpoint_gets_the_terminal_and_pauses_timeouts(shop):
     assert "warning" not in terminal.text
 
 
-def test_quitting_the_debugger_ends_the_job(shop):
-    terminal = launch(shop, BREAKPOINT, "--max-restarts", "2").expect("(rank 1 Pdb)")
+def test_quitting_the_debugger_ends_the_job(sandbox):
+    terminal = launch(sandbox, BREAKPOINT, "--max-restarts", "2").expect("(rank 1 Pdb)")
     assert "rank 1 quit the debugger" in terminal.type("quit\n").finish(1).text
     assert "restart" not in terminal.text
 
 
-def test_ranks_take_turns_at_the_prompt(shop):
-    terminal = launch(shop, "breakpoint()\nprint('after')")
+def test_ranks_take_turns_at_the_prompt(sandbox):
+    terminal = launch(sandbox, "breakpoint()\nprint('after')")
     for turn in 1, 2:
         terminal.expect("Pdb)", 2 * turn - 1).type("p f'I am {rank}'\n").expect(
             "Pdb)", 2 * turn
@@ -147,16 +149,16 @@ def test_ranks_take_turns_at_the_prompt(shop):
     assert "'I am 1'" in terminal.text
 
 
-def test_closing_the_terminal_ends_the_job(shop):
-    terminal = launch(shop, "print('ready'); forever()").expect("ready", 2)
+def test_closing_the_terminal_ends_the_job(sandbox):
+    terminal = launch(sandbox, "print('ready'); forever()").expect("ready", 2)
     terminal.child.ptyproc.fileobj.close()
     assert terminal.child.wait() == 129
 
 
-def test_a_background_job_leaves_the_keyboard_to_the_shell(shop):
+def test_a_background_job_leaves_the_keyboard_to_the_shell(sandbox):
     source = "print('read', repr(sys.stdin.read()))\nbreakpoint()\nprint('after')"
-    command = shlex.join([*OARLOCK, "launch", shop.script(source)])
-    shell = shop.terminal("--norc", "-i", command=["bash"]).type(command + " &\n")
+    command = shlex.join([*OARLOCK, "launch", sandbox.script(source)])
+    shell = sandbox.terminal("--norc", "-i", command=["bash"]).type(command + " &\n")
     shell.expect("read ''").expect("at a breakpoint").type("echo $((6 * 7))$?\n").expect("420")
     shell.type("fg; exit\n").expect("Pdb)").type("c\n").finish(0)
     assert "[0] after" in shell.text

@@ -6,7 +6,7 @@ from oarlock.rendezvous import protocol
 from oarlock.rendezvous.store.state import Request, State
 
 
-def test_keys_counters_and_barriers(shop):
+def test_keys_counters_and_barriers(sandbox):
     source = """
         import oarlock
         store = oarlock.Store()
@@ -24,11 +24,11 @@ def test_keys_counters_and_barriers(shop):
             store.barrier()
         print(*tickets)
     """
-    job = shop.run(source, n=3)
+    job = sandbox.run(source, n=3)
     assert sorted(int(word) for word in job.out.split() if word.isdigit()) == list(range(1, 151))
 
 
-def test_a_timeout_says_who_is_missing(shop):
+def test_a_timeout_says_who_is_missing(sandbox):
     source = """
         import oarlock
         if rank == 0:
@@ -42,7 +42,7 @@ def test_a_timeout_says_who_is_missing(shop):
         await_gate("a")
         oarlock.Store().barrier("x")  # the abandoned wait does not count
     """
-    barrier, get = shop.run(source, n=4).lines(0)
+    barrier, get = sandbox.run(source, n=4).lines(0)
     assert barrier.startswith("barrier('x') timed out")
     assert barrier.endswith("ranks 1-3 did not arrive")
     assert get.endswith("no rank has set it, and ranks 1-3 never joined")
@@ -51,12 +51,12 @@ def test_a_timeout_says_who_is_missing(shop):
 @pytest.mark.parametrize(
     "call", ["oarlock.Store().barrier()", "oarlock.Store().get('k')", "oarlock.init()"]
 )
-def test_waiting_for_a_rank_that_has_exited_fails_at_once(shop, call):
-    job = shop.run(f"import oarlock\nif rank == 0: {call}", code=1)
+def test_waiting_for_a_rank_that_has_exited_fails_at_once(sandbox, call):
+    job = sandbox.run(f"import oarlock\nif rank == 0: {call}", code=1)
     assert "rank 1 exited with code 0 while others still needed it" in job.report
 
 
-def test_threads_and_forked_children_can_use_the_store(shop):
+def test_threads_and_forked_children_can_use_the_store(sandbox):
     source = """
         import oarlock, threading
         store = oarlock.Store()
@@ -69,10 +69,10 @@ def test_threads_and_forked_children_can_use_the_store(shop):
         waiter.join()
         assert os.waitpid(child, 0)[1] == 0
     """
-    assert shop.run(source, n=1).lines(0) == ["b'hello'"]
+    assert sandbox.run(source, n=1).lines(0) == ["b'hello'"]
 
 
-def test_bad_requests_are_refused_and_the_server_carries_on(shop):
+def test_bad_requests_are_refused_and_the_server_carries_on(sandbox):
     source = """
         import msgpack, oarlock, zmq
         store = oarlock.Store()
@@ -101,7 +101,7 @@ def test_bad_requests_are_refused_and_the_server_carries_on(shop):
         "not a counter", "64-bit integer", "at most 1024", "limit is 16 MiB", "not int", "positive",
         "version 99", "join the job first", "belongs to another job", "not in oarlock's", "not in oarlock's", "16777216",
     ]  # fmt: skip
-    lines = shop.run(source, n=1).lines(0)
+    lines = sandbox.run(source, n=1).lines(0)
     assert [part for part, line in zip(expected, lines, strict=True) if part not in line] == []
 
 
@@ -118,16 +118,16 @@ def test_the_store_has_a_size_limit_that_overwriting_does_not_reach(monkeypatch)
     assert replies == [protocol.OK] * 4 + [protocol.REFUSED]
 
 
-def test_without_a_launcher_the_error_says_how_to_start_one(shop):
-    shop.script("import oarlock; oarlock.init()")
-    job = shop.popen([sys.executable, "job.py"], env={"RANK": "0", "WORLD_SIZE": "2"}).finish(1)
+def test_without_a_launcher_the_error_says_how_to_start_one(sandbox):
+    sandbox.script("import oarlock; oarlock.init()")
+    job = sandbox.popen([sys.executable, "job.py"], env={"RANK": "0", "WORLD_SIZE": "2"}).finish(1)
     assert "oarlock launch -n 2" in job.err
 
 
-def test_a_store_in_a_cycle_can_be_collected(shop):
-    shop.run("import gc, oarlock; a = [oarlock.Store()]; a.append(a); del a; gc.collect()", n=1)
+def test_a_store_in_a_cycle_can_be_collected(sandbox):
+    sandbox.run("import gc, oarlock; a = [oarlock.Store()]; a.append(a); del a; gc.collect()", n=1)
 
 
-def test_a_store_works_outside_a_job(shop):
+def test_a_store_works_outside_a_job(sandbox):
     source = "import oarlock; s = oarlock.Store(); s.set('a', 'b'); s.barrier(); print(s.get('a'))"
-    assert shop.popen([sys.executable, shop.script(source)]).finish(0).out == "b'b'\n"
+    assert sandbox.popen([sys.executable, sandbox.script(source)]).finish(0).out == "b'b'\n"

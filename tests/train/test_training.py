@@ -60,8 +60,8 @@ def test_layers_find_their_parameters_and_refuse_another_models_state():
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_ranks_equal_one_process(shop, ranks):
-    job = shop.oarlock("launch", "-n", ranks, HERE / "ranks" / "data_parallel.py")
+def test_ranks_equal_one_process(sandbox, ranks):
+    job = sandbox.oarlock("launch", "-n", ranks, HERE / "ranks" / "data_parallel.py")
     assert job.out.count("the same as one process") == ranks
 
 
@@ -71,7 +71,7 @@ WRAP = """
 """
 
 
-def test_buckets_leave_while_backward_still_runs(shop):
+def test_buckets_leave_while_backward_still_runs(sandbox):
     source = """
         from oarlock.graph.dispatch import apply
         from oarlock.graph.table import Op
@@ -83,17 +83,17 @@ def test_buckets_leave_while_backward_still_runs(shop):
             return g
         (last(apply(Op("spy", lambda xp, x: x, [gradient]), first(train.ones([2])))) * rank).backward()
     """
-    assert shop.run(WRAP + source).lines(0) == ["0.5"]
+    assert sandbox.run(WRAP + source).lines(0) == ["0.5"]
 
 
-def test_strict_names_the_unused_and_unlike_models_are_named(shop):
+def test_strict_names_the_unused_and_unlike_models_are_named(sandbox):
     source = """
         layers = nn.LayerList([nn.Linear(2, 2), nn.Linear(2, 2)])
         train.DataParallel(layers, strict=True)
         layers[0](train.ones([2])).backward()
     """
-    assert "needs a gradient: 1.weight, 1.bias" in shop.run(WRAP + source, code=1).report
-    report = shop.run(WRAP + "        train.DataParallel(nn.Linear(2, 2 + rank))", code=1).report
+    assert "needs a gradient: 1.weight, 1.bias" in sandbox.run(WRAP + source, code=1).report
+    report = sandbox.run(WRAP + "        train.DataParallel(nn.Linear(2, 2 + rank))", code=1).report
     assert "rank 0 has weight: float32[2, 2], where rank 1 has weight: float32[2, 3]" in report
 
 
@@ -218,7 +218,7 @@ def test_any_damage_is_an_error_or_harmless(tmp_path):
             train.load(path)
 
 
-def test_a_failed_save_leaves_the_old_file(shop):
+def test_a_failed_save_leaves_the_old_file(sandbox):
     source = """
         import resource
         train.save({"a": 1}, "out/state")
@@ -230,14 +230,14 @@ def test_a_failed_save_leaves_the_old_file(shop):
                 print(error)
         print(train.load("out/state"), os.listdir("out"))
     """
-    unfit, full, left = shop.run(WRAP + source, n=1).lines(0)
+    unfit, full, left = sandbox.run(WRAP + source, n=1).lines(0)
     assert unfit.startswith("cannot save the object at a;")
     assert "too large" in full
     assert left == "{'a': 1} ['state']"
 
 
 @pytest.mark.timeout(120)
-def test_a_job_that_is_killed_at_any_moment_ends_with_the_same_weights(shop):
+def test_a_job_that_is_killed_at_any_moment_ends_with_the_same_weights(sandbox):
     source = """
         import oarlock, random, zlib
         train.seed(rank)
@@ -261,14 +261,14 @@ def test_a_job_that_is_killed_at_any_moment_ends_with_the_same_weights(shop):
     """
     flags = "--max-restarts", 8, "--preload", "oarlock.train"
     calm, rough = (
-        shop.run(WRAP + source, *flags, env={"FILE": f"state{n}", "KILLS": n}).lines(0)[-1]
+        sandbox.run(WRAP + source, *flags, env={"FILE": f"state{n}", "KILLS": n}).lines(0)[-1]
         for n in "08"
     )
     assert calm.startswith("0 84 ")
     assert rough == f"8{calm[1:]}"
 
 
-def test_the_digits_example_learns_and_draws_its_curve(shop):
-    out = shop.oarlock("launch", "-n", 2, ROOT / "examples" / "digits_layers.py").out
+def test_the_digits_example_learns_and_draws_its_curve(sandbox):
+    out = sandbox.oarlock("launch", "-n", 2, ROOT / "examples" / "digits_layers.py").out
     assert float(re.search(r"accuracy: (.*)%", out)[1]) >= 95
     assert out.count("*") == 60

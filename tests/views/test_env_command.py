@@ -9,18 +9,18 @@ import oarlock
 HOSTILE = "a b 'c' \"d\" $(touch hacked) `touch hacked` [bold]x[/bold] \\ ; é\nsecond"
 
 
-def test_it_starts_nothing_and_matches_what_ranks_get(shop):
+def test_it_starts_nothing_and_matches_what_ranks_get(sandbox):
     flags = "-n", "2", "--job-id", "same", "--log-dir", "logs"
-    shop.script("open('started', 'w')")
-    answer = json.loads(shop.oarlock("env", "--json", *flags, "job.py").out)
-    assert not {"started", "logs"} & set(os.listdir(shop.folder))
+    sandbox.script("open('started', 'w')")
+    answer = json.loads(sandbox.oarlock("env", "--json", *flags, "job.py").out)
+    assert not {"started", "logs"} & set(os.listdir(sandbox.folder))
     assert [(rank["rank"], rank["host"]) for rank in answer["ranks"]] == [
         (0, os.uname()[1]),
         (1, os.uname()[1]),
     ]
 
     real = json.loads(
-        shop.run("import json; print(json.dumps(dict(os.environ)))", *flags).lines(1)[0]
+        sandbox.run("import json; print(json.dumps(dict(os.environ)))", *flags).lines(1)[0]
     )
     differing = {name for name, value in answer["ranks"][1]["env"].items() if real[name] != value}
     assert differing <= {
@@ -34,15 +34,15 @@ def test_it_starts_nothing_and_matches_what_ranks_get(shop):
     }
 
 
-def test_the_table_shows_shared_values_once_and_no_markup(shop):
-    text = shop.oarlock("env", "-n", "4", "--env", "NOTE=[bold]x[/bold] :smile:").out
+def test_the_table_shows_shared_values_once_and_no_markup(sandbox):
+    text = sandbox.oarlock("env", "-n", "4", "--env", "NOTE=[bold]x[/bold] :smile:").out
     assert text.count("MASTER_ADDR") == text.count("PADDLE_TRAINER_ID") == 1
     assert "[bold]x[/bold] :smile:" in text
 
 
-def test_explain_says_where_values_come_from(shop):
+def test_explain_says_where_values_come_from(sandbox):
     environ = {"CUDA_VISIBLE_DEVICES": "0,2,-1,1", "PET_MAX_RESTARTS": "2", "OMP_NUM_THREADS": "3"}
-    lines = shop.oarlock("env", "--explain", "--assume-gpus", "4", env=environ).out.splitlines()
+    lines = sandbox.oarlock("env", "--explain", "--assume-gpus", "4", env=environ).out.splitlines()
     rows = {line.split()[0]: line for line in lines if line}
     assert "'0,2,-1,1': 2 GPUs, as the list ends at '-1'" in rows["CUDA_VISIBLE_DEVICES"]
     assert "PET_MAX_RESTARTS=2" in rows["TORCHELASTIC_MAX_RESTARTS"]
@@ -50,36 +50,38 @@ def test_explain_says_where_values_come_from(shop):
 
 
 @pytest.mark.parametrize("extra", [[], ["--explain"]])
-def test_export_survives_a_shell(shop, extra):
+def test_export_survives_a_shell(sandbox, extra):
     stale = {"FLAGS_selected_gpus": "3"}
     flags = "-n", "2", "--rank", "1", "--export", "--env", f"NOTE={HOSTILE}", *extra
-    lines = shop.oarlock("env", *flags, env=stale).out
+    lines = sandbox.oarlock("env", *flags, env=stale).out
     show = 'printf "%s|%s|%s" "$RANK" "$NOTE" "${FLAGS_selected_gpus-unset}"'
-    assert shop.popen(["sh", "-c", lines + show], env=stale).finish(0).out == f"1|{HOSTILE}|unset"
-    assert not (shop.folder / "hacked").exists()
+    assert (
+        sandbox.popen(["sh", "-c", lines + show], env=stale).finish(0).out == f"1|{HOSTILE}|unset"
+    )
+    assert not (sandbox.folder / "hacked").exists()
 
 
-def test_ranks_that_are_started_by_hand_from_exports_find_each_other(shop):
-    shop.script("import numpy, oarlock; print(oarlock.init().all_reduce(numpy.ones(1)))")
-    flags = "-n", 2, "--start-port", 6070, "--job-id", shop.sockets.name, "--export", "--rank"
-    shells = [f"{shop.oarlock('env', *flags, n).out}{sys.executable} job.py" for n in range(2)]
-    jobs = [shop.popen(["sh", "-c", lines]) for lines in shells]
+def test_ranks_that_are_started_by_hand_from_exports_find_each_other(sandbox):
+    sandbox.script("import numpy, oarlock; print(oarlock.init().all_reduce(numpy.ones(1)))")
+    flags = "-n", 2, "--start-port", 6070, "--job-id", sandbox.sockets.name, "--export", "--rank"
+    shells = [f"{sandbox.oarlock('env', *flags, n).out}{sys.executable} job.py" for n in range(2)]
+    jobs = [sandbox.popen(["sh", "-c", lines]) for lines in shells]
     assert [job.finish(0).out for job in jobs] == ["[2.]\n"] * 2
 
 
-def test_export_needs_one_rank(shop):
-    assert "--rank N" in shop.oarlock("env", "-n", "2", "--export", code=2).err
-    assert "ranks 0 to 1" in shop.oarlock("env", "-n", "2", "--rank", "2", code=2).err
+def test_export_needs_one_rank(sandbox):
+    assert "--rank N" in sandbox.oarlock("env", "-n", "2", "--export", code=2).err
+    assert "ranks 0 to 1" in sandbox.oarlock("env", "-n", "2", "--rank", "2", code=2).err
 
 
-def test_parallel_env_reads_the_variables_back(shop):
+def test_parallel_env_reads_the_variables_back(sandbox):
     source = """
         import oarlock
         e = oarlock.ParallelEnv()
         print(e.rank, e.world_size, e.local_rank, e.device_type, e.device_id, e.attempt)
         print(e.current_endpoint == e.trainer_endpoints[e.rank], e.nranks, e.dev_id)
     """
-    job = shop.run(source, env={"XPU_VISIBLE_DEVICES": "5,6"})
+    job = sandbox.run(source, env={"XPU_VISIBLE_DEVICES": "5,6"})
     assert job.lines(1) == ["1 2 1 xpu 1 0", "True 2 1"]
 
 

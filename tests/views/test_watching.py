@@ -15,10 +15,10 @@ BUSY_AND_WAITING = """
 """
 
 
-def test_ps_and_stacks_show_what_each_rank_is_doing(shop, four_gpus):
-    name = shop.sockets.name  # `stacks` sees all of the user's jobs, another test run's too
-    job = shop.start(BUSY_AND_WAITING, "--job-id", name, n=3).expect("spinning")
-    status = shop.status(
+def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
+    name = sandbox.sockets.name  # `stacks` sees all of the user's jobs, another test run's too
+    job = sandbox.start(BUSY_AND_WAITING, "--job-id", name, n=3).expect("spinning")
+    status = sandbox.status(
         job,
         lambda ranks: (
             ranks[0]["state"] == ranks[2]["state"] == "waiting" and ranks[0]["waiting_for"] == [1]
@@ -30,51 +30,53 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(shop, four_gpus):
     assert busy["cpu_percent"] > waiting["cpu_percent"]
     assert busy["memory_bytes"] > 200e6 > waiting["memory_bytes"]
 
-    table = shop.oarlock("ps", env=four_gpus | {"FAKE_NVML_PID": str(busy["pid"])}).out
+    table = sandbox.oarlock("ps", env=four_gpus | {"FAKE_NVML_PID": str(busy["pid"])}).out
     for text in f"job {name}", "[bold]step 0", "for rank 1", "3.0 GB":
         assert text in table
 
-    stacks = shop.oarlock("stacks", name).out
+    stacks = sandbox.oarlock("stacks", name).out
     assert stacks.startswith("rank 1:")
     assert stacks.index("in spin") < stacks.index("ranks 0, 2:")
-    assert shop.oarlock("stacks", job.pid).out == stacks
-    assert f"{name} (pid" in shop.oarlock("stacks", "nonesuch", code=2).err
+    assert sandbox.oarlock("stacks", job.pid).out == stacks
+    assert f"{name} (pid" in sandbox.oarlock("stacks", "nonesuch", code=2).err
 
-    screen = shop.terminal("ps", "--watch", columns=160).expect("spinning")
+    screen = sandbox.terminal("ps", "--watch", columns=160).expect("spinning")
     screen.type("\x03").finish(130)
     job.signal(signal.SIGTERM).finish(143)
     assert job.pid not in [
-        entry["pid"] for entry in json.loads(shop.oarlock("ps", "--json").out)["jobs"]
+        entry["pid"] for entry in json.loads(sandbox.oarlock("ps", "--json").out)["jobs"]
     ]
 
 
-def test_jobs_of_one_name_are_told_apart_by_pid(shop):
-    name = shop.sockets.name
+def test_jobs_of_one_name_are_told_apart_by_pid(sandbox):
+    name = sandbox.sockets.name
     first, second, other = jobs = [
-        shop.launch("--job-id", job_id, "sh", "-c", "echo ready; head -c 1 gate-a").expect("ready")
+        sandbox.launch("--job-id", job_id, "sh", "-c", "echo ready; head -c 1 gate-a").expect(
+            "ready"
+        )
         for job_id in (name, name, f"{name}-other")
     ]
-    error = shop.oarlock("stacks", name, code=2).err
+    error = sandbox.oarlock("stacks", name, code=2).err
     assert f"give the pid of one of {name} (pid {first.pid}), {name} (pid {second.pid})" in error
     assert f"(pid {other.pid})" not in error
-    assert "rank 0" in shop.oarlock("stacks", second.pid).out
+    assert "rank 0" in sandbox.oarlock("stacks", second.pid).out
     for job in jobs:
         job.signal(signal.SIGTERM).finish(143)
 
 
-def test_asking_for_stacks_harms_no_program(shop):
-    job = shop.launch("sh", "-c", "echo ready; head -c 1 gate-a").expect("ready")
-    assert "rank 0: no stack" in shop.oarlock("stacks", job.pid).out
-    shop.open_gate("a")
+def test_asking_for_stacks_harms_no_program(sandbox):
+    job = sandbox.launch("sh", "-c", "echo ready; head -c 1 gate-a").expect("ready")
+    assert "rank 0: no stack" in sandbox.oarlock("stacks", job.pid).out
+    sandbox.open_gate("a")
     job.finish(0)
 
 
-def test_doctor_runs_a_real_job(shop):
-    assert "2 ranks started, reduced and broadcast correctly" in shop.oarlock("doctor").out
+def test_doctor_runs_a_real_job(sandbox):
+    assert "2 ranks started, reduced and broadcast correctly" in sandbox.oarlock("doctor").out
 
 
-def test_doctor_gives_a_fix_for_each_problem(shop, four_gpus):
+def test_doctor_gives_a_fix_for_each_problem(sandbox, four_gpus):
     trouble = {"FAKE_NVML_ERROR": "18", "PET_NNODES": "2", "OMP_NUM_THREADS": "9999"}
-    text = shop.oarlock("doctor", env=four_gpus | trouble, code=1).out
+    text = sandbox.oarlock("doctor", env=four_gpus | trouble, code=1).out
     for fix in "see what nvidia-smi says", "correct or unset that variable", "unset it":
         assert f"fix: {fix}" in text

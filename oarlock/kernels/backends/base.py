@@ -11,7 +11,7 @@ from oarlock.errors import CollectiveMismatch, Error
 from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import Array
 from oarlock.kernels.calls import Call, compare
-from oarlock.kernels.peers.members import Team
+from oarlock.kernels.peers.members import Members
 
 Methods = Mapping[str, Callable[..., Any]]
 
@@ -29,12 +29,12 @@ class Backend:
     name: str
     memory: Any = host  # the module that views, copies and makes its arrays
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Members) -> None:
         self.team = team
         self._busy = threading.Lock()
         self._failure: BaseException | None = None
 
-    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+    def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         """Do the call; or, if the ranks disagree on it, change nothing and return False on all.
 
         Either array is None where this rank has none. For a call in place they are the same, and
@@ -65,7 +65,7 @@ class Backend:
             self.refuse("busy")
         try:
             self.team.steps += 1
-            return self.attempt(call, source, target)
+            return self.try_run(call, source, target)
         except BaseException as error:
             self.abandon(error)
             raise
@@ -124,7 +124,7 @@ class Alone(Backend):
 
     name = "alone"
 
-    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+    def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         if source is not None and target is not None and target is not source:
             target[...] = source
         return True

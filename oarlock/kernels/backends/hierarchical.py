@@ -8,15 +8,15 @@ from oarlock.kernels.backends.base import Alone, Backend
 from oarlock.kernels.backends.shm.backend import SharedMemory
 from oarlock.kernels.backends.tcp import Tcp
 from oarlock.kernels.calls import Call
-from oarlock.kernels.peers.members import Team
+from oarlock.kernels.peers.members import Members
 
 _WIDEN = 1 << 20  # halves that are held as float32 at a time
 
 
-class Hosts(Backend):
+class HierarchicalBackend(Backend):
     name = "shm+tcp"
 
-    def __init__(self, team: Team, call: Call) -> None:
+    def __init__(self, team: Members, call: Call) -> None:
         super().__init__(team)
         self._hosts = team.by_host()
         self._host, place = self._locate(team.rank)
@@ -26,7 +26,7 @@ class Hosts(Backend):
         self._between = None if place else Tcp(team.part("leaders", leaders))
         self._direct = Tcp(team)  # for data that no host would receive twice
 
-    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+    def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         if not self._agree(call):
             return False
         if call.kind in ("all_reduce", "broadcast"):
@@ -46,7 +46,7 @@ class Hosts(Backend):
         agreed = True
         for stage in self._inside, self._between, self._inside:
             if stage:
-                agreed = stage.attempt(usual if agreed else dissent, None, None) and agreed
+                agreed = stage.try_run(usual if agreed else dissent, None, None) and agreed
         return agreed
 
     def _all_reduce(self, call: Call, data: Array) -> None:
@@ -80,5 +80,5 @@ class Hosts(Backend):
 
 
 def _in_place(stage: Backend, call: Call, data: Array) -> None:
-    agreed = stage.attempt(call, data, data)
+    agreed = stage.try_run(call, data, data)
     assert agreed

@@ -18,8 +18,8 @@ from oarlock.kernels.arrays import reduction
 from oarlock.kernels.arrays.host import Array, bytes_of, present
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call
-from oarlock.kernels.peers.directory import Mesh
-from oarlock.kernels.peers.members import Team
+from oarlock.kernels.peers.directory import PeerDirectory
+from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.transfer import TICK
 
 _LARGEST = 1 << 30  # bytes in one count, which is an int before MPI 4
@@ -29,7 +29,7 @@ _IN_FLIGHT = 2.0  # seconds for a call to end here after a rank has finished it 
 _NATIVE = {"sum": "ilqILQfdFD", "avg": "fdFD", "prod": "ilqILQfd", "max": "ilq", "min": "ilq"}
 
 
-def load(mesh: Mesh) -> None:
+def load(mesh: PeerDirectory) -> None:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -44,7 +44,7 @@ def load(mesh: Mesh) -> None:
 
 
 @functools.cache
-def guard_exit(mesh: Mesh) -> None:
+def guard_exit(mesh: PeerDirectory) -> None:
     """MPI_Finalize waits for all ranks, so one that ends early would stay there unnoticed."""
 
     @atexit.register
@@ -61,7 +61,7 @@ def guard_exit(mesh: Mesh) -> None:
 class Mpi(Backend):
     name = "mpi"
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Members) -> None:
         from mpi4py import MPI
 
         super().__init__(team)
@@ -72,7 +72,7 @@ class Mpi(Backend):
         )
         members.Free()
 
-    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+    def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         if not self._agree(call):
             return False
         if any(array is not None and array.nbytes for array in (source, target)):

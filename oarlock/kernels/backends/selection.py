@@ -9,15 +9,15 @@ from oarlock.errors import CollectiveMismatch
 from oarlock.kernels.arguments import check_rank
 from oarlock.kernels.backends.base import Alone, Backend
 from oarlock.kernels.calls import Call, compare
-from oarlock.kernels.peers.directory import Mesh
-from oarlock.kernels.peers.members import Team
-from oarlock.kernels.work_queue import Lane
+from oarlock.kernels.peers.directory import PeerDirectory
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.work_queue import WorkQueue
 
 if TYPE_CHECKING:
     from oarlock.kernels.backends.nccl.backend import Nccl
 
 
-class Means(NamedTuple):
+class TransportOptions(NamedTuple):
     """What a group, and each that is made from it, travels by."""
 
     tcp: bool  # even on one host
@@ -25,7 +25,7 @@ class Means(NamedTuple):
     mpi: bool = False
 
 
-def connect(team: Team, means: Means, call: Call) -> Backend:
+def connect(team: Members, means: TransportOptions, call: Call) -> Backend:
     """The team's backend for the CPU. All members call it together."""
     hosts = len(team.by_host())
     if team.size == 1:
@@ -42,12 +42,12 @@ def connect(team: Team, means: Means, call: Call) -> Backend:
         from oarlock.kernels.backends.shm.backend import SharedMemory
 
         return SharedMemory(team, call)
-    from oarlock.kernels.backends.hierarchical import Hosts
+    from oarlock.kernels.backends.hierarchical import HierarchicalBackend
 
-    return Hosts(team, call)
+    return HierarchicalBackend(team, call)
 
 
-def on_gpu(host: Backend, lane: Lane, device: int, call: Call) -> "Nccl":
+def on_gpu(host: Backend, lane: WorkQueue, device: int, call: Call) -> "Nccl":
     from oarlock.kernels.backends.nccl import cuda
 
     cuda.load_nccl()  # for its errors
@@ -60,7 +60,7 @@ def name_for(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
-def check_members(ranks: Iterable[Any], team: Team) -> list[int]:
+def check_members(ranks: Iterable[Any], team: Members) -> list[int]:
     """As ranks of the job."""
     chosen = [check_rank("each member", rank, team.size) for rank in ranks]
     if len(set(chosen)) < len(chosen):
@@ -70,7 +70,7 @@ def check_members(ranks: Iterable[Any], team: Team) -> list[int]:
     return [team.members[rank] for rank in chosen]
 
 
-def meet(mesh: Mesh, name: str, members: Sequence[int], call: Call) -> None:
+def meet(mesh: PeerDirectory, name: str, members: Sequence[int], call: Call) -> None:
     """Waits for the members, who must make the same call."""
     if len(members) == 1:
         return
@@ -81,7 +81,7 @@ def meet(mesh: Mesh, name: str, members: Sequence[int], call: Call) -> None:
         listing, minority = compare(
             [(rank, text, at) for rank, (_, at, text) in sorted(met.items())]
         )
-        Team(mesh, name, members).vigil(call).report_mismatch(minority)
+        Members(mesh, name, members).vigil(call).report_mismatch(minority)
         raise CollectiveMismatch(f"the ranks made different calls:{listing}")
 
 
@@ -92,7 +92,7 @@ def check_choice(color: Any, key: Any) -> None:
         raise TypeError(f"key must be a number, not {key!r}")
 
 
-def members_of(color: Any, choices: Sequence[tuple[Any, Any]], team: Team) -> list[int]:
+def members_of(color: Any, choices: Sequence[tuple[Any, Any]], team: Members) -> list[int]:
     """From each rank's color and key, the ranks of the job that have this color, in order."""
     ranks = [rank for rank, (theirs, _) in enumerate(choices) if theirs == color]
     return [team.members[rank] for rank in sorted(ranks, key=lambda rank: choices[rank][1])]

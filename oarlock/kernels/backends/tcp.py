@@ -17,7 +17,7 @@ from oarlock.kernels.arrays import reduction
 from oarlock.kernels.arrays.host import Array, bytes_of, present
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call
-from oarlock.kernels.peers.members import Team
+from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.transfer import Flow, transfer
 
 _HEADER = struct.Struct("<QQ")  # a signature, or 0 after a disagreement, and the bytes that follow
@@ -29,7 +29,7 @@ _SCRATCH = 16 << 20  # for all the peers' pieces
 class Tcp(Backend):
     name = "tcp"
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Members) -> None:
         super().__init__(team)
         self._peers = [(team.rank + offset) % team.size for offset in range(1, team.size)]
         self._connections: dict[int, socket.socket] = {}
@@ -41,7 +41,7 @@ class Tcp(Backend):
         for connection in self._connections.values():
             connection.close()
 
-    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+    def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         if call.kind == "barrier":
             return self._agree(call, 0)
         size = self.team.size

@@ -14,7 +14,7 @@ from oarlock.env.values import LOOPBACK
 from oarlock.errors import Error
 from oarlock.kernels.peers import listener as door
 from oarlock.kernels.peers import transfer
-from oarlock.kernels.peers.monitor import Vigil, Watch
+from oarlock.kernels.peers.monitor import CallMonitor, PeerMonitor
 from oarlock.rendezvous.store.client import Store
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT
 
@@ -22,7 +22,7 @@ INIT = "oarlock.init()"
 _LAG_BETWEEN_HOSTS = 1.0
 
 
-class Card(NamedTuple):
+class PeerInfo(NamedTuple):
     """How a rank introduces itself."""
 
     pid: int
@@ -32,7 +32,7 @@ class Card(NamedTuple):
     has_kernel: bool
 
 
-class Mesh:
+class PeerDirectory:
     """Every rank of the job makes one at the same time. A rank that is alone has no store."""
 
     def __init__(self, store: Store | None, rank: int, node: int = 0, address: str = "") -> None:
@@ -45,7 +45,7 @@ class Mesh:
         self._address = address
         self._ports: dict[int, tuple[str, int]] = {}
         cores = sum(1 << core for core in linux.allowed_core_ids())
-        mine = Card(
+        mine = PeerInfo(
             self.pid,
             host,
             self._door.name if store else "",
@@ -53,7 +53,7 @@ class Mesh:
             bool(find_spec("oarlock.kernels.backends.shm._native")),
         )
         met = store._meet(INIT, mine) if store else {rank: mine}
-        self.cards = [Card(*met[rank]) for rank in range(len(met))]
+        self.cards = [PeerInfo(*met[rank]) for rank in range(len(met))]
         neighbours = [card for card in self.cards if card.host == host]
         self.spans_hosts = len(neighbours) < len(self.cards)
         for card in neighbours:
@@ -63,7 +63,7 @@ class Mesh:
         linux.allow_descriptors(4 * len(self.cards) + 256)
         if store:
             pids = {rank: card.pid for rank, card in enumerate(self.cards)}
-            self.watch = Watch(store, pids, _LAG_BETWEEN_HOSTS if self.spans_hosts else 0)
+            self.watch = PeerMonitor(store, pids, _LAG_BETWEEN_HOSTS if self.spans_hosts else 0)
 
     @property
     def store(self) -> Store:
@@ -86,7 +86,7 @@ class Mesh:
             met = self.store._meet(INIT, (address, self._door.listen_on(address)))
             self._ports = {rank: (host, port) for rank, (host, port) in met.items()}
 
-    def dial(self, rank: int, purpose: str, vigil: Vigil, *, tcp: bool) -> socket.socket:
+    def dial(self, rank: int, purpose: str, vigil: CallMonitor, *, tcp: bool) -> socket.socket:
         card = self.cards[rank]
         near = not tcp and card.host == self.cards[self.rank].host
         connection = door.connect(card.door if near else self._ports[rank])
@@ -99,7 +99,7 @@ class Mesh:
             raise
         return connection
 
-    def answer(self, rank: int, purpose: str, vigil: Vigil) -> socket.socket:
+    def answer(self, rank: int, purpose: str, vigil: CallMonitor) -> socket.socket:
         try:
             while True:
                 began = time.monotonic()
@@ -120,9 +120,9 @@ class Mesh:
         return addresses.route_to(outside if addresses.is_loopback(master) else master)
 
     @cached_property
-    def _door(self) -> door.Door:
+    def _door(self) -> door.PeerListener:
         try:
-            opened = door.Door(self.store._connection.token, self.rank)
+            opened = door.PeerListener(self.store._connection.token, self.rank)
         except OSError as error:
             raise Error(f"{INIT} cannot open a socket: {error.strerror}") from None
         weakref.finalize(self, opened.close).atexit = False

@@ -53,7 +53,7 @@ def _tuned(connection: socket.socket) -> socket.socket:
     return connection
 
 
-class Door:
+class PeerListener:
     """A thread of its own lets guests in, so that dialling never waits for this rank's script."""
 
     def __init__(self, token: bytes, rank: int) -> None:

@@ -5,19 +5,23 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oarlock.kernels.calls import Call
-from oarlock.kernels.peers.monitor import Vigil
+from oarlock.kernels.peers.monitor import CallMonitor
 
 if TYPE_CHECKING:
-    from oarlock.kernels.peers.directory import Mesh
+    from oarlock.kernels.peers.directory import PeerDirectory
 
 EXITING = "exiting"  # the scope that a rank gives up when its script has ended
 
 
-class Team:
+class Members:
     """`members` are ranks of the job. Everything else counts by position among them."""
 
     def __init__(
-        self, mesh: "Mesh", name: str, members: Sequence[int], whole: "Team | None" = None
+        self,
+        mesh: "PeerDirectory",
+        name: str,
+        members: Sequence[int],
+        whole: "Members | None" = None,
     ) -> None:
         self.mesh = mesh
         self.name = name  # the same on all members, and no other team's
@@ -28,13 +32,13 @@ class Team:
         self._whole = whole
 
     @property
-    def whole(self) -> "Team":
+    def whole(self) -> "Members":
         """The group's own team, of which this one may be a part."""
         return self._whole or self
 
-    def part(self, name: str, ranks: Sequence[int]) -> "Team":
+    def part(self, name: str, ranks: Sequence[int]) -> "Members":
         members = [self.members[rank] for rank in ranks]
-        return Team(self.mesh, f"{self.name}/{name}", members, self.whole)
+        return Members(self.mesh, f"{self.name}/{name}", members, self.whole)
 
     def by_host(self) -> list[list[int]]:
         hosts: dict[str, list[int]] = {}
@@ -42,9 +46,9 @@ class Team:
             hosts.setdefault(self.mesh.cards[member].host, []).append(rank)
         return list(hosts.values())
 
-    def vigil(self, call: Call) -> Vigil:
+    def vigil(self, call: Call) -> CallMonitor:
         whole = self.whole
-        return Vigil(self.mesh.watch, call, whole.name, whole.members, whole.steps)
+        return CallMonitor(self.mesh.watch, call, whole.name, whole.members, whole.steps)
 
     def give_up(self) -> None:
         self.mesh.give_up(self.whole.name, "gave up on an earlier call")
@@ -52,10 +56,12 @@ class Team:
     def announce_exit(self) -> None:
         self.mesh.give_up(EXITING, "has reached the end of its script")
 
-    def dial(self, rank: int, purpose: str, vigil: Vigil, *, tcp: bool = False) -> socket.socket:
+    def dial(
+        self, rank: int, purpose: str, vigil: CallMonitor, *, tcp: bool = False
+    ) -> socket.socket:
         """A new connection. That rank need not be waiting for it yet."""
         return self.mesh.dial(self.members[rank], f"{self.name} {purpose}", vigil, tcp=tcp)
 
-    def answer(self, rank: int, purpose: str, vigil: Vigil) -> socket.socket:
+    def answer(self, rank: int, purpose: str, vigil: CallMonitor) -> socket.socket:
         """The connection that a rank has dialled, or will."""
         return self.mesh.answer(self.members[rank], f"{self.name} {purpose}", vigil)

@@ -10,12 +10,12 @@ from typing import NoReturn
 
 from oarlock.errors import Error
 from oarlock.kernels.calls import Call
-from oarlock.rendezvous.protocol import Departure
+from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.store.client import Store
 from oarlock.rendezvous.store.wait import Wait
 
 
-class Watch:
+class PeerMonitor:
     """A process's news of departures. It serves all of its groups and threads."""
 
     def __init__(self, store: Store, pids: Mapping[int, int], lag: float) -> None:
@@ -26,18 +26,18 @@ class Watch:
         self._pids = pids
         self._subscription = 0
         self._heard = 0
-        self._departed: dict[tuple[int, str], tuple[Departure, float]] = {}
+        self._departed: dict[tuple[int, str], tuple[RankExit, float]] = {}
 
     def give_up(self, scope: str, how: str) -> None:
         with self.lock, contextlib.suppress(Error):  # then the job is over anyway
             self.line.ask("give_up", scope, how, os.getpid())
 
-    def departed(self, ranks: Sequence[int], scope: str, by: float = math.inf) -> list[Departure]:
+    def departed(self, ranks: Sequence[int], scope: str, by: float = math.inf) -> list[RankExit]:
         """Those that have left the job, or this scope, and whose last bytes had come by then."""
         found = (self._departed.get((r, "")) or self._departed.get((r, scope)) for r in ranks)
         return [left for left, heard in filter(None, found) if heard + self._lag_of(left) <= by]
 
-    def _lag_of(self, left: Departure) -> float:
+    def _lag_of(self, left: RankExit) -> float:
         """After a failure the job is stopping, and a prompt error matters more."""
         return self.lag / 20 if left.failed else self.lag
 
@@ -52,12 +52,12 @@ class Watch:
                 return
             self._subscription = 0
             self._heard += len(reply[1])
-            for left in map(Departure._make, reply[1]):
+            for left in map(RankExit._make, reply[1]):
                 if left.pid in (None, self._pids.get(left.rank)):
                     self._departed.setdefault((left.rank, left.scope), (left, time.monotonic()))
 
 
-class Vigil:
+class CallMonitor:
     """One call's wait for other ranks, which are numbered as in the job.
 
     With a `step`, the call may be waiting for a rank that only passes on what another is yet to
@@ -65,7 +65,7 @@ class Vigil:
     """
 
     def __init__(
-        self, watch: Watch, call: Call, scope: str, members: Sequence[int] = (), step: int = 0
+        self, watch: PeerMonitor, call: Call, scope: str, members: Sequence[int] = (), step: int = 0
     ) -> None:
         self._watch = watch
         self._call = call
@@ -106,7 +106,7 @@ class Vigil:
 
     def lose(self, rank: int, how: str) -> NoReturn:
         with self._watch.lock:
-            raise self._start().lost([Departure(rank, None, how)])
+            raise self._start().lost([RankExit(rank, None, how)])
 
     def report_mismatch(self, at_fault: Sequence[int]) -> None:
         with self._watch.lock:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oarlock.kernels.peers.monitor import Vigil
+from oarlock.kernels.peers.monitor import CallMonitor
 
 TICK = 0.01
 _SPIN = 200e-6  # waking from a sleep takes longer than a small message does
@@ -54,7 +54,7 @@ class Flow:
             self._left = b"" if count == len(self._left) else memoryview(self._left)[count:]
 
 
-def transfer(flows: Sequence[Flow], vigil: Vigil) -> None:
+def transfer(flows: Sequence[Flow], vigil: CallMonitor) -> None:
     """Buffers are flat, and of bytes."""
     if not (flows := [flow for flow in flows if not flow.advance()]):
         return
@@ -66,7 +66,7 @@ def transfer(flows: Sequence[Flow], vigil: Vigil) -> None:
         vigil.over()
 
 
-def await_bytes(peer: int, connection: socket.socket, vigil: Vigil) -> None:
+def await_bytes(peer: int, connection: socket.socket, vigil: CallMonitor) -> None:
     """Until there is something to read, which stays unread."""
     flow = Flow(peer, connection, False, [])
     try:
@@ -80,7 +80,7 @@ def await_bytes(peer: int, connection: socket.socket, vigil: Vigil) -> None:
         vigil.over()
 
 
-def _await_any(flows: Sequence[Flow], vigil: Vigil) -> dict[int, int]:
+def _await_any(flows: Sequence[Flow], vigil: CallMonitor) -> dict[int, int]:
     wanted: dict[int, int] = {}
     for flow in flows:
         if not flow.broken_at:

@@ -16,15 +16,15 @@ from oarlock.launcher.agent.signals import Signals
 from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers, Round
-from oarlock.launcher.context import Context, Orders
+from oarlock.launcher.context import Context, StopRequest
 from oarlock.launcher.failure import report
-from oarlock.launcher.failure.outcome import Failure, Outcome, Verdict
+from oarlock.launcher.failure.outcome import Decision, Failure, Outcome
 from oarlock.launcher.jobs.control import Control
 from oarlock.launcher.jobs.status import Status
 from oarlock.launcher.output.console import Console
 from oarlock.launcher.output.logs import Logs, prepare_logs
 from oarlock.launcher.preload.template import Template
-from oarlock.launcher.ranks.local import Crew
+from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.spawn.agent_side import Caller, Origin, register_sources
 from oarlock.rendezvous import protocol
 from oarlock.text import counted
@@ -69,16 +69,16 @@ class Agent:
         held: contextlib.ExitStack,
     ) -> None:
         self._loop = loop = Loop()
-        self._orders = Orders()
+        self._orders = StopRequest()
         posting = None
         if posted:
-            from oarlock.launcher.cluster.request import Posting
+            from oarlock.launcher.cluster.request import LaunchRequest
 
-            posting = Posting(*posted[0])
+            posting = LaunchRequest(*posted[0])
         path, share = origin.path if origin else (), posting and posting.share(os.environ)
         self._spec = spec = make_spec(*job, os.environ, import_path=path, share=share)
         ports = held.enter_context(reserved(spec))
-        host = spec.host.name if spec.cluster and not spec.is_front else ""
+        host = spec.host.name if spec.cluster and not spec.is_remote_launcher else ""
         self._console = Console(loop, lambda: self._signals.obey(signal.SIGPIPE), host)
         self._logs = Logs(loop, prepare_logs(spec), self._console.say)
         context = Context(
@@ -130,7 +130,7 @@ class Agent:
         spec, party, earlier = self._spec, self._party, list[Failure]()
         if spec.log_dir and "log_dir" not in spec.sources:
             self._console.say(f"writing logs to {spec.log_dir}")
-        verdict = Verdict(None, True, 0, "", [])
+        verdict = Decision(None, True, 0, "", [])
         while verdict.again and not self._orders.stop:
             self._announce(verdict)
             earlier += [verdict.failure] if verdict.failure else []
@@ -149,7 +149,7 @@ class Agent:
         return code or (os.EX_IOERR if self._console.lost_output else 0)
 
     @property
-    def _crew(self) -> Crew | None:
+    def _crew(self) -> LocalRanks | None:
         return self._attempt.crew if self._attempt else None
 
     def _alone(self, restarts: int) -> Peers:
@@ -158,7 +158,7 @@ class Agent:
             Round(restarts, restarts, spec, [spec.host], self._context.ports), self._loop, {}
         )
 
-    def _announce(self, verdict: Verdict) -> None:
+    def _announce(self, verdict: Decision) -> None:
         """That another attempt follows."""
         if verdict.failure:
             spent = self._attempt and verdict.restarts > self._attempt.peers.round.restarts
@@ -167,7 +167,7 @@ class Agent:
         elif verdict.regroup:
             self._context.announce(f"restarting the ranks, as {verdict.regroup}")
 
-    def _conclude(self, verdict: Verdict, earlier: list[Failure], otherwise: int) -> int:
+    def _conclude(self, verdict: Decision, earlier: list[Failure], otherwise: int) -> int:
         spec, failure, stop = self._spec, verdict.failure, self._orders.stop
         code = failure.exit_code if failure else 128 + stop if stop else otherwise
         status = "stopped" if stop and not failure else "failed" if code else "succeeded"
@@ -178,7 +178,7 @@ class Agent:
         if (
             spec.log_dir
             and not self._context.posted
-            and (attempts or not spec.cluster or spec.is_front)
+            and (attempts or not spec.cluster or spec.is_remote_launcher)
         ):
             self._logs.write_outcome(spec.log_dir, outcome.to_json())
         if self._caller:  # which makes an exception of a failure

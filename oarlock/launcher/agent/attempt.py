@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 from oarlock import linux
 from oarlock.env.spec import STDERR
-from oarlock.launcher.agent.timeouts import Limits
+from oarlock.launcher.agent.timeouts import Timeouts
 from oarlock.launcher.base import tree
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.context import Context
 from oarlock.launcher.failure import blame
-from oarlock.launcher.failure.outcome import Failure, Verdict
-from oarlock.launcher.failure.policy import judge
+from oarlock.launcher.failure.outcome import Decision, Failure
+from oarlock.launcher.failure.policy import decide
 from oarlock.launcher.output.lines import Block
 from oarlock.launcher.preload.template import Template
-from oarlock.launcher.ranks.local import LONGEST_WAIT, Crew
+from oarlock.launcher.ranks.local import LONGEST_WAIT, LocalRanks
 from oarlock.launcher.ranks.rank import Rank
 from oarlock.rendezvous.protocol import ALL
 from oarlock.text import FIRST_SERVER, counted, name_ranks
@@ -34,8 +34,8 @@ _START_HINTS = {
 class Attempt:
     def __init__(self, context: Context, template: Template, peers: Peers) -> None:
         self.number = peers.round.number
-        self.crew = Crew(context, template, peers)
-        self.limits = Limits(context, self.crew, peers)
+        self.crew = LocalRanks(context, template, peers)
+        self.limits = Timeouts(context, self.crew, peers)
         self.peers = peers
         self.stopping = False
         self._template = template
@@ -44,7 +44,7 @@ class Attempt:
         self._say = context.console.say
         self._oom_kills = linux.oom_kills()
 
-    def run(self) -> Verdict:
+    def run(self) -> Decision:
         crew, peers = self.crew, self.peers
         failure = self._start() or self._supervise()
         if failure and failure.kind == "start" and peers.withdraw:
@@ -57,12 +57,12 @@ class Attempt:
             failed=bool(failure or crew.has_failure or blamed or peers.halted or peers.losses)
         )
         crew.close()
-        peers.testify([self._sealed(rank) for rank in crew.ranks.values()], failure)
+        peers.send_results([self._sealed(rank) for rank in crew.ranks.values()], failure)
         self._loop.run_until(
             lambda: peers.verdict or (peers.leads and peers.have_ended) or self._orders.kill
         )
         if not peers.verdict:
-            peers.publish(judge(peers, crew.evidence(), failure, self._orders.stop, silent))
+            peers.publish(decide(peers, crew.evidence(), failure, self._orders.stop, silent))
         assert peers.verdict
         self._show_other_errors(peers.verdict.failure)
         return peers.verdict
@@ -88,7 +88,7 @@ class Attempt:
             return Failure("start", f"{spec.host.name} {error}", 2)
         if ranks:
             self._template.prepare(crew.environment(ranks[0]), peers.round)
-        self.limits = Limits(self._context, crew, peers)  # preloading is no stall
+        self.limits = Timeouts(self._context, crew, peers)  # preloading is no stall
         for count, rank in enumerate(ranks, 1):
             if self._orders.stop or crew.has_failure or peers.halted or peers.losses:
                 return None
@@ -131,8 +131,12 @@ class Attempt:
             lambda: self._is_over or blame.find_culprit(crew.evidence()).certain,
             min(self._spec.grace / 2, LONGEST_WAIT),
         )
-        culprit, complaint, certain = blame.find_culprit(crew.evidence())
-        suspects = [culprit] if certain or (complaint and complaint.call) else crew.evidence()
+        culprit, collective_error, certain = blame.find_culprit(crew.evidence())
+        suspects = (
+            [culprit]
+            if certain or (collective_error and collective_error.call)
+            else crew.evidence()
+        )
         return crew.stacks(
             [rank.rank for rank in suspects if rank.is_silent and not self.peers.losses]
         )
@@ -246,4 +250,4 @@ def _is_server(rank: Rank) -> bool:
 def _is_leaving(rank: Rank) -> bool:
     evidence = rank.evidence
     needs_the_lost = rank.waiting and rank.waiting.ranks
-    return bool(evidence.trouble_at or evidence.complaint or needs_the_lost)
+    return bool(evidence.trouble_at or evidence.collective_error or needs_the_lost)

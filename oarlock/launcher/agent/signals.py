@@ -48,7 +48,11 @@ class Signals:
 
     def obey(self, number: int) -> None:
         attempt, suspending = self.attempt, number in (signal.SIGTSTP, signal.SIGCONT)
-        if (suspending or number in _FORWARDED) and self.party and self._context.spec.is_front:
+        if (
+            (suspending or number in _FORWARDED)
+            and self.party
+            and self._context.spec.is_remote_launcher
+        ):
             self.party.tell_all("signal", number)
         holder = attempt.crew.debugging.holder if attempt and not attempt.stopping else None
         if suspending:
@@ -114,5 +118,5 @@ class Signals:
             self.suspended = suspended
             self._loop.clock.set_paused("suspended", suspended)
             self._context.console.freeze(suspended)
-            below = [] if self._context.spec.is_front else tree.descendants()
+            below = [] if self._context.spec.is_remote_launcher else tree.descendants()
             tree.send(below, signal.SIGSTOP if suspended else signal.SIGCONT)

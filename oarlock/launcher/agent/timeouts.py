@@ -5,14 +5,14 @@ import time
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.context import Context
 from oarlock.launcher.failure.outcome import Failure
-from oarlock.launcher.ranks.local import Crew
+from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.text import duration, name_ranks
 
 _TIMED_OUT = 124  # as from timeout(1)
 
 
-class Limits:
-    def __init__(self, context: Context, crew: Crew, peers: Peers) -> None:
+class Timeouts:
+    def __init__(self, context: Context, crew: LocalRanks, peers: Peers) -> None:
         self._context, self._crew, self._peers = context, crew, peers
         self._heard_at = time.monotonic()  # from any other host
 

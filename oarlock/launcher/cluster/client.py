@@ -13,9 +13,9 @@ from oarlock.env.values import LOOPBACK, join_endpoint
 from oarlock.launcher.cluster.peers import Handlers, Loss, Peers
 from oarlock.launcher.cluster.registration import round_of, seat_of
 from oarlock.launcher.context import Context
-from oarlock.launcher.failure.outcome import Failure, Verdict
+from oarlock.launcher.failure.outcome import Decision, Failure
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub.roster import Terms
+from oarlock.rendezvous.hub.roster import JobSettings
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import SAME_TOKEN, keys_from
 from oarlock.rendezvous.sockets import Link, is_readable
@@ -27,8 +27,10 @@ _PAUSE = 0.3
 _FAREWELL = 3.0  # for the others to hear the verdict, before its sender or their hub goes
 
 
-class Membership:
-    def __init__(self, context: Context, handlers: Handlers, token: bytes, terms: Terms) -> None:
+class ClusterClient:
+    def __init__(
+        self, context: Context, handlers: Handlers, token: bytes, terms: JobSettings
+    ) -> None:
         assert context.spec.cluster
         self.hub: Hub | None = None
         self.peers: Peers | None = None
@@ -151,9 +153,9 @@ class Membership:
         try:
             self.hub = Hub(address, self._keys, loop.after, self._context.console.say, self._terms)
         except OSError as error:
-            if error.errno == errno.EADDRINUSE and not (cluster.engine or suspicious):
+            if error.errno == errno.EADDRINUSE and not (cluster.starter or suspicious):
                 loop.after(_ANSWER_WITHIN, partial(self._check_port, self._tries))
-            elif cluster.engine or error.errno not in (errno.EADDRNOTAVAIL, errno.ENODEV):
+            elif cluster.starter or error.errno not in (errno.EADDRNOTAVAIL, errno.ENODEV):
                 raise ValueError(
                     f"cannot listen on {self._place} ({error.strerror}); "
                     "give --master an address of this host, and a free port"
@@ -250,7 +252,7 @@ class Membership:
             peers.lose(*fields)
             self._handlers["lost"](peers.round.members[fields[0]].name)
         elif peers and word == "verdict":
-            peers.verdict = Verdict.from_plain(fields[0])
+            peers.verdict = Decision.from_plain(fields[0])
 
     def _refuse(self, reason: str) -> None:
         summary = f"{self._spec.host.name} cannot join the job at {self._place}: {reason}"

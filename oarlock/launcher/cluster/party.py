@@ -8,16 +8,16 @@ from typing import Any
 
 from oarlock import linux
 from oarlock.env.inherited import TOKEN_VARIABLE
-from oarlock.launcher.cluster.client import Membership
+from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Handlers, Peers
 from oarlock.launcher.cluster.registration import terms_of
-from oarlock.launcher.cluster.remote_agents import Front
-from oarlock.launcher.cluster.request import Posting
+from oarlock.launcher.cluster.remote_agents import RemoteAgents
+from oarlock.launcher.cluster.request import LaunchRequest
 from oarlock.launcher.context import Context
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.spawn import results
 from oarlock.launcher.spawn.agent_side import Origin
-from oarlock.rendezvous.hub.roster import Terms
+from oarlock.rendezvous.hub.roster import JobSettings
 from oarlock.rendezvous.keys import find_token, new_token
 from oarlock.rendezvous.protocol import ALL, LEADER
 
@@ -29,13 +29,13 @@ class Party:
         handlers: Handlers,
         job: tuple[Sequence[tuple[str, str]], Sequence[str]],
         origin: Origin | None,
-        posting: Posting | None,
+        posting: LaunchRequest | None,
     ) -> None:
         """Raises ValueError if there is no usable token."""
         spec, self._job, self._origin = context.spec, job, origin
         if posting:
-            self._token, terms = posting.token, Terms(*posting.terms)
-        elif spec.is_front and TOKEN_VARIABLE not in os.environ:
+            self._token, terms = posting.token, JobSettings(*posting.terms)
+        elif spec.is_remote_launcher and TOKEN_VARIABLE not in os.environ:
             self._token, terms = new_token().encode(), terms_of(spec)
         else:
             self._token, terms = find_token(os.environ), terms_of(spec)
@@ -50,8 +50,8 @@ class Party:
             "event": context.tell,
             "delivery": partial(results.receive, origin.slots if origin else {}),
         }
-        self._membership = Membership(context, {**handlers, **own}, self._token, terms)
-        self._front: Front | None = None
+        self._membership = ClusterClient(context, {**handlers, **own}, self._token, terms)
+        self._front: RemoteAgents | None = None
         self._opened = False
 
     @property
@@ -68,8 +68,8 @@ class Party:
         if not self._opened:
             self._opened = True
             membership.open()
-            if self.context.spec.is_front and membership.hub:
-                self._front = Front(
+            if self.context.spec.is_remote_launcher and membership.hub:
+                self._front = RemoteAgents(
                     self.context, membership, self._token, self._job, self._payload()
                 )
         return membership.next_round()

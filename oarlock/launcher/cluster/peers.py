@@ -13,7 +13,7 @@ from oarlock.env.ports import Ports
 from oarlock.env.spec import Member, Spec
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.failure.blame import Evidence
-from oarlock.launcher.failure.outcome import Failure, Verdict
+from oarlock.launcher.failure.outcome import Decision, Failure
 from oarlock.rendezvous.protocol import ALL, LEADER
 
 _ANSWER_WITHIN = 3.0
@@ -64,7 +64,7 @@ class Peers:
         self.regroup = ""  # why the hosts are about to change
         self.leaving = 0  # the signal that another host is leaving on
         self.withdraw: Callable[[str], None] | None = None  # if the job can go on without this host
-        self.verdict: Verdict | None = None
+        self.verdict: Decision | None = None
         # Only the leader hears of these.
         self.failures: list[Failure] = []  # that are no rank's
         self.has_failure = False
@@ -96,7 +96,7 @@ class Peers:
         if not self.leads:
             self.tell(LEADER, "evidence", evidence.to_plain())
 
-    def testify(self, ranks: Sequence[Evidence], failure: Failure | None) -> None:
+    def send_results(self, ranks: Sequence[Evidence], failure: Failure | None) -> None:
         """This host's ranks are gone."""
         self._testimony = ranks, failure
         if not self.leads:
@@ -106,7 +106,7 @@ class Peers:
             if self.to_hub and not failure and all(each.left_cleanly for each in ranks):
                 self.to_hub("finished")
 
-    def publish(self, verdict: Verdict) -> None:
+    def publish(self, verdict: Decision) -> None:
         self.verdict = verdict
         if self.to_hub and self.leads:
             code = verdict.failure.exit_code if verdict.failure else 0
@@ -137,7 +137,7 @@ class Peers:
             self.losses.append(Loss(name, how, self.numbers[position], time.monotonic()))
         self._forget({position})
         if position == leader and self._testimony:  # the next one has heard nothing yet
-            self.testify(*self._testimony)
+            self.send_results(*self._testimony)
 
     def lose_hub(self, loss: Loss) -> None:
         self.losses += [] if self.cut_off else [loss]

@@ -9,10 +9,10 @@ from oarlock.env.roles import Roles
 from oarlock.env.spec import Spec
 from oarlock.launcher.cluster.peers import Round
 from oarlock.rendezvous.hub import roster
-from oarlock.rendezvous.hub.roster import Seat, Terms
+from oarlock.rendezvous.hub.roster import HostInfo, JobSettings
 
 
-def terms_of(spec: Spec) -> Terms:
+def terms_of(spec: Spec) -> JobSettings:
     """Hosts may differ in their ranks, devices, paths and arguments."""
     assert spec.cluster
     least, most = spec.cluster.least, spec.cluster.most
@@ -30,17 +30,17 @@ def terms_of(spec: Spec) -> Terms:
         "--stall-timeout": spec.stall_timeout,
         "--exit-timeout": spec.exit_timeout,
     }
-    return Terms(least, most, settings)
+    return JobSettings(least, most, settings)
 
 
-def seat_of(spec: Spec, ports: Ports, master: str, route: str) -> Seat:
+def seat_of(spec: Spec, ports: Ports, master: str, route: str) -> HostInfo:
     """`route` is this host's address on the way to the master. Raises ValueError."""
     assert spec.cluster
     host, own = spec.host, _chosen_address(spec)
-    listed = () if spec.is_front else zip(host.endpoints, ports.endpoints, strict=True)
+    listed = () if spec.is_remote_launcher else zip(host.endpoints, ports.endpoints, strict=True)
     endpoints = [((own or route) if a == host.address else a, port) for (a, _), port in listed]
     ranks, servers = endpoints[: host.nprocs], endpoints[host.nprocs :]
-    return Seat(
+    return HostInfo(
         host.name, spec.cluster.node, ranks, servers, ports[:3], False, "" if own else master
     )
 
@@ -48,7 +48,7 @@ def seat_of(spec: Spec, ports: Ports, master: str, route: str) -> Seat:
 def _chosen_address(spec: Spec) -> str:
     if "address" in spec.sources or (spec.cluster and spec.cluster.own_address):
         return spec.host.address
-    if not spec.interface or spec.is_front:
+    if not spec.interface or spec.is_remote_launcher:
         return ""
     if not (known := addresses.interfaces()).get(spec.interface):
         choices = ", ".join(f"{name} ({found[0]})" for name, found in known.items() if found)

@@ -11,10 +11,10 @@ from functools import partial
 from oarlock import linux
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.base import tree
-from oarlock.launcher.cluster.client import Membership
+from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.registration import terms_of
-from oarlock.launcher.cluster.request import Posting
-from oarlock.launcher.cluster.starters import AGENT, ENGINES
+from oarlock.launcher.cluster.request import LaunchRequest
+from oarlock.launcher.cluster.starters import AGENT, STARTERS
 from oarlock.launcher.context import Context
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.output.console import UNTAGGED
@@ -26,11 +26,11 @@ _QUIET = 3.0  # seconds without output, after which an engine that is still ther
 _LEAVING = 1.0  # seconds for an agent to see that its stdin has ended, and to clean up
 
 
-class Front:
+class RemoteAgents:
     def __init__(
         self,
         context: Context,
-        membership: Membership,
+        membership: ClusterClient,
         token: bytes,
         job: tuple[Sequence[tuple[str, str]], Sequence[str]],
         payload: bytes,
@@ -46,13 +46,13 @@ class Front:
         self._finishing = False
         self._slots = [spec.host.nprocs or host.slots for host in cluster.hosts]
         self._posting = partial(
-            Posting,
+            LaunchRequest,
             token=token,
             terms=terms_of(spec),
             job_id=spec.job_id,
             master=cluster.master,
             port=int(membership.hub.address.rpartition(":")[2]),
-            binding=cluster.engine == "ssh",
+            binding=cluster.starter == "ssh",
             folder=os.getcwdb(),
             flags=[(name, os.fsencode(text)) for name, text in job[0]],
             words=list(map(os.fsencode, job[1])),
@@ -85,7 +85,7 @@ class Front:
         context, host = self._context, self._cluster.hosts[node]
         if self._finishing or self._membership.failure:
             return
-        start = ENGINES[self._cluster.engine](context.spec, node, host.name)
+        start = STARTERS[self._cluster.starter](context.spec, node, host.name)
         outlets = context.console.outlets.items()
         streams = [Stream(context.loop, UNTAGGED, n, outlet, context.logs) for n, outlet in outlets]
         theirs, stdin = os.pipe()

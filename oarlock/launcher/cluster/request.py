@@ -15,7 +15,7 @@ from oarlock.rendezvous import protocol
 _MARK = b"oarlock\n"
 
 
-class Posting(NamedTuple):
+class LaunchRequest(NamedTuple):
     token: bytes
     terms: Any
     job_id: str
@@ -49,11 +49,11 @@ class Posting(NamedTuple):
         return Share(cluster, self.name, self.slots, self.binding)
 
 
-def read(stream: BinaryIO) -> tuple[Posting, bytes]:
+def read(stream: BinaryIO) -> tuple[LaunchRequest, bytes]:
     if stream.read(len(_MARK)) != _MARK:
         raise ValueError(
             f"the job's description did not reach {os.uname().nodename}; "
             "does ssh have -n, or does a login script read stdin?"
         )
     sizes = [int.from_bytes(stream.read(8), "big") for _ in range(2)]
-    return Posting(*protocol.decode(stream.read(sizes[0]))), stream.read(sizes[1])
+    return LaunchRequest(*protocol.decode(stream.read(sizes[0]))), stream.read(sizes[1])

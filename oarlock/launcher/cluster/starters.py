@@ -57,4 +57,4 @@ def _slurm(spec: Spec, node: int, host: str) -> Start:
     return Start(command, {k: v for k, v in own.items() if k not in per_task}, carried)
 
 
-ENGINES: dict[str, Callable[[Spec, int, str], Start]] = {"ssh": _ssh, "slurm": _slurm}
+STARTERS: dict[str, Callable[[Spec, int, str], Start]] = {"ssh": _ssh, "slurm": _slurm}

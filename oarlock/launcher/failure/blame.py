@@ -61,7 +61,7 @@ class Evidence:
     earlier: Raised | None = None  # what a script raised before its wrapper went on
     exit_call: tuple[int, str] | None = None  # the code given to sys.exit, and where
     crash: str = ""  # faulthandler's dump
-    complaint: Waiting | None = None  # why its latest collective failed
+    collective_error: Waiting | None = None  # why its latest collective failed
     trouble_at: float | None = None  # when the first of those four happened
     failed: bool = False  # by itself, not because it was told to stop
     finished: bool = False  # its script has ended well, though its process may linger
@@ -84,7 +84,7 @@ class Evidence:
     def from_plain(cls, fields: dict[str, Any]) -> "Evidence":
         new = cls(**fields)
         new.raised, new.earlier = (each and Raised(*each) for each in (new.raised, new.earlier))
-        new.complaint = new.complaint and Waiting(*new.complaint)
+        new.collective_error = new.collective_error and Waiting(*new.collective_error)
         new.trouble_at = new.trouble_at and new.trouble_at + time.monotonic()
         return new
 
@@ -92,12 +92,12 @@ class Evidence:
     def is_effect(self) -> bool:
         if self.raised:
             return self.raised.is_effect
-        lost_a_peer = self.complaint or any(map(_is_effect, self.last_words.splitlines()))
+        lost_a_peer = self.collective_error or any(map(_is_effect, self.last_words.splitlines()))
         return bool(lost_a_peer and not self.crash and (self.returncode or 0) >= 0)
 
     @property
     def is_silent(self) -> bool:
-        return not (self.trouble_at or self.complaint) and (
+        return not (self.trouble_at or self.collective_error) and (
             self.returncode is None or self.signalled
         )
 
@@ -108,7 +108,7 @@ class Evidence:
 
 class Suspicion(NamedTuple):
     culprit: Evidence
-    complaint: Waiting | None  # a victim's, that names the culprit
+    collective_error: Waiting | None  # a victim's, that names the culprit
     certain: bool  # otherwise the cause may still come to light
 
 
@@ -116,18 +116,24 @@ def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
     """At least one rank must have failed."""
     failed = sorted((rank for rank in ranks if rank.failed), key=lambda rank: rank.trouble_at or 0)
     if cause := next((rank for rank in failed if not rank.is_effect), None):
-        about = (r.complaint for r in ranks if r.complaint and cause.rank in r.complaint.ranks)
+        about = (
+            r.collective_error
+            for r in ranks
+            if r.collective_error and cause.rank in r.collective_error.ranks
+        )
         return Suspicion(cause, next(about, None), True)
 
     by_number = {rank.rank: rank for rank in ranks}
-    suspect, complaint, seen = failed[0], None, set()
-    while suspect.complaint and suspect.complaint.ranks and suspect.rank not in seen:
+    suspect, collective_error, seen = failed[0], None, set()
+    while suspect.collective_error and suspect.collective_error.ranks and suspect.rank not in seen:
         seen.add(suspect.rank)
-        complaint = suspect.complaint
-        suspect = by_number.get(complaint.ranks[0], suspect)
-    if complaint:
+        collective_error = suspect.collective_error
+        suspect = by_number.get(collective_error.ranks[0], suspect)
+    if collective_error:
         known = suspect.returncode is not None or suspect.raised or suspect.crash
-        return Suspicion(suspect, complaint, bool(known or complaint.state == "timeout"))
+        return Suspicion(
+            suspect, collective_error, bool(known or collective_error.state == "timeout")
+        )
     # Other frameworks do not say which peer they lost.
     hidden = (r for r in ranks if r.crash or (r.raised and not r.signalled and not r.is_effect))
     if gone := next(hidden, None) or next((rank for rank in ranks if rank.left_cleanly), None):
@@ -141,13 +147,13 @@ def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
 
 
 def explain(ranks: Sequence[Evidence]) -> Failure:
-    culprit, complaint, _ = find_culprit(ranks)
-    kind, what, code, detail = _cause(culprit, complaint, culprit.out_of_memory)
+    culprit, collective_error, _ = find_culprit(ranks)
+    kind, what, code, detail = _cause(culprit, collective_error, culprit.out_of_memory)
     if culprit.earlier and not culprit.raised:
         what += f", after an earlier {culprit.earlier.headline}"
         detail = detail or culprit.earlier.traceback
     others = [rank for rank in ranks if rank is not culprit]
-    victims = {r.rank for r in others if r.is_effect and (r.failed or r.complaint)}
+    victims = {r.rank for r in others if r.is_effect and (r.failed or r.collective_error)}
     return Failure(
         kind,
         f"{name_rank(culprit.rank)} {what}",
@@ -157,7 +163,9 @@ def explain(ranks: Sequence[Evidence]) -> Failure:
         pid=culprit.pid,
         log=culprit.log,
         detail=detail,
-        call=(complaint.call or None) if complaint and complaint.state != "mismatch" else None,
+        call=(collective_error.call or None)
+        if collective_error and collective_error.state != "mismatch"
+        else None,
         victims=sorted(victims),
         also_failed=[r.rank for r in others if r.failed and r.rank not in victims],
         stopped=[r.rank for r in others if r.signalled and not r.failed and r.rank not in victims],
@@ -171,13 +179,15 @@ def how_it_left(rank: Evidence) -> str:
     return "has exited" if rank.returncode is None else "exited with code 0"
 
 
-def _cause(rank: Evidence, complaint: Waiting | None, oom: bool) -> tuple[str, str, int, str]:
+def _cause(
+    rank: Evidence, collective_error: Waiting | None, oom: bool
+) -> tuple[str, str, int, str]:
     """A failure's kind, its description, the exit code and the detail."""
     status = None if rank.signalled or rank.cut_short else rank.returncode
     code = 128 - status if status and status < 0 else status or 1
     if rank.quit_debugger:
         return "debugger", "quit the debugger", 1, ""
-    if complaint and complaint.state == "mismatch" and rank.is_effect:
+    if collective_error and collective_error.state == "mismatch" and rank.is_effect:
         detail = rank.raised.traceback if rank.raised else ""
         return "mismatch", "made a different collective call than the others", code, detail
     if rank.exit_call and not rank.crash:
@@ -196,7 +206,7 @@ def _cause(rank: Evidence, complaint: Waiting | None, oom: bool) -> tuple[str, s
             return _signal_cause(rank, -signal.SIGKILL, code, oom)
         hint = f", which is how a shell reports {_signal_name(status - 128)}" if by_signal else ""
         return "exit", f"exited with code {status}{hint}", code, ""
-    if complaint and complaint.state == "timeout":
+    if collective_error and collective_error.state == "timeout":
         return "timeout", "kept the others waiting until they timed out", 1, ""
     if status == 0:
         return "early-exit", "exited with code 0 while others still needed it", 1, ""

@@ -25,7 +25,7 @@ class Failure:
     stopped: list[int] = field(default_factory=list)  # by oarlock
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """On one attempt."""
 
     failure: Failure | None
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
         return [self.failure and vars(self.failure), *self[1:]]
 
     @classmethod
-    def from_plain(cls, fields: list[Any]) -> "Verdict":
+    def from_plain(cls, fields: list[Any]) -> "Decision":
         return cls(fields[0] and Failure(**fields[0]), *fields[1:])
 
 

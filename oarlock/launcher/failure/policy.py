@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from oarlock.launcher.cluster.peers import Loss, Peers
 from oarlock.launcher.failure import blame
 from oarlock.launcher.failure.blame import Evidence
-from oarlock.launcher.failure.outcome import Failure, Verdict
+from oarlock.launcher.failure.outcome import Decision, Failure
 
 _NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal", "time-limit")
 _LOSS_LAG = 1.0  # seconds by which ranks may notice a host's death before the hub does
 
 
-def judge(
+def decide(
     peers: Peers, ranks: Sequence[Evidence], failure: Failure | None, stop: int, silent: str | None
-) -> Verdict:
+) -> Decision:
     """`failure` is one that is no rank's. `silent` is None unless a rank's failure ended the
     attempt, and then has the stacks of any that may be at fault without having failed.
     """
@@ -29,7 +29,7 @@ def judge(
         allowed = restarts < spec.max_restarts and failure.kind not in _NOT_WORTH_A_RESTART
         again, restarts = free or allowed, restarts + (allowed and not free)
     returncodes = [rank.returncode for rank in ranks]
-    return Verdict(failure, again and not peers.cut_off, restarts, peers.regroup, returncodes)
+    return Decision(failure, again and not peers.cut_off, restarts, peers.regroup, returncodes)
 
 
 def _blamed(ranks: Sequence[Evidence], stop: int, silent: str) -> Failure | None:

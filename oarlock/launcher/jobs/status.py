@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from oarlock.launcher.base.loop import Loop
-from oarlock.launcher.ranks.local import Crew
+from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.ranks.rank import Rank
 
 if TYPE_CHECKING:
@@ -19,10 +19,10 @@ class Status:
         self._loop = loop
         self._host = host
 
-    def of(self, crew: Crew | None) -> list[dict[str, Any]]:
+    def of(self, crew: LocalRanks | None) -> list[dict[str, Any]]:
         return [self._of_rank(crew, rank) for rank in crew.ranks.values()] if crew else []
 
-    def measured(self, crew: Crew | None, done: Callable[[Any], None]) -> None:
+    def measured(self, crew: LocalRanks | None, done: Callable[[Any], None]) -> None:
         """For a `ps` on another host, which cannot look at these processes itself."""
         ranks = self.of(crew)
 
@@ -38,7 +38,7 @@ class Status:
 
         return Meter()
 
-    def _of_rank(self, crew: Crew, rank: Rank) -> dict[str, Any]:
+    def _of_rank(self, crew: LocalRanks, rank: Rank) -> dict[str, Any]:
         debugging, evidence = crew.debugging, rank.evidence
         at_prompt = any(
             probe and probe.rank == rank.number for probe in (debugging.holder, *debugging.queue)

@@ -25,7 +25,7 @@ def bootstrap_variables(address: str, environ: Mapping[str, str]) -> dict[str, s
     return {BOOTSTRAP_VARIABLE: address, "PYTHONPATH": path}
 
 
-class Probe:
+class RankConnection:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.pid = linux.peer_of(connection)[0]
@@ -40,17 +40,17 @@ class Probe:
 
 
 # Told of each message's word and fields, and of "closed" when the process has gone.
-Listener = Callable[[Probe, str, list[str]], None]
+Listener = Callable[[RankConnection, str, list[str]], None]
 
 
-class Probes:
+class RankConnections:
     def __init__(self, loop: Loop, path: str, listener: Listener) -> None:
         self._loop = loop
         self._path = path
         self._listener = listener
         self._door = sockets.listen(path)
-        self._all: set[Probe] = set()
-        self._by_rank: dict[int, list[Probe]] = defaultdict(list)
+        self._all: set[RankConnection] = set()
+        self._by_rank: dict[int, list[RankConnection]] = defaultdict(list)
         self._on_dump: list[Callable[[], None]] = []
         loop.watch(self._door.fileno(), self._accept)
 
@@ -60,7 +60,7 @@ class Probes:
     def address(self, rank: int, stderr: int) -> str:
         return f"{rank}:{os.fstat(stderr).st_ino}:{self._path}"
 
-    def of(self, rank: int) -> list[Probe]:
+    def of(self, rank: int) -> list[RankConnection]:
         """A rank's live probes, after handling all that they have said so far."""
         self._accept()
         for probe in list(self._by_rank[rank]):
@@ -110,12 +110,12 @@ class Probes:
         if self._door.fileno() < 0:
             return
         for connection in sockets.accept_all(self._door):
-            probe = Probe(connection)
+            probe = RankConnection(connection)
             self._all.add(probe)
             self._loop.watch(connection.fileno(), partial(self._read, probe))
             self._read(probe)
 
-    def _read(self, probe: Probe) -> None:
+    def _read(self, probe: RankConnection) -> None:
         while probe in self._all:
             try:
                 data = probe.connection.recv(1 << 16)
@@ -132,7 +132,7 @@ class Probes:
                 del probe.unread[: end + 1]
                 self._handle(probe, line)
 
-    def _handle(self, probe: Probe, line: str) -> None:
+    def _handle(self, probe: RankConnection, line: str) -> None:
         if not line.startswith("@"):
             if len(probe.dump) < _LONGEST_DUMP:
                 probe.dump += line + "\n"
@@ -153,7 +153,7 @@ class Probes:
                 self._by_rank[probe.rank].append(probe)
             self._listener(probe, word, fields)
 
-    def _drop(self, probe: Probe) -> None:
+    def _drop(self, probe: RankConnection) -> None:
         self._all.remove(probe)
         self._loop.unwatch(probe.connection.fileno())
         probe.connection.close()

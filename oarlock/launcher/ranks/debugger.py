@@ -10,7 +10,7 @@ from oarlock import linux
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.console import Console
-from oarlock.launcher.ranks.connections import Probe
+from oarlock.launcher.ranks.connections import RankConnection
 from oarlock.text import name_rank
 
 # A rank that steps is back at its prompt within this time, and keeps its turn. One that steps
@@ -20,20 +20,20 @@ _STEP = 0.5
 
 class Debugging:
     def __init__(self, loop: Loop, console: Console) -> None:
-        self.holder: Probe | None = None
-        self.queue: list[Probe] = []
+        self.holder: RankConnection | None = None
+        self.queue: list[RankConnection] = []
         self._loop = loop
         self._console = console
-        self._stepping: Probe | None = None
+        self._stepping: RankConnection | None = None
         self._turns = 0
         self._modes: list[Any] | None = None
 
-    def ask(self, probe: Probe) -> None:
+    def ask(self, probe: RankConnection) -> None:
         self.queue.insert(0 if probe is self._stepping else len(self.queue), probe)
         if self._stepping in (None, probe):
             self._lend()
 
-    def give_back(self, probe: Probe) -> None:
+    def give_back(self, probe: RankConnection) -> None:
         if probe in self.queue:
             self.queue.remove(probe)
         if probe is self.holder:
@@ -68,7 +68,7 @@ class Debugging:
         screen = STDERR if os.isatty(STDERR) and not os.isatty(STDOUT) else STDOUT
         self._console.outlets[screen].writer.when_idle(partial(self._hand_over, probe, screen))
 
-    def _hand_over(self, probe: Probe, screen: int) -> None:
+    def _hand_over(self, probe: RankConnection, screen: int) -> None:
         if os.isatty(0) and linux.in_background(os.getppid()):  # `fg` need not send a signal
             self._loop.after(_STEP, partial(self._hand_over, probe, screen))
         else:

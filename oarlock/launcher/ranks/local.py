@@ -14,10 +14,10 @@ from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.context import Context
 from oarlock.launcher.failure import blame, stacks
 from oarlock.launcher.preload.template import Template
-from oarlock.launcher.ranks.connections import Probe, Probes, bootstrap_variables
+from oarlock.launcher.ranks.connections import RankConnection, RankConnections, bootstrap_variables
 from oarlock.launcher.ranks.debugger import Debugging
 from oarlock.launcher.ranks.rank import Rank, make_streams
-from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, LEADER, Departure, Waiting
+from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, LEADER, RankExit, Waiting
 from oarlock.rendezvous.store.relay import Relay
 from oarlock.rendezvous.store.server import Server
 from oarlock.rendezvous.store.state import State
@@ -26,7 +26,7 @@ from oarlock.text import duration, name_rank, name_ranks
 LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however long the grace
 
 
-class Crew:
+class LocalRanks:
     def __init__(self, context: Context, template: Template, peers: Peers) -> None:
         self._peers = peers
         self._template = template
@@ -38,7 +38,9 @@ class Crew:
         self.first_finish: float | None = None
         self.strays_ended = 0  # processes that the ranks left behind and a signal ended
         self.held: dict[int, blame.Raised] = {}  # tracebacks that the console has not seen
-        self.probes = Probes(self._loop, os.path.join(context.folder, "bootstrap"), self._on_probe)
+        self.probes = RankConnections(
+            self._loop, os.path.join(context.folder, "bootstrap"), self._on_probe
+        )
         self.debugging = Debugging(self._loop, context.console)
         self._address = f"ipc://{context.folder}/rendezvous"
         spec = context.spec
@@ -189,9 +191,9 @@ class Crew:
 
     def _announce(self, rank: Rank, pid: int | None) -> None:
         how, failed = blame.how_it_left(rank.evidence), rank.evidence.failed
-        self.rendezvous.depart(Departure(rank.number, pid, how, failed=failed))
+        self.rendezvous.depart(RankExit(rank.number, pid, how, failed=failed))
 
-    def _on_probe(self, probe: Probe, word: str, fields: list[str]) -> None:
+    def _on_probe(self, probe: RankConnection, word: str, fields: list[str]) -> None:
         rank = self.ranks[probe.rank]
         evidence = rank.evidence
         if word == "hello" and not self.has_failure and rank.running:
@@ -224,7 +226,7 @@ class Crew:
         elif word == "closed":
             self._on_closed(rank, probe)
 
-    def _on_raised(self, rank: Rank, probe: Probe, raised: blame.Raised) -> None:
+    def _on_raised(self, rank: Rank, probe: RankConnection, raised: blame.Raised) -> None:
         rank.drain()
         rank.evidence.raised = raised
         if raised.printed:
@@ -238,7 +240,7 @@ class Crew:
         if worth_showing and not at_once:
             self.held[rank.number] = raised
 
-    def _on_doomed(self, rank: Rank, probe: Probe, when: float) -> None:
+    def _on_doomed(self, rank: Rank, probe: RankConnection, when: float) -> None:
         """A script has ended badly, although threads or exit hooks may keep its process alive."""
         wrapped = probe.pid != rank.pid
         rank.evidence.pid, rank.doomed_at = probe.pid, time.monotonic()
@@ -248,7 +250,7 @@ class Crew:
             self._loop.after(self.linger, partial(self._cut_short, rank, probe))
         probe.answer()
 
-    def _cut_short(self, rank: Rank, probe: Probe) -> None:
+    def _cut_short(self, rank: Rank, probe: RankConnection) -> None:
         if probe in self.probes.of(rank.number) and not rank.evidence.signalled:
             rank.evidence.cut_short = True
             self._context.console.say(
@@ -256,7 +258,7 @@ class Crew:
             )
             tree.send([probe.pid], signal.SIGKILL)
 
-    def _on_closed(self, rank: Rank, probe: Probe) -> None:
+    def _on_closed(self, rank: Rank, probe: RankConnection) -> None:
         self.debugging.give_back(probe)
         if (start := probe.dump.find("Fatal Python error")) >= 0:
             rank.drain()
@@ -272,7 +274,7 @@ class Crew:
         rank.waiting = note if note.state == "slow" else None
         if note.state not in ("slow", "done"):
             if not rank.evidence.trouble_at:  # else it is about a task that the script left behind
-                rank.evidence.complaint = note
+                rank.evidence.collective_error = note
                 self._peers.note(rank.evidence)
         elif rank.waiting and waited >= note.warn_after and not self.has_failure:
             if self._peers.leads:

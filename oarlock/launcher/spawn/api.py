@@ -98,7 +98,7 @@ def _size(spec: Spec) -> int:
     if not (cluster := spec.cluster):
         return spec.host.nprocs
     if (
-        cluster.engine != "ssh"
+        cluster.starter != "ssh"
         or cluster.is_elastic
         or ("nprocs" in spec.sources and not spec.host.nprocs)
     ):

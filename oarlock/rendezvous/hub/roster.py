@@ -10,7 +10,7 @@ from oarlock.rendezvous import protocol
 Endpoints = list[tuple[str, int]]
 
 
-class Terms(NamedTuple):
+class JobSettings(NamedTuple):
     """What all of a job's agents must agree on."""
 
     least: int
@@ -18,7 +18,7 @@ class Terms(NamedTuple):
     settings: Mapping[str, Any]  # by the flag, or by what to call it
 
 
-class Seat(NamedTuple):
+class HostInfo(NamedTuple):
     """How an agent introduces itself."""
 
     name: str
@@ -30,7 +30,7 @@ class Seat(NamedTuple):
     hub_address: str  # as it sees that; empty if its user chose its own address
 
     @property
-    def is_front(self) -> bool:
+    def is_remote_launcher(self) -> bool:
         return not (self.ranks or self.servers)
 
 
@@ -38,9 +38,9 @@ SEAT = str, int | None, [(str, int)], [(str, int)], (int, int, int), bool, str  
 
 
 class Roster:
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: JobSettings) -> None:
         self.terms = terms
-        self.seats: dict[bytes, Seat] = {}  # by connection; those of the last round come first
+        self.seats: dict[bytes, HostInfo] = {}  # by connection; those of the last round come first
         self.waiting: set[bytes] = set()
         self.hosts = 0  # the seats other than a front's
         self._nodes: dict[int, str] = {}
@@ -49,7 +49,7 @@ class Roster:
     def is_elastic(self) -> bool:
         return self.terms.least < self.terms.most
 
-    def admit(self, peer: bytes, terms: Terms, seat: Seat) -> None:
+    def admit(self, peer: bytes, terms: JobSettings, seat: HostInfo) -> None:
         """Raises ValueError with the reason."""
         if peer not in self.seats:
             for name, ours in self.terms.settings.items():
@@ -66,15 +66,15 @@ class Roster:
             if self.hosts >= self.terms.most and not (self.is_elastic or seat.has_hub):
                 raise ValueError(f"the job has its {self.hosts} hosts already; is this another?")
             self.seats[peer] = seat
-            self.hosts += not seat.is_front
+            self.hosts += not seat.is_remote_launcher
             if seat.node is not None:
                 self._nodes[seat.node] = seat.name
         self.waiting.add(peer)
 
-    def remove(self, peer: bytes) -> Seat:
+    def remove(self, peer: bytes) -> HostInfo:
         seat = self.seats.pop(peer)
         self.waiting.discard(peer)
-        self.hosts -= not seat.is_front
+        self.hosts -= not seat.is_remote_launcher
         if seat.node is not None:
             del self._nodes[seat.node]
         return seat
@@ -84,16 +84,16 @@ class Roster:
         taken = {
             0 if s.node is None and s.has_hub else s.node
             for s in self.seats.values()
-            if not s.is_front
+            if not s.is_remote_launcher
         }
         return [] if None in taken else [n for n in range(self.terms.most) if n not in taken]
 
-    def line_up(self, first_time: bool) -> list[bytes]:
+    def assign_node_ranks(self, first_time: bool) -> list[bytes]:
         """A front, and then the hosts. In an elastic job, survivors stay ahead of newcomers."""
         seats, most = self.seats, self.terms.most
-        fronts = [peer for peer in seats if seats[peer].is_front]
+        fronts = [peer for peer in seats if seats[peer].is_remote_launcher]
         hosts = sorted(
-            (peer for peer in seats if not seats[peer].is_front),
+            (peer for peer in seats if not seats[peer].is_remote_launcher),
             key=lambda peer: first_time and not seats[peer].has_hub,
         )
         if first_time or not self.is_elastic:
@@ -111,7 +111,7 @@ class Roster:
         views = (seat.hub_address for seat in seats if seat.hub_address)
         outside = next((address for address in views if not is_loopback(address)), "")
 
-        def reachable(seat: Seat, endpoints: Endpoints) -> Endpoints:
+        def reachable(seat: HostInfo, endpoints: Endpoints) -> Endpoints:
             # One that reaches the hub by loopback is on its host, which others know better.
             moves = outside and is_loopback(seat.hub_address)
             return [(outside, port) for _, port in endpoints] if moves else endpoints

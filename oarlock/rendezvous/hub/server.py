@@ -15,9 +15,9 @@ from typing import Any
 
 from oarlock.env.values import MAX_HOSTS
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub.roster import SEAT, Roster, Seat, Terms
+from oarlock.rendezvous.hub.roster import SEAT, HostInfo, JobSettings, Roster
 from oarlock.rendezvous.keys import Keys
-from oarlock.rendezvous.protocol import ALL, LEADER, Departure
+from oarlock.rendezvous.protocol import ALL, LEADER, RankExit
 from oarlock.rendezvous.sockets import Listener, is_readable
 from oarlock.rendezvous.store.state import Request, State
 from oarlock.text import FIRST_SERVER
@@ -34,7 +34,7 @@ class Hub:
         keys: Keys,
         after: Callable[[float, Callable[[], None]], None],
         say: Callable[[str], None],
-        terms: Terms | None = None,  # without, it serves whichever job comes, one at a time
+        terms: JobSettings | None = None,  # without, it serves whichever job comes, one at a time
     ) -> None:
         self._listener = Listener(protocol.MAX_MESSAGE, heartbeats=True)
         try:
@@ -113,10 +113,10 @@ class Hub:
             known = self._roster and peer in self._roster.seats
             self._send([peer], *(self._ending if known else ["busy"]))
             return
-        self._roster = self._roster or Roster(Terms(*terms))
+        self._roster = self._roster or Roster(JobSettings(*terms))
         if peer not in self._roster.seats:
             self._arrival = time.monotonic()
-        self._roster.admit(peer, Terms(*terms), Seat(*seat))
+        self._roster.admit(peer, JobSettings(*terms), HostInfo(*seat))
         self._job_id = self._job_id or job_id
 
     def _on_who(self, peer: bytes) -> None:
@@ -140,7 +140,7 @@ class Hub:
             self._begin(roster)
 
     def _begin(self, roster: Roster) -> None:
-        self._line_up = roster.line_up(first_time=not self._rounds)
+        self._line_up = roster.assign_node_ranks(first_time=not self._rounds)
         self._playing = {peer: position for position, peer in enumerate(self._line_up)}
         self._announced, self._arrival, ranks, servers = set(), 0.0, 0, FIRST_SERVER
         for peer in self._line_up:
@@ -172,7 +172,7 @@ class Hub:
 
     def _on_depart(self, peer: bytes, departure: Any) -> None:
         if peer in self._playing:
-            self._state.depart(Departure(*departure))
+            self._state.depart(RankExit(*departure))
 
     def _on_tell(self, peer: bytes, whom: int, *message: Any) -> None:
         if peer in self._playing:
@@ -217,6 +217,6 @@ class Hub:
         if (position := self._playing.pop(peer, None)) is not None:
             self._send(self._playing, "lost", position, how, peer in self._finished)
             for number in numbers:
-                self._state.depart(Departure(number, None, f"was on {name}, which {how}", "", True))
+                self._state.depart(RankExit(number, None, f"was on {name}, which {how}", "", True))
         if not self._roster.seats and not self._terms:
             self._reset()

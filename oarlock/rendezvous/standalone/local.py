@@ -21,7 +21,7 @@ from oarlock import linux
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import Departure
+from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.store.connection import Connection
 from oarlock.rendezvous.store.server import Server
 from oarlock.rendezvous.store.state import State
@@ -175,7 +175,7 @@ class _Host:
         self._selector.unregister(lifeline)
         lifeline.close()
         if (rank := self._ranks.pop(lifeline)) is not None:
-            self._server.depart(Departure(rank, None, "has exited"))
+            self._server.depart(RankExit(rank, None, "has exited"))
 
     def _admit(self, lifeline: socket.socket, rank: int, size: int) -> str:
         if size != self._size or rank in self._joined:

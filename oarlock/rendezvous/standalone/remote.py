@@ -17,10 +17,10 @@ from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import find_token, keys_from, new_token
-from oarlock.rendezvous.protocol import Departure
+from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.sockets import Listener, is_readable
 from oarlock.rendezvous.standalone.local import run_helper
-from oarlock.rendezvous.store.connection import Connection, Line
+from oarlock.rendezvous.store.connection import ClientSocket, Connection
 from oarlock.rendezvous.store.state import Request, State
 
 _JOB_ID = "remote"  # the keys already tell jobs apart
@@ -42,7 +42,7 @@ def join(place: ParallelEnv, job: str) -> Connection:
             f"cannot find rank 0's host {host} ({error.strerror}); set MASTER_ADDR"
         ) from None
     address, keys = f"tcp://{values.join_endpoint(host, port)}", keys_from(token)
-    lifeline = Line(address, keys)
+    lifeline = ClientSocket(address, keys)
     lifeline.ask("lifeline", place.rank)
     connection = Connection(address, _JOB_ID, place.rank, lifeline, keys)
     connection.master = host
@@ -102,7 +102,7 @@ class _Host:
                 client, *_, message = listener.socket.recv_multipart()
                 self._handle(client, message)
             for client in gone:
-                self._state.depart(Departure(self._lifelines.pop(client), None, "has exited"))
+                self._state.depart(RankExit(self._lifelines.pop(client), None, "has exited"))
             if not self._lifelines and (gone or time.monotonic() - began > _FIRST_RANK_WITHIN):
                 return
             delay = listener.until_roll_call()

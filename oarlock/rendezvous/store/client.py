@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.env.parallel import ParallelEnv
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import Departure
+from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.store.connection import Connection
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait, check_timeout
 from oarlock.text import FIRST_SERVER, name_ranks
@@ -79,7 +79,7 @@ class Store:
             wait.done()
         status, value = reply
         if status == protocol.LOST:
-            raise wait.lost([Departure(*fields) for fields in value])
+            raise wait.lost([RankExit(*fields) for fields in value])
         return value
 
 

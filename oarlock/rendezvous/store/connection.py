@@ -17,7 +17,7 @@ _FILELESS = "ipc://@"  # a standalone rendezvous has such an address
 _PATIENCE = 300  # seconds that a live server may take over a request that needs no waiting
 
 
-class Line:
+class ClientSocket:
     """One thread's socket."""
 
     def __init__(self, address: str, keys: Keys | None = None) -> None:
@@ -96,17 +96,17 @@ class Connection:
         self._identity = job_id, rank
         self._pid = 0
 
-    def line(self) -> Line:
+    def line(self) -> ClientSocket:
         """The calling thread's line, which has joined the job."""
         if self._pid != os.getpid():  # inherited sockets lose messages silently
             self._local = threading.local()
             self._pid = os.getpid()
         if not hasattr(self._local, "line"):
             self._local.line = self.new_line()
-        line: Line = self._local.line
+        line: ClientSocket = self._local.line
         return line
 
-    def new_line(self) -> Line:
-        line = Line(self._address, self._keys)
+    def new_line(self) -> ClientSocket:
+        line = ClientSocket(self._address, self._keys)
         self.token: bytes = line.ask("join", *self._identity, self._pid)
         return line

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.rendezvous.protocol import OK, REFUSED, Departure, Waiting, check
+from oarlock.rendezvous.protocol import OK, REFUSED, RankExit, Waiting, check
 from oarlock.rendezvous.store.state import Observer, Reply, Request
 
 
@@ -29,6 +29,6 @@ class Relay:
         else:
             self._to_hub("request", *request, operation, arguments)
 
-    def depart(self, departure: Departure) -> None:
+    def depart(self, departure: RankExit) -> None:
         if departure.pid is None or departure.pid in self.members:
             self._to_hub("depart", departure)

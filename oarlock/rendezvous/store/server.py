@@ -6,7 +6,7 @@ from typing import Any
 import zmq
 
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import Departure
+from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.store.relay import Relay
 from oarlock.rendezvous.store.state import Reply, Request, State
 
@@ -38,7 +38,7 @@ class Server:
             else:
                 self._state.handle(Request(client, id), operation, arguments)
 
-    def depart(self, departure: Departure) -> None:
+    def depart(self, departure: RankExit) -> None:
         self.serve()  # what it said before it left still counts
         self._state.depart(departure)
         self.serve()  # sending can swallow the edge

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import LOST, OK, REFUSED, Departure, Waiting
+from oarlock.rendezvous.protocol import LOST, OK, REFUSED, RankExit, Waiting
 from oarlock.text import FIRST_SERVER
 
 _ENTRY_COST = 100  # counted for each key, so that many small ones reach the limit too
@@ -42,8 +42,8 @@ class State:
         self._barriers: dict[str, dict[int, tuple[Request, Any]]] = {}
         self._parties: dict[str, Sequence[int]] = {}  # who is due at each barrier
         self._steps: dict[tuple[str, int], int] = {}
-        self._departures: list[Departure] = []
-        self._gone: dict[int, Departure] = {}
+        self._departures: list[RankExit] = []
+        self._gone: dict[int, RankExit] = {}
         self._watchers: list[tuple[Request, int]] = []
 
     def handle(self, request: Request, operation: str, arguments: list[Any]) -> None:
@@ -57,7 +57,7 @@ class State:
         except (ValueError, TypeError) as error:
             self._reply(request, REFUSED, str(error))
 
-    def depart(self, departure: Departure) -> None:
+    def depart(self, departure: RankExit) -> None:
         """Fail the waits that a rank, or one of its processes, can no longer satisfy."""
         if departure.rank in self._gone:
             return
@@ -71,7 +71,7 @@ class State:
         for key in list(self._getters):
             self._settle_getters(key)
 
-    def _publish(self, departure: Departure) -> None:
+    def _publish(self, departure: RankExit) -> None:
         self._departures.append(departure)
         watchers, self._watchers = self._watchers, []
         for request, seen in watchers:
@@ -121,7 +121,7 @@ class State:
             self._watchers.append((request, seen))
 
     def _on_give_up(self, request: Request, scope: str, how: str, pid: int) -> None:
-        self._publish(Departure(self._clients[request.client], pid, how, scope))
+        self._publish(RankExit(self._clients[request.client], pid, how, scope))
         self._reply(request, OK, None)
 
     def _on_reached(self, request: Request, scope: str, step: int, among: list[int]) -> None:

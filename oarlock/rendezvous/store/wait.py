@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from oarlock.errors import CollectiveTimeout, PeerLost
-from oarlock.rendezvous.protocol import Departure, Waiting
-from oarlock.rendezvous.store.connection import Line
+from oarlock.rendezvous.protocol import RankExit, Waiting
+from oarlock.rendezvous.store.connection import ClientSocket
 from oarlock.text import duration, name_rank, name_ranks
 
 DEFAULT_TIMEOUT = 1800.0
@@ -20,7 +20,7 @@ class Wait:
     Without an agent, the wait keeps its own.
     """
 
-    def __init__(self, line: Line | None, call: str, timeout: float) -> None:
+    def __init__(self, line: ClientSocket | None, call: str, timeout: float) -> None:
         self._line = line
         self._call = call
         self._timeout = timeout
@@ -48,7 +48,7 @@ class Wait:
         # Look again now and then, because who is missing can change.
         self._due = time.monotonic() + min(max(step - waited, 0.05), max(1, waited / 4))
 
-    def lost(self, departures: Sequence[Departure]) -> PeerLost:
+    def lost(self, departures: Sequence[RankExit]) -> PeerLost:
         self.report("lost", [left.rank for left in departures])
         first, *others = departures
         also = f" (also gone: {name_ranks(left.rank for left in others)})" if others else ""

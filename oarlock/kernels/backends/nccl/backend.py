@@ -43,7 +43,7 @@ from oarlock.kernels.backends.nccl.watchdog import (
     print_failure,
 )
 from oarlock.kernels.calls import Call
-from oarlock.kernels.work_queue import Batch, Lane
+from oarlock.kernels.work_queue import Batch, WorkQueue
 from oarlock.text import name_ranks
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Nccl(Backend):
     name = "nccl"
     memory = arrays
 
-    def __init__(self, host: Backend, lane: Lane, device: int, call: Call) -> None:
+    def __init__(self, host: Backend, lane: WorkQueue, device: int, call: Call) -> None:
         super().__init__(host.team)
         self.device = device
         self._host = host

@@ -18,9 +18,9 @@ import cupy
 from cupy.cuda import nccl
 
 from oarlock.errors import Error
-from oarlock.kernels.peers.monitor import Vigil
+from oarlock.kernels.peers.monitor import CallMonitor
 from oarlock.kernels.peers.transfer import NEWS_WITHIN, TICK
-from oarlock.kernels.work_queue import Lane
+from oarlock.kernels.work_queue import WorkQueue
 
 FAULTS = nccl.NcclError, cupy.cuda.runtime.CUDARuntimeError
 
@@ -43,11 +43,11 @@ class Communicator:
         self.ended = False  # Once this is set, no new call may go into NCCL.
         self.failure: BaseException | None = None  # why it has ended, for the calls that it refuses
         self.device = device
-        self._helper = Lane(lasting=True)
+        self._helper = WorkQueue(lasting=True)
         self._helper_is_inside = False
         _all.append(self)
 
-    def open(self, size: int, id: bytes, rank: int, vigil: Vigil, peers: Peers) -> None:
+    def open(self, size: int, id: bytes, rank: int, vigil: CallMonitor, peers: Peers) -> None:
         """Make the communicator, which takes until all its members have called this."""
 
         def create(_: None) -> None:
@@ -67,7 +67,7 @@ class Communicator:
             step(self.handle)
 
     def call_blocking(
-        self, step: Callable[[Any], object], vigil: Vigil, peers: Peers, lag: float = 0
+        self, step: Callable[[Any], object], vigil: CallMonitor, peers: Peers, lag: float = 0
     ) -> None:
         """Like `call`, for a step that may block inside NCCL until the peers have made theirs.
 
@@ -85,7 +85,9 @@ class Communicator:
 
         self.watch(work, vigil, peers, lag)
 
-    def watch(self, work: Callable[[], object], vigil: Vigil, peers: Peers, lag: float = 0) -> None:
+    def watch(
+        self, work: Callable[[], object], vigil: CallMonitor, peers: Peers, lag: float = 0
+    ) -> None:
         """Do `work` on the helper thread, while this one keeps the deadline without calling CUDA.
 
         `lag` is how long the work may go on after a peer has done its part and left.
@@ -156,7 +158,7 @@ class Communicator:
                 self.handle.destroy()  # It sends what is still on its way.
 
 
-def explain(fault: Exception, vigil: Vigil, peers: Peers) -> NoReturn:
+def explain(fault: Exception, vigil: CallMonitor, peers: Peers) -> NoReturn:
     """NCCL's own error is usually about a peer that has died, which the rendezvous can name."""
     hint = ""
     if isinstance(fault, nccl.NcclError):

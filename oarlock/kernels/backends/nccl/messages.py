@@ -24,7 +24,7 @@ _BY_SOCKET = 64 << 10  # bytes, which is as much as a send promises to buffer
 _LAG = 1.0  # seconds for which a transfer may go on after its peer has finished and left
 
 
-class Courier:
+class NcclP2P:
     def __init__(self, messages: Messages, backend: Nccl) -> None:
         self._messages = messages
         self._team = backend.team

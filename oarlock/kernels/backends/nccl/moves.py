@@ -57,7 +57,7 @@ def in_place(call: Call) -> InPlace | None:
 def launch(
     issue: Callable[[Step], None], rank: int, size: int, call: Call, source: Any, target: Any
 ) -> None:
-    """Queue the call on the current stream. The arrays are as for `Backend.attempt`.
+    """Queue the call on the current stream. The arrays are as for `Backend.try_run`.
 
     `issue` is called once, when the inputs are ready, with the step that NCCL is to do.
     """

@@ -25,7 +25,7 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock.kernels.tasks import Task
-from oarlock.kernels.work_queue import Lane
+from oarlock.kernels.work_queue import WorkQueue
 
 # The messages and the deferred collectives that have CUDA calls still to make.
 pending: set[object] = set()
@@ -49,7 +49,7 @@ def count_as_pending(work: Callable[[], Any]) -> Callable[[], Any]:
     return run
 
 
-def defer(launch: Callable[[], None], lane: Lane, at_exit: Callable[[], None]) -> Task:
+def defer(launch: Callable[[], None], lane: WorkQueue, at_exit: Callable[[], None]) -> Task:
     """Call `launch` in the lane. NCCL needs the order of calls kept, even between groups."""
     global _last_deferred
     earlier = _last_deferred

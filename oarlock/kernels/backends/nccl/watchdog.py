@@ -24,9 +24,9 @@ from cupy.cuda import runtime
 
 from oarlock.kernels.backends.nccl.communicator import FAULTS, Communicator
 from oarlock.kernels.calls import Call
-from oarlock.kernels.peers.members import Team
+from oarlock.kernels.peers.members import Members
 from oarlock.kernels.tasks import Task
-from oarlock.kernels.work_queue import Lane
+from oarlock.kernels.work_queue import WorkQueue
 
 FINISHED = "finished on the GPU"  # the scope that a rank gives up once all its GPU work is done
 
@@ -75,7 +75,7 @@ def new_event() -> int:
 
 class Watchdog:
     def __init__(
-        self, team: Team, communicator: Communicator, fail: Callable[[Exception, Call], None]
+        self, team: Members, communicator: Communicator, fail: Callable[[Exception, Call], None]
     ) -> None:
         self.finished = 0  # the number of the last launch that the GPU has done
         self._team = team
@@ -89,7 +89,7 @@ class Watchdog:
         self._failed = threading.Event()
         self.spare_events: list[int] = []
         self._awaited: list[tuple[int, threading.Event]] = []  # by callers of `await_launch`
-        self._callbacks = Lane(lasting=True)
+        self._callbacks = WorkQueue(lasting=True)
         threading.Thread(target=self._await_gpu, name="oarlock-gpu", daemon=True).start()
         if team.size > 1:
             threading.Thread(target=self._keep_deadline, name="oarlock-gpu", daemon=True).start()

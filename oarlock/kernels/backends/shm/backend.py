@@ -17,17 +17,17 @@ from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.backends.base import Backend, Methods
 from oarlock.kernels.backends.shm import _native
 from oarlock.kernels.calls import OPS, Call, caller
-from oarlock.kernels.peers.members import Team
-from oarlock.kernels.peers.monitor import Vigil
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.monitor import CallMonitor
 from oarlock.kernels.peers.transfer import await_bytes
 
 
 class SharedMemory(Backend):
     name = "shm"
 
-    def __init__(self, team: Team, call: Call) -> None:
+    def __init__(self, team: Members, call: Call) -> None:
         super().__init__(team)
-        self._vigil: Vigil | None = None
+        self._vigil: CallMonitor | None = None
         self._regions = 0
         create = partial(linux.anonymous_memory, _native.segment_size(team.size))
         with self._shared(call, create) as descriptor:
@@ -40,7 +40,7 @@ class SharedMemory(Backend):
     def divert(self, diverted: bool) -> None:
         self._port.diverted = diverted
 
-    def attempt(self, call: Call, source: Array | None, target: Array | None) -> bool:
+    def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         tag, alias = call.tag, None
         if bfloat16 := call.dtype is not None and dtypes.is_bfloat16(call.dtype):
             alias = np.dtype(np.uint16)
@@ -54,7 +54,7 @@ class SharedMemory(Backend):
         """The port does the rest of the guarding, as direct calls do not come through here."""
         if self._failure:
             self.refuse("closed")
-        return self.attempt(call, source, target)
+        return self.try_run(call, source, target)
 
     def allocate(self, call: Call, size: int) -> Any:
         self._regions += 1
@@ -110,7 +110,7 @@ class SharedMemory(Backend):
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def _receive(self, vigil: Vigil) -> list[int]:
+    def _receive(self, vigil: CallMonitor) -> list[int]:
         with self.team.answer(0, f"memory {self._regions}", vigil) as connection:
             await_bytes(self.team.members[0], connection, vigil)
             descriptors = socket.recv_fds(connection, 1, 1)[1]
