@@ -37,3 +37,30 @@ class JobTimeout(RankFailed, TimeoutError):
     """A spawned job passed its `timeout`, `stall_timeout` or `exit_timeout`."""
 
     __module__ = "oarlock"
+
+
+class UsageError(Exception):
+    """A job cannot start as it was asked for. Code raises one of the two subclasses.
+
+    The parts are kept apart so that each caller can present them in its own way, without reading
+    the message as data. `option` is the name of the job option at fault, such as "nprocs".
+    """
+
+    def __init__(self, problem: str, fix: str = "", option: str = "") -> None:
+        super().__init__(problem, fix, option)
+        self.problem = problem
+        self.fix = fix
+        self.option = option
+
+    def __str__(self) -> str:
+        if self.fix:
+            return f"{self.problem}; {self.fix}"
+        return self.problem
+
+
+class SettingError(UsageError, ValueError):
+    """A flag, a variable or a file that the user gave is wrong."""
+
+
+class MachineError(UsageError, RuntimeError):
+    """The settings are sound, but this machine lacks something that they need."""

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from oarlock.env import inherited, settings
 from oarlock.env.kinds import CPU, GPU
 from oarlock.env.ports import Ports
+from oarlock.env.rank_id import RankId
 from oarlock.env.spec import Member, Spec
 from oarlock.env.values import LOOPBACK, join_endpoint
-from oarlock.text import FIRST_SERVER, counted
+from oarlock.text import counted
 
 # A value, why it has that value, and the variables that get it.
 Row = tuple[object, str, str]
@@ -44,8 +45,10 @@ def plan(
     addresses = (address for member in members for address, _ in member.endpoints)
     pairs = zip(addresses, ports.endpoints, strict=True)
     places = dict(zip(itertools.chain(*numbers), pairs, strict=True))
-    endpoints = [join_endpoint(*places[n]) for n in sorted(places) if n < FIRST_SERVER]
-    servers = [join_endpoint(*places[n]) for n in sorted(places) if n >= FIRST_SERVER]
+    endpoints = [
+        join_endpoint(*places[n]) for n in sorted(places) if not RankId.from_number(n).is_server
+    ]
+    servers = [join_endpoint(*places[n]) for n in sorted(places) if RankId.from_number(n).is_server]
     job = _variables(_job_rows(spec, len(members), endpoints, ports, attempt))
     asked = {name: Variable(value, "--env") for name, value in spec.env.items()}
     ranks: list[RankPlan] = []
@@ -62,7 +65,7 @@ def plan(
         marks = _marks(shared, ours)
         for local, number in enumerate(numbers[node]):
             identity = _variables(_role_rows(number, *places[number])) if servers else {}
-            if number < FIRST_SERVER:
+            if not RankId.from_number(number).is_server:
                 identity |= _variables(_rank_rows(spec, number, local, endpoints))
             device = _variables(_device_rows(spec, member, local))
             listed = ",".join(marks + _marks(device, {"NCCL_HOSTID"}))
@@ -77,7 +80,7 @@ def plan(
 
 def numbering(members: Sequence[Member]) -> list[list[int]]:
     """For each host, the numbers of its ranks and then of its servers."""
-    ranks, servers = itertools.count(), itertools.count(FIRST_SERVER)
+    ranks, servers = itertools.count(), itertools.count(RankId("server", 0).number)
     return [
         [*itertools.islice(ranks, member.nprocs), *itertools.islice(servers, member.roles.servers)]
         for member in members
@@ -169,17 +172,17 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
 
 def _server_list_rows(servers: list[str], here: list[int]) -> Iterator[Row]:
     yield ",".join(servers), "every server's endpoint", "PADDLE_PSERVERS_IP_PORT_LIST"
-    indexes = ",".join(str(number - FIRST_SERVER) for number in here)
+    indexes = ",".join(str(RankId.from_number(number).index) for number in here)
     yield indexes, "the servers that a Unix socket reaches", "OARLOCK_LOCAL_SERVERS"
 
 
 def _role_rows(number: int, address: str, port: int) -> Iterator[Row]:
-    role = "TRAINER" if number < FIRST_SERVER else "PSERVER"
+    role = "TRAINER" if not RankId.from_number(number).is_server else "PSERVER"
     yield role, "its role", "TRAINING_ROLE PADDLE_ROLE"
     yield address, "the address of its endpoint", "POD_IP"
     yield port, "the port of its endpoint", "PADDLE_PORT"
-    if number >= FIRST_SERVER:
-        yield number - FIRST_SERVER, "its index among the servers", "OARLOCK_SERVER"
+    if RankId.from_number(number).is_server:
+        yield RankId.from_number(number).index, "its index among the servers", "OARLOCK_SERVER"
 
 
 def _rank_rows(spec: Spec, rank: int, local: int, endpoints: list[str]) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import zmq
 
 from oarlock import linux
+from oarlock.env.rank_id import RankId
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
 from oarlock.fleet.roles import RoleInfo
@@ -17,7 +18,6 @@ from oarlock.rendezvous.keys import SAME_TOKEN
 from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.sockets import Link, is_readable
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
-from oarlock.text import FIRST_SERVER
 
 _NEWS = 300  # milliseconds for the agent to say how a server ended, or a server who is late
 
@@ -107,7 +107,7 @@ class Client:
                 asked = True
                 if connected and self._poller.poll(_NEWS):
                     continue
-            wait.check(absent or [FIRST_SERVER + server for server in sorted(awaited)])
+            wait.check(absent or [RankId("server", server).number for server in sorted(awaited)])
             absent, asked = [], False
 
     def _check_alive(self, awaited: set[int], wait: Wait) -> None:
@@ -124,10 +124,14 @@ class Client:
             departures = []
             if watch:
                 watch.listen()
-                if link.state == "lost" and not watch.departed([FIRST_SERVER + server], ""):
+                if link.state == "lost" and not watch.departed(
+                    [RankId("server", server).number], ""
+                ):
                     watch.line.socket.poll(_NEWS)
                     watch.listen()
-                departures = watch.departed([FIRST_SERVER + server], "")
+                departures = watch.departed([RankId("server", server).number], "")
             if (departures or link.state == "lost") and not link.socket.poll(0):
                 how = f"at {place} has died, or cannot be reached"
-                raise wait.lost(departures or [RankExit(FIRST_SERVER + server, None, how)])
+                raise wait.lost(
+                    departures or [RankExit(RankId("server", server).number, None, how)]
+                )

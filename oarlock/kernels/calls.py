@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from oarlock.text import name_ranks
+from oarlock.env.rank_id import name_ranks
 
 OPS = ("sum", "max", "min", "prod", "avg")  # in the order of the C kernel's Op
 

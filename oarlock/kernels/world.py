@@ -7,6 +7,7 @@ import threading
 from oarlock.env.inherited import CONNECTED
 from oarlock.env.kinds import BACKENDS
 from oarlock.env.parallel import ParallelEnv
+from oarlock.env.rank_id import name_ranks
 from oarlock.errors import Error
 from oarlock.kernels.backends import selection
 from oarlock.kernels.backends.nccl import cuda
@@ -16,7 +17,6 @@ from oarlock.kernels.peers.directory import PeerDirectory
 from oarlock.kernels.peers.members import Members
 from oarlock.rendezvous.store.client import Store
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, check_timeout
-from oarlock.text import name_ranks
 
 _lock = threading.Lock()
 _mesh: PeerDirectory | None = None

@@ -8,8 +8,9 @@ from typing import Any
 
 from oarlock.env.plan import RankPlan
 from oarlock.env.preview import preview
+from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.env.spec import Member, Spec
-from oarlock.text import FIRST_SERVER, counted, name_ranks, printable
+from oarlock.text import counted, printable
 
 
 def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: bool) -> None:
@@ -66,7 +67,9 @@ def _tables(spec: Spec, members: list[Member], ranks: list[RankPlan], explain: b
     everyone = "Every rank" if len(ranks) > 1 else f"Rank {ranks[0].rank}"
     sections = [(everyone, [(name, value or "''", why) for name, (value, why) in shared.items()])]
     for is_server in False, True:
-        if role := [rank for rank in ranks if (rank.rank >= FIRST_SERVER) == is_server]:
+        if role := [
+            rank for rank in ranks if (RankId.from_number(rank.rank).is_server) == is_server
+        ]:
             rows = [
                 (name, ", ".join(rank.variables[name].value or "''" for rank in role), why)
                 for name, (_, why) in role[0].variables.items()

@@ -13,8 +13,9 @@ from rich.filesize import decimal
 from rich.live import Live
 from rich.text import Text
 
+from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.launcher.jobs.usage import Meter
-from oarlock.text import duration, name_ranks, printable, rank_tag
+from oarlock.text import duration, printable
 from oarlock.views.tables import console, table
 
 _STYLES = {"running": "green", "waiting": "yellow", "failed": "red", "exited": "dim"}
@@ -56,7 +57,7 @@ def _job(job: dict[str, Any]) -> list[RenderableType]:
     ranks = job["ranks"]
     spread = any(rank["host"] != job["host"] for rank in ranks)
     columns: dict[str, list[str | Text]] = {
-        "rank": [rank_tag(rank["rank"]) for rank in ranks],
+        "rank": [RankId.from_number(rank["rank"]).tag for rank in ranks],
         "host": [printable(rank["host"]) if spread else "" for rank in ranks],
         "pid": [str(rank["pid"]) for rank in ranks],
         "state": [Text(rank["state"], _STYLES.get(rank["state"], "cyan")) for rank in ranks],

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from oarlock import linux
+from oarlock.env.rank_id import name_ranks
 from oarlock.env.spec import STDERR
 from oarlock.launcher.agent.timeouts import Timeouts
 from oarlock.launcher.base import tree
@@ -19,7 +20,7 @@ from oarlock.launcher.preload.template import Template
 from oarlock.launcher.ranks.local import LONGEST_WAIT, LocalRanks
 from oarlock.launcher.ranks.rank import Rank
 from oarlock.rendezvous.protocol import ALL
-from oarlock.text import FIRST_SERVER, counted, name_ranks
+from oarlock.text import counted
 
 _NOTICE = 0.25  # for a process to notice by itself that another has gone
 _STDERR_LINES = 12
@@ -244,7 +245,7 @@ class Attempt:
 
 
 def _is_server(rank: Rank) -> bool:
-    return rank.number >= FIRST_SERVER
+    return rank.id.is_server
 
 
 def _is_leaving(rank: Rank) -> bool:

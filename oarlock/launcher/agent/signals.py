@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from oarlock.launcher.agent.attempt import Attempt
 from oarlock.launcher.base import tree
 from oarlock.launcher.context import Context
-from oarlock.text import FIRST_SERVER
 
 if TYPE_CHECKING:
     from oarlock.launcher.cluster.party import Party
@@ -109,7 +108,7 @@ class Signals:
     def _forward(self, number: int) -> None:
         if attempt := self.attempt:
             for rank in attempt.crew.running.values():
-                if rank.number < FIRST_SERVER:  # a server would only die of it
+                if not rank.id.is_server:  # a server would only die of it
                     rank.evidence.forwarded = number
                     attempt.crew.send(rank, number)
 

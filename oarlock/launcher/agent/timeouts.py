@@ -2,11 +2,12 @@
 
 import time
 
+from oarlock.env.rank_id import name_ranks
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.context import Context
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.ranks.local import LocalRanks
-from oarlock.text import duration, name_ranks
+from oarlock.text import duration
 
 _TIMED_OUT = 124  # as from timeout(1)
 

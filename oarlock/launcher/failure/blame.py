@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from oarlock.env.rank_id import name_rank
 from oarlock.launcher.failure import stacks
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.rendezvous.protocol import Waiting
-from oarlock.text import name_rank
 
 # How oarlock, Gloo, NCCL and the frameworks' stores say that a peer has gone.
 _EFFECT = (

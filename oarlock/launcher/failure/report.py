@@ -5,8 +5,8 @@ It is plain text with a little colour: importing rich would take longer than end
 
 from collections.abc import Callable
 
+from oarlock.env.rank_id import name_ranks
 from oarlock.launcher.failure.outcome import Failure
-from oarlock.text import name_ranks
 
 _WIDTH = 72
 

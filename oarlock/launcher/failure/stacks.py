@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import oarlock
-from oarlock.text import name_ranks
+from oarlock.env.rank_id import name_ranks
 
 _FRAME = r'  File "(.*)", line (\d+|\?+) in (.*)'
 _THREAD = r"(Current thread|Thread|Stack) .*\(most recent call first\):"

@@ -5,11 +5,11 @@ import os
 import re
 from collections.abc import Callable
 
+from oarlock.env.rank_id import RankId
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.base.loop import Callback, Loop
 from oarlock.launcher.output.lines import Block
 from oarlock.launcher.output.writer import Writer
-from oarlock.text import rank_tag
 
 UNTAGGED = -1  # in place of a rank, for lines that another agent has tagged
 
@@ -58,7 +58,7 @@ class Outlet:
     def _tag(self, rank: int) -> bytes:
         if rank == UNTAGGED:
             return b""
-        tag = f"{self._host}[{rank_tag(rank)}]".encode(errors="replace")
+        tag = f"{self._host}[{RankId.from_number(rank).tag}]".encode(errors="replace")
         if self.colour:
             return b"\x1b[%dm%s\x1b[39m " % (_RANK_COLOURS[rank % len(_RANK_COLOURS)], tag)
         return tag + b" "

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from oarlock import linux
 from oarlock.env.plan import numbering
+from oarlock.env.rank_id import RankId
 from oarlock.env.spec import Spec
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.writer import Writer
-from oarlock.text import FIRST_SERVER
 
 OUTCOME = "outcome.json"
 
@@ -51,7 +51,10 @@ def _explained() -> Iterator[None]:
 
 
 def _name(rank: int) -> str:
-    return f"workerlog.{rank}" if rank < FIRST_SERVER else f"serverlog.{rank - FIRST_SERVER}"
+    id = RankId.from_number(rank)
+    if id.is_server:
+        return f"serverlog.{id.index}"
+    return f"workerlog.{id.index}"
 
 
 class Logs:

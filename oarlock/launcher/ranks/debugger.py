@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from oarlock import linux
+from oarlock.env.rank_id import name_rank
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.console import Console
 from oarlock.launcher.ranks.connections import RankConnection
-from oarlock.text import name_rank
 
 # A rank that steps is back at its prompt within this time, and keeps its turn. One that steps
 # into a collective is not, and makes way for the ranks that it needs.

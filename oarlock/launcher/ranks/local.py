@@ -9,6 +9,7 @@ from typing import Any
 
 from oarlock import linux
 from oarlock.env.plan import OF_A_RANK, RankPlan
+from oarlock.env.rank_id import name_rank, name_ranks
 from oarlock.launcher.base import tree
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.context import Context
@@ -21,7 +22,7 @@ from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, LEADER, RankExit, Wait
 from oarlock.rendezvous.store.relay import Relay
 from oarlock.rendezvous.store.server import Server
 from oarlock.rendezvous.store.state import State
-from oarlock.text import duration, name_rank, name_ranks
+from oarlock.text import duration
 
 LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however long the grace
 

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from oarlock import linux
+from oarlock.env.rank_id import RankId
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.base import tree
 from oarlock.launcher.context import Context
@@ -17,6 +18,7 @@ from oarlock.rendezvous.protocol import Waiting
 class Rank:
     def __init__(self, number: int, stdout: Stream, stderr: Stream) -> None:
         self.number = number
+        self.id = RankId.from_number(number)
         self.stdout = stdout
         self.stderr = stderr
         self.evidence = Evidence(number)

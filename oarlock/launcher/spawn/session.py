@@ -17,7 +17,7 @@ from typing import Any, TextIO
 import msgpack
 
 from oarlock import linux
-from oarlock.text import FIRST_SERVER
+from oarlock.env.rank_id import RankId
 
 _ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
 _MOST_HELD = 1 << 20  # characters of output
@@ -146,7 +146,7 @@ class Session:
         if kind == "attempt":
             size = len(self.pids)
             self.attempt, self.pids, self.returncodes = fields[0], [None] * size, [None] * size
-        elif kind in ("started", "exited") and fields[0] >= FIRST_SERVER:
+        elif kind in ("started", "exited") and RankId.from_number(fields[0]).is_server:
             pass
         elif kind == "started":
             self.pids[fields[0]] = fields[1]

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from oarlock.env.rank_id import RankId
 from oarlock.env.values import MAX_HOSTS
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub.roster import SEAT, HostInfo, JobSettings, Roster
@@ -20,7 +21,6 @@ from oarlock.rendezvous.keys import Keys
 from oarlock.rendezvous.protocol import ALL, LEADER, RankExit
 from oarlock.rendezvous.sockets import Listener, is_readable
 from oarlock.rendezvous.store.state import Request, State
-from oarlock.text import FIRST_SERVER
 
 LAST_CALL = 5.0  # seconds after the latest arrival that an elastic job waits for more
 
@@ -142,7 +142,7 @@ class Hub:
     def _begin(self, roster: Roster) -> None:
         self._line_up = roster.assign_node_ranks(first_time=not self._rounds)
         self._playing = {peer: position for position, peer in enumerate(self._line_up)}
-        self._announced, self._arrival, ranks, servers = set(), 0.0, 0, FIRST_SERVER
+        self._announced, self._arrival, ranks, servers = set(), 0.0, 0, RankId("server", 0).number
         for peer in self._line_up:
             seat = roster.seats[peer]
             own, served = len(seat.ranks), len(seat.servers)

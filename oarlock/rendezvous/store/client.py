@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock.env.parallel import ParallelEnv
+from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.store.connection import Connection
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait, check_timeout
-from oarlock.text import FIRST_SERVER, name_ranks
 
 
 class Store:
@@ -85,7 +85,11 @@ class Store:
 
 def _connect(place: ParallelEnv) -> Connection:
     if address := os.environ.get(protocol.ADDRESS_VARIABLE):
-        number = place.rank if place.server_index is None else FIRST_SERVER + place.server_index
+        number = (
+            place.rank
+            if place.server_index is None
+            else RankId("server", place.server_index).number
+        )
         return Connection(address, place.job_id, number)
     from oarlock.rendezvous.standalone import local
 

@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from oarlock.env.rank_id import RankId
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.protocol import LOST, OK, REFUSED, RankExit, Waiting
-from oarlock.text import FIRST_SERVER
 
 _ENTRY_COST = 100  # counted for each key, so that many small ones reach the limit too
 
@@ -81,7 +81,9 @@ class State:
         protocol.check(pid, int)
         if job_id != self._job_id:
             raise ValueError(f"this rendezvous belongs to another job than {job_id!r}")
-        if not isinstance(rank, int) or not (0 <= rank < self._size or rank >= FIRST_SERVER):
+        if not isinstance(rank, int) or not (
+            0 <= rank < self._size or RankId.from_number(rank).is_server
+        ):
             raise ValueError(f"there is no rank {rank!r} in a job of {self._size}")
         self._clients[request.client] = self.members[pid] = rank
         self._reply(request, OK, self._token)
@@ -169,7 +171,9 @@ class State:
         if key in self._values:
             for request in self._getters.pop(key, ()):
                 self._reply(request, OK, self._values[key])
-        elif sum(rank < FIRST_SERVER for rank in self._gone) >= max(1, self._size - 1):
+        elif sum(not RankId.from_number(rank).is_server for rank in self._gone) >= max(
+            1, self._size - 1
+        ):
             # Nobody is left to set it.
             for request in self._getters.pop(key, ()):
                 self._reply(request, LOST, list(self._gone.values()))

@@ -4,10 +4,11 @@ import sys
 import time
 from collections.abc import Sequence
 
+from oarlock.env.rank_id import name_rank, name_ranks
 from oarlock.errors import CollectiveTimeout, PeerLost
 from oarlock.rendezvous.protocol import RankExit, Waiting
 from oarlock.rendezvous.store.connection import ClientSocket
-from oarlock.text import duration, name_rank, name_ranks
+from oarlock.text import duration
 
 DEFAULT_TIMEOUT = 1800.0
 _NOTE_AFTER = 0.5

@@ -19,6 +19,7 @@ import cupy
 from cupy.cuda import get_current_stream, runtime
 
 from oarlock import linux
+from oarlock.env.rank_id import name_ranks
 from oarlock.errors import Error
 from oarlock.kernels import work_queue
 from oarlock.kernels.arguments import Work
@@ -44,7 +45,6 @@ from oarlock.kernels.backends.nccl.watchdog import (
 )
 from oarlock.kernels.calls import Call
 from oarlock.kernels.work_queue import Batch, WorkQueue
-from oarlock.text import name_ranks
 
 if TYPE_CHECKING:
     from oarlock.kernels.backends.nccl.shortcuts import Shortcuts
