@@ -273,3 +273,28 @@ def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_file
     assert (sandbox.folder / "unclosed").read_text() == "01"
     assert (sandbox.folder / "log").read_text() == ".."
     assert sandbox.outcome()["earlier_failures"][0]["exit_code"] == 3
+
+
+def test_only_a_rank_that_will_be_restarted_skips_finalisers_after_a_change_of_hosts(sandbox):
+    """A host joins, which begins attempt 1 but leaves the only restart for attempt 2."""
+    module(sandbox, "")
+    script = sandbox.script(
+        """
+        attempt = os.environ["OARLOCK_ATTEMPT"]
+        class Finalised:
+            def __del__(self, write=os.write, line=f"finalised in {attempt}\\n".encode()):
+                write(1, line)
+        if attempt == "0" or rank == 1:
+            print("waiting", file=sys.stderr)
+            forever()
+        kept = Finalised()
+        sys.exit(3)
+        """
+    )
+    sandbox.environ["OARLOCK_TOKEN"] = "a secret of the test"
+    flags = [f"--master=127.0.0.1:{sandbox.port()}", "--nnodes=1:2", "--max-restarts=1"]
+    flags += ["-n", 1, "--preload=heavy"]
+    first = sandbox.launch(*flags, "--node-rank=0", script).expect("waiting\n")
+    second = sandbox.launch(*flags, "--node-rank=1", script)
+    second.finish(3)
+    assert first.finish(3).lines(0) == ["finalised in 2"]

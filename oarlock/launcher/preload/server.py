@@ -23,6 +23,7 @@ MAX_MESSAGE = 1 << 20
 _NO_COLLECTIONS = 1 << 30
 
 _frozen_files: weakref.WeakSet[io.IOBase] = weakref.WeakSet()  # which the collector no longer lists
+_restart_can_follow = False  # In a rank, this is True if the job has a restart left.
 
 
 def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
@@ -30,6 +31,7 @@ def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
 
     `exit_code` will tell how that rank's script has ended.
     """
+    global _restart_can_follow
     atexit.register(_after_exit_hooks, exit_code)  # the first to register is the last to run
     with socket.socket(fileno=descriptor) as agent:
         agent.set_inheritable(False)
@@ -49,7 +51,7 @@ def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
-    variables, address = marshal.loads(message)
+    variables, address, _restart_can_follow = marshal.loads(message)
     # Where a module has set one of them, it would have done so in this rank too.
     for name, value in variables.items():
         if os.environ.get(name) == usual[name]:
@@ -91,7 +93,7 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str | None]]:
         if entry in sys.path:
             sys.path.remove(entry)
     sys.argv[:] = argv
-    if _restart_can_follow():
+    if request["restart_can_follow"]:
         _frozen_files.update(_files())
     # Collections in a rank would otherwise copy every page that holds one of these objects.
     gc.freeze()
@@ -100,17 +102,13 @@ def _preload(agent: socket.socket) -> tuple[Audit, dict[str, str | None]]:
 
 
 def _after_exit_hooks(exit_code: Callable[[], int]) -> None:
-    if exit_code() and _restart_can_follow():
+    if exit_code() and _restart_can_follow:
         # Taking a framework's modules apart would be most of the time that the restart takes.
         for file in *_files(), *_frozen_files, sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 file.flush()
         os._exit(exit_code())
     gc.unfreeze()  # or what the imported objects lead to, such as open files, is never finalised
-
-
-def _restart_can_follow() -> bool:
-    return os.environ.get("OARLOCK_ATTEMPT") != os.environ.get("TORCHELASTIC_MAX_RESTARTS")
 
 
 def _files() -> list[io.IOBase]:

@@ -21,6 +21,7 @@ class Template:
         self._process: Rank | None = None
         self._made_for: object = None
         self._varying: set[str] = set()
+        self._restart_can_follow = False
 
     @property
     def pid(self) -> int:
@@ -37,6 +38,8 @@ class Template:
         It serves until the job's hosts change.
         """
         spec = self._context.spec
+        # The attempt's number cannot tell this, because a change of hosts uses up no restart.
+        self._restart_can_follow = round.restarts < spec.max_restarts
         if self._made_for == (round.members, round.ports) or not spec.preload:
             return
         self.close()
@@ -60,7 +63,13 @@ class Template:
             self._process.execute(
                 spec.command, {**environ, **bootstrap_variables(address, environ)}
             )
-        request = {"modules": spec.preload, "varying": self._varying, "caller": self._caller}
+        request = {
+            "modules": spec.preload,
+            "varying": self._varying,
+            "caller": self._caller,
+            # Restarts are never given back, so if this is false, it is for later attempts too.
+            "restart_can_follow": self._restart_can_follow,
+        }
         if (refusal := self._ask(request, (), spec.stall_timeout or spec.timeout)) != "":
             self._give_up(refusal)
 
@@ -68,7 +77,8 @@ class Template:
         """False if the rank must be started the usual way."""
         if not self._process:
             return False
-        request = {name: environ.get(name) for name in self._varying}, environ[BOOTSTRAP_VARIABLE]
+        variables = {name: environ.get(name) for name in self._varying}
+        request = variables, environ[BOOTSTRAP_VARIABLE], self._restart_can_follow
         stdin = os.dup(0) if rank.reads_stdin else os.open(os.devnull, os.O_RDONLY)
         pid = self._ask(request, (stdin, *rank.descriptors), None)
         os.close(stdin)
