@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.graph.ops.collective import span
+from oarlock.graph.parts import span
 from oarlock.graph.program import Program, Variable
 from oarlock.train.optimizer import Optimizer
 from oarlock.train.sparse.index import scramble

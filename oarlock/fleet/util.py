@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.fleet import api
-from oarlock.graph.ops.collective import span
+from oarlock.graph.parts import span
 from oarlock.kernels.group import Group
 
 __all__ = ["all_gather", "all_reduce", "barrier", "get_file_shard", "print_on_rank"]

@@ -8,7 +8,8 @@ import numpy as np
 
 from oarlock.graph import devices, randomness
 from oarlock.graph.devices import Place
-from oarlock.graph.ops.collective import COMMUNICATING, span
+from oarlock.graph.ops.collective import COMMUNICATING
+from oarlock.graph.parts import span
 from oarlock.graph.program import OPTIMIZE, Operator, Program, Variable
 from oarlock.graph.rules import UNKNOWN
 from oarlock.graph.running import Run, batch_size, checked_feed, variable_in

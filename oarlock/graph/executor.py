@@ -73,7 +73,7 @@ class Executor:
         run = Run(self.place, scope, arrays)
         run.require(block.ops, fetches)
         if layout:
-            layout.prepare(draws=any(operator.op.random for operator in block.ops))
+            layout.prepare_run(any(operator.op.random for operator in block.ops))
         run.do(block.ops)
         results = [(each.name, run.values[each.name]) for each in fetches]
         return [layout.whole(name, array) if layout else array for name, array in results]

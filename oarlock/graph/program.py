@@ -1,41 +1,51 @@
-"""Static mode: an op is only noted in a program, for an Executor to run."""
+"""Static mode, in which an op is only appended to a program, for an Executor to run later.
+
+The first half of this file defines programs. The second half holds the state of the process that
+builds them: the mode, the default programs, and the counters behind generated names.
+"""
 
 import contextlib
 import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from oarlock.graph.mesh import Layout, Placement
 from oarlock.graph.rules import UNKNOWN, Shape
 from oarlock.graph.table import Op
 from oarlock.graph.value import Origin, Value, needs_gradient
 
-if TYPE_CHECKING:
-    from oarlock.graph.sharding.mesh import Layout, Placement
-
-FORWARD, BACKWARD, OPTIMIZE = "forward", "backward", "optimize"
+# An operator's role says which phase of a training step it belongs to.
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZE = "optimize"
 
 
 class Variable(Value):
-    """A named value of a program. A length of -1 is whatever the feed makes it."""
+    """A named value of a program. A length of -1 stands for whatever length the feed gives."""
 
     def __init__(self, block: "Block", name: str, shape: Shape, dtype: Any) -> None:
         self.block = block
         self.name = name
         self.dtype = np.dtype(dtype)
         self.stop_gradient = True
-        self.is_data = False
-        self.persistable = False  # it lives in the scope, from run to run
+        self.is_data = False  # whether the feed gives its value
+        self.persistable = False  # whether its value stays in the scope from run to run
         self.is_parameter = False
-        self.on_host = False  # Python needs its value at every run, so no run puts it on a GPU.
-        self.table: Any = None  # if its value is a sparse table and no array, what kind
-        self.primal: Variable | None = None  # the one whose gradient this is, or is a part of
-        self.role = FORWARD  # of the op that made it
-        self.spoilt_by = ""  # a variable that its gradient needs, and a collective has overwritten
-        self.annotation: Placement | None = None
+        self.role = FORWARD  # the role of the operator that computes it
+        self.annotation: Placement | None = None  # set by shard_tensor
+        # If this is true, Python reads the value at every run, so no run puts it on a GPU.
+        self.on_host = False
+        # If the value is a sparse table instead of an array, this is the table's TableSpec.
+        self.table: Any = None
+        # If this variable is the gradient of another, or one term of it, this is that other one.
+        self.primal: Variable | None = None
+        # If a collective overwrites a variable that the gradient of this variable's op needs,
+        # this is the overwritten variable's name.
+        self.overwritten_operand = ""
         self._lengths = shape
         self._origin = None
 
@@ -53,9 +63,18 @@ class Variable(Value):
         return f"{self.name}: {self.dtype}{self.shape}"
 
 
+def name_of(item: Any) -> Any:
+    """Return the name of a variable or a parameter. Anything else is taken to be a name."""
+    return getattr(item, "name", item)
+
+
+def is_parameter_gradient(variable: Variable) -> bool:
+    return variable.primal is not None and variable.primal.persistable
+
+
 @dataclass(eq=False)
 class Operator:
-    """One use of an op."""
+    """An operator is one use of an op in a program."""
 
     op: Op
     inputs: Sequence[Variable]
@@ -68,19 +87,24 @@ class Operator:
         return self.op.name
 
     def __repr__(self) -> str:
-        attrs = (f"{name}={_brief(value)}" for name, value in self.attrs.items())
-        arguments = ", ".join([*(each.name for each in self.inputs), *attrs])
-        return f"{self.output!r} = {self.type}({arguments})"
+        arguments = [each.name for each in self.inputs]
+        arguments += [f"{name}={_brief(value)}" for name, value in self.attrs.items()]
+        return f"{self.output!r} = {self.type}({', '.join(arguments)})"
 
 
-def _brief(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype}{list(value.shape)}"
-    return str(list(value) if isinstance(value, tuple) else value)
+def _brief(attribute: Any) -> str:
+    """Format an attribute for a printed program, with an array as its dtype and shape."""
+    if isinstance(attribute, np.ndarray):
+        return f"{attribute.dtype}{list(attribute.shape)}"
+    if isinstance(attribute, tuple):
+        return str(list(attribute))
+    return str(attribute)
 
 
 @dataclass(eq=False, repr=False)
 class Block:
+    """A block holds a program's variables by name, and its operators in the order that they run."""
+
     program: "Program"
     vars: dict[str, Variable] = field(default_factory=dict)
     ops: list[Operator] = field(default_factory=list)
@@ -94,16 +118,26 @@ class Block:
         return [each for each in self.vars.values() if each.is_parameter]
 
     def create(self, name: str, shape: Shape, dtype: Any) -> Variable:
+        """Add a variable, whose name must be new."""
         if name in self.vars:
             raise ValueError(f"the program has a variable {name!r} already; choose another name")
         self.vars[name] = Variable(self, name, shape, dtype)
         return self.vars[name]
 
+    def rename(self, variable: Variable, name: str) -> None:
+        self.vars[name] = self.vars.pop(variable.name)
+        variable.name = name
+
     def fresh_name(self, stem: str) -> str:
-        """Counted apart from layers, as checkpoints hold those names and must not depend on ops."""
-        while (name := _numbered(stem, f"{stem} op")) in self.vars:
-            pass
-        return name
+        """Return an unused name for an op's result, such as `matmul_0`.
+
+        These names have other counters than the layers' names. Checkpoints hold the layers' names,
+        which therefore must not depend on the ops in a program.
+        """
+        while True:
+            name = _numbered(stem, counter=f"{stem} op")
+            if name not in self.vars:
+                return name
 
     def append(
         self,
@@ -113,57 +147,80 @@ class Block:
         output: Variable | None = None,
         role: str = FORWARD,
     ) -> Variable:
+        """Append one use of an op, and return its output.
+
+        The output of an in-place op is its first input. Otherwise it is `output`, or by default a
+        new variable.
+        """
         for each in inputs:
-            if each.table and not op.takes_tables:
-                raise TypeError(f"{op.name} cannot take the sparse table {each.name}; look rows up")
-            if each.persistable:  # a layer may serve several programs
-                self.vars.setdefault(each.name, each)
-            elif self.vars.get(each.name) is not each:
-                raise ValueError(f"{each.name} belongs to another program; use its program_guard")
+            self._admit_input(op, each)
         self.program._check_serial()
         if role == FORWARD:
             role = _role_after(inputs)
         shape = op.shape([each._shape for each in inputs], attrs)
         if op.in_place:
             output = inputs[0]
-            for earlier in self.ops if role == FORWARD else ():
-                if any(each is output for each in (earlier.output, *earlier.inputs)):
-                    earlier.output.spoilt_by = output.name
-        elif output is None:
-            dtypes = [each.dtype for each in inputs]
-            dtype = op.dtype(*dtypes, **attrs) if op.dtype else dtypes[0]
-            output = self.create(self.fresh_name(op.name), shape, dtype)
-            if role == FORWARD and needs_gradient(op, inputs) and output.dtype.kind == "f":
-                output.stop_gradient, output._origin = False, Origin(op, inputs, attrs)
-        if not op.in_place:
+            if role == FORWARD:
+                self._note_overwrite(output)
+        else:
+            if output is None:
+                dtype = op.output_dtype([each.dtype for each in inputs], attrs)
+                output = self.create(self.fresh_name(op.name), shape, dtype)
+                if role == FORWARD and needs_gradient(op, inputs) and output.dtype.kind == "f":
+                    output.stop_gradient = False
+                    output._origin = Origin(op, inputs, attrs)
             output.role = role
         self.vars.setdefault(output.name, output)
         self.ops.append(Operator(op, inputs, output, attrs, role))
         return output
 
+    def _admit_input(self, op: Op, variable: Variable) -> None:
+        """Check that an op of this block may take the variable."""
+        if variable.table and not op.takes_tables:
+            raise TypeError(f"{op.name} cannot take the sparse table {variable.name}; look rows up")
+        if variable.persistable:
+            # A layer may serve several programs, so its parameters join each program that it is in.
+            self.vars.setdefault(variable.name, variable)
+        elif self.vars.get(variable.name) is not variable:
+            raise ValueError(f"{variable.name} belongs to another program; use its program_guard")
+
+    def _note_overwrite(self, variable: Variable) -> None:
+        """Mark the results of all earlier ops whose gradients would need the old value."""
+        for earlier in self.ops:
+            if any(each is variable for each in (earlier.output, *earlier.inputs)):
+                earlier.output.overwritten_operand = variable.name
+
 
 def _role_after(inputs: Sequence[Variable]) -> str:
-    """Work on a parameter's gradient, such as clipping, is part of the optimizer's."""
-    roles = {OPTIMIZE if x.primal is not None and x.primal.persistable else x.role for x in inputs}
-    return max(roles, key=[FORWARD, BACKWARD, OPTIMIZE].index, default=FORWARD)
+    """Return the role of an op that the user applies: the latest phase among its inputs.
+
+    Work on a parameter's gradient, such as clipping, counts as part of the optimizer.
+    """
+    if any(each.role == OPTIMIZE or is_parameter_gradient(each) for each in inputs):
+        return OPTIMIZE
+    if any(each.role == BACKWARD for each in inputs):
+        return BACKWARD
+    return FORWARD
 
 
 class Recorder(Protocol):
-    """Gets some values of each run of a program."""
+    """A recorder receives some values from each run of a program, as fleet's dumps do."""
 
-    def wanted(self, program: "Program") -> list[Variable]: ...
+    def wanted(self, program: "Program") -> list[Variable]:
+        """Return the variables to fetch in the run that is about to start."""
 
-    def record(self, program: "Program", values: dict[str, Any], feed: dict[str, Any]) -> None: ...
+    def record(self, program: "Program", values: dict[str, Any], feed: dict[str, Any]) -> None:
+        """Take the wanted variables' values by name, and the feed, after the run."""
 
 
 class Program:
-    """A list of ops. It has one block, as there is no control flow."""
+    """A program is a list of ops. It has one block, because there is no control flow."""
 
     def __init__(self) -> None:
         self._block = Block(self)
-        self.layout: Layout | None = None  # if it is one rank's part of a sharded program
+        self.layout: Layout | None = None  # set if this is one rank's part of a sharded program
         self.recorder: Recorder | None = None
-        self._fleet_opt: dict[str, Any] | None = None  # Paddle's name for what fleet notes
+        self._fleet_opt: dict[str, Any] | None = None  # fleet's options, under Paddle's name
 
     def global_block(self) -> Block:
         return self._block
@@ -175,123 +232,168 @@ class Program:
         return self._block.all_parameters()
 
     def clone(self, for_test: bool = False) -> "Program":
-        """For testing, it has no backward pass, no optimizer and no dropout."""
-        twin, ops = copy.copy(self), self._block.ops
+        """Return a program with the same variables and its own list of ops.
+
+        A clone for testing has no backward pass, no optimizer and no dropout.
+        """
+        clone = copy.copy(self)
+        operators = list(self._block.ops)
         if for_test:
-            twin.recorder = None
-            ops = [
-                replace(o, attrs={**o.attrs, **o.op.when_testing}) for o in ops if o.role == FORWARD
-            ]
-        twin._block = Block(twin, dict(self._block.vars), list(ops))
-        return twin
+            clone.recorder = None
+            operators = [_for_testing(each) for each in operators if each.role == FORWARD]
+        clone._block = Block(clone, dict(self._block.vars), operators)
+        return clone
 
     def _check_serial(self) -> None:
+        """Raise an error if this is one rank's part of a sharded program, which cannot change."""
         if self.layout:
             raise ValueError("a rank's program takes no more ops; add them before parallelize")
 
     def __str__(self) -> str:
-        block, lines, role = self._block, [], FORWARD
-        written = {each.output.name for each in block.ops if not each.op.in_place}
-        for each in block.vars.values():
-            if each.is_data or (each.persistable and each.name not in written):
-                kind = "data" if each.is_data else "parameter" if each.is_parameter else "state"
-                placement = self.layout.placements[each.name] if self.layout else each.annotation
-                lines.append(f"{each!r} = {kind}{f', {placement}' if placement else ''}")
+        """List the values that come from the feed or the scope, and then the operators."""
+        block = self._block
+        computed = {each.output.name for each in block.ops if not each.op.in_place}
+        lines = []
+        for variable in block.vars.values():
+            if variable.is_data or (variable.persistable and variable.name not in computed):
+                lines.append(self._declaration(variable))
+        role = FORWARD
         for operator in block.ops:
-            lines += [f"# {operator.role}"] * (operator.role != role) + [repr(operator)]
-            role = operator.role
+            if operator.role != role:
+                role = operator.role
+                lines.append(f"# {role}")
+            lines.append(repr(operator))
         return "\n".join(lines)
+
+    def _declaration(self, variable: Variable) -> str:
+        if variable.is_data:
+            kind = "data"
+        elif variable.is_parameter:
+            kind = "parameter"
+        else:
+            kind = "state"
+        placement = variable.annotation
+        if self.layout:
+            placement = self.layout.placements[variable.name]
+        if placement:
+            return f"{variable!r} = {kind}, {placement}"
+        return f"{variable!r} = {kind}"
+
+
+def _for_testing(operator: Operator) -> Operator:
+    return replace(operator, attrs={**operator.attrs, **operator.op.when_testing})
 
 
 @dataclass
-class _Building:
+class _BuildState:
+    """Says where new ops go, and how new layers and variables are named."""
+
     main: Program
-    startup: Program
-    names: Counter[str]
+    startup: Program  # the program that gives the parameters their first values
+    name_counts: Counter[str]
     static: bool = False
-    prefix: str = ""
+    name_prefix: str = ""
 
 
-_now = _Building(Program(), Program(), Counter())
+_state = _BuildState(Program(), Program(), Counter())
 
 
 @contextlib.contextmanager
-def _changed(**fields: Any) -> Iterator[None]:
-    before = {name: getattr(_now, name) for name in fields}
-    vars(_now).update(fields)
+def _changed_state(**fields: Any) -> Iterator[None]:
+    """Change some fields of the build state for the length of a `with` block."""
+    before = {name: getattr(_state, name) for name in fields}
+    vars(_state).update(fields)
     try:
         yield
     finally:
-        vars(_now).update(before)
+        vars(_state).update(before)
 
 
 def program_of(variable: Variable) -> Program:
-    """The default one if it has the variable, as a clone shares its original's."""
-    current = _now.main
-    return (
-        current
-        if current.global_block().vars.get(variable.name) is variable
-        else variable.block.program
-    )
+    """Return the program that further ops on a variable belong in.
+
+    A clone shares its original's variables, so the default program wins if it has the variable.
+    """
+    if _state.main.global_block().vars.get(variable.name) is variable:
+        return _state.main
+    return variable.block.program
 
 
 def default_main_program() -> Program:
-    return _now.main
+    """Return the program that ops are appended to."""
+    return _state.main
 
 
 def default_startup_program() -> Program:
-    return _now.startup
+    """Return the program that gives new parameters their first values."""
+    return _state.startup
 
 
 def enable_static() -> None:
-    _now.static = True
+    """Make new layers and constants part of the default programs, instead of eager tensors."""
+    _state.static = True
 
 
 def disable_static() -> None:
-    _now.static = False
+    """Go back to eager mode."""
+    _state.static = False
 
 
 def in_dynamic_mode() -> bool:
-    return not _now.static
+    """Say whether the process is in eager mode, which Paddle calls dynamic."""
+    return not _state.static
 
 
 def is_being_built() -> bool:
-    """Older scripts add to the default program without turning static mode on."""
-    return bool(_now.main.global_block().vars)
+    """Say whether the default program has any variables.
+
+    Older scripts add to the default program without turning static mode on.
+    """
+    return bool(_state.main.global_block().vars)
 
 
 def static_guard() -> contextlib.AbstractContextManager[None]:
-    return _changed(static=True)
+    """Turn static mode on for a `with` block."""
+    return _changed_state(static=True)
 
 
 def program_guard(
     main_program: Program, startup_program: Program | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """Inside, static mode is on, and ops go into this program."""
+    """Turn static mode on for a `with` block, and make these the default programs there."""
     if not isinstance(main_program, Program):
         raise TypeError(f"program_guard needs a Program, not {type(main_program).__name__}")
-    return _changed(main=main_program, startup=startup_program or _now.startup, static=True)
+    startup = startup_program or _state.startup
+    return _changed_state(main=main_program, startup=startup, static=True)
 
 
 def unique_name(key: str) -> str:
-    return _numbered(key, key)
+    """Return the next of the names `key_0`, `key_1` and so on."""
+    return _numbered(key, counter=key)
 
 
 def _numbered(stem: str, counter: str) -> str:
-    _now.names[counter] += 1
-    return f"{_now.prefix}{stem}_{_now.names[counter] - 1}"
+    number = _state.name_counts[counter]
+    _state.name_counts[counter] += 1
+    return f"{_state.name_prefix}{stem}_{number}"
 
 
 def unique_name_guard(prefix: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """Inside, names count from 0 again, so that a model built twice gets the same ones."""
-    return _changed(names=Counter(), prefix=prefix or "")
+    """Count names from 0 in a `with` block, so that a model built twice gets the same names."""
+    return _changed_state(name_counts=Counter(), name_prefix=prefix or "")
 
 
 def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Variable:
-    """An input, which every run feeds. A length may be None or -1."""
-    lengths = tuple(UNKNOWN if length is None else int(length) for length in shape)
-    if min(lengths, default=0) < UNKNOWN:
+    """Declare an input, which every run must feed. A length of None or -1 allows any length."""
+    lengths = tuple(_declared_length(length) for length in shape)
+    if any(length < UNKNOWN for length in lengths):
         raise ValueError(f"{name}: a length is -1 or more, unlike {list(shape)}")
-    variable = _now.main.global_block().create(name, lengths, dtype or "float32")
+    variable = _state.main.global_block().create(name, lengths, dtype or "float32")
     variable.is_data = True
     return variable
+
+
+def _declared_length(length: int | None) -> int:
+    if length is None:
+        return UNKNOWN
+    return int(length)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.env.parallel import ParallelEnv
-from oarlock.graph.ops.collective import span
+from oarlock.graph.parts import span
 
 __all__ = ["DistributedBatchSampler"]
 

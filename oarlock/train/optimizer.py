@@ -16,7 +16,7 @@ from oarlock.graph.table import Op
 from oarlock.graph.tensor import Tensor
 from oarlock.kernels import fused
 from oarlock.kernels.fused import Scalars
-from oarlock.train.nn.initializer import Constant
+from oarlock.train.initializers import Constant
 from oarlock.train.parameter import NONE, ZERO, Flat, Parameter, by_kind, make_state
 from oarlock.train.sparse.lookup import ids_of
 

@@ -11,6 +11,7 @@ from oarlock.graph.compiled import CompiledProgram
 from oarlock.graph.devices import CPU, Place
 from oarlock.graph.dispatch import apply
 from oarlock.graph.executor import Executor
+from oarlock.graph.mesh import ProcessMesh
 from oarlock.graph.ops import collective
 from oarlock.graph.ops.layout import flatten
 from oarlock.graph.program import (
@@ -22,7 +23,7 @@ from oarlock.graph.program import (
     program_guard,
 )
 from oarlock.graph.scope import Scope, global_scope, scope_guard
-from oarlock.graph.sharding.mesh import ProcessMesh, shard_tensor
+from oarlock.graph.sharding.annotation import shard_tensor
 from oarlock.graph.sharding.partition import parallelize
 from oarlock.kernels.arguments import check_op
 from oarlock.train import nn

@@ -1,75 +1,41 @@
-"""Collectives as ops. `ranks` are those of the job that take part; none means all."""
+"""Collectives as the ops of a program. No gradient passes through them.
+
+The attribute `ranks` lists the job's ranks that take part, and an empty tuple means all of them.
+These ops are not in the op table, because its tests need each op to work in one process.
+"""
 
 from typing import Any
 
-import numpy as np
-
+from oarlock.graph.parts import group_of, join_parts, take_part
 from oarlock.graph.rules import UNKNOWN, Rule, Shape, unchanged
 from oarlock.graph.table import Op
-from oarlock.kernels.group import Group
-from oarlock.kernels.world import init
 
-_groups: dict[tuple[int, ...], Group] = {}
-
-
-def group_of(ranks: tuple[int, ...]) -> Group:
-    world = init()
-    if not ranks or ranks == world.ranks:
-        return world
-    if max(ranks) >= world.size:
-        raise ValueError(
-            f"the program needs rank {max(ranks)}, and the job has {world.size}; "
-            f"start it with: oarlock launch -n {max(ranks) + 1}"
-        )
-    if ranks not in _groups:
-        _groups[ranks] = world.subgroup(ranks)
-    return _groups[ranks]
+# The in-place collectives work on a copy, because the array may be the user's feed. The executor
+# then makes that copy the value of the input's variable.
 
 
-def span(length: int, part: int, parts: int) -> slice:
-    """The first parts are the longer ones."""
-    each, extra = divmod(length, parts)
-    return slice(part * each + min(part, extra), (part + 1) * each + min(part + 1, extra))
+def _all_reduce(xp: Any, x: Any, *, op: str, ranks: tuple[int, ...]) -> Any:
+    return group_of(ranks).all_reduce(x.copy(), op)
 
 
-def take_part(xp: Any, x: Any, *, axis: int, part: int, parts: int) -> Any:
-    return x[(slice(None),) * axis + (span(x.shape[axis], part, parts),)].copy()
+def _reduce(xp: Any, x: Any, *, dst: int, op: str, ranks: tuple[int, ...]) -> Any:
+    return group_of(ranks).reduce(x.copy(), dst, op)
 
 
-def join_parts(xp: Any, x: Any, *, axis: int, ranks: tuple[int, ...]) -> Any:
-    """They may differ in length."""
-    group, rows = group_of(ranks), x.swapaxes(0, axis)
-    lengths = group.all_gather(np.array(len(rows))).tolist()
-    padded = xp.zeros((max(lengths), *rows.shape[1:]), x.dtype)
-    padded[: len(rows)] = rows
-    everyones = group.all_gather(padded)
-    return xp.concatenate([everyones[i, :n] for i, n in enumerate(lengths)]).swapaxes(0, axis)
+def _broadcast(xp: Any, x: Any, *, src: int, ranks: tuple[int, ...]) -> Any:
+    return group_of(ranks).broadcast(x.copy(), src)
 
 
-def _resized(x: Shape, *, axis: int, **_: object) -> Rule:
+def _resizing_rule(x: Shape, *, axis: int, **_: object) -> Rule:
+    """Return the rule of an op that gives one axis a length which only the run decides."""
     return Rule((x,), (*x[:axis], UNKNOWN, *x[axis + 1 :]))
 
 
-# Those in place work on a copy, as the array may be the user's feed, and then take its name.
-ALL_REDUCE = Op(
-    "c_allreduce",
-    lambda xp, x, *, op, ranks: group_of(ranks).all_reduce(x.copy(), op),
-    rule=unchanged,
-    in_place=True,
-)
-REDUCE = Op(
-    "c_reduce",
-    lambda xp, x, *, dst, op, ranks: group_of(ranks).reduce(x.copy(), dst, op),
-    rule=unchanged,
-    in_place=True,
-)
-BROADCAST = Op(
-    "c_broadcast",
-    lambda xp, x, *, src, ranks: group_of(ranks).broadcast(x.copy(), src),
-    rule=unchanged,
-    in_place=True,
-)
-ALL_GATHER = Op("c_allgather", join_parts, rule=_resized)
-PART = Op("slice", take_part, rule=_resized)
+ALL_REDUCE = Op("c_allreduce", _all_reduce, rule=unchanged, in_place=True)
+REDUCE = Op("c_reduce", _reduce, rule=unchanged, in_place=True)
+BROADCAST = Op("c_broadcast", _broadcast, rule=unchanged, in_place=True)
+ALL_GATHER = Op("c_allgather", join_parts, rule=_resizing_rule)
+# This op undoes ALL_GATHER: it keeps the rank's own part, and needs no communication.
+PART = Op("slice", take_part, rule=_resizing_rule)
 
-COMMUNICATING = ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER
+COMMUNICATING = (ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER)

@@ -7,8 +7,8 @@ import numpy as np
 
 from oarlock.graph import program
 from oarlock.graph.ops.layout import squeeze
+from oarlock.train.initializers import XavierUniform
 from oarlock.train.nn import functional
-from oarlock.train.nn.initializer import XavierUniform
 from oarlock.train.nn.layer import Layer, as_attr
 from oarlock.train.parameter import rescale
 from oarlock.train.sparse.lookup import lookup, make_table

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.graph.program import Variable, unique_name
-from oarlock.train.nn.initializer import Constant, XavierUniform
+from oarlock.train.initializers import Constant, XavierUniform
 from oarlock.train.parameter import Initializer, Parameter, make_parameter
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from oarlock.graph.dispatch import as_shape
 from oarlock.graph.ops.layout import flatten
+from oarlock.train.initializers import Constant
 from oarlock.train.nn import functional
-from oarlock.train.nn.initializer import Constant
 from oarlock.train.nn.layer import Layer
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.kernels import fused
-from oarlock.train.nn.initializer import Assign, Constant, Normal, Scaled, Uniform
+from oarlock.train.initializers import Assign, Constant, Normal, Uniform, VarianceScaling
 from oarlock.train.sparse.index import Column, Index, scramble
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -44,10 +44,10 @@ def make_kind(shape: Sequence[int], dtype: Any, initializer: Any, *, bounded: bo
         raise ValueError(f"a table's size is [rows, width], both at least 1, not {list(shape)}")
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise TypeError(f"a sparse table holds float32 or float64, not {dtype}")
-    if isinstance(initializer, Scaled):
-        initializer = initializer._spread(tuple(shape))
+    if isinstance(initializer, VarianceScaling):
+        initializer = initializer._for_shape(tuple(shape))
     if bounded and isinstance(initializer, Assign):
-        initializer._check(tuple(shape))
+        initializer._check_shape(tuple(shape))
     elif not isinstance(initializer, Constant | Uniform | Normal):
         raise TypeError(
             "rows are made one by one, so a sparse table needs a constant, uniform, normal, "
