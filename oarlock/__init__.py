@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from oarlock.kernels.world import init
     from oarlock.launcher.spawn.api import spawn
     from oarlock.launcher.spawn.job import Job
-    from oarlock.rendezvous.store.client import Store
+    from oarlock.rendezvous.api import Store
 
 __all__ = [
     "CollectiveMismatch",
@@ -46,7 +46,7 @@ _HOMES = {
     "ParallelEnv": "env.parallel",
     "PeerLost": "errors",
     "RankFailed": "errors",
-    "Store": "rendezvous.store.client",
+    "Store": "rendezvous.api",
     "Task": "kernels.tasks",
     "init": "kernels.world",
     "spawn": "launcher.spawn.api",

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import socket
+from typing import Any
 
 import numpy as np
 import pytest
@@ -25,8 +26,9 @@ from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import keys_from
 from oarlock.rendezvous.sockets import Link
+from oarlock.rendezvous.store import messages as store
 from oarlock.rendezvous.store.relay import Relay
-from oarlock.rendezvous.store.state import Request, State
+from oarlock.rendezvous.store.state import StoreState
 from oarlock.train import static
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 2000))
@@ -136,39 +138,53 @@ def test_every_option(sample, monkeypatch, tmp_path):
     assert refusals(lambda flag: make_spec([flag], None, {}, 2), flags, (ValueError, RuntimeError))
 
 
+def plain(message):
+    """Return a message as the nested lists that it travels as."""
+    return protocol.decode(protocol.encode(message), Any)
+
+
 def test_control_messages():
-    assert refusals(protocol.decode, damaged(protocol.encode(1, "barrier", "b", {1: b"x"}, [0, 1])))
+    sample = protocol.encode(store.Request(1, store.Barrier(0, "b", {1: b"x"}, [(0, 2, 1)])))
+    assert refusals(lambda data: protocol.decode(data, store.Request), damaged(sample))
 
 
 @pytest.mark.parametrize("relayed", [False, True])
 def test_a_ranks_requests(relayed):
-    requests = [
-        ["join", "job", 0, 7],
-        ["set", "k", b"v"],
-        ["add", "n", 1],
-        ["get", "k"],
-        ["barrier", "b", None, [0]],
-        ["departures", 0],
-        ["give_up", "scope", "how", 7],
-        ["reached", "scope", 1, [0, 1]],
-        ["missing", "barrier", "b"],
-        ["cancel", 1, "b"],
-        ["report", "slow", "call", [1], 0.0, 1.0],
+    operations = [
+        store.Join("job", 0, 7),
+        store.Set("k", b"v"),
+        store.Add("n", 1),
+        store.Get("k"),
+        store.Barrier(None, "b", None, [(0, 1, 1)]),
+        store.WatchExits(0, 0),
+        store.GiveUp(0, "scope", "how", 7),
+        store.Reached(0, "scope", 1),
+        store.FindBehind(0, "scope", 1, [(0, 2, 1)]),
+        store.FindMissing("b"),
+        store.Cancel(1, "b"),
+        store.EndGeneration(1, "how"),
+        store.Waiting("slow", "call", [1], 0.0, 1.0),
     ]
-    chance, replies = random.Random(0), []
+    chance, answers = random.Random(0), []
 
-    def reply(*fields):
-        replies.append(fields[1:])
+    def respond(requesters, answer):
+        answers.extend(protocol.encode(answer) for _ in requesters)
 
-    state = front = State(2, "job", reply, lambda *_: 0.0)
+    state = entrance = StoreState(2, "job", respond, lambda *_: 0.0)
     if relayed:
-        front = Relay(reply, lambda *_: 0.0, lambda _, *to: state.handle(Request(*to[:2]), *to[2:]))
-    for request in requests[0], *(confused(chance, chance.choice(requests)) for _ in range(ROUNDS)):
-        if isinstance(request, list) and request:
-            front.handle(Request(b"client", 1), request[0], request[1:])
-    state.depart(protocol.RankExit(1, None, "left"))
-    front.handle(Request(b"client", 2), "add", ["fresh", 3])
-    assert replies[-1] == ("ok", 3)
+        entrance = Relay(respond, lambda *_: 0.0, lambda *request: state.handle(*request), None)
+        state = StoreState(2, "job", entrance.deliver)
+    entrance.handle(store.Requester(b"client", 1), operations[0])
+    for id in range(5 * ROUNDS):
+        odd = confused(chance, plain(chance.choice(operations)))
+        try:
+            operation = protocol.convert(odd, store.Operation)
+        except protocol.Refusal:
+            continue
+        entrance.handle(store.Requester(b"client", id), operation)
+    state.add_exit(store.RankExit(1, None, "left"))
+    entrance.handle(store.Requester(b"client", 2), store.Add("fresh", 3))
+    assert answers[-1] == protocol.encode(store.Done(3))
 
 
 def test_an_agents_messages():
@@ -189,13 +205,13 @@ def test_an_agents_messages():
 
     def exchange(*outgoing):
         """Up to the refusal of a last message, from a later release."""
-        for message in *(protocol.encode(*each) for each in outgoing), b"\x92\x63\x00":
+        for message in *(protocol.encode_fields(*each) for each in outgoing), b"\x92\x63\x00":
             link.socket.send(message)
         heard = []
         while "speaks version 99" not in str(heard[-1:]):
             hub.serve()
             if link.socket.poll(1) and (message := link.socket.recv()):
-                heard.append(protocol.decode(message))
+                heard.append(protocol.decode_fields(message))
         return heard
 
     with contextlib.closing(hub), contextlib.closing(link):
@@ -234,7 +250,7 @@ def test_a_trainers_requests(model):
         if len(requests) <= len(replies) < len(requests) + ROUNDS:
             arguments = confused(chance, arguments) if arguments else []
             frames = [frame[: chance.choice([0, 5, 8, 99, 99, 99])] for frame in frames]
-        service.handle(Request(b"client", 1), operation, arguments, frames)
+        service.handle(store.Requester(b"client", 1), operation, arguments, frames)
     assert replies[-1] == "ok"
     assert "refused" in replies
 

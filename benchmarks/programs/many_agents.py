@@ -48,18 +48,23 @@ def introduction(node):
     address = f"10.{node // 250}.{node % 250}.1"
     ranks = [(address, random.randrange(32768, 61000)) for _ in range(8)]
     seat = HostInfo(f"node{node}", node, ranks, [], (1, 2, 3), False, "10.0.0.1")
-    return protocol.encode("join", "job", JobSettings(count, count, {"--nnodes": count}), seat)
+    return protocol.encode_fields(
+        "join", "job", JobSettings(count, count, {"--nnodes": count}), seat
+    )
 
 
 def pass_barrier(clients):
     firsts = list(range(0, 8 * count, 8))
     for rank, client in zip(firsts, clients, strict=True):
-        word, *_, roster = protocol.decode(client.recv())
+        word, *_, roster = protocol.decode_fields(client.recv())
         assert word == "round"
-        client.send(protocol.encode("request", b"r", 1, "join", ["job", rank, rank]))
-        client.send(protocol.encode("request", b"r", 2, "barrier", ["b", None, firsts]))
+        client.send(protocol.encode_fields("request", b"r", 1, "join", ["job", rank, rank]))
+        client.send(protocol.encode_fields("request", b"r", 2, "barrier", ["b", None, firsts]))
     for client in clients:
-        assert [protocol.decode(client.recv())[2:4] for _ in range(2)] == [[1, "ok"], [2, "ok"]]
+        assert [protocol.decode_fields(client.recv())[2:4] for _ in range(2)] == [
+            [1, "ok"],
+            [2, "ok"],
+        ]
     return len(roster)
 
 

@@ -11,9 +11,10 @@ from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.kernels import calls, world
 from oarlock.kernels.peers.directory import PeerDirectory
-from oarlock.rendezvous import protocol
+from oarlock.rendezvous import api
 from oarlock.rendezvous.standalone import local
-from oarlock.rendezvous.store.client import Store
+from oarlock.rendezvous.store.client import RendezvousClient
+from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
 calls.look_past(os.path.dirname(dist.__path__[0]))
 
@@ -33,7 +34,7 @@ def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[PeerDirecto
     if size == 1:
         return PeerDirectory(None, 0), ""
     place = ParallelEnv()
-    launched = protocol.ADDRESS_VARIABLE in os.environ or place.local_size < place.world_size
+    launched = ADDRESS_VARIABLE in os.environ or place.local_size < place.world_size
     same = launched and (place.rank, place.world_size) == (rank, size)
     # torch's store keeps its keys when a group is destroyed and made again.
     turn = (keys.add("oarlock/arrivals", 1) - 1) // size
@@ -41,9 +42,9 @@ def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[PeerDirecto
     met = [keys.get(f"oarlock/{turn}/{each}").decode().split(" ", 2) for each in range(size)]
     name = met[0][1]
     if all(theirs == "1" for theirs, _, _ in met):
-        return world.mesh_of(place, Store(timeout)), name
+        return world.mesh_of(place, api.connect(timeout)), name
     if len({host for _, _, host in met}) > 1:
         raise Error(
             "the oarlock backend connects several hosts only if a launcher has numbered the ranks"
         )
-    return PeerDirectory(Store._over(local.join(name, rank, size), timeout), rank), name
+    return PeerDirectory(RendezvousClient(local.join(name, rank, size), timeout), rank), name

@@ -15,8 +15,8 @@ from oarlock.fleet.roles import RoleInfo
 from oarlock.fleet.wire import MAX_MESSAGE, Network
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN
-from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.sockets import Link, is_readable
+from oarlock.rendezvous.store.messages import RankExit
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
 
 _NEWS = 300  # milliseconds for the agent to say how a server ended, or a server who is late
@@ -59,7 +59,7 @@ class Client:
                 raise Error(f"{call} needs the servers, and this trainer has left them")
             id, watch = next(self._ids), self._network.watch
             for server, (arguments, frames) in requests.items():
-                header = protocol.encode(id, operation, *arguments)
+                header = protocol.encode_fields(id, operation, *arguments)
                 self._links[server].socket.send_multipart([header, *frames], copy=self.copies)
             wait = Wait(watch.line if watch else None, call, self.timeout)
             try:
@@ -89,7 +89,7 @@ class Client:
                     header, *frames = link.socket.recv_multipart(copy=False)
                     if not len(header):
                         continue
-                    answered, status, value = protocol.decode(header.bytes)
+                    answered, status, value = protocol.decode_fields(header.bytes)
                     if answered in (id, 0):
                         replies[server] = status, Message(value, frames)
                         awaited.discard(server)
@@ -103,7 +103,7 @@ class Client:
             if not asked:  # a quick look first, to name a slow trainer and not its server
                 connected = [n for n in awaited if self._links[n].state == "up"]
                 for server in connected:
-                    self._links[server].socket.send(protocol.encode(id + 1, "missing"))
+                    self._links[server].socket.send(protocol.encode_fields(id + 1, "missing"))
                 asked = True
                 if connected and self._poller.poll(_NEWS):
                     continue

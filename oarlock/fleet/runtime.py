@@ -22,7 +22,7 @@ from oarlock.graph.program import Program, default_main_program
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
-from oarlock.rendezvous.protocol import ADDRESS_VARIABLE
+from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
 _LAST_TRY = 30.0
 

@@ -15,7 +15,7 @@ from oarlock.fleet.service import Service
 from oarlock.fleet.wire import MAX_HEADER, MAX_MESSAGE, Network, TrainingConfig
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.sockets import Listener, is_readable
-from oarlock.rendezvous.store.state import Request
+from oarlock.rendezvous.store.messages import Requester as Request
 
 _QUEUED = 4  # requests from one connection; a trainer that is well has two at most
 _LAST_REPLIES = 5.0  # seconds
@@ -76,11 +76,13 @@ class Server:
             try:
                 if len(header) > MAX_HEADER:
                     raise ValueError("the request's header is too large")
-                id, operation, *arguments = protocol.decode(header.bytes, at_least=2)
+                id, operation, *arguments = protocol.decode_fields(header.bytes, at_least=2)
             except ValueError as error:
                 self._reply(Request(client.bytes, 0), protocol.REFUSED, str(error), ())
             else:
                 self._service.handle(Request(client.bytes, id), operation, arguments, frames)
 
     def _reply(self, request: Request, status: str, value: Any, arrays: Sequence[Any]) -> None:
-        self._listener.send(request.client, [protocol.encode(request.id, status, value), *arrays])
+        self._listener.send(
+            request.client, [protocol.encode_fields(request.id, status, value), *arrays]
+        )

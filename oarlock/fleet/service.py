@@ -15,7 +15,7 @@ from oarlock.fleet.checkpoint import Loaded
 from oarlock.fleet.strategy import GEO, SYNC
 from oarlock.fleet.wire import TrainingConfig, array_from, check_count
 from oarlock.rendezvous.protocol import OK, REFUSED
-from oarlock.rendezvous.store.state import Request
+from oarlock.rendezvous.store.messages import Requester as Request
 from oarlock.train.sparse.index import merged
 
 Reply = Callable[[Request, str, Any, Sequence[Any]], None]

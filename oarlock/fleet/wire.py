@@ -13,9 +13,9 @@ from oarlock.env import values
 from oarlock.fleet.model import MAX_FRAME, Model
 from oarlock.fleet.roles import RoleInfo
 from oarlock.kernels.peers.monitor import PeerMonitor
+from oarlock.rendezvous import api
 from oarlock.rendezvous.keys import find_token, keys_from
-from oarlock.rendezvous.protocol import ADDRESS_VARIABLE
-from oarlock.rendezvous.store.client import Store
+from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
 MAX_IDS = 1 << 24  # of one table, in one request
 MAX_HEADER = 4 << 20
@@ -41,8 +41,8 @@ class Network:
         self._endpoints = seat.server_endpoints
         planned = os.environ.get("PADDLE_PSERVERS_IP_PORT_LIST", "").split(",") == self._endpoints
         agent = os.environ.get(ADDRESS_VARIABLE, "") if planned else ""
-        self.watch = PeerMonitor(Store(), {}, 0) if agent else None
-        token = self.watch.store._connection.token if self.watch else find_token(os.environ)
+        self.watch = PeerMonitor(api.connect(), {}, 0) if agent else None
+        token = self.watch.store.token if self.watch else find_token(os.environ)
         self.keys = keys_from(token)
         near = os.environ.get("OARLOCK_LOCAL_SERVERS", "").split(",") if agent else []
         self.local = {int(n): f"{os.path.dirname(agent)}/server-{n}" for n in near if n}

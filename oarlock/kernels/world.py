@@ -15,7 +15,8 @@ from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.group import Group
 from oarlock.kernels.peers.directory import PeerDirectory
 from oarlock.kernels.peers.members import Members
-from oarlock.rendezvous.store.client import Store
+from oarlock.rendezvous import api
+from oarlock.rendezvous.store.client import RendezvousClient
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, check_timeout
 
 _lock = threading.Lock()
@@ -91,9 +92,9 @@ def _join(place: ParallelEnv, timeout: float) -> PeerDirectory:
             f"this process is a child of rank {place.rank}, which has joined the group already; "
             'call oarlock.init() under `if __name__ == "__main__":`'
         )
-    return mesh_of(place, Store(timeout))
+    return mesh_of(place, api.connect(timeout))
 
 
-def mesh_of(place: ParallelEnv, store: Store) -> PeerDirectory:
+def mesh_of(place: ParallelEnv, store: RendezvousClient) -> PeerDirectory:
     address = place.current_endpoint.rpartition(":")[0].strip("[]")
     return PeerDirectory(store, place.rank, place.node_rank, address)

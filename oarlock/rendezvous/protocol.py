@@ -1,77 +1,240 @@
-"""The messages: MessagePack lists that start with the protocol's version.
+"""Turns typed messages into bytes and back, and checks all that arrives against its type.
 
-request: [VERSION, id, operation, *arguments]
-reply:   [VERSION, id, status, value]
+A message is a NamedTuple or a dataclass whose fields have type annotations. It travels as a
+MessagePack list of its class's name and its fields, behind the protocol's version:
+
+    encode(Add("steps", 1))  ->  [2, ["Add", "steps", 1]]
+
+The receiver says which types it expects, so a message can never name a class or run code.
 """
 
-import itertools
-from typing import Any, NamedTuple
+import functools
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import msgpack
 
-VERSION = 1
-ADDRESS_VARIABLE = "OARLOCK_RENDEZVOUS"
+VERSION = 2
+MAX_MESSAGE = (16 << 20) + (64 << 10)  # The store's largest value fits, with its request.
 
-MAX_KEY = 1024  # characters
-MAX_VALUE = 16 << 20
-MAX_STORED = 256 << 20  # all keys and values together
-MAX_MESSAGE = MAX_VALUE + (64 << 10)
-
-LEADER, ALL = -1, -2  # whom an agent can tell something, besides one by its position
-
-# A reply's status. With LOST, the value is a list of departures.
-OK, REFUSED, LOST = "ok", "refused", "lost"
+# A reader checks one decoded value, and returns it as the type that was expected.
+_Reader = Callable[[Any], Any]
 
 
-class RankExit(NamedTuple):
-    rank: int
-    pid: int | None  # None once the whole rank has gone; a wrapper may start another process
-    how: str  # completes "rank N ..."
-    scope: str = ""  # a group's name, if the rank has given up only on that
-    failed: bool = False
+class Refusal(ValueError):
+    """A message cannot be accepted. A server sends the text back to the client, and carries on."""
 
 
-class Waiting(NamedTuple):
-    """What a rank tells its agent about a call that others keep from finishing."""
-
-    state: str  # slow, done, or why the call failed: lost, timeout, mismatch
-    call: str
-    ranks: list[int]  # those at fault
-    since: float  # time.monotonic() on this host
-    warn_after: float
-
-    @classmethod
-    def read(cls, fields: list[Any]) -> "Waiting":
-        check(fields, (str, str, [int], float, float | int))
-        return cls(*fields)
+def encode(message: object) -> bytes:
+    # Paths and arguments may hold bytes that are not UTF-8, which Python keeps as surrogates.
+    data = msgpack.packb(
+        [VERSION, message], default=_as_plain, strict_types=True, unicode_errors="surrogateescape"
+    )
+    return bytes(data)
 
 
-def encode(*fields: Any) -> bytes:
-    return bytes(msgpack.packb([VERSION, *fields], unicode_errors="surrogateescape"))
-
-
-def decode(message: bytes, at_least: int = 1) -> list[Any]:
-    """The fields after the version. Raises ValueError for anything but a message of ours."""
+def decode(data: bytes, expected: Any) -> Any:
+    """Return the message in `data`. `expected` is its type, or a union of the types allowed."""
     try:
-        fields = msgpack.unpackb(message, strict_map_key=False, unicode_errors="surrogateescape")
+        fields = msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogateescape")
     except (ValueError, TypeError, msgpack.UnpackException):
-        fields = None
-    if not isinstance(fields, list) or len(fields) <= at_least:
-        raise ValueError("the message is not in oarlock's protocol")
+        raise _malformed() from None
+    if not isinstance(fields, list) or len(fields) < 2:
+        raise _malformed()
     if fields[0] != VERSION:
-        raise ValueError(
+        raise Refusal(
             f"one side speaks version {fields[0]!r} of oarlock's protocol and the other {VERSION}; "
             "install the same release of oarlock everywhere"
         )
-    return fields[1:]
+    return convert(fields[1], expected)
 
 
-def check(value: Any, shape: Any) -> None:
-    """For what is kept. A shape is a type, a tuple of shapes, or a list of one for any number."""
-    if not isinstance(value, list if isinstance(shape, list | tuple) else shape) or (
-        isinstance(shape, tuple) and len(value) != len(shape)
-    ):
-        raise ValueError("the message is not in oarlock's protocol")
-    if isinstance(shape, list | tuple):
-        for item, inner in zip(value, itertools.cycle(shape)):
-            check(item, inner)
+def convert(value: Any, expected: Any) -> Any:
+    """Check and convert a value that arrived in a field of type Any, once its type is known."""
+    return _reader(expected)(value)
+
+
+def frame(message: object) -> bytes:
+    """Encode a message for a stream, where its length must come first."""
+    data = encode(message)
+    return len(data).to_bytes(8, "big") + data
+
+
+class FrameReader:
+    """Collects the bytes of a stream, and cuts them into the messages that `frame` made."""
+
+    def __init__(self, expected: Any) -> None:
+        self._expected = expected
+        self._unread = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """Return the messages that `data` completes."""
+        self._unread += data
+        messages = []
+        while len(self._unread) >= 8:
+            end = 8 + int.from_bytes(self._unread[:8], "big")
+            if len(self._unread) < end:
+                break
+            messages.append(decode(bytes(self._unread[8:end]), self._expected))
+            del self._unread[:end]
+        return messages
+
+
+def _as_plain(value: Any) -> Any:
+    """Stand in for a value whose exact type MessagePack does not know."""
+    kind = type(value)
+    if _is_message(kind):
+        return [kind.__name__, *(getattr(value, name) for name in _field_names(kind))]
+    if isinstance(value, tuple | range):
+        return list(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, float):
+        return float(value)
+    if hasattr(value, "__index__"):  # This covers NumPy's integers, and enums such as signals.
+        return int(value)
+    raise TypeError(f"a message cannot carry {value!r:.80}")
+
+
+def _is_message(kind: Any) -> bool:
+    return hasattr(kind, "_fields") or hasattr(kind, "__dataclass_fields__")
+
+
+def _field_names(kind: Any) -> Sequence[str]:
+    if hasattr(kind, "__dataclass_fields__"):
+        return list(kind.__dataclass_fields__)
+    return list(kind._fields)
+
+
+def _malformed() -> Refusal:
+    return Refusal("the message is not in oarlock's protocol")
+
+
+@functools.cache
+def _reader(expected: Any) -> _Reader:
+    """Build the reader for a type annotation. Each is built once, when it is first needed."""
+    origin = typing.get_origin(expected)
+    arguments = typing.get_args(expected)
+    if expected is Any:
+        return lambda value: value
+    if expected is None:
+        return _scalar_reader(types.NoneType)
+    if origin is Literal:
+        return _literal_reader(arguments)
+    if origin in (typing.Union, types.UnionType):
+        return _union_reader(arguments)
+    if origin in (list, Sequence):
+        return _list_reader(arguments[0])
+    if origin is tuple and arguments[-1] is Ellipsis:
+        read_list = _list_reader(arguments[0])
+        return lambda value: tuple(read_list(value))
+    if origin is tuple:
+        return _tuple_reader(arguments)
+    if origin in (dict, Mapping):
+        return _dict_reader(*arguments)
+    if _is_message(expected):
+        return _message_reader(expected)
+    if expected in (types.NoneType, bool, int, float, str, bytes):
+        return _scalar_reader(expected)
+    raise TypeError(f"a message cannot have a field of type {expected}")
+
+
+def _scalar_reader(kind: type) -> _Reader:
+    def read(value: Any) -> Any:
+        # As in Python's own typing, an integer is accepted where a float is expected.
+        if type(value) is kind or (kind is float and type(value) is int):
+            return value
+        raise _malformed()
+
+    return read
+
+
+def _literal_reader(choices: tuple[Any, ...]) -> _Reader:
+    def read(value: Any) -> Any:
+        if value not in choices:
+            raise _malformed()
+        return value
+
+    return read
+
+
+def _union_reader(options: tuple[Any, ...]) -> _Reader:
+    messages = {option.__name__: option for option in options if _is_message(option)}
+    others = [option for option in options if not _is_message(option)]
+
+    def read(value: Any) -> Any:
+        has_name = type(value) is list and value and type(value[0]) is str
+        if has_name and value[0] in messages:
+            return _reader(messages[value[0]])(value)
+        for option in others:
+            try:
+                return _reader(option)(value)
+            except Refusal:
+                continue
+        raise _malformed()
+
+    return read
+
+
+def _list_reader(item: Any) -> _Reader:
+    read_item = _reader(item)
+
+    def read(value: Any) -> list[Any]:
+        if type(value) is not list:
+            raise _malformed()
+        return list(map(read_item, value))
+
+    return read
+
+
+def _tuple_reader(items: Sequence[Any]) -> _Reader:
+    readers = [_reader(item) for item in items]
+
+    def read(value: Any) -> tuple[Any, ...]:
+        if type(value) is not list or len(value) != len(readers):
+            raise _malformed()
+        return tuple([read_item(item) for read_item, item in zip(readers, value, strict=True)])
+
+    return read
+
+
+def _dict_reader(key: Any, item: Any) -> _Reader:
+    read_key = _reader(key)
+    read_item = _reader(item)
+
+    def read(value: Any) -> dict[Any, Any]:
+        if type(value) is not dict:
+            raise _malformed()
+        return {read_key(name): read_item(each) for name, each in value.items()}
+
+    return read
+
+
+def _message_reader(kind: Any) -> _Reader:
+    annotations = typing.get_type_hints(kind)
+    read_fields = _tuple_reader([annotations[name] for name in _field_names(kind)])
+
+    def read(value: Any) -> Any:
+        if type(value) is not list or value[:1] != [kind.__name__]:
+            raise _malformed()
+        return kind(*read_fields(value[1:]))
+
+    return read
+
+
+def encode_fields(*fields: Any) -> bytes:
+    return bytes(msgpack.packb([VERSION, *fields], unicode_errors="surrogateescape"))
+
+
+def decode_fields(message: bytes, at_least: int = 1) -> list[Any]:
+    decode(message, Any)
+    fields = msgpack.unpackb(message, strict_map_key=False, unicode_errors="surrogateescape")
+    if len(fields) <= at_least:
+        raise _malformed()
+    return list(fields[1:])
+
+
+LEADER, ALL = -1, -2
+OK, REFUSED = "ok", "refused"

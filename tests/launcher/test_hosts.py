@@ -94,7 +94,7 @@ def test_strangers_are_refused_and_the_job_carries_on(sandbox, node):
         "is other.py here, and job.py": node(1, script="other.py"),
         "is node 0 already": node(0),
         "has only lo (127.0.0.1)": node(1, "--interface=ib7"),
-        "speaks version 1 of oarlock's protocol and the other 2": sandbox.popen(
+        "speaks version 2 of oarlock's protocol and the other 3": sandbox.popen(
             [sys.executable, future, "launch", "--nnodes=2", "--master", node.master, "job.py"]
         ),
     }

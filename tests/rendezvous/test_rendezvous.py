@@ -1,9 +1,8 @@
+"""The public Store, in real jobs."""
+
 import sys
 
 import pytest
-
-from oarlock.rendezvous import protocol
-from oarlock.rendezvous.store.state import Request, State
 
 
 def test_keys_counters_and_barriers(sandbox):
@@ -91,9 +90,10 @@ def test_bad_requests_are_refused_and_the_server_carries_on(sandbox):
                 print(error)
         raw = zmq.Context().socket(zmq.DEALER)
         raw.connect(os.environ["OARLOCK_RENDEZVOUS"])
-        for message in [99, 1, "get"], [1, 1, "get", "k"], [1, 1, "join", "other", 0, 1], [1, 1], "x":
+        get, join = ["Request", 1, ["Get", "k"]], ["Request", 1, ["Join", "other", 0, 1]]
+        for message in [99, get], [2, get], [2, join], [2, 1], "x":
             raw.send(msgpack.packb(message))
-            print(msgpack.unpackb(raw.recv())[3])
+            print(msgpack.unpackb(raw.recv())[1][2][1])
         store.set("big", bytes(16 << 20))
         print(len(store.get("big")))
     """
@@ -105,17 +105,24 @@ def test_bad_requests_are_refused_and_the_server_carries_on(sandbox):
     assert [part for part, line in zip(expected, lines, strict=True) if part not in line] == []
 
 
-def test_the_store_has_a_size_limit_that_overwriting_does_not_reach(monkeypatch):
-    monkeypatch.setattr(protocol, "MAX_STORED", 1000)
-    replies = []
-    state = State(1, "job", lambda _, status, value: replies.append(status), None)
-    for operation, *arguments in [
-        ("join", "job", 0, 1),
-        *[("set", "a", bytes(600))] * 3,
-        ("set", "b", bytes(600)),
-    ]:
-        state.handle(Request(b"client", 1), operation, arguments)
-    assert replies == [protocol.OK] * 4 + [protocol.REFUSED]
+def test_ranks_meet_again_in_a_new_generation(sandbox):
+    source = """
+        import oarlock
+        from oarlock.rendezvous import api
+        client = api.connect()
+        client.exchange("first", rank)
+        try:
+            if rank == 0:
+                client.exchange("step", "abandoned")
+        except oarlock.PeerLost as error:
+            print(error)
+        client.end_generation("was interrupted")
+        print(client.generation, sorted(client.exchange("step", "new", str).items()))
+    """
+    assert sandbox.run(source).lines(0) == [
+        "step cannot finish: rank 1 was interrupted",
+        "1 [(0, 'new'), (1, 'new')]",
+    ]
 
 
 def test_without_a_launcher_the_error_says_how_to_start_one(sandbox):

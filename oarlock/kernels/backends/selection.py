@@ -74,8 +74,11 @@ def meet(mesh: PeerDirectory, name: str, members: Sequence[int], call: Call) -> 
     """Waits for the members, who must make the same call."""
     if len(members) == 1:
         return
-    met = mesh.store._meet(
-        f"{call} at {call.place}", (call.signature, call.place, str(call)[:200]), name, members
+    met = mesh.store.exchange(
+        f"{call} at {call.place}",
+        (call.signature, call.place, str(call)[:200]),
+        name=name,
+        members=members,
     )
     if len({signature for signature, _, _ in met.values()}) > 1:
         listing, minority = compare(

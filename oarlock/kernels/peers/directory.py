@@ -15,7 +15,7 @@ from oarlock.errors import Error
 from oarlock.kernels.peers import listener as door
 from oarlock.kernels.peers import transfer
 from oarlock.kernels.peers.monitor import CallMonitor, PeerMonitor
-from oarlock.rendezvous.store.client import Store
+from oarlock.rendezvous.store.client import RendezvousClient
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT
 
 INIT = "oarlock.init()"
@@ -35,7 +35,9 @@ class PeerInfo(NamedTuple):
 class PeerDirectory:
     """Every rank of the job makes one at the same time. A rank that is alone has no store."""
 
-    def __init__(self, store: Store | None, rank: int, node: int = 0, address: str = "") -> None:
+    def __init__(
+        self, store: RendezvousClient | None, rank: int, node: int = 0, address: str = ""
+    ) -> None:
         host = hashlib.blake2b(
             os.fsencode(f"{node} {linux.host_identity()}"), digest_size=8
         ).hexdigest()
@@ -52,8 +54,8 @@ class PeerDirectory:
             cores.to_bytes(cores.bit_length() // 8 + 1, "little"),
             bool(find_spec("oarlock.kernels.backends.shm._native")),
         )
-        met = store._meet(INIT, mine) if store else {rank: mine}
-        self.cards = [PeerInfo(*met[rank]) for rank in range(len(met))]
+        met = store.exchange(INIT, mine, PeerInfo) if store else {rank: mine}
+        self.cards = [met[rank] for rank in range(len(met))]
         neighbours = [card for card in self.cards if card.host == host]
         self.spans_hosts = len(neighbours) < len(self.cards)
         for card in neighbours:
@@ -66,7 +68,7 @@ class PeerDirectory:
             self.watch = PeerMonitor(store, pids, _LAG_BETWEEN_HOSTS if self.spans_hosts else 0)
 
     @property
-    def store(self) -> Store:
+    def store(self) -> RendezvousClient:
         assert self._store
         return self._store
 
@@ -83,7 +85,7 @@ class PeerDirectory:
         """All ranks call it together. Until then, nothing listens on a port."""
         if not self._ports:
             address = (self._address or self._own_address()) if self.spans_hosts else LOOPBACK
-            met = self.store._meet(INIT, (address, self._door.listen_on(address)))
+            met = self.store.exchange(INIT, (address, self._door.listen_on(address)))
             self._ports = {rank: (host, port) for rank, (host, port) in met.items()}
 
     def dial(self, rank: int, purpose: str, vigil: CallMonitor, *, tcp: bool) -> socket.socket:
@@ -113,8 +115,8 @@ class PeerDirectory:
         """Without a plan, the one that leads to the rendezvous. All ranks call it together."""
         from oarlock.env import addresses
 
-        master = self.store._connection.master or LOOPBACK
-        views = self.store._meet(INIT, master).values()
+        master = self.store.connection.master or LOOPBACK
+        views = self.store.exchange(INIT, master).values()
         # A host may know its own name only as loopback; the others then know better.
         outside = next((view for view in views if not addresses.is_loopback(view)), master)
         return addresses.route_to(outside if addresses.is_loopback(master) else master)
@@ -122,7 +124,7 @@ class PeerDirectory:
     @cached_property
     def _door(self) -> door.PeerListener:
         try:
-            opened = door.PeerListener(self.store._connection.token, self.rank)
+            opened = door.PeerListener(self.store.token, self.rank)
         except OSError as error:
             raise Error(f"{INIT} cannot open a socket: {error.strerror}") from None
         weakref.finalize(self, opened.close).atexit = False

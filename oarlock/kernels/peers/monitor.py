@@ -10,27 +10,29 @@ from typing import NoReturn
 
 from oarlock.errors import Error
 from oarlock.kernels.calls import Call
-from oarlock.rendezvous.protocol import RankExit
-from oarlock.rendezvous.store.client import Store
+from oarlock.rendezvous.store import messages
+from oarlock.rendezvous.store.client import RendezvousClient
+from oarlock.rendezvous.store.messages import RankExit
+from oarlock.rendezvous.store.ranges import Ranges, from_ranges, to_ranges
 from oarlock.rendezvous.store.wait import Wait
 
 
 class PeerMonitor:
     """A process's news of departures. It serves all of its groups and threads."""
 
-    def __init__(self, store: Store, pids: Mapping[int, int], lag: float) -> None:
+    def __init__(self, store: RendezvousClient, pids: Mapping[int, int], lag: float) -> None:
         self.store = store
         self.lag = lag  # how long a rank's last bytes may trail the news that it has left
         self.lock = threading.RLock()
-        self.line = store._connection.new_line()
+        self.generation = store.generation
+        self.exits = store.exits()
+        self.line = self.exits.socket
         self._pids = pids
-        self._subscription = 0
-        self._heard = 0
         self._departed: dict[tuple[int, str], tuple[RankExit, float]] = {}
 
     def give_up(self, scope: str, how: str) -> None:
         with self.lock, contextlib.suppress(Error):  # then the job is over anyway
-            self.line.ask("give_up", scope, how, os.getpid())
+            self.line.ask(messages.GiveUp(self.generation, scope, how, os.getpid()))
 
     def departed(self, ranks: Sequence[int], scope: str, by: float = math.inf) -> list[RankExit]:
         """Those that have left the job, or this scope, and whose last bytes had come by then."""
@@ -45,16 +47,9 @@ class PeerMonitor:
         return (rank, scope) in self._departed
 
     def listen(self) -> None:
-        # One request stays parked, so a job's end costs the agent one message a rank, not N.
-        while True:
-            self._subscription = self._subscription or self.line.send("departures", self._heard)
-            if not (reply := self.line.receive(self._subscription, 0)):
-                return
-            self._subscription = 0
-            self._heard += len(reply[1])
-            for left in map(RankExit._make, reply[1]):
-                if left.pid in (None, self._pids.get(left.rank)):
-                    self._departed.setdefault((left.rank, left.scope), (left, time.monotonic()))
+        for left in self.exits.poll():
+            if left.pid in (None, self._pids.get(left.rank)):
+                self._departed.setdefault((left.rank, left.scope), (left, time.monotonic()))
 
 
 class CallMonitor:
@@ -84,7 +79,7 @@ class CallMonitor:
         watch = self._watch
         with watch.lock:
             if not self._wait and self._step:
-                watch.line.forget(watch.line.send("reached", self._scope, self._step, []))
+                watch.line.notify(messages.Reached(watch.generation, self._scope, self._step))
             wait = self._start()
             watch.listen()  # first, because a rank may arrive and then leave
             ranks = awaited()
@@ -126,5 +121,8 @@ class CallMonitor:
     def _absent(self, awaited: Sequence[int]) -> list[int]:
         if not self._step:
             return list(awaited)
-        behind = self._watch.line.ask("reached", self._scope, self._step, list(self._members))
+        watch = self._watch
+        members = to_ranges(self._members)
+        question = messages.FindBehind(watch.generation, self._scope, self._step, members)
+        behind = from_ranges(watch.line.ask(question, Ranges) or [])
         return [rank for rank in behind if rank in awaited] or behind or list(awaited)

@@ -51,7 +51,7 @@ def serve(
             agent = Agent((flags, words), folder, origin, posted, held)
         except (ValueError, RuntimeError) as error:
             if origin and origin.channel is not None:
-                os.write(origin.channel, protocol.encode("refused", str(error)))
+                os.write(origin.channel, protocol.encode_fields("refused", str(error)))
             else:
                 print(f"oarlock: error: {error}", file=sys.stderr, flush=True)
             return 2

@@ -158,7 +158,7 @@ class Attempt:
         if failed:
             # Those that are on their way out get time for their exit hooks and error handlers.
             self._signal(
-                signal.SIGTERM, lambda r: _is_leaving(r) or crew.rendezvous.has_member(r.number)
+                signal.SIGTERM, lambda r: _is_leaving(r) or crew.rendezvous.has_joined(r.number)
             )
             ended_by(min(_NOTICE, crew.linger))
             self._signal(signal.SIGTERM, _is_leaving)

@@ -68,7 +68,7 @@ class ClusterClient:
 
     def send(self, *message: Any) -> None:
         if self._link and self._link.state in ("connecting", "up"):
-            self._link.socket.send(protocol.encode(*message))
+            self._link.socket.send(protocol.encode_fields(*message))
             if is_readable(self._link.socket):  # sending can swallow the descriptor's edge
                 self._loop.soon(self._receive)
 
@@ -208,7 +208,7 @@ class ClusterClient:
         while self._link and is_readable(link.socket):
             if message := link.socket.recv():
                 try:
-                    word, *fields = protocol.decode(message)
+                    word, *fields = protocol.decode_fields(message)
                 except ValueError as error:
                     word, fields = "refused", [str(error)]
                 self._handle(word, fields)

@@ -34,7 +34,7 @@ class LaunchRequest(NamedTuple):
 
     def encode(self, payload: bytes) -> bytes:
         """The payload is spawn()'s."""
-        head = protocol.encode(*self)
+        head = protocol.encode_fields(*self)
         sizes = (len(part).to_bytes(8, "big") for part in (head, payload))
         return b"".join([_MARK, *sizes, head, payload])
 
@@ -56,4 +56,4 @@ def read(stream: BinaryIO) -> tuple[LaunchRequest, bytes]:
             "does ssh have -n, or does a login script read stdin?"
         )
     sizes = [int.from_bytes(stream.read(8), "big") for _ in range(2)]
-    return LaunchRequest(*protocol.decode(stream.read(sizes[0]))), stream.read(sizes[1])
+    return LaunchRequest(*protocol.decode_fields(stream.read(sizes[0]))), stream.read(sizes[1])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from oarlock.env.rank_id import name_rank
 from oarlock.launcher.failure import stacks
 from oarlock.launcher.failure.outcome import Failure
-from oarlock.rendezvous.protocol import Waiting
+from oarlock.rendezvous.store.messages import Waiting
 
 # How oarlock, Gloo, NCCL and the frameworks' stores say that a peer has gone.
 _EFFECT = (

@@ -33,7 +33,7 @@ class Control:
     def _answer(self, connection: socket.socket) -> None:
         self._loop.unwatch(connection.fileno())
         try:
-            handler = self._handlers[protocol.decode(connection.recv(256))[0]]
+            handler = self._handlers[protocol.decode_fields(connection.recv(256))[0]]
         except (OSError, ValueError, KeyError, TypeError):
             _reply(connection, None)
         else:
@@ -44,7 +44,7 @@ def _reply(connection: socket.socket, answer: Any) -> None:
     def send() -> None:
         with connection, contextlib.suppress(OSError):
             connection.settimeout(_TIMEOUT)
-            connection.sendall(protocol.encode(answer))
+            connection.sendall(protocol.encode_fields(answer))
 
     threading.Thread(target=send, daemon=True).start()  # the asker may be slow to read
 
@@ -66,6 +66,6 @@ def ask(path: str, request: str, timeout: float = _TIMEOUT) -> Any:
     with socket.socket(socket.AF_UNIX) as agent, contextlib.suppress(OSError, ValueError):
         agent.settimeout(timeout)
         agent.connect(path)
-        agent.sendall(protocol.encode(request))
-        return protocol.decode(b"".join(iter(partial(agent.recv, 1 << 16), b"")))[0]
+        agent.sendall(protocol.encode_fields(request))
+        return protocol.decode_fields(b"".join(iter(partial(agent.recv, 1 << 16), b"")))[0]
     return None

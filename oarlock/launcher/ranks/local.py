@@ -18,10 +18,12 @@ from oarlock.launcher.preload.template import Template
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections, bootstrap_variables
 from oarlock.launcher.ranks.debugger import Debugging
 from oarlock.launcher.ranks.rank import Rank, make_streams
-from oarlock.rendezvous.protocol import ADDRESS_VARIABLE, LEADER, RankExit, Waiting
+from oarlock.rendezvous import protocol
+from oarlock.rendezvous.protocol import LEADER
+from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE, Answer, RankExit, Requester, Waiting
 from oarlock.rendezvous.store.relay import Relay
-from oarlock.rendezvous.store.server import Server
-from oarlock.rendezvous.store.state import State
+from oarlock.rendezvous.store.server import StoreServer
+from oarlock.rendezvous.store.state import StoreState
 from oarlock.text import duration
 
 LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however long the grace
@@ -45,15 +47,25 @@ class LocalRanks:
         self.debugging = Debugging(self._loop, context.console)
         self._address = f"ipc://{context.folder}/rendezvous"
         spec = context.spec
-        self.rendezvous = Server(
-            self._address,
-            lambda reply: (
-                Relay(reply, self._on_waiting, peers.to_hub)
-                if peers.to_hub
-                else State(spec.host.nprocs, spec.job_id, reply, self._on_waiting)
-            ),
-        )
-        peers.on_reply = self.rendezvous.pass_on
+        self.rendezvous = server = StoreServer(self._address)
+        if to_hub := peers.to_hub:
+            server.state = relay = Relay(
+                server.respond,
+                self._on_waiting,
+                lambda who, what: to_hub("request", who.client, who.id, protocol.encode(what)),
+                lambda exit: to_hub("depart", exit),
+            )
+
+            def deliver(client: bytes, id: int, answer: bytes) -> None:
+                if server.state:
+                    relay.deliver([Requester(client, id)], protocol.decode(answer, Answer))
+                    server.serve()
+
+            peers.on_reply = deliver
+        else:
+            server.state = StoreState(
+                spec.host.nprocs, spec.job_id, server.respond, self._on_waiting
+            )
         self._loop.watch(self.rendezvous.fileno(), self.rendezvous.serve)
         self.rendezvous.serve()
         self._warned: dict[int, float] = {}  # when each rank was last named as absent
@@ -146,6 +158,7 @@ class LocalRanks:
         for rank in self.ranks.values():
             rank.close()
         self._loop.unwatch(self.rendezvous.fileno())
+        self.rendezvous.state = None
         self.rendezvous.close()
 
     def _on_exit(self, rank: Rank, returncode: int) -> None:
@@ -192,7 +205,7 @@ class LocalRanks:
 
     def _announce(self, rank: Rank, pid: int | None) -> None:
         how, failed = blame.how_it_left(rank.evidence), rank.evidence.failed
-        self.rendezvous.depart(RankExit(rank.number, pid, how, failed=failed))
+        self.rendezvous.add_exit(RankExit(rank.number, pid, how, failed=failed))
 
     def _on_probe(self, probe: RankConnection, word: str, fields: list[str]) -> None:
         rank = self.ranks[probe.rank]
@@ -273,7 +286,9 @@ class LocalRanks:
         rank = self.ranks[number]
         waited = self._loop.clock.since(note.since)
         rank.waiting = note if note.state == "slow" else None
-        if note.state not in ("slow", "done"):
+        if note.state == "recovered":
+            rank.evidence.collective_error = None
+        elif note.state not in ("slow", "done"):
             if not rank.evidence.trouble_at:  # else it is about a task that the script left behind
                 rank.evidence.collective_error = note
                 self._peers.note(rank.evidence)

@@ -12,7 +12,7 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.context import Context
 from oarlock.launcher.failure.blame import Evidence
 from oarlock.launcher.output.stream import Stream
-from oarlock.rendezvous.protocol import Waiting
+from oarlock.rendezvous.store.messages import Waiting
 
 
 class Rank:

@@ -31,7 +31,7 @@ class Caller:
         loop.watch(self._channel, self._on_order)
 
     def tell(self, *event: Any) -> None:
-        self.writer.write(self._channel, protocol.encode(*event))
+        self.writer.write(self._channel, protocol.encode_fields(*event))
 
     def _on_order(self) -> None:
         try:

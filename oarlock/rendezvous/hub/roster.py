@@ -34,9 +34,6 @@ class HostInfo(NamedTuple):
         return not (self.ranks or self.servers)
 
 
-SEAT = str, int | None, [(str, int)], [(str, int)], (int, int, int), bool, str  # in a message
-
-
 class Roster:
     def __init__(self, terms: JobSettings) -> None:
         self.terms = terms
@@ -118,12 +115,12 @@ class Roster:
 
         rows = [(s.name, reachable(s, s.ranks), reachable(s, s.servers)) for s in seats]
         stores = next((seat.stores for seat in seats if seat.ranks), seats[0].stores)
-        return zlib.compress(protocol.encode(rows, stores))
+        return zlib.compress(protocol.encode_fields(rows, stores))
 
 
 def unpack(packed: bytes) -> list[Any]:
     """Each one's name, ranks and servers; and the ports of the stores."""
-    return protocol.decode(zlib.decompress(packed))
+    return protocol.decode_fields(zlib.decompress(packed))
 
 
 def _shown(value: Any) -> str:

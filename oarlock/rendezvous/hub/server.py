@@ -16,11 +16,12 @@ from typing import Any
 from oarlock.env.rank_id import RankId
 from oarlock.env.values import MAX_HOSTS
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub.roster import SEAT, HostInfo, JobSettings, Roster
+from oarlock.rendezvous.hub.roster import HostInfo, JobSettings, Roster
 from oarlock.rendezvous.keys import Keys
-from oarlock.rendezvous.protocol import ALL, LEADER, RankExit
+from oarlock.rendezvous.protocol import ALL, LEADER
 from oarlock.rendezvous.sockets import Listener, is_readable
-from oarlock.rendezvous.store.state import Request, State
+from oarlock.rendezvous.store.messages import Answer, Operation, RankExit, Requester
+from oarlock.rendezvous.store.state import StoreState
 
 LAST_CALL = 5.0  # seconds after the latest arrival that an elastic job waits for more
 
@@ -93,20 +94,21 @@ class Hub:
             self._after(delay, self.serve)
 
     def _send(self, peers: Iterable[bytes], *fields: Any) -> None:
-        message = protocol.encode(*fields)
+        message = protocol.encode_fields(*fields)
         for peer in peers:
             self._listener.send(peer, [message])
 
     def _handle(self, peer: bytes, message: bytes) -> None:
         try:
-            word, *fields = protocol.decode(message)
+            word, *fields = protocol.decode_fields(message)
             if word in ("join", "leave") or (self._roster and peer in self._roster.seats):
                 getattr(self, f"_on_{word}")(peer, *fields)
         except (ValueError, TypeError, AttributeError, LookupError) as error:
             self._send([peer], "refused", str(error))
 
     def _on_join(self, peer: bytes, job_id: str, terms: Any, seat: Any) -> None:
-        protocol.check([job_id, terms, seat], (str, (int, int, dict), SEAT))
+        protocol.convert(["HostInfo", *seat], HostInfo)
+        protocol.convert([job_id, ["JobSettings", *terms]], tuple[str, JobSettings])
         if not 1 <= terms[0] <= terms[1] <= MAX_HOSTS or not 0 <= (seat[1] or 0) < terms[1]:
             raise ValueError(f"a job has from 1 to {MAX_HOSTS} hosts")
         if self._ending:  # one that is new here may be of the next job
@@ -148,7 +150,7 @@ class Hub:
             own, served = len(seat.ranks), len(seat.servers)
             self._numbers[peer] = [*range(ranks, ranks + own), *range(servers, servers + served)]
             ranks, servers = ranks + own, servers + served
-        self._state = State(ranks, self._job_id, self._reply)
+        self._state = StoreState(ranks, self._job_id, self._reply)
         facts = (
             self._rounds,
             self._restarts,
@@ -160,19 +162,17 @@ class Hub:
         self._rounds += 1
         self._finished.clear()
 
-    def _on_request(self, peer: bytes, client: bytes, id: int, operation: str, rest: Any) -> None:
+    def _on_request(self, peer: bytes, client: bytes, id: int, operation: bytes) -> None:
         if peer in self._playing:
-            self._state.handle(Request(bytes([len(peer)]) + peer + client, id), operation, rest)
+            self._state.handle(Requester(client, id, peer), protocol.decode(operation, Operation))
 
-    def _reply(self, request: Request, status: str, value: Any) -> None:
-        end = 1 + request.client[0]
-        self._send(
-            [request.client[1:end]], "reply", request.client[end:], request.id, status, value
-        )
+    def _reply(self, requesters: Iterable[Requester], answer: Answer) -> None:
+        for client, id, agent in requesters:
+            self._send([agent], "reply", client, id, protocol.encode(answer))
 
     def _on_depart(self, peer: bytes, departure: Any) -> None:
         if peer in self._playing:
-            self._state.depart(RankExit(*departure))
+            self._state.add_exit(RankExit(*departure))
 
     def _on_tell(self, peer: bytes, whom: int, *message: Any) -> None:
         if peer in self._playing:
@@ -217,6 +217,8 @@ class Hub:
         if (position := self._playing.pop(peer, None)) is not None:
             self._send(self._playing, "lost", position, how, peer in self._finished)
             for number in numbers:
-                self._state.depart(RankExit(number, None, f"was on {name}, which {how}", "", True))
+                self._state.add_exit(
+                    RankExit(number, None, f"was on {name}, which {how}", "", True)
+                )
         if not self._roster.seats and not self._terms:
             self._reset()

@@ -21,10 +21,10 @@ from oarlock import linux
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import RankExit
 from oarlock.rendezvous.store.connection import Connection
-from oarlock.rendezvous.store.server import Server
-from oarlock.rendezvous.store.state import State
+from oarlock.rendezvous.store.messages import RankExit
+from oarlock.rendezvous.store.server import StoreServer
+from oarlock.rendezvous.store.state import StoreState
 
 # The ranks of one job agree on these, and two jobs on one host do not.
 _IDENTITY = (
@@ -88,9 +88,9 @@ def join(job: str, rank: int, size: int) -> Connection:
             _connect_or_host(lifeline, place, size)
             if linux.peer_of(lifeline)[1] != os.geteuid():
                 raise Error("another user holds this job's address; start it with oarlock launch")
-            lifeline.send(protocol.encode(rank, size), socket.MSG_NOSIGNAL)
+            lifeline.send(protocol.encode_fields(rank, size), socket.MSG_NOSIGNAL)
             if answer := lifeline.recv(4096):
-                problem, address, job_id = protocol.decode(answer)
+                problem, address, job_id = protocol.decode_fields(answer)
                 if problem:
                     raise Error(problem)
                 _lifelines.add(lifeline)
@@ -144,7 +144,8 @@ class _Host:
         self._ranks: dict[socket.socket, int | None] = {}
         # Any user can reach such an address, so the job's id is a secret.
         self._address, self._job_id = f"ipc://@oarlock-{os.urandom(16).hex()}", os.urandom(16).hex()
-        self._server = Server(self._address, lambda reply: State(size, self._job_id, reply))
+        self._server = StoreServer(self._address)
+        self._server.state = StoreState(size, self._job_id, self._server.respond)
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, self._accept)
         self._selector.register(self._server, selectors.EVENT_READ, lambda _: self._server.serve())
@@ -169,13 +170,13 @@ class _Host:
     def _hear(self, lifeline: socket.socket) -> None:
         with contextlib.suppress(OSError, ValueError):
             if message := lifeline.recv(4096):
-                problem = self._admit(lifeline, *protocol.decode(message))
-                lifeline.send(protocol.encode(problem, self._address, self._job_id))
+                problem = self._admit(lifeline, *protocol.decode_fields(message))
+                lifeline.send(protocol.encode_fields(problem, self._address, self._job_id))
                 return
         self._selector.unregister(lifeline)
         lifeline.close()
         if (rank := self._ranks.pop(lifeline)) is not None:
-            self._server.depart(RankExit(rank, None, "has exited"))
+            self._server.add_exit(RankExit(rank, None, "has exited"))
 
     def _admit(self, lifeline: socket.socket, rank: int, size: int) -> str:
         if size != self._size or rank in self._joined:

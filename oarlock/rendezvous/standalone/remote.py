@@ -7,7 +7,9 @@ and the process ends with the last.
 import os
 import sys
 import time
+from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import Any
 
 import zmq
 
@@ -15,15 +17,17 @@ from oarlock import linux
 from oarlock.env import addresses, slurm, values
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
-from oarlock.rendezvous import protocol
+from oarlock.rendezvous import protocol, serving
 from oarlock.rendezvous.keys import find_token, keys_from, new_token
-from oarlock.rendezvous.protocol import RankExit
-from oarlock.rendezvous.sockets import Listener, is_readable
+from oarlock.rendezvous.sockets import Listener
 from oarlock.rendezvous.standalone.local import run_helper
+from oarlock.rendezvous.store import messages
 from oarlock.rendezvous.store.connection import ClientSocket, Connection
-from oarlock.rendezvous.store.state import Request, State
+from oarlock.rendezvous.store.messages import RankExit
+from oarlock.rendezvous.store.state import StoreState
 
 _JOB_ID = "remote"  # the keys already tell jobs apart
+_LIFELINE = "lifeline"
 _FIRST_RANK_WITHIN = 60.0
 
 
@@ -43,7 +47,7 @@ def join(place: ParallelEnv, job: str) -> Connection:
         ) from None
     address, keys = f"tcp://{values.join_endpoint(host, port)}", keys_from(token)
     lifeline = ClientSocket(address, keys)
-    lifeline.ask("lifeline", place.rank)
+    lifeline.ask(messages.Join(_LIFELINE, place.rank, os.getpid()))
     connection = Connection(address, _JOB_ID, place.rank, lifeline, keys)
     connection.master = host
     return connection
@@ -77,7 +81,7 @@ def _meet_over_mpi(place: ParallelEnv) -> tuple[str, int, bytes]:
 
 def _start_host(host: str, port: int, token: bytes, size: int) -> int:
     where = host if addresses.is_numeric(host) else addresses.everywhere()
-    request = protocol.encode(f"tcp://{values.join_endpoint(where, port)}", token, size)
+    request = protocol.encode_fields(f"tcp://{values.join_endpoint(where, port)}", token, size)
     return int(run_helper(__name__, given=request))
 
 
@@ -89,7 +93,7 @@ class _Host:
             self.port = self._listener.listen(address, keys_from(token)).rpartition(":")[2]
         except OSError as error:
             sys.exit(f"cannot listen on {address} ({error.strerror}); try another MASTER_PORT")
-        self._state = State(size, _JOB_ID, self._reply)
+        self._state = StoreState(size, _JOB_ID, self._reply)
         self._lifelines: dict[bytes, int] = {}
 
     def run(self) -> None:
@@ -98,34 +102,32 @@ class _Host:
             poller.register(socket, zmq.POLLIN)
         while True:
             gone = listener.absent(self._lifelines)
-            while is_readable(listener.socket):
-                client, *_, message = listener.socket.recv_multipart()
-                self._handle(client, message)
+            serving.serve(listener.socket, messages.Request, self._handle, self._refuse)
             for client in gone:
-                self._state.depart(RankExit(self._lifelines.pop(client), None, "has exited"))
+                self._state.add_exit(RankExit(self._lifelines.pop(client), None, "has exited"))
             if not self._lifelines and (gone or time.monotonic() - began > _FIRST_RANK_WITHIN):
                 return
             delay = listener.until_roll_call()
             poller.poll(round(1000 * (_FIRST_RANK_WITHIN if delay is None else delay)) + 1)
 
-    def _handle(self, client: bytes, message: bytes) -> None:
-        try:
-            id, operation, *arguments = protocol.decode(message, at_least=2)
-        except ValueError as error:
-            self._reply(Request(client, 0), protocol.REFUSED, str(error))
-            return
-        if operation == "lifeline":
-            self._lifelines[client] = arguments[0]
-            self._reply(Request(client, id), protocol.OK, None)
+    def _handle(self, client: bytes, request: messages.Request, frames: Sequence[Any]) -> None:
+        requester, operation = messages.Requester(client, request.id), request.operation
+        if isinstance(operation, messages.Join) and operation.job_id == _LIFELINE:
+            self._lifelines[client] = operation.rank
+            self._reply([requester], messages.Done())
         else:
-            self._state.handle(Request(client, id), operation, arguments)
+            self._state.handle(requester, operation)
 
-    def _reply(self, request: Request, status: str, value: object) -> None:
-        self._listener.send(request.client, [protocol.encode(request.id, status, value)])
+    def _refuse(self, client: bytes, reason: str) -> None:
+        self._reply([messages.Requester(client, 0)], messages.Refused(reason))
+
+    def _reply(self, requesters: Sequence[messages.Requester], answer: messages.Answer) -> None:
+        for client, id, _ in requesters:
+            self._listener.send(client, [protocol.encode(messages.Reply(id, answer))])
 
 
 def _main() -> None:
-    request = protocol.decode(sys.stdin.buffer.read())
+    request = protocol.decode_fields(sys.stdin.buffer.read())
     if os.fork():  # so that it is no child of a rank
         os._exit(0)
     host = _Host(*request)

@@ -1,104 +1,135 @@
-"""A rank's side of the rendezvous."""
+"""A rank's side of the store, as oarlock's own code uses it. Users get the Store in api.py."""
 
-import os
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
-from oarlock.env.parallel import ParallelEnv
-from oarlock.env.rank_id import RankId, name_ranks
+from oarlock.env.rank_id import name_ranks
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import RankExit
-from oarlock.rendezvous.store.connection import Connection
-from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait, check_timeout
+from oarlock.rendezvous.store import messages
+from oarlock.rendezvous.store.connection import ClientSocket, Connection
+from oarlock.rendezvous.store.messages import Done, Lost, Outdated, RankExit
+from oarlock.rendezvous.store.ranges import Ranges, from_ranges, to_ranges
+from oarlock.rendezvous.store.wait import Wait, check_timeout
+
+T = TypeVar("T")
 
 
-class Store:
-    """The keys, counters and barriers that a job's ranks share. Each attempt starts empty."""
+class RendezvousClient:
+    """Meets other ranks at the store, within one generation at a time."""
 
-    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, connection: Connection, timeout: float) -> None:
         self.timeout = check_timeout(timeout)
-        self._connection = _connect(ParallelEnv())
-        self._connection.line()
+        self.connection = connection
+        connection.socket()
+        self.token = connection.joined.token
+        self.generation = connection.joined.generation
 
-    @classmethod
-    def _over(cls, connection: Connection, timeout: float) -> "Store":
-        """For ranks whose variables say nothing of them."""
-        store = cls.__new__(cls)
-        store.timeout, store._connection = check_timeout(timeout), connection
-        connection.line()
-        return store
+    def exchange(
+        self, call: str, value: T, expected: Any = Any, name: str = "", members: Iterable[int] = ()
+    ) -> dict[int, T]:
+        """Give a value, wait for the other `members`, and return everyone's values by rank.
 
-    def set(self, key: str, value: bytes | str) -> None:
-        """Text is stored as UTF-8."""
-        data = value.encode() if isinstance(value, str) else value
-        if not isinstance(data, bytes | bytearray):
-            raise TypeError(f"a value is bytes or text, not {type(value).__name__}")
-        if len(data) > protocol.MAX_VALUE:
-            raise ValueError(
-                f"the value for {key!r} has {len(data):,} bytes and the limit is "
-                f"{protocol.MAX_VALUE >> 20} MiB; send bulk data with broadcast"
-            )
-        self._connection.line().ask("set", _checked(key), data)
+        The values are checked against the `expected` type, and None is left out. `call` is what
+        errors say was waiting, and it also names the exchange unless `name` does. Without
+        `members`, all of the job's ranks take part.
+        """
+        # The leading zero byte keeps our names apart from those of users' barriers.
+        barrier = messages.Barrier(self.generation, f"\0{name or call}", value, to_ranges(members))
+        values: dict[int, T] = protocol.convert(
+            self.wait_for(call, barrier, self.timeout), dict[int, expected]
+        )
+        return values
 
-    def get(self, key: str, timeout: float | None = None) -> bytes:
-        """Waits until some rank has set the key."""
-        return bytes(self._wait(f"get({key!r})", timeout, "get", key))
+    def exits(self) -> "ExitFeed":
+        """Begin to follow the exits of other ranks, on a socket of its own."""
+        return ExitFeed(self.connection.new_socket(), self.generation)
 
-    def add(self, key: str, amount: int = 1) -> int:
-        """Adds to a counter that starts at 0, atomically, and returns the new total."""
-        if not hasattr(amount, "__index__") or not -(2**63) <= amount < 2**63:
-            raise ValueError(f"the amount must be a 64-bit integer, not {amount!r}")
-        return int(self._connection.line().ask("add", _checked(key), int(amount)))
+    def end_generation(self, how: str) -> None:
+        """End this client's generation on all ranks, and move on to the one that follows.
 
-    def barrier(self, name: str = "", timeout: float | None = None) -> None:
-        """Waits until every rank has called it with this name, which can then be used again."""
-        self._wait(f"barrier({name!r})", timeout, "barrier", name, None, [])
+        Whatever other ranks wait for in that generation, now or later, raises PeerLost, with a
+        message that ends in "rank N `how`". They too must then call this.
+        """
+        socket = self.connection.socket()
+        self.generation = socket.ask(messages.EndGeneration(self.generation, how), int)
+        if socket.has_agent:
+            socket.ask(messages.Waiting("recovered", "", [], time.monotonic(), 0), float)
 
-    def _meet(
-        self, call: str, value: Any = None, name: str = "", among: Sequence[int] = ()
-    ) -> dict[int, Any]:
-        """A barrier on behalf of `call` that returns, by rank, the values other than None."""
-        return dict(self._wait(call, None, "barrier", f"\0{name or call}", value, list(among)))
-
-    def _wait(self, call: str, timeout: float | None, operation: str, name: str, *more: Any) -> Any:
-        line = self._connection.line()
-        wait = Wait(line, call, self.timeout if timeout is None else check_timeout(timeout))
-        id = line.send(operation, _checked(name), *more)
+    def wait_for(
+        self, call: str, operation: messages.Get | messages.Barrier, timeout: float
+    ) -> Any:
+        """Make a request that waits for other ranks, and return its value."""
+        socket = self.connection.socket()
+        if isinstance(operation, messages.Get):
+            name = operation.key
+        else:
+            name = operation.name
+        wait = Wait(socket, call, timeout)
+        id = socket.send(operation)
         try:
-            while not (reply := line.receive(id, wait.until_check())):
-                missing = line.ask("missing", operation, name)
-                if reply := line.receive(id, 0):
-                    break
-                absent = f", and {name_ranks(missing)} never joined" if missing else ""
-                wait.check(missing, f"no rank has set it{absent}" if operation == "get" else "")
+            answer = _await_answer(socket, id, operation, wait)
         except BaseException:
-            line.forget(id)
-            line.forget(line.send("cancel", id, name))
+            socket.forget(id)
+            socket.notify(messages.Cancel(id, name))
             raise
         finally:
             wait.done()
-        status, value = reply
-        if status == protocol.LOST:
-            raise wait.lost([RankExit(*fields) for fields in value])
-        return value
+        if isinstance(answer, Lost):
+            raise wait.lost(answer.exits)
+        if isinstance(answer, Outdated):
+            raise wait.lost([answer.ended_by])
+        return answer.value
 
 
-def _connect(place: ParallelEnv) -> Connection:
-    if address := os.environ.get(protocol.ADDRESS_VARIABLE):
-        number = (
-            place.rank
-            if place.server_index is None
-            else RankId("server", place.server_index).number
-        )
-        return Connection(address, place.job_id, number)
-    from oarlock.rendezvous.standalone import local
+def _await_answer(
+    socket: ClientSocket, id: int, operation: messages.Get | messages.Barrier, wait: Wait
+) -> Done | Lost | Outdated:
+    """Wait for an answer. Now and then, find out who is missing and let `wait` escalate."""
+    barrier = None
+    if isinstance(operation, messages.Barrier):
+        barrier = operation.name
+    while (answer := socket.receive(id, wait.until_check())) is None:
+        missing = from_ranges(socket.ask(messages.FindMissing(barrier), Ranges))
+        if (answer := socket.receive(id, 0)) is not None:
+            break
+        problem = ""
+        if barrier is None:
+            problem = "no rank has set it"
+            if missing:
+                problem += f", and {name_ranks(missing)} never joined"
+        wait.check(missing, problem)
+    return answer
 
-    return local.join_own_job(place)
 
+class ExitFeed:
+    """Follows the exits of a job's ranks, from one generation into the next."""
 
-def _checked(key: str) -> str:
-    if not isinstance(key, str):
-        raise TypeError(f"a key is text, not {type(key).__name__}")
-    if len(key) > protocol.MAX_KEY:
-        raise ValueError(f"a key has at most {protocol.MAX_KEY} characters, not {len(key):,}")
-    return key
+    def __init__(self, socket: ClientSocket, generation: int) -> None:
+        self.socket = socket
+        # Once the feed's first generation is over, this says which rank ended it, and how.
+        self.ended_by: RankExit | None = None
+        self._generation = generation
+        self._seen = 0
+        self._request: int | None = None
+
+    def poll(self) -> list[RankExit]:
+        """Return the exits that have become known since the last call, without waiting."""
+        exits: list[RankExit] = []
+        while True:
+            # One request stays at the store, so the end of a job costs it one message for each
+            # rank, and not one for each pair of ranks.
+            if self._request is None:
+                self._request = self.socket.send(messages.WatchExits(self._generation, self._seen))
+            answer = self.socket.receive(self._request, 0)
+            if answer is None:
+                return exits
+            self._request = None
+            if isinstance(answer, Outdated):
+                self.ended_by = self.ended_by or answer.ended_by
+                self._generation = answer.current
+                self._seen = 0
+            elif isinstance(answer, Done):
+                new = protocol.convert(answer.value, list[RankExit])
+                self._seen += len(new)
+                exits += new

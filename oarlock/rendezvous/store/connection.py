@@ -1,4 +1,4 @@
-"""Requests to the rendezvous and their replies, from any thread and after a fork."""
+"""Sends requests to the store and receives its replies, from any thread and after a fork."""
 
 import itertools
 import os
@@ -11,65 +11,91 @@ from oarlock import linux
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN, Keys
-from oarlock.rendezvous.sockets import Link, shared_context
+from oarlock.rendezvous.sockets import Link, Socket, shared_context
+from oarlock.rendezvous.store import messages
+from oarlock.rendezvous.store.messages import Done, Lost, Operation, Outdated, Refused
 
-_FILELESS = "ipc://@"  # a standalone rendezvous has such an address
-_PATIENCE = 300  # seconds that a live server may take over a request that needs no waiting
+_ABSTRACT_ADDRESS = "ipc://@"  # A store without an agent has a Unix socket that is not a file.
+_PATIENCE = 300  # A live server may take this many seconds over a request that needs no waiting.
 
 
 class ClientSocket:
-    """One thread's socket."""
+    """One socket to the store. Only one thread may use it at a time."""
 
     def __init__(self, address: str, keys: Keys | None = None) -> None:
+        self.has_agent = keys is None and not address.startswith(_ABSTRACT_ADDRESS)
         self._address = address
-        self.has_agent = not (keys or address.startswith(_FILELESS))
-        self._link = keys and Link(address, keys, protocol.MAX_MESSAGE)
-        self.socket = self._link.socket if self._link else shared_context().socket(zmq.DEALER)
-        if not self._link:
-            self.socket.linger, self.socket.reconnect_ivl = 0, 10
+        self._link: Link | None = None
+        self.socket: Socket
+        if keys is None:
+            self.socket = shared_context().socket(zmq.DEALER)
+            self.socket.linger = 0
+            self.socket.reconnect_ivl = 10
             self.socket.connect(address)
+        else:
+            self._link = Link(address, keys, protocol.MAX_MESSAGE)
+            self.socket = self._link.socket
         self._ids = itertools.count(1)
-        self._replies: dict[int, tuple[str, Any] | None] = {}  # None while it is awaited
+        self._answers: dict[int, messages.Answer | None] = {}  # None while it is awaited
 
     def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.socket.close()
         if self._link:
             self._link.monitor.close()
 
-    def send(self, operation: str, *arguments: Any) -> int:
+    def send(self, operation: Operation) -> int:
+        """Send a request, and return the id to pass to `receive` or to `forget`."""
         id = next(self._ids)
-        self.socket.send(protocol.encode(id, operation, *arguments))
-        self._replies[id] = None
+        self.socket.send(protocol.encode(messages.Request(id, operation)))
+        self._answers[id] = None
         return id
 
-    def receive(self, id: int, timeout: float) -> tuple[str, Any] | None:
-        """The reply's status and value, or None if it does not come in time."""
-        while (reply := self._replies[id]) is None:
+    def notify(self, operation: Operation) -> None:
+        """Send a request whose answer does not matter."""
+        self.forget(self.send(operation))
+
+    def receive(self, id: int, timeout: float) -> Done | Lost | Outdated | None:
+        """Return a request's answer, or None if it does not come in time.
+
+        Raises ValueError if the store refuses the request.
+        """
+        while (answer := self._answers[id]) is None:
             if not self.socket.poll(round(timeout * 1000)):
                 return None
-            answered, status, value = protocol.decode(self.socket.recv())
-            answered = answered or id  # 0: the server could not even read the request
-            if answered in self._replies:
-                self._replies[answered] = status, value
+            reply = protocol.decode(self.socket.recv(), messages.Reply)
+            # A reply to a request that the server could not read is taken to be for this one.
+            answered = reply.id or id
+            if answered in self._answers:
+                self._answers[answered] = reply.answer
         self.forget(id)
-        if reply[0] == protocol.REFUSED:
-            raise ValueError(reply[1])
-        return reply
+        if isinstance(answer, Refused):
+            raise ValueError(answer.reason)
+        return answer
 
     def forget(self, id: int) -> None:
-        self._replies.pop(id, None)
+        self._answers.pop(id, None)
 
-    def ask(self, operation: str, *arguments: Any) -> Any:
-        id = self.send(operation, *arguments)
-        # In slices, so that hours spent suspended count as one second.
+    def ask(self, operation: Operation, expected: Any = None) -> Any:
+        """Make a request that needs no waiting, and return its value, of the `expected` type.
+
+        A request about a generation that has ended has no value, and None is returned for it.
+        """
+        id = self.send(operation)
+        # The wait is cut into slices, so that hours spent suspended count as one second.
         for _ in range(_PATIENCE):
-            if reply := self.receive(id, 1):
-                return reply[1]
-            if not self._may_answer():
+            answer = self.receive(id, 1)
+            if isinstance(answer, Done):
+                return protocol.convert(answer.value, expected)
+            if answer is not None:
+                return None
+            if not self._may_still_answer():
                 break
         raise Error(f"the rendezvous at {self._address} does not answer; has its job ended?")
 
-    def _may_answer(self) -> bool:
+    def _may_still_answer(self) -> bool:
         if self._link:
             if self._link.check() == "refused":
                 raise Error(
@@ -77,10 +103,18 @@ class ClientSocket:
                 )
             return self._link.state != "lost"
         path = self._address.removeprefix("ipc://")
-        return os.path.exists(path) if self.has_agent else path in linux.unix_socket_paths()
+        if self.has_agent:
+            return os.path.exists(path)
+        return path in linux.unix_socket_paths()
 
 
 class Connection:
+    """Gives each thread of a rank its own socket to the store.
+
+    A store without an agent learns of a rank's exit when its `lifeline` closes, so the connection
+    keeps that object alive.
+    """
+
     def __init__(
         self,
         address: str,
@@ -89,24 +123,27 @@ class Connection:
         lifeline: object = None,
         keys: Keys | None = None,
     ) -> None:
-        self.master = ""  # over TCP, the rendezvous's address as this host sees it
+        self.master = ""  # Over TCP, this is the store's address as this host sees it.
         self._keys = keys
-        self._lifeline = lifeline  # open for as long as this is used
+        self._lifeline = lifeline
         self._address = address
-        self._identity = job_id, rank
+        self._job_id = job_id
+        self._rank = rank
         self._pid = 0
 
-    def line(self) -> ClientSocket:
-        """The calling thread's line, which has joined the job."""
-        if self._pid != os.getpid():  # inherited sockets lose messages silently
+    def socket(self) -> ClientSocket:
+        """Return the calling thread's socket."""
+        if self._pid != os.getpid():  # A socket that a child inherits loses messages silently.
             self._local = threading.local()
             self._pid = os.getpid()
-        if not hasattr(self._local, "line"):
-            self._local.line = self.new_line()
-        line: ClientSocket = self._local.line
-        return line
+        if not hasattr(self._local, "socket"):
+            self._local.socket = self.new_socket()
+        socket: ClientSocket = self._local.socket
+        return socket
 
-    def new_line(self) -> ClientSocket:
-        line = ClientSocket(self._address, self._keys)
-        self.token: bytes = line.ask("join", *self._identity, self._pid)
-        return line
+    def new_socket(self) -> ClientSocket:
+        """Open another socket, and join the job on it."""
+        socket = ClientSocket(self._address, self._keys)
+        join = messages.Join(self._job_id, self._rank, os.getpid())
+        self.joined: messages.Joined = socket.ask(join, messages.Joined)
+        return socket

@@ -1,19 +1,22 @@
-"""The rendezvous's socket. Its host calls `serve` whenever `fileno` is readable."""
+"""The socket on which the store answers its ranks."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import zmq
 
-from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import RankExit
+from oarlock.rendezvous import protocol, serving
+from oarlock.rendezvous.store.messages import Answer, RankExit, Refused, Reply, Request, Requester
 from oarlock.rendezvous.store.relay import Relay
-from oarlock.rendezvous.store.state import Reply, Request, State
+from oarlock.rendezvous.store.state import StoreState
 
 
-class Server:
-    def __init__(self, address: str, make_state: Callable[[Reply], State | Relay]) -> None:
-        self._state = make_state(self._reply)
+class StoreServer:
+    """Its owner gives it a `state`, and calls `serve` whenever `fileno` is readable."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.state: StoreState | Relay | None = None
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.LINGER, 0)
@@ -24,34 +27,35 @@ class Server:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def has_member(self, rank: int) -> bool:
-        return rank in self._state.members.values()
-
     def serve(self) -> None:
-        # ZeroMQ's descriptor signals an edge, so everything must be read now.
-        while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
-            client, *_, message = self._socket.recv_multipart()
-            try:
-                id, operation, *arguments = protocol.decode(message, at_least=2)
-            except ValueError as error:
-                self._reply(Request(client, 0), protocol.REFUSED, str(error))
-            else:
-                self._state.handle(Request(client, id), operation, arguments)
+        """Answer all that waits. Sending can swallow the descriptor's signal, so call this after
+        anything that makes the state respond."""
+        serving.serve(self._socket, Request, self._handle, self._refuse)
 
-    def depart(self, departure: RankExit) -> None:
-        self.serve()  # what it said before it left still counts
-        self._state.depart(departure)
-        self.serve()  # sending can swallow the edge
+    def respond(self, requesters: Sequence[Requester], answer: Answer) -> None:
+        for requester in requesters:
+            reply = protocol.encode(Reply(requester.id, answer))
+            self._socket.send_multipart([requester.client, reply])
 
-    def pass_on(self, client: bytes, id: int, status: str, value: Any) -> None:
-        """The hub's reply to a request that was relayed."""
-        if not self._socket.closed:
-            self._reply(Request(client, id), status, value)
-            self.serve()
+    def has_joined(self, rank: int) -> bool:
+        return self.state is not None and rank in self.state.ranks_by_pid.values()
+
+    def add_exit(self, exit: RankExit) -> None:
+        self.serve()  # What the rank said before it left still counts.
+        if self.state is not None:
+            self.state.add_exit(exit)
+        self.serve()
 
     def close(self) -> None:
         self._socket.close()
         self._context.term()
 
-    def _reply(self, request: Request, status: str, value: Any) -> None:
-        self._socket.send_multipart([request.client, protocol.encode(request.id, status, value)])
+    def _handle(self, client: bytes, request: Request, frames: Sequence[Any]) -> None:
+        requester = Requester(client, request.id)
+        if self.state is None:
+            self.respond([requester], Refused("the job's ranks have ended"))
+        else:
+            self.state.handle(requester, request.operation)
+
+    def _refuse(self, client: bytes, reason: str) -> None:
+        self.respond([Requester(client, 0)], Refused(reason))

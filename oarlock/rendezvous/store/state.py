@@ -1,195 +1,201 @@
-"""What the rendezvous remembers, and the requests that read and change it.
+"""What the store remembers, and the requests that read and change it.
 
-There are no sockets and no timers here. A request that must wait is parked until it can be
-answered, or until its client, which keeps the deadline, cancels it.
+There are no sockets and no timers here. A request that must wait is kept until it can be answered,
+or until its client, which keeps the deadline, cancels it.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from oarlock.env.rank_id import RankId
-from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import LOST, OK, REFUSED, RankExit, Waiting
+from oarlock.rendezvous.protocol import Refusal
+from oarlock.rendezvous.store import messages
+from oarlock.rendezvous.store.generation import Generation, Respond
+from oarlock.rendezvous.store.messages import Done, Lost, Operation, RankExit, Requester, Waiting
+from oarlock.rendezvous.store.ranges import from_ranges, to_ranges
 
-_ENTRY_COST = 100  # counted for each key, so that many small ones reach the limit too
+_ENTRY_COST = 100  # Each key counts for this much more, so that many small ones reach the limit.
 
-
-class Request(NamedTuple):
-    client: bytes
-    id: int
-
-
-Reply = Callable[[Request, str, Any], None]
-# Told a rank and its report; answers for how many seconds the job has run since the wait began.
+# An observer is told of a rank's Waiting report, and returns the answer to it.
 Observer = Callable[[int, Waiting], float]
 
 
-class State:
+class StoreState:
+    """The store of one attempt of a job with `size` ranks."""
+
     def __init__(
-        self, size: int, job_id: str, reply: Reply, observer: Observer | None = None
+        self, size: int, job_id: str, respond: Respond, observer: Observer | None = None
     ) -> None:
+        self.ranks_by_pid: dict[int, int] = {}  # for the processes that have joined
         self._size = size
         self._job_id = job_id
-        self._token = os.urandom(32)  # with which ranks prove to each other that they have joined
-        self._reply = reply
+        self._token = os.urandom(32)
+        self._respond = respond
         self._observer = observer
-        self._clients: dict[bytes, int] = {}
-        self.members: dict[int, int] = {}  # the rank of each process that has joined, by pid
+        self._ranks_by_client: dict[tuple[bytes, bytes], int] = {}
+        self._never_joined = set(range(size))
         self._values: dict[str, bytes] = {}
-        self._stored = 0
-        self._getters: dict[str, list[Request]] = {}
-        self._barriers: dict[str, dict[int, tuple[Request, Any]]] = {}
-        self._parties: dict[str, Sequence[int]] = {}  # who is due at each barrier
-        self._steps: dict[tuple[str, int], int] = {}
-        self._departures: list[RankExit] = []
-        self._gone: dict[int, RankExit] = {}
-        self._watchers: list[tuple[Request, int]] = []
+        self._stored_bytes = 0
+        self._getters: dict[str, list[Requester]] = {}
+        self._generation = Generation(0, respond)
+        self._outdated: messages.Outdated | None = None  # the answer for ended generations
+        self._handlers: dict[type, Callable[[Requester, Any], None]] = {
+            messages.Join: self._join,
+            messages.Set: self._set,
+            messages.Add: self._add,
+            messages.Get: self._get,
+            messages.Barrier: self._barrier,
+            messages.Cancel: self._cancel,
+            messages.FindMissing: self._find_missing,
+            messages.Reached: self._reached,
+            messages.FindBehind: self._find_behind,
+            messages.WatchExits: self._watch_exits,
+            messages.GiveUp: self._give_up,
+            messages.EndGeneration: self._end_generation,
+            messages.Waiting: self._waiting,
+        }
 
-    def handle(self, request: Request, operation: str, arguments: list[Any]) -> None:
+    def handle(self, requester: Requester, operation: Operation) -> None:
+        has_joined = (requester.agent, requester.client) in self._ranks_by_client
         try:
-            if operation != "join" and request.client not in self._clients:
-                raise ValueError("join the job first")
-            method = getattr(self, f"_on_{operation}", None)
-            if method is None:
-                raise ValueError(f"there is no operation {operation!r}")
-            method(request, *arguments)
-        except (ValueError, TypeError) as error:
-            self._reply(request, REFUSED, str(error))
+            if not has_joined and not isinstance(operation, messages.Join):
+                raise Refusal("join the job first")
+            self._handlers[type(operation)](requester, operation)
+        except Refusal as refusal:
+            self._respond([requester], messages.Refused(str(refusal)))
 
-    def depart(self, departure: RankExit) -> None:
+    def add_exit(self, exit: RankExit) -> None:
         """Fail the waits that a rank, or one of its processes, can no longer satisfy."""
-        if departure.rank in self._gone:
+        if exit.rank in self._generation.gone:
             return
-        if departure.pid is None:
-            self._gone[departure.rank] = departure
-        elif departure.pid not in self.members:
+        if exit.pid is not None and exit.pid not in self.ranks_by_pid:
             return
-        self._publish(departure)
-        for name in list(self._barriers):
-            self._settle_barrier(name)
+        self._generation.add_exit(exit)
         for key in list(self._getters):
             self._settle_getters(key)
 
-    def _publish(self, departure: RankExit) -> None:
-        self._departures.append(departure)
-        watchers, self._watchers = self._watchers, []
-        for request, seen in watchers:
-            self._on_departures(request, seen)
+    def _done(self, requester: Requester, value: Any = None) -> None:
+        self._respond([requester], Done(value))
 
-    def _on_join(self, request: Request, job_id: str, rank: int, pid: int) -> None:
-        protocol.check(pid, int)
-        if job_id != self._job_id:
-            raise ValueError(f"this rendezvous belongs to another job than {job_id!r}")
-        if not isinstance(rank, int) or not (
-            0 <= rank < self._size or RankId.from_number(rank).is_server
-        ):
-            raise ValueError(f"there is no rank {rank!r} in a job of {self._size}")
-        self._clients[request.client] = self.members[pid] = rank
-        self._reply(request, OK, self._token)
+    def _rank_of(self, requester: Requester) -> int:
+        return self._ranks_by_client[requester.agent, requester.client]
 
-    def _on_set(self, request: Request, key: str, value: bytes) -> None:
-        self._store(key, value)
-        self._reply(request, OK, None)
+    def _is_current(self, requester: Requester, generation: int | None) -> bool:
+        """Check a request's generation. If that has ended, the request is answered here."""
+        if generation is None or generation == self._generation.number:
+            return True
+        if self._outdated is None or generation > self._generation.number:
+            raise Refusal(f"the job has no generation {generation}")
+        self._respond([requester], self._outdated)
+        return False
 
-    def _on_add(self, request: Request, key: str, amount: int) -> None:
+    def _join(self, requester: Requester, join: messages.Join) -> None:
+        if join.job_id != self._job_id:
+            raise Refusal(f"this rendezvous belongs to another job than {join.job_id!r}")
+        if not 0 <= join.rank < self._size and not RankId.from_number(join.rank).is_server:
+            raise Refusal(f"there is no rank {join.rank!r} in a job of {self._size}")
+        self._ranks_by_client[requester.agent, requester.client] = join.rank
+        self.ranks_by_pid[join.pid] = join.rank
+        self._never_joined.discard(join.rank)
+        self._done(requester, messages.Joined(self._token, self._generation.number))
+
+    def _set(self, requester: Requester, request: messages.Set) -> None:
+        self._store(request.key, request.value)
+        self._done(requester)
+
+    def _add(self, requester: Requester, request: messages.Add) -> None:
+        key = request.key
         try:
-            total = int(self._values.get(key, b"0")) + amount
+            total = int(self._values.get(key, b"0")) + request.amount
         except ValueError:
-            raise ValueError(f"the key {key!r} holds data, not a counter") from None
-        if not isinstance(total, int) or not -(2**63) <= total < 2**63:
-            raise ValueError(f"the counter {key!r} must stay a 64-bit integer")
+            raise Refusal(f"the key {key!r} holds data, not a counter") from None
+        if not -(2**63) <= total < 2**63:
+            raise Refusal(f"the counter {key!r} must stay a 64-bit integer")
         self._store(key, b"%d" % total)
-        self._reply(request, OK, total)
+        self._done(requester, total)
 
-    def _on_get(self, request: Request, key: str) -> None:
-        self._getters.setdefault(key, []).append(request)
-        self._settle_getters(key)
+    def _get(self, requester: Requester, request: messages.Get) -> None:
+        self._getters.setdefault(request.key, []).append(requester)
+        self._settle_getters(request.key)
 
-    def _on_barrier(self, request: Request, name: str, value: Any, among: list[int]) -> None:
-        """It is for the ranks `among`, or for all if that is empty."""
-        self._parties[name] = sorted(among) or range(self._size)
-        arrived = self._barriers.setdefault(name, {})
-        rank = self._clients[request.client]
-        if rank in arrived:
-            raise ValueError(f"rank {rank} is already waiting at the barrier {name!r}")
-        arrived[rank] = request, value
-        self._settle_barrier(name)
+    def _barrier(self, requester: Requester, request: messages.Barrier) -> None:
+        def list_members() -> Iterable[int]:
+            return from_ranges(request.members, self._size) or range(self._size)
 
-    def _on_departures(self, request: Request, seen: int) -> None:
-        if news := self._departures[seen:]:
-            self._reply(request, OK, news)
-        else:
-            self._watchers.append((request, seen))
+        if self._is_current(requester, request.generation):
+            rank = self._rank_of(requester)
+            self._generation.arrive(requester, rank, request.name, request.value, list_members)
 
-    def _on_give_up(self, request: Request, scope: str, how: str, pid: int) -> None:
-        self._publish(RankExit(self._clients[request.client], pid, how, scope))
-        self._reply(request, OK, None)
+    def _cancel(self, requester: Requester, request: messages.Cancel) -> None:
+        cancelled = requester._replace(id=request.id)
+        if cancelled in self._getters.get(request.name, ()):
+            self._getters[request.name].remove(cancelled)
+        self._generation.withdraw(cancelled, self._rank_of(requester), request.name)
+        self._done(requester)
 
-    def _on_reached(self, request: Request, scope: str, step: int, among: list[int]) -> None:
-        """Notes that a rank waits in a step of a group; answers who is not known to be that far."""
-        self._steps[scope, self._clients[request.client]] = step
-        self._reply(request, OK, [r for r in among if self._steps.get((scope, r), 0) < step])
+    def _find_missing(self, requester: Requester, request: messages.FindMissing) -> None:
+        missing = self._never_joined
+        if request.barrier is not None:
+            missing = self._generation.missing_at(request.barrier)
+        self._done(requester, to_ranges(missing))
 
-    def _on_missing(self, request: Request, operation: str, name: str) -> None:
-        """Who has not reached a barrier; or, for a key, who has not even joined."""
-        if operation == "barrier":
-            due, present = self._parties.get(name, ()), set(self._barriers.get(name, ()))
-        else:
-            due, present = range(self._size), set(self._clients.values())
-        self._reply(request, OK, [rank for rank in due if rank not in present])
+    def _reached(self, requester: Requester, request: messages.Reached) -> None:
+        if self._is_current(requester, request.generation):
+            progress = self._generation.progress_of(request.scope)
+            progress.note(self._rank_of(requester), request.step)
+            self._done(requester)
 
-    def _on_cancel(self, request: Request, id: int, name: str) -> None:
-        parked = Request(request.client, id)
-        if parked in self._getters.get(name, ()):
-            self._getters[name].remove(parked)
-        rank = self._clients[request.client]
-        if self._barriers.get(name, {}).get(rank, (None,))[0] == parked:
-            del self._barriers[name][rank]
-        self._reply(request, OK, None)
+    def _find_behind(self, requester: Requester, request: messages.FindBehind) -> None:
+        if self._is_current(requester, request.generation):
+            progress = self._generation.progress_of(request.scope)
+            behind = progress.behind(request.step, lambda: from_ranges(request.members, self._size))
+            self._done(requester, to_ranges(behind))
 
-    def _on_report(self, request: Request, *fields: Any) -> None:
-        rank = self._clients[request.client]
-        self._reply(
-            request, OK, self._observer and self._observer(rank, Waiting.read(list(fields)))
-        )
+    def _watch_exits(self, requester: Requester, request: messages.WatchExits) -> None:
+        if self._is_current(requester, request.generation):
+            self._generation.watch_exits(requester, request.seen)
+
+    def _give_up(self, requester: Requester, request: messages.GiveUp) -> None:
+        if self._is_current(requester, request.generation):
+            rank = self._rank_of(requester)
+            self._generation.add_exit(RankExit(rank, request.pid, request.how, request.scope))
+            self._done(requester)
+
+    def _end_generation(self, requester: Requester, request: messages.EndGeneration) -> None:
+        # All ranks ask to end the same generation. Only the first request has any effect.
+        ending = self._generation
+        if request.generation == ending.number:
+            self._generation = Generation(ending.number + 1, self._respond, ending.gone.values())
+            ended_by = RankExit(self._rank_of(requester), None, request.how)
+            self._outdated = messages.Outdated(self._generation.number, ended_by)
+            ending.end(self._outdated)
+        self._done(requester, self._generation.number)
+
+    def _waiting(self, requester: Requester, report: Waiting) -> None:
+        if self._observer is None:
+            raise Refusal("this rendezvous has no agent to report to")
+        self._done(requester, self._observer(self._rank_of(requester), report))
 
     def _store(self, key: str, value: bytes) -> None:
-        if not isinstance(key, str) or not isinstance(value, bytes):
-            raise TypeError("a key is text and a value is bytes")
-        freed = len(self._values[key]) if key in self._values else -len(key) - _ENTRY_COST
-        if self._stored + len(value) - freed > protocol.MAX_STORED:
-            raise ValueError(
-                f"the store is full at {protocol.MAX_STORED >> 20} MiB; "
+        if key in self._values:
+            growth = len(value) - len(self._values[key])
+        else:
+            growth = len(value) + len(key) + _ENTRY_COST
+        if self._stored_bytes + growth > messages.MAX_STORED:
+            raise Refusal(
+                f"the store is full at {messages.MAX_STORED >> 20} MiB; "
                 "reuse keys, and send bulk data with broadcast"
             )
-        self._stored += len(value) - freed
+        self._stored_bytes += growth
         self._values[key] = value
         self._settle_getters(key)
 
     def _settle_getters(self, key: str) -> None:
         if key in self._values:
-            for request in self._getters.pop(key, ()):
-                self._reply(request, OK, self._values[key])
-        elif sum(not RankId.from_number(rank).is_server for rank in self._gone) >= max(
-            1, self._size - 1
-        ):
-            # Nobody is left to set it.
-            for request in self._getters.pop(key, ()):
-                self._reply(request, LOST, list(self._gone.values()))
-
-    def _settle_barrier(self, name: str) -> None:
-        arrived, due = self._barriers[name], self._parties[name]
-        answer: Any
-        if len(arrived) == len(due):
-            status = OK
-            answer = {rank: value for rank, (_, value) in arrived.items() if value is not None}
-        elif answer := [
-            left for rank, left in self._gone.items() if rank in due and rank not in arrived
-        ]:
-            status = LOST
-        else:
+            self._respond(self._getters.pop(key, []), Done(self._values[key]))
             return
-        del self._parties[name]
-        for request, _ in self._barriers.pop(name).values():
-            self._reply(request, status, answer)
+        gone = self._generation.gone
+        trainers_gone = [rank for rank in gone if not RankId.from_number(rank).is_server]
+        if len(trainers_gone) >= max(1, self._size - 1):  # Nobody is left who could set the key.
+            self._respond(self._getters.pop(key, []), Lost(list(gone.values())))

@@ -1,4 +1,4 @@
-"""How any wait for other ranks escalates: a note to the agent, a warning, then an error."""
+"""How any wait for other ranks escalates: a report to the agent, a warning, and then an error."""
 
 import sys
 import time
@@ -6,70 +6,84 @@ from collections.abc import Sequence
 
 from oarlock.env.rank_id import name_rank, name_ranks
 from oarlock.errors import CollectiveTimeout, PeerLost
-from oarlock.rendezvous.protocol import RankExit, Waiting
 from oarlock.rendezvous.store.connection import ClientSocket
+from oarlock.rendezvous.store.messages import RankExit, Waiting, WaitState
 from oarlock.text import duration
 
 DEFAULT_TIMEOUT = 1800.0
-_NOTE_AFTER = 0.5
+_REPORT_AFTER = 0.5
 _WARN_AFTER = 60.0
 
 
 class Wait:
-    """The agent keeps the time, as it knows when the job was suspended or in a debugger.
+    """One call's wait for other ranks.
 
-    Without an agent, the wait keeps its own.
+    The agent keeps the time and prints the warning, because it knows when the job was suspended
+    or in a debugger. Without an agent, the wait does both itself.
     """
 
-    def __init__(self, line: ClientSocket | None, call: str, timeout: float) -> None:
-        self._line = line
+    def __init__(self, socket: ClientSocket | None, call: str, timeout: float) -> None:
+        self._agent = None
+        if socket is not None and socket.has_agent:
+            self._agent = socket
         self._call = call
         self._timeout = timeout
         self._warn_after = min(_WARN_AFTER, timeout / 2)
         self._since = time.monotonic()
-        self._due = self._since + min(_NOTE_AFTER, self._warn_after)
-        self._noted = self._warned = False
+        self._next_check = self._since + min(_REPORT_AFTER, self._warn_after)
+        self._reported_as_slow = False
+        self._warned = False
 
     def until_check(self) -> float:
-        return max(0.0, self._due - time.monotonic())
+        """Return how many seconds the caller may wait before it must call `check`."""
+        return max(0.0, self._next_check - time.monotonic())
 
     def check(self, missing: Sequence[int], problem: str = "") -> None:
-        """Call this when `until_check` reaches 0. Raises CollectiveTimeout at the deadline."""
+        """Report the ranks that are missing, and raise CollectiveTimeout at the deadline."""
         waited = self.report("slow", missing)
         if waited >= self._timeout:
             self.report("timeout", missing)
             problem = problem or f"{name_ranks(missing)} did not arrive"
             raise CollectiveTimeout(f"{self._call} timed out after {duration(waited)}: {problem}")
-        has_agent = self._line and self._line.has_agent
-        if missing and waited >= self._warn_after and not (has_agent or self._warned):
+        if missing and waited >= self._warn_after and not self._agent and not self._warned:
             self._warned = True
             late = f"waited {duration(waited)} for {name_ranks(missing)}"
             print(f"oarlock: warning: {self._call} has {late}", file=sys.stderr, flush=True)
-        step = self._warn_after if waited < self._warn_after else self._timeout
-        # Look again now and then, because who is missing can change.
-        self._due = time.monotonic() + min(max(step - waited, 0.05), max(1, waited / 4))
+        if waited < self._warn_after:
+            until_next_stage = self._warn_after - waited
+        else:
+            until_next_stage = self._timeout - waited
+        # Who is missing can change, so the wait also looks again now and then, ever less often.
+        pause = min(max(until_next_stage, 0.05), max(1, waited / 4))
+        self._next_check = time.monotonic() + pause
 
-    def lost(self, departures: Sequence[RankExit]) -> PeerLost:
-        self.report("lost", [left.rank for left in departures])
-        first, *others = departures
-        also = f" (also gone: {name_ranks(left.rank for left in others)})" if others else ""
-        return PeerLost(f"{self._call} cannot finish: {name_rank(first.rank)} {first.how}{also}")
+    def lost(self, exits: Sequence[RankExit]) -> PeerLost:
+        """Report that the call cannot finish without these ranks, and return the error to raise."""
+        self.report("lost", [exit.rank for exit in exits])
+        first, *others = exits
+        message = f"{self._call} cannot finish: {name_rank(first.rank)} {first.how}"
+        if others:
+            message += f" (also gone: {name_ranks(exit.rank for exit in others)})"
+        return PeerLost(message)
 
     def done(self) -> None:
-        if self._noted:
+        if self._reported_as_slow:
             self.report("done", [])
 
-    def report(self, state: str, ranks: Sequence[int]) -> float:
-        if not (self._line and self._line.has_agent):
+    def report(self, state: WaitState, ranks: Sequence[int]) -> float:
+        """Tell the agent how the wait stands, and return for how many seconds it has lasted."""
+        if self._agent is None:
             return time.monotonic() - self._since
-        self._noted = state == "slow"
-        note = Waiting(state, self._call, list(ranks), self._since, self._warn_after)
-        return float(self._line.ask("report", *note))
+        self._reported_as_slow = state == "slow"
+        report = Waiting(state, self._call, list(ranks), self._since, self._warn_after)
+        return float(self._agent.ask(report, float))
 
 
 def check_timeout(timeout: float) -> float:
-    """A timeout in seconds, from a number or a timedelta."""
-    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    """Return a timeout in seconds, from a number or a timedelta."""
+    seconds = timeout
+    if hasattr(timeout, "total_seconds"):
+        seconds = timeout.total_seconds()
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     return float(seconds)

@@ -167,7 +167,9 @@ class Nccl(Backend):
         )
         mine = place, b"" if team.rank else communicator.new_id()
         link, vigil, peers = self._communicator, team.vigil(call), self._watchdog.unfinished_peers
-        met = team.mesh.store._meet(vigil.title, mine, f"{team.name} nccl", team.members)
+        met = team.mesh.store.exchange(
+            vigil.title, mine, name=f"{team.name} nccl", members=team.members
+        )
         sharers = [rank for rank, (theirs, _) in met.items() if tuple(theirs) == place]
         if len(sharers) > 1 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             raise Error(

@@ -15,7 +15,7 @@ from oarlock.env import devices
 from oarlock.env.kinds import GPU
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
-from oarlock.rendezvous.protocol import ADDRESS_VARIABLE
+from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
 INSTALL = "install oarlock's extra for your driver, cuda13 or cuda12"
 _NO_DRIVER, _STUB_DRIVER, _NO_DEVICE = 35, 34, 100  # CUDA's error codes

@@ -1,0 +1,197 @@
+"""The messages between a rank and the store, and the limits on them.
+
+A rank sends a Request, and gets one Reply with the same id. A request that must wait, such as a
+Get, is answered when it can be; the rank keeps the deadline, and may Cancel it.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from oarlock.rendezvous.store.ranges import Ranges
+
+ADDRESS_VARIABLE = "OARLOCK_RENDEZVOUS"  # The agent tells its ranks where the store is in this.
+
+MAX_KEY = 1024  # characters
+MAX_VALUE = 16 << 20
+MAX_STORED = 256 << 20  # all keys and values together
+
+
+WaitState = Literal["slow", "done", "lost", "timeout", "mismatch", "recovered"]
+
+
+class RankExit(NamedTuple):
+    """A rank has left the job, or has given up on one of its groups."""
+
+    rank: int
+    # This is None once the whole rank has gone. If only one of its processes has, a wrapper
+    # script may yet start another.
+    pid: int | None
+    how: str  # This completes the sentence "rank N ...".
+    scope: str = ""  # If the rank has given up on only one group, this is that group's name.
+    failed: bool = False
+
+
+class Join(NamedTuple):
+    """The first request on every connection. It is answered with Joined."""
+
+    job_id: str
+    rank: int
+    pid: int
+
+
+class Joined(NamedTuple):
+    token: bytes  # Ranks show this secret to each other, to prove that they belong to the job.
+    generation: int
+
+
+class Set(NamedTuple):
+    key: str
+    value: bytes
+
+
+class Add(NamedTuple):
+    """Add to a counter. The answer is the new total."""
+
+    key: str
+    amount: int
+
+
+class Get(NamedTuple):
+    """Wait until a key is set. The answer is its value."""
+
+    key: str
+
+
+class Barrier(NamedTuple):
+    """Wait for other ranks. The answer maps each rank that gave a value to that value."""
+
+    generation: int | None  # None stands for whichever generation is the current one.
+    name: str
+    value: Any
+    members: Ranges  # An empty list stands for all of the job's ranks.
+
+
+class Cancel(NamedTuple):
+    """Withdraw a Get or a Barrier that is still waiting."""
+
+    id: int
+    name: str  # This is the key, or the barrier's name.
+
+
+class FindMissing(NamedTuple):
+    """Ask which ranks have not reached a barrier; or, with None, which have not even joined."""
+
+    barrier: str | None
+
+
+class Reached(NamedTuple):
+    """Say that this rank is waiting in a group's collective, which is its `step`-th."""
+
+    generation: int
+    scope: str
+    step: int
+
+
+class FindBehind(NamedTuple):
+    """Ask which members of a group are not known to have reached a step."""
+
+    generation: int
+    scope: str
+    step: int
+    members: Ranges
+
+
+class WatchExits(NamedTuple):
+    """Wait for a generation's exits after the first `seen`. The answer is a list of RankExit."""
+
+    generation: int
+    seen: int
+
+
+class GiveUp(NamedTuple):
+    """Tell the other ranks not to wait for this one within a scope, such as a group."""
+
+    generation: int
+    scope: str
+    how: str
+    pid: int
+
+
+class EndGeneration(NamedTuple):
+    """End a generation for all ranks, unless it is over already. The answer is the current one."""
+
+    generation: int
+    how: str
+
+
+class Waiting(NamedTuple):
+    """A rank's report to its agent about a call that other ranks keep from finishing.
+
+    The call is "slow" while it waits, and then either "done" or failed for one of three reasons.
+    "recovered" withdraws an earlier failure, once the rank has left that call's generation. The
+    answer is for how many seconds the job has run since the wait began.
+    """
+
+    state: WaitState
+    call: str
+    ranks: list[int]  # These are the ranks at fault.
+    since: float  # This is a reading of time.monotonic() on the rank's host.
+    warn_after: float
+
+
+Operation = (
+    Join
+    | Set
+    | Add
+    | Get
+    | Barrier
+    | Cancel
+    | FindMissing
+    | Reached
+    | FindBehind
+    | WatchExits
+    | GiveUp
+    | EndGeneration
+    | Waiting
+)
+
+
+class Request(NamedTuple):
+    id: int
+    operation: Operation
+
+
+class Done(NamedTuple):
+    value: Any = None
+
+
+class Refused(NamedTuple):
+    reason: str
+
+
+class Lost(NamedTuple):
+    """The request can never be answered, because these ranks have left."""
+
+    exits: list[RankExit]
+
+
+class Outdated(NamedTuple):
+    """The request belongs to a generation that has ended."""
+
+    current: int
+    ended_by: RankExit
+
+
+Answer = Done | Refused | Lost | Outdated
+
+
+class Reply(NamedTuple):
+    id: int  # This is 0 if the server could not even read the request.
+    answer: Answer
+
+
+class Requester(NamedTuple):
+    """The server's note of where the reply to a request must go."""
+
+    client: bytes
+    id: int
+    agent: bytes = b""  # At the hub, this is the connection of the agent that relayed it.
