@@ -57,11 +57,11 @@ class Client:
         with self._lock:
             if self.closed:
                 raise Error(f"{call} needs the servers, and this trainer has left them")
-            id, watch = next(self._ids), self._network.watch
+            id, feed = next(self._ids), self._network.exit_feed
             for server, (arguments, frames) in requests.items():
                 header = protocol.encode_fields(id, operation, *arguments)
                 self._links[server].socket.send_multipart([header, *frames], copy=self.copies)
-            wait = Wait(watch.line if watch else None, call, self.timeout)
+            wait = Wait(feed.socket if feed else None, call, self.timeout)
             try:
                 replies = self._collect(id, set(requests), wait)
             finally:
@@ -111,7 +111,7 @@ class Client:
             absent, asked = [], False
 
     def _check_alive(self, awaited: set[int], wait: Wait) -> None:
-        watch = self._network.watch
+        feed = self._network.exit_feed
         for server in sorted(awaited):
             link, place = self._links[server], self._endpoints[server]
             if link.state == "refused":
@@ -121,17 +121,10 @@ class Client:
                 )
             if link.state != "lost" and (link.state == "up" or wait.until_check()):
                 continue
-            departures = []
-            if watch:
-                watch.listen()
-                if link.state == "lost" and not watch.departed(
-                    [RankId("server", server).number], ""
-                ):
-                    watch.line.socket.poll(_NEWS)
-                    watch.listen()
-                departures = watch.departed([RankId("server", server).number], "")
-            if (departures or link.state == "lost") and not link.socket.poll(0):
+            rank = RankId("server", server).number
+            if feed and link.state == "lost" and rank not in self._network.exits():
+                feed.socket.socket.poll(_NEWS)
+            exit = self._network.exits().get(rank)
+            if (exit or link.state == "lost") and not link.socket.poll(0):
                 how = f"at {place} has died, or cannot be reached"
-                raise wait.lost(
-                    departures or [RankExit(RankId("server", server).number, None, how)]
-                )
+                raise wait.lost([exit or RankExit(rank, None, how)])

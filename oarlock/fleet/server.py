@@ -44,21 +44,20 @@ class Server:
 
     def run(self) -> None:
         """Until the last trainer has left."""
-        listener, service, watch = self._listener, self._service, self._network.watch
+        listener, service, feed = self._listener, self._service, self._network.exit_feed
         poller = zmq.Poller()
-        for each in *listener.sockets, *([watch.line.socket] if watch else []):
+        for each in *listener.sockets, *([feed.socket.socket] if feed else []):
             poller.register(each, zmq.POLLIN)
-        ready: dict[Any, int] = {watch.line.socket: zmq.POLLIN} if watch else {}
+        ready: dict[Any, int] = {feed.socket.socket: zmq.POLLIN} if feed else {}
         try:
             while True:
                 gone = [service.trainers[key] for key in listener.absent(list(service.trainers))]
-                if watch and watch.line.socket in ready:  # it also knows of those that never came
-                    watch.listen()
-                    gone += [left.rank for left in watch.departed(sorted(service.present), "")]
+                if feed and feed.socket.socket in ready:  # it also knows of those that never came
+                    gone += self._network.exits()
                 self._serve()
                 for trainer in service.present.intersection(gone):
                     service.leave(trainer)
-                    if not watch:
+                    if not feed:
                         print(f"oarlock: warning: trainer {trainer} has died", file=sys.stderr)
                 if not service.present:
                     return

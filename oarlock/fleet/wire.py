@@ -12,10 +12,10 @@ import numpy as np
 from oarlock.env import values
 from oarlock.fleet.model import MAX_FRAME, Model
 from oarlock.fleet.roles import RoleInfo
-from oarlock.kernels.peers.monitor import PeerMonitor
 from oarlock.rendezvous import api
 from oarlock.rendezvous.keys import find_token, keys_from
-from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
+from oarlock.rendezvous.store.client import ExitFeed
+from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE, RankExit
 
 MAX_IDS = 1 << 24  # of one table, in one request
 MAX_HEADER = 4 << 20
@@ -41,11 +41,24 @@ class Network:
         self._endpoints = seat.server_endpoints
         planned = os.environ.get("PADDLE_PSERVERS_IP_PORT_LIST", "").split(",") == self._endpoints
         agent = os.environ.get(ADDRESS_VARIABLE, "") if planned else ""
-        self.watch = PeerMonitor(api.connect(), {}, 0) if agent else None
-        token = self.watch.store.token if self.watch else find_token(os.environ)
-        self.keys = keys_from(token)
+        self.exit_feed: ExitFeed | None = None
+        self._exits: dict[int, RankExit] = {}
+        if agent:
+            store = api.connect()
+            self.exit_feed = store.exits()
+            self.keys = keys_from(store.token)
+        else:
+            self.keys = keys_from(find_token(os.environ))
         near = os.environ.get("OARLOCK_LOCAL_SERVERS", "").split(",") if agent else []
         self.local = {int(n): f"{os.path.dirname(agent)}/server-{n}" for n in near if n}
+
+    def exits(self) -> dict[int, RankExit]:
+        """Return the ranks that the agent has reported as gone so far, by their numbers."""
+        if self.exit_feed:
+            for exit in self.exit_feed.poll():
+                if exit.pid is None and not exit.scope:
+                    self._exits.setdefault(exit.rank, exit)
+        return self._exits
 
     def place(self, server: int) -> tuple[str, int]:
         host, port = values.endpoint(self._endpoints[server])
