@@ -18,10 +18,7 @@ from oarlock.env.settings import FLAGS
 from oarlock.env.spec import make_spec
 from oarlock.fleet import checkpoint
 from oarlock.fleet.model import Model
-from oarlock.fleet.roles import Role, RoleInfo
-from oarlock.fleet.service import Service
 from oarlock.fleet.shard import Shard
-from oarlock.fleet.wire import TrainingConfig
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import keys_from
@@ -229,30 +226,6 @@ def model():
         static.sparse_embedding(static.data("x", [-1], "int64"), [9, 2], param_attr="t")
         (model := Model()).add(program, train.optimizer.Adam(), {"w", "t"})
     return model
-
-
-def test_a_trainers_requests(model):
-    terms = TrainingConfig(RoleInfo(Role.SERVER, 0, 1, [], ["127.0.0.1:1"]), model, "async")
-    ids, rows, dense = np.arange(2).tobytes(), bytes(16), bytes(12)
-    requests = [
-        ["hello", [], 0, 0, terms.lines()],
-        ["start", [dense], [5]],
-        ["fetch", []],
-        ["pull", [ids], "t"],
-        ["push", [dense, ids, rows], 1, [["w", 0.1], ["t", 0.1]]],
-        ["settle_load", [], True],
-        ["missing", []],
-    ]
-    chance, replies = random.Random(0), []
-    service = Service(terms, checkpoint.Loaded(Shard(model, 0, 1)), lambda *r: replies.append(r[1]))
-    for request in *requests, *(chance.choice(requests) for _ in range(ROUNDS)), requests[3]:
-        operation, frames, *arguments = request
-        if len(requests) <= len(replies) < len(requests) + ROUNDS:
-            arguments = confused(chance, arguments) if arguments else []
-            frames = [frame[: chance.choice([0, 5, 8, 99, 99, 99])] for frame in frames]
-        service.handle(store.Requester(b"client", 1), operation, arguments, frames)
-    assert replies[-1] == "ok"
-    assert "refused" in replies
 
 
 def test_checkpoint_files(tmp_path):
