@@ -1,3 +1,5 @@
+"""These fixtures are available to every test. harness.py explains how to write a test with them."""
+
 import importlib.util
 import shutil
 import tempfile
@@ -6,6 +8,8 @@ from pathlib import Path
 import pytest
 import simulated_gpu
 
+# This makes the harness's assertions show their values, as those in a test do. It must come before
+# the import.
 pytest.register_assert_rewrite("harness")
 
 from harness import PATIENCE, Sandbox  # noqa: E402
@@ -13,11 +17,15 @@ from harness import PATIENCE, Sandbox  # noqa: E402
 
 @pytest.fixture
 def sandbox(tmp_path, request):
-    """Every test that uses it also checks that its jobs left no process and no socket."""
-    # A job may be silent for most of its test's time; the rest is for showing what it printed.
+    """Give the test a `Sandbox`, and check afterwards that its jobs left no process or socket."""
+    patience = PATIENCE
     timeout = request.node.get_closest_marker("timeout")
-    patience = 0.75 * timeout.args[0] if timeout else PATIENCE
-    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:  # short enough for a socket's path
+    if timeout:
+        # A job may be silent for most of the test's time. The rest of the time is kept so that the
+        # harness can fail first, and show what the job has printed.
+        patience = 0.75 * timeout.args[0]
+    # A Unix socket's path is limited to about 100 bytes, and `tmp_path` can be longer than that.
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
         sandbox = Sandbox(tmp_path, Path(sockets), patience)
         yield sandbox
         sandbox.close()
@@ -25,7 +33,11 @@ def sandbox(tmp_path, request):
 
 @pytest.fixture(scope="session")
 def four_gpus(tmp_path_factory):
-    """Variables under which NVIDIA's real binding finds a stand-in for the driver."""
+    """Return variables that make a job find four GPUs. Pass them as `env=four_gpus`.
+
+    NVIDIA's real Python binding then loads a fake of the driver's management library. The GPUs can
+    be listed, but nothing can run on them; the `gpus` fixture is for that.
+    """
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     folder = tmp_path_factory.mktemp("driver")
@@ -35,7 +47,10 @@ def four_gpus(tmp_path_factory):
 
 @pytest.fixture
 def gpus(sandbox):
-    """This is `sandbox`, with the real CuPy on four simulated GPUs."""
+    """Return the sandbox, set up so that its jobs run the real CuPy on four simulated GPUs.
+
+    The jobs can also import the modules in tests/ranks.
+    """
     if not simulated_gpu.IS_SUPPORTED or not importlib.util.find_spec("cupy"):
         pytest.skip("needs x86-64, and make test-all")
     sandbox.environ |= simulated_gpu.environment() | {"CUDA_VISIBLE_DEVICES": None}
@@ -45,6 +60,6 @@ def gpus(sandbox):
 
 @pytest.fixture(params=["shm", "tcp"])
 def backend(request, sandbox):
-    """Scripts find it in $BACKEND."""
+    """Run the test once for each CPU backend. Its scripts find the backend's name in $BACKEND."""
     sandbox.environ["BACKEND"] = request.param
     return request.param

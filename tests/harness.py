@@ -1,4 +1,39 @@
-"""Runs real jobs for the tests, and finds whatever they leave behind."""
+'''The test harness runs real jobs, and finds whatever they leave behind.
+
+A test asks for the `sandbox` fixture, which is a `Sandbox`: an empty folder and a clean
+environment in which to start jobs. The simplest test gives `sandbox.run` the source of a script.
+That method writes the script to `job.py`, runs `oarlock launch -n 2 job.py`, waits for the end,
+checks that the exit code is 0, and returns a `Job` that holds the output:
+
+    def test_each_rank_knows_its_number(sandbox):
+        job = sandbox.run("print('I am', rank)")
+        assert job.lines(1) == ["I am 1"]
+
+Further positional arguments are flags for `oarlock launch`. `n=3` sets the number of ranks,
+`code=1` expects that exit code, and `env={...}` changes variables. Every script starts with
+`PRELUDE`, so it can use `os`, `select`, `signal`, `sys` and `rank` without importing them.
+
+Tests never sleep to put events in order. They use `Job.expect`, `Sandbox.status` and gates. A
+*gate* is an event that the test and all of its processes share: `await_gate("a")` blocks until
+anyone has called `open_gate("a")`, and the gate then stays open. There are four gates, "a" to "d".
+To act while a job runs, use `sandbox.start`, which does not wait for the end:
+
+    def test_a_barrier_waits_for_a_late_rank(sandbox):
+        source = """
+            import oarlock
+            group = oarlock.init()
+            if rank == 1:
+                await_gate("a")
+            group.barrier()
+            print("done")
+        """
+        job = sandbox.start(source)
+        sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")
+        sandbox.open_gate("a")
+        assert job.finish(0).lines(0) == ["done"]
+
+When a test ends, the fixture fails it if its jobs left a process or a socket file behind.
+'''
 
 import contextlib
 import json
@@ -12,19 +47,28 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import pexpect
 import psutil
 import pyte
 
 from oarlock.env.kinds import ACCELERATORS
+from oarlock.launcher.jobs import control
+from oarlock.launcher.jobs.usage import Meter
 
 ROOT = Path(__file__).parent.parent
 OARLOCK = [sys.executable, "-m", "oarlock"]
+
+# A test fails if it waits for this many seconds for an event. That is less than pytest's own
+# timeout, so that the failure can still show what the job has printed.
 PATIENCE = 45
+
+# These are the names of the gates. Each gate is a FIFO in the sandbox's folder. Opening the gate
+# writes a byte that nobody ever reads, so the FIFO stays readable for everyone who waits on it.
 GATES = "abcd"
 
-# Every script gets these. A gate is a FIFO that stays readable once someone has opened it.
+# Every script starts with these lines. `forever()` keeps a rank alive until it is stopped.
 PRELUDE = """\
 import os, select, signal, sys
 rank = int(os.environ.get("RANK", 0))
@@ -33,42 +77,101 @@ def open_gate(name): os.write(os.open(f"gate-{name}", os.O_RDWR), b".")
 def forever():
     while True: select.select([], [], [], 1)
 """
+# In `job.py`, the first line of the test's own source has this line number.
 FIRST_LINE = PRELUDE.count("\n") + 1
 
+# Jobs do not inherit the variables whose names start like this, because they change what jobs do.
 _UNWANTED = ("PYTHON", "OARLOCK_", "PADDLE_", "PET_", "OMP_", "TORCHELASTIC", "NO_COLOR", "RANK")
+
+_TERMINAL_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP
+
+# `Sandbox.status` reads the status this often, in seconds. `cpu_percent` is measured from one
+# reading to the next, so a much shorter interval would make it meaningless.
+_STATUS_INTERVAL = 0.2
 
 
 def clean_environment():
-    masks = {kind.mask for kind in ACCELERATORS}
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(_UNWANTED) and k not in masks}
-    return kept | {"CUDA_VISIBLE_DEVICES": ""}
+    """Return this process's variables, without those that affect a job, and with GPUs hidden."""
+    device_masks = {kind.mask for kind in ACCELERATORS}
+    environ = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_UNWANTED) and name not in device_masks
+    }
+    environ["CUDA_VISIBLE_DEVICES"] = ""
+    # When NumPy is imported, OpenBLAS starts threads that spin for 50 ms of CPU time each before
+    # they sleep. With this setting the threads still exist, but they sleep at once.
+    environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
+    return environ
 
 
 def usual_signals():
-    """Whatever the test runner's own caller ignored."""
-    for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP:
+    """Restore the default action of the terminal's signals. This runs in a new child process.
+
+    A child inherits ignored signals, and pytest may have been started with some of them ignored,
+    for example by `nohup` or in the background of a shell script.
+    """
+    for number in _TERMINAL_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
 
+def _ignores_a_terminal_signal():
+    return any(signal.getsignal(number) == signal.SIG_IGN for number in _TERMINAL_SIGNALS)
+
+
 class Job:
+    """A Job is a running command, and what it has printed so far.
+
+    Output is collected only while the test is inside `read`, `expect` or `finish`. The methods
+    that wait or signal return the job, so they can be chained:
+
+        job.expect("ready", 2).signal(signal.SIGTERM).finish(143)
+    """
+
     def __init__(self, command, patience, **options):
+        """Start the command. `options` go to `subprocess.Popen`."""
         self.patience = patience
-        streams = {"stdin": subprocess.DEVNULL, "stdout": -1, "stderr": -1}
-        self.process = subprocess.Popen(
-            command, **streams | {"preexec_fn": usual_signals} | options
-        )
+        defaults = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+        # A `preexec_fn` makes Python copy this large process with fork, where it would otherwise
+        # use the much faster vfork. So it is passed only when it is needed.
+        if _ignores_a_terminal_signal():
+            defaults["preexec_fn"] = usual_signals
+        self.process = subprocess.Popen(command, **(defaults | options))
         self.pid = self.process.pid
         self.raw = {"out": bytearray(), "err": bytearray()}
-        pipes = {self.process.stdout: "out", self.process.stderr: "err"}
-        self.pipes = {pipe: name for pipe, name in pipes.items() if pipe}
+        self.pipes = {}  # maps each pipe that is still open to its key in `raw`
+        if self.process.stdout:
+            self.pipes[self.process.stdout] = "out"
+        if self.process.stderr:
+            self.pipes[self.process.stderr] = "err"
 
-    out = property(lambda self: self.raw["out"].decode(errors="replace"))
-    err = property(lambda self: self.raw["err"].decode(errors="replace"))
-    code = property(lambda self: self.process.returncode)
-    report = property(lambda self: self.err.rpartition("── oarlock: job")[2])
+    @property
+    def out(self):
+        """Return the text that has been read from standard output."""
+        return self.raw["out"].decode(errors="replace")
+
+    @property
+    def err(self):
+        """Return the text that has been read from standard error."""
+        return self.raw["err"].decode(errors="replace")
+
+    @property
+    def code(self):
+        """Return the exit code, or None before the job has finished."""
+        return self.process.returncode
+
+    @property
+    def report(self):
+        """Return the last failure report, or all of standard error if there is no report."""
+        return self.err.rpartition("── oarlock: job")[2]
 
     def read(self):
-        ready = select.select(list(self.pipes), [], [], self.patience)[0]
+        """Wait until the job prints something or closes a pipe, and collect that output."""
+        ready, _, _ = select.select(list(self.pipes), [], [], self.patience)
         assert ready, f"the job went quiet:\n{self.out[-2000:]}\n{self.err[-2000:]}"
         for pipe in ready:
             data = os.read(pipe.fileno(), 1 << 20)
@@ -78,12 +181,14 @@ class Job:
                 del self.pipes[pipe]
 
     def expect(self, text, times=1):
+        """Wait until `text` has appeared `times` times since the start, on either stream."""
         while (self.out + self.err).count(text) < times:
             assert self.pipes, f"the job ended without {text!r}:\n{self.out}\n{self.err}"
             self.read()
         return self
 
     def finish(self, code=None):
+        """Wait for the job to end. If `code` is given, check that it is the exit code."""
         while self.pipes:
             self.read()
         self.process.wait(self.patience)
@@ -91,19 +196,22 @@ class Job:
         return self
 
     def signal(self, number):
+        """Send a signal to the process that the test started."""
         self.process.send_signal(number)
         return self
 
     def lines(self, rank):
+        """Return the lines that a rank printed to standard output, without their `[0]` tags."""
         return re.findall(rf"^(?:[\w.-]+ )?\[{rank}\] (.*)$", self.out, re.MULTILINE)
 
     def agent(self):
+        """Return the job's agent, which is the keeper's only child, as a `psutil.Process`."""
         (agent,) = psutil.Process(self.pid).children()
         return agent
 
 
 class Terminal:
-    """A command on a real pty, and the screen that a person would see."""
+    """A Terminal runs a command on a real pty, and emulates the screen that a person would see."""
 
     def __init__(self, command, cwd, env, rows=40, columns=100):
         self.screen = pyte.Screen(columns, rows)
@@ -120,12 +228,15 @@ class Terminal:
 
     @property
     def text(self):
+        """Return what is on the screen. Lines that have scrolled away are not included."""
         return "\n".join(row.rstrip() for row in self.screen.display).rstrip()
 
     def read(self):
+        """Wait for more output, and draw it on the screen."""
         self.stream.feed(self.child.read_nonblocking(1 << 16, PATIENCE))
 
     def expect(self, text, times=1):
+        """Wait until the screen shows `text` at least `times` times."""
         try:
             while self.text.count(text) < times:
                 self.read()
@@ -134,10 +245,12 @@ class Terminal:
         return self
 
     def type(self, keys):
+        r"""Press these keys. For example, "\x03" is Ctrl-C."""
         self.child.send(keys)
         return self
 
     def finish(self, code):
+        """Wait for the command to end, and check its exit code."""
         with contextlib.suppress(pexpect.EOF):
             while True:
                 self.read()
@@ -147,107 +260,164 @@ class Terminal:
 
 
 class Sandbox:
-    """A folder to run jobs in. Its name marks every process that they start."""
+    """A Sandbox is a folder and an environment in which a test runs its jobs.
+
+    `folder` is the working directory of every job. `sockets` is their TMPDIR, where oarlock puts
+    its socket files. All descendants of a job inherit that variable, so it also identifies the
+    sandbox's processes. A test may change `environ` to affect the jobs that it starts afterwards.
+    """
 
     def __init__(self, folder, sockets, patience=PATIENCE):
         self.patience = patience
         self.folder = folder
         self.sockets = sockets
         self.environ = clean_environment() | {"TMPDIR": str(sockets), "TERM": "xterm"}
-        self._holders = []
+        self._reserved_ports = []
+        # The sandbox keeps each FIFO open, because a FIFO that nobody has open loses its bytes.
         self.gates = {}
         for name in GATES:
             os.mkfifo(folder / f"gate-{name}")
             self.gates[name] = os.open(folder / f"gate-{name}", os.O_RDWR)
 
     def script(self, source, name="job.py"):
+        """Write `PRELUDE` and the dedented source to a Python file, and return the file's name."""
         (self.folder / name).write_text(PRELUDE + textwrap.dedent(source).lstrip("\n"))
         return name
 
     def shell(self, source, name="job.sh"):
+        """Write an executable Bash script, in which `$PY` is this Python, and return its name."""
         (self.folder / name).write_text(f"#!/bin/bash\nPY={sys.executable}\n{source}\n")
         (self.folder / name).chmod(0o755)
         return name
 
     def port(self):
-        """One that a job may listen on, and that the kernel gives to nobody else meanwhile."""
-        self._holders.append(holder := socket.socket(socket.AF_INET6))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("::", 0))
-        return holder.getsockname()[1]
+        """Reserve a TCP port until the end of the test, and return its number.
+
+        The sandbox binds the port with SO_REUSEADDR and does not listen on it. A job can therefore
+        listen there, but the kernel gives the port to nobody who asks for a free one.
+        """
+        reservation = socket.socket(socket.AF_INET6)
+        self._reserved_ports.append(reservation)
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("::", 0))
+        return reservation.getsockname()[1]
 
     def open_gate(self, name):
+        """Release everyone who waits at the gate, and everyone who comes to it later."""
         os.write(self.gates[name], b".")
 
     def await_gate(self, name):
-        assert select.select([self.gates[name]], [], [], PATIENCE)[0]
+        """Wait until a script has opened the gate."""
+        ready, _, _ = select.select([self.gates[name]], [], [], PATIENCE)
+        assert ready, f"nobody opened gate {name}"
 
     def popen(self, command, env=None, **options):
-        environ = {k: v for k, v in (self.environ | (env or {})).items() if v is not None}
+        """Start any command in the sandbox, and return its `Job`.
+
+        `env` adds variables for this command, or removes those whose value is None. `options` go
+        to `subprocess.Popen`. The other methods that return a `Job` take the same keywords.
+        """
+        merged = self.environ | (env or {})
+        environ = {name: value for name, value in merged.items() if value is not None}
         words = [str(word) for word in command]
         return Job(words, self.patience, cwd=self.folder, env=environ, **options)
 
     def oarlock(self, *args, code=0, **options):
+        """Run `oarlock ARGS` to its end, check the exit code, and return the `Job`."""
         return self.popen([*OARLOCK, *args], **options).finish(code)
 
     def launch(self, *args, **options):
+        """Start `oarlock launch ARGS`, and return the `Job` without waiting."""
         return self.popen([*OARLOCK, "launch", *args], **options)
 
     def start(self, source, *flags, n=2, wrapper=None, **options):
-        """`wrapper` is shell code around the script, which it runs as `$PY job.py`."""
+        """Start a script on `n` ranks, and return the `Job` without waiting.
+
+        If `wrapper` is given, each rank runs that shell code instead. The wrapper can then run the
+        script as `$PY job.py`.
+        """
         program = self.script(source)
-        return self.launch("-n", n, *flags, self.shell(wrapper) if wrapper else program, **options)
+        if wrapper:
+            program = self.shell(wrapper)
+        return self.launch("-n", n, *flags, program, **options)
 
     def run(self, source, *flags, code=0, **options):
+        """Do what `start` does, then wait for the end and check the exit code."""
         return self.start(source, *flags, **options).finish(code)
 
     def terminal(self, *args, command=OARLOCK, **size):
+        """Start `oarlock ARGS`, or another command, on a `Terminal` of `rows` and `columns`."""
         return Terminal([*command, *map(str, args)], self.folder, self.environ, **size)
 
     def planned(self, *flags, **options):
-        ranks = json.loads(self.oarlock("env", "--json", *flags, **options).out)["ranks"]
-        return [rank["env"] for rank in ranks]
+        """Return the variables that each rank would get, according to `oarlock env`."""
+        plan = json.loads(self.oarlock("env", "--json", *flags, **options).out)
+        return [rank["env"] for rank in plan["ranks"]]
 
     def outcome(self, folder="logs"):
+        """Return the contents of `outcome.json`, for a job that ran with `--log-dir FOLDER`."""
         return json.loads((self.folder / folder / "outcome.json").read_text())
 
     def status(self, job, until=lambda ranks: True):
-        """The job's entry in `oarlock ps`, once its ranks satisfy `until`."""
-        watcher = self.popen([*OARLOCK, "ps", "--watch", "--json"])
-        try:
-            for lines in range(1, PATIENCE):
-                latest = json.loads(watcher.expect("\n", lines).out.splitlines()[lines - 1])
-                for entry in latest["jobs"]:
-                    if job.pid in entry["pids"] and until(entry["ranks"]):
-                        return entry
-            raise AssertionError(latest)
-        finally:
-            watcher.signal(signal.SIGINT).finish()
+        """Wait until `until` accepts the job's list of ranks, and return the job's status.
+
+        The status is the job's entry in `oarlock ps --json`. This method calls the code behind
+        that command directly, which saves starting a process and waiting a second for each line.
+        """
+        meter = Meter()
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            # Only this sandbox's agents are asked. Another test may have suspended its own agent,
+            # and asking that agent would block for seconds.
+            with mock.patch.object(control, "find_agents", return_value=self.control_sockets()):
+                entries = json.loads(json.dumps(meter.read()))
+            for entry in entries:
+                if job.pid in entry["pids"] and until(entry["ranks"]):
+                    return entry
+            assert time.monotonic() < deadline, entries
+            time.sleep(_STATUS_INTERVAL)
+
+    def control_sockets(self):
+        """Return the paths of the control sockets of this sandbox's running agents."""
+        return [path for path in control.find_agents() if path.startswith(f"{self.sockets}/")]
 
     def processes(self):
+        """Return the living processes that this sandbox started, and all of their descendants.
+
+        They are found by their TMPDIR, so orphans and daemons are included. Zombies are not.
+        """
+        marker = b"TMPDIR=" + os.fsencode(self.sockets)
         found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("TMPDIR") == str(self.sockets):
-                    found.append(process)
+        for pid in psutil.pids():
+            # The process may have exited, or may belong to another user.
+            with contextlib.suppress(OSError, psutil.Error):
+                with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                    variables = file.read().split(b"\0")
+                if marker in variables:
+                    found.append(psutil.Process(pid))
         return found
 
     def survivors(self, within=0):
-        """Waits for the exit of each process, and returns those that stay."""
+        """Give the sandbox's processes `within` seconds to exit, and return those that remain."""
         deadline = time.monotonic() + within
-        while (found := self.processes()) and (left := deadline - time.monotonic()) > 0:
-            # Polled, because they are not our children, and a zombie counts as gone.
-            psutil.wait_procs(found, timeout=min(left, 0.1))
-        return found
+        while True:
+            found = self.processes()
+            remaining = deadline - time.monotonic()
+            if not found or remaining <= 0:
+                return found
+            # The processes are not our children, so we must poll. The wait is short because
+            # psutil would also wait for a zombie, which counts as gone here.
+            psutil.wait_procs(found, timeout=min(remaining, 0.1))
 
     def close(self):
-        left = self.survivors(within=5)
-        names = [process.cmdline() for process in left]
-        for process in left:
+        """Clean up, and fail the test if a process or a socket file was left behind."""
+        survivors = self.survivors(within=5)
+        commands = [process.cmdline() for process in survivors]
+        for process in survivors:
             process.kill()
         for descriptor in self.gates.values():
             os.close(descriptor)
-        for holder in self._holders:
-            holder.close()
-        assert not names, "processes were left behind"
+        for reservation in self._reserved_ports:
+            reservation.close()
+        assert not commands, "processes were left behind"
         assert not list(self.sockets.glob("oarlock-*")), "socket files were left behind"
