@@ -1,4 +1,8 @@
-"""The exceptions that users catch. They go by their public names, as in `oarlock.PeerLost`."""
+"""Defines the exceptions that users catch, and those with which oarlock refuses to start a job.
+
+The public ones set `__module__`, so that a traceback shows the name under which a user imports
+them, such as `oarlock.PeerLost`.
+"""
 
 
 class Error(Exception):
@@ -29,7 +33,7 @@ class RankFailed(Error):
     """A spawned job failed. The rank's own exception is the `__cause__`, if it could be rebuilt."""
 
     __module__ = "oarlock"
-    rank: int | None = None  # None where no one rank is at fault
+    rank: int | None = None  # None if no single rank is at fault
     exit_code: int = 1
 
 
@@ -43,14 +47,25 @@ class UsageError(Exception):
     """A job cannot start as it was asked for. Code raises one of the two subclasses.
 
     The parts are kept apart so that each caller can present them in its own way, without reading
-    the message as data. `option` is the name of the job option at fault, such as "nprocs".
+    the message as data:
+
+    - `problem` says what is wrong, and `fix` says what to do about it. The fix may be empty.
+    - `option` names the option at fault without its leading dashes, such as "nprocs" or
+      "node-rank", whether a flag or a variable gave it. It is empty if no option is at fault.
+    - `flags` are the job's flags that the message spells out, such as ("-n", "--device").
+      `spawn()` tells its caller which keyword stands for each of them.
+
+    `type(error)(*error.args)` rebuilds an error, so `args` is all that another process needs.
     """
 
-    def __init__(self, problem: str, fix: str = "", option: str = "") -> None:
-        super().__init__(problem, fix, option)
+    def __init__(
+        self, problem: str, fix: str = "", option: str = "", flags: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(problem, fix, option, flags)
         self.problem = problem
         self.fix = fix
         self.option = option
+        self.flags = flags
 
     def __str__(self) -> str:
         if self.fix:
@@ -60,6 +75,10 @@ class UsageError(Exception):
 
 class SettingError(UsageError, ValueError):
     """A flag, a variable or a file that the user gave is wrong."""
+
+    def within(self, context: str) -> "SettingError":
+        """Return this error with `context` before it, such as the file and line of a bad value."""
+        return SettingError(f"{context}: {self.problem}", self.fix, self.option, self.flags)
 
 
 class MachineError(UsageError, RuntimeError):

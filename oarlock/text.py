@@ -1,31 +1,60 @@
-"""Wording that messages all over the project share."""
+"""Formats the counts, sizes and hints that appear in messages all over the project."""
 
 from collections.abc import Iterable
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    """Put a count before a noun, as in '1 rank' or '3 ranks'."""
+    if count == 1:
+        return f"{count} {noun}"
+    return f"{count} {noun}s"
 
 
 def duration(seconds: float) -> str:
+    """Write a duration in the unit that suits it, as in '0.25 s', '5 min' or '2.5 h'."""
+    if seconds < 1:
+        return f"{seconds:.2f} s"
     if seconds < 120:
-        return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds:.2f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+        return f"{seconds:.3g} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def size_in_bytes(count: int) -> str:
-    power = min(3, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    """Write a size in the largest unit that it fills, as in '512 B' or '1.5 MiB'."""
+    size = float(count)
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """'; did you mean X?' for the closest known word, or nothing."""
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return 'did you mean X?' for the known word that is closest, or '' if none is close."""
     from difflib import get_close_matches
 
     close = get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    if not close:
+        return ""
+    return f"did you mean {close[0]}?"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return '; did you mean X?' to end a message with, or '' if no known word is close."""
+    question = did_you_mean(word, known)
+    if not question:
+        return ""
+    return f"; {question}"
 
 
 def printable(text: str) -> str:
-    """With control characters and undecodable bytes spelt out, so that it stays on its line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    """Escape control characters and undecodable bytes, so that the text stays on one line."""
+    return "".join(map(_escaped, text))
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()

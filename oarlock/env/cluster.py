@@ -1,26 +1,36 @@
-"""Whether a job spans hosts, and how they find each other: from settings, else the scheduler."""
+"""Decides whether a job spans several hosts, and how those hosts find each other."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from oarlock.env import slurm, values
+from oarlock.env import scheduler, slurm, values
 from oarlock.env.hostfile import Host, read_hostfile
-from oarlock.env.inherited import PLANNED
 from oarlock.env.settings import Settings
+from oarlock.errors import SettingError
 from oarlock.text import counted
 
 DEFAULT_PORT = 29500
 
+_HOST_LISTS = ("hosts", "hostfile", "ips", "servers")
+_ABOUT_ONE_HOST = ("node_rank", "address", "ips", "servers", "trainers")
+
 
 class Cluster(NamedTuple):
-    least: int  # hosts
+    """How many hosts a job has, and where they meet.
+
+    If `starter` is set, this process is a remote launcher: it runs no ranks, and uses that starter
+    to start an agent on each of `hosts`. Its `master` may then be empty, which means that it
+    listens on all of its addresses.
+    """
+
+    least: int  # the fewest hosts with which the job runs
     most: int
-    master: str  # where the rendezvous is. A front may leave it empty, for all its addresses
+    master: str  # the host of the hub
     port: int
-    node: int | None = None  # this host's place, if it has one in mind
-    starter: str = ""  # with which this process, the front, starts an agent on each of `hosts`
-    hosts: tuple[Host, ...] = ()  # where they are known beforehand
-    job_id: str | None = None  # the scheduler's
+    node: int | None = None  # this host's place among the hosts, if it asks for one
+    starter: str = ""  # "ssh" or "slurm"
+    hosts: tuple[Host, ...] = ()  # empty unless the hosts are known beforehand
+    job_id: str | None = None  # the id that the scheduler has given the job
 
     @property
     def is_elastic(self) -> bool:
@@ -28,94 +38,109 @@ class Cluster(NamedTuple):
 
     @property
     def own_address(self) -> str:
-        """Where one of Paddle's lists gives it."""
-        return self.hosts[self.node].name if self.hosts and self.node is not None else ""
+        """This host's address in one of Paddle's lists, or '' if there is no such list."""
+        if self.hosts and self.node is not None:
+            return self.hosts[self.node].name
+        return ""
 
 
 def read_cluster(settings: Settings, environ: Mapping[str, str]) -> Cluster | None:
-    """None for a job on this host alone."""
-    listing = [settings.sources.get(name, "") for name in ("hosts", "hostfile", "ips", "servers")]
-    if settings.sources.get("nnodes") in ("--standalone", "--nnodes 1") and not any(
-        source.startswith("--") for source in listing
-    ):
-        return None  # whatever variables say
-    if settings.get("hosts") and settings.get("hostfile"):
-        raise ValueError("--hosts and --hostfile both list the hosts; give only one")
-    if hosts := settings.get("hosts") or (
-        settings.get("hostfile") and read_hostfile(settings.get("hostfile"))
-    ):
-        return _fronted(settings, "ssh", hosts)
-    if len(listed := _listed_addresses(settings)) > 1:
-        return _among(settings, listed)
+    """Describe the job's hosts, or return None for a job on this host alone.
+
+    The user's settings come first. A scheduler's variables fill in what they leave open.
+    """
+    if _flags_ask_for_this_host(settings):
+        return None
+    hosts = _ssh_hosts(settings)
+    if hosts:
+        return _remote_launch(settings, "ssh", hosts)
+    listed = _listed_addresses(settings)
+    if len(listed) > 1:
+        return _from_listed_addresses(settings, listed)
     if settings.get("nnodes") == (1, 1):
-        _check_alone(settings)
+        _refuse_node_rank(settings)
         return None
-    by_hand = settings.get("master_addr") and settings.get("nnodes")
-    if not by_hand and slurm.in_allocation(environ) and not slurm.in_step(environ):
-        return _allocation(settings, environ)
-    hints = _scheduler_hints(settings, environ)
-    least, most = settings.get("nnodes") or hints.get("nnodes", (1, 1))
-    if most == 1:
-        _check_alone(settings)
-        return None
-    if not (master := settings.get("master_addr") or hints.get("master")):
-        raise ValueError(
-            f"{settings.sources['nnodes']}: the hosts need a place to meet; give each of them "
-            "the same --master HOST:PORT, or start all from here with --hosts"
-        )
-    port = settings.get("master_port") or hints.get("port") or DEFAULT_PORT
-    node = settings.get("node_rank", hints.get("node"))
-    return _checked(Cluster(least, most, master, port, node, job_id=hints.get("job_id")))
+    is_started_by_hand = settings.get("master_addr") and settings.get("nnodes")
+    if not is_started_by_hand and _has_whole_allocation(environ):
+        return _from_allocation(settings, environ)
+    return _from_master(settings, scheduler.read_hints(settings, environ))
 
 
 def cpu_slots(environ: Mapping[str, str]) -> int:
-    """The ranks of a job on one host with no accelerator, unless it says otherwise."""
-    whole = slurm.in_allocation(environ) and not slurm.in_step(environ)
-    tasks = slurm.tasks(environ, "SLURM_TASKS_PER_NODE") if whole else []
-    return min(tasks[0], values.MAX_RANKS) if len(tasks) == 1 else 1
+    """Return the default number of ranks for a job on one host that has no accelerator."""
+    if _has_whole_allocation(environ):
+        tasks_by_node = slurm.tasks(environ, "SLURM_TASKS_PER_NODE")
+        if len(tasks_by_node) == 1:
+            return min(tasks_by_node[0], values.MAX_RANKS)
+    return 1
 
 
-def _check_alone(settings: Settings) -> None:
-    if settings.get("node_rank"):
-        raise ValueError(f"{settings.sources['node_rank']}: the job has one host; pass --nnodes")
+def _flags_ask_for_this_host(settings: Settings) -> bool:
+    """Say whether a flag asks for one host, as `--nnodes 1` does, and no flag lists hosts.
+
+    The job then stays on this host, whatever variables such as OARLOCK_HOSTS say.
+    """
+    if settings.get("nnodes") != (1, 1) or not settings.is_from_flag("nnodes"):
+        return False
+    return not any(settings.is_from_flag(setting) for setting in _HOST_LISTS)
 
 
-def _checked(cluster: Cluster) -> Cluster:
-    if cluster.node is not None and cluster.node >= cluster.most:
-        raise ValueError(
-            f"this is node {cluster.node} of {counted(cluster.most, 'host')}, which count from 0; "
-            "lower --node-rank, or raise --nnodes"
+def _has_whole_allocation(environ: Mapping[str, str]) -> bool:
+    """Say whether this is the only launcher in a SLURM allocation, and not one task of srun."""
+    return slurm.in_allocation(environ) and not slurm.in_step(environ)
+
+
+def _ssh_hosts(settings: Settings) -> Sequence[Host]:
+    hosts: Sequence[Host] = settings.get("hosts", ())
+    hostfile = settings.get("hostfile")
+    if hosts and hostfile:
+        raise SettingError(
+            "--hosts and --hostfile both list the hosts",
+            "give only one",
+            option="hostfile",
+            flags=("--hosts", "--hostfile"),
         )
-    return cluster
+    if hostfile:
+        return read_hostfile(hostfile)
+    return hosts
 
 
-def _fronted(settings: Settings, starter: str, hosts: Sequence[Host]) -> Cluster:
+def _remote_launch(settings: Settings, starter: str, hosts: Sequence[Host]) -> Cluster:
+    """Describe a job whose agents this process starts, on as many of `hosts` as it may use."""
     least, most = settings.get("nnodes", (len(hosts), len(hosts)))
     if least > len(hosts):
-        raise ValueError(
-            f"{settings.sources['nnodes']}: there {'are' if hosts[1:] else 'is'} only "
-            f"{counted(len(hosts), 'host')} to start on; add some, or drop it"
-        )
-    for setting in {"node_rank", "address", "ips", "servers", "trainers"} & settings.sources.keys():
+        available = f"there are only {len(hosts)} hosts"
+        if len(hosts) == 1:
+            available = "there is only 1 host"
+        raise settings.sources["nnodes"].error(f"{available} to start on", "add some, or drop it")
+    for setting in _ABOUT_ONE_HOST:
         if settings.get(setting):
-            raise ValueError(
-                f"{settings.sources[setting]} is about one host, and this starts all; drop it"
-            )
-    master, port = settings.get("master_addr", ""), settings.get("master_port", 0)
-    return Cluster(least, min(most, len(hosts)), master, port, None, starter, tuple(hosts[:most]))
+            source = settings.sources[setting]
+            problem = f"{source} is about one host, and this starts all"
+            raise SettingError(problem, "drop it", source.option, source.flags)
+    return Cluster(
+        least=least,
+        most=min(most, len(hosts)),
+        master=settings.get("master_addr", ""),
+        port=settings.get("master_port", 0),
+        starter=starter,
+        hosts=tuple(hosts[:most]),
+    )
 
 
-def _allocation(settings: Settings, environ: Mapping[str, str]) -> Cluster | None:
+def _from_allocation(settings: Settings, environ: Mapping[str, str]) -> Cluster | None:
+    """Describe a job on all the nodes of a SLURM allocation."""
     names = slurm.nodes(environ, "SLURM_JOB_NODELIST")
     if names == [environ.get("SLURMD_NODENAME")] and not settings.get("nnodes"):
         return None
-    tasks = [*slurm.tasks(environ, "SLURM_TASKS_PER_NODE"), *[1] * len(names)]
-    cluster = _fronted(settings, "slurm", list(map(Host, names, tasks)))
+    tasks_by_node = iter(slurm.tasks(environ, "SLURM_TASKS_PER_NODE"))
+    hosts = [Host(name, slots=next(tasks_by_node, 1)) for name in names]
+    cluster = _remote_launch(settings, "slurm", hosts)
     return cluster._replace(job_id=f"slurm-{environ['SLURM_JOB_ID']}")
 
 
 def _listed_addresses(settings: Settings) -> list[str]:
-    """Paddle's lists name every host, and all hosts get the same command."""
+    """Return the distinct hosts in Paddle's --ips, or else in its --trainers and --servers."""
     if settings.get("ips"):
         return list(settings.get("ips"))
     endpoints = [*settings.get("trainers", ()), *settings.get("servers", ())]
@@ -123,66 +148,83 @@ def _listed_addresses(settings: Settings) -> list[str]:
     if len(listed) > 1 and not settings.get("address"):
         from oarlock.env.addresses import is_local
 
-        return [] if all(map(is_local, listed)) else listed
+        if all(map(is_local, listed)):
+            return []
     return listed
 
 
-def _among(settings: Settings, listed: list[str]) -> Cluster:
+def _from_listed_addresses(settings: Settings, listed: list[str]) -> Cluster:
+    """Describe a job in Paddle's style, where every host gets the same command and full list."""
+    count = len(listed)
+    if settings.get("nnodes", (count, count)) != (count, count):
+        source = settings.sources["nnodes"]
+        problem = f"{source} disagrees with the {count} listed"
+        raise SettingError(problem, option=source.option, flags=source.flags)
+    node = settings.get("node_rank")
+    if node is None:
+        node = _find_this_host(listed, settings.get("address"))
+    _check_node(node, count)
+    return Cluster(
+        least=count,
+        most=count,
+        master=settings.get("master_addr", listed[0]),
+        port=settings.get("master_port") or DEFAULT_PORT,
+        node=node,
+        hosts=tuple(Host(name, slots=0) for name in listed),
+    )
+
+
+def _find_this_host(listed: list[str], own_address: str | None) -> int:
+    """Return this host's position in a list of addresses."""
     from oarlock.env.addresses import is_local
 
-    if settings.get("nnodes", (len(listed),) * 2) != (len(listed),) * 2:
-        raise ValueError(f"{settings.sources['nnodes']} disagrees with the {len(listed)} listed")
-    if (node := settings.get("node_rank")) is None:
-        own = settings.get("address")
-        here = [n for n, each in enumerate(listed) if (each == own if own else is_local(each))]
-        if len(here) != 1:
-            raise ValueError(
-                f"this host has {'several' if here else 'none'} of the addresses "
-                f"{', '.join(listed[:8])}; say which it is with --host or --node-rank"
-            )
-        node = here[0]
-    master, port = settings.get("master_addr", listed[0]), settings.get("master_port")
-    hosts = tuple(Host(name, 0) for name in listed)
-    return _checked(Cluster(len(hosts), len(hosts), master, port or DEFAULT_PORT, node, "", hosts))
+    if own_address:
+        matches = [address for address in listed if address == own_address]
+    else:
+        matches = [address for address in listed if is_local(address)]
+    if len(matches) == 1:
+        return listed.index(matches[0])
+    how_many = "none"
+    if matches:
+        how_many = "several"
+    raise SettingError(
+        f"this host has {how_many} of the addresses {', '.join(listed[:8])}",
+        "say which it is with --host or --node-rank",
+        flags=("--host", "--node-rank"),
+    )
 
 
-def _scheduler_hints(settings: Settings, environ: Mapping[str, str]) -> dict[str, Any]:
-    def read(name: str, parse: Any) -> Any:
-        try:
-            return parse(environ[name]) if environ.get(name) else None
-        except ValueError as error:
-            raise ValueError(f"{name}={environ[name]!r}: {error}") from None
+def _from_master(settings: Settings, hints: scheduler.SchedulerHints) -> Cluster | None:
+    """Describe a job whose hosts each start their own agent, and meet at the master."""
+    least, most = settings.get("nnodes", hints.nnodes)
+    if most == 1:
+        _refuse_node_rank(settings)
+        return None
+    master = settings.get("master_addr", hints.master)
+    if not master:
+        raise settings.sources["nnodes"].error(
+            "the hosts need a place to meet",
+            "give each of them the same --master HOST:PORT, or start all from here with --hosts",
+            flags=("--master", "--hosts"),
+        )
+    port = settings.get("master_port") or hints.port or DEFAULT_PORT
+    node = settings.get("node_rank", hints.node)
+    _check_node(node, most)
+    return Cluster(least, most, master, port, node, job_id=hints.job_id)
 
-    index = values.integer(0, values.MAX_HOSTS - 1)
-    if slurm.in_step(environ):
-        names = slurm.nodes(environ, "SLURM_STEP_NODELIST")
-        if len(names) == 1 or settings.get("nnodes", (len(names),))[-1] != len(names):
-            return {}
-        if max(slurm.tasks(environ, "SLURM_STEP_TASKS_PER_NODE"), default=1) > 1:
-            raise ValueError(
-                "srun has started several launchers on one node; give it --ntasks-per-node=1, "
-                "or drop srun, as oarlock launch uses the whole allocation by itself"
-            )
-        if settings.get("node_rank") == 0 and read("SLURM_NODEID", index):
-            raise ValueError(
-                "every node has --node-rank 0, as the shell filled in $SLURM_NODEID before srun "
-                "ran; drop the flag"
-            )
-        return {
-            "nnodes": (len(names), len(names)),
-            "node": read("SLURM_NODEID", index),
-            "master": names[0],
-            "port": None if settings.get("master_addr") else slurm.step_port(environ),
-            "job_id": slurm.step_name(environ),
-        }
-    if "KUBERNETES_SERVICE_HOST" not in environ or environ.keys() & {PLANNED, "LOCAL_RANK"}:
-        return {}
-    # An Indexed Job; or a PyTorchJob, whose RANK and WORLD_SIZE count pods.
-    return {
-        "nnodes": (environ.get("MASTER_ADDR") and read("WORLD_SIZE", values.host_counts)) or (1, 1),
-        "node": read(
-            "JOB_COMPLETION_INDEX" if "JOB_COMPLETION_INDEX" in environ else "RANK", index
-        ),
-        "master": read("MASTER_ADDR", values.host),
-        "port": read("MASTER_PORT", values.port),
-    }
+
+def _refuse_node_rank(settings: Settings) -> None:
+    """Refuse any node rank but 0, for a job that has one host."""
+    if settings.get("node_rank"):
+        source = settings.sources["node_rank"]
+        raise source.error("the job has one host", "pass --nnodes", flags=("--nnodes",))
+
+
+def _check_node(node: int | None, hosts: int) -> None:
+    if node is not None and node >= hosts:
+        raise SettingError(
+            f"this is node {node} of {counted(hosts, 'host')}, which count from 0",
+            "lower --node-rank, or raise --nnodes",
+            option="node-rank",
+            flags=("--node-rank", "--nnodes"),
+        )

@@ -1,4 +1,4 @@
-"""Turn what follows the options into the command that each rank runs, checking that it can."""
+"""Turns the words after the options into the command of each rank, and checks that it can run."""
 
 import contextlib
 import os
@@ -9,87 +9,120 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 from oarlock.env.settings import Settings
-from oarlock.text import suggestion
+from oarlock.errors import SettingError
+from oarlock.text import did_you_mean
 
 
 def resolve(
     words: Sequence[str], settings: Settings, environ: Mapping[str, str]
 ) -> tuple[str, ...]:
-    if not words:
-        raise ValueError("nothing to run; name a script, a program, or a module after -m")
+    """Return the command that runs `words`, whose first is a script, a module or a program."""
+    require_target(words)
     target, *args = words
     python = environ.get("PYTHON_EXEC") or sys.executable
     no_python = settings.get("no_python")
     if settings.get("module"):
         if no_python:
-            raise ValueError("-m runs a Python module, so it cannot go with --no-python; drop one")
-        if python == sys.executable:
+            problem = "-m runs a Python module, so it cannot go with --no-python"
+            raise SettingError(problem, "drop one", "no-python", ("-m", "--no-python"))
+        if python == sys.executable:  # There is no telling which modules another Python has.
             if target.endswith(".py") and os.path.exists(target):
-                raise ValueError(f"-m takes a module, but {target} is a file; drop -m")
+                problem = f"-m takes a module, but {target} is a file"
+                raise SettingError(problem, "drop -m", "module", ("-m",))
             _check_module(target, environ, [os.getcwd()])
-        return (_program(python, environ), "-m", target, *args)
+        return (_find_program(python, environ), "-m", target, *args)
     if not no_python and (settings.get("run_path") or _is_script(target, environ)):
         _check_script(target)
-        return (_program(python, environ), target, *args)
-    return (_program(target, environ), *args)
+        return (_find_program(python, environ), target, *args)
+    return (_find_program(target, environ), *args)
+
+
+def require_target(words: Sequence[str]) -> None:
+    """Refuse a command line that has only options."""
+    if not words:
+        fix = "name a script, a program, or a module after -m"
+        raise SettingError("nothing to run", fix, flags=("-m",))
 
 
 def check_preload(
     command: Sequence[str], settings: Settings, environ: Mapping[str, str], path: Sequence[str]
 ) -> None:
+    """Check that ranks can be forked to run `command`, and that the modules to preload exist.
+
+    The modules are looked for in `path`, or if that is empty, where Python would look first.
+    """
     source = settings.sources["preload"]
-    program, target = (*command, "-")[:2]
-    if program != sys.executable or (target.startswith("-") and target != "-m"):
-        raise ValueError(
-            f"{source} works only for a script or a module that runs on oarlock's own Python; "
-            "launch that directly, with no wrapper and no PYTHON_EXEC"
+    if not _can_be_forked(command):
+        raise SettingError(
+            f"{source} works only for a script or a module that runs on oarlock's own Python",
+            "launch that directly, with no wrapper and no PYTHON_EXEC",
+            source.option,
+            source.flags,
         )
-    first = os.getcwd() if target == "-m" else os.path.dirname(os.path.realpath(target))
+    target = command[1]
+    if not path and target == "-m":
+        path = [os.getcwd()]
+    elif not path:
+        path = [os.path.dirname(os.path.realpath(target))]
     for item in settings.get("preload"):
+        module = item.partition(":")[0]
         try:
-            _check_module(item.partition(":")[0], environ, path or [first])
-        except ValueError as error:
-            raise ValueError(f"{source}: {error}") from None
+            _check_module(module, environ, path)
+        except SettingError as error:
+            raise source.error(error.problem, error.fix) from None
+
+
+def _can_be_forked(command: Sequence[str]) -> bool:
+    """Say whether this Python runs a script or a module, with no option of the interpreter's."""
+    if len(command) < 2 or command[0] != sys.executable:
+        return False
+    return command[1] == "-m" or not command[1].startswith("-")
 
 
 def _is_script(target: str, environ: Mapping[str, str]) -> bool:
+    """Say whether `target` is for Python to run, as opposed to a program that runs by itself."""
     if target.endswith((".py", ".pyc", ".pyz")):
         return True
-    if os.path.isfile(target):  # a program says how it is run; torchrun gives the rest to Python
+    if os.path.isfile(target):
+        # A program's first bytes say how it is run. Like torchrun, give other files to Python.
         with contextlib.suppress(OSError), open(target, "rb") as file:
             is_program = os.access(target, os.X_OK) and file.read(4).startswith((b"#!", b"\x7fELF"))
             return not is_program and not target.endswith((".sh", ".bash"))
-    on_path = shutil.which(target, path=environ.get("PATH"))
-    return not on_path and os.path.exists(os.path.join(target, "__main__.py"))
+    if shutil.which(target, path=environ.get("PATH")):
+        return False
+    return os.path.exists(os.path.join(target, "__main__.py"))
 
 
 def _check_script(path: str) -> None:
     if not os.path.exists(path):
         folder, name = os.path.split(os.path.abspath(path))
-        neighbours = (
-            os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
-        )
-        hint = suggestion(name, neighbours) or "; check its path"
-        raise ValueError(f"there is no script {name} in {folder}{hint}")
+        neighbours = []
+        with contextlib.suppress(OSError):
+            neighbours = os.listdir(folder)
+        fix = did_you_mean(name, neighbours) or "check its path"
+        raise SettingError(f"there is no script {name} in {folder}", fix)
     if not os.access(path, os.R_OK):
-        raise ValueError(f"the script {path} is not readable; check its permissions")
+        raise SettingError(f"the script {path} is not readable", "check its permissions")
 
 
 def _check_module(name: str, environ: Mapping[str, str], path: Sequence[str]) -> None:
-    # Looking deeper than the top package would import it, and that can take seconds.
+    # Looking deeper than the top package would import that package, which can take seconds.
     top = name.partition(".")[0]
     folders = [*path, *environ.get("PYTHONPATH", "").split(os.pathsep)]
-    if not top or not (top in sys.modules or PathFinder.find_spec(top, folders) or find_spec(top)):
-        raise ValueError(f"{sys.executable} has no module {name!r}; check the name, or install it")
+    if top and (top in sys.modules or PathFinder.find_spec(top, folders) or find_spec(top)):
+        return
+    raise SettingError(f"{sys.executable} has no module {name!r}", "check the name, or install it")
 
 
-def _program(name: str, environ: Mapping[str, str]) -> str:
+def _find_program(name: str, environ: Mapping[str, str]) -> str:
+    """Return the name under which a program can be executed, from PATH or from this folder."""
     if shutil.which(name, path=environ.get("PATH")):
         return name
     if not os.path.exists(name):
-        raise ValueError(f"{name!r} is neither a file nor a program on PATH; check its name")
+        raise SettingError(f"{name!r} is neither a file nor a program on PATH", "check its name")
     if os.path.isdir(name):
-        raise ValueError(f"{name} is a folder with no __main__.py; name the script inside it")
+        raise SettingError(f"{name} is a folder with no __main__.py", "name the script inside it")
     if not os.access(name, os.X_OK):
-        raise ValueError(f"{name} is not executable; chmod +x it, or put its interpreter before it")
+        fix = "chmod +x it, or put its interpreter before it"
+        raise SettingError(f"{name} is not executable", fix)
     return os.path.join(os.curdir, name)

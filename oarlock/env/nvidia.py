@@ -1,4 +1,4 @@
-"""What NVIDIA's management library knows. Asking it creates no CUDA context."""
+"""Asks NVIDIA's management library, NVML, about the GPUs. That creates no CUDA context."""
 
 import contextlib
 import ctypes
@@ -6,22 +6,26 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from oarlock.errors import MachineError
+
 
 class Gpu(NamedTuple):
+    """A physical GPU. MIG can divide it into instances, each of which has two names."""
+
     uuid: str
-    instances: tuple[str, ...] = ()  # every name that its MIG instances go by
+    instances: tuple[str, ...] = ()  # every name of every instance
 
 
 def installed_gpus() -> list[Gpu]:
-    """All of the host's GPUs, whatever CUDA_VISIBLE_DEVICES says."""
+    """List all of the host's GPUs, whatever CUDA_VISIBLE_DEVICES says."""
     with _library() as nvml:
         return [_describe(nvml, handle) for handle in _handles(nvml)]
 
 
 def memory_by_pid() -> Counter[int]:
-    """The bytes of GPU memory that each process holds; empty where the driver does not tell."""
+    """Count the bytes of GPU memory that each process holds, as far as the driver tells."""
     used: Counter[int] = Counter()
-    with contextlib.suppress(RuntimeError), _library() as nvml:
+    with contextlib.suppress(MachineError), _library() as nvml:
         for handle in _handles(nvml):
             for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle):
                 used[process.pid] += process.usedGpuMemory or 0
@@ -30,9 +34,10 @@ def memory_by_pid() -> Counter[int]:
 
 @contextlib.contextmanager
 def _library() -> Iterator[Any]:
-    """The started binding, or None on a host with no driver."""
+    """Yield the `pynvml` module with NVML started, or None on a host that has no driver."""
     try:
-        ctypes.CDLL("libnvidia-ml.so.1")  # fails much faster than the binding imports
+        # Finding that the library is missing takes much less time than importing its binding.
+        ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         yield None
         return
@@ -41,7 +46,7 @@ def _library() -> Iterator[Any]:
     try:
         try:
             pynvml.nvmlInit()
-        except pynvml.NVMLError_DriverNotLoaded:  # a CPU node that shares the GPU nodes' image
+        except pynvml.NVMLError_DriverNotLoaded:  # A CPU node may share the GPU nodes' image.
             yield None
             return
         try:
@@ -49,15 +54,18 @@ def _library() -> Iterator[Any]:
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        raise RuntimeError(
-            f"the NVIDIA driver cannot list its GPUs ({error}); "
-            "see what nvidia-smi says, or pass --device cpu"
+        raise MachineError(
+            f"the NVIDIA driver cannot list its GPUs ({error})",
+            "see what nvidia-smi says, or pass --device cpu",
+            flags=("--device",),
         ) from None
 
 
 def _handles(nvml: Any) -> list[Any]:
+    if nvml is None:
+        return []
     handles = []
-    for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+    for index in range(nvml.nvmlDeviceGetCount()):
         # CUDA does not count a GPU that a scheduler's cgroup withholds.
         with contextlib.suppress(nvml.NVMLError_NoPermission):
             handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
@@ -67,11 +75,12 @@ def _handles(nvml: Any) -> list[Any]:
 def _describe(nvml: Any, handle: Any) -> Gpu:
     uuid = nvml.nvmlDeviceGetUUID(handle)
     names: list[str] = []
-    with contextlib.suppress(nvml.NVMLError):  # most GPUs have no MIG
+    with contextlib.suppress(nvml.NVMLError):  # Most GPUs have no MIG.
         for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
             with contextlib.suppress(nvml.NVMLError_NotFound):
                 instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
                 names.append(nvml.nvmlDeviceGetUUID(instance))
-                slice_ = nvml.nvmlDeviceGetGpuInstanceId(instance)
-                names.append(f"MIG-{uuid}/{slice_}/{nvml.nvmlDeviceGetComputeInstanceId(instance)}")
+                gpu_instance = nvml.nvmlDeviceGetGpuInstanceId(instance)
+                compute_instance = nvml.nvmlDeviceGetComputeInstanceId(instance)
+                names.append(f"MIG-{uuid}/{gpu_instance}/{compute_instance}")
     return Gpu(uuid, tuple(names))

@@ -1,58 +1,79 @@
-"""oarlock's own options. The command line, its help and the variables all come from this table."""
+"""Lists oarlock's own options. The flags, their help and their variables all come from here."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from oarlock.env import values
 from oarlock.env.hostfile import parse_hosts
+from oarlock.errors import SettingError
+
+# A reader turns an option's text into settings by name, or raises SettingError.
+Reader = Callable[[str], dict[str, Any]]
 
 
 class Option(NamedTuple):
-    name: str  # the flag without its two dashes; one that has a single dash keeps it
-    setting: str  # what it mainly sets; once that is set, its variables are not consulted
-    read: Callable[[str], dict[str, Any]]  # from its text to settings; ValueError refuses it
+    """One option of a job, which a user gives as a flag or through one of its variables."""
+
+    name: str  # the flag without its two dashes; a flag with a single dash keeps it
+    setting: str  # what it mainly sets; its variables are ignored once that setting has a value
+    read: Reader
     variables: tuple[str, ...] = ()
-    metavar: str | None = "VALUE"  # None for a switch
-    short: str = ""
-    help: str = ""  # without one it is left out of --help
+    metavar: str | None = "VALUE"  # None for a switch, which takes no value
+    short: str = ""  # a second flag, such as "-n"
+    help: str = ""  # empty to leave the option out of --help
     repeatable: bool = False
 
     @property
     def flag(self) -> str:
-        return self.name if self.name.startswith("-") else f"--{self.name}"
+        if self.name.startswith("-"):
+            return self.name
+        return f"--{self.name}"
 
 
-def sets(setting: str, parse: Callable[[str], Any]) -> Callable[[str], dict[str, Any]]:
+def sets(setting: str, parse: Callable[[str], Any]) -> Reader:
+    """Return a reader that gives one setting the parsed text."""
     return lambda text: {setting: parse(text)}
 
 
 def _own(
     name: str, parse: Callable[[str], Any], metavar: str | None, help: str, short: str = ""
 ) -> Option:
+    """Build the usual kind of option: `--log-dir` and OARLOCK_LOG_DIR both set `log_dir`."""
     setting = name.replace("-", "_")
-    return Option(
-        name, setting, sets(setting, parse), (f"OARLOCK_{setting.upper()}",), metavar, short, help
-    )
+    variable = f"OARLOCK_{setting.upper()}"
+    return Option(name, setting, sets(setting, parse), (variable,), metavar, short, help)
 
 
-def _device(text: str) -> dict[str, Any]:
-    # In a command line for Paddle's launcher, --device 0,1 is short for --devices.
-    return {"devices": values.words(text)} if text[:1].isdigit() else {"device": values.kind(text)}
+def _read_device(text: str) -> dict[str, Any]:
+    # In a command line for Paddle's launcher, `--device 0,1` is short for `--devices 0,1`.
+    if text[:1].isdigit():
+        return {"devices": values.words(text)}
+    return {"device": values.kind(text)}
 
 
-NO_ETCD = "oarlock needs no etcd; give --master HOST:PORT, and --nnodes MIN:MAX to be elastic"
+NO_ETCD = SettingError(
+    "oarlock needs no etcd",
+    "give --master HOST:PORT, and --nnodes MIN:MAX to be elastic",
+    flags=("--master", "--nnodes"),
+)
 
 
 def read_master(text: str) -> dict[str, Any]:
+    """Read HOST or HOST:PORT. Other launchers put a scheme before it, which is dropped."""
     if text.startswith("etcd://"):
-        raise ValueError(NO_ETCD)
+        raise SettingError(*NO_ETCD.args)
     host, port = values.endpoint(text.removeprefix("http://").removeprefix("tcp://"))
-    return {"master_addr": host} | ({"master_port": port} if port else {})
+    if port is None:
+        return {"master_addr": host}
+    return {"master_addr": host, "master_port": port}
 
 
 def read_node_rank(text: str) -> dict[str, Any]:
+    """Read a host's place in the job. As in Paddle, -1 asks for any place."""
     node = values.integer(-1, values.MAX_HOSTS - 1)(text)
-    return {"node_rank": node} if node >= 0 else {}  # -1 is Paddle's "any"
+    if node == -1:
+        return {}
+    return {"node_rank": node}
 
 
 OPTIONS = (
@@ -61,16 +82,15 @@ OPTIONS = (
         values.rank_count,
         "N",
         "Ranks on each host. Default: one per accelerator, else 1.",
-        "-n",
+        short="-n",
     ),
     Option(
         "device",
         "device",
-        _device,
-        ("OARLOCK_DEVICE",),
-        "KIND",
-        "",
-        "cpu, gpu, mlu, xpu or npu. Default: the first accelerator found, else cpu.",
+        _read_device,
+        variables=("OARLOCK_DEVICE",),
+        metavar="KIND",
+        help="cpu, gpu, mlu, xpu or npu. Default: the first accelerator found, else cpu.",
     ),
     _own("devices", values.words, "IDS", "The accelerators to use, such as 0,2."),
     _own("share-devices", values.boolean, None, "Allow more ranks than accelerators."),
@@ -78,19 +98,16 @@ OPTIONS = (
         "module",
         "module",
         sets("module", values.boolean),
-        (),
-        None,
-        "-m",
-        "Run a module, as python -m does.",
+        metavar=None,
+        short="-m",
+        help="Run a module, as python -m does.",
     ),
     Option(
         "env",
         "env",
         sets("env", values.assignment),
-        (),
-        "KEY=VALUE",
-        "",
-        "Set a variable in every rank. Repeatable.",
+        metavar="KEY=VALUE",
+        help="Set a variable in every rank. Repeatable.",
         repeatable=True,
     ),
     _own("log-dir", values.path, "DIR", "Also write workerlog.N and outcome.json there."),
@@ -137,16 +154,16 @@ OPTIONS = (
         "master",
         "master",
         read_master,
-        ("OARLOCK_MASTER",),
-        "HOST:PORT",
+        variables=("OARLOCK_MASTER",),
+        metavar="HOST:PORT",
         help="Where the hosts meet.",
     ),
     Option(
         "node-rank",
         "node_rank",
         read_node_rank,
-        ("OARLOCK_NODE_RANK",),
-        "K",
+        variables=("OARLOCK_NODE_RANK",),
+        metavar="K",
         help="This host's place. Default: by arrival.",
     ),
     _own(

@@ -1,7 +1,7 @@
-"""Choose the ports that ranks are told about, and keep other programs off them.
+"""Chooses the ports that ranks are told about, and keeps other programs off them.
 
-A socket that is bound but not listening keeps its port from being handed out, while the
-framework that the port is meant for can still bind it with SO_REUSEADDR, as they all do.
+A socket that is bound but not listening keeps the kernel from handing out its port. The framework
+that the port is meant for can still bind it with SO_REUSEADDR, as they all do.
 """
 
 import contextlib
@@ -12,88 +12,120 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from oarlock import linux
+from oarlock.env.source import Source
 from oarlock.env.spec import Spec
 from oarlock.env.values import LOOPBACK
+from oarlock.errors import MachineError, SettingError
 
-_OWN_FILES, _FILES_PER_RANK = 64, 10  # that a launcher keeps open
+# An agent keeps this many files open for itself, and this many for each rank.
+_OWN_FILES = 64
+_FILES_PER_RANK = 10
+_STORE_PORTS = 3  # one each for JAX, Paddle and PyTorch
 
 
 class Ports(NamedTuple):
-    master: int
-    paddle: int  # Paddle and PyTorch each host a store, and one script may use both
+    """The ports of a job. Each framework's store has its own, as one script may use several."""
+
+    master: int  # PyTorch's MASTER_PORT
+    paddle: int
     jax: int
     endpoints: tuple[int, ...]  # host by host: one for each rank, then one for each server
 
 
+class _ChosenPort(NamedTuple):
+    """A port that the user chose, as opposed to any free port."""
+
+    number: int
+    source: Source
+
+
 @contextlib.contextmanager
 def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
-    """Hold the job's ports. Without `check`, those that the user chose are taken on trust."""
-    count = 0 if spec.is_remote_launcher else spec.host.size
-    _allow_descriptors(count)
-    wanted = [(0, "")] * (count + 3)
-    if spec.start_port:
-        wanted = [(spec.start_port + n, spec.sources["start_port"]) for n in range(count + 3)]
-        if wanted[-1][0] > 65535:
-            raise ValueError(f"{wanted[0][1]}: the job needs {count + 3} ports; start lower")
-    listed_by = " and ".join(f"--{n}" for n in ("servers", "trainers") if n in spec.sources)
-    for position, (_, port) in enumerate(spec.host.endpoints[:count]):
-        wanted[position] = (port, listed_by) if port else wanted[position]
-    if spec.master_port:
-        if any(port == spec.master_port for port, _ in wanted[:-1]):
-            raise ValueError(
-                f"{spec.sources['master_port']} is among the ports from "
-                f"{dict(wanted[:-1])[spec.master_port]}; change one"
-            )
-        wanted[-1] = (spec.master_port, spec.sources["master_port"])
-    if check:
-        for setting, address in ("address", spec.host.address), ("master_addr", spec.master_addr):
-            if address != LOOPBACK:
-                _check_local(address, spec.sources.get(setting, "--ips"))
-        for address in {address for address, _ in spec.host.endpoints} - {spec.host.address}:
-            _check_local(address, listed_by)
-
+    """Hold this host's ports. Without `check`, the user's ports and addresses are trusted."""
+    processes = spec.host.size
+    if spec.is_remote_launcher:
+        processes = 0
+    _allow_descriptors(processes)
+    wanted = _wanted_ports(spec, processes)
     with contextlib.ExitStack() as held:
-        # These first, or a free port could turn out to be one of them.
-        for port, source in dict(wanted).items():
-            if port and check:
-                _hold_chosen(held, port, source)
-        *endpoints, jax, paddle, master = [port or _hold(held, 0) for port, _ in wanted]
+        if check:
+            _check_addresses(spec)
+            # The chosen ports come first, or a free port could turn out to be one of them.
+            sources = {port.number: port.source for port in wanted if port}
+            for number, source in sources.items():
+                _hold_chosen(held, number, source)
+        numbers = []
+        for port in wanted:
+            if port:
+                numbers.append(port.number)
+            else:
+                numbers.append(_hold(held, 0))
+        *endpoints, jax, paddle, master = numbers
         yield Ports(master, paddle, jax, tuple(endpoints))
 
 
 def ranks_within(open_files: int) -> int:
+    """Return how many ranks an agent can run under this limit on its open files."""
     return (open_files - _OWN_FILES) // _FILES_PER_RANK
 
 
+def _wanted_ports(spec: Spec, processes: int) -> list[_ChosenPort | None]:
+    """List the ports of each process, then of JAX, Paddle and PyTorch. None is any free port."""
+    count = processes + _STORE_PORTS
+    wanted: list[_ChosenPort | None] = [None] * count
+    if spec.start_port:
+        source = spec.sources["start_port"]
+        if spec.start_port + count - 1 > 65535:
+            raise source.error(f"the job needs {count} ports", "start lower")
+        wanted = [_ChosenPort(spec.start_port + offset, source) for offset in range(count)]
+    for position, (_, number) in enumerate(spec.host.endpoints[:processes]):
+        if number:
+            wanted[position] = _ChosenPort(number, _list_source(spec, position))
+    if spec.master_port:
+        source = spec.sources["master_port"]
+        for port in wanted[:-1]:
+            if port and port.number == spec.master_port:
+                problem = f"{source} is among the ports from {port.source}"
+                flags = source.flags + port.source.flags
+                raise SettingError(problem, "change one", source.option, flags)
+        wanted[-1] = _ChosenPort(spec.master_port, source)
+    return wanted
+
+
+def _list_source(spec: Spec, position: int) -> Source:
+    """Return the source of one of this host's listed endpoints, without the list's long text."""
+    if position < spec.host.nprocs:
+        return spec.sources["trainers"]._replace(text=None)
+    return spec.sources["servers"]._replace(text=None)
+
+
 def _allow_descriptors(ranks: int) -> None:
-    """The ports are the first of the descriptors that a launcher keeps open for each rank."""
+    """Raise the limit on open files. Ports are the first files that an agent opens for a rank."""
     needed = _OWN_FILES + _FILES_PER_RANK * ranks
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < needed:
-        raise RuntimeError(
-            f"{ranks} ranks need {needed} open files and the limit is {hard}; "
-            "raise it (ulimit -Hn), or start fewer ranks"
+        raise MachineError(
+            f"{ranks} ranks need {needed} open files and the limit is {hard}",
+            "raise it (ulimit -Hn), or start fewer ranks",
         )
     linux.allow_descriptors(needed)
 
 
-def _hold_chosen(held: contextlib.ExitStack, port: int, source: str) -> None:
+def _hold_chosen(held: contextlib.ExitStack, port: int, source: Source) -> None:
     try:
-        # Two jobs could hold one port at once, so they settle it through a name.
+        # SO_REUSEADDR lets two jobs hold one port, so each also takes a name that only one can get.
         claim = held.enter_context(socket.socket(socket.AF_UNIX))
         claim.bind(linux.fileless_address(f"oarlock-port-{port}"))
         _hold(held, port)
     except OSError as error:
-        state = (
-            "is in use" if error.errno == errno.EADDRINUSE else f"cannot be had ({error.strerror})"
-        )
-        raise ValueError(
-            f"{source}: port {port} {state}; choose another, or leave it out to get a free one"
-        ) from None
+        problem = f"port {port} cannot be had ({error.strerror})"
+        if error.errno == errno.EADDRINUSE:
+            problem = f"port {port} is in use"
+        raise source.error(problem, "choose another, or leave it out to get a free one") from None
 
 
 def _hold(held: contextlib.ExitStack, port: int) -> int:
-    """Bind on every address, as the frameworks' stores will."""
+    """Bind a port on every address, as the frameworks' stores will. Port 0 picks a free one."""
     try:
         holder = held.enter_context(socket.socket(socket.AF_INET6))
         holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
@@ -104,12 +136,28 @@ def _hold(held: contextlib.ExitStack, port: int) -> int:
     return int(holder.getsockname()[1])
 
 
-def _check_local(address: str, source: str) -> None:
+def _check_addresses(spec: Spec) -> None:
+    """Check that every address on which this host's ranks are to listen is this host's."""
+    host = spec.host
+    from_list = Source("flag", "--ips", None, "ips")
+    if host.address != LOOPBACK:
+        _check_local(host.address, spec.sources.get("address", from_list))
+    if spec.master_addr != LOOPBACK:
+        _check_local(spec.master_addr, spec.sources.get("master_addr", from_list))
+    checked = {host.address}
+    for position, (address, _) in enumerate(host.endpoints):
+        if address not in checked:
+            checked.add(address)
+            _check_local(address, _list_source(spec, position))
+
+
+def _check_local(address: str, source: Source) -> None:
     from oarlock.env.addresses import is_local, is_numeric
 
     # Resolving a name could stall, so that is left to the ranks.
     if is_numeric(address) and not is_local(address):
-        raise ValueError(
-            f"{source}: {address} is not an address of this host; leave it out, or for a job on "
-            "several hosts pass --nnodes"
+        raise source.error(
+            f"{address} is not an address of this host",
+            "leave it out, or for a job on several hosts pass --nnodes",
+            flags=("--nnodes",),
         )

@@ -1,44 +1,68 @@
-"""The plan of a job that is not going to start, made without asking any other host."""
+"""Plans a job that is not going to start, without contacting any other host."""
 
 from oarlock.env import ports
+from oarlock.env.cluster import Cluster
 from oarlock.env.plan import RankPlan, numbering, plan
 from oarlock.env.spec import Member, Spec
+from oarlock.errors import SettingError
 
 
 def preview(spec: Spec, only: int | None = None) -> tuple[list[Member], list[RankPlan]]:
-    """The job's hosts; and its ranks, or those of this host if it has a place, or `only` one."""
+    """Return the job's hosts, and the plans of its ranks.
+
+    With `only`, just that rank is planned. Otherwise a host that knows its node rank plans its own
+    ranks, and any other host plans them all.
+    """
     members = _expected_members(spec)
-    count = sum(member.nprocs for member in members)
-    if only is not None and not 0 <= only < count:
-        raise ValueError(
-            f"--rank {only}: the job has ranks 0 to {count - 1}; choose one, or raise -n"
-        )
+    node = None
+    if only is not None:
+        node = _node_of(only, members)
+    elif spec.cluster:
+        node = spec.cluster.node
     # A chosen port is not checked: another rank, started by hand, may rightly be using it.
-    with ports.reserved(spec, check=False) as free:
-        node = None
-        if spec.cluster:  # each host will find its own ports
-            spec = spec._replace(master_addr=next((m.address for m in members if m.nprocs), ""))
-            listed = (port for member in members for _, port in member.endpoints)
-            free = free._replace(endpoints=tuple(port or 0 for port in listed))
-            node = spec.cluster and spec.cluster.node
-        if only is not None:
-            node = next(n for n, numbers in enumerate(numbering(members)) if only in numbers)
-        return members, [r for r in plan(spec, members, free, 0, node) if only in (None, r.rank)]
+    with ports.reserved(spec, check=False) as job_ports:
+        if spec.cluster:
+            spec = spec._replace(master_addr=_address_of_rank_0(members))
+            # Each host will find its own free ports, so those are shown as 0.
+            listed = [port or 0 for member in members for _, port in member.endpoints]
+            job_ports = job_ports._replace(endpoints=tuple(listed))
+        ranks = plan(spec, members, job_ports, attempt=0, only=node)
+    if only is not None:
+        ranks = [each for each in ranks if each.rank == only]
+    return members, ranks
+
+
+def _node_of(rank: int, members: list[Member]) -> int:
+    count = sum(member.nprocs for member in members)
+    if not 0 <= rank < count:
+        problem = f"--rank {rank}: the job has ranks 0 to {count - 1}"
+        raise SettingError(problem, "choose one, or raise -n", "rank", ("-n",))
+    return next(node for node, numbers in enumerate(numbering(members)) if rank in numbers)
+
+
+def _address_of_rank_0(members: list[Member]) -> str:
+    return next((member.address for member in members if member.nprocs), "")
 
 
 def _expected_members(spec: Spec) -> list[Member]:
-    """Other hosts are taken to be like this one."""
-    own, cluster = spec.host, spec.cluster
+    """Guess the job's hosts, by taking the other hosts to be like this one."""
+    own = spec.host
+    cluster = spec.cluster
     if not cluster:
         return [own]
-    names = [host.label for host in cluster.hosts] or [cluster.master] + [
-        f"node{n}" for n in range(1, cluster.most)
-    ]
-    members = [own._replace(name=name, address=name) for name in names]
     if not cluster.starter:
-        return members
-    by_device = len(own.inventory.devices) if cluster.starter == "slurm" else 0
+        return [own._replace(name=name, address=name) for name in _expected_names(cluster)]
+    # This follows the agents: -n comes first, and under SLURM devices come before slots.
+    nprocs = own.nprocs
+    if not nprocs and cluster.starter == "slurm":
+        nprocs = len(own.inventory.devices)
     return [
-        member._replace(nprocs=own.nprocs or by_device or host.slots)
-        for member, host in zip(members, cluster.hosts, strict=True)
+        own._replace(name=host.label, address=host.label, nprocs=nprocs or host.slots)
+        for host in cluster.hosts
     ]
+
+
+def _expected_names(cluster: Cluster) -> list[str]:
+    if cluster.hosts:
+        return [host.label for host in cluster.hosts]
+    return [cluster.master, *(f"node{node}" for node in range(1, cluster.most))]

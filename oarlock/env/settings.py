@@ -1,65 +1,110 @@
-"""Settle each setting: from its flag, else its variable. Remembers which, for messages."""
+"""Decides each setting from its flag, or else from its variable, and remembers which it was.
 
-import shlex
+An option is something that a user gives, and a setting is a value that follows from it. Several
+options may lead to one setting: `-n 2` and `--nproc-per-node 2` both set `nprocs`.
+"""
+
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from oarlock.env.kinds import CPU
 from oarlock.env.migration import MPIRUN, PADDLE, TORCHRUN
 from oarlock.env.options import OPTIONS, Option
+from oarlock.env.source import Source
+from oarlock.errors import SettingError
+from oarlock.text import printable
 
-_ALL = (*OPTIONS, *PADDLE, *TORCHRUN, *MPIRUN)  # also the order in which variables are consulted
+# An earlier option wins over a later one, both for its flag's name and for its variables.
+_ALL = (*OPTIONS, *PADDLE, *TORCHRUN, *MPIRUN)
 FLAGS = {option.name: option for option in reversed(_ALL)}
 VARIABLES = frozenset(name for option in _ALL for name in option.variables)
 
 
 def full_name(spelling: str) -> str:
-    """A flag's name from any spelling: with underscores, or cut short as argparse allows."""
+    """Return the name in FLAGS of a flag that has underscores, or is cut short as in argparse."""
     name = spelling.replace("_", "-")
+    if name in FLAGS or len(name) <= 2:
+        return name
     # Only the other launchers' flags can be cut short, so a new option never breaks a command.
-    longer = [option for option in (*TORCHRUN, *PADDLE) if option.name.startswith(name)]
-    clear = len({option.setting for option in longer}) == 1 and len(name) > 2
-    return longer[0].name if clear and name not in FLAGS else name
+    candidates = [option for option in (*TORCHRUN, *PADDLE) if option.name.startswith(name)]
+    if len({option.setting for option in candidates}) == 1:
+        return candidates[0].name
+    return name
 
 
 class Settings:
+    """The values that flags and variables have set. Defaults are left to whoever reads them."""
+
     def __init__(self, flags: Iterable[tuple[str, str]], environ: Mapping[str, str]) -> None:
-        """`flags` are pairs of a name in FLAGS and the text that was given for it."""
+        """Read `flags`, which are pairs of a name in FLAGS and its text, and then `environ`."""
+        self.sources: dict[str, Source] = {}
+        self.env: dict[str, str] = {}  # the assignments of --env
         self._values: dict[str, Any] = {}
-        self.sources: dict[str, str] = {}
-        self._given: set[str] = set()  # what the flags have settled, even if to the default
-        self.env: dict[str, str] = {}
+        # A flag hides its setting's variables even if it sets nothing, as `--rank -1` does.
+        self._decided_by_flags: set[str] = set()
         for name, text in flags:
             self._take_flag(FLAGS[name], text)
         if self.get("device") == CPU:
-            self._given.add("devices")
+            self._decided_by_flags.add("devices")
         for option in _ALL:
             for variable in option.variables:
-                if environ.get(variable) and option.setting not in {*self._given, *self.sources}:
-                    source = f"{variable}={shlex.quote(environ[variable])}"
-                    for setting, value in self._read(option, environ[variable], source).items():
-                        self._values.setdefault(setting, value)
-                        self.sources.setdefault(setting, source)
+                if environ.get(variable):
+                    self._take_variable(option, variable, environ[variable])
 
     def get(self, setting: str, default: Any = None) -> Any:
         return self._values.get(setting, default)
 
+    def is_from_flag(self, setting: str) -> bool:
+        return setting in self.sources and self.sources[setting].kind == "flag"
+
     def _take_flag(self, option: Option, text: str) -> None:
-        source = option.short if option.short and option.help else option.flag
-        source += f" {shlex.quote(text)}" if option.metavar else ""
-        found = self._read(option, text, source)
+        source = _flag_source(option, text)
+        found = _read(option, text, source)
         if option.repeatable:
             self.env.update(found.values())
             return
         for setting, value in found.items():
-            if self._values.setdefault(setting, value) != value:
-                raise ValueError(f"{source} disagrees with {self.sources[setting]}; give only one")
+            if setting in self._values and self._values[setting] != value:
+                raise source.conflict(self.sources[setting], "give only one")
+            self._values[setting] = value
             self.sources[setting] = source
-        self._given.add(option.setting)
+        self._decided_by_flags.add(option.setting)
 
-    @staticmethod
-    def _read(option: Option, text: str, source: str) -> dict[str, Any]:
-        try:
-            return option.read(text)
-        except ValueError as error:
-            raise ValueError(f"{source}: {error}") from None
+    def _take_variable(self, option: Option, variable: str, text: str) -> None:
+        if option.setting in self._decided_by_flags or option.setting in self.sources:
+            return
+        source = Source("variable", variable, text, option.name)
+        for setting, value in _read(option, text, source).items():
+            self._values.setdefault(setting, value)
+            self.sources.setdefault(setting, source)
+
+
+def _flag_source(option: Option, text: str) -> Source:
+    # Messages use a short flag only if --help shows it.
+    name = option.flag
+    if option.short and option.help:
+        name = option.short
+    if option.metavar is None:
+        return Source("flag", name, None, option.name)
+    return Source("flag", name, text, option.name)
+
+
+def _read(option: Option, text: str, source: Source) -> dict[str, Any]:
+    """Turn an option's text into settings. An error names the source of the text."""
+    try:
+        found = option.read(text)
+    except SettingError as error:
+        raise source.error(error.problem, error.fix, error.flags) from None
+    if not _suits_the_system(text):
+        shown = source._replace(text=printable(text))
+        raise shown.error("it has a character that no path, argument or variable can hold")
+    return found
+
+
+def _suits_the_system(text: str) -> bool:
+    """Say whether a system call accepts this text. Only spawn() can give text that fails."""
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False

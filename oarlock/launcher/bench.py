@@ -1,35 +1,48 @@
-"""The job that `oarlock bench` launches."""
+"""Builds the flags and the command of the job that `oarlock bench` launches."""
 
 import os
+from collections.abc import Sequence
 
 from oarlock.env import values
 from oarlock.env.kinds import BACKENDS
 from oarlock.env.spec import make_spec
+from oarlock.errors import SettingError
 
 _OPERATIONS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
-_BACKENDS = tuple(name for name in BACKENDS if name != "mpi")  # whose ranks only mpirun can start
+# The mpi backend is left out, because only mpirun can start its ranks.
+_BACKENDS = tuple(name for name in BACKENDS if name != "mpi")
 
 
 def words(op: str, backend: str, smallest: str, largest: str, shared: bool) -> list[str]:
+    """Check the benchmark's own options, and return its module followed by its arguments."""
     op = op.replace("-", "_")
-    for flag, given, known in ("op", op, _OPERATIONS), ("backend", backend, _BACKENDS):
-        if given not in known:
-            raise ValueError(f"--{flag} {given!r}: expected one of {', '.join(known)}")
-    low, high = _size("smallest", smallest), _size("largest", largest)
+    _check_choice("op", op, _OPERATIONS)
+    _check_choice("backend", backend, _BACKENDS)
+    low = _parse_size("smallest", smallest)
+    high = _parse_size("largest", largest)
     if low > high:
-        raise ValueError(f"--smallest {smallest} is more than --largest {largest}")
+        problem = f"--smallest {smallest} is more than --largest {largest}"
+        raise SettingError(problem, option="smallest")
     return ["oarlock.kernels.programs.bench", op, backend, str(low), str(high), str(shared)]
 
 
 def flags(given: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """One rank would have nothing to measure, so the default is two."""
+    """Complete the user's flags. One rank would have nothing to measure, so the default is two."""
     spec = make_spec(given, None, os.environ)
-    alone = spec.host.nprocs == 1 and "nprocs" not in spec.sources and not spec.cluster
-    return [*given, ("module", "true"), *[("nprocs", "2")] * alone]
+    completed = [*given, ("module", "true")]
+    if spec.host.nprocs == 1 and "nprocs" not in spec.sources and not spec.cluster:
+        completed.append(("nprocs", "2"))
+    return completed
 
 
-def _size(flag: str, text: str) -> int:
+def _check_choice(option: str, text: str, choices: Sequence[str]) -> None:
+    if text not in choices:
+        problem = f"--{option} {text!r}: expected one of {', '.join(choices)}"
+        raise SettingError(problem, option=option)
+
+
+def _parse_size(option: str, text: str) -> int:
     try:
         return values.size(text)
-    except ValueError as error:
-        raise ValueError(f"--{flag} {text!r}: {error}") from None
+    except SettingError as error:
+        raise SettingError(f"--{option} {text!r}: {error.problem}", error.fix, option) from None

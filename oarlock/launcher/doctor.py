@@ -178,7 +178,7 @@ def _settings() -> Result:
         read_cluster(settings, own)
     except ValueError as error:
         return PROBLEM, str(error), "correct or unset that variable"
-    return OK, ", ".join(sorted(set(sources.values()))) or "none in the environment", ""
+    return OK, ", ".join(sorted(set(map(str, sources.values())))) or "none in the environment", ""
 
 
 def _self_test() -> Result:

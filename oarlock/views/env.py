@@ -1,87 +1,131 @@
-"""What `oarlock env` prints."""
+"""Prints the plan of a job for `oarlock env`: as tables, as JSON or as lines for a shell."""
 
 import json
 import shlex
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from oarlock.env.plan import RankPlan
+from oarlock.env.plan import RankPlan, Variable
 from oarlock.env.preview import preview
-from oarlock.env.rank_id import RankId, name_ranks
+from oarlock.env.rank_id import name_ranks
 from oarlock.env.spec import Member, Spec
+from oarlock.errors import SettingError
 from oarlock.text import counted, printable
 
 
+class _Section(NamedTuple):
+    """One table of variables, and the title above it."""
+
+    title: str
+    variables: dict[str, Variable]
+
+
 def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: bool) -> None:
+    """Print the variables of every rank, or of rank `only`. `explain` adds each value's reason."""
     if export and as_json:
-        raise ValueError("--export and --json are different formats; give only one")
-    only = None if only == -1 else only  # in a Paddle command line it means "any"
+        raise SettingError("--export and --json are different formats", "give only one", "export")
+    if only == -1:  # In a command line for Paddle's launcher, `--rank -1` means any rank.
+        only = None
     members, ranks = preview(spec, only)
+    if not ranks:
+        raise SettingError("the job would run nothing", "give it a trainer or a server")
     if export and only is None and sum(member.size for member in members) > 1:
-        raise ValueError("--export sets up one rank's shell; say which with --rank N")
+        raise SettingError("--export sets up one rank's shell", "say which with --rank N", "export")
     if as_json:
         print(json.dumps({"ranks": [_as_json(rank, explain) for rank in ranks]}, indent=2))
     elif export:
-        lines = "".join(f"{line}\n" for line in _exports(spec, ranks[0], explain))
+        lines = "".join(f"{line}\n" for line in _shell_lines(spec, ranks[0], explain))
         sys.stdout.buffer.write(lines.encode(errors="surrogateescape"))
     else:
-        _tables(spec, members, ranks, explain)
+        _print_tables(spec, members, ranks, explain)
 
 
 def _as_json(rank: RankPlan, explain: bool) -> dict[str, Any]:
-    why = {"why": {name: v.why for name, v in rank.variables.items()}} if explain else {}
-    return {"rank": rank.rank, "host": rank.host, "env": rank.env, **why}
+    described = {"rank": rank.rank, "host": rank.host, "env": rank.env}
+    if explain:
+        described["why"] = {name: variable.why for name, variable in rank.variables.items()}
+    return described
 
 
-def _exports(spec: Spec, rank: RankPlan, explain: bool) -> Iterator[str]:
-    for name in sorted(spec.stale - rank.variables.keys()):
+def _shell_lines(spec: Spec, rank: RankPlan, explain: bool) -> Iterator[str]:
+    for name in _removed_names(spec, rank):
         yield f"unset {shlex.quote(name)}"
-    for name, (value, why) in sorted(rank.variables.items()):
+    for name, variable in sorted(rank.variables.items()):
         if explain:
-            yield f"# {printable(why)}"
-        yield f"export {name}={shlex.quote(value)}"
+            yield f"# {printable(variable.why)}"
+        yield f"export {name}={shlex.quote(variable.value)}"
 
 
-def _tables(spec: Spec, members: list[Member], ranks: list[RankPlan], explain: bool) -> None:
+def _removed_names(spec: Spec, rank: RankPlan) -> list[str]:
+    """List the variables of an outer job that this rank gets no new value for."""
+    return sorted(spec.stale - rank.variables.keys())
+
+
+def _print_tables(spec: Spec, members: list[Member], ranks: list[RankPlan], explain: bool) -> None:
     from oarlock.views.tables import console, table
 
     out = console()
-    kind, _, why = spec.host.inventory
-    for host in members:
-        servers = f" and {counted(host.roles.servers, 'server')}" if host.roles.servers else ""
-        title = (
-            f"{counted(host.nprocs, 'rank')}{servers} on {host.name}, device {kind.name} ({why})"
-        )
-        out.print(printable(title))
-    if spec.cluster:
-        out.print("Each host settles its own address, ports and devices at the launch.")
-    if spec.command:
-        out.print(printable(f"command: {shlex.join(spec.command)}"))
-
-    shared = {
-        name: variable
-        for name, variable in ranks[0].variables.items()
-        if all(rank.variables.get(name) == variable for rank in ranks)
-    }
-    everyone = "Every rank" if len(ranks) > 1 else f"Rank {ranks[0].rank}"
-    sections = [(everyone, [(name, value or "''", why) for name, (value, why) in shared.items()])]
-    for is_server in False, True:
-        if role := [
-            rank for rank in ranks if (RankId.from_number(rank.rank).is_server) == is_server
-        ]:
-            rows = [
-                (name, ", ".join(rank.variables[name].value or "''" for rank in role), why)
-                for name, (_, why) in role[0].variables.items()
-                if name not in shared
-            ]
-            sections.append((f"{name_ranks(r.rank for r in role).capitalize()}, in order", rows))
-    width = 3 if explain else 2
-    for title, rows in sections:
+    for line in _summary(spec, members):
+        out.print(printable(line))
+    headers = ["variable", "value"]
+    if explain:
+        headers.append("why")
+    for section in _sections(ranks):
+        rows = []
+        for name, variable in sorted(section.variables.items()):
+            row = [name, variable.value or "''"]
+            if explain:
+                row.append(variable.why)
+            rows.append(row)
         if rows:
-            out.print(f"\n{title}", style="bold")
-            out.print(
-                table(("variable", "value", "why")[:width], [r[:width] for r in sorted(rows)])
-            )
-    if removed := sorted(spec.stale - ranks[0].variables.keys()):
+            out.print(f"\n{section.title}", style="bold")
+            out.print(table(headers, rows))
+    removed = _removed_names(spec, ranks[0])
+    if removed:
         out.print(f"\nRemoved, as they describe an outer job: {', '.join(removed)}")
+
+
+def _summary(spec: Spec, members: list[Member]) -> Iterator[str]:
+    """Yield the lines above the tables, which say what runs where."""
+    inventory = spec.host.inventory
+    for host in members:
+        processes = counted(host.nprocs, "rank")
+        if host.roles.servers:
+            processes += f" and {counted(host.roles.servers, 'server')}"
+        yield f"{processes} on {host.name}, device {inventory.kind.name} ({inventory.why})"
+    if spec.cluster:
+        yield "Each host settles its own address, ports and devices at the launch."
+    if spec.command:
+        yield f"command: {shlex.join(spec.command)}"
+
+
+def _sections(ranks: list[RankPlan]) -> Iterator[_Section]:
+    """Yield the variables that all ranks share, and then those that differ, role by role."""
+    shared = {}
+    for name, variable in ranks[0].variables.items():
+        if all(rank.variables.get(name) == variable for rank in ranks):
+            shared[name] = variable
+    if len(ranks) > 1:
+        yield _Section("Every rank", shared)
+    else:
+        yield _Section(f"Rank {ranks[0].rank}", shared)
+
+    for role in ("trainer", "server"):
+        group = [rank for rank in ranks if rank.id.role == role]
+        if not group:
+            continue
+        differing = {}
+        for name, variable in group[0].variables.items():
+            if name not in shared:
+                values = ", ".join(_shown_value(rank, name) for rank in group)
+                differing[name] = Variable(values, variable.why)
+        names = name_ranks(rank.rank for rank in group)
+        yield _Section(f"{names.capitalize()}, in order", differing)
+
+
+def _shown_value(rank: RankPlan, name: str) -> str:
+    # Only some ranks may have a variable: NCCL_HOSTID goes to those that share a GPU.
+    if name not in rank.variables:
+        return "(unset)"
+    return rank.variables[name].value or "''"

@@ -10,6 +10,7 @@ import yaml
 
 from oarlock.env import slurm
 from oarlock.env.hostfile import read_hostfile
+from oarlock.env.preview import preview
 from oarlock.env.spec import make_spec
 from oarlock.rendezvous.keys import find_token
 
@@ -136,3 +137,33 @@ def test_the_token_file_is_made_once_and_kept_private(tmp_path):
     os.chmod(path, 0o644)
     with pytest.raises(ValueError, match="chmod 600"):
         find_token({"HOME": str(tmp_path)})
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [("nnodes", "1")],
+        [("nnodes", "1:1")],
+        [("nnodes", "01")],
+        [("nnodes", " 1")],
+        [("standalone", "true")],
+        [("standalone", "true"), ("nnodes", "1:1")],
+    ],
+    ids=str,
+)
+def test_every_spelling_of_one_host_overrides_the_variables(flags):
+    for environ in (
+        {"OARLOCK_HOSTS": "a,b"},
+        {"OARLOCK_HOSTFILE": "absent"},
+        {"PADDLE_IPS": "127.0.0.1,127.0.0.2"},
+        {"PET_NODE_RANK": "1"},
+    ):
+        assert make_spec(flags, None, environ, 0).cluster is None
+    listed_by_a_flag = make_spec([*flags, ("hosts", "a,b")], None, {}, 0)
+    assert [host.name for host in listed_by_a_flag.cluster.hosts] == ["a"]
+
+
+def test_a_login_node_without_gpus_can_preview_a_job_on_gpus():
+    spec = make_spec([("hosts", "a:2,b"), ("device", "gpu")], None, {}, 0)
+    _, ranks = preview(spec)
+    assert [rank.env["PADDLE_DISTRI_BACKEND"] for rank in ranks] == ["nccl"] * 3

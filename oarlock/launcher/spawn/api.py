@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from oarlock import linux
 from oarlock.env.spec import Spec, make_spec
-from oarlock.errors import Error
+from oarlock.errors import Error, SettingError, UsageError
 from oarlock.launcher.spawn import payloads
 from oarlock.launcher.spawn.job import Job
 from oarlock.launcher.spawn.options import as_flags, with_keywords
@@ -46,9 +46,8 @@ def spawn(
         flags.append(("standalone", "true"))  # whatever a scheduler's variables say
     try:
         spec = make_spec(flags, None, environ)
-    except (ValueError, RuntimeError) as error:
-        error.args = (with_keywords(str(error)),)
-        raise
+    except UsageError as error:
+        raise with_keywords(error) from None
     size = _size(spec)
     if print_config:
         print_settings(spec)
@@ -80,7 +79,7 @@ def spawn(
         job._wait(lambda: session.attempt >= 0)
         if session.refusal:
             job._reported = True
-            raise ValueError(with_keywords(session.refusal))
+            raise with_keywords(SettingError(session.refusal))
         if join:
             job.join()
     except BaseException:

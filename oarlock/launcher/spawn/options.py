@@ -1,17 +1,17 @@
-"""From spawn()'s keyword arguments to the flags that `oarlock launch` takes."""
+"""Translates between spawn()'s keyword arguments and the flags of `oarlock launch`."""
 
 import datetime
 import os
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oarlock.env.migration import MPIRUN
 from oarlock.env.settings import FLAGS
-from oarlock.text import suggestion
+from oarlock.errors import SettingError, UsageError
+from oarlock.text import did_you_mean
 
-# Paddle's deprecated options, and what replaces each.
+# These are Paddle's deprecated keywords, each with the keyword that replaces it.
 _RENAMED = {
     "selected_devices": "devices",
     "started_port": "start_port",
@@ -19,49 +19,88 @@ _RENAMED = {
     "node_ip": "host",
 }
 _ABOUT_A_SCRIPT = ("module", "no-python", "run-path")
-_KNOWN = [
-    name.replace("-", "_")
+_KEYWORD_FOR_FLAG = {"-n": "nprocs"} | {
+    option.flag: name.replace("-", "_")
     for name, option in FLAGS.items()
     if name not in _ABOUT_A_SCRIPT and option not in MPIRUN
-]
+}
+_KEYWORDS = frozenset(_KEYWORD_FOR_FLAG.values())
 
 
 def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield a flag's name and its text for each of spawn()'s arguments."""
     if nprocs != -1:
         yield "nprocs", str(nprocs)
-    for name, value in options.items():
-        if name in _RENAMED or name == "use_paddlecloud":
-            advice = f"use {_RENAMED[name]}" if name in _RENAMED else "drop it"
-            warnings.warn(f"{name} is deprecated; {advice}", DeprecationWarning, stacklevel=3)
-        name = _RENAMED.get(name, name)
-        if name == "use_paddlecloud":
+    for keyword, value in options.items():
+        if keyword == "use_paddlecloud":
+            _warn_deprecated(keyword, "drop it")
             if value:
-                raise ValueError("use_paddlecloud: drop it, and name the hosts with hosts=[...]")
-        elif name not in _KNOWN:
-            raise ValueError(f"spawn() has no option {name!r}{suggestion(name, _KNOWN)}")
-        elif value is None or (name == "start_method" and value in ("fork", "forkserver")):
-            pass  # captures travel to fresh interpreters, which is what a fork was wanted for
-        elif name == "env":
-            if not isinstance(value, Mapping):
-                raise ValueError(f"env must map names to values, not be a {type(value).__name__}")
-            if unset := [key for key, item in value.items() if item is None]:
-                raise ValueError(f"env[{unset[0]!r}] is None; give it a value, or leave it out")
-            yield from (("env", f"{key}={item}") for key, item in value.items())
-        elif (text := _text(value)) or name == "show_ranks":
-            yield name.replace("_", "-"), text or "none"
+                raise SettingError("use_paddlecloud: drop it, and name the hosts with hosts=[...]")
+            continue
+        if keyword in _RENAMED:
+            _warn_deprecated(keyword, f"use {_RENAMED[keyword]}")
+            keyword = _RENAMED[keyword]
+        yield from _flags_for(keyword, value)
 
 
-def with_keywords(refusal: str) -> str:
-    """The launcher's refusals name flags, which spawn()'s caller never wrote."""
-    flags = re.findall(r"(?<!\S)(-n|--[a-z-]+)\b", refusal)
-    keywords = {flag: "nprocs" if flag == "-n" else flag[2:].replace("-", "_") for flag in flags}
-    pairs = ", ".join(f"{flag} is {name}=" for flag, name in keywords.items() if name in _KNOWN)
-    return f"{refusal} (in spawn(), {pairs})" if pairs else refusal
+def with_keywords(error: UsageError) -> UsageError:
+    """Return an error of the same class that also says which keyword stands for each flag.
+
+    The launcher's errors name flags, which the caller of spawn() never wrote. The added hint
+    reads like '(in spawn(), -n is nprocs=)'.
+    """
+    pairs = [
+        f"{flag} is {_KEYWORD_FOR_FLAG[flag]}="
+        for flag in dict.fromkeys(error.flags)
+        if flag in _KEYWORD_FOR_FLAG
+    ]
+    if not pairs:
+        return error
+    hint = f" (in spawn(), {', '.join(pairs)})"
+    if error.fix:
+        return type(error)(error.problem, error.fix + hint, error.option, error.flags)
+    return type(error)(error.problem + hint, "", error.option, error.flags)
 
 
-def _text(value: Any) -> str:
+def _warn_deprecated(keyword: str, advice: str) -> None:
+    # The warning points past this function, `as_flags` and spawn(), at the user's own line.
+    warnings.warn(f"{keyword} is deprecated; {advice}", DeprecationWarning, stacklevel=4)
+
+
+def _flags_for(keyword: str, value: Any) -> list[tuple[str, str]]:
+    if keyword not in _KEYWORDS:
+        raise SettingError(f"spawn() has no option {keyword!r}", did_you_mean(keyword, _KEYWORDS))
+    if value is None:
+        return []
+    if keyword == "start_method" and value in ("fork", "forkserver"):
+        # People ask for a fork so that closures work, and here they work in new interpreters too.
+        return []
+    if keyword == "env":
+        return _env_flags(value)
+    text = _as_text(value)
+    if text:
+        return [(keyword.replace("_", "-"), text)]
+    if keyword == "show_ranks":
+        return [("show-ranks", "none")]
+    return []
+
+
+def _env_flags(variables: Any) -> list[tuple[str, str]]:
+    if not isinstance(variables, Mapping):
+        problem = f"env must map names to values, not be a {type(variables).__name__}"
+        raise SettingError(problem, option="env")
+    for name, value in variables.items():
+        if value is None:
+            raise SettingError(f"env[{name!r}] is None", "give it a value, or leave it out", "env")
+    return [("env", f"{name}={value}") for name, value in variables.items()]
+
+
+def _as_text(value: Any) -> str:
+    """Write a Python value as it would be typed after a flag."""
     if isinstance(value, list | tuple | set | frozenset | range):
-        return ",".join(map(_text, value))
+        return ",".join(map(_as_text, value))
     if isinstance(value, datetime.timedelta):
         return str(value.total_seconds())
-    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    return str(value)
