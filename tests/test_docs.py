@@ -1,89 +1,123 @@
-"""The manual's snippets run, its commands are accepted, and its links lead somewhere."""
+"""Check the README and docs/: the Python snippets run, oarlock accepts the commands that the pages
+show, and every link leads to a file and a heading that exist.
+"""
 
 import re
 import shlex
 import sys
+from typing import NamedTuple
 
 import pytest
 from harness import ROOT
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
-TWO = "-n", 2
-# For each page: the launcher's flags, or None for plain Python; and the names that it leaves to
-# the reader. A page's snippets are joined into one script.
-SETTINGS = {
-    "README": (None, ""),
-    "backends": (TWO, "import torch"),
-    "collectives": (
-        TWO,
-        "import numpy; other, mine, theirs = 1 - rank, numpy.ones(2), numpy.ones(2)",
+
+
+class Setup(NamedTuple):
+    """How to run a page's Python snippets, which are joined into one script."""
+
+    flags: str | None  # for `oarlock launch`, or None to run the script with plain Python
+    prelude: str = ""  # defines the names that the page leaves to the reader
+
+
+SETUPS = {
+    "README": Setup(None),
+    "backends": Setup("-n 2", "import torch"),
+    "collectives": Setup(
+        "-n 2", "import numpy; other = 1 - rank; mine = numpy.ones(2); theirs = numpy.ones(2)"
     ),
-    "failures": (
-        TWO,
-        "import numpy as np, oarlock; group, steps, train = oarlock.init(), 3, print",
+    "failures": Setup(
+        "-n 2", "import numpy as np, oarlock; group = oarlock.init(); steps = 3; train = print"
     ),
-    "fleet": (("--server-num", 2, *TWO), ""),
-    "gpu": (TWO, "import numpy as cupy, oarlock"),  # make gpu-check makes the same call on a GPU
-    "migrating": (TWO, ""),
-    "programs": (TWO, ""),
-    "spawn": (None, "import oarlock; func, options = print, {}"),
-    "training": (TWO, ""),
+    "fleet": Setup("--server-num 2 -n 2"),
+    # NumPy stands in for CuPy here. `make gpu-check` makes the same calls on a GPU.
+    "gpu": Setup("-n 2", "import numpy as cupy, oarlock"),
+    "migrating": Setup("-n 2"),
+    "programs": Setup("-n 2"),
+    "spawn": Setup(None, "import oarlock; func = print; options = {}"),
+    "training": Setup("-n 2"),
 }
 
 
-def blocks(page, language):
+def code_blocks(page, language):
+    """Return the text of each of the page's fenced blocks in this language."""
     return re.findall(rf"^```{language}\n(.*?)^```$", PAGES[page].read_text(), re.M | re.S)
 
 
-def commands():
-    lines = (
-        line for page in PAGES for block in blocks(page, "console") for line in block.split("\n")
-    )
-    found = (re.search(r"^\$ (?:eval \"\$\()?(oarlock [^|#)]*)", line) for line in lines)
-    return sorted({each[1].strip() for each in found if each and "[options]" not in each[1]})
+def pages_with_snippets():
+    cases = []
+    for page in sorted(PAGES):
+        if not code_blocks(page, "python"):
+            continue
+        marks = []
+        if "torch" in SETUPS[page].prelude:
+            marks.append(pytest.mark.peers)
+        cases.append(pytest.param(page, marks=marks))
+    return cases
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[pytest.mark.peers] * (page == "backends"))
-        for page in sorted(PAGES)
-        if blocks(page, "python")
-    ],
-)
+def shown_commands():
+    """Return each distinct `oarlock` command in a console block, without its comment or pipe."""
+    commands = set()
+    for page in PAGES:
+        for block in code_blocks(page, "console"):
+            found = re.findall(r'^\$ (?:eval "\$\()?(oarlock [^|#)\n]*)', block, re.M)
+            commands.update(command.strip() for command in found)
+    cases = []
+    for command in sorted(commands):
+        if "[options]" in command:  # This is a synopsis, not a command.
+            continue
+        marks = []
+        if "torch" in command:
+            marks.append(pytest.mark.peers)
+        cases.append(pytest.param(command, marks=marks))
+    return cases
+
+
+def anchors(path):
+    """Return the anchor that GitHub gives each heading of a Markdown file."""
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", pages_with_snippets())
 def test_snippets(sandbox, page):
-    flags, given = SETTINGS[page]
-    script = sandbox.script("\n".join([given, *blocks(page, "python")]))
-    job = sandbox.launch(*flags, script) if flags else sandbox.popen([sys.executable, script])
+    setup = SETUPS[page]
+    script = sandbox.script("\n".join([setup.prelude, *code_blocks(page, "python")]))
+    if setup.flags:
+        job = sandbox.launch(*setup.flags.split(), script)
+    else:
+        job = sandbox.popen([sys.executable, script])
     assert not job.finish(0).err
 
 
-@pytest.mark.timeout(180)  # one command loads PyTorch for eight ranks
-@pytest.mark.parametrize(
-    "command", [pytest.param(c, marks=[pytest.mark.peers] * ("torch" in c)) for c in commands()]
-)
+@pytest.mark.timeout(180)  # One command loads PyTorch for eight ranks.
+@pytest.mark.parametrize("command", shown_commands())
 def test_commands(sandbox, command):
+    # The fixed ports of the manual may be in use, so replace them with free ones.
     command = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda _: str(sandbox.port()), command)
-    _, verb, *words = shlex.split(command)
+    _, subcommand, *arguments = shlex.split(command)
     sandbox.script("", "train.py")
-    if verb == "launch" and "--hosts" in words:
-        verb = "env"  # which takes the same options, and contacts nobody
-    if verb in ("rendezvous", "bench"):  # they would run for long, and have tests of their own
-        words.append("--help")
-    assert "error" not in sandbox.oarlock(verb, *words).err
+    if subcommand == "launch" and "--hosts" in arguments:
+        # `oarlock env` takes the same options, and does not contact the hosts.
+        subcommand = "env"
+    if subcommand in ("rendezvous", "bench"):
+        # These two would run for a long time, and they have their own tests.
+        arguments.append("--help")
+    assert "error" not in sandbox.oarlock(subcommand, *arguments).err
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        path = PAGES[page].parent / target if target else PAGES[page]
+        path = PAGES[page]
+        if target:
+            path = path.parent / target
         assert path.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in anchors(path)
 
 
 def test_the_readme_lists_every_page():
-    assert set(
-        re.findall(r"\(docs/(\w+)\.md\) \|", PAGES["README"].read_text())
-    ) == PAGES.keys() - {"README"}
+    listed = re.findall(r"\(docs/(\w+)\.md\) \|", PAGES["README"].read_text())
+    assert set(listed) == PAGES.keys() - {"README"}
