@@ -13,7 +13,7 @@ from oarlock.env.parallel import ParallelEnv
 from oarlock.fleet.passes import is_of_samples
 from oarlock.graph.executor import LABELS
 from oarlock.graph.program import Program, Variable
-from oarlock.graph.running import as_array
+from oarlock.graph.tensor import as_array
 from oarlock.text import printable, suggestion
 
 _begun: set[str] = set()  # the files that this process has written to

@@ -1,4 +1,8 @@
-"""One program on several places of one process, each with its share of the batch."""
+"""Runs one program on several places of one process, each with its share of the batch.
+
+Each place runs the forward and backward ops in a thread of its own. The first place then averages
+the gradients, and runs the optimizer's ops once.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,15 +14,18 @@ from oarlock.graph import devices, randomness
 from oarlock.graph.devices import Place
 from oarlock.graph.ops.collective import COMMUNICATING
 from oarlock.graph.parts import span
-from oarlock.graph.program import OPTIMIZE, Operator, Program, Variable
+from oarlock.graph.program import OPTIMIZE, Operator, Program, Variable, is_parameter_gradient
 from oarlock.graph.rules import UNKNOWN
-from oarlock.graph.running import Run, batch_size, checked_feed, variable_in
+from oarlock.graph.running import Feed, Run, batch_size, checked_feed, variable_in
 from oarlock.graph.scope import Scope
-
-Feed = Mapping[str, Any]
 
 
 class CompiledProgram:
+    """Wraps a program so that it can run on several places. Despite the name, nothing is compiled.
+
+    Until `with_data_parallel` is called, it runs like the plain program.
+    """
+
     def __init__(self, program_or_graph: Program, build_strategy: object = None) -> None:
         if not isinstance(program_or_graph, Program):
             raise TypeError(f"expected a Program, not {type(program_or_graph).__name__}")
@@ -33,13 +40,19 @@ class CompiledProgram:
         share_vars_from: object = None,
         places: Sequence[Place | str] | None = None,
     ) -> "CompiledProgram":
-        """The strategies have no effect, and all programs in a scope share their variables."""
+        """Choose the places that share each batch, and return this object.
+
+        The strategies have no effect. Nor does `share_vars_from`, because all programs that run in
+        one scope share their variables.
+        """
         block = self.program.global_block()
         if loss_name is not None:
             variable_in(block, loss_name, "take as the loss")
         if self.program.layout or any(each.op in COMMUNICATING for each in block.ops):
             raise ValueError("a program with collectives runs on ranks, not on several places")
-        self.places = [devices.current()] if places is None else list(map(devices.as_place, places))
+        if places is None:
+            places = [devices.current()]
+        self.places = [devices.as_place(each) for each in places]
         if not self.places:
             raise ValueError("places must name at least one")
         if len(self.places) > 1 and any(each.table for each in block.vars.values()):
@@ -47,61 +60,89 @@ class CompiledProgram:
         return self
 
     def _run(self, feed: Feed | Sequence[Feed], fetches: list[Variable], scope: Scope) -> list[Any]:
-        """Gradients are averaged, weighted by each place's rows. Other fetches are joined."""
+        """Run the program once, and return the fetched arrays.
+
+        Parameters, their gradients and the optimizer's results have one value. Any other fetch
+        joins the values of all places along axis 0.
+        """
         block = self.program.global_block()
-        each_does = [operator for operator in block.ops if operator.role != OPTIMIZE]
-        shares = self._shares(feed)
-        runs = [Run(p, scope, share) for p, share in zip(self.places, shares, strict=True)]
-        once = {name for name, v in block.vars.items() if v.persistable or v.role == OPTIMIZE}
-        runs[0].require(block.ops, fetches)
+        parallel_ops = [operator for operator in block.ops if operator.role != OPTIMIZE]
+        optimizer_ops = [operator for operator in block.ops if operator.role == OPTIMIZE]
+        feeds = self._feed_for_each_place(feed)
+        runs = [Run(place, scope, own) for place, own in zip(self.places, feeds, strict=True)]
+        first = runs[0]
+
+        first.load_inputs(block.ops, fetches)
+        parallel_fetches = [each for each in fetches if _is_computed_by_every_place(each)]
         for run in runs[1:]:
-            run.require(each_does, [each for each in fetches if each.name not in once])
-        seeds = randomness.generator().integers(1 << 63, size=len(runs))
-        with ThreadPoolExecutor(len(runs), "oarlock-place") as pool:
-            list(pool.map(_work, runs, [each_does] * len(runs), seeds))
+            run.load_inputs(parallel_ops, parallel_fetches)
+        _execute_in_threads(runs, parallel_ops)
 
-        first, rows = runs[0], np.array([batch_size(share) for share in shares])
         with first.place.entered():
-            for name, each in block.vars.items():
-                if each.primal is not None and each.primal.persistable and name in first.values:
-                    parts = (first.place.hold(run.values[name]) for run in runs)
-                    weights = (rows / rows.sum()).tolist()
-                    first.values[name] = sum(p * w for p, w in zip(parts, weights, strict=True))
-                    once.add(name)
-            first.do([operator for operator in block.ops if operator.role == OPTIMIZE])
-            return [
-                first.values[each.name] if each.name in once else _joined(runs, each.name)
-                for each in fetches
-            ]
+            rows = np.array([batch_size(each) for each in feeds])
+            for name, variable in block.vars.items():
+                if is_parameter_gradient(variable) and name in first.values:
+                    first.values[name] = _averaged(runs, name, rows)
+            first.execute(optimizer_ops)
+            return [_fetched(runs, each) for each in fetches]
 
-    def _shares(self, feed: Feed | Sequence[Feed]) -> list[dict[str, Any]]:
-        block, count = self.program.global_block(), len(self.places)
+    def _feed_for_each_place(self, feed: Feed | Sequence[Feed]) -> list[dict[str, Any]]:
+        """Return a checked feed for each place, from one feed to split or from a list of feeds."""
         if isinstance(feed, Mapping):
-            whole = {}
-            for name, value in feed.items():
-                variable = variable_in(block, name, "feed")
-                whole[name] = checked_feed(variable, value, (UNKNOWN, *variable._shape[1:]))
-                if len(whole[name]) < count:
-                    raise ValueError(f"the feed {name!r} has fewer rows than the {count} places")
-            feed = [
-                {name: array[span(len(array), part, count)] for name, array in whole.items()}
-                for part in range(count)
-            ]
-        if len(feed) != count:
-            raise ValueError(f"a list of feeds needs one for each of {count} places")
-        variables = {name: variable_in(block, name, "feed") for share in feed for name in share}
-        return [
-            {k: checked_feed(variables[k], v, variables[k]._shape) for k, v in share.items()}
-            for share in feed
-        ]
+            feed = self._split(feed)
+        if len(feed) != len(self.places):
+            raise ValueError(f"a list of feeds needs one for each of {len(self.places)} places")
+        return [self._checked(each) for each in feed]
+
+    def _split(self, feed: Feed) -> list[Feed]:
+        """Cut each of a feed's values along axis 0, into one part for each place."""
+        count = len(self.places)
+        feeds: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, value in feed.items():
+            variable = variable_in(self.program.global_block(), name, "feed")
+            # A declared number of rows applies to each part, and not to the whole.
+            whole = checked_feed(variable, value, (UNKNOWN, *variable._shape[1:]))
+            if len(whole) < count:
+                raise ValueError(f"the feed {name!r} has fewer rows than the {count} places")
+            for part in range(count):
+                feeds[part][name] = whole[span(len(whole), part, count)]
+        return list(feeds)
+
+    def _checked(self, feed: Feed) -> dict[str, Any]:
+        arrays = {}
+        for name, value in feed.items():
+            variable = variable_in(self.program.global_block(), name, "feed")
+            arrays[name] = checked_feed(variable, value, variable._shape)
+        return arrays
 
 
-def _work(run: Run, operators: Sequence[Operator], seed: int) -> None:
-    randomness.own.generator = np.random.default_rng(seed)  # as threads draw in no fixed order
-    run.do(operators)
+def _is_computed_by_every_place(variable: Variable) -> bool:
+    return not variable.persistable and variable.role != OPTIMIZE
 
 
-def _joined(runs: Sequence[Run], name: str) -> Any:
+def _execute_in_threads(runs: Sequence[Run], operators: Sequence[Operator]) -> None:
+    def execute(run: Run, seed: int) -> None:
+        randomness.seed_thread(seed)
+        run.execute(operators)
+
+    seeds = randomness.generator().integers(1 << 63, size=len(runs))
+    with ThreadPoolExecutor(len(runs), "oarlock-place") as pool:
+        list(pool.map(execute, runs, seeds))  # Reading the results raises any thread's error.
+
+
+def _averaged(runs: Sequence[Run], name: str, rows: Any) -> Any:
+    """Return the mean of the places' values, each weighted by its rows, in the first place."""
     place = runs[0].place
-    parts = [place.hold(run.values[name]) for run in runs]
-    return place.library.concatenate([part if part.ndim else part.reshape(1) for part in parts])
+    weights = (rows / rows.sum()).tolist()
+    pairs = zip(runs, weights, strict=True)
+    return sum(place.hold(run.values[name]) * weight for run, weight in pairs)
+
+
+def _fetched(runs: Sequence[Run], variable: Variable) -> Any:
+    """Return a variable's one value, or the values of all places joined along axis 0."""
+    first = runs[0]
+    if is_parameter_gradient(variable) or not _is_computed_by_every_place(variable):
+        return first.values[variable.name]
+    xp = first.place.library
+    parts = [first.place.hold(run.values[variable.name]) for run in runs]
+    return xp.concatenate([xp.atleast_1d(part) for part in parts])

@@ -1,4 +1,7 @@
-"""Where arrays live, and which library works on them there."""
+"""Places, which are the devices that arrays live on, and the moves of arrays between them.
+
+NumPy works on the CPU's arrays, and CuPy on a GPU's. CuPy is loaded only when a GPU is used.
+"""
 
 import contextlib
 import re
@@ -14,17 +17,23 @@ from oarlock.kernels.backends.nccl import cuda
 from oarlock.kernels.fused import ids
 
 _NO_CONTEXT = contextlib.nullcontext()
+_NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 class Place(NamedTuple):
+    """A place is a device, such as `cpu` or `gpu:1`."""
+
     kind: str
     number: int = 0
 
     def __str__(self) -> str:
-        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.number}"
+        if self.kind == "cpu":
+            return self.kind
+        return f"{self.kind}:{self.number}"
 
     @property
     def library(self) -> Any:
+        """Return the module that works on this place's arrays: NumPy or CuPy."""
         if self.kind == "cpu":
             return np
         if self.kind == "gpu":
@@ -35,7 +44,7 @@ class Place(NamedTuple):
         )
 
     def entered(self) -> contextlib.AbstractContextManager[object]:
-        """A context in which new arrays are made here.
+        """Return a context in which new arrays are made in this place.
 
         CuPy works on the calling thread's current device, wherever an array lies. So all work on
         a tensor's array is done inside its place.
@@ -45,26 +54,29 @@ class Place(NamedTuple):
         return cuda.on_device(self.number)
 
     def hold(self, array: Any) -> Any:
-        """The array, or a copy if it is elsewhere."""
+        """Return the array itself if it is in this place, and otherwise a copy that is."""
         if self.kind == "cpu":
             return to_host(array)
         with self.entered():
-            if is_array(array) and place_of(array) not in (CPU, self):
+            if self._is_on_other_gpu(array):
                 return _copy_from_other_gpu(array)
             if isinstance(array, np.ndarray):
                 return _upload(array, array.dtype)
             return self.library.asarray(array)
 
     def copy(self, array: Any, dtype: Any) -> Any:
-        """A new array here, in C order."""
+        """Return a new array in this place, with the given dtype and in C order."""
         if self.kind == "cpu":
             return to_host(array).astype(dtype, order="C")
         with self.entered():
-            if is_array(array) and place_of(array) not in (CPU, self):
+            if self._is_on_other_gpu(array):
                 return _copy_from_other_gpu(array).astype(dtype, copy=False)
             if isinstance(array, np.ndarray):
                 return _upload(array, dtype)
             return self.library.array(array, dtype, order="C")
+
+    def _is_on_other_gpu(self, array: Any) -> bool:
+        return is_array(array) and place_of(array) not in (CPU, self)
 
 
 CPU = Place("cpu")
@@ -73,6 +85,7 @@ _current: Place | None = None
 
 
 def _upload(array: Any, dtype: Any) -> Any:
+    """Copy a NumPy array to the current GPU."""
     cupy = cuda.load_cupy()
     if threading.current_thread() is threading.main_thread():
         return cupy.array(array, dtype, order="C")
@@ -85,35 +98,51 @@ def _upload(array: Any, dtype: Any) -> Any:
 
 
 def _copy_from_other_gpu(array: Any) -> Any:
-    """CuPy copies on the current device's stream, and leaves ordering with the other's to us."""
+    """Copy an array from another GPU to the current one.
+
+    CuPy copies on the current device's stream, and does not order that copy with the other device's
+    stream. Two events do: the copy waits until the array is written, and the other device's later
+    work waits until the copy has read it.
+    """
     cupy = cuda.load_cupy()
-    here = cupy.cuda.get_current_stream()
+    own_stream = cupy.cuda.get_current_stream()
     with working_on(array):
         contiguous = cupy.asarray(array, order="C")
         written = cupy.cuda.get_current_stream().record()
-    here.wait_event(written)
+    own_stream.wait_event(written)
     copy = contiguous.copy()
-    read = here.record()
+    read = own_stream.record()
     with working_on(array):
         cupy.cuda.get_current_stream().wait_event(read)
     return copy
 
 
 def as_place(device: str | Place) -> Place:
+    """Return the place that a name such as "cpu", "gpu:1" or "cuda" stands for.
+
+    A GPU without a number is the rank's own.
+    """
     if isinstance(device, Place):
         return device
-    found = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(device).lower().replace("cuda", "gpu"))
-    if not found or found[1] not in KINDS:
+    text = str(device).lower().replace("cuda", "gpu")
+    found = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<number>[0-9]+))?", text)
+    if not found or found["kind"] not in KINDS:
         raise ValueError(f"a device is one of {', '.join(KINDS)}, or like 'gpu:1'; not {device!r}")
-    return Place(found[1], int(found[2] or (cuda.own_device() if found[1] == "gpu" else 0)))
+    kind = found["kind"]
+    if found["number"]:
+        return Place(kind, int(found["number"]))
+    if kind == "gpu":
+        return Place(kind, cuda.own_device())
+    return Place(kind)
 
 
 def set_device(device: str | Place) -> Place:
-    """Where new tensors go from now on."""
+    """Choose the device that new tensors go to, and return its place."""
     global _current
     place = as_place(device)
     if place.kind == "gpu":
-        if place.number >= (count := cuda.device_count()):
+        count = cuda.device_count()
+        if place.number >= count:
             raise ValueError(f"there is no {place}: CUDA sees {count}")
         cuda.use(place.number)
     _current = place
@@ -121,36 +150,53 @@ def set_device(device: str | Place) -> Place:
 
 
 def current() -> Place:
-    """By default the rank's GPU, if it has one and CuPy."""
-    return _current or set_device("gpu" if cuda.is_wanted() else CPU)
+    """Return the place of new tensors. The default is the rank's GPU, if it has one and CuPy."""
+    if _current is not None:
+        return _current
+    if cuda.is_wanted():
+        return set_device("gpu")
+    return set_device(CPU)
+
+
+def place_or_current(device: str | Place | None) -> Place:
+    if device:
+        return as_place(device)
+    return current()
 
 
 def get_device() -> str:
+    """Return the name of the device that new tensors go to, such as "cpu" or "gpu:0"."""
     return str(current())
 
 
 def library_of(array: Any) -> Any:
-    return np if isinstance(array, np.ndarray | np.generic) else cuda.load_cupy()
+    """Return the module that an array belongs to: NumPy or CuPy."""
+    if isinstance(array, _NUMPY_TYPES):
+        return np
+    return cuda.load_cupy()
 
 
 def place_of(array: Any) -> Place:
-    return CPU if library_of(array) is np else Place("gpu", array.data.device_id)
+    if library_of(array) is np:
+        return CPU
+    return Place("gpu", array.data.device_id)
 
 
 def working_on(array: Any) -> contextlib.AbstractContextManager[object]:
-    """This is `place_of(array).entered()`, for code that runs at every op."""
+    """Return `place_of(array).entered()` by a quicker way, for code that runs at every op."""
     if library_of(array) is np:
         return _NO_CONTEXT
     return cuda.on_device(array.data.device_id)
 
 
 def is_array(value: Any) -> bool:
-    """Say whether this is NumPy's array or CuPy's."""
+    """Say whether the value is a NumPy or CuPy array, without loading CuPy."""
     cupy = sys.modules.get("cupy")
     return isinstance(value, (np.ndarray, getattr(cupy, "ndarray", ())))
 
 
 def to_host(array: Any) -> Any:
+    """Return a NumPy array as it is, or copy an array from a GPU, which waits for that GPU."""
     if library_of(array) is np:
         return np.asarray(array)
     with working_on(array):
@@ -160,7 +206,7 @@ def to_host(array: Any) -> Any:
 
 
 def as_numpy(data: Any, dtype: Any = None) -> Any:
-    """This is `numpy.asarray`, which also takes an array from a GPU."""
+    """Work like `numpy.asarray`, but also accept an array on a GPU."""
     if is_array(data):
         data = to_host(data)
     return np.asarray(data, dtype)

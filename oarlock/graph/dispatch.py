@@ -1,4 +1,4 @@
-"""Sends an op to eager or static mode, whichever its inputs belong to."""
+"""Sends an op to eager or static mode, whichever its inputs belong to, and makes constants."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ import numpy as np
 from oarlock.graph import devices, program, rules
 from oarlock.graph.program import Variable
 from oarlock.graph.table import Op, define, example, given_dtype
-from oarlock.graph.tensor import Tensor, compute
+from oarlock.graph.tensor import Tensor, as_array, compute
 from oarlock.graph.value import Value
 
+# These two ops are defined here instead of in ops/, because all the others need constants.
 CONSTANT = define(
     "assign_value",
     lambda xp, *, values: xp.array(values),
@@ -27,12 +28,20 @@ FILL = define(
 
 
 def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
+    """Compute an op on tensors, or append it to the default program for variables.
+
+    An op with no inputs follows the current mode.
+    """
+    # Every eager op passes through here, and this loop is quicker than all().
     for each in inputs:
         if not isinstance(each, Tensor):
-            break
-    else:
-        if inputs or program.in_dynamic_mode():
-            return compute(op, inputs, attrs)
+            return _append(op, inputs, attrs)
+    if inputs or program.in_dynamic_mode():
+        return compute(op, inputs, attrs)
+    return _append(op, inputs, attrs)
+
+
+def _append(op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Variable:
     if not all(isinstance(each, Variable) for each in inputs):
         kinds = ", ".join(type(each).__name__ for each in inputs)
         raise TypeError(
@@ -43,36 +52,48 @@ def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
 
 
 def as_shape(shape: Any) -> rules.Shape:
-    return tuple(map(int, shape if np.iterable(shape) else [shape]))
+    """Return one integer, or any iterable of integers, as a tuple."""
+    if np.iterable(shape):
+        return tuple(map(int, shape))
+    return (int(shape),)
 
 
 def checked(x: Any) -> Any:
+    """Return `x` if it is a tensor or a variable, and otherwise raise TypeError."""
     if not isinstance(x, Value):
         raise TypeError(f"expected a tensor, not {type(x).__name__}; convert it with to_tensor")
     return x
 
 
 def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Any:
-    """A copy of the data. Python's floats become float32."""
+    """Return a copy of the data as a tensor, or in static mode as a constant of the program.
+
+    Python's floats become float32. A program's variable is returned as it is.
+    """
     if isinstance(data, Variable):
         return data
-    array = data.array if isinstance(data, Tensor) else data
+    array = as_array(data)
     if not hasattr(array, "dtype"):
         array = np.array(data, dtype)
-        array = array.astype(np.float32) if dtype is None and array.dtype == float else array
+        if dtype is None and array.dtype == float:
+            array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"a tensor holds real numbers, not {array.dtype}")
+
+    value: Any
     if program.in_dynamic_mode():
-        target = devices.as_place(place) if place else devices.current()
-        value: Any = Tensor(target.copy(array, dtype or array.dtype))
+        value = Tensor(devices.place_or_current(place).copy(array, dtype or array.dtype))
     else:
         value = apply(CONSTANT, values=np.array(devices.to_host(array), dtype))
     value.stop_gradient = stop_gradient
     return value
 
 
-def beside(x: Any, data: Any, dtype: Any = None) -> Any:
-    """A number or an array, as a constant in the mode and the place of `x`."""
+def constant_for(x: Any, data: Any, dtype: Any = None) -> Any:
+    """Return a number or an array as a constant that an op can take together with `x`.
+
+    For a tensor that is a tensor in the same place, and for a variable it is a variable.
+    """
     if isinstance(checked(x), Tensor):
         if not devices.is_array(data):
             data = np.asarray(data, dtype)
@@ -80,7 +101,6 @@ def beside(x: Any, data: Any, dtype: Any = None) -> Any:
             return Tensor(x.place.hold(data))
         return Tensor(x.place.copy(data, dtype))
     values = devices.as_numpy(data, dtype).copy()
-    block = program.default_main_program().global_block()
-    if values.ndim:
-        return block.append(CONSTANT, [], {"values": values})
-    return block.append(FILL, [], {"shape": (), "value": values.item(), "dtype": values.dtype})
+    if values.ndim == 0:
+        return _append(FILL, (), {"shape": (), "value": values.item(), "dtype": values.dtype})
+    return _append(CONSTANT, (), {"values": values})

@@ -1,22 +1,26 @@
-"""Runs programs."""
+"""The Executor, which takes a feed, runs a program and returns the fetched values."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.graph import devices
-from oarlock.graph.compiled import CompiledProgram, Feed
+from oarlock.graph.compiled import CompiledProgram
 from oarlock.graph.devices import Place
-from oarlock.graph.program import Program, Variable, default_main_program
-from oarlock.graph.running import Run, batch_size, checked_feed, variable_in
+from oarlock.graph.program import Program, Variable, default_main_program, name_of
+from oarlock.graph.running import Feed, Run, batch_size, checked_feed, variable_in
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.graph.tensor import Tensor
 
-LABELS = frozenset({"ins_id", "ins_content"})  # any feed may name its samples, for a recorder
+# Any feed may describe its samples under these keys. They are for the program's recorder, and need
+# not be variables of the program.
+LABELS = frozenset({"ins_id", "ins_content"})
 
 
 class Executor:
+    """Runs programs on one place, which is by default the current device."""
+
     def __init__(self, place: Place | str | None = None) -> None:
-        self.place = devices.as_place(place) if place else devices.current()
+        self.place = devices.place_or_current(place)
 
     def run(
         self,
@@ -26,63 +30,98 @@ class Executor:
         *,
         scope: Scope | None = None,
         return_numpy: bool = True,
-        use_program_cache: bool = False,  # it has no effect
+        use_program_cache: bool = False,
     ) -> list[Any]:
-        """Runs every op, and returns a copy of each fetched variable's last value."""
-        compiled = program if isinstance(program, CompiledProgram) else None
-        program = compiled.program if compiled else program or default_main_program()
+        """Run every op of a program, and return a copy of each fetched variable's last value.
+
+        The defaults are the default main program and the global scope. `use_program_cache` has no
+        effect.
+        """
+        compiled = None
+        if isinstance(program, CompiledProgram):
+            compiled = program
+            program = compiled.program
+        program = program or default_main_program()
         if not isinstance(program, Program):
             raise TypeError(f"expected a Program, not {type(program).__name__}")
-        block, scope = program.global_block(), global_scope() if scope is None else scope
-        wanted = [fetch_list] if isinstance(fetch_list, Variable | str) else fetch_list or []
-        fetches = [variable_in(block, each, "fetch") for each in wanted]
+        if scope is None:
+            scope = global_scope()
+        if isinstance(fetch_list, Variable | str):
+            fetch_list = [fetch_list]
+        block = program.global_block()
+        fetches = [variable_in(block, each, "fetch") for each in fetch_list or ()]
+
         if scope._before_run:
             scope._before_run()
-        recorder, whole_feed = program.recorder, {}
-        recorded = recorder.wanted(program) if recorder else []
+        recorder = program.recorder
+        recorded = []
+        if recorder:
+            recorded = recorder.wanted(program)
+        labelled_feed = {}
         if isinstance(feed, Mapping):
-            whole_feed = {getattr(key, "name", key): value for key, value in feed.items()}
-            feed = {k: v for k, v in feed.items() if k not in LABELS or k in block.vars}
-            _check_labels(whole_feed)
+            labelled_feed = {name_of(key): value for key, value in feed.items()}
+            _check_labels(labelled_feed)
+            feed = {key: feed[key] for key in feed if key not in LABELS or key in block.vars}
+
         if compiled and compiled.places:
             arrays = compiled._run(feed or {}, fetches + recorded, scope)
         else:
             arrays = self._run(program, feed or {}, fetches + recorded, scope)
+
         if recorder:
             pairs = zip(recorded, arrays[len(fetches) :], strict=True)
-            recorder.record(program, {v.name: devices.to_host(a) for v, a in pairs}, whole_feed)
-        arrays = arrays[: len(fetches)]
-        if return_numpy:
-            return [Tensor(x).numpy() for x in arrays]
-        return [Tensor(devices.place_of(x).copy(x, x.dtype)) for x in arrays]
+            values = {variable.name: devices.to_host(array) for variable, array in pairs}
+            recorder.record(program, values, labelled_feed)
+        return [_copy_for_user(array, return_numpy) for array in arrays[: len(fetches)]]
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, because an executor holds no resources. Paddle's scripts call this."""
 
     def _run(self, program: Program, feed: Any, fetches: list[Variable], scope: Scope) -> list[Any]:
+        """Run a serial program, or one rank's part of a sharded one, and return whole arrays."""
         if not isinstance(feed, Mapping):
             raise TypeError(f"feed must map names to arrays, not be a {type(feed).__name__}")
-        block, layout, arrays = program.global_block(), program.layout, {}
-        for key, value in feed.items():
-            variable = variable_in(block, key, "feed")
-            name = variable.name
-            array = checked_feed(
-                variable, value, layout.shapes[name] if layout else variable._shape
-            )
-            arrays[name] = layout.own_part(name, array) if layout else array
-        run = Run(self.place, scope, arrays)
-        run.require(block.ops, fetches)
+        operators = program.global_block().ops
+        layout = program.layout
+        run = Run(self.place, scope, _own_feed(program, feed))
+        run.load_inputs(operators, fetches)
         if layout:
-            layout.prepare_run(any(operator.op.random for operator in block.ops))
-        run.do(block.ops)
-        results = [(each.name, run.values[each.name]) for each in fetches]
-        return [layout.whole(name, array) if layout else array for name, array in results]
+            layout.prepare_run(any(operator.op.random for operator in operators))
+        run.execute(operators)
+        if layout:
+            return [layout.whole(each.name, run.values[each.name]) for each in fetches]
+        return [run.values[each.name] for each in fetches]
 
 
-def _check_labels(feed: Mapping[str, Any]) -> None:
+def _own_feed(program: Program, feed: Feed) -> dict[str, Any]:
+    """Check a feed, and return its arrays by name: for a sharded program, this rank's parts."""
+    layout = program.layout
+    arrays = {}
+    for key, value in feed.items():
+        variable = variable_in(program.global_block(), key, "feed")
+        name = variable.name
+        if layout:
+            whole = checked_feed(variable, value, layout.shapes[name])
+            arrays[name] = layout.own_part(name, whole)
+        else:
+            arrays[name] = checked_feed(variable, value, variable._shape)
+    return arrays
+
+
+def _copy_for_user(array: Any, as_numpy: bool) -> Any:
+    if as_numpy:
+        return Tensor(array).numpy()
+    return Tensor(devices.place_of(array).copy(array, array.dtype))
+
+
+def _check_labels(feed: Feed) -> None:
+    """Check that the feed's labels are as long as each other, and as one of its other values."""
+    labels = sorted(LABELS & feed.keys(), reverse=True)
+    if not labels:
+        return
     sizes = {batch_size({name: value}) for name, value in feed.items() if name not in LABELS}
-    for name in sorted(LABELS & feed.keys(), reverse=True):
-        size = -1 if isinstance(feed[name], str | bytes) else batch_size({name: feed[name]})
-        if size not in (sizes or {abs(size)}):
+    for name in labels:
+        size = batch_size({name: feed[name]})
+        if isinstance(feed[name], str | bytes) or (sizes and size not in sizes):
             raise ValueError(f"the feed {name!r} must be a list with one item for each sample")
         sizes = {size}

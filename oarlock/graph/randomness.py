@@ -1,4 +1,4 @@
-"""The generator behind every random op. It runs on the host, so all devices draw alike."""
+"""The generator behind every random op. It runs on the host, so all devices get the same draws."""
 
 import os
 import threading
@@ -6,34 +6,48 @@ import threading
 import numpy as np
 
 
-class _Own(threading.local):
-    generator: np.random.Generator | None = None  # of a thread that works for one place
+class _ThreadState(threading.local):
+    generator: np.random.Generator | None = None
 
 
-own = _Own()
-_shared: list[np.random.Generator] = []
-_seeded = False
+_thread = _ThreadState()
+_shared: np.random.Generator | None = None
+_is_seeded = False
 
 
 def generator() -> np.random.Generator:
-    if not _shared:
-        _shared.append(_seeded_with(None))
-    return own.generator or _shared[0]
+    """Return the calling thread's own generator if it has one, and otherwise the process's."""
+    global _shared
+    if _shared is None:
+        _shared = _new_generator(None)
+    return _thread.generator or _shared
 
 
 def seed(seed: int) -> None:
-    global _seeded
-    _shared[:], _seeded = [_seeded_with(seed)], True
+    """Seed the process's generator, so that the random ops that follow can be repeated."""
+    global _shared, _is_seeded
+    _shared = _new_generator(seed)
+    _is_seeded = True
 
 
-def _seeded_with(seed: int | None) -> np.random.Generator:
-    """Checkpoints hold its state, so it must stay the same kind if NumPy's default changes."""
+def seed_thread(seed: int) -> None:
+    """Give the calling thread its own generator.
+
+    Threads that shared one generator would draw in no fixed order, and a run could not be repeated.
+    """
+    _thread.generator = _new_generator(seed)
+
+
+def _new_generator(seed: int | None) -> np.random.Generator:
+    # Checkpoints hold the state, so the kind must stay PCG64 even if NumPy's default changes.
     return np.random.Generator(np.random.PCG64(seed))
 
 
 def _forget_unless_seeded() -> None:
-    if not _seeded:
-        _shared.clear()
+    """Keep forked processes from all drawing the same numbers, unless a seed asks for that."""
+    global _shared
+    if not _is_seeded:
+        _shared = None
 
 
 os.register_at_fork(after_in_child=_forget_unless_seeded)

@@ -89,6 +89,11 @@ def factors(count: int) -> Dims:
     return tuple(f"d{axis}" for axis in range(count))
 
 
+def with_length(dims: Dims, axis: int, length: int) -> Dims:
+    """Return the dimensions with one of them replaced by a fixed length, which cannot be split."""
+    return (*dims[:axis], length, *dims[axis + 1 :])
+
+
 def broadcasting(*shapes: Shape, **_: object) -> Rule:
     """Return the rule of an op that works element by element, and broadcasts as NumPy does.
 

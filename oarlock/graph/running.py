@@ -1,4 +1,4 @@
-"""Runs a list of a program's ops on one place."""
+"""Checks a feed, and runs a list of a program's ops on one place."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,24 +7,25 @@ import numpy as np
 
 from oarlock.errors import Error
 from oarlock.graph.devices import CPU, Place
-from oarlock.graph.program import Block, Operator, Variable
+from oarlock.graph.program import Block, Operator, Variable, name_of
 from oarlock.graph.rules import UNKNOWN, Shape
-from oarlock.graph.scope import Scope
-from oarlock.graph.tensor import Tensor
+from oarlock.graph.scope import Scope, value_in
+from oarlock.graph.tensor import as_array
 from oarlock.text import suggestion
 
-
-def as_array(value: Any) -> Any:
-    return value.array if isinstance(value, Tensor) else value
+Feed = Mapping[str, Any]
 
 
 def checked_feed(variable: Variable, value: Any, shape: Shape) -> Any:
-    """A list takes the variable's dtype. An array must have it."""
-    name, array = variable.name, as_array(value)
+    """Return a fed value as an array, after checking it against a shape and the variable's dtype.
+
+    A list is converted to the variable's dtype. An array must have that dtype already.
+    """
+    name = variable.name
+    array = as_array(value)
     if not hasattr(array, "dtype"):
         array = np.array(array, variable.dtype)
-    pairs = zip(shape, array.shape, strict=False)
-    if len(shape) != array.ndim or any(due not in (UNKNOWN, given) for due, given in pairs):
+    if not _fits(array.shape, shape):
         raise ValueError(
             f"the feed {name!r} must have the shape {list(shape)}, not {list(array.shape)}"
         )
@@ -35,16 +36,24 @@ def checked_feed(variable: Variable, value: Any, shape: Shape) -> Any:
     return array
 
 
-def batch_size(feed: Mapping[str, Any]) -> int:
-    """The length of the first value that has one."""
-    arrays = map(as_array, feed.values())
-    return next(
-        (len(x) for x in arrays if isinstance(x, list | tuple) or getattr(x, "shape", None)), 1
-    )
+def _fits(given: Shape, declared: Shape) -> bool:
+    if len(given) != len(declared):
+        return False
+    return all(due in (UNKNOWN, length) for length, due in zip(given, declared, strict=True))
+
+
+def batch_size(feed: Feed) -> int:
+    """Return the length of the feed's first value that is not a scalar, or 1 if all are."""
+    for value in feed.values():
+        array = as_array(value)
+        if isinstance(array, list | tuple) or getattr(array, "shape", None):
+            return len(array)
+    return 1
 
 
 def variable_in(block: Block, item: Variable | str, purpose: str) -> Variable:
-    name = getattr(item, "name", item)
+    """Return the block's variable with this name. `purpose` is a verb for errors, as in "feed"."""
+    name = name_of(item)
     if not isinstance(name, str):
         raise TypeError(f"to {purpose}, give a program's variable or its name, not {item!r}")
     if name not in block.vars:
@@ -55,59 +64,82 @@ def variable_in(block: Block, item: Variable | str, purpose: str) -> Variable:
 
 
 class Run:
-    """The values of one run. Persistable ones come from the scope, and go back there."""
+    """Holds the values of one run by name. Persistable ones come from the scope and return there.
 
-    def __init__(self, place: Place, scope: Scope, feed: Mapping[str, Any]) -> None:
+    Call `load_inputs` first, and then `execute`.
+    """
+
+    def __init__(self, place: Place, scope: Scope, feed: Feed) -> None:
         self.place = place
         self.values = {name: place.hold(array) for name, array in feed.items()}
         self._scope = scope
         self._fetched: set[str] = set()
 
-    def require(self, operators: Sequence[Operator], fetches: Sequence[Variable]) -> None:
-        """Before anything runs, so that a failure changes nothing."""
-        known, self._fetched = set(self.values), {each.name for each in fetches}
-        for inputs, output in [*((o.inputs, o.output.name) for o in operators), (fetches, "")]:
-            for each in inputs:
-                if each.name not in known:
-                    self._load(each)
-            known.add(output)
+    def load_inputs(self, operators: Sequence[Operator], fetches: Sequence[Variable]) -> None:
+        """Take from the scope each value that is needed, and is neither fed nor computed.
 
-    def do(self, operators: Sequence[Operator]) -> None:
-        xp, values = self.place.library, self.values
+        A missing value is an error here, before any op has run, so the failure changes nothing.
+        """
+        self._fetched = {each.name for each in fetches}
+        available = set(self.values)
+        for operator in operators:
+            for each in operator.inputs:
+                if each.name not in available:
+                    self._load(each)
+            available.add(operator.output.name)
+        for each in fetches:
+            if each.name not in available:
+                self._load(each)
+
+    def execute(self, operators: Sequence[Operator]) -> None:
+        """Run the operators in order."""
+        xp = self.place.library
+        values = self.values
         with self.place.entered():
             for operator in operators:
-                arrays, output = [values[each.name] for each in operator.inputs], operator.output
+                arrays = [values[each.name] for each in operator.inputs]
+                output = operator.output
                 try:
                     result = operator.op.kernel(xp, *arrays, **operator.attrs)
-                    result = result if output.table else xp.asarray(result)
+                    if not output.table:
+                        result = xp.asarray(result)
                 except (ValueError, IndexError) as error:
                     shapes = ", ".join(str(list(array.shape)) for array in arrays)
                     raise ValueError(
                         f"{operator!r} failed on the shapes {shapes}: {error}"
                     ) from None
                 if output.name in self._fetched and not operator.op.in_place:
-                    result = result.copy()  # it may be a view of a parameter that is yet to change
+                    # The result may be a view of a parameter that a later op changes.
+                    result = result.copy()
                 values[output.name] = result
                 if output.persistable:
-                    for each in [output, *operator.inputs]:  # an optimizer changes its state too
-                        if each.persistable:
-                            self._scope[each.name] = values[each.name]
+                    self._store(operator)
+
+    def _store(self, operator: Operator) -> None:
+        """Put an operator's persistable values back into the scope.
+
+        That includes its inputs, because an optimizer changes its state as well as the parameter.
+        """
+        for each in (operator.output, *operator.inputs):
+            if each.persistable:
+                self._scope[each.name] = self.values[each.name]
 
     def _load(self, variable: Variable) -> None:
+        """Take one variable's value from the scope, or explain why it has none."""
         name = variable.name
         if variable.is_data:
             raise ValueError(f"the feed lacks {variable!r}")
         if not variable.persistable:
             raise ValueError(f"no op of this program computes {name!r}")
-        if name not in self._scope:
-            raise Error(f"{name!r} has no value in this scope; run the startup program first")
-        if (shape := list(self._scope[name].shape)) != variable.shape:
+        stored = value_in(self._scope, name)
+        if list(stored.shape) != variable.shape:
             raise Error(
-                f"the scope's {name!r} has the shape {shape}, not {variable.shape}; "
+                f"the scope's {name!r} has the shape {list(stored.shape)}, not {variable.shape}; "
                 "run this program's own startup program"
             )
-        held = self._scope[name]
         if variable.table:
-            self.values[name] = held
+            self.values[name] = stored
+        elif variable.on_host:
+            self.values[name] = CPU.hold(stored)
         else:
-            self.values[name] = (CPU if variable.on_host else self.place).hold(held)
+            self.values[name] = self.place.hold(stored)

@@ -1,40 +1,54 @@
-"""Where parameters and an optimizer's state live between the runs of a program."""
+"""Scopes, which hold parameters and an optimizer's state between the runs of a program."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from oarlock.errors import Error
 from oarlock.graph.tensor import Tensor
 
 
 class Scope(dict[str, Any]):
-    """Arrays by the name of their variable."""
+    """A scope maps the name of each persistable variable to its array or its sparse table."""
 
-    _before_run: Callable[[], None] | None = None  # for whoever keeps some of them elsewhere
+    # The executor calls this before each run. Fleet sets it, because it keeps values on servers.
+    _before_run: Callable[[], None] | None = None
 
-    def find_var(self, name: str) -> "_Held | None":
-        return _Held(self[name]) if name in self else None
+    def find_var(self, name: str) -> "_ScopeTensor | None":
+        """Return a tensor that shares memory with the named array, or None if there is none."""
+        if name not in self:
+            return None
+        return _ScopeTensor(self[name])
 
 
-class _Held(Tensor):
-    """Paddle's way to a scope's array: find_var(name).get_tensor()."""
+class _ScopeTensor(Tensor):
+    """Supports Paddle's way to a scope's array: `scope.find_var(name).get_tensor().set(value)`."""
 
-    def get_tensor(self) -> "_Held":
+    def get_tensor(self) -> "_ScopeTensor":
         return self
 
     def set(self, value: Any, place: object = None) -> None:
         self.set_value(value)
 
 
+def value_in(scope: Scope, name: str) -> Any:
+    """Return a variable's value, or raise an error that asks for the startup program."""
+    if name not in scope:
+        raise Error(f"{name!r} has no value in this scope; run the startup program first")
+    return scope[name]
+
+
 _scopes = [Scope()]
 
 
 def global_scope() -> Scope:
+    """Return the scope that a run uses if it is given no other."""
     return _scopes[-1]
 
 
 @contextlib.contextmanager
 def scope_guard(scope: Scope) -> Iterator[None]:
+    """Make this the global scope for a `with` block."""
     _scopes.append(scope)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Eager mode: an op computes at once, and its result remembers how."""
+"""Eager mode, in which an op computes at once and its result remembers how it was computed."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -13,22 +13,30 @@ from oarlock.graph.table import Op
 from oarlock.graph.value import Origin, Value, needs_gradient, walk
 
 
-class Listener(Protocol):
-    """Hears of a leaf's gradient while `backward` still runs."""
+class GradientListener(Protocol):
+    """A listener learns of its leaves' gradients while `backward` still runs.
 
-    order: int
+    DataParallel uses this to send some gradients while others are being computed.
+    """
 
-    def on_gradient(self, leaf: Any) -> None: ...
-    def on_end(self) -> None: ...
-    def on_failure(self) -> None: ...
+    order: int  # At the end of `backward`, listeners with lower numbers are called first.
+
+    def on_gradient(self, leaf: Any) -> None:
+        """Handle a leaf whose gradient has just become complete."""
+
+    def on_end(self) -> None:
+        """Handle the end of a backward pass that has reached at least one of the leaves."""
+
+    def on_failure(self) -> None:
+        """Handle an exception in a backward pass that has reached at least one of the leaves."""
 
 
 class Tensor(Value):
-    """A NumPy or CuPy array, which is its `array`, that takes part in `backward`."""
+    """A tensor wraps a NumPy or CuPy array, its `array`, and takes part in `backward`."""
 
-    _listener: Listener | None = None
-    _grad: Any = None
-    _spent = False  # an earlier backward has freed its origin
+    _listener: GradientListener | None = None
+    _grad: Any = None  # a bare array
+    _origin_freed = False  # whether an earlier `backward` has freed the origin
 
     def __init__(self, array: Any, stop_gradient: bool = True) -> None:
         self.array = array
@@ -53,10 +61,13 @@ class Tensor(Value):
 
     @property
     def grad(self) -> "Tensor | None":
-        return None if self._grad is None else Tensor(self._grad)
+        """Return the gradient that `backward` has added up for this leaf, or None."""
+        if self._grad is None:
+            return None
+        return Tensor(self._grad)
 
     def numpy(self) -> Any:
-        """A copy on the host."""
+        """Return a copy of the values, on the host."""
         return np.array(to_host(self.array))
 
     def item(self) -> Any:
@@ -66,18 +77,22 @@ class Tensor(Value):
         return to_host(self.array).tolist()
 
     def detach(self) -> "Tensor":
-        """It shares the memory."""
+        """Return a tensor that shares this one's memory, and needs no gradient."""
         return Tensor(self.array)
 
     def set_value(self, value: Any) -> None:
-        value = value.array if isinstance(value, Tensor) else value
-        value = self.place.hold(value if hasattr(value, "shape") else np.asarray(value))
-        if value.shape != self._shape:
-            raise ValueError(f"the value has the shape {list(value.shape)}, not {self.shape}")
+        """Overwrite the elements with those of a tensor, an array or a list of the same shape."""
+        array = as_array(value)
+        if not hasattr(array, "shape"):
+            array = np.asarray(array)
+        array = self.place.hold(array)
+        if array.shape != self._shape:
+            raise ValueError(f"the value has the shape {list(array.shape)}, not {self.shape}")
         with working_on(self.array):
-            self.array[...] = value
+            self.array[...] = array
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Set the gradient to zeros if there is one, or with `set_to_zero=False` remove it."""
         if set_to_zero and self._grad is not None:
             with working_on(self._grad):
                 self._grad = library_of(self._grad).zeros_like(self._grad)
@@ -85,53 +100,31 @@ class Tensor(Value):
             self._grad = None
 
     def backward(self, grad_tensor: "Tensor | None" = None, retain_graph: bool = False) -> None:
-        """Adds to the `grad` of every leaf. If this is no scalar, it stands for its sum."""
+        """Add this tensor's gradient to the `grad` of every leaf that it depends on.
+
+        A tensor that is not a scalar stands for its sum, weighted by `grad_tensor` if that is
+        given. The pass frees the graph behind it, unless `retain_graph` is true.
+        """
         if self.stop_gradient:
             raise Error("nothing that this tensor depends on needs a gradient; is it from no_grad?")
         if grad_tensor is not None and grad_tensor.shape != self.shape:
             raise ValueError(f"grad_tensor has the shape {grad_tensor.shape}, not {self.shape}")
         with working_on(self.array):
-            self._backward(grad_tensor, retain_graph)
+            if grad_tensor is None:
+                seed = library_of(self.array).ones(self._shape, self.dtype)
+            else:
+                seed = grad_tensor.array
+            _backward(self, seed, retain_graph)
 
-    def _backward(self, grad_tensor: "Tensor | None", retain_graph: bool) -> None:
-        xp = library_of(self.array)
-        seed = xp.ones(self._shape, self.dtype) if grad_tensor is None else grad_tensor.array
-
-        filled: set[int] = set()
-
-        def differentiate(value: Any, index: int, dy: Any) -> Any:
-            op, inputs, attrs = value._origin
-            if index in op.writes_into and id(inputs[index]) not in filled:
-                filled.add(id(inputs[index]))
-                attrs = {**attrs, "into": inputs[index]._room()}
-            return op.gradient(index)(xp, dy, value.array, *[t.array for t in inputs], **attrs)
-
-        listeners = set()
-        try:
-            for value, gradient in walk(self, seed, differentiate, operator.add):
-                if value._spent:
-                    raise Error("backward has been here before; pass it retain_graph=True then")
-                if not value._origin:
-                    value._accumulate(gradient)
-                    if value._listener:
-                        listeners.add(value._listener)
-                        value._listener.on_gradient(value)
-                elif not retain_graph:
-                    value._origin, value._spent = None, True
-        except BaseException:
-            for listener in listeners:
-                listener.on_failure()
-            raise
-        for listener in sorted(listeners, key=lambda each: each.order):
-            listener.on_end()
-
-    def _room(self) -> Any:
-        """An array that a new gradient may go straight into, if there is one."""
+    def _gradient_buffer(self) -> Any:
+        """Return an array that a kernel may write this leaf's new gradient into, or None."""
         return None
 
     def _accumulate(self, gradient: Any) -> None:
-        total = gradient if self._grad is None else self._grad + gradient
-        self._grad = library_of(self.array).array(total, self.dtype)
+        """Add the result of one backward pass to this leaf's gradient."""
+        if self._grad is not None:
+            gradient = self._grad + gradient
+        self._grad = library_of(self.array).array(gradient, self.dtype)
 
     def __len__(self) -> int:
         return len(self.array)
@@ -149,7 +142,9 @@ class Tensor(Value):
         return int(self.item())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        if spec:
+            return format(self.item(), spec)
+        return repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self.numpy(), dtype)
@@ -170,21 +165,82 @@ class Tensor(Value):
         )
 
 
+def as_array(value: Any) -> Any:
+    """Return a tensor's array, and anything else as it is."""
+    if isinstance(value, Tensor):
+        return value.array
+    return value
+
+
 def compute(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
+    """Run an op on tensors, in the place of the first one, and record the result's origin."""
     arrays = [each.array for each in inputs]
     try:
         if arrays and isinstance(arrays[0], np.ndarray):
             result = np.asarray(op.kernel(np, *arrays, **attrs))
         else:
-            place = devices.place_of(arrays[0]) if arrays else devices.current()
-            with place.entered():
-                result = place.library.asarray(op.kernel(place.library, *arrays, **attrs))
-    except (ValueError, TypeError, IndexError):  # a clearer error, if there is one
-        if len(places := {str(each.place) for each in inputs}) > 1:
-            raise ValueError(f"{op.name} got tensors on {' and '.join(sorted(places))}") from None
-        op.shape([array.shape for array in arrays], attrs)
+            result = _compute_on_device(op, arrays, attrs)
+    except (ValueError, TypeError, IndexError):
+        # The inputs are checked only after a failure, so that a correct call pays nothing for it.
+        _raise_if_inputs_are_wrong(op, inputs, attrs)
         raise
     tensor = Tensor(result)
     if needs_gradient(op, inputs) and result.dtype.kind == "f":
-        tensor.stop_gradient, tensor._origin = False, Origin(op, inputs, attrs)
+        tensor.stop_gradient = False
+        tensor._origin = Origin(op, inputs, attrs)
     return tensor
+
+
+def _compute_on_device(op: Op, arrays: list[Any], attrs: dict[str, Any]) -> Any:
+    """Run a kernel on the device of its first input, or on the current device if it has none."""
+    if arrays:
+        place = devices.place_of(arrays[0])
+    else:
+        place = devices.current()
+    xp = place.library
+    with place.entered():
+        return xp.asarray(op.kernel(xp, *arrays, **attrs))
+
+
+def _raise_if_inputs_are_wrong(op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> None:
+    """Raise a clearer error than the kernel's, if the inputs' places or shapes do not fit."""
+    places = {str(each.place) for each in inputs}
+    if len(places) > 1:
+        raise ValueError(f"{op.name} got tensors on {' and '.join(sorted(places))}") from None
+    op.shape([each._shape for each in inputs], attrs)
+
+
+def _backward(loss: Tensor, seed: Any, retain_graph: bool) -> None:
+    """Walk back from the loss, give each leaf its gradient, and tell the leaves' listeners."""
+    xp = library_of(loss.array)
+    # A leaf's buffer can take only one term of its gradient, so each is handed out once.
+    buffers_taken: set[int] = set()
+
+    def differentiate(value: Any, index: int, grad: Any) -> Any:
+        op, inputs, attrs = value._origin
+        if index in op.writes_into and id(inputs[index]) not in buffers_taken:
+            buffers_taken.add(id(inputs[index]))
+            attrs = {**attrs, "into": inputs[index]._gradient_buffer()}
+        arrays = [each.array for each in inputs]
+        return op.gradient(index)(xp, grad, value.array, *arrays, **attrs)
+
+    listeners = set()
+    try:
+        for value, gradient in walk(loss, seed, differentiate, operator.add):
+            if value._origin_freed:
+                raise Error("backward has been here before; pass it retain_graph=True then")
+            if value._origin is None:
+                value._accumulate(gradient)
+                if value._listener:
+                    listeners.add(value._listener)
+                    value._listener.on_gradient(value)
+            elif not retain_graph:
+                value._origin = None
+                value._origin_freed = True
+    except BaseException:
+        for listener in listeners:
+            listener.on_failure()
+        raise
+    # Listeners make collective calls here, so every rank must call them in the same order.
+    for listener in sorted(listeners, key=lambda each: each.order):
+        listener.on_end()

@@ -1,4 +1,4 @@
-"""What eager tensors and a program's variables share, including the backward walk."""
+"""What eager tensors and a program's variables share: a base class and the backward walk."""
 
 import contextlib
 import threading
@@ -10,39 +10,46 @@ from oarlock.graph.table import Op
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Mode(threading.local):
-    taping = True
+class _GradMode(threading.local):
+    enabled = True
 
 
-_mode = _Mode()
+_grad_mode = _GradMode()
 
 
 @contextlib.contextmanager
 def no_grad() -> Iterator[None]:
-    """Also a decorator. Results made inside need no gradient."""
-    before, _mode.taping = _mode.taping, False
+    """Give no gradient to the results that this thread makes in a `with` block.
+
+    `no_grad()` also works as a decorator.
+    """
+    before = _grad_mode.enabled
+    _grad_mode.enabled = False
     try:
         yield
     finally:
-        _mode.taping = before
+        _grad_mode.enabled = before
 
 
 class Origin(NamedTuple):
+    """An origin records how a value was computed, which is all that its gradient needs."""
+
     op: Op
     inputs: Sequence[Any]
     attrs: dict[str, Any]
 
 
 class Value:
-    """Its operators and most of its methods are attached in ops/."""
+    """The base of Tensor and Variable. The files in ops/ attach its operators and most methods."""
 
-    __array_ufunc__ = None  # so that NumPy's operators defer to these
+    __array_ufunc__ = None  # This makes `array + value` call the value's operator, not NumPy's.
 
     stop_gradient: bool
-    _origin: Origin | None
+    _origin: Origin | None  # None for a leaf, and for a value that needs no gradient
 
     @property
     def _shape(self) -> tuple[int, ...]:
+        """Return the shape as a tuple. The public `shape` is a list, as in Paddle."""
         raise NotImplementedError
 
     @property
@@ -54,19 +61,31 @@ class Value:
         return len(self._shape)
 
     if TYPE_CHECKING:
-
+        # Type checkers cannot see the attached methods.
         def __getattr__(self, name: str) -> Any: ...
 
 
-def method(*names: str) -> Callable[[F], F]:
-    """Makes a function a method of every Value too: under its own name, and these."""
+def method(*aliases: str) -> Callable[[F], F]:
+    """Return a decorator that also makes a function a method of every Value.
+
+    The method has the function's own name, and each of the aliases.
+    """
 
     def attach(function: F) -> F:
-        for name in (function.__name__, *names):
+        for name in (function.__name__, *aliases):
             setattr(Value, name, function)
         return function
 
     return attach
+
+
+def needs_gradient(op: Op, inputs: Sequence[Any]) -> bool:
+    """Say whether a gradient can flow from this op's result to any of its inputs."""
+    if _grad_mode.enabled:
+        for index, each in enumerate(inputs):
+            if not each.stop_gradient and op.gradient(index):
+                return True
+    return False
 
 
 def walk(
@@ -75,40 +94,57 @@ def walk(
     differentiate: Callable[[Any, int, Any], Any],
     add: Callable[[Any, Any], Any],
 ) -> Iterator[tuple[Any, Any]]:
-    """Each value that the loss depends on, with its gradient, as soon as that is complete.
+    """Yield each value that the loss depends on with its gradient, as soon as that is complete.
 
-    `differentiate(value, index, dy)` gives the part that one input of a value's op gets.
+    The caller supplies the arithmetic, so gradients can be arrays in eager mode and new variables
+    in static mode. `seed` is the gradient of the loss itself. `differentiate(value, index, grad)`
+    returns the term that input number `index` of the value's op gets, given the value's gradient.
+    `add` sums two terms, for an input that has several uses.
+
+    The walk does not recurse, so a graph may be of any depth.
+    """
+    # Values are keyed by id(), because their == is an op.
+    sources, uses_left = _trace(loss)
+    gradients = {id(loss): seed}
+    complete = [loss]
+    while complete:
+        value = complete.pop()
+        gradient = gradients.pop(id(value))
+        for index, source in sources.pop(id(value)):
+            key = id(source)
+            term = differentiate(value, index, gradient)
+            if key in gradients:
+                gradients[key] = add(gradients[key], term)
+            else:
+                gradients[key] = term
+            uses_left[key] -= 1
+            if uses_left[key] == 0:
+                complete.append(source)
+        yield value, gradient
+
+
+def _trace(loss: Value) -> tuple[dict[int, list[tuple[int, Any]]], dict[int, int]]:
+    """Find every value that the loss depends on, and return two dictionaries by the value's id.
+
+    The first has the value's sources: the inputs that its gradient flows to, with their indices.
+    The second counts how often the value is a source of another.
     """
     sources: dict[int, list[tuple[int, Any]]] = {}
     uses = {id(loss): 0}
-    unseen = [loss]
-    while unseen:
-        value = unseen.pop()
-        sources[id(value)] = found = _sources(value._origin) if value._origin else []
-        for _, source in found:
-            if id(source) not in uses:
-                unseen.append(source)
-            uses[id(source)] = uses.get(id(source), 0) + 1
-
-    gradients, complete = {id(loss): seed}, [loss]
-    while complete:
-        value = complete.pop()
-        dy = gradients.pop(id(value))
-        for index, source in sources.pop(id(value)):
-            key, part = id(source), differentiate(value, index, dy)
-            gradients[key] = add(gradients[key], part) if key in gradients else part
-            uses[key] -= 1
-            if not uses[key]:
-                complete.append(source)
-        yield value, dy
-
-
-def _sources(origin: Origin) -> list[tuple[int, Any]]:
-    op, inputs, _ = origin
-    return [(i, each) for i, each in enumerate(inputs) if not each.stop_gradient and op.gradient(i)]
-
-
-def needs_gradient(op: Op, inputs: Sequence[Any]) -> bool:
-    return _mode.taping and any(
-        not each.stop_gradient and op.gradient(i) for i, each in enumerate(inputs)
-    )
+    to_visit = [loss]
+    while to_visit:
+        value = to_visit.pop()
+        own_sources = sources[id(value)] = []
+        if value._origin is None:
+            continue
+        op, inputs, _ = value._origin
+        for index, source in enumerate(inputs):
+            if source.stop_gradient or not op.gradient(index):
+                continue
+            own_sources.append((index, source))
+            if id(source) in uses:
+                uses[id(source)] += 1
+            else:
+                uses[id(source)] = 1
+                to_visit.append(source)
+    return sources, uses

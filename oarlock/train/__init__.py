@@ -19,13 +19,12 @@ from oarlock.graph.ops.arithmetic import (
     pow,
     subtract,
 )
+from oarlock.graph.ops.indexing import slice, split
 from oarlock.graph.ops.layout import (
     cast,
     concat,
     flatten,
     reshape,
-    slice,
-    split,
     squeeze,
     stack,
     transpose,

@@ -52,7 +52,7 @@ class Parameter(Tensor):
                 self._grad[...] = 0
             self._has = SET
 
-    def _room(self) -> Any:
+    def _gradient_buffer(self) -> Any:
         return None if self._has == SET else self._grad
 
     def _accumulate(self, gradient: Any) -> None:

@@ -7,7 +7,7 @@ These ops are not in the op table, because its tests need each op to work in one
 from typing import Any
 
 from oarlock.graph.parts import group_of, join_parts, take_part
-from oarlock.graph.rules import UNKNOWN, Rule, Shape, unchanged
+from oarlock.graph.rules import UNKNOWN, Rule, Shape, unchanged, with_length
 from oarlock.graph.table import Op
 
 # The in-place collectives work on a copy, because the array may be the user's feed. The executor
@@ -28,7 +28,7 @@ def _broadcast(xp: Any, x: Any, *, src: int, ranks: tuple[int, ...]) -> Any:
 
 def _resizing_rule(x: Shape, *, axis: int, **_: object) -> Rule:
     """Return the rule of an op that gives one axis a length which only the run decides."""
-    return Rule((x,), (*x[:axis], UNKNOWN, *x[axis + 1 :]))
+    return Rule((x,), with_length(x, axis, UNKNOWN))
 
 
 ALL_REDUCE = Op("c_allreduce", _all_reduce, rule=unchanged, in_place=True)

@@ -1,4 +1,4 @@
-"""Ops that make a value out of nothing."""
+"""Ops that make new values: constants, copies and random numbers."""
 
 from typing import Any
 
@@ -7,34 +7,40 @@ import numpy as np
 from oarlock.graph import randomness, rules
 from oarlock.graph.dispatch import FILL, apply, as_shape, checked, to_tensor
 from oarlock.graph.program import Variable, static_guard
-from oarlock.graph.rules import UNKNOWN, Rule, Shape
+from oarlock.graph.rules import UNKNOWN, Shape
 from oarlock.graph.table import define, example, given_dtype
 
 
 def _draw(xp: Any, *, shape: Shape, dtype: Any, kind: str, shift: float, scale: float) -> Any:
+    """Return `shift + scale * r`, where `kind` names the generator's method that draws `r`."""
+    drawn_dtype = "float32"  # NumPy draws only float32 and float64.
+    if dtype == "float64":
+        drawn_dtype = "float64"
     draw = getattr(randomness.generator(), kind)
-    values = np.asarray(draw(shape, "f8" if dtype == "float64" else "f4"))
+    values = np.asarray(draw(shape, drawn_dtype))
     values *= scale
     values += shift
     return xp.asarray(values.astype(dtype, copy=False))
 
 
-_UNIT = {"dtype": "float64", "kind": "random", "shift": 0.0, "scale": 1.0}
+_UNIT_INTERVAL = {"dtype": "float64", "kind": "random", "shift": 0.0, "scale": 1.0}
+
 RANDOM = define(
     "random",
     _draw,
     rule=rules.source,
     dtype=given_dtype,
     random=True,
-    examples=[example(shape=(4, 3), **_UNIT)],
+    examples=[example(shape=(4, 3), **_UNIT_INTERVAL)],
 )
 RANDOM_LIKE = define(
     "random_like",
     lambda xp, x, **attrs: _draw(xp, shape=x.shape, **attrs),
-    rule=lambda x, **_: Rule((x,), x),  # parts would not draw what the whole does
+    # This op needs its input whole, because parts would not draw the numbers that the whole does.
+    rule=rules.unchanged,
     dtype=given_dtype,
     random=True,
-    examples=[example((4, 3), **_UNIT)],
+    examples=[example((4, 3), **_UNIT_INTERVAL)],
 )
 FILL_LIKE = define(
     "fill_any_like",
@@ -42,12 +48,19 @@ FILL_LIKE = define(
     dtype=given_dtype,
     examples=[example((4, 3), value=2, dtype="float64")],
 )
-ASSIGN = define("assign", lambda xp, x: x.copy(), lambda xp, dy, *_: dy, examples=[example((3, 2))])
+ASSIGN = define(
+    "assign",
+    lambda xp, x: x.copy(),
+    lambda xp, grad, out, x: grad,
+    examples=[example((3, 2))],
+)
 
 
 def full(shape: Any, fill_value: float, dtype: Any = None) -> Any:
-    dtype = np.dtype(dtype or (bool if isinstance(fill_value, bool) else "float32"))
-    return apply(FILL, shape=as_shape(shape), value=fill_value, dtype=dtype)
+    """Return a value whose elements all equal `fill_value`. A number gives float32 by default."""
+    if not dtype and isinstance(fill_value, bool):
+        dtype = bool
+    return apply(FILL, shape=as_shape(shape), value=fill_value, dtype=np.dtype(dtype or "float32"))
 
 
 def zeros(shape: Any, dtype: Any = None) -> Any:
@@ -59,6 +72,7 @@ def ones(shape: Any, dtype: Any = None) -> Any:
 
 
 def full_like(x: Any, fill_value: float, dtype: Any = None) -> Any:
+    """Work like `full`, with the shape of `x` and by default with its dtype."""
     return apply(FILL_LIKE, checked(x), value=fill_value, dtype=np.dtype(dtype or x.dtype))
 
 
@@ -71,35 +85,46 @@ def ones_like(x: Any, dtype: Any = None) -> Any:
 
 
 def arange(start: float = 0, end: float | None = None, step: float = 1, dtype: Any = None) -> Any:
-    start, end = (0, start) if end is None else (start, end)
-    values = np.arange(start, end, step)
-    return to_tensor(values, dtype or ("float32" if values.dtype == float else "int64"))
+    """Work like `numpy.arange`, with float32 or int64 as the default dtype."""
+    if end is None:
+        values = np.arange(0, start, step)
+    else:
+        values = np.arange(start, end, step)
+    if values.dtype == float:
+        return to_tensor(values, dtype or "float32")
+    return to_tensor(values, dtype or "int64")
 
 
 def assign(x: Any) -> Any:
-    """A copy."""
+    """Return a copy of `x`, through which gradients pass."""
     return apply(ASSIGN, x)
 
 
 def uniform(shape: Any, dtype: Any = None, min: float = 0.0, max: float = 1.0) -> Any:
-    return _random(shape, dtype, "random", min, max - min)
+    """Draw numbers uniformly between `min` and `max`."""
+    return _random(shape, dtype, "random", shift=min, scale=max - min)
 
 
 def rand(shape: Any, dtype: Any = None) -> Any:
+    """Draw numbers uniformly between 0 and 1."""
     return uniform(shape, dtype)
 
 
 def normal(mean: float = 0.0, std: float = 1.0, shape: Any = (), *, dtype: Any = None) -> Any:
-    return _random(shape, dtype, "standard_normal", mean, std)
+    """Draw numbers from a normal distribution."""
+    return _random(shape, dtype, "standard_normal", shift=mean, scale=std)
 
 
 def randn(shape: Any, dtype: Any = None) -> Any:
+    """Draw numbers from the standard normal distribution."""
     return normal(shape=shape, dtype=dtype)
 
 
 def rand_like(x: Any) -> Any:
-    attrs = _UNIT | {"dtype": np.dtype("float32")}
-    if isinstance(x, Variable) and UNKNOWN not in x.shape:  # a sharded `x` need not be gathered
+    """Draw float32 numbers uniformly between 0 and 1, in the shape of `x`."""
+    attrs = _UNIT_INTERVAL | {"dtype": np.dtype("float32")}
+    if isinstance(x, Variable) and UNKNOWN not in x.shape:
+        # RANDOM does not take `x` as an input, so a sharded `x` need not be gathered.
         with static_guard():
             return apply(RANDOM, shape=x._shape, **attrs)
     return apply(RANDOM_LIKE, x, **attrs)

@@ -16,7 +16,8 @@ import numpy as np
 from oarlock.graph import program, randomness
 from oarlock.graph.devices import to_host
 from oarlock.graph.dispatch import apply, checked
-from oarlock.graph.ops.layout import LOOKUP, check_ids, unsqueeze
+from oarlock.graph.ops.indexing import LOOKUP, check_ids
+from oarlock.graph.ops.layout import unsqueeze
 from oarlock.graph.program import Block, Variable
 from oarlock.graph.rules import UNKNOWN, Rule
 from oarlock.graph.table import Op
