@@ -1,1 +1,1 @@
-"""Arrays in host memory: their buffers, their dtypes, and arithmetic on them."""
+"""This package handles arrays in host memory: their buffers, their dtypes and their reductions."""

@@ -1,4 +1,8 @@
-"""The C kernel's reductions in NumPy, bit for bit, for backends that must do without it."""
+"""This module reduces arrays with NumPy, for the backends that must work without the C kernel.
+
+Its results match those of backends/shm/native/reduce.c bit for bit, so a job computes the same
+values whichever of the two does the work.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,18 +12,34 @@ import numpy as np
 from oarlock.kernels.arrays import dtypes
 from oarlock.kernels.arrays.host import Array
 
+# An operator is called as `operator(a, b, buffer)` and returns its result. It may write the result
+# into `buffer` if that is not None, but it does not have to.
+_Operator = Callable[[Array, Array, Any], Array]
+
 _UFUNCS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def combine(inputs: Sequence[Array], op: str, out: Array) -> None:
-    """Reduces two or more flat arrays in their order. `out` may be one of them."""
+    """Reduce two or more flat arrays from left to right into `out`, which may be one of them."""
     with np.errstate(all="ignore"):
-        if half := dtypes.is_half(out.dtype):
+        # 16-bit floats are accumulated in float32, and rounded only once at the end.
+        is_half = dtypes.is_half(out.dtype)
+        if is_half:
             inputs = [each.astype(np.float32) for each in inputs]
-        function, total, spare = _function(op, inputs[0].dtype), inputs[0], None
+        operator = _choose_operator(op, inputs[0].dtype)
+
+        # Only the last step may write into `out`, because `out` may be an input that is not yet
+        # read. The first of the earlier steps allocates a scratch array, and the others reuse it.
+        total = inputs[0]
+        scratch = None
         for each in inputs[1:-1]:
-            total = spare = function(total, each, spare)
-        total = function(total, inputs[-1], spare if half else out)
+            scratch = operator(total, each, scratch)
+            total = scratch
+        if is_half:
+            total = operator(total, inputs[-1], scratch)
+        else:
+            total = operator(total, inputs[-1], out)
+
         if op == "avg":
             divide(total, len(inputs))
         if total is not out:
@@ -27,21 +47,37 @@ def combine(inputs: Sequence[Array], op: str, out: Array) -> None:
 
 
 def divide(total: Array, count: int) -> None:
-    parts = total.view(total.real.dtype)  # NumPy's complex division would round differently
+    """Divide the array by `count` in place, which turns a sum into an average."""
+    # The real and imaginary parts are divided separately, as in C. NumPy's complex division would
+    # round differently.
+    parts = total.view(total.real.dtype)
     np.divide(parts, count, out=parts)
 
 
-def _function(op: str, dtype: dtypes.DType) -> Callable[[Array, Array, Any], Array]:
-    # NumPy's own loops for these give zeros and NaNs, or round, differently on each processor.
-    if dtype.kind == "f" and op in ("max", "min"):
-        beats = np.greater if op == "max" else np.less
-        return lambda a, b, _: np.where(beats(a, b) | (a != a), a, b)
+def _choose_operator(op: str, dtype: dtypes.DType) -> _Operator:
+    # NumPy's own functions for these three cases depend on the processor: the maximum and the
+    # minimum differ in which zero or NaN they return, and the complex product in how it rounds.
+    if dtype.kind == "f" and op == "max":
+        return _float_maximum
+    if dtype.kind == "f" and op == "min":
+        return _float_minimum
     if dtype.kind == "c" and op == "prod":
         return _complex_product
     return _UFUNCS[op]
 
 
-def _complex_product(a: Array, b: Array, _: Any) -> Array:
+def _float_maximum(a: Array, b: Array, _buffer: Any) -> Array:
+    """Take `a` where it is larger or NaN, and `b` elsewhere."""
+    return np.where((a > b) | (a != a), a, b)
+
+
+def _float_minimum(a: Array, b: Array, _buffer: Any) -> Array:
+    """Take `a` where it is smaller or NaN, and `b` elsewhere."""
+    return np.where((a < b) | (a != a), a, b)
+
+
+def _complex_product(a: Array, b: Array, _buffer: Any) -> Array:
+    """Multiply complex arrays, and round each real product separately."""
     product = np.empty_like(a)
     product.real = a.real * b.real - a.imag * b.imag
     product.imag = a.real * b.imag + a.imag * b.real

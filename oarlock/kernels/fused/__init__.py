@@ -1,4 +1,9 @@
-"""Optimizer steps, each as one pass over flat arrays: in C, as a CUDA kernel, or else in NumPy."""
+"""This package holds fused kernels, which do in one pass what would take many array operations.
+
+This module has the optimizer steps. A step runs as a CUDA kernel for arrays on a GPU, as a loop
+in steps.c for NumPy arrays, or in NumPy if the C extension was not built. The first two share
+their formulas, which are in formulas.h. gpu_ops.py has fused kernels for some ops of a network.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -11,61 +16,92 @@ from oarlock.kernels.backends.nccl import cuda
 
 
 class Scalars(NamedTuple):
-    """formulas.h says how each step uses them."""
+    """These are the numbers that an optimizer step uses. formulas.h shows how."""
 
-    rate: float
-    decay: float = 0.0
-    keep: float = 1.0
-    first: float = 0.0
-    second: float = 0.0
-    epsilon: float = 0.0
+    rate: float  # the learning rate; for Adam, it includes the bias correction
+    decay: float = 0.0  # L2 regularisation: this share of the weight is added to the gradient
+    keep: float = 1.0  # AdamW's weight decay: the weight is multiplied by this
+    first: float = 0.0  # the momentum, or Adam's beta1
+    second: float = 0.0  # Adam's beta2
+    epsilon: float = 0.0  # Adam's epsilon, including the bias correction
 
 
-STATES = {"sgd": 0, "momentum": 1, "nesterov": 1, "adam": 2}  # arrays beside the weights
+class CudaSource(NamedTuple):
+    """These are the pieces of source code from which CuPy builds an `ElementwiseKernel`."""
+
+    inputs: str
+    outputs: str
+    body: str
+    preamble: str
+
+
+# Each kind of step keeps this many state arrays, of the same shape as the weights.
+STATES = {"sgd": 0, "momentum": 1, "nesterov": 1, "adam": 2}
 
 
 def step(kind: str, weights: Any, gradients: Any, states: Sequence[Any], scalars: Scalars) -> None:
-    """Changes the weights and the states. All are contiguous, and of one dtype and shape."""
+    """Do one optimizer step, which updates the weights and the states in place.
+
+    `kind` is a key of `STATES`. All arrays must be contiguous, and have the same dtype and shape.
+    """
     if weights.dtype.itemsize < 4:
         raise TypeError(f"an optimizer needs float32 or float64 parameters, not {weights.dtype}")
     if not isinstance(weights, np.ndarray):
         _cuda_kernel(kind)(gradients, *map(weights.dtype.type, scalars), weights, *states)
-    elif native := _native():
+        return
+    native = _native()
+    if native:
         native.step(kind, scalars, weights, gradients, *states)
     else:
         step_in_numpy(kind, weights, gradients, states, scalars)
 
 
-def step_in_numpy(kind: str, w: Any, gradients: Any, states: Sequence[Any], by: Scalars) -> None:
-    g = gradients + by.decay * w
-    if kind == "adam":
-        m, v = states
-        m[...] = by.first * m + (1 - by.first) * g
-        v[...] = by.second * v + (1 - by.second) * g * g
-        g = m / (np.sqrt(v) + by.epsilon)
-    elif kind != "sgd":
-        (m,) = states
-        m[...] = by.first * m + g
-        g = g + by.first * m if kind == "nesterov" else m
-    w[...] = by.keep * w - by.rate * g
+def step_in_numpy(
+    kind: str, weights: Any, gradients: Any, states: Sequence[Any], scalars: Scalars
+) -> None:
+    """Do what `step` does, with the formulas of formulas.h written in NumPy."""
+    rate, decay, keep, first, second, epsilon = scalars
+    gradients = gradients + decay * weights
+    if kind == "sgd":
+        update = gradients
+    elif kind == "adam":
+        mean, mean_square = states
+        mean[...] = first * mean + (1 - first) * gradients
+        mean_square[...] = second * mean_square + (1 - second) * gradients * gradients
+        update = mean / (np.sqrt(mean_square) + epsilon)
+    else:
+        (velocity,) = states
+        velocity[...] = first * velocity + gradients
+        if kind == "nesterov":
+            update = gradients + first * velocity
+        else:
+            update = velocity
+    weights[...] = keep * weights - rate * update
 
 
-def cuda_source(kind: str) -> tuple[str, str, str, str]:
-    """What an ElementwiseKernel is made of: its inputs, its outputs, its body and a preamble."""
-    inputs = ", ".join(f"T {name}" for name in ("gradient", *Scalars._fields))
-    outputs = ", ".join(f"T {name}" for name in "wmv"[: 1 + STATES[kind]])
-    formulas = resources.files(__name__).joinpath("formulas.h").read_text()
-    return inputs, outputs, f"{kind.upper()}(T, sqrt)", formulas
+def cuda_source(kind: str) -> CudaSource:
+    """Return the source of a step's CUDA kernel. Its body is one macro from formulas.h."""
+    inputs = ("gradient", *Scalars._fields)
+    outputs = ("w", "m", "v")[: 1 + STATES[kind]]
+    return CudaSource(
+        inputs=", ".join(f"T {name}" for name in inputs),
+        outputs=", ".join(f"T {name}" for name in outputs),
+        body=f"{kind.upper()}(T, sqrt)",
+        preamble=resources.files(__name__).joinpath("formulas.h").read_text(),
+    )
 
 
 @functools.cache
 def _cuda_kernel(kind: str) -> Any:
-    *parts, preamble = cuda_source(kind)
-    return cuda.load_cupy().ElementwiseKernel(*parts, f"oarlock_{kind}", preamble=preamble)
+    source = cuda_source(kind)
+    return cuda.load_cupy().ElementwiseKernel(
+        source.inputs, source.outputs, source.body, f"oarlock_{kind}", preamble=source.preamble
+    )
 
 
 @functools.cache
 def _native() -> Any:
+    """Return the extension module that is built from steps.c, or None if it was not built."""
     try:
         return import_module(f"{__name__}._steps")
     except ImportError:

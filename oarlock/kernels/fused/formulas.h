@@ -1,18 +1,23 @@
-/* One element's step, for both C and CUDA. It changes the weight w and the states m and v.
+/* These macros do an optimizer step for one element. They are compiled both as C and as CUDA.
  *
- * `decay` is L2 regularisation, and `keep` is AdamW's. Adam's correction of its bias is already in
- * `rate` and `epsilon`.
+ * T is the element's type, and `root` is the square root function for that type. A macro reads
+ * `gradient` and the fields of `Scalars` (see __init__.py) from variables of the same names. It
+ * updates the weight `w`, and the states that it has: `m` is the momentum or the mean gradient,
+ * and `v` is Adam's mean squared gradient.
+ *
+ * `decay` is L2 regularisation, and `keep` is AdamW's weight decay. The caller has already folded
+ * Adam's bias correction into `rate` and `epsilon`.
  */
-#define BEGIN(T) T g = gradient + decay * w
+#define REGULARISE(T) T g = gradient + decay * w
 
-#define SGD(T, root) BEGIN(T); w = keep * w - rate * g
+#define SGD(T, root) REGULARISE(T); w = keep * w - rate * g
 
-#define MOMENTUM(T, root) BEGIN(T); m = first * m + g; w = keep * w - rate * m
+#define MOMENTUM(T, root) REGULARISE(T); m = first * m + g; w = keep * w - rate * m
 
-#define NESTEROV(T, root) BEGIN(T); m = first * m + g; w = keep * w - rate * (g + first * m)
+#define NESTEROV(T, root) REGULARISE(T); m = first * m + g; w = keep * w - rate * (g + first * m)
 
 #define ADAM(T, root)                                                                          \
-    BEGIN(T);                                                                                  \
+    REGULARISE(T);                                                                             \
     m = first * m + (1 - first) * g;                                                           \
     v = second * v + (1 - second) * g * g;                                                     \
     w = keep * w - rate * (m / (root(v) + epsilon))

@@ -1,4 +1,6 @@
-/* The optimizer steps as loops. They wait for memory, so wider vectors would gain little. */
+/* This extension module runs the optimizer steps of formulas.h as loops over whole arrays.
+ *
+ * The loops are limited by the speed of memory, so they are not compiled for wider vectors too. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -7,34 +9,53 @@
 
 #include "formulas.h"
 
+/* The states of a weight that gets no gradient decay into subnormal numbers, on which x86 is very
+ * slow. So during a step the processor treats subnormals as zero. */
 #if defined(__x86_64__)
 #include <xmmintrin.h>
-/* The moments of a unit that gets no gradient decay into subnormals, which are very slow. */
+
+enum { FLUSH_TO_ZERO = 0x8000, SUBNORMALS_ARE_ZERO = 0x0040 };
+
+/* Returns the previous floating-point mode, for restore_mode. */
 static unsigned flush_subnormals(void) {
-    unsigned before = _mm_getcsr();
-    _mm_setcsr(before | 0x8040);
-    return before;
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | FLUSH_TO_ZERO | SUBNORMALS_ARE_ZERO);
+    return mode;
 }
-#define restore(before) _mm_setcsr(before)
+
+static void restore_mode(unsigned mode) { _mm_setcsr(mode); }
 #else
-#define flush_subnormals() 0
-#define restore(before) (void)(before)
+static unsigned flush_subnormals(void) { return 0; }
+
+static void restore_mode(unsigned mode) { (void)mode; }
 #endif
 
-enum { SCALARS = 6, ARRAYS = 4, RELEASE_GIL_FROM = 64 << 10 };
+/* A step gets its arrays in this order. It gets only the states that it uses. */
+enum { WEIGHTS, GRADIENTS, FIRST_STATE, SECOND_STATE, MAX_ARRAYS };
 
+enum { SCALAR_COUNT = 6 };
+
+/* For arrays of fewer bytes than this, releasing the GIL would cost more than it gains. */
+enum { RELEASE_GIL_FROM = 64 << 10 };
+
+/* A Loop does one kind of step on arrays of one type, each of which is `bytes` long. */
 typedef void Loop(void *const *arrays, size_t bytes, const double *scalars);
 
+/* This macro defines the Loop `name`, which applies FORMULA to elements of type T. `states` is a
+ * constant, so the compiler removes the tests on it. */
 #define LOOP(name, T, FORMULA, root, states)                                                   \
-    static void name(void *const *arrays, size_t bytes, const double *s) {                     \
-        const T rate = s[0], decay = s[1], keep = s[2];                                        \
-        const T first = s[3], second = s[4], epsilon = s[5];                                   \
-        T *restrict ws = arrays[0], *restrict gs = arrays[1];                                  \
-        T *restrict ms = arrays[2], *restrict vs = arrays[3];                                  \
-        (void)first, (void)second, (void)epsilon;                                              \
+    static void name(void *const *arrays, size_t bytes, const double *scalars) {               \
+        const T rate = scalars[0], decay = scalars[1], keep = scalars[2];                      \
+        const T first = scalars[3], second = scalars[4], epsilon = scalars[5];                 \
+        T *restrict ws = arrays[WEIGHTS], *restrict gs = arrays[GRADIENTS];                    \
+        T *restrict ms = arrays[FIRST_STATE], *restrict vs = arrays[SECOND_STATE];             \
+        (void)first, (void)second, (void)epsilon; /* Not every formula uses these. */          \
         for (size_t i = 0; i < bytes / sizeof(T); i++) {                                       \
-            T w = ws[i], gradient = gs[i];                                                     \
-            T m = states > 0 ? ms[i] : 0, v = states > 1 ? vs[i] : 0;                          \
+            T w = ws[i], gradient = gs[i], m = 0, v = 0;                                       \
+            if (states > 0)                                                                    \
+                m = ms[i];                                                                     \
+            if (states > 1)                                                                    \
+                v = vs[i];                                                                     \
             FORMULA(T, root);                                                                  \
             ws[i] = w;                                                                         \
             if (states > 0)                                                                    \
@@ -44,57 +65,93 @@ typedef void Loop(void *const *arrays, size_t bytes, const double *scalars);
         }                                                                                      \
     }
 
-#define KINDS(EACH)                                                                            \
-    EACH(sgd, SGD, 0) EACH(momentum, MOMENTUM, 1) EACH(nesterov, NESTEROV, 1) EACH(adam, ADAM, 2)
-#define DEFINE(name, FORMULA, states)                                                          \
-    LOOP(name##_single, float, FORMULA, sqrtf, states)                                         \
-    LOOP(name##_double, double, FORMULA, sqrt, states)
-#define ROW(name, FORMULA, states) {#name, 2 + states, name##_single, name##_double},
+LOOP(sgd_float, float, SGD, sqrtf, 0)
+LOOP(sgd_double, double, SGD, sqrt, 0)
+LOOP(momentum_float, float, MOMENTUM, sqrtf, 1)
+LOOP(momentum_double, double, MOMENTUM, sqrt, 1)
+LOOP(nesterov_float, float, NESTEROV, sqrtf, 1)
+LOOP(nesterov_double, double, NESTEROV, sqrt, 1)
+LOOP(adam_float, float, ADAM, sqrtf, 2)
+LOOP(adam_double, double, ADAM, sqrt, 2)
 
-KINDS(DEFINE)
 static const struct {
-    const char *name;
-    int arrays;
-    Loop *singles, *doubles;
-} STEPS[] = {KINDS(ROW)};
+    const char *kind;
+    int states;
+    Loop *for_floats, *for_doubles;
+} STEPS[] = {
+    {"sgd", 0, sgd_float, sgd_double},
+    {"momentum", 1, momentum_float, momentum_double},
+    {"nesterov", 1, nesterov_float, nesterov_double},
+    {"adam", 2, adam_float, adam_double},
+};
 
-/* step(kind, scalars, weights, gradients, *states) */
+/* Returns the loop for this kind of step on these arrays, or NULL if the arrays do not suit it. */
+static Loop *find_loop(const char *kind, const Py_buffer *views, int count) {
+    const char *format = views[WEIGHTS].format;
+    for (int i = 1; i < count; i++)
+        if (views[i].len != views[WEIGHTS].len || strcmp(views[i].format, format) != 0)
+            return NULL;
+    for (size_t i = 0; i < sizeof STEPS / sizeof *STEPS; i++) {
+        if (strcmp(kind, STEPS[i].kind) != 0 || count != FIRST_STATE + STEPS[i].states)
+            continue;
+        if (strcmp(format, "f") == 0)
+            return STEPS[i].for_floats;
+        if (strcmp(format, "d") == 0)
+            return STEPS[i].for_doubles;
+    }
+    return NULL;
+}
+
+/* Does the step. Returns false, with an exception set, if the arrays do not suit it. */
+static bool run_step(const char *kind, const Py_buffer *views, int count, const double *scalars) {
+    Loop *loop = find_loop(kind, views, count);
+    if (!loop) {
+        PyErr_Format(PyExc_ValueError, "there is no %s step for these arrays", kind);
+        return false;
+    }
+    void *arrays[MAX_ARRAYS] = {NULL};
+    for (int i = 0; i < count; i++)
+        arrays[i] = views[i].buf;
+
+    PyThreadState *thread = NULL;
+    if (views[WEIGHTS].len >= RELEASE_GIL_FROM)
+        thread = PyEval_SaveThread();
+    unsigned mode = flush_subnormals();
+    loop(arrays, (size_t)views[WEIGHTS].len, scalars);
+    restore_mode(mode);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return true;
+}
+
+/* Python calls this function as step(kind, scalars, weights, gradients, *states). */
 static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *kind;
-    double s[SCALARS];
-    PyObject *given[ARRAYS] = {NULL};
-    if (!PyArg_ParseTuple(args, "s(dddddd)OO|OO", &kind, s, s + 1, s + 2, s + 3, s + 4, s + 5,
-                          given, given + 1, given + 2, given + 3))
+    double scalars[SCALAR_COUNT];
+    PyObject *objects[MAX_ARRAYS] = {NULL};
+    if (!PyArg_ParseTuple(args, "s(dddddd)OO|OO", &kind, &scalars[0], &scalars[1], &scalars[2],
+                          &scalars[3], &scalars[4], &scalars[5], &objects[WEIGHTS],
+                          &objects[GRADIENTS], &objects[FIRST_STATE], &objects[SECOND_STATE]))
         return NULL;
-    Py_buffer views[ARRAYS] = {{0}};
-    void *arrays[ARRAYS] = {NULL};
+
+    Py_buffer views[MAX_ARRAYS];
     int count = 0;
-    bool alike = true;
-    for (; count < ARRAYS && given[count]; count++) {
-        int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (count == 1 ? 0 : PyBUF_WRITABLE);
-        if (PyObject_GetBuffer(given[count], &views[count], flags) < 0)
-            break;
-        arrays[count] = views[count].buf;
-        alike &= views[count].len == views[0].len && !strcmp(views[count].format, views[0].format);
+    bool ok = true;
+    while (ok && count < MAX_ARRAYS && objects[count]) {
+        int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
+        if (count != GRADIENTS)
+            flags |= PyBUF_WRITABLE;
+        ok = PyObject_GetBuffer(objects[count], &views[count], flags) == 0;
+        if (ok)
+            count++;
     }
-    Loop *loop = NULL;
-    for (size_t i = 0; !PyErr_Occurred() && alike && i < sizeof STEPS / sizeof *STEPS; i++)
-        if (!strcmp(kind, STEPS[i].name) && count == STEPS[i].arrays)
-            loop = !strcmp(views[0].format, "f")   ? STEPS[i].singles
-                   : !strcmp(views[0].format, "d") ? STEPS[i].doubles
-                                                   : NULL;
-    if (loop) {
-        PyThreadState *released = views[0].len >= RELEASE_GIL_FROM ? PyEval_SaveThread() : NULL;
-        unsigned before = flush_subnormals();
-        loop(arrays, (size_t)views[0].len, s);
-        restore(before);
-        if (released)
-            PyEval_RestoreThread(released);
-    } else if (!PyErr_Occurred())
-        PyErr_Format(PyExc_ValueError, "there is no %s step for these arrays", kind);
-    while (count--)
-        PyBuffer_Release(&views[count]);
-    return loop ? Py_NewRef(Py_None) : NULL;
+    if (ok)
+        ok = run_step(kind, views, count, scalars);
+    for (int i = 0; i < count; i++)
+        PyBuffer_Release(&views[i]);
+    if (!ok)
+        return NULL;
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {{"step", step, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};

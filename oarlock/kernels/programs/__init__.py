@@ -1,1 +1,1 @@
-"""The programs that `oarlock bench` and `oarlock doctor` run as ranks."""
+"""This package holds the programs that `oarlock bench` and `oarlock doctor` run on each rank."""

@@ -1,5 +1,13 @@
-/* Every reducer, for one instruction set. reduce.c includes this once for each, having defined
- * NAME, which makes names unique, TARGET, and F16C, which says whether it converts halves. */
+/* This file defines every reducer for one instruction set, and a table of them.
+ *
+ * reduce.c includes it once for each instruction set, after defining three macros:
+ *
+ *   NAME(name)  adds the set's suffix to a name, so that the copies do not collide.
+ *   TARGET      is the attribute that lets the compiler use the set in a function.
+ *   F16C        is 1 if the set has instructions that convert float16, and otherwise 0.
+ */
+
+/* These four functions convert arrays of 16-bit floats to float32 (widen) and back (narrow). */
 
 TARGET static void NAME(widen_f16)(float *to, const uint16_t *from, size_t count) {
     size_t i = 0;
@@ -27,6 +35,7 @@ TARGET static void NAME(narrow_bf16)(uint16_t *to, const float *from, size_t cou
     EACH(i, count) to[i] = to_bf16(from[i]);
 }
 
+/* For booleans, sum and max are a logical or, and min and prod are a logical and. */
 REDUCER(any, uint8_t, EITHER, TOTAL)
 REDUCER(all, uint8_t, BOTH, TOTAL)
 INTEGERS(8)
@@ -40,6 +49,7 @@ REALS(HALF_REDUCER, bf16, bf16)
 REDUCER(prod_c64, Complex64, times_c64, TOTAL)
 REDUCER(prod_c128, Complex128, times_c128, TOTAL)
 
+/* Each row lists a type's reducers in the order of Op. */
 static const Table NAME(REDUCERS) = {
     [BOOL] = {NAME(any), NAME(any), NAME(all), NAME(all), NULL},
     [I8] = INTEGER_ROW(i, 8),      [U8] = INTEGER_ROW(u, 8),
