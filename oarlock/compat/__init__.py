@@ -1,1 +1,1 @@
-"""Adapters that let other frameworks' programs run on oarlock."""
+"""This package holds the adapters that let programs written for PyTorch or Paddle use oarlock."""

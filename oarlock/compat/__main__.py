@@ -1,26 +1,37 @@
-"""python -m oarlock.compat SCRIPT [ARGS]: run it with `import paddle` resolving to oarlock."""
+"""`python -m oarlock.compat` runs a script in which `import paddle` gives oarlock's adapter.
+
+Like Python itself, it takes either `SCRIPT [ARGS]` or `-m MODULE [ARGS]`.
+"""
 
 import os
 import runpy
 import sys
 
+# This folder holds a package named `paddle`, which hides the real one when it comes first.
+_SHADOW_FOLDER = os.path.join(os.path.dirname(__file__), "shadow")
+
 
 def main() -> None:
     words = sys.argv[1:]
-    module = words[:1] == ["-m"]
-    if len(words) <= module or words[module].startswith("-"):
+    is_module = words[:1] == ["-m"]
+    if is_module:
+        words = words[1:]
+    if not words or words[0].startswith("-"):
         sys.exit("usage: python -m oarlock.compat [-m] SCRIPT [ARGS]")
-    if not module and not os.path.exists(words[0]):
-        sys.exit(f"oarlock: there is no script {words[0]!r}")
-    sys.argv[:] = words[module:]
-    if not module:
-        sys.path[0] = os.path.dirname(os.path.realpath(words[0]))
-    # On the path, and not in sys.modules, because that is what spawned ranks inherit.
-    sys.path.insert(1, os.path.join(os.path.dirname(__file__), "shadow"))
-    if module:
-        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    target = words[0]
+    if not is_module and not os.path.exists(target):
+        sys.exit(f"oarlock: there is no script {target!r}")
+
+    sys.argv[:] = words
+    # The adapter goes on `sys.path`, and not into `sys.modules`, because the ranks that `spawn`
+    # starts inherit only the path.
+    sys.path.insert(1, _SHADOW_FOLDER)
+    if is_module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(words[0], run_name="__main__")
+        # Python puts a script's own folder first on the path.
+        sys.path[0] = os.path.dirname(os.path.realpath(target))
+        runpy.run_path(target, run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""python -m oarlock.compat."""
+"""These tests run Paddle scripts under `python -m oarlock.compat`, where `paddle` is oarlock.
+
+They cover the command itself, the module paths, `spawn`, the older API and the collectives.
+"""
 
 import importlib.util
 import sys
@@ -10,8 +13,24 @@ import pytest
 COMPAT = "-m", "oarlock.compat"
 
 
-def alone(sandbox, source, code=0, **options):
-    return sandbox.popen([sys.executable, *COMPAT, sandbox.script(source)], **options).finish(code)
+def run_without_launcher(sandbox, source, code=0, **options):
+    """Run a script to its end as a single process, under `python -m oarlock.compat`."""
+    command = [sys.executable, *COMPAT, sandbox.script(source)]
+    return sandbox.popen(command, **options).finish(code)
+
+
+def test_it_runs_a_module_with_its_arguments(sandbox):
+    sandbox.script("import paddle; print(paddle.__version__.split()[0], sys.argv[1:])")
+    job = sandbox.popen([sys.executable, *COMPAT, "-m", "job", "--flag"]).finish(0)
+    assert job.out == "oarlock ['--flag']\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [([], "usage: "), (["-m"], "usage: "), (["-x"], "usage: "), (["no.py"], "no script 'no.py'")],
+)
+def test_a_command_without_a_script_is_refused(sandbox, words, message):
+    assert message in sandbox.popen([sys.executable, *COMPAT, *words]).finish(1).err
 
 
 @pytest.mark.peers
@@ -21,13 +40,14 @@ def test_one_script_gives_paddles_weights_with_each_optimizer(sandbox):
     script = Path(__file__).parent.parent / "ranks" / "paddle_script.py"
     sandbox.oarlock("launch", "-n", 2, script, "theirs")
     sandbox.oarlock("launch", "-n", 2, *COMPAT, script, "ours")
-    ours, theirs = (np.load(sandbox.folder / f"{name}.npz") for name in ("ours", "theirs"))
+    ours = np.load(sandbox.folder / "ours.npz")
+    theirs = np.load(sandbox.folder / "theirs.npz")
     assert list(ours) == list(theirs)
     for name in theirs:
         np.testing.assert_allclose(ours[name], theirs[name], atol=2e-5, err_msg=name)
 
 
-def test_spawned_ranks_get_oarlock_too_and_nothing_else_does(sandbox):
+def test_spawned_ranks_get_the_adapter_but_other_subprocesses_do_not(sandbox):
     source = """
         import subprocess, paddle, paddle.nn as nn, paddle.distributed as dist
         def work():
@@ -38,14 +58,14 @@ def test_spawned_ranks_get_oarlock_too_and_nothing_else_does(sandbox):
         print(dist.spawn(work, nprocs=2, backend="gloo").return_queues[1].get())
         subprocess.run([sys.executable, "-c", "import sys; assert 'shadow' not in str(sys.path)"], check=True)
     """
-    assert alone(sandbox, source).out == "('oarlock', 'GLOO', 0, 'Variable')\n"
+    assert run_without_launcher(sandbox, source).out == "('oarlock', 'GLOO', 0, 'Variable')\n"
 
 
 @pytest.mark.parametrize(
     "line", ["import paddle.vision", "from paddle.nn import Conv2D", "import paddle; paddle.fft"]
 )
 def test_a_name_that_is_not_provided_says_so(sandbox, line):
-    assert "oarlock does not provide paddle." in alone(sandbox, line, code=1).err
+    assert "oarlock does not provide paddle." in run_without_launcher(sandbox, line, code=1).err
 
 
 def test_other_accelerators_are_planned_but_have_no_kernels(sandbox):
@@ -56,7 +76,7 @@ def test_other_accelerators_are_planned_but_have_no_kernels(sandbox):
         print(_get_default_nprocs(), _get_subprocess_env_list(3, {})[2]["FLAGS_selected_mlus"])
         dist.spawn(dist.init_parallel_env, backend="cncl")
     """
-    job = alone(sandbox, source, code=1, env={"MLU_VISIBLE_DEVICES": "4,5,6"})
+    job = run_without_launcher(sandbox, source, code=1, env={"MLU_VISIBLE_DEVICES": "4,5,6"})
     assert job.out == "3 2\n"
     assert "can launch ranks for xccl, but has no kernels" in job.err
 
@@ -70,8 +90,10 @@ def test_the_older_paths_build_shard_and_run_programs(sandbox):
         loss = fluid.layers.reduce_mean(fluid.layers.fc(x, 3))
         _, pairs = fluid.optimizer.Adam(0.1).minimize(loss)
         main, startup = fluid.default_main_program(), fluid.default_startup_program()
-        (executor := fluid.Executor(fluid.CPUPlace())).run(startup)
-        (strategy := fluid.ExecutionStrategy()).num_threads = 7
+        executor = fluid.Executor(fluid.CPUPlace())
+        executor.run(startup)
+        strategy = fluid.ExecutionStrategy()
+        strategy.num_threads = 7
         compiled = fluid.CompiledProgram(main).with_data_parallel(exec_strategy=strategy, places=fluid.cpu_places(2))
         print(executor.run(compiled, {"x": np.ones((6, 4), "f")}, [loss])[0].shape)
         auto.shard_tensor(x, auto.ProcessMesh([0, 1], ["dp"]), ["dp", None])
@@ -84,7 +106,7 @@ def test_the_older_paths_build_shard_and_run_programs(sandbox):
             print(paddle.in_dynamic_mode())
         print(paddle.in_dynamic_mode())
     """
-    lines = alone(sandbox, source).out.splitlines()
+    lines = run_without_launcher(sandbox, source).out.splitlines()
     assert lines == ["(2,)", "sum count add_grad matmul_grad 2", "False", "True"]
 
 
@@ -93,39 +115,82 @@ def test_paddles_collectives(sandbox):
         import paddle, paddle.distributed as dist
         dist.init_parallel_env()
         pair = dist.new_group([2, 1])
-        def mine(): return paddle.to_tensor([rank, 10 + rank])
-        def show(value): print([each.tolist() for each in value] if isinstance(value, list) else value.tolist())
-        task = dist.all_reduce(x := mine(), dist.ReduceOp.MAX, pair, sync_op=False)
-        assert (task is None) == (rank == 0) and (rank == 0 or task.wait())
-        show(x)
-        dist.broadcast(x := mine(), 2, pair); show(x)
-        dist.reduce(x := mine(), 1); show(x)
-        dist.all_gather(parts := [], mine(), pair); show(parts)
-        dist.gather(mine(), parts := [], 1, pair); show(parts)
-        dist.scatter(x := mine(), [mine() * n for n in range(3)], 2); show(x)
-        dist.reduce_scatter(x := mine(), [mine() * n for n in range(3)]); show(x)
-        dist.alltoall(parts := [], [mine(), -mine()], pair); show(parts)
-        dist.alltoall_single(x := paddle.zeros([3 * rank], "int64"), paddle.full([3], rank, "int64"), [0, 1, 2], [rank] * 3); show(x)
-        ring = [dist.P2POp(dist.isend, mine(), (rank + 1) % 3), dist.P2POp(dist.irecv, x := mine(), (rank - 1) % 3)]
-        assert all(task.wait() for task in dist.batch_isend_irecv(ring)); show(x)
-        dist.all_gather_object(found := [], rank); dist.broadcast_object_list(told := [rank], 2)
-        dist.scatter_object_list(dealt := [], list("abc")); print(found, told, dealt, dist.barrier())
+
+        def mine():
+            return paddle.to_tensor([rank, 10 + rank])
+
+        x = mine()
+        task = dist.all_reduce(x, dist.ReduceOp.MAX, pair, sync_op=False)
+        if rank == 0:  # This rank is not in the group.
+            assert task is None
+        else:
+            assert task.wait()
+        print("all_reduce", x.tolist())
+
+        x = mine()
+        dist.broadcast(x, 2, pair)
+        print("broadcast", x.tolist())
+
+        x = mine()
+        dist.reduce(x, 1)
+        print("reduce", x.tolist())
+
+        parts = []
+        dist.all_gather(parts, mine(), pair)
+        print("all_gather", [part.tolist() for part in parts])
+
+        parts = []
+        dist.gather(mine(), parts, 1, pair)
+        print("gather", [part.tolist() for part in parts])
+
+        x = mine()
+        dist.scatter(x, [mine() * n for n in range(3)], 2)
+        print("scatter", x.tolist())
+
+        x = mine()
+        dist.reduce_scatter(x, [mine() * n for n in range(3)])
+        print("reduce_scatter", x.tolist())
+
+        parts = []
+        dist.alltoall(parts, [mine(), -mine()], pair)
+        print("alltoall", [part.tolist() for part in parts])
+
+        x = paddle.zeros([3 * rank], "int64")
+        dist.alltoall_single(x, paddle.full([3], rank, "int64"), [0, 1, 2], [rank] * 3)
+        print("alltoall_single", x.tolist())
+
+        x = mine()
+        ring = [dist.P2POp(dist.isend, mine(), (rank + 1) % 3), dist.P2POp(dist.irecv, x, (rank - 1) % 3)]
+        assert all(task.wait() for task in dist.batch_isend_irecv(ring))
+        print("ring", x.tolist())
+
+        gathered, broadcast, scattered = [], [rank], []
+        dist.all_gather_object(gathered, rank)
+        dist.broadcast_object_list(broadcast, 2)
+        dist.scatter_object_list(scattered, list("abc"))
+        print("objects", gathered, broadcast, scattered)
+        print("barrier", dist.barrier())
+
         with paddle.pir_utils.IrGuard():
-            dist.all_gather(parts := [], x := mine()); dist.all_reduce(x)
-            print(*paddle.static.Executor().run(fetch_list=[parts[2], x]))
+            x = mine()
+            parts = []
+            dist.all_gather(parts, x)
+            dist.all_reduce(x)
+            print("static", *paddle.static.Executor().run(fetch_list=[parts[2], x]))
     """
     job = sandbox.oarlock("launch", "-n", 3, *COMPAT, sandbox.script(source))
     assert job.lines(1) == [
-        "[2, 12]",
-        "[2, 12]",
-        "[3, 33]",
-        "[[1, 11], [2, 12]]",
-        "[[1, 11], [2, 12]]",
-        "[2, 12]",
-        "[3, 33]",
-        "[[1, 11], [2, 12]]",
-        "[0, 1, 2]",
-        "[0, 10]",
-        "[0, 1, 2] [2] ['b'] None",
-        "[ 2 12] [ 3 33]",
+        "all_reduce [2, 12]",
+        "broadcast [2, 12]",
+        "reduce [3, 33]",
+        "all_gather [[1, 11], [2, 12]]",
+        "gather [[1, 11], [2, 12]]",
+        "scatter [2, 12]",
+        "reduce_scatter [3, 33]",
+        "alltoall [[1, 11], [2, 12]]",
+        "alltoall_single [0, 1, 2]",
+        "ring [0, 10]",
+        "objects [0, 1, 2] [2] ['b']",
+        "barrier None",
+        "static [ 2 12] [ 3 33]",
     ]

@@ -1,4 +1,9 @@
-"""Paddle's objects for the passes that `static.parallelize` runs in one go."""
+"""This module provides the classes of `paddle.distributed.auto_parallel`.
+
+A Paddle script shards a program in two steps. A `Completer` works out how every variable is split,
+and a `Partitioner` then builds one rank's program. oarlock's own `static.parallelize` runs the same
+two passes in one call.
+"""
 
 from typing import Any
 
@@ -7,8 +12,11 @@ from oarlock.graph.sharding.completion import Completion
 from oarlock.graph.sharding.partition import OpAttributes, Partition
 
 
-class _Blocks:
-    """A program has one block, so there is nothing to find out."""
+class _BlockState:
+    """Paddle analyses a program's nested blocks with this object.
+
+    Its methods do nothing here, because an oarlock program has only one block.
+    """
 
     def parse_forward_blocks(self, program: Program) -> None:
         pass
@@ -17,18 +25,22 @@ class _Blocks:
 
 
 class DistributedContext:
+    """A DistributedContext holds what the `Completer` and the `Partitioner` have found out."""
+
     def __init__(self) -> None:
-        self.block_state = _Blocks()
+        self.block_state = _BlockState()
         self.dist_op_context = None
         self.completion = Completion()
         self.attributes: dict[Operator, OpAttributes] = {}
 
     def get_op_dist_attr_for_program(self, op: Operator) -> OpAttributes | None:
-        """For an op of a partitioned program."""
+        """Return how an op of a partitioned program is sharded, or None for any other op."""
         return self.attributes.get(op)
 
 
 class Completer:
+    """A Completer extends the user's `shard_tensor` annotations to all variables of a program."""
+
     def __init__(self, dist_context: DistributedContext) -> None:
         self._completion = dist_context.completion
 
@@ -36,19 +48,26 @@ class Completer:
         self._completion.complete(serial_main_program)
         return serial_main_program
 
-    complete_backward_annotation = complete_update_annotation = complete_forward_annotation
+    # Paddle has a pass for each phase of training. Here one pass handles every kind of op.
+    complete_backward_annotation = complete_forward_annotation
+    complete_update_annotation = complete_forward_annotation
 
 
 class Partitioner:
+    """A Partitioner builds the programs that one rank runs, from programs that are completed."""
+
     def __init__(self, dist_context: DistributedContext, rank_id: int = 0) -> None:
-        self._context, self._rank = dist_context, rank_id
+        self._context = dist_context
+        self._rank = rank_id
 
     def partition(
         self, main: Program, startup: Program, params_grads: list[tuple[Variable, Variable]]
     ) -> tuple[Program, Program, list[Any]]:
-        parts = [Partition(self._context.completion, each, self._rank) for each in (main, startup)]
-        for part in parts:
-            self._context.attributes |= part.attributes
-        block = parts[0].program.global_block()
+        """Return the rank's main program, its startup program and its version of `params_grads`."""
+        main_part = Partition(self._context.completion, main, self._rank)
+        startup_part = Partition(self._context.completion, startup, self._rank)
+        self._context.attributes |= main_part.attributes
+        self._context.attributes |= startup_part.attributes
+        block = main_part.program.global_block()
         pairs = [(block.var(weight.name), block.var(grad.name)) for weight, grad in params_grads]
-        return parts[0].program, parts[1].program, pairs
+        return main_part.program, startup_part.program, pairs

@@ -1,4 +1,9 @@
-"""Paddle's module paths, each with the names that it has here."""
+"""This module builds the `paddle` package out of oarlock's own functions and classes.
+
+None of Paddle's module paths exists as a file. `_table` lists the names that each path offers, and
+`install` makes a module object for each path. Any other path or name raises an error that says
+that oarlock does not provide it.
+"""
 
 import sys
 from functools import partial
@@ -18,10 +23,16 @@ _DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
 
 
 def _names(module: ModuleType, only: str = "") -> dict[str, Any]:
-    return {name: getattr(module, name) for name in only.split() or module.__all__}
+    """Return a module's public names and their values, or just the space-separated names `only`."""
+    names = only.split() or module.__all__
+    return {name: getattr(module, name) for name in names}
 
 
 def _table() -> dict[str, dict[str, Any]]:
+    """Return the contents of each module, by its path below `paddle`.
+
+    A package must come before its submodules, because `install` goes through them in order.
+    """
     places = _names(fluid, "CPUPlace CUDAPlace is_compiled_with_cuda")
     programs = {
         **_names(static, "CompiledProgram Executor Program Scope Variable cpu_places cuda_places"),
@@ -58,7 +69,8 @@ def _table() -> dict[str, dict[str, Any]]:
             "is_heter_worker": lambda: False,
             "local_rank": lambda: oarlock.ParallelEnv().local_rank,
             "rank": fleet.worker_index,
-            **dict.fromkeys(["nranks", "world_size"], fleet.worker_num),
+            "nranks": fleet.worker_num,
+            "world_size": fleet.worker_num,
         },
         "distributed.fleet.base": {},
         "distributed.fleet.base.distributed_strategy": _names(fleet, "DistributedStrategy"),
@@ -71,7 +83,8 @@ def _table() -> dict[str, dict[str, Any]]:
         "distributed.auto_parallel.dist_context": _names(auto_parallel, "DistributedContext"),
         "distributed.auto_parallel.partitioner": _names(auto_parallel, "Partitioner"),
     }
-    for root in "fluid", "base":  # its old name and its new one
+    # Paddle renamed `paddle.fluid` to `paddle.base`, and scripts use both names.
+    for root in "fluid", "base":
         table |= {
             root: {**programs, **places, **_names(train, "ParamAttr")},
             f"{root}.backward": _names(static, "append_backward"),
@@ -86,32 +99,42 @@ def _table() -> dict[str, dict[str, Any]]:
     return table
 
 
-def _missing(name: str) -> str:
+def _not_provided(name: str) -> str:
     return (
         f"oarlock does not provide {name}; run the script on Paddle itself, without oarlock.compat"
     )
 
 
-def _refuse(module: str, name: str) -> Any:
-    raise AttributeError(_missing(f"{module}.{name}"))
+def _refuse_attribute(module: str, name: str) -> Any:
+    """Serve as each module's `__getattr__`, which Python calls for a name that the module lacks."""
+    raise AttributeError(_not_provided(f"{module}.{name}"))
 
 
-class _Refuser:
-    """For `import paddle.other`, and for `from paddle import other`, which tries that next."""
+class _ImportRefuser:
+    """This import hook explains why a module such as `paddle.vision` cannot be imported.
+
+    It also answers `from paddle import vision`, because Python tries to import a submodule when it
+    finds no attribute. The modules that exist never reach the hook, as they are in `sys.modules`.
+    """
 
     def find_spec(self, name: str, *_: object) -> None:
         if name.startswith("paddle."):
-            raise ModuleNotFoundError(_missing(name))
+            raise ModuleNotFoundError(_not_provided(name))
 
 
 def install() -> None:
+    """Put `paddle` and all of its submodules into `sys.modules`."""
     for path, names in _table().items():
         name = f"paddle.{path}".rstrip(".")
-        module = sys.modules[name] = ModuleType(name)
-        module.__spec__, module.__path__ = ModuleSpec(name, None, is_package=True), []
-        vars(module).update(names, __getattr__=partial(_refuse, name))
+        module = ModuleType(name)
+        module.__spec__ = ModuleSpec(name, None, is_package=True)
+        module.__path__ = []
+        vars(module).update(names, __getattr__=partial(_refuse_attribute, name))
+        sys.modules[name] = module
         if path:
             parent, _, last = name.rpartition(".")
             setattr(sys.modules[parent], last, module)
-    vars(sys.modules["paddle.distributed"])["spawn"] = spawning.spawn  # a module and a function
-    sys.meta_path.insert(0, _Refuser())
+    # As in Paddle, `paddle.distributed.spawn` is a module in an import statement, but a function
+    # when it is used as an attribute.
+    vars(sys.modules["paddle.distributed"])["spawn"] = spawning.spawn
+    sys.meta_path.insert(0, _ImportRefuser())

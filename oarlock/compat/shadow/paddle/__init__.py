@@ -1,4 +1,7 @@
-"""Found only under `python -m oarlock.compat`. It puts oarlock's modules in its own place."""
+"""`import paddle` finds this package under `python -m oarlock.compat`, and nowhere else.
+
+Importing the package replaces it in `sys.modules` with oarlock's versions of Paddle's modules.
+"""
 
 from oarlock.compat.paddle.modules import install
 
