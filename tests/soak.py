@@ -1,7 +1,11 @@
-"""Breaks jobs at random moments, and checks what oarlock promises after each.
+"""The soak breaks jobs at random moments, and checks that oarlock keeps its promises each time.
 
-A seed decides the job, the fault and its delay. The machine's timing does the rest, so a violation
-may take several tries to come back: soak.py --seed N --faults 1.
+Each trial starts a job and injects one fault. The job must then end in time, blame the right rank,
+exit with the right code, leave no process or socket, compute no wrong value, and have a checkpoint
+that loads. After the trials, one long job on each backend checks for leaks.
+
+A seed decides the job, the fault and its delay. The machine's timing decides the rest, so it may
+take several tries to reproduce a violation with `soak.py --seed N --faults 1`.
 """
 
 import argparse
@@ -18,6 +22,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from harness import OARLOCK, PATIENCE, ROOT, Sandbox
@@ -25,7 +30,10 @@ from harness import OARLOCK, PATIENCE, ROOT, Sandbox
 from oarlock import train
 from oarlock.launcher.jobs import control
 
+# The ranks run this program. It repeats collectives and saves checkpoints until gate "a" opens.
 PROGRAM = ROOT / "tests" / "ranks" / "mixed.py"
+
+# This script starts the same program with `oarlock.spawn`.
 SPAWNER = """
     import mixed, oarlock
     try:
@@ -34,204 +42,314 @@ SPAWNER = """
     except oarlock.RankFailed as error:
         sys.exit(error.exit_code)
 """
-IN_TIME = 25  # seconds from a fault to the job's end, on a busy machine
-WAYS = "launch", "preload", "spawn", "agents", "front"
+
+# A job must end within this many seconds of its fault, even on a busy machine.
+TIME_LIMIT = 25
+
+# These are the ways to start a job. The last two simulate two hosts: "agents" runs a launcher for
+# each host, and "remote launcher" runs one launcher that starts both agents through a fake ssh.
+START_METHODS = "launch", "preload", "spawn", "agents", "remote launcher"
+
+
+class ExitCodes(NamedTuple):
+    """These are the exit codes that a job's launchers must have after a fault."""
+
+    usual: int
+    target: int | None = None  # the code of the targeted launcher, if it differs from `usual`
+
+
+class Blame(NamedTuple):
+    """This is the failure that `outcome.json` must record."""
+
+    kind: str
+    rank: int | None
+
+
+class Result(NamedTuple):
+    start_method: str
+    fault: str
+    violation: str  # empty if oarlock kept every promise
 
 
 class Trial:
-    """One job. Each fault's method does the harm, and returns the exit codes that are honest."""
+    """A Trial is one job and one fault.
+
+    The fault's target is a random rank, that rank's agent, or the launcher of that agent. Each
+    fault is a method that is listed in `FAULTS`. It does the damage, sets `blame` if the report
+    must name a cause, and returns the `ExitCodes` to expect.
+    """
 
     def __init__(self, sandbox, seed):
-        self.sandbox, self.random = sandbox, random.Random(seed)
-        self.way, self.fault = self.random.choice(WAYS), self.random.choice(FAULTS)
+        self.sandbox = sandbox
+        self.random = random.Random(seed)
+        self.start_method = self.random.choice(START_METHODS)
+        self.fault = self.random.choice(FAULTS)
         self.backend = self.random.choice(["auto", "auto", "tcp"])
-        self.hosts = 2 if self.way in ("agents", "front") else 1
-        self.size = self.random.choice([1, 2]) * 2 if self.hosts > 1 else self.random.choice([2, 3])
-        self.blamed = None  # the kind of failure, and the rank
+        if self.start_method in ("agents", "remote launcher"):
+            self.hosts = 2
+            self.size = self.random.choice([2, 4])
+        else:
+            self.hosts = 1
+            self.size = self.random.choice([2, 3])
+        self.launchers = []
+        self.blame = None
 
     def __str__(self):
-        return f"{self.fault.__name__} in {self.size} ranks on {self.backend}, by {self.way}"
+        job = f"{self.size} ranks on {self.backend}, by {self.start_method}"
+        return f"{self.fault.__name__} in {job}"
 
     def run(self):
-        self.jobs = self._start()
-        self.ranks = self._await_ranks()
-        self.rank = self.random.randrange(self.size)
-        self.agent = self.ranks[self.rank].parent()
-        self.job = self.jobs[self.rank * len(self.jobs) // self.size]
-        time.sleep(self.random.choice([0.1, 1, 2]) * self.random.random())
-        began, honest = time.monotonic(), self.fault(self)
-        for job in self.jobs:
-            job.finish()
-            assert job.code in honest.get(job, honest[None]), f"exit code {job.code}"
-            assert "internal error" not in job.err
-        assert time.monotonic() - began < IN_TIME, "it ended late"
+        """Start the job, inject the fault, and raise AssertionError if a promise is broken."""
+        self.launchers = self._start()
+        self._choose_target(self._await_ranks())
+        longest_delay = self.random.choice([0.1, 1, 2])
+        time.sleep(longest_delay * self.random.random())
+
+        began = time.monotonic()
+        codes = self.fault(self)
+        for launcher in self.launchers:
+            expected = codes.usual
+            if launcher is self.launcher and codes.target is not None:
+                expected = codes.target
+            launcher.finish()
+            assert launcher.code == expected, f"exit code {launcher.code}"
+            assert "internal error" not in launcher.err
+        assert time.monotonic() - began < TIME_LIMIT, "it ended late"
         assert not self.sandbox.survivors(within=10), "processes were left"
         self._check_files()
 
     def _start(self):
-        sandbox, arguments = (
-            self.sandbox,
-            [self.backend, 4 if self.fault is Trial.stop_rank else 600],
-        )
-        sandbox.environ |= {
-            "PYTHONPATH": str(PROGRAM.parent),
-            "OARLOCK_TOKEN": str(sandbox.sockets),
-        }
-        if self.way == "spawn":
+        """Start the job, and return the harness's `Job` for each of its launchers."""
+        sandbox = self.sandbox
+        sandbox.environ["PYTHONPATH"] = str(PROGRAM.parent)
+        sandbox.environ["OARLOCK_TOKEN"] = str(sandbox.sockets)
+        # The collectives' timeout must fire when a rank is stopped, and must never fire otherwise.
+        timeout = 600
+        if self.fault is Trial.stop_rank:
+            timeout = 4
+        arguments = self.backend, timeout
+
+        if self.start_method == "spawn":
             return [sandbox.popen([sys.executable, sandbox.script(SPAWNER), self.size, *arguments])]
+        common = "-n", self.size // self.hosts, "--log-dir=logs", "--grace=2", PROGRAM, *arguments
+        if self.start_method == "launch":
+            return [sandbox.launch(*common)]
+        if self.start_method == "preload":
+            return [sandbox.launch("--preload=numpy", *common)]
+        if self.start_method == "agents":
+            cluster = "--nnodes=2", f"--master=127.0.0.1:{sandbox.port()}"
+            return [sandbox.launch(*cluster, f"--node-rank={node}", *common) for node in (0, 1)]
+        # The fake ssh runs its last argument, which is the remote command, on this machine.
         ssh = sandbox.shell('exec sh -c "${@: -1}"', "ssh")
-        port = sandbox.port()
-        flags = {
-            "launch": [[]],
-            "preload": [["--preload=numpy"]],
-            "agents": [
-                ["--nnodes=2", f"--master=127.0.0.1:{port}", f"--node-rank={n}"] for n in (0, 1)
-            ],
-            "front": [["--hosts=a,b", f"--ssh=./{ssh}", "--master=127.0.0.1"]],
-        }[self.way]
-        usual = "-n", self.size // self.hosts, "--log-dir=logs", "--grace=2", PROGRAM, *arguments
-        return [sandbox.launch(*own, *usual) for own in flags]
+        return [sandbox.launch("--hosts=a,b", f"--ssh=./{ssh}", "--master=127.0.0.1", *common)]
 
     def _await_ranks(self):
-        """They may still be starting their interpreters."""
+        """Return the ranks' processes as soon as they all exist, even if Python is still starting.
+
+        This polls much faster than `Sandbox.status`, so that faults also hit during start-up.
+        """
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
-            mine = [
-                path
-                for path in control.find_agents()
-                if path.startswith(f"{self.sandbox.sockets}/")
-            ]
-            status = control.ask(mine[0], "status") if mine else None
-            if status and len(pids := [r["pid"] for r in status["ranks"] if r["pid"]]) == self.size:
-                return list(map(psutil.Process, pids))
+            pids = self._rank_pids()
+            if len(pids) == self.size:
+                return [psutil.Process(pid) for pid in pids]
             time.sleep(0.02)
         raise AssertionError("the ranks never started")
 
+    def _rank_pids(self):
+        """Return the pids of the ranks that have started so far."""
+        paths = self.sandbox.control_sockets()
+        if not paths:
+            return []
+        status = control.ask(paths[0], "status")
+        if not status:
+            return []
+        return [rank["pid"] for rank in status["ranks"] if rank["pid"]]
+
+    def _choose_target(self, rank_processes):
+        self.rank = self.random.randrange(self.size)
+        self.rank_process = rank_processes[self.rank]
+        self.agent = self.rank_process.parent()
+        ranks_per_launcher = self.size // len(self.launchers)
+        self.launcher = self.launchers[self.rank // ranks_per_launcher]
+
     def _check_files(self):
+        """Check the computed values, the blame and the checkpoint, from the files the job left."""
         folder = self.sandbox.folder
         assert not (folder / "wrong").exists(), f"a wrong value: {(folder / 'wrong').read_text()}"
-        if self.blamed:
+        if self.blame:
             failure = self.sandbox.outcome()["failure"]
-            assert (failure["kind"], failure["rank"]) == self.blamed, failure
+            assert Blame(failure["kind"], failure["rank"]) == self.blame, failure
         if (folder / "saved").exists() or (folder / "checkpoint").exists():
+            # The program fills its weights with the step's number, so a torn save would show.
             saved = train.load(folder / "checkpoint", return_numpy=True)
             assert (saved["parts"]["layer"]["weight"] == saved["values"]["step"]).all()
 
-    def _stutter(self, process):
+    def _slow_down(self, process):
+        """Suspend and resume the process a few times, which must not harm the job."""
         for _ in range(self.random.randint(1, 6)):
-            for act in process.suspend, process.resume:
-                act()
-                time.sleep(0.2 * self.random.random())
-        return self._let_it_finish()
+            process.suspend()
+            time.sleep(0.2 * self.random.random())
+            process.resume()
+            time.sleep(0.2 * self.random.random())
+        return self._let_the_job_succeed()
 
-    def _let_it_finish(self):
+    def _let_the_job_succeed(self):
         self.sandbox.open_gate("a")
-        return {None: [0]}
+        return ExitCodes(0)
 
     def kill_rank(self):
         number = self.random.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV])
-        self.ranks[self.rank].send_signal(number)
-        self.blamed = "signal", self.rank
-        return {None: [128 + number]}
+        self.rank_process.send_signal(number)
+        self.blame = Blame("signal", self.rank)
+        return ExitCodes(128 + number)
 
     def stop_rank(self):
-        self.ranks[self.rank].suspend()
-        self.blamed = "timeout", self.rank
-        return {None: [1]}
+        """Suspend the rank for good, so that the other ranks time out."""
+        self.rank_process.suspend()
+        self.blame = Blame("timeout", self.rank)
+        return ExitCodes(1)
 
     def slow_rank(self):
-        return self._stutter(self.ranks[self.rank])
+        return self._slow_down(self.rank_process)
 
     def kill_agent(self):
+        """Kill the agent. Its own `oarlock launch` exits with 137, and other launchers with 1."""
         self.agent.kill()
+        if self.start_method == "spawn":
+            return ExitCodes(1)
         if self.hosts == 1:
-            return {None: [1 if self.way == "spawn" else 137]}
-        self.blamed = "host-lost", None
-        return {None: [1]} | ({self.job: [137]} if self.way == "agents" else {})
+            return ExitCodes(128 + signal.SIGKILL)
+        self.blame = Blame("host-lost", None)
+        if self.start_method == "agents":
+            return ExitCodes(1, target=128 + signal.SIGKILL)
+        return ExitCodes(1)
 
     def stop_agent(self):
-        """For longer than other hosts will wait."""
+        """Suspend the agent. A job on one host survives that, but another host gives up on it."""
         self.agent.suspend()
         if self.hosts == 1:
             time.sleep(2)
-        else:
-            (other,) = [job for job in self.jobs if job is not self.job] or self.jobs
-            other.expect("── oarlock: job")
-        with contextlib.suppress(psutil.NoSuchProcess):  # a front has ended it
             self.agent.resume()
-        return self._let_it_finish() if self.hosts == 1 else {None: [1]}
+            return self._let_the_job_succeed()
+
+        # The failure is reported by the other host's launcher, or else by the remote launcher.
+        others = [launcher for launcher in self.launchers if launcher is not self.launcher]
+        (reporter,) = others or self.launchers
+        reporter.expect("── oarlock: job")
+        # A remote launcher may have ended the agent already.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.agent.resume()
+        return ExitCodes(1)
 
     def slow_agent(self):
-        return self._stutter(self.agent)
+        return self._slow_down(self.agent)
 
     def kill_launcher(self):
-        self.job.signal(signal.SIGKILL)
-        return {None: [1], self.job: [-signal.SIGKILL]}
+        self.launcher.signal(signal.SIGKILL)
+        return ExitCodes(1, target=-signal.SIGKILL)
 
     def interrupt_launcher(self):
         number = self.random.choice([signal.SIGTERM, signal.SIGINT])
-        self.job.signal(number)
-        return {None: [-number if self.way == "spawn" else 128 + number]}
+        self.launcher.signal(number)
+        if self.start_method == "spawn":
+            return ExitCodes(-number)  # The script that called `spawn` dies of the signal.
+        return ExitCodes(128 + number)
 
     def slow_launcher(self):
-        return self._stutter(psutil.Process(self.job.pid))
+        return self._slow_down(psutil.Process(self.launcher.pid))
 
     def fill_log_disk(self):
+        """Make every write to a file fail in the agent, as it would on a full disk."""
         resource.prlimit(self.agent.pid, resource.RLIMIT_FSIZE, (0, 0))
-        self.job.expect("the job goes on, but its logs are incomplete")
-        return self._let_it_finish()
+        self.launcher.expect("the job goes on, but its logs are incomplete")
+        return self._let_the_job_succeed()
 
     def close_console(self):
-        del self.job.pipes[self.job.process.stdout]
-        self.job.process.stdout.close()
-        return {None: [1 if self.way == "spawn" else 141]}
+        """Stop reading the launcher's output, as `head` does at the end of a pipeline."""
+        stdout = self.launcher.process.stdout
+        del self.launcher.pipes[stdout]
+        stdout.close()
+        if self.start_method == "spawn":
+            return ExitCodes(1)
+        return ExitCodes(128 + signal.SIGPIPE)
 
 
-FAULTS = [method for name, method in vars(Trial).items() if "_" in name[1:] and name[0] != "_"]
+# A seed chooses a fault by its position, so changing this list changes what each seed does.
+FAULTS = [
+    Trial.kill_rank,
+    Trial.stop_rank,
+    Trial.slow_rank,
+    Trial.kill_agent,
+    Trial.stop_agent,
+    Trial.slow_agent,
+    Trial.kill_launcher,
+    Trial.interrupt_launcher,
+    Trial.slow_launcher,
+    Trial.fill_log_disk,
+    Trial.close_console,
+]
 
 
-def attempt(seed):
-    """The trial's way, its fault, and what was violated, if anything."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    folder, sockets = (Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp")) for _ in range(2))
-    trial, violation = Trial(sandbox := Sandbox(folder, sockets), seed), ""
+def run_trial(seed):
+    """Run one trial in a new sandbox, and return its `Result`. A failed trial keeps its folder."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # SIGSEGV must not write core files.
+    folder = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp"))
+    sockets = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp"))
+    sandbox = Sandbox(folder, sockets)
+    trial = Trial(sandbox, seed)
+    violation = ""
     try:
-        try:
+        with contextlib.closing(sandbox):
             trial.run()
-        finally:
-            sandbox.close()
     except Exception:
-        said = "\n".join(job.err[-1500:] for job in getattr(trial, "jobs", ()))
-        violation = f"seed {seed}: {trial}; see {folder}\n{traceback.format_exc(-2)}{said}"
-    for each in [sockets] if violation else [sockets, folder]:
-        shutil.rmtree(each)
-    return trial.way, trial.fault.__name__, violation
+        stderr = "\n".join(launcher.err[-1500:] for launcher in trial.launchers)
+        violation = f"seed {seed}: {trial}; see {folder}\n{traceback.format_exc(-2)}{stderr}"
+    shutil.rmtree(sockets)
+    if not violation:
+        shutil.rmtree(folder)
+    return Result(trial.start_method, trial.fault.__name__, violation)
+
+
+def run_trials(seeds):
+    """Run a trial for each seed, three at a time, and return the number of violations."""
+    tally = Counter()
+    violations = 0
+    with ProcessPoolExecutor(3) as pool:
+        for result in pool.map(run_trial, seeds):
+            tally.update([result.start_method, result.fault])
+            if result.violation:
+                violations += 1
+                print(result.violation, flush=True)
+    counts = dict(sorted(tally.items()))
+    print(f"{len(seeds)} faults, {violations} violations: {counts}", flush=True)
+    return violations
+
+
+def run_long_job(backend, collectives):
+    """Return whether so many collectives give the right values, and leak no memory or file."""
+    command = [*OARLOCK, "launch", "--standalone", "-n", "2", PROGRAM, str(collectives), backend]
+    return subprocess.run(command).returncode == 0
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=0, help="that of the first fault")
+    parser.add_argument("--faults", type=int, default=1000, help="the number of trials")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the first trial")
     parser.add_argument("--collectives", type=int, help="by default, 10,000 for each fault")
     options = parser.parse_args()
-    tally, violations = Counter(), 0
-    with ProcessPoolExecutor(3) as pool:
-        seeds = range(options.seed, options.seed + options.faults)
-        for way, fault, violation in pool.map(attempt, seeds):
-            tally.update([way, fault])
-            if violation:
-                violations += 1
-                print(violation, flush=True)
-    print(
-        f"{options.faults} faults, {violations} violations: {dict(sorted(tally.items()))}",
-        flush=True,
-    )
-    count = 10_000 * options.faults if options.collectives is None else options.collectives
-    for backend, share in ("shm", count), ("tcp", count // 10):
-        if share:
-            command = [*OARLOCK, "launch", "--standalone", "-n", "2", PROGRAM, str(share), backend]
-            violations += bool(subprocess.run(command).returncode)
-    sys.exit(bool(violations))
+
+    violations = run_trials(range(options.seed, options.seed + options.faults))
+
+    collectives = options.collectives
+    if collectives is None:
+        collectives = 10_000 * options.faults
+    # TCP is slower, so it does a tenth as many.
+    for backend, count in ("shm", collectives), ("tcp", collectives // 10):
+        if count and not run_long_job(backend, count):
+            violations += 1
+    if violations:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

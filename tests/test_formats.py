@@ -1,6 +1,8 @@
-"""What any release has stored still opens. The samples under data/ may never change.
+"""These tests check that the files that any release has saved can still be loaded.
 
-For a new format, run ranks/stored.py with `write`: once alone, and once with two servers.
+Each version of the format has sample files in data/format-N, and those must never change. To make
+the samples of a new version, launch ranks/stored.py with the argument `write` twice: once alone,
+and once with two parameter servers.
 """
 
 import shutil
@@ -22,9 +24,10 @@ def test_the_current_format_has_samples():
 
 
 @each_format
-def test_plain_values(samples):
+def test_plain_values_load_with_their_types(samples):
     model = {"w": np.eye(2, 3)[:, ::-1], 7: (1, None)}
     loaded = train.load(samples / "plain.safetensors", return_numpy=True)
+    # Comparing the `repr` also compares types, and works for the arrays inside.
     assert repr(loaded) == repr({"model": model, "w": [np.array(True), "é\n", 2**100]})
 
 
@@ -34,15 +37,22 @@ def test_training_goes_on_from_a_checkpoint_and_from_a_program(sandbox, samples)
 
 
 @each_format
-def test_training_goes_on_from_tables_on_other_servers(sandbox, samples):
+def test_training_goes_on_from_tables_with_another_number_of_servers(sandbox, samples):
     shutil.copytree(samples, sandbox.folder / "copy")
     job = sandbox.oarlock("launch", "--server-num", 3, STORED, "check", "copy")
     assert job.lines(0) == ["tables"]
 
 
 def test_the_names_of_parameters_do_not_depend_on_the_ops_between_them():
+    """Saved programs find their parameters by name, so the numbering is part of the format."""
+
+    def number_of(layer):
+        return int(layer.full_name().rpartition("_")[2])
+
     with static.program_guard(static.Program(), static.Program()):
-        first, ids = nn.Embedding(3, 2), static.data("ids", [-1], "int64")
-        first(ids), first(ids)
-        numbers = [int(x.full_name().rpartition("_")[2]) for x in (first, nn.Embedding(3, 2))]
-    assert numbers[1] == numbers[0] + 1
+        first = nn.Embedding(3, 2)
+        ids = static.data("ids", [-1], "int64")
+        first(ids)
+        first(ids)
+        second = nn.Embedding(3, 2)
+    assert number_of(second) == number_of(first) + 1

@@ -1,4 +1,7 @@
-"""Installs the project as users do, and runs it away from the checkout."""
+"""These tests install the project into a new virtual environment, as users do, and run it there.
+
+They cover a wheel, an installation from git, and a machine without a C compiler.
+"""
 
 import os
 import shutil
@@ -13,8 +16,10 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 
 def run(*command, **options):
+    """Run a command that must succeed, and return all of its output."""
+    words = [str(word) for word in command]
     done = subprocess.run(
-        list(map(str, command)), text=True, stdout=-1, stderr=subprocess.STDOUT, **options
+        words, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
     )
     assert done.returncode == 0, done.stdout[-4000:]
     return done.stdout
@@ -22,31 +27,34 @@ def run(*command, **options):
 
 @pytest.fixture
 def clone(tmp_path):
-    """A repository with the working tree's files, less those that git ignores."""
+    """Return a new git repository with the working tree's files, except those that git ignores."""
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     target = tmp_path / "clone"
-    for name in run(
-        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
-    ).splitlines():
+    listing = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listing.splitlines():
+        # git also lists a file whose deletion has not been staged.
         if (ROOT / name).exists():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(ROOT / name, target / name)
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for command in ["init"], ["add", "."], [*author, "commit", "--message=test"]:
-        run("git", *command, cwd=target)
+    run("git", "init", cwd=target)
+    run("git", "add", ".", cwd=target)
+    run("git", *author, "commit", "--message=test", cwd=target)
     return target
 
 
 @pytest.fixture
 def bin_folder(tmp_path):
+    """Make an empty virtual environment, and return the folder that holds its programs."""
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     return tmp_path / "venv" / "bin"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_main_job(sandbox, clone, bin_folder, source):
-    if source == "wheel":  # by way of an sdist, which must therefore be complete
+    if source == "wheel":
+        # `build` makes the wheel from an sdist, so this also checks that the sdist is complete.
         run(bin_folder / "pip", "install", "build")
         run(bin_folder / "python", "-m", "build", clone)
         (wheel,) = (clone / "dist").glob("*.whl")
@@ -56,33 +64,40 @@ def test_an_installed_copy_runs_the_main_job(sandbox, clone, bin_folder, source)
         run(bin_folder / "pip", "install", f"{wheel}[examples]")
     else:
         run(bin_folder / "pip", "install", f"git+{clone.as_uri()}", "scikit-learn", "tqdm")
+
+    # The source is removed, to show that the installed copy does not depend on it.
     shutil.copy(clone / "examples" / "digits.py", sandbox.folder)
     shutil.rmtree(clone)
     job = sandbox.popen(
         [bin_folder / "oarlock", "launch", "-n", "2", "--device", "cpu", "digits.py"]
     )
-    assert job.finish(0).lines(0)[0] == "backend: shm, ranks: 2"
-    assert float(job.lines(0)[1].split()[2].rstrip("%")) >= 95
+    lines = job.finish(0).lines(0)
+    assert lines[0] == "backend: shm, ranks: 2"
+    accuracy = float(lines[1].split()[2].rstrip("%"))
+    assert accuracy >= 95
+
     script = sandbox.script("import paddle; print(paddle.__version__)")
     compat = sandbox.popen([bin_folder / "python", "-m", "oarlock.compat", script])
     assert compat.finish(0).out.startswith("oarlock")
 
 
 def test_without_a_compiler_it_installs_and_says_what_is_lost(sandbox, clone, bin_folder):
-    said = run(
-        bin_folder / "pip", "install", "--verbose", clone, env=os.environ | {"CC": "/no/such/cc"}
-    )
-    assert "collectives go over TCP" in said
+    no_compiler = os.environ | {"CC": "/no/such/cc"}
+    pip_output = run(bin_folder / "pip", "install", "--verbose", clone, env=no_compiler)
+    assert "collectives go over TCP" in pip_output
     oarlock = bin_folder / "oarlock"
-    sandbox.script(
+
+    def launch(script):
+        return sandbox.popen([oarlock, "launch", "-n", "2", script])
+
+    default_backend = sandbox.script(
         "import numpy, oarlock; g = oarlock.init(); print(g.backend, g.all_reduce(numpy.ones(1)))"
     )
-    assert sandbox.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(0).lines(0) == [
-        "tcp [2.]"
-    ]
-    sandbox.script("import oarlock; oarlock.init('shm')")
-    report = sandbox.popen([oarlock, "launch", "-n", "2", "job.py"]).finish(1).report
-    assert "install a C compiler" in report
+    assert launch(default_backend).finish(0).lines(0) == ["tcp [2.]"]
+
+    needs_shm = sandbox.script("import oarlock; oarlock.init('shm')")
+    assert "install a C compiler" in launch(needs_shm).finish(1).report
     assert "fix: install a C compiler" in sandbox.popen([oarlock, "doctor"]).finish(0).out
+
     training = ROOT / "tests" / "ranks" / "data_parallel.py"
-    assert "the same as" in sandbox.popen([oarlock, "launch", "-n", "2", training]).finish(0).out
+    assert "the same as" in launch(training).finish(0).out

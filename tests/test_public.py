@@ -1,14 +1,19 @@
-"""The names, arguments and flags that programs may rely on. A line of the list may never go.
+"""These tests guard the names, arguments, flags and JSON keys that programs may rely on.
 
-After adding one on purpose: python tests/test_public.py > tests/data/public.txt
+data/public.txt lists the public names, arguments and flags, and no line may ever be removed from
+it. After adding something public on purpose, write the list again:
+
+    python tests/test_public.py > tests/data/public.txt
 """
 
 import importlib
 import inspect
 import json
+import signal
 from pathlib import Path
 
 import typer
+from harness import OARLOCK
 
 import oarlock
 from oarlock import fleet, train
@@ -18,90 +23,153 @@ from oarlock.env.settings import FLAGS
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.launcher.spawn.job import Process, Queue
 
-MODULES = (
-    "oarlock oarlock.fleet oarlock.fleet.util oarlock.train oarlock.train.io oarlock.train.nn "
-    "oarlock.train.nn.functional oarlock.train.nn.initializer oarlock.train.optimizer "
-    "oarlock.train.static"
-)
-MADE_BY_OARLOCK = "Group Job Task Tensor Variable Optimizer Process Queue DistributedOptimizer"  # so their constructors are not promised
+MODULES = [
+    "oarlock",
+    "oarlock.fleet",
+    "oarlock.fleet.util",
+    "oarlock.train",
+    "oarlock.train.io",
+    "oarlock.train.nn",
+    "oarlock.train.nn.functional",
+    "oarlock.train.nn.initializer",
+    "oarlock.train.optimizer",
+    "oarlock.train.static",
+]
+
+# Only oarlock calls the constructors of these classes, so their arguments are not public.
+MADE_BY_OARLOCK = {
+    "DistributedOptimizer",
+    "Group",
+    "Job",
+    "Optimizer",
+    "Process",
+    "Queue",
+    "Task",
+    "Tensor",
+    "Variable",
+}
+
+# The members of these base classes are listed once, and not again for each subclass.
+LISTED_BASES = {"Layer", "LayerList", "Optimizer"}
 
 
 def arguments(function):
+    """Return a function's signature without its annotations, such as `(x, op='sum')`."""
     signature = inspect.signature(function)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
-def described(name, value):
-    if not inspect.isclass(value):
-        yield name + (arguments(value) if callable(value) else "")
-        return
-    own = [cls for cls in value.__mro__ if cls.__module__.startswith("oarlock")]
-    promised = value.__name__ not in MADE_BY_OARLOCK.split()
-    yield name + (arguments(value) if promised and any("__init__" in vars(c) for c in own) else "")
-    # What a listed base has, stands there.
-    listed = [c for c in own[1:] if c.__name__ in ("Layer", "LayerList", "Optimizer")]
-    for member in sorted({n for cls in own for n in vars(cls) if not n.startswith("_")}):
-        if not any(hasattr(cls, member) for cls in listed):
-            found = getattr(value, member)
-            yield f"{name}.{member}{arguments(found) if inspect.isroutine(found) else ''}"
+def describe(name, value):
+    """Yield the lines for one public name."""
+    if inspect.isclass(value):
+        yield from describe_class(name, value)
+    elif callable(value):
+        yield name + arguments(value)
+    else:
+        yield name
+
+
+def describe_class(name, cls):
+    """Yield a line for the class, and a line for each public member that oarlock defines."""
+    own_classes = [each for each in cls.__mro__ if each.__module__.startswith("oarlock")]
+    has_constructor = any("__init__" in vars(each) for each in own_classes)
+    if has_constructor and cls.__name__ not in MADE_BY_OARLOCK:
+        yield name + arguments(cls)
+    else:
+        yield name
+
+    listed_bases = [base for base in own_classes[1:] if base.__name__ in LISTED_BASES]
+    members = {member for each in own_classes for member in vars(each)}
+    for member in sorted(members):
+        if member.startswith("_") or any(hasattr(base, member) for base in listed_bases):
+            continue
+        value = getattr(cls, member)
+        if inspect.isroutine(value):
+            yield f"{name}.{member}{arguments(value)}"
+        else:
+            yield f"{name}.{member}"
+
+
+def exported_names():
+    """Yield the lines for what the modules export, and for classes that are only returned."""
+    for path in MODULES:
+        module = importlib.import_module(path)
+        for name in sorted(module.__all__):
+            yield from describe(f"{path}.{name}", getattr(module, name))
+    for returned in DistributedOptimizer, Process, Queue:
+        yield from describe(f"returned {returned.__name__}", returned)
+
+
+def instance_attributes():
+    """Yield the attributes that exist only on instances, and the keys of those that are dicts."""
+    instances = oarlock.ParallelEnv(), oarlock.init(), train.ones([1]), fleet.DistributedStrategy()
+    for instance in instances:
+        for name, value in sorted(vars(instance).items()):
+            if name.startswith("_"):
+                continue
+            yield f"attribute {type(instance).__name__}.{name}"
+            if isinstance(value, dict):
+                for key in value:
+                    yield f"key {name}[{key}]"
+
+
+def paddle_names():
+    """Yield the names under `paddle`. Only the adapter's own code is described in detail."""
+    for path, names in sorted(_table().items()):
+        module = f"paddle.{path}".rstrip(".")
+        for name, value in sorted(names.items()):
+            if getattr(value, "__module__", "").startswith("oarlock.compat"):
+                yield from describe(f"{module}.{name}", value)
+            else:
+                yield f"{module}.{name}"
+
+
+def commands_and_flags():
+    """Yield each command with its own flags, and then the job options that commands share."""
+    root = typer.main.get_command(app)
+    for parameter in root.params:
+        yield f"oarlock {' '.join(parameter.opts)}"
+    for name, command in root.commands.items():
+        yield f"oarlock {name}"
+        for parameter in command.params:
+            if parameter.opts[0].startswith("-") and not parameter.name.startswith("job_"):
+                yield f"oarlock {name} {' '.join(parameter.opts)}"
+    for _, option in sorted(FLAGS.items()):
+        spellings = filter(None, [option.flag, option.short, *option.variables])
+        yield f"job option {' '.join(spellings)}"
 
 
 def surface():
-    for path in MODULES.split():
-        module = importlib.import_module(path)
-        for name in sorted(module.__all__):
-            yield from described(f"{path}.{name}", getattr(module, name))
-    for returned in DistributedOptimizer, Process, Queue:
-        yield from described(f"returned {returned.__name__}", returned)
-    for instance in (
-        oarlock.ParallelEnv(),
-        oarlock.init(),
-        train.ones([1]),
-        fleet.DistributedStrategy(),
-    ):
-        for name, value in sorted(vars(instance).items()):
-            if not name.startswith("_"):
-                yield f"attribute {type(instance).__name__}.{name}"
-                yield from (
-                    f"key {name}[{key}]" for key in (value if isinstance(value, dict) else ())
-                )
-    for path, names in sorted(_table().items()):
-        for name, value in sorted(names.items()):
-            full = ".".join(filter(None, ["paddle", path, name]))
-            is_adapter = getattr(value, "__module__", "").startswith("oarlock.compat")
-            yield from described(full, value) if is_adapter else [full]
-    root = typer.main.get_command(app)
-    yield from (f"oarlock {' '.join(each.opts)}" for each in root.params)
-    for name, command in root.commands.items():
-        yield f"oarlock {name}"
-        for each in command.params:
-            if each.opts[0].startswith("-") and not each.name.startswith("job_"):
-                yield f"oarlock {name} {' '.join(each.opts)}"
-    for _, option in sorted(FLAGS.items()):
-        yield " ".join(filter(None, ["job option", option.flag, option.short, *option.variables]))
+    """Return the lines that data/public.txt must hold."""
+    return [*exported_names(), *instance_attributes(), *paddle_names(), *commands_and_flags()]
 
 
 def test_the_public_surface_is_the_listed_one():
-    assert list(surface()) == (Path(__file__).parent / "data/public.txt").read_text().splitlines()
+    assert surface() == (Path(__file__).parent / "data/public.txt").read_text().splitlines()
 
 
-def test_the_keys_of_what_programs_read(sandbox):
+def test_the_json_output_has_its_promised_keys(sandbox):
     job = sandbox.start("await_gate('a'); 1 / 0", "--log-dir", "logs", n=1)
-    status = sandbox.status(job, until=len)
+    sandbox.status(job, until=lambda ranks: len(ranks) == 1)
+    watcher = sandbox.popen([*OARLOCK, "ps", "--watch", "--json"]).expect("\n")
+    first_line = watcher.signal(signal.SIGINT).finish().out.splitlines()[0]
+    (status,) = [entry for entry in json.loads(first_line)["jobs"] if job.pid in entry["pids"]]
     sandbox.open_gate("a")
     job.finish(1)
+    outcome = sandbox.outcome()
     (planned,) = json.loads(sandbox.oarlock("env", "--json", "--explain").out)["ranks"]
     promised = [
         (status, "job_id pid pids host command started attempt ranks"),
         (status["ranks"][0], "rank host pid state returncode last_line collective waiting_for"),
         (status["ranks"][0], "cpu_percent memory_bytes gpu_memory_bytes"),
-        (sandbox.outcome(), "format job_id status exit_code attempts returncodes earlier_failures"),
-        (sandbox.outcome()["failure"], "kind summary exit_code attempt rank host pid log detail"),
-        (sandbox.outcome()["failure"], "call victims also_failed stopped"),
+        (outcome, "format job_id status exit_code attempts returncodes earlier_failures"),
+        (outcome["failure"], "kind summary exit_code attempt rank host pid log detail"),
+        (outcome["failure"], "call victims also_failed stopped"),
         (planned, "rank host env why"),
     ]
-    assert [key for found, keys in promised for key in keys.split() if key not in found] == []
+    for found, keys in promised:
+        assert set(keys.split()) <= found.keys()
 
 
 def test_help_lists_no_option_that_its_command_refuses(sandbox):
