@@ -39,7 +39,7 @@ class Variable(Value):
         self.annotation: Placement | None = None  # set by shard_tensor
         # If this is true, Python reads the value at every run, so no run puts it on a GPU.
         self.on_host = False
-        # If the value is a sparse table instead of an array, this is the table's TableSpec.
+        # If the value is a sparse table instead of an array, this is the table's Kind.
         self.table: Any = None
         # If this variable is the gradient of another, or one term of it, this is that other one.
         self.primal: Variable | None = None

@@ -1,4 +1,8 @@
-"""A small training layer on NumPy or CuPy, under Paddle's names."""
+"""A small training layer on NumPy or CuPy, under Paddle's names.
+
+Tensors and their functions come from `oarlock.graph`. This package adds layers, optimizers, data
+parallelism, sparse tables and checkpoints.
+"""
 
 from oarlock.graph.devices import get_device, set_device
 from oarlock.graph.dispatch import to_tensor

@@ -1,10 +1,17 @@
-"""Nested dictionaries of tensors, as safetensors files.
+"""Saves nested dictionaries and lists of tensors as safetensors files.
 
-The metadata holds `oarlock_format`, a version; `tree`, the dictionaries as JSON, with
-{"tensor": NAME} for each array; and `crc32`, of that text and then each array by name.
+Each array is stored under its path, such as "model/weight". The file's metadata has three keys:
+
+    oarlock_format   the format's version
+    tree             the structure and the plain values, as JSON
+    crc32            a checksum of that text, and then of each array in the order of their names
+
+For {"model": {"weight": array}, "size": (2, 3)}, the tree is
+
+    {"dict": [["model", {"dict": [["weight", {"tensor": "model/weight"}]]}],
+              ["size", {"tuple": [2, 3]}]]}
 """
 
-import contextlib
 import json
 import os
 import zlib
@@ -18,7 +25,7 @@ import safetensors.numpy
 from oarlock import linux
 from oarlock.errors import Error
 from oarlock.graph import devices
-from oarlock.graph.tensor import Tensor
+from oarlock.graph.tensor import Tensor, as_array
 
 VERSION = 1
 
@@ -26,8 +33,9 @@ Path = str | os.PathLike[str]
 
 
 def save(obj: Any, path: Path) -> None:
-    """Tensors, arrays, numbers, text and None, in dictionaries and lists. Whatever happens
-    meanwhile, the path then holds either all of this or what it held before.
+    """Save tensors, arrays, numbers, text and None, nested in dictionaries, lists and tuples.
+
+    The save is atomic: whatever happens, the path holds either all of `obj` or what it held before.
     """
     arrays: dict[str, Any] = {}
     tree = json.dumps(_encode(obj, "", arrays))
@@ -36,29 +44,41 @@ def save(obj: Any, path: Path) -> None:
 
 
 def load(path: Path, *, return_numpy: bool = False) -> Any:
-    """Any other safetensors file gives a flat dictionary."""
-    with open(path, "rb"):  # for the usual errors about a path
+    """Return what `save` was given, with its arrays as tensors unless `return_numpy` is true.
+
+    A safetensors file from another program gives a flat dictionary.
+    """
+    metadata, arrays = _read(path)
+    is_ours = "oarlock_format" in metadata or "tree" in metadata
+    if is_ours:
+        _check(path, metadata, arrays)
+    if not return_numpy:
+        arrays = {name: Tensor(devices.current().hold(array)) for name, array in arrays.items()}
+    if is_ours:
+        return _decode(json.loads(metadata["tree"]), arrays)
+    return arrays
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return a safetensors file's metadata and its arrays."""
+    with open(path, "rb"):  # This raises Python's usual errors if the path cannot be read.
         pass
     try:
         with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys()
+            return file.metadata() or {}, {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, TypeError, ValueError) as error:
         raise _damaged(path, str(error)) from None
 
-    def wrap(array: Any) -> Any:
-        return array if return_numpy else Tensor(devices.current().hold(array))
 
-    if not metadata.keys() & {"oarlock_format", "tree"}:
-        return {name: wrap(array) for name, array in arrays.items()}
+def _check(path: Path, metadata: Mapping[str, str], arrays: Mapping[str, Any]) -> None:
+    """Raise an error if the file has another version, or does not match its checksum."""
     version = metadata.get("oarlock_format", "")
     if version.isdecimal() and int(version) > VERSION:
         raise Error(f"{path} has format {version}, from a later release; upgrade oarlock")
-    if version != str(VERSION) or metadata.get("crc32") != _checksum(
-        metadata.get("tree", ""), arrays
-    ):
+    checksum = _checksum(metadata.get("tree", ""), arrays)
+    if version != str(VERSION) or metadata.get("crc32") != checksum:
         raise _damaged(path, "its checksum is wrong")
-    return _decode(json.loads(metadata["tree"]), {name: wrap(a) for name, a in arrays.items()})
 
 
 def _damaged(path: Path, reason: str) -> Error:
@@ -74,33 +94,44 @@ def _checksum(tree: str, arrays: Mapping[str, Any]) -> str:
 
 
 def _encode(value: Any, where: str, arrays: dict[str, Any]) -> Any:
-    def inside(key: object, item: Any) -> Any:
+    """Return the tree for the value at the path `where`, and add the value's arrays to `arrays`."""
+
+    def encode_item(key: object, item: Any) -> Any:
         if not isinstance(key, str | int):
             raise TypeError(f"cannot save the key {key!r}; a key is text or an integer")
-        return _encode(item, f"{where}/{key}" if where else str(key), arrays)
+        if where:
+            return _encode(item, f"{where}/{key}", arrays)
+        return _encode(item, str(key), arrays)
 
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
-        return {"dict": [[key, inside(key, item)] for key, item in value.items()]}
+        return {"dict": [[key, encode_item(key, item)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
-        items = [inside(index, item) for index, item in enumerate(value)]
-        return {"tuple": items} if isinstance(value, tuple) else items
-    array = value.array if isinstance(value, Tensor) else value
-    with contextlib.suppress(AttributeError):
-        if array.dtype.kind in "biuf" and hasattr(array, "strides"):
-            name = where.encode(errors="replace").decode() or "tensor"
-            while name in arrays or name == "__metadata__":
-                name += "'"
-            host = devices.to_host(array)
-            arrays[name] = np.asarray(host, host.dtype.newbyteorder("="), order="C")
-            return {"tensor": name}
-    raise TypeError(
-        f"cannot save the {type(value).__name__} at {where or 'the top'}; "
-        "pass its state_dict(), or arrays and plain values"
-    )
+        items = [encode_item(index, item) for index, item in enumerate(value)]
+        if isinstance(value, tuple):
+            return {"tuple": items}
+        return items
+    array = as_array(value)
+    if not devices.is_array(array) or array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"cannot save the {type(value).__name__} at {where or 'the top'}; "
+            "pass its state_dict(), or arrays and plain values"
+        )
+    name = _unused_name(where, arrays)
+    host = devices.to_host(array)
+    arrays[name] = np.asarray(host, host.dtype.newbyteorder("="), order="C")
+    return {"tensor": name}
+
+
+def _unused_name(where: str, arrays: Mapping[str, Any]) -> str:
+    """Return a name for the array at this path that safetensors accepts, and that is not taken."""
+    name = where.encode(errors="replace").decode() or "tensor"
+    while name in arrays or name == "__metadata__":
+        name += "'"
+    return name
 
 
 def _decode(tree: Any, arrays: Mapping[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Data parallelism in eager mode."""
+"""Data parallelism in eager mode. The averaging itself is in reducer.py."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,19 +9,24 @@ import numpy as np
 from oarlock.graph.tensor import Tensor
 from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
-from oarlock.train import optimizer
 from oarlock.train.nn.layer import Layer
+from oarlock.train.optimizer import Optimizer, optimizers_of
 from oarlock.train.parameter import Parameter
-from oarlock.train.reducer import Reducer
+from oarlock.train.reducer import BucketSizes, Reducer
 
-_joining: list[Reducer] = []
+_MIB = 2**20
+
+_is_any_model_joining = False
 
 
 class DataParallel(Layer):
-    """Every rank wraps its model, starts from the first rank's weights, and finds the average of
-    all ranks' gradients after each `backward`. The buffers' sizes are in MiB.
+    """Wraps a model on every rank, so that each `backward` averages the ranks' gradients.
 
-    Unused parameters are always allowed, unless it is `strict`.
+    All ranks start from the first rank's weights. Gradients are sent in buckets of
+    `comm_buffer_size` MiB. The first layers' bucket is sent last, and has `last_comm_buffer_size`.
+
+    Unused parameters are allowed unless `strict` is true, so `find_unused_parameters` has no
+    effect. Nor does `strategy`.
     """
 
     def __init__(
@@ -40,16 +45,17 @@ class DataParallel(Layer):
         named = dict(layers.named_parameters())
         if not named or not all(isinstance(each, Parameter) for each in named.values()):
             raise ValueError("DataParallel needs a layer with parameters, made in eager mode")
+        # A group from the Paddle adapter keeps its Group in the attribute `oarlock`.
         parent: Group = getattr(group, "oarlock", group) or init()
         self._reducer = None
         if parent.size > 1:
-            # Of its own, so that other calls during backward cannot come between its buckets.
+            # In a separate group, other calls during backward cannot come between the buckets.
             self._group = parent.subgroup(range(parent.size))
-            _check_alike(self._group, named)
-            limits = last_comm_buffer_size * 2**20, comm_buffer_size * 2**20
-            self._reducer = Reducer(named, self._group, limits, strict)
-            for store in self._reducer.stores:
-                self._group.broadcast(store.flat.weights)
+            _check_models_are_alike(self._group, named)
+            sizes = BucketSizes(last_comm_buffer_size * _MIB, comm_buffer_size * _MIB)
+            self._reducer = Reducer(named, self._group, sizes, strict)
+            for buffer in self._reducer.buffers:
+                self._group.broadcast(buffer.weights)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self._layers(*inputs, **options)
@@ -58,17 +64,21 @@ class DataParallel(Layer):
         raise TypeError("a DataParallel cannot be copied or pickled; use the model that it wraps")
 
     def state_dict(self) -> dict[str, Any]:
-        """With the names that the model has by itself."""
+        """Return the wrapped model's state, under the names that it has without the wrapper."""
         return self._layers.state_dict()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Inside, gradients only add up on their rank. The next `backward` averages them all."""
+        """Let gradients add up on their own rank in a `with` block.
+
+        The next `backward` outside the block averages all that has added up.
+        """
         reducer = self._reducer
         if not reducer:
             yield
             return
-        before, reducer.syncing = reducer.syncing, False
+        before = reducer.syncing
+        reducer.syncing = False
         try:
             yield
         finally:
@@ -76,54 +86,60 @@ class DataParallel(Layer):
 
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:
-        """Inside, ranks may take different numbers of steps, and each averages over those that
-        take it. At the end all get the weights and the optimizers' state of the last to finish.
+        """Let the ranks take different numbers of steps in a `with` block.
+
+        Each step is averaged over the ranks that take it. At the end, all ranks get the weights
+        and the optimizers' state of the rank that finished last.
         """
+        global _is_any_model_joining
         reducer = self._reducer
         if not reducer:
             yield
             return
-        if _joining:
+        if _is_any_model_joining:
             raise ValueError("only one model can be in join(); wrap all of them as one Layer")
-        _joining.append(reducer)
-        reducer.joining = True
+        _is_any_model_joining = reducer.joining = True
         try:
             yield
         finally:
-            reducer.joining = False
-            _joining.clear()
-        missed = 0
-        while reducer.shadow():
-            missed += 1
-        everyones = self._group.all_gather(np.array(missed))
-        if everyones.any():
-            self._copy_from(int(everyones.argmin()), reducer)
+            _is_any_model_joining = reducer.joining = False
+        missed_steps = 0
+        while reducer.take_empty_step():
+            missed_steps += 1
+        missed_by_rank = self._group.all_gather(np.array(missed_steps))
+        if missed_by_rank.any():
+            self._copy_state_from(int(missed_by_rank.argmin()), reducer)
 
-    def _copy_from(self, src: int, reducer: Reducer) -> None:
-        group, parameters = self._group, self.parameters()
-        for store in reducer.stores:
-            group.broadcast(store.flat.weights, src)
-            group.broadcast(store.flat.gradients, src)
-        kinds = group.broadcast_object([each._has for each in parameters], src)
-        for each, has in zip(parameters, kinds, strict=True):
-            each._has = has
-        ours = set(map(id, parameters))
-        for stepper in list(optimizer.living.values()):
-            if not ours.isdisjoint(map(id, stepper._parameters)):
-                state = stepper.state_dict()
-                plain = {k: v for k, v in state.items() if not isinstance(v, Tensor)}
-                for name in sorted(state.keys() - plain.keys()):
-                    group.broadcast(state[name].array, src)
-                stepper.set_state_dict(state | group.broadcast_object(plain, src))
+    def _copy_state_from(self, src: int, reducer: Reducer) -> None:
+        """Give all ranks the weights, the gradients and the optimizers' state of one rank."""
+        for buffer in reducer.buffers:
+            self._group.broadcast(buffer.weights, src)
+            self._group.broadcast(buffer.gradients, src)
+        parameters = self.parameters()
+        grad_states = self._group.broadcast_object([each._grad_state for each in parameters], src)
+        for each, grad_state in zip(parameters, grad_states, strict=True):
+            each._grad_state = grad_state
+        for optimizer in optimizers_of(parameters):
+            _broadcast_optimizer(self._group, optimizer, src)
 
 
-def _check_alike(group: Group, named: Mapping[str, Parameter]) -> None:
-    mine = [f"{name}: {each.dtype}{each.shape}" for name, each in named.items()]
-    first, *others = group.all_gather_object([*mine, "no more parameters"])
-    for rank, theirs in enumerate(others, 1):
-        for usual, odd in zip(first, theirs, strict=False):
-            if usual != odd:
+def _broadcast_optimizer(group: Group, optimizer: Optimizer, src: int) -> None:
+    state = optimizer.state_dict()
+    plain_values = {name: each for name, each in state.items() if not isinstance(each, Tensor)}
+    for name in sorted(state.keys() - plain_values.keys()):
+        group.broadcast(state[name].array, src)
+    optimizer.set_state_dict(state | group.broadcast_object(plain_values, src))
+
+
+def _check_models_are_alike(group: Group, named: Mapping[str, Parameter]) -> None:
+    """Raise ValueError on every rank if the parameters differ in name, dtype or shape."""
+    own = [f"{name}: {each.dtype}{each.shape}" for name, each in named.items()]
+    # The last item makes the lists differ at some position even if one is the other's beginning.
+    first, *others = group.all_gather_object([*own, "no more parameters"])
+    for rank, other in enumerate(others, start=1):
+        for expected, found in zip(first, other, strict=False):
+            if expected != found:
                 raise ValueError(
-                    f"the ranks' models differ: rank {group.ranks[0]} has {usual}, "
-                    f"where rank {group.ranks[rank]} has {odd}"
+                    f"the ranks' models differ: rank {group.ranks[0]} has {expected}, "
+                    f"where rank {group.ranks[rank]} has {found}"
                 )

@@ -1,6 +1,5 @@
-"""Parameters, and the flat buffers that let one call serve many of them."""
+"""Parameters, and the flat buffers that let one kernel or one collective serve many of them."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,21 +10,28 @@ from oarlock.graph.ops.sources import ASSIGN
 from oarlock.graph.tensor import Tensor
 from oarlock.graph.value import no_grad
 
-# Whether a gradient exists. One that is ZERO is written only if somebody reads it.
-NONE, ZERO, SET = range(3)
+# These are the states of a parameter's gradient. They are plain integers, because every step tests
+# them for every parameter, and an enum's members are slower to look up.
+GRAD_NONE = 0  # There is no gradient.
+GRAD_ZERO = 1  # The gradient is zero, but the zeros are written only when something reads them.
+GRAD_WRITTEN = 2  # The gradient's array holds the gradient.
 
 Initializer = Callable[[tuple[int, ...], Any], Any]
 
 
 class Parameter(Tensor):
-    """Its gradient has a fixed place, which each backward pass writes again."""
+    """A parameter is a named tensor that an optimizer trains.
+
+    Its gradient stays in one array, which each backward pass writes again. Clearing the gradient
+    only changes `_grad_state`.
+    """
 
     def __init__(self, array: Any, name: str, trainable: bool = True) -> None:
-        super().__init__(array, not trainable)
+        super().__init__(array, stop_gradient=not trainable)
         self.name = name
-        self._flat: Flat | None = None
-        self._span = 0, 0  # in it
-        self._has = NONE
+        self._buffer: FlatBuffer | None = None
+        self._span = slice(0, 0)  # its position in that buffer
+        self._grad_state = GRAD_NONE
 
     @property
     def trainable(self) -> bool:
@@ -37,98 +43,113 @@ class Parameter(Tensor):
 
     @property
     def grad(self) -> Tensor | None:
-        if self._has == NONE:
+        if self._grad_state == GRAD_NONE:
             return None
-        self._write_zeros()
+        self._write_pending_zeros()
         return Tensor(self._grad)
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        self._has = ZERO if set_to_zero and self._has else NONE
+        if set_to_zero and self._grad_state != GRAD_NONE:
+            self._grad_state = GRAD_ZERO
+        else:
+            self._grad_state = GRAD_NONE
 
-    def _write_zeros(self) -> None:
-        """If there is nothing better."""
-        if self._has != SET:
+    def _write_pending_zeros(self) -> None:
+        """Fill the gradient's array with zeros, unless it holds a gradient."""
+        if self._grad_state != GRAD_WRITTEN:
             with working_on(self._grad):
                 self._grad[...] = 0
-            self._has = SET
+            self._grad_state = GRAD_WRITTEN
 
     def _gradient_buffer(self) -> Any:
-        return None if self._has == SET else self._grad
+        if self._grad_state == GRAD_WRITTEN:
+            return None
+        return self._grad
 
     def _accumulate(self, gradient: Any) -> None:
         if self._grad is None:
             self._grad = library_of(self.array).empty(self._shape, self.dtype)
-        if self._has == SET:
+        if self._grad_state == GRAD_WRITTEN:
             self._grad += gradient
-        elif gradient is not self._grad:
+        elif gradient is not self._grad:  # A kernel may have written it straight into the array.
             self._grad[...] = gradient
-        self._has = SET
+        self._grad_state = GRAD_WRITTEN
 
     def __reduce__(self) -> Any:
         return Parameter, (self.array, self.name, self.trainable)
 
 
-class Flat:
-    """Moves parameters of one dtype and place end to end, and their gradients likewise."""
+class FlatBuffer:
+    """Holds parameters of one dtype and place end to end in one array, and their gradients too.
+
+    Making a buffer moves the parameters into it: their arrays become views of `weights` and
+    `gradients`. The caller may supply the array for the gradients.
+    """
 
     def __init__(self, parameters: Sequence[Parameter], gradients: Any = None) -> None:
         first = parameters[0]
-        bounds = [0, *itertools.accumulate(each.size for each in parameters)]
+        length = sum(each.size for each in parameters)
         with first.place.entered():
             xp = library_of(first.array)
-            self.weights = xp.empty(bounds[-1], first.dtype)
-            self.gradients = xp.empty(bounds[-1], first.dtype) if gradients is None else gradients
-            for each, (start, stop) in zip(parameters, itertools.pairwise(bounds), strict=True):
-                weight = self.weights[start:stop].reshape(each._shape)
-                gradient = self.gradients[start:stop].reshape(each._shape)
-                weight[...] = each.array
-                if each._has == SET:
-                    gradient[...] = each._grad
-                each.array, each._grad, each._flat, each._span = (
-                    weight,
-                    gradient,
-                    self,
-                    (start, stop),
-                )
+            self.weights = xp.empty(length, first.dtype)
+            if gradients is None:
+                gradients = xp.empty(length, first.dtype)
+            self.gradients = gradients
+            start = 0
+            for each in parameters:
+                self._adopt(each, slice(start, start + each.size))
+                start += each.size
+
+    def _adopt(self, parameter: Parameter, span: slice) -> None:
+        weight = self.weights[span].reshape(parameter._shape)
+        gradient = self.gradients[span].reshape(parameter._shape)
+        weight[...] = parameter.array
+        if parameter._grad_state == GRAD_WRITTEN:
+            gradient[...] = parameter._grad
+        parameter.array = weight
+        parameter._grad = gradient
+        parameter._buffer = self
+        parameter._span = span
 
 
-def by_kind(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
-    """Those that can share a flat buffer."""
-    kinds: dict[object, list[Parameter]] = {}
+def by_dtype_and_place(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
+    """Sort parameters into the lists that can share a flat buffer."""
+    lists: dict[object, list[Parameter]] = {}
     for each in parameters:
-        kinds.setdefault((each.dtype, each.place), []).append(each)
-    return list(kinds.values())
+        lists.setdefault((each.dtype, each.place), []).append(each)
+    return list(lists.values())
 
 
 def make_parameter(
     name: str, shape: Any, dtype: Any, initializer: Initializer, trainable: bool = True
 ) -> Any:
-    """In static mode, a variable that the startup program fills."""
+    """Return a new Parameter, or in static mode a variable that the startup program fills."""
     if program.in_dynamic_mode():
         with no_grad():
             return Parameter(initializer(as_shape(shape), dtype).array, name, trainable)
     variable = make_state(name, shape, dtype, initializer)
-    variable.is_parameter, variable.stop_gradient = True, not trainable
+    variable.is_parameter = True
+    variable.stop_gradient = not trainable
     return variable
 
 
 def make_state(name: str, shape: Any, dtype: Any, initializer: Initializer) -> program.Variable:
-    block, startup = (
-        program.default_main_program().global_block(),
-        program.default_startup_program(),
-    )
-    variable = block.create(name, as_shape(shape), dtype)
+    """Add a persistable variable to the main program, and its first value to the startup one."""
+    variable = program.default_main_program().global_block().create(name, as_shape(shape), dtype)
     variable.persistable = True
+    startup = program.default_startup_program()
     with program.program_guard(startup):
-        startup.global_block().append(ASSIGN, [initializer(variable._shape, dtype)], {}, variable)
+        first_value = initializer(variable._shape, dtype)
+        startup.global_block().append(ASSIGN, [first_value], {}, output=variable)
     return variable
 
 
-def rescale(parameter: Any, factors: Any) -> None:
-    """Multiplies the value that a new parameter starts with."""
+def scale_first_value(parameter: Any, factors: Any) -> None:
+    """Multiply the value that a new parameter starts with, in either mode."""
     with no_grad():
         if isinstance(parameter, Parameter):
             parameter.set_value(parameter * factors)
             return
-        with program.program_guard(startup := program.default_startup_program()):
-            startup.global_block().append(ASSIGN, [parameter * factors], {}, parameter)
+        startup = program.default_startup_program()
+        with program.program_guard(startup):
+            startup.global_block().append(ASSIGN, [parameter * factors], {}, output=parameter)

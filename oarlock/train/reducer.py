@@ -1,185 +1,248 @@
-"""Averages one model's gradients over the ranks, bucket by bucket, while backward still runs."""
+"""Averages one model's gradients over the ranks, bucket by bucket, while backward still runs.
+
+The gradients lie end to end in one array for each dtype and place. A bucket is a slice of such an
+array, and is all-reduced where it lies. Backward reaches the last layers first, so the buckets are
+sent from the last to the first, each as soon as its gradients are complete.
+
+Ranks may use different parameters in a step. A rank sends zeros for a gradient that it lacks, and
+a flag for each parameter that says whether it had one. A parameter that had a gradient on no rank
+has none afterwards either.
+"""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock.errors import Error
 from oarlock.graph.devices import CPU, working_on
 from oarlock.kernels.group import Group
-from oarlock.train.parameter import NONE, SET, Flat, Parameter, by_kind
+from oarlock.train.parameter import (
+    GRAD_NONE,
+    GRAD_WRITTEN,
+    FlatBuffer,
+    Parameter,
+    by_dtype_and_place,
+)
 
-_orders = itertools.count()
+_FLAG_ALIGNMENT = 16  # The flags are padded to a multiple of this, to keep the gradients aligned.
+_serial_numbers = itertools.count()
 
 
-class _Store:
-    """Parameters of one kind, with a flag for each that says whether it has a gradient.
+class BucketSizes(NamedTuple):
+    """A bucket is closed when it holds this many bytes.
 
-    On CPU the flags lie before the gradients, and travel in their first bucket. Reading them from
-    a GPU would make the host wait, so there they stay on the host and travel by themselves.
+    The first layers' gradients come last, when no work is left to overlap with their all-reduce.
+    So their bucket has a size of its own, which is usually smaller.
+    """
+
+    first_layers: float
+    others: float
+
+
+class _Gradients:
+    """Holds the gradients of parameters with one dtype and place, and a flag for each parameter.
+
+    On CPU the flags lie before the gradients in the same array, and travel in the bucket of the
+    first layers. Reading them from a GPU would make the host wait, so there they stay on the host
+    and travel in a call of their own.
     """
 
     def __init__(self, parameters: Sequence[Parameter], group: Group) -> None:
-        first, count = parameters[0], len(parameters)
+        first = parameters[0]
         length = sum(each.size for each in parameters)
         self.parameters = parameters
         self.on_gpu = first.place != CPU
         if self.on_gpu:
-            self.head = 0
+            self.offset = 0  # where in the array the gradients start
             with first.place.entered():
                 self.array = first.place.library.empty(length, first.dtype)
-            self.flags = np.empty(count, bool)
+            self.flags = np.empty(len(parameters), bool)
         else:
-            self.head = -(-count // 16) * 16
-            self.array = group.empty(self.head + length, first.dtype)
-            self.array[: self.head] = 0
-            self.flags = self.array[:count]
-        self.flat = Flat(parameters, self.array[self.head :])
+            self.offset = math.ceil(len(parameters) / _FLAG_ALIGNMENT) * _FLAG_ALIGNMENT
+            self.array = group.empty(self.offset + length, first.dtype)
+            self.array[: self.offset] = 0
+            self.flags = self.array[: len(parameters)]
+        self.buffer = FlatBuffer(parameters, self.array[self.offset :])
 
 
 class _Bucket:
-    def __init__(self, store: _Store, parameters: Sequence[Parameter]) -> None:
-        self.store = store
+    """A bucket holds the gradients of neighbouring parameters, which one all-reduce averages."""
+
+    def __init__(self, owner: _Gradients, parameters: Sequence[Parameter]) -> None:
+        self.owner = owner
         self.parameters = parameters
-        self.has_flags = parameters[0] is store.parameters[0]
-        start = 0 if self.has_flags else store.head + parameters[0]._span[0]
-        self.array = store.array[start : store.head + parameters[-1]._span[1]]
+        self.has_flags = parameters[0] is owner.parameters[0]
+        start = owner.offset + parameters[0]._span.start
+        stop = owner.offset + parameters[-1]._span.stop
+        if self.has_flags:
+            start = 0
+        self.array = owner.array[start:stop]
 
 
-def _cut(store: _Store, first_limit: float, limit: float) -> list[_Bucket]:
-    """The first layers' gradients come last, when there is no work left to hide their bucket."""
-    buckets: list[list[Parameter]] = [[]]
+def _buckets_of(gradients: _Gradients, sizes: BucketSizes) -> list[_Bucket]:
+    """Cut the gradients into buckets, and return those in the order that they are sent."""
+    buckets = []
+    members: list[Parameter] = []
     size = 0
-    for each in store.parameters:
+    limit = sizes.first_layers
+    for each in gradients.parameters:
+        members.append(each)
         size += each.array.nbytes
-        buckets[-1].append(each)
-        if size >= (limit if len(buckets) > 1 else first_limit):
-            buckets.append([])
+        if size >= limit:
+            buckets.append(_Bucket(gradients, members))
+            members = []
             size = 0
-    return [_Bucket(store, parameters) for parameters in reversed(buckets) if parameters]
+            limit = sizes.others
+    if members:
+        buckets.append(_Bucket(gradients, members))
+    return buckets[::-1]
 
 
 class Reducer:
-    """All ranks send the buckets in one order, whichever parameters they have used."""
+    """Listens to a model's parameters during backward, and averages their gradients.
+
+    All ranks send the buckets in the same order, whichever parameters they have used.
+    """
 
     def __init__(
-        self, named: dict[str, Parameter], group: Group, limits: tuple[float, float], strict: bool
+        self, named: dict[str, Parameter], group: Group, sizes: BucketSizes, strict: bool
     ) -> None:
-        self.order = next(_orders)
-        self.syncing = True
-        self.joining = False
+        self.order = next(_serial_numbers)
+        self.syncing = True  # false inside DataParallel.no_sync
+        self.joining = False  # true inside DataParallel.join
         self._named = named
         self._group = group
         self._strict = strict
-        self.stores = [_Store(kind, group) for kind in by_kind(named.values())]
-        self._buckets = [bucket for store in self.stores for bucket in _cut(store, *limits)]
+        self._gradients = [_Gradients(each, group) for each in by_dtype_and_place(named.values())]
+        self.buffers = [each.buffer for each in self._gradients]
+        self._buckets: list[_Bucket] = []
+        for gradients in self._gradients:
+            self._buckets += _buckets_of(gradients, sizes)
         self._reset()
-        for each in named.values():
-            each._listener = self
+        for parameter in named.values():
+            parameter._listener = self
+
+    def _reset(self) -> None:
+        """Prepare for the next backward pass."""
+        self._arrived: set[int] = set()  # ids of the parameters that the pass has reached
+        self._lacking: set[int] = set()  # ids of the parameters that had no gradient on this rank
+        self._tasks: list[Any] = []
+        self._flag_tasks: list[Any] = []
+        self._buckets_sent = 0
+        self._active_ranks = self._group.size  # how many ranks take this step
 
     def on_gradient(self, leaf: Parameter) -> None:
         if not self.syncing:
             return
-        if not self._arrived and self.joining:
-            self._active = self._count_active(1)
+        if self.joining and not self._arrived:
+            self._active_ranks = self._count_active_ranks(is_active=True)
         self._arrived.add(id(leaf))
-        # The last is left for the end, as a blocking call is quicker.
-        while self._sent < len(self._buckets) - 1 and all(
-            id(each) in self._arrived or each.stop_gradient
-            for each in self._buckets[self._sent].parameters
-        ):
-            self._send(wait=False)
+        # The last bucket is left for the end of the pass, because a blocking call is quicker.
+        while self._buckets_sent < len(self._buckets) - 1 and self._is_next_bucket_complete():
+            self._send_next_bucket(wait=False)
 
     def on_end(self) -> None:
         if not self.syncing:
             return
         arrived = self._arrived
         self._finish()
-        if self._strict and (
-            unused := [n for n, p in self._named.items() if id(p) not in arrived and p.trainable]
-        ):
+        if not self._strict:
+            return
+        unused = [
+            name for name, each in self._named.items() if each.trainable and id(each) not in arrived
+        ]
+        if unused:
             raise Error(f"with strict=True, every parameter needs a gradient: {', '.join(unused)}")
 
     def on_failure(self) -> None:
         self._reset()
 
-    def shadow(self) -> bool:
-        """For a rank with no input left: its part in the others' next step, if they take one."""
-        self._active = self._count_active(0)
-        if active := self._active:
-            for each in self._named.values():
-                each.clear_grad(set_to_zero=False)
-            self._finish()
-        return bool(active)
+    def take_empty_step(self) -> bool:
+        """Send zeros in the other ranks' next step, on a rank that has run out of input.
 
-    def _count_active(self, mine: int) -> int:
-        return int(self._group.all_reduce(np.array(mine)))
+        Return False instead if all other ranks have run out too.
+        """
+        self._active_ranks = self._count_active_ranks(is_active=False)
+        if self._active_ranks == 0:
+            return False
+        for each in self._named.values():
+            each.clear_grad(set_to_zero=False)
+        self._finish()
+        return True
 
-    def _send(self, wait: bool) -> None:
-        bucket = self._buckets[self._sent]
-        self._sent += 1
+    def _count_active_ranks(self, is_active: bool) -> int:
+        return int(self._group.all_reduce(np.array(int(is_active))))
+
+    def _is_next_bucket_complete(self) -> bool:
+        parameters = self._buckets[self._buckets_sent].parameters
+        return all(id(each) in self._arrived or each.stop_gradient for each in parameters)
+
+    def _send_next_bucket(self, wait: bool) -> None:
+        bucket = self._buckets[self._buckets_sent]
+        self._buckets_sent += 1
         self._fill_gaps(bucket)
-        store = bucket.store
         if bucket.has_flags:
-            self._write_flags(store)
-        task = self._group.all_reduce(bucket.array, "avg", wait=wait)
-        if not wait:
-            self._tasks.append(task)
-        if bucket.has_flags and store.on_gpu:
-            task = self._group.all_reduce(store.flags, "max", wait=False)
+            self._write_flags(bucket.owner)
+        if wait:
+            self._group.all_reduce(bucket.array, "avg")
+        else:
+            self._tasks.append(self._group.all_reduce(bucket.array, "avg", wait=False))
+        if bucket.has_flags and bucket.owner.on_gpu:
+            task = self._group.all_reduce(bucket.owner.flags, "max", wait=False)
             task._needs_no_warning = True  # Whatever fails it also fails the gradients' call.
             self._flag_tasks.append(task)
 
     def _fill_gaps(self, bucket: _Bucket) -> None:
         """Write zeros for the missing gradients, with one pass for each run of neighbours."""
-        gradients = bucket.store.flat.gradients
-        for is_set, run in itertools.groupby(bucket.parameters, lambda each: each._has == SET):
-            if is_set:
+        gradients = bucket.owner.buffer.gradients
+        runs = itertools.groupby(bucket.parameters, lambda each: each._grad_state == GRAD_WRITTEN)
+        for is_written, run in runs:
+            if is_written:
                 continue
             missing = list(run)
             with working_on(gradients):
-                gradients[missing[0]._span[0] : missing[-1]._span[1]] = 0
+                gradients[missing[0]._span.start : missing[-1]._span.stop] = 0
             for each in missing:
-                if each._has == NONE:
+                if each._grad_state == GRAD_NONE:
                     self._lacking.add(id(each))
-                each._has = SET
+                each._grad_state = GRAD_WRITTEN
 
-    def _write_flags(self, store: _Store) -> None:
-        if store.on_gpu:  # The last step's call may still be writing its own.
-            store.flags = np.empty_like(store.flags)
-        store.flags[...] = 1
-        for index, each in enumerate(store.parameters if self._lacking else ()):
-            if id(each) in self._lacking:
-                store.flags[index] = 0
+    def _write_flags(self, gradients: _Gradients) -> None:
+        if gradients.on_gpu:  # The previous step's call may still be writing to the old flags.
+            gradients.flags = np.empty_like(gradients.flags)
+        gradients.flags[...] = 1
+        if self._lacking:
+            for index, each in enumerate(gradients.parameters):
+                if id(each) in self._lacking:
+                    gradients.flags[index] = 0
 
     def _finish(self) -> None:
+        """Send the remaining buckets, and wait until all gradients are averaged."""
         try:
-            while self._sent < len(self._buckets):
-                self._send(wait=True)
+            while self._buckets_sent < len(self._buckets):
+                self._send_next_bucket(wait=True)
             for task in self._tasks:
                 task.wait()
-            if self._active != self._group.size:
-                for store in self.stores:
-                    with working_on(store.array):
-                        store.flat.gradients *= self._group.size / self._active
+            if self._active_ranks != self._group.size:
+                # The average has counted the zeros of the ranks that are out of input.
+                for buffer in self.buffers:
+                    with working_on(buffer.gradients):
+                        buffer.gradients *= self._group.size / self._active_ranks
             if self._lacking:  # Otherwise every flag is set, whatever the other ranks have.
                 self._read_flags()
         finally:
             self._reset()
 
     def _read_flags(self) -> None:
+        """Remove the gradient of each parameter that had one on no rank."""
         for task in self._flag_tasks:
             task.wait()
-        for store in self.stores:
-            for each, flag in zip(store.parameters, store.flags, strict=True):
-                each._has = SET if flag else NONE
-
-    def _reset(self) -> None:
-        self._arrived: set[int] = set()
-        self._lacking: set[int] = set()  # those that had no gradient on this rank
-        self._tasks: list[Any] = []
-        self._flag_tasks: list[Any] = []
-        self._sent = 0
-        self._active = self._group.size
+        for gradients in self._gradients:
+            for each, flag in zip(gradients.parameters, gradients.flags, strict=True):
+                if flag:
+                    each._grad_state = GRAD_WRITTEN
+                else:
+                    each._grad_state = GRAD_NONE

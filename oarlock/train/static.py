@@ -1,4 +1,4 @@
-"""Static programs: building, running, sharding, and collectives as ops."""
+"""The public names for building, running and sharding static programs, as in `paddle.static`."""
 
 import os
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ __all__ = [
 
 
 def cpu_places(device_count: int | None = None) -> list[Place]:
-    """By default as many as Paddle's CPU_NUM says, or one."""
+    """Return places for `with_data_parallel`: by default as many as CPU_NUM says, or one."""
     if device_count is None:
         try:
             device_count = values.rank_count(os.environ.get("CPU_NUM") or "1")
@@ -71,10 +71,10 @@ def cpu_places(device_count: int | None = None) -> list[Place]:
 
 
 def cuda_places(device_ids: Sequence[int] | None = None) -> list[Place]:
-    """By default, the rank's own."""
-    return (
-        [devices.as_place("gpu")] if device_ids is None else [Place("gpu", n) for n in device_ids]
-    )
+    """Return the places of the GPUs with these numbers, by default only the rank's own GPU."""
+    if device_ids is None:
+        return [devices.as_place("gpu")]
+    return [Place("gpu", number) for number in device_ids]
 
 
 def fc(
@@ -85,33 +85,40 @@ def fc(
     bias_attr: Any = None,
     activation: str | None = None,
 ) -> Any:
-    """A new Linear layer, applied to all the axes from `num_flatten_dims` on."""
+    """Apply a new Linear layer to `x`, after merging its axes from `num_flatten_dims` on.
+
+    `activation` names a function of `nn.functional` to apply to the result.
+    """
     if activation and activation not in nn.functional.__all__:
         raise ValueError(f"there is no activation {activation!r}")
     with program.static_guard():
-        x = flatten(x, num_flatten_dims) if x.ndim > num_flatten_dims + 1 else x
+        if x.ndim > num_flatten_dims + 1:
+            x = flatten(x, num_flatten_dims)
         y = nn.Linear(x.shape[-1], size, weight_attr, bias_attr)(x)
-    return getattr(nn.functional, activation)(y) if activation else y
+    if activation:
+        return getattr(nn.functional, activation)(y)
+    return y
 
 
-# `ranks` are those of the job that take part; by default, all. No gradient passes through these.
+# Each function below appends a collective to the program. `ranks` lists the job's ranks that take
+# part, which are by default all. No gradient passes through a collective.
 
 
 def all_reduce(x: Variable, op: str = "sum", ranks: Sequence[int] = ()) -> Any:
-    """In place."""
+    """Replace `x` on every rank by the reduction of all ranks' values."""
     return apply(collective.ALL_REDUCE, x, op=check_op(op), ranks=tuple(ranks))
 
 
 def reduce(x: Variable, dst: int = 0, op: str = "sum", ranks: Sequence[int] = ()) -> Any:
-    """In place. `dst` is a position in `ranks`."""
+    """Replace `x` on one rank by the reduction of all values. `dst` is a position in `ranks`."""
     return apply(collective.REDUCE, x, dst=dst, op=check_op(op), ranks=tuple(ranks))
 
 
 def broadcast(x: Variable, src: int = 0, ranks: Sequence[int] = ()) -> Any:
-    """In place. `src` is a position in `ranks`."""
+    """Replace `x` on every rank by one rank's value. `src` is a position in `ranks`."""
     return apply(collective.BROADCAST, x, src=src, ranks=tuple(ranks))
 
 
 def all_gather(x: Variable, ranks: Sequence[int] = ()) -> Any:
-    """The ranks' values, joined along axis 0."""
+    """Return the ranks' values, joined along axis 0."""
     return apply(collective.ALL_GATHER, x, axis=0, ranks=tuple(ranks))

@@ -10,13 +10,16 @@ from oarlock.graph.ops.layout import squeeze
 from oarlock.train.initializers import XavierUniform
 from oarlock.train.nn import functional
 from oarlock.train.nn.layer import Layer, as_attr
-from oarlock.train.parameter import rescale
+from oarlock.train.parameter import scale_first_value
 from oarlock.train.sparse.lookup import lookup, make_table
 from oarlock.train.sparse.table import make_kind
 
 
 class Embedding(Layer):
-    """In a program, `sparse` stores only the rows in use. In eager mode it has no effect."""
+    """Maps each id below `num_embeddings` to a trained row. The id `padding_idx` gives zeros.
+
+    In a program, `sparse=True` stores only the rows in use. In eager mode it has no effect.
+    """
 
     def __init__(
         self,
@@ -29,49 +32,60 @@ class Embedding(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise ValueError(f"padding_idx {padding_idx} is not among the {num_embeddings} rows")
+        self._padding_id = None
+        if padding_idx is not None:
+            if not -num_embeddings <= padding_idx < num_embeddings:
+                raise ValueError(
+                    f"padding_idx {padding_idx} is not among the {num_embeddings} rows"
+                )
+            self._padding_id = padding_idx % num_embeddings
         shape = [num_embeddings, embedding_dim]
-        self._padding = None if padding_idx is None else padding_idx % num_embeddings
         if sparse and not program.in_dynamic_mode():
             self.weight = _table(self._full_name, shape, "float32", weight_attr, bounded=True)
             return
         self.weight = self.create_parameter(shape, weight_attr)
-        if padding_idx is not None:
-            rescale(self.weight, np.arange(num_embeddings)[:, None] != self._padding)
+        if self._padding_id is not None:
+            is_real_row = np.arange(num_embeddings)[:, None] != self._padding_id
+            scale_first_value(self.weight, is_real_row)
 
     def forward(self, x: Any) -> Any:
         if getattr(self.weight, "table", None):
-            return lookup(self.weight, x, self._padding)
-        return functional.embedding(x, self.weight, self._padding)
+            return lookup(self.weight, x, self._padding_id)
+        return functional.embedding(x, self.weight, self._padding_id)
 
 
 def sparse_embedding(
     input: Any,
     size: Sequence[int],
     padding_idx: int | None = None,
-    is_test: bool = False,  # it has no effect, as only a step stores a row
+    is_test: bool = False,
     *,
     param_attr: Any = None,
     dtype: Any = "float32",
 ) -> Any:
-    """The rows for any int64 ids; `size[0]` only scales an initializer. Lookups that give
-    `param_attr` the same name share a table. As in Paddle, a last axis of length 1 is dropped.
+    """Look up any int64 ids in a sparse table, and return their rows.
+
+    `size` is [rows, width], but the number of rows limits nothing: it only scales an initializer.
+    Lookups that give `param_attr` the same name share a table. As in Paddle, a last axis of length
+    1 is dropped from the ids. `is_test` has no effect, because only a step ever stores a row.
     """
     table = _table(program.unique_name("embedding"), size, dtype, param_attr, bounded=False)
     if padding_idx is not None and padding_idx < 0:
         padding_idx += size[0]
-    ids = squeeze(input, -1) if len(input.shape) > 1 and input.shape[-1] == 1 else input
-    return lookup(table, ids, padding_idx)
+    if len(input.shape) > 1 and input.shape[-1] == 1:
+        input = squeeze(input, -1)
+    return lookup(table, input, padding_idx)
 
 
-def _table(layer: str, shape: Sequence[int], dtype: Any, attr: Any, *, bounded: bool) -> Any:
+def _table(layer_name: str, shape: Sequence[int], dtype: Any, attr: Any, *, bounded: bool) -> Any:
+    """Return the program's sparse table with the name in `attr`, or else a new table."""
     attr = as_attr(attr)
     kind = make_kind(shape, dtype, attr.initializer or XavierUniform(), bounded=bounded)
-    name = attr.name or program.unique_name(f"{layer}.w")
-    known = program.default_main_program().global_block().vars.get(name)
-    if known is None or not known.table:
+    name = attr.name or program.unique_name(f"{layer_name}.w")
+    existing = program.default_main_program().global_block().vars.get(name)
+    if existing is None or not existing.table:
         return make_table(name, kind, attr.trainable)
-    if kind._replace(initializer=None) != known.table._replace(initializer=None):
+    # The first lookup's initializer stays, so the initializers need not agree.
+    if kind._replace(initializer=None) != existing.table._replace(initializer=None):
         raise ValueError(f"the table {name!r} has another size or dtype already; rename one")
-    return known
+    return existing

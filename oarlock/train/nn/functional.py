@@ -1,4 +1,4 @@
-"""The layers and the losses, as functions."""
+"""The layers and the losses as plain functions, under Paddle's module path."""
 
 from oarlock.graph.ops.neural import (
     binary_cross_entropy_with_logits,

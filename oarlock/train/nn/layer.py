@@ -1,4 +1,4 @@
-"""The base of models: it finds the parameters and the layers among its attributes."""
+"""Layer, the base class of models, and the making of parameters."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,20 +12,28 @@ from oarlock.train.parameter import Initializer, Parameter, make_parameter
 
 @dataclass
 class ParamAttr:
+    """Holds the options of one parameter. Layers take it as `weight_attr` or `bias_attr`."""
+
     name: str | None = None
     initializer: Initializer | None = None
-    trainable: bool = field(default=True, kw_only=True)  # Paddle's third is another
+    # This is keyword-only, because Paddle's third positional argument means something else.
+    trainable: bool = field(default=True, kw_only=True)
 
 
-def as_attr(attr: ParamAttr | Initializer | str | None) -> ParamAttr:
+def as_attr(attr: ParamAttr | Initializer | str | bool | None) -> ParamAttr:
+    """Return a ParamAttr, for which a bare name or a bare initializer may stand."""
     if isinstance(attr, ParamAttr):
         return attr
-    if not (isinstance(attr, str | bool | None) or callable(attr)):
-        raise TypeError(
-            f"a parameter's attr is a ParamAttr, a name or an initializer, not a "
-            f"{type(attr).__name__}; for given values, use nn.initializer.Assign"
-        )
-    return ParamAttr(attr if isinstance(attr, str) else None, attr if callable(attr) else None)
+    if isinstance(attr, str):
+        return ParamAttr(name=attr)
+    if attr is None or isinstance(attr, bool):
+        return ParamAttr()
+    if callable(attr):
+        return ParamAttr(initializer=attr)
+    raise TypeError(
+        f"a parameter's attr is a ParamAttr, a name or an initializer, not a "
+        f"{type(attr).__name__}; for given values, use nn.initializer.Assign"
+    )
 
 
 def create_parameter(
@@ -36,18 +44,31 @@ def create_parameter(
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
 ) -> Any:
+    """Return a new parameter. A name or an initializer in `attr` wins over the other arguments.
+
+    With no initializer at all, a bias starts as zeros, and a weight as from XavierUniform.
+    """
     attr = as_attr(attr)
-    start = attr.initializer or default_initializer or (Constant() if is_bias else XavierUniform())
+    fallback: Initializer = XavierUniform()
+    if is_bias:
+        fallback = Constant()
+    initializer = attr.initializer or default_initializer or fallback
     name = attr.name or name or unique_name("parameter")
-    return make_parameter(name, shape, dtype or "float32", start, attr.trainable)
+    return make_parameter(name, shape, dtype or "float32", initializer, attr.trainable)
 
 
 class Layer:
+    """The base of layers and models. A subclass defines `forward`.
+
+    A layer finds its parameters and its sublayers among its attributes. It knows each by the path
+    of attributes that leads there, such as "encoder.0.weight".
+    """
+
     training = True
 
     def __init__(self, name_scope: str | None = None, dtype: Any = "float32") -> None:
-        stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
-        self._full_name, self._dtype = unique_name(name_scope or stem), dtype
+        self._full_name = unique_name(name_scope or _snake_case(type(self).__name__))
+        self._dtype = dtype
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
@@ -56,6 +77,7 @@ class Layer:
         return self.forward(*inputs, **options)
 
     def full_name(self) -> str:
+        """Return the layer's generated name, such as "linear_0"."""
         return self._full_name
 
     def create_parameter(
@@ -66,22 +88,26 @@ class Layer:
         is_bias: bool = False,
         default_initializer: Initializer | None = None,
     ) -> Any:
-        """None if `attr` is False."""
+        """Return a new parameter with a name such as "linear_0.w_0", or None if `attr` is False."""
         if attr is False:
             return None
-        name = unique_name(f"{self._full_name}.{'b' if is_bias else 'w'}")
-        return create_parameter(
-            shape, dtype or self._dtype, name, attr, is_bias, default_initializer
-        )
+        if is_bias:
+            name = unique_name(f"{self._full_name}.b")
+        else:
+            name = unique_name(f"{self._full_name}.w")
+        dtype = dtype or self._dtype
+        return create_parameter(shape, dtype, name, attr, is_bias, default_initializer)
 
     def add_sublayer(self, name: str, sublayer: Any) -> Any:
         setattr(self, name, sublayer)
         return sublayer
 
     def add_parameter(self, name: str, parameter: Any) -> Any:
-        return self.add_sublayer(name, parameter)
+        setattr(self, name, parameter)
+        return parameter
 
     def named_children(self) -> Iterator[tuple[str, "Layer"]]:
+        """Yield the layers that are direct attributes of this one, each with its name."""
         return ((name, each) for name, each in vars(self).items() if isinstance(each, Layer))
 
     def children(self) -> Iterator["Layer"]:
@@ -90,37 +116,42 @@ class Layer:
     def named_sublayers(
         self, prefix: str = "", include_self: bool = False
     ) -> Iterator[tuple[str, "Layer"]]:
-        """Each once, even if it is shared."""
-        seen, unseen = set(), [(prefix, self)]
-        while unseen:
-            path, layer = unseen.pop()
-            if id(layer) not in seen:
-                seen.add(id(layer))
-                if include_self or layer is not self:
-                    yield path, layer
-                unseen += reversed([(_join(path, n), each) for n, each in layer.named_children()])
+        """Yield the layers at any depth with their paths, depth first. A shared one comes once."""
+        seen = set()
+        to_visit = [(prefix, self)]
+        while to_visit:
+            path, layer = to_visit.pop()
+            if id(layer) in seen:
+                continue
+            seen.add(id(layer))
+            if include_self or layer is not self:
+                yield path, layer
+            children = [(_join(path, name), child) for name, child in layer.named_children()]
+            to_visit.extend(reversed(children))
 
     def sublayers(self, include_self: bool = False) -> list["Layer"]:
         return [layer for _, layer in self.named_sublayers("", include_self)]
 
     def named_parameters(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """Yield the parameters at any depth with their paths. A shared one comes once."""
         seen = set()
         for path, layer in self.named_sublayers(prefix, include_self=True):
-            for name, each in vars(layer).items():
-                static = isinstance(each, Variable) and each.is_parameter
-                if (static or isinstance(each, Parameter)) and id(each) not in seen:
-                    seen.add(id(each))
-                    yield _join(path, name), each
+            for name, value in vars(layer).items():
+                if _is_parameter(value) and id(value) not in seen:
+                    seen.add(id(value))
+                    yield _join(path, name), value
 
     def parameters(self) -> list[Any]:
         return [each for _, each in self.named_parameters()]
 
     def train(self, mode: bool = True) -> "Layer":
+        """Put this layer and all its sublayers into training mode, in which dropout applies."""
         for layer in self.sublayers(include_self=True):
             layer.training = mode
         return self
 
     def eval(self) -> "Layer":
+        """Take this layer and all its sublayers out of training mode."""
         return self.train(False)
 
     def clear_gradients(self, set_to_zero: bool = True) -> None:
@@ -128,10 +159,11 @@ class Layer:
             each.clear_grad(set_to_zero)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the parameters themselves, not copies, by their paths."""
         return dict(self.named_parameters())
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """It changes nothing unless all names and shapes agree."""
+        """Copy values into the parameters. Nothing changes unless all names and shapes agree."""
         own = self.state_dict()
         problems = [f"lacks {name}" for name in own if name not in state_dict]
         for name, value in state_dict.items():
@@ -145,11 +177,25 @@ class Layer:
             each.set_value(state_dict[name])
 
     def __repr__(self) -> str:
-        own = (f"{n}={p.shape}" for n, p in self.named_parameters() if "." not in n)
-        inner = "".join(f"\n({name}): {layer!r}" for name, layer in self.named_children())
-        inner = inner.replace("\n", "\n  ") + "\n" * bool(inner)
-        return f"{type(self).__name__}({', '.join(own)}{inner})"
+        own = [f"{path}={each.shape}" for path, each in self.named_parameters() if "." not in path]
+        children = [f"\n({name}): {layer!r}" for name, layer in self.named_children()]
+        indented = "".join(children).replace("\n", "\n  ")
+        if children:
+            indented += "\n"
+        return f"{type(self).__name__}({', '.join(own)}{indented})"
+
+
+def _is_parameter(value: object) -> bool:
+    if isinstance(value, Variable):
+        return value.is_parameter
+    return isinstance(value, Parameter)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    if path:
+        return f"{path}.{name}"
+    return name

@@ -1,4 +1,4 @@
-"""The ready-made layers."""
+"""The ready-made layers and losses, apart from the embeddings."""
 
 import inspect
 import math
@@ -13,6 +13,8 @@ from oarlock.train.nn.layer import Layer
 
 
 class Linear(Layer):
+    """Computes `x @ weight + bias`. With `bias_attr=False` there is no bias."""
+
     def __init__(
         self, in_features: int, out_features: int, weight_attr: Any = None, bias_attr: Any = None
     ) -> None:
@@ -25,6 +27,8 @@ class Linear(Layer):
 
 
 class LayerNorm(Layer):
+    """Normalizes the last axes of its input, and then applies a trained weight and bias."""
+
     def __init__(
         self,
         normalized_shape: Any,
@@ -33,7 +37,8 @@ class LayerNorm(Layer):
         bias_attr: Any = None,
     ) -> None:
         super().__init__()
-        self._shape, self._epsilon = as_shape(normalized_shape), epsilon
+        self._shape = as_shape(normalized_shape)
+        self._epsilon = epsilon
         size = math.prod(self._shape)
         self.weight = self.create_parameter(size, weight_attr, default_initializer=Constant(1))
         self.bias = self.create_parameter(size, bias_attr, is_bias=True)
@@ -43,6 +48,8 @@ class LayerNorm(Layer):
 
 
 class Dropout(Layer):
+    """Zeroes each element with probability `p` in training mode, and does nothing otherwise."""
+
     def __init__(self, p: float = 0.5) -> None:
         super().__init__()
         self.p = p
@@ -52,15 +59,20 @@ class Dropout(Layer):
 
 
 class Flatten(Layer):
+    """Merges a range of axes into one, by default all axes but the first."""
+
     def __init__(self, start_axis: int = 1, stop_axis: int = -1) -> None:
         super().__init__()
-        self._axes = start_axis, stop_axis
+        self._start_axis = start_axis
+        self._stop_axis = stop_axis
 
     def forward(self, x: Any) -> Any:
-        return flatten(x, *self._axes)
+        return flatten(x, self._start_axis, self._stop_axis)
 
 
 class LayerList(Layer):
+    """Holds layers in a list, under the names "0", "1" and so on. It has no `forward`."""
+
     def __init__(self, sublayers: Iterable[Layer] = ()) -> None:
         super().__init__()
         for layer in sublayers:
@@ -73,17 +85,24 @@ class LayerList(Layer):
         return self.children()
 
     def __len__(self) -> int:
-        return len([*self.children()])
+        return len(list(self.children()))
 
     def __getitem__(self, index: Any) -> Any:
-        return getattr(self, index) if isinstance(index, str) else [*self.children()][index]
+        if isinstance(index, str):
+            return getattr(self, index)
+        return list(self.children())[index]
 
 
 class Sequential(LayerList):
+    """Calls its layers one after the other. A layer may be given as a (name, layer) pair."""
+
     def __init__(self, *layers: Layer | tuple[str, Layer]) -> None:
         super().__init__()
         for each in layers:
-            self.append(each) if isinstance(each, Layer) else self.add_sublayer(*each)
+            if isinstance(each, Layer):
+                self.append(each)
+            else:
+                self.add_sublayer(*each)
 
     def forward(self, x: Any) -> Any:
         for layer in self.children():
@@ -91,34 +110,48 @@ class Sequential(LayerList):
         return x
 
 
-def _layer_of(name: str, function: Callable[..., Any], inputs: int = 1) -> Any:
-    """A layer that is made with the rest of a function's arguments."""
+def _layer_class(name: str, function: Callable[..., Any], inputs: int = 1) -> Any:
+    """Return a Layer class that calls a function whose first `inputs` arguments are tensors.
 
-    rest = inspect.Signature([*inspect.signature(function).parameters.values()][inputs:])
+    The constructor takes the function's other arguments, and `forward` takes the tensors. So
+    `Softmax(axis=0)(x)` calls `softmax(x, axis=0)`.
+    """
+    settings = list(inspect.signature(function).parameters.values())[inputs:]
+    settings_signature = inspect.Signature(settings)
 
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
         Layer.__init__(self)
-        rest.bind(*arguments, **options)
-        self._rest = arguments, options
+        settings_signature.bind(*arguments, **options)  # This rejects wrong arguments at once.
+        self._arguments = arguments
+        self._options = options
 
     def forward(self: Any, *values: Any) -> Any:
-        return function(*values, *self._rest[0], **self._rest[1])
+        return function(*values, *self._arguments, **self._options)
 
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    vars(__init__)["__signature__"] = rest.replace(parameters=[own, *rest.parameters.values()])
-    return type(name, (Layer,), {"__init__": __init__, "forward": forward, "__module__": __name__})
+    # With this signature, help() and inspect show the constructor's real arguments.
+    self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(__init__)["__signature__"] = inspect.Signature([self_parameter, *settings])
+    members = {
+        "__init__": __init__,
+        "forward": forward,
+        "__module__": __name__,
+        "__doc__": f"Calls `functional.{function.__name__}` as a layer.",
+    }
+    return type(name, (Layer,), members)
 
 
-GELU = _layer_of("GELU", functional.gelu)
-LeakyReLU = _layer_of("LeakyReLU", functional.leaky_relu)
-LogSoftmax = _layer_of("LogSoftmax", functional.log_softmax)
-ReLU = _layer_of("ReLU", functional.relu)
-Sigmoid = _layer_of("Sigmoid", functional.sigmoid)
-Silu = _layer_of("Silu", functional.silu)
-Softmax = _layer_of("Softmax", functional.softmax)
-Softplus = _layer_of("Softplus", functional.softplus)
-Tanh = _layer_of("Tanh", functional.tanh)
-BCEWithLogitsLoss = _layer_of("BCEWithLogitsLoss", functional.binary_cross_entropy_with_logits, 2)
-CrossEntropyLoss = _layer_of("CrossEntropyLoss", functional.cross_entropy, 2)
-L1Loss = _layer_of("L1Loss", functional.l1_loss, 2)
-MSELoss = _layer_of("MSELoss", functional.mse_loss, 2)
+GELU = _layer_class("GELU", functional.gelu)
+LeakyReLU = _layer_class("LeakyReLU", functional.leaky_relu)
+LogSoftmax = _layer_class("LogSoftmax", functional.log_softmax)
+ReLU = _layer_class("ReLU", functional.relu)
+Sigmoid = _layer_class("Sigmoid", functional.sigmoid)
+Silu = _layer_class("Silu", functional.silu)
+Softmax = _layer_class("Softmax", functional.softmax)
+Softplus = _layer_class("Softplus", functional.softplus)
+Tanh = _layer_class("Tanh", functional.tanh)
+BCEWithLogitsLoss = _layer_class(
+    "BCEWithLogitsLoss", functional.binary_cross_entropy_with_logits, inputs=2
+)
+CrossEntropyLoss = _layer_class("CrossEntropyLoss", functional.cross_entropy, inputs=2)
+L1Loss = _layer_class("L1Loss", functional.l1_loss, inputs=2)
+MSELoss = _layer_class("MSELoss", functional.mse_loss, inputs=2)

@@ -1,1 +1,4 @@
-"""Embedding tables that hold only the rows in use."""
+"""Sparse tables, which are embedding tables that store only the rows in use.
+
+table.py has the tables, index.py finds an id's row, and lookup.py puts tables into programs.
+"""
