@@ -1,8 +1,20 @@
+"""Run the benchmarks that the command line names, or all of them."""
+
 import os
 import platform
 import sys
 
-from benchmarks import collectives, failure, gpu, output, scale, servers, startup, training, warm
+from benchmarks import (
+    collectives,
+    failure,
+    gpu,
+    output,
+    preloading,
+    scale,
+    servers,
+    startup,
+    training,
+)
 
 BENCHMARKS = {
     "empty": startup.empty_job,
@@ -12,10 +24,10 @@ BENCHMARKS = {
     "output": output.forwarding,
     "scale": scale.many_ranks,
     "hosts": scale.many_hosts,
-    "preload-torch": warm.preloaded_torch,
-    "preload-numpy": warm.preloaded_numpy,
-    "restart": warm.restart,
-    "spawn": warm.spawn,
+    "preload-torch": preloading.preloaded_torch,
+    "preload-numpy": preloading.preloaded_numpy,
+    "restart": preloading.restart,
+    "spawn": startup.spawn,
     "all-reduce": collectives.all_reduce,
     "collectives": collectives.other_collectives,
     "crowded": collectives.crowded,
@@ -30,9 +42,10 @@ BENCHMARKS = {
 
 def main() -> None:
     names = sys.argv[1:] or list(BENCHMARKS)
-    cores = len(os.sched_getaffinity(0))
-    if unknown := set(names) - set(BENCHMARKS):
+    unknown = set(names) - set(BENCHMARKS)
+    if unknown:
         sys.exit(f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(BENCHMARKS)}")
+    cores = len(os.sched_getaffinity(0))
     print(f"{cores} cores, {platform.machine()}, Python {platform.python_version()}")
     for name in names:
         BENCHMARKS[name]()

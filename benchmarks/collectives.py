@@ -1,112 +1,119 @@
-"""Collectives on CPU, called from Python, against the MPIs and Gloo."""
+"""Time oarlock's CPU collectives against the MPIs and Gloo. All are called from Python."""
 
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from benchmarks import plot
-from benchmarks.launchers import (
-    MPIS,
-    OARLOCK,
-    OARLOCK_WITH_TORCH,
-    OPEN_MPI,
-    TORCHRUN,
-    Launcher,
-)
-from benchmarks.race import race, run, show
+from benchmarks.harness import run, show, take_turns
+from benchmarks.launchers import MPIS, OARLOCK, OARLOCK_WITH_TORCH, TORCHRUN, Launcher, mpi
 
-SIZES = [8, *(4**power for power in range(3, 13)), 128 << 20]  # 64 B to 16 MiB between
-Times = dict[str, list[float]]  # by contestant, and then by size
+# The sizes in bytes: 8 B, then 64 B to 16 MiB in steps of a factor of four, and then 128 MiB.
+SIZES = [8, *(4**power for power in range(3, 13)), 128 << 20]
 
-EMPTY = replace(OARLOCK, name="group.empty", family="oarlock-empty")
-TCP = replace(OARLOCK, name="oarlock tcp", family="oarlock-tcp")
+# For each launcher's name, the microseconds of one call at each size.
+Times = dict[str, list[float]]
+
+OARLOCK_EMPTY = replace(OARLOCK, name="group.empty", library="oarlock-empty")
+OARLOCK_TCP = replace(OARLOCK, name="oarlock tcp", library="oarlock-tcp")
 GLOO = replace(TORCHRUN, name="Gloo")
-OPEN_MPI_TCP = replace(
-    OPEN_MPI,
-    name="Open MPI tcp",
-    words=OPEN_MPI.words.replace(
-        " -n", " --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo -n"
-    ),
+OPEN_MPI_TCP = mpi(
+    "Open MPI tcp",
+    "openmpi",
+    "--oversubscribe --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo",
 )
-MPI_NAMES = [mpi.name for mpi in MPIS]
+MPI_NAMES = [launcher.name for launcher in MPIS]
 
 
 def measure(
-    contestants: Sequence[Launcher], kinds: Sequence[str], sizes: Sequence[int], ranks: int = 2
+    launchers: Sequence[Launcher], calls: Sequence[str], sizes: Sequence[int], ranks: int = 2
 ) -> dict[str, Times]:
-    """By kind. Each figure is the median of 5 runs."""
-    args = ",".join(kinds), ",".join(map(str, sizes))
-    samples = race(
-        contestants,
-        lambda each: run(each.command(ranks, "collectives.py", each.family, *args)).result,
-        rounds=5,
-    )
-    return {
-        kind: {
-            each.name: list(map(statistics.median, zip(*(r[kind] for r in runs), strict=True)))
-            for each, runs in samples.items()
-        }
-        for kind in kinds
-    }
+    """Return the times of each of these collectives. Each time is the median of 5 runs."""
+
+    def run_once(launcher: Launcher) -> dict[str, list[float]]:
+        args = launcher.library, ",".join(calls), ",".join(map(str, sizes))
+        return run(launcher.command(ranks, "collectives.py", *args)).result
+
+    times: dict[str, Times] = {call: {} for call in calls}
+    for launcher, results in take_turns(launchers, run_once, rounds=5).items():
+        for call in calls:
+            samples_by_size = zip(*(result[call] for result in results), strict=True)
+            times[call][launcher.name] = [statistics.median(each) for each in samples_by_size]
+    return times
 
 
-def table(
-    title: str, sizes: Sequence[int], times: Times, ratios: Mapping[str, Sequence[str]]
+def show_table(
+    title: str, sizes: Sequence[int], times: Times, compare: Mapping[str, Sequence[str]]
 ) -> None:
-    """`ratios` says, for each of ours, whose best time to divide by."""
-    columns = {
-        f"{ours} / best": [t / min(times[p][i] for p in peers) for i, t in enumerate(times[ours])]
-        for ours, peers in ratios.items()
-    }
-    print(f"\n{title}\n{'us':>8}", *(f"{name:>12}" for name in times), *columns, sep="  ")
-    for i, size in enumerate(sizes):
-        cells = [f"{column[i]:>12,.2f}" for column in times.values()]
-        cells += [f"{column[i]:>{len(name)}.2f}" for name, column in columns.items()]
-        print(f"{plot.label(size):>8}", *cells, sep="  ")
-    for name, column in columns.items():
-        print(f"  {name}: geometric mean {statistics.geometric_mean(column):.2f}", flush=True)
+    """Print a row for each size, with the times and then their ratios.
+
+    `compare` describes the columns of ratios. For example, {"a": ["b", "c"]} divides the time of a
+    by that of b or c, whichever is faster at that size.
+    """
+    ratios: dict[str, list[float]] = {}
+    for ours, others in compare.items():
+        column = []
+        for row, our_time in enumerate(times[ours]):
+            best_time = min(times[other][row] for other in others)
+            column.append(our_time / best_time)
+        ratios[f"{ours} / best"] = column
+
+    print(f"\n{title}")
+    print(f"{'us':>8}", *(f"{name:>12}" for name in times), *ratios, sep="  ")
+    for row, size in enumerate(sizes):
+        cells = [f"{column[row]:>12,.2f}" for column in times.values()]
+        cells += [f"{column[row]:>{len(heading)}.2f}" for heading, column in ratios.items()]
+        print(f"{plot.size_label(size):>8}", *cells, sep="  ")
+    for heading, column in ratios.items():
+        print(f"  {heading}: geometric mean {statistics.geometric_mean(column):.2f}", flush=True)
 
 
 def all_reduce() -> None:
-    contestants = [OARLOCK, EMPTY, *MPIS, TCP, OPEN_MPI_TCP, GLOO]
-    times = measure(contestants, ["all_reduce"], SIZES)["all_reduce"]
-    table(
+    """Time all-reduce in shared memory and over TCP, and redraw docs/all-reduce.png."""
+    launchers = [OARLOCK, OARLOCK_EMPTY, *MPIS, OARLOCK_TCP, OPEN_MPI_TCP, GLOO]
+    times = measure(launchers, ["all_reduce"], SIZES)["all_reduce"]
+    show_table(
         "all_reduce in shared memory, 2 ranks (target: at most 1x at each size and 0.6x in the "
         "mean; group.empty 0.3x from 1 MiB)",
         SIZES,
-        {name: times[name] for name in (OARLOCK.name, EMPTY.name, *MPI_NAMES)},
-        {OARLOCK.name: MPI_NAMES, EMPTY.name: MPI_NAMES},
+        {name: times[name] for name in (OARLOCK.name, OARLOCK_EMPTY.name, *MPI_NAMES)},
+        compare={OARLOCK.name: MPI_NAMES, OARLOCK_EMPTY.name: MPI_NAMES},
     )
-    for peer in GLOO, OPEN_MPI_TCP:
-        table(
+    for other in GLOO, OPEN_MPI_TCP:
+        show_table(
             "all_reduce over TCP (target: 0.2x Gloo up to 1 MiB; at most 1x both from 16 MiB)",
             SIZES,
-            {name: times[name] for name in (TCP.name, peer.name)},
-            {TCP.name: [peer.name]},
+            {name: times[name] for name in (OARLOCK_TCP.name, other.name)},
+            compare={OARLOCK_TCP.name: [other.name]},
         )
     plot.draw(SIZES, times)
 
 
 def other_collectives() -> None:
-    kinds = "broadcast", "all_gather", "reduce_scatter", "all_to_all"
-    for kind, times in measure([OARLOCK, *MPIS], kinds, SIZES).items():
-        title = f"{kind}, 2 ranks (target: at most 1x in the mean)"
-        table(title, SIZES, times, {OARLOCK.name: MPI_NAMES})
+    calls = "broadcast", "all_gather", "reduce_scatter", "all_to_all"
+    for call, times in measure([OARLOCK, *MPIS], calls, SIZES).items():
+        title = f"{call}, 2 ranks (target: at most 1x in the mean)"
+        show_table(title, SIZES, times, compare={OARLOCK.name: MPI_NAMES})
 
 
 def crowded() -> None:
+    """Time all-reduce on 8 ranks, which is meant to be more ranks than there are cores."""
     sizes = SIZES[::2]
     times = measure([OARLOCK, *MPIS], ["all_reduce"], sizes, ranks=8)["all_reduce"]
     title = "all_reduce, 8 ranks (target on 2 cores: at most 1x in the mean)"
-    table(title, sizes, times, {OARLOCK.name: MPI_NAMES})
+    show_table(title, sizes, times, compare={OARLOCK.name: MPI_NAMES})
 
 
 def ddp() -> None:
-    contestants = [OARLOCK_WITH_TORCH, replace(OARLOCK_WITH_TORCH, name="Gloo")]
+    """Time a step of PyTorch's DDP on the `oarlock` backend and on Gloo."""
+
+    def time_step(width: int, launcher: Launcher) -> float:
+        backend = launcher.name.lower()
+        return run(launcher.command(2, "ddp.py", backend, width)).result
+
+    # oarlock launches both jobs, so that only the backend differs.
+    launchers = [OARLOCK_WITH_TORCH, replace(OARLOCK_WITH_TORCH, name="Gloo")]
     for width in 64, 1024:
-
-        def step(each: Launcher, width: int = width) -> float:
-            return run(each.command(2, "ddp.py", each.name.lower(), width)).result
-
-        title = f"A DDP step of an MLP of width {width}, 2 ranks"
-        show(title, "us", race(contestants, step, rounds=5), "at most 0.8x Gloo")
+        samples = take_turns(launchers, partial(time_step, width), rounds=5)
+        show(f"A DDP step of an MLP of width {width}, 2 ranks", "us", samples, "at most 0.8x Gloo")

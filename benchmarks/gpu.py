@@ -1,30 +1,39 @@
-"""What oarlock's GPU code costs the host. On the simulated GPUs, no GPU's time is measured."""
+"""Measure what oarlock's GPU code costs the host.
 
-import statistics
+These benchmarks run on the simulated GPUs, so they do not measure the speed of any device.
+"""
 
+from statistics import median
+
+from benchmarks.harness import run
 from benchmarks.launchers import ROOT, Launcher
-from benchmarks.race import run
 
 SIMULATED = Launcher(
-    "oarlock",
-    (f"{ROOT}[simulated-gpu]",),
-    f"{{bin}}/python {ROOT}/tests/simulated_gpu {{bin}}/oarlock launch --device gpu -n {{ranks}}",
-    "oarlock",
+    name="oarlock",
+    packages=(f"{ROOT}[simulated-gpu]",),
+    command_line=(
+        f"{{bin}}/python {ROOT}/tests/simulated_gpu "
+        "{bin}/oarlock launch --device gpu -n {ranks}"
+    ),
+    library="oarlock",
 )
 RUNS = 5
 
 
 def overhead() -> None:
+    """Compare the CPU time of oarlock's small calls with that of a bare NCCL call."""
     results = [run(SIMULATED.command(2, "nccl_overhead.py")).result for _ in range(RUNS)]
     print(f"\nCPU time of a small call on 2 ranks (us, median of {RUNS}; target: all_reduce 5x)")
-    for name in results[0]:
-        caller, process = (statistics.median(each[name][i] for each in results) for i in (0, 1))
-        ratios = sorted(each[name][0] / each["bare"][0] for each in results)
-        spread = f"{statistics.median(ratios):.3g}x bare ({ratios[0]:.3g} to {ratios[-1]:.3g})"
-        print(f"  {name:<24} caller {caller:6.2f}  {spread:<28} all threads {process:4.0f}")
+    for call in results[0]:
+        caller = median(result[call]["caller"] for result in results)
+        all_threads = median(result[call]["all_threads"] for result in results)
+        ratios = [result[call]["caller"] / result["bare"]["caller"] for result in results]
+        spread = f"{median(ratios):.3g}x bare ({min(ratios):.3g} to {max(ratios):.3g})"
+        print(f"  {call:<24} caller {caller:6.2f}  {spread:<28} all threads {all_threads:4.0f}")
 
 
 def step() -> None:
+    """Count the kernel launches, uploads and waits of one training step."""
     counts = run(SIMULATED.command(2, "gpu_step.py")).result
     print("\nOne data-parallel step of the digits example (target: no waits)")
     print(" ", ", ".join(f"{count} {name}" for name, count in counts.items()))

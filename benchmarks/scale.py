@@ -1,19 +1,25 @@
-"""What the launcher's own two processes cost."""
+"""Measure what the launcher's own processes cost: when idle, with many ranks, with many hosts."""
 
 import contextlib
-import statistics
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-from benchmarks.launchers import ENVIRON, OARLOCK
-from benchmarks.race import run
+from benchmarks.harness import run
+from benchmarks.launchers import ENVIRON, OARLOCK, install
+
+
+class LauncherPids(NamedTuple):
+    keeper: int
+    agent: int
 
 
 @contextlib.contextmanager
-def _waiting_job(ranks: int) -> Iterator[tuple[int, int]]:
-    """The pids of the keeper and the agent, once all ranks have passed a barrier."""
+def _waiting_job(ranks: int) -> Iterator[LauncherPids]:
+    """Start a job, and enter the block once all ranks have passed a barrier. Then stop the job."""
     with subprocess.Popen(
         OARLOCK.command(ranks, "wait.py"),
         env=ENVIRON,
@@ -23,65 +29,74 @@ def _waiting_job(ranks: int) -> Iterator[tuple[int, int]]:
     ) as keeper:
         assert keeper.stdout
         try:
-            yield keeper.pid, int(keeper.stdout.readline().split()[-1])
+            # The ranks print the agent's pid after their barrier.
+            agent_pid = int(keeper.stdout.readline().split()[-1])
+            yield LauncherPids(keeper.pid, agent_pid)
         finally:
             keeper.terminate()
 
 
 def _cpu_seconds(pid: int) -> float:
-    """Of all its live threads, to the nanosecond."""
-    return (
-        sum(
-            int(path.read_text().split()[0])
-            for path in Path(f"/proc/{pid}/task").glob("*/schedstat")
-        )
-        / 1e9
-    )
+    """Return the CPU time of the process's living threads, which is exact to the nanosecond."""
+    nanoseconds = 0
+    for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+        nanoseconds += int(path.read_text().split()[0])
+    return nanoseconds / 1e9
 
 
-def _megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) * 1024 / 1e6
+def _resident_megabytes(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    kibibytes = int(status.partition("VmRSS:")[2].split()[0])
+    return kibibytes * 1024 / 1e6
 
 
 def idle_agent() -> None:
+    """Measure the launcher's memory and CPU time while the ranks print a little."""
     seconds = 10
     with _waiting_job(2) as pids:
         before = sum(map(_cpu_seconds, pids))
         time.sleep(seconds)
         share = (sum(map(_cpu_seconds, pids)) - before) / seconds
-        keeper, agent = map(_megabytes, pids)
+        keeper_mb = _resident_megabytes(pids.keeper)
+        agent_mb = _resident_megabytes(pids.agent)
     print("\nWhile 2 ranks print 10 lines a second each (target: under 50 MB and 1% of a core)")
-    print(f"  resident: agent {agent:.0f} MB, keeper {keeper:.0f} MB; CPU of both: {share:.2%}")
+    print(
+        f"  resident: agent {agent_mb:.0f} MB, keeper {keeper_mb:.0f} MB; CPU of both: {share:.2%}"
+    )
 
 
 def many_ranks() -> None:
+    """Measure how starting and stopping a job grows with its number of ranks."""
     print("\nRanks that join and pass a barrier (target: the agent grows no faster than the count)")
     print("  ranks   start s   stop s   agent CPU ms   per rank   agent MB")
+    install(OARLOCK.packages)  # The installation must not count as start-up time.
     for ranks in 4, 16, 64, 256:
-        OARLOCK.command(ranks, "wait.py")  # install before the clock starts
         began = time.monotonic()
-        with _waiting_job(ranks) as (_, agent):
-            ready, cpu, memory = time.monotonic(), 1000 * _cpu_seconds(agent), _megabytes(agent)
-        stop = time.monotonic() - ready
+        with _waiting_job(ranks) as pids:
+            ready = time.monotonic()
+            cpu_ms = 1000 * _cpu_seconds(pids.agent)
+            agent_mb = _resident_megabytes(pids.agent)
+        ended = time.monotonic()
         print(
-            f"  {ranks:5} {ready - began:9.2f} {stop:8.2f} {cpu:14.0f} "
-            f"{cpu / ranks:10.1f} {memory:10.1f}"
+            f"  {ranks:5} {ready - began:9.2f} {ended - ready:8.2f} {cpu_ms:14.0f} "
+            f"{cpu_ms / ranks:10.1f} {agent_mb:10.1f}"
         )
 
 
 def many_hosts() -> None:
+    """Compare simulated agents that join the hub with bare clients of an echo server."""
     print(
         "\nSimulated agents join and pass a barrier (ms, median of 5; target: 2x bare, and linear)"
     )
     for count in 100, 300, 1000, 3000:
-        runs = [
-            [run(OARLOCK.python("many_agents.py", kind, count)).result for kind in ("hub", "bare")]
-            for _ in range(5)
-        ]
-        ours, bare = (
-            statistics.median(each["ms"] for each in column) for column in zip(*runs, strict=True)
-        )
-        last = runs[-1][0]
+        hub_results = []
+        bare_results = []
+        for _ in range(5):
+            hub_results.append(run(OARLOCK.python("many_agents.py", "hub", count)).result)
+            bare_results.append(run(OARLOCK.python("many_agents.py", "bare", count)).result)
+        ours = median(result["ms"] for result in hub_results)
+        bare = median(result["ms"] for result in bare_results)
+        last = hub_results[-1]
         print(
             f"  {count:5} agents {ours:6.0f} ({ours / count:.2f} each), bare clients {bare:6.0f}: "
             f"{ours / bare:.2f}x; the hub takes {last['cpu_ms']:.0f} ms of CPU and "

@@ -1,30 +1,49 @@
-"""oarlock.train against PyTorch's DDP and Paddle's DataParallel."""
+"""Time a step of oarlock.train against PyTorch's DDP and Paddle's DataParallel."""
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+from benchmarks.harness import run, show, take_turns
 from benchmarks.launchers import OARLOCK, PADDLE, TORCHRUN, Launcher
-from benchmarks.race import race, run, show
-
-MODELS = [(10, (10, 10, 1), 0.2), (64, (784, 1024, 1024, 10), 0.6)]
 
 
-def measure(batch: int, widths: tuple[int, ...], each: Launcher) -> list[float]:
-    return run(each.command(2, "train_step.py", each.family, batch, *widths)).result
+class Model(NamedTuple):
+    """An MLP to train."""
+
+    widths: tuple[int, ...]
+    batch: int
+    target: float  # the largest acceptable ratio to the faster framework's time
+
+
+MODELS = [
+    Model(widths=(10, 10, 1), batch=10, target=0.2),
+    Model(widths=(784, 1024, 1024, 10), batch=64, target=0.6),
+]
+
+# What one run of programs/train_step.py reports, by name.
+Figures = dict[str, float]
+
+
+def measure(model: Model, launcher: Launcher) -> Figures:
+    command = launcher.command(2, "train_step.py", launcher.library, model.batch, *model.widths)
+    return run(command).result
+
+
+def select(samples: dict[Launcher, list[Figures]], name: str) -> dict[Launcher, list[float]]:
+    """Keep only the figure of this name from each run."""
+    selected = {}
+    for launcher, runs in samples.items():
+        selected[launcher] = [figures[name] for figures in runs]
+    return selected
 
 
 def step() -> None:
-    contestants = [OARLOCK, replace(TORCHRUN, name="PyTorch"), PADDLE]
-    for batch, widths, target in MODELS:
-        samples = race(contestants, partial(measure, batch, widths), rounds=5)
-        model = f"{'-'.join(map(str, widths))} at batch {batch}, 2 ranks"
-        for index, (title, unit, limit) in enumerate(
-            [
-                (f"An Adam step of {model}", "us", f"at most {target}x the faster"),
-                ("A rank's peak memory", "MB", "at most 1x"),
-                ("Of that, after the imports", "MB", "at most 1x"),
-            ]
-        ):
-            show(
-                title, unit, {k: [row[index] for row in rows] for k, rows in samples.items()}, limit
-            )
+    launchers = [OARLOCK, replace(TORCHRUN, name="PyTorch"), PADDLE]
+    for model in MODELS:
+        samples = take_turns(launchers, partial(measure, model), rounds=5)
+        widths = "-".join(map(str, model.widths))
+        title = f"An Adam step of {widths} at batch {model.batch}, 2 ranks"
+        show(title, "us", select(samples, "step_us"), f"at most {model.target}x the faster")
+        show("A rank's peak memory", "MB", select(samples, "peak_mb"), "at most 1x")
+        show("Of that, after the imports", "MB", select(samples, "growth_mb"), "at most 1x")

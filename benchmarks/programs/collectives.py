@@ -1,38 +1,56 @@
-"""collectives.py FAMILY KINDS SIZES: the microseconds of one call on the slowest rank, as JSON.
+"""Time CPU collectives on float32 arrays.
 
-Calls follow each other with no pause, on float32 arrays that already exist. Where a library has
-two ways to make a call, the faster one counts.
+Usage: collectives.py LIBRARY CALLS SIZES
+
+LIBRARY is oarlock, oarlock-empty, oarlock-tcp, mpi or torch. CALLS and SIZES (in bytes) are lists
+with commas. For each call, the result lists the microseconds at each size, on the slowest rank.
+
+The calls follow each other with no pause, on arrays that already exist. Each call is a statement
+that `timeit` compiles into its loop, so no wrapper function is timed. If a library has two ways to
+make a call, the faster one counts.
 """
 
 import json
+import re
 import statistics
 import sys
 import timeit
 
 import numpy as np
 
-family, _, variant = sys.argv[1].partition("-")
-allocate, wrap = np.empty, lambda x: x
-if family == "oarlock":
+library, _, variant = sys.argv[1].partition("-")
+calls = sys.argv[2].split(",")
+sizes_in_bytes = [int(text) for text in sys.argv[3].split(",")]
+
+allocate = np.empty
+if library == "oarlock":
     import oarlock
 
-    group = oarlock.init("tcp" if variant == "tcp" else "shm")
-    rank, size = group.rank, group.size
-    allocate = group.empty if variant == "empty" else np.empty
-    WAYS = {
+    if variant == "tcp":
+        group = oarlock.init("tcp")
+    else:
+        group = oarlock.init("shm")
+    if variant == "empty":
+        allocate = group.empty
+    rank = group.rank
+    world_size = group.size
+    MAX_OVER_RANKS = "group.all_reduce(x, 'max')"
+    STATEMENTS = {
         "all_reduce": ["group.all_reduce(x)"],
         "broadcast": ["group.broadcast(x, 0)"],
         "all_gather": ["group.all_gather(x, out=gathered)"],
         "reduce_scatter": ["group.reduce_scatter(x, out=block)"],
         "all_to_all": ["group.all_to_all(x, out=y)"],
-        "slowest": ["group.all_reduce(x, 'max')"],
     }
-elif family == "mpi":
+elif library == "mpi":
     from mpi4py import MPI
 
-    world, IN_PLACE = MPI.COMM_WORLD, MPI.IN_PLACE
-    rank, size = world.rank, world.size
-    WAYS = {
+    world = MPI.COMM_WORLD
+    IN_PLACE = MPI.IN_PLACE
+    rank = world.rank
+    world_size = world.size
+    MAX_OVER_RANKS = "world.Allreduce(IN_PLACE, x, MPI.MAX)"
+    STATEMENTS = {
         "all_reduce": ["world.Allreduce(IN_PLACE, x)", "world.Allreduce(x, y)"],
         "broadcast": ["world.Bcast(x, 0)"],
         "all_gather": ["world.Allgather(x, gathered)"],
@@ -41,48 +59,66 @@ elif family == "mpi":
             "world.Reduce_scatter(x, block)",
         ],
         "all_to_all": ["world.Alltoall(x, y)"],
-        "slowest": ["world.Allreduce(IN_PLACE, x, MPI.MAX)"],
     }
 else:
     import torch
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    rank, size, wrap = dist.get_rank(), dist.get_world_size(), torch.from_numpy
-    WAYS = {
-        "all_reduce": ["dist.all_reduce(x)"],
-        "slowest": ["dist.all_reduce(x, dist.ReduceOp.MAX)"],
-    }
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    MAX_OVER_RANKS = "dist.all_reduce(x, dist.ReduceOp.MAX)"
+    STATEMENTS = {"all_reduce": ["dist.all_reduce(x)"]}
 
 
-def zeros(*shape):
+def for_library(array):
+    """Return the NumPy array as the type that the library takes, without copying it."""
+    if library == "torch":
+        return torch.from_numpy(array)
+    return array
+
+
+def zeros(shape):
     array = allocate(shape, np.float32)
     array[...] = 0
-    return wrap(array)
+    return for_library(array)
 
 
-def seconds(timer, calls):
-    took = np.array([timer.timeit(calls) / calls])
-    exec(WAYS["slowest"][0], globals(), {"x": wrap(took)})
-    return took[0]
+def seconds_per_call(timer, count):
+    """Make `count` calls, and return the slowest rank's mean time. All ranks get the same value."""
+    seconds = np.array([timer.timeit(count) / count])
+    exec(MAX_OVER_RANKS, globals(), {"x": for_library(seconds)})
+    return seconds[0]
 
 
-def measure(way, length):
-    shapes = {"x": [length], "y": [length], "gathered": [size, length], "block": [length // size]}
-    words = way.replace("=", " ").replace(",", " ").replace("(", " ").replace(")", " ").split()
-    arrays = {name: zeros(*shape) for name, shape in shapes.items() if name in words}
-    timer = timeit.Timer(way, globals=globals() | arrays)
-    seconds(timer, 2)
-    calls = max(1, min(int(0.02 / seconds(timer, 3)), 5000))
-    return 1e6 * statistics.median(seconds(timer, calls) for _ in range(5))
+def microseconds_per_call(statement, length):
+    """Time the statement, with an `x` of `length` floats."""
+    shapes = {
+        "x": (length,),
+        "y": (length,),
+        "gathered": (world_size, length),
+        "block": (length // world_size,),
+    }
+    # The arrays can be large, so only those that the statement uses are allocated.
+    used_names = re.findall(r"\w+", statement)
+    arrays = {name: zeros(shape) for name, shape in shapes.items() if name in used_names}
+    timer = timeit.Timer(statement, globals=globals() | arrays)
+
+    seconds_per_call(timer, 2)  # These calls warm up.
+    # Each sample should take about 20 ms.
+    estimate = seconds_per_call(timer, 3)
+    count = max(1, min(int(0.02 / estimate), 5000))
+    return 1e6 * statistics.median(seconds_per_call(timer, count) for _ in range(5))
 
 
-results = {
-    kind: [min(measure(way, int(n) // 4) for way in WAYS[kind]) for n in sys.argv[3].split(",")]
-    for kind in sys.argv[2].split(",")
-}
+results = {}
+for call in calls:
+    results[call] = []
+    for size in sizes_in_bytes:
+        times = [microseconds_per_call(statement, size // 4) for statement in STATEMENTS[call]]
+        results[call].append(min(times))
 if rank == 0:
     with open("result", "w") as file:
         json.dump(results, file)
-if family == "torch":
+if library == "torch":
     dist.destroy_process_group()

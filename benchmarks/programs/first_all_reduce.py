@@ -1,21 +1,28 @@
+"""Load a library, connect the ranks, and make one all-reduce.
+
+Usage: first_all_reduce.py oarlock|mpi|torch|paddle RANKS
+
+Each rank's stamp file records when its all-reduce was done.
+"""
+
 import os
 import sys
 import time
 
-family = sys.argv[1]
-if family == "oarlock":
+library = sys.argv[1]
+if library == "oarlock":
     import numpy as np
 
     import oarlock
 
     total = oarlock.init().all_reduce(np.ones(1))
-elif family == "mpi":
+elif library == "mpi":
     import numpy as np
     from mpi4py import MPI
 
     total = np.ones(1)
     MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, total)
-elif family == "torch":
+elif library == "torch":
     import torch
 
     torch.distributed.init_process_group("gloo")
@@ -30,6 +37,7 @@ else:
 
 with open(f"stamp-{os.getpid()}", "w") as stamp:
     stamp.write(str(time.monotonic()))
+# Ranks that were not connected to each other would be fast, but would get the wrong sum.
 assert total[0] == int(sys.argv[2])
-if family == "torch":
+if library == "torch":
     torch.distributed.destroy_process_group()

@@ -1,4 +1,7 @@
-"""What one data-parallel training step asks of a simulated GPU, as JSON."""
+"""Count what one data-parallel training step asks of a simulated GPU.
+
+The result has the numbers of kernel launches, uploads and waits.
+"""
 
 import json
 
@@ -19,7 +22,7 @@ adam = train.optimizer.AdamW(0.003, parameters=model.parameters())
 
 
 def step():
-    """This is the step of examples/digits_layers.py, without its read of the loss."""
+    """Take the step of examples/digits_layers.py, but do not read the loss."""
     batch = random.integers(256, size=32).tolist()
     nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
     adam.step()

@@ -1,4 +1,10 @@
-"""nccl.py LARGEST [torch]: the microseconds of one float32 all-reduce on GPUs, as JSON."""
+"""Time a float32 all-reduce on GPUs: through oarlock, as a bare NCCL call, and through PyTorch.
+
+Usage: nccl.py LARGEST_SIZE [torch]
+
+PyTorch is included only with the argument `torch`. For each size, the result has the microseconds
+of one call of each kind. `make gpu-check` runs this script.
+"""
 
 import json
 import statistics
@@ -14,12 +20,18 @@ import oarlock
 from oarlock.env.values import size as parse_size
 from oarlock.text import size_in_bytes
 
+SIZES = 8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20
+
+largest_size = parse_size(sys.argv[1])
+with_torch = "torch" in sys.argv[2:]
+
 group = oarlock.init("nccl")
-bare = nccl.NcclCommunicator(
-    group.size, group.broadcast_object(None if group.rank else nccl.get_unique_id()), group.rank
-)
+unique_id = None
+if group.rank == 0:
+    unique_id = nccl.get_unique_id()
+bare = nccl.NcclCommunicator(group.size, group.broadcast_object(unique_id), group.rank)
 stream = cupy.cuda.get_current_stream()
-if with_torch := "torch" in sys.argv[2:]:
+if with_torch:
     import torch
     import torch.distributed as dist
 
@@ -27,35 +39,52 @@ if with_torch := "torch" in sys.argv[2:]:
     dist.init_process_group("nccl")
 
 
-def contestants(x):
-    pointer, kind = x.data.ptr, nccl.NCCL_FLOAT32
-    yield "oarlock", partial(group.all_reduce, x)
-    yield "bare", partial(bare.allReduce, pointer, pointer, x.size, kind, nccl.NCCL_SUM, stream.ptr)
-    if with_torch:  # on the default stream, like the others
-        yield "PyTorch", partial(dist.all_reduce, torch.from_dlpack(x))
+def all_reduce_calls(x):
+    """Return, by name, a function for each way to all-reduce `x`. All use the default stream."""
+    pointer = x.data.ptr
+    bare_arguments = pointer, pointer, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
+    calls = {
+        "oarlock": partial(group.all_reduce, x),
+        "bare": partial(bare.allReduce, *bare_arguments),
+    }
+    if with_torch:
+        calls["PyTorch"] = partial(dist.all_reduce, torch.from_dlpack(x))
+    return calls
 
 
-def seconds(call, calls):
+def seconds_per_call(call, count):
+    """Make `count` calls, and return the slowest rank's mean time, including the GPU's work."""
     stream.synchronize()
     group.barrier()
     began = time.perf_counter()
-    for _ in range(calls):
+    for _ in range(count):
         call()
     stream.synchronize()
-    return float(group.all_reduce(np.array(time.perf_counter() - began), "max")) / calls
+    seconds = np.array(time.perf_counter() - began)
+    return float(group.all_reduce(seconds, "max")) / count
+
+
+def microseconds_per_call(size):
+    """Return the median time of each way to all-reduce `size` bytes. The ways take turns."""
+    calls = all_reduce_calls(cupy.full(size // 4, 0, np.float32))
+
+    # Two short rounds warm up, and show how many calls take about 0.1 s.
+    estimates = []
+    for _ in range(2):
+        estimates += [seconds_per_call(call, 2) for call in calls.values()]
+    count = max(1, min(200, int(0.1 / min(estimates))))
+
+    samples = {name: [] for name in calls}
+    for _ in range(5):
+        for name, call in calls.items():
+            samples[name].append(seconds_per_call(call, count))
+    return {name: 1e6 * statistics.median(seconds) for name, seconds in samples.items()}
 
 
 results = {}
-for size in (
-    n for n in (8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20) if n <= parse_size(sys.argv[1])
-):
-    ways = dict(contestants(cupy.full(size // 4, 0, np.float32)))
-    quickest = min(seconds(call, 2) for call in [*ways.values()] * 2)
-    calls = max(1, min(200, int(0.1 / quickest)))
-    rounds = [{name: seconds(call, calls) for name, call in ways.items()} for _ in range(5)]
-    results[size_in_bytes(size)] = {
-        name: 1e6 * statistics.median(each[name] for each in rounds) for name in ways
-    }
+for size in SIZES:
+    if size <= largest_size:
+        results[size_in_bytes(size)] = microseconds_per_call(size)
 if group.rank == 0:
     with open("result", "w") as file:
         json.dump(results, file)

@@ -1,6 +1,10 @@
-"""The CPU time of one small all-reduce on GPUs, in microseconds, as JSON.
+"""Measure the CPU time of small collectives on GPUs, and that of a bare NCCL all-reduce.
 
-Calls come in bursts that fit CUDA's queue, and the wait after each burst is not counted.
+The calls come in bursts that fit into CUDA's queue. For each kind of call, the result has two
+figures, in microseconds per call:
+
+- `caller` is the calling thread's time. It does not include the wait after each burst.
+- `all_threads` is the whole process's time, until the GPU has finished the burst.
 """
 
 import json
@@ -13,38 +17,53 @@ from cupy.cuda import nccl
 
 import oarlock
 
-CALLS, ROUNDS = 500, 41
+CALLS_PER_BURST = 500
+ROUNDS = 41
 
 group = oarlock.init("nccl")
-unique_id = group.broadcast_object(None if group.rank else nccl.get_unique_id())
-bare = nccl.NcclCommunicator(group.size, unique_id, group.rank)
-stream, x = cupy.cuda.get_current_stream(), cupy.zeros(2, "float32")
-everyones = cupy.zeros((group.size, 2), "float32")
-arguments = x.data.ptr, x.data.ptr, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
-WAYS = {
-    "bare": partial(bare.allReduce, *arguments),
+unique_id = None
+if group.rank == 0:
+    unique_id = nccl.get_unique_id()
+bare = nccl.NcclCommunicator(group.size, group.broadcast_object(unique_id), group.rank)
+stream = cupy.cuda.get_current_stream()
+x = cupy.zeros(2, "float32")
+gathered = cupy.zeros((group.size, 2), "float32")
+bare_arguments = x.data.ptr, x.data.ptr, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
+CALLS = {
+    "bare": partial(bare.allReduce, *bare_arguments),
     "all_reduce": partial(group.all_reduce, x),
     "all_reduce, wait=False": partial(group.all_reduce, x, wait=False),
-    "all_gather": partial(group.all_gather, x, out=everyones),
+    "all_gather": partial(group.all_gather, x, out=gathered),
 }
 
 
-def measure(call):
-    """Return the calling thread's time, and the whole process's until the GPU is done."""
+def measure_burst(call):
+    """Make one burst of calls, and return its two figures."""
     group.barrier()
-    thread, process = time.thread_time(), time.process_time()
-    for _ in range(CALLS):
+    thread_began = time.thread_time()
+    process_began = time.process_time()
+    for _ in range(CALLS_PER_BURST):
         call()
-    thread = time.thread_time() - thread
-    group.all_reduce(x, wait=False).result()
-    return 1e6 * thread / CALLS, 1e6 * (time.process_time() - process) / CALLS
+    thread_seconds = time.thread_time() - thread_began
+    group.all_reduce(x, wait=False).result()  # This waits until the GPU has finished the burst.
+    process_seconds = time.process_time() - process_began
+    return {
+        "caller": 1e6 * thread_seconds / CALLS_PER_BURST,
+        "all_threads": 1e6 * process_seconds / CALLS_PER_BURST,
+    }
 
 
-rounds = [{name: measure(call) for name, call in WAYS.items()} for _ in range(ROUNDS)]
-results = {
-    name: [statistics.median(each[name][index] for each in rounds) for index in (0, 1)]
-    for name in WAYS
-}
+bursts = {name: [] for name in CALLS}
+for _ in range(ROUNDS):
+    for name, call in CALLS.items():
+        bursts[name].append(measure_burst(call))
+
+results = {}
+for name in CALLS:
+    results[name] = {
+        "caller": statistics.median(burst["caller"] for burst in bursts[name]),
+        "all_threads": statistics.median(burst["all_threads"] for burst in bursts[name]),
+    }
 if group.rank == 0:
     with open("result", "w") as file:
         json.dump(results, file)

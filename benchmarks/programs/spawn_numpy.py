@@ -1,3 +1,10 @@
+"""Run a small NumPy function on two ranks with `spawn`.
+
+Usage: spawn_numpy.py oarlock|torch
+
+The two stamp files record when the call of `spawn` began and ended.
+"""
+
 import sys
 import time
 from pathlib import Path
@@ -6,6 +13,7 @@ import numpy as np
 
 
 def work(*_: object) -> float:
+    """Do a trivial computation. PyTorch passes the rank as an argument, and oarlock does not."""
     return float(np.ones(1000).sum())
 
 

@@ -1,4 +1,10 @@
-"""train_step.py FAMILY BATCH WIDTH...: a data-parallel Adam step's microseconds, and peak MB."""
+"""Time a data-parallel Adam step of an MLP, and measure the rank's memory.
+
+Usage: train_step.py oarlock|torch|paddle BATCH WIDTH...
+
+The result has the microseconds of one step (`step_us`), the peak memory (`peak_mb`), and how much
+that peak grew after the framework was imported and initialised (`growth_mb`).
+"""
 
 import itertools
 import json
@@ -7,51 +13,69 @@ import statistics
 import sys
 import timeit
 
-family, batch, *widths = sys.argv[1], *map(int, sys.argv[2:])
-if family == "torch":
+library = sys.argv[1]
+batch = int(sys.argv[2])
+widths = [int(text) for text in sys.argv[3:]]
+
+if library == "torch":
     import torch as framework
 
     framework.distributed.init_process_group("gloo")
-    wrap, rank = framework.nn.parallel.DistributedDataParallel, framework.distributed.get_rank()
-elif family == "paddle":
+    DataParallel = framework.nn.parallel.DistributedDataParallel
+    rank = framework.distributed.get_rank()
+elif library == "paddle":
     import paddle as framework
 
     framework.distributed.init_parallel_env()
-    wrap, rank = framework.DataParallel, framework.distributed.get_rank()
+    DataParallel = framework.DataParallel
+    rank = framework.distributed.get_rank()
 else:
     import oarlock
     from oarlock import train as framework
 
-    wrap, rank = framework.DataParallel, oarlock.init().rank
+    DataParallel = framework.DataParallel
+    rank = oarlock.init().rank
 
 
-def megabytes():
+def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-loaded, nn = megabytes(), framework.nn
-layers = [each for pair in itertools.pairwise(widths) for each in (nn.Linear(*pair), nn.ReLU())]
-model, loss_of = wrap(nn.Sequential(*layers[:-1])), nn.MSELoss()
-if family == "torch":
+megabytes_after_imports = peak_megabytes()
+nn = framework.nn
+layers = []
+for in_width, out_width in itertools.pairwise(widths):
+    layers += [nn.Linear(in_width, out_width), nn.ReLU()]
+model = DataParallel(nn.Sequential(*layers[:-1]))  # The last layer has no ReLU.
+mse_loss = nn.MSELoss()
+if library == "torch":
     adam = framework.optim.Adam(model.parameters())
-    clear = adam.zero_grad
+    clear_gradients = adam.zero_grad
 else:
     adam = framework.optimizer.Adam(parameters=model.parameters())
-    clear = adam.clear_grad
-inputs, targets = framework.randn([batch, widths[0]]), framework.randn([batch, widths[-1]])
+    clear_gradients = adam.clear_grad
+inputs = framework.randn([batch, widths[0]])
+targets = framework.randn([batch, widths[-1]])
 
 
 def step():
-    loss_of(model(inputs), targets).backward()
+    mse_loss(model(inputs), targets).backward()
     adam.step()
-    clear()
+    clear_gradients()
 
 
-number = 200 if max(widths) < 100 else 10
-took = statistics.median(timeit.repeat(step, number=number, repeat=8)[1:]) / number
+steps_per_sample = 10
+if max(widths) < 100:
+    steps_per_sample = 200
+_warm_up, *samples = timeit.repeat(step, number=steps_per_sample, repeat=8)
 if rank == 0:
+    result = {
+        "step_us": 1e6 * statistics.median(samples) / steps_per_sample,
+        "peak_mb": peak_megabytes(),
+        "growth_mb": peak_megabytes() - megabytes_after_imports,
+    }
     with open("result", "w") as file:
-        json.dump([1e6 * took, megabytes(), megabytes() - loaded], file)
-if family != "oarlock":
+        json.dump(result, file)
+if library != "oarlock":
     framework.distributed.barrier()
     framework.distributed.destroy_process_group()

@@ -1,3 +1,8 @@
+"""Pass a barrier, and then wait until the job is stopped.
+
+Meanwhile, ranks 0 and 1 each print the agent's pid ten times a second.
+"""
+
 import os
 import time
 
