@@ -2,7 +2,8 @@
 
 __version__ = "0.1.0"
 
-TYPE_CHECKING = False  # spares every rank the import of `typing`
+# Defining this here spares every rank the import of `typing`.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from oarlock.env.parallel import ParallelEnv
     from oarlock.errors import (
@@ -36,7 +37,8 @@ __all__ = [
     "spawn",
 ]
 
-_HOMES = {
+# A public name's module is imported when the name is first used, so `import oarlock` stays fast.
+_MODULE_OF = {
     "CollectiveMismatch": "errors",
     "CollectiveTimeout": "errors",
     "Error": "errors",
@@ -52,13 +54,16 @@ _HOMES = {
     "spawn": "launcher.spawn.api",
 }
 
-if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
+# Type checkers must not see `__getattr__`, or they would accept any misspelt name.
+if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
-        globals()[name] = getattr(__import__(f"oarlock.{_HOMES[name]}", fromlist=[name]), name)
-        return globals()[name]
+        module = __import__(f"oarlock.{_MODULE_OF[name]}", fromlist=[name])
+        value = getattr(module, name)
+        globals()[name] = value
+        return value
 
 
 def __dir__() -> list[str]:

@@ -1,14 +1,20 @@
+"""Runs the `oarlock` command, and `python -m oarlock`."""
+
 import gc
 import sys
 
 
 def main() -> None:
-    # Every job waits for these imports. The collector would spend a tenth of their time searching
-    # objects that are here to stay, and the agent can do its share on another core.
+    # Every job waits for the imports below. The garbage collector would spend a tenth of that time
+    # searching objects that are here to stay.
     gc.disable()
     from oarlock.launcher.keeper import Keeper
 
-    keeper = Keeper() if sys.argv[1:2] == ["launch"] else None
+    keeper = None
+    if sys.argv[1:2] == ["launch"]:
+        # The keeper forks the agent at once, which then does its imports on another core while
+        # this process imports Typer.
+        keeper = Keeper()
     try:
         from oarlock.cli import app
 

@@ -1,4 +1,8 @@
-"""The `oarlock` command. Every job waits for this import, so views load only when they are used."""
+"""Defines the commands of `oarlock`. Each one parses its options, calls a function and prints.
+
+Every job waits for this module's imports, so a command imports what only it needs when it runs.
+The docstring of a command is its text in --help.
+"""
 
 import os
 import sys
@@ -40,7 +44,8 @@ def _root(
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def _reporting_usage_errors() -> Iterator[None]:
+    """Print the user's mistake as one line, with no traceback, and exit with code 2."""
     try:
         yield
     except (ValueError, RuntimeError) as error:
@@ -56,9 +61,10 @@ def launch(context: typer.Context, words: Words = None, **options: Any) -> None:
     Whatever follows the script reaches it untouched. The options of torchrun and of
     paddle.distributed.launch work too: see docs/migrating.md.
     """
-    with _refusals():
-        code = (context.obj or Keeper()).run(given_flags(options), words or [])
-    os._exit(code)  # nothing is buffered, and finalising the interpreter takes 10 ms
+    with _reporting_usage_errors():
+        keeper = context.obj or Keeper()  # `__main__` has usually started one already.
+        code = keeper.run(given_flags(options), words or [])
+    os._exit(code)  # Nothing is buffered, and shutting down the interpreter would take 10 ms.
 
 
 @app.command(context_settings=JOB_COMMAND)
@@ -83,7 +89,7 @@ def env(
     from oarlock.env.spec import make_spec
     from oarlock.views import env as env_view
 
-    with _refusals():
+    with _reporting_usage_errors():
         spec = make_spec(given_flags(options), words or None, os.environ, assume_gpus)
         env_view.show(spec, rank, explain=explain, as_json=as_json, export=export)
 
@@ -118,8 +124,9 @@ def stacks(
     """
     from oarlock.launcher.jobs import registry
 
-    with _refusals():
-        sys.stdout.buffer.write(registry.stacks(job).encode(errors="backslashreplace") + b"\n")
+    with _reporting_usage_errors():
+        text = registry.stacks(job)
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
 
 
 @app.command(context_settings={"token_normalize_func": JOB_COMMAND["token_normalize_func"]})
@@ -147,7 +154,7 @@ def bench(
     """
     from oarlock.launcher import bench as bench_job
 
-    with _refusals():
+    with _reporting_usage_errors():
         words = bench_job.words(op, backend, smallest, largest, shared)
         flags = bench_job.flags(list(given_flags(options)))
         code = Keeper().run(flags, words)
@@ -181,7 +188,7 @@ def manifest(
     """Print a Kubernetes Job that runs a script on --nnodes pods."""
     from oarlock.launcher.cluster.kubernetes import render
 
-    with _refusals():
+    with _reporting_usage_errors():
         flags = list(given_flags(options))
         text = render(flags, words or [], image=image, name=name, secret=secret, gpus=gpus_per_host)
     print(text, end="")
@@ -202,7 +209,7 @@ def rendezvous(
     """
     from oarlock.launcher.cluster import hub_command
 
-    with _refusals():
+    with _reporting_usage_errors():
         code = hub_command.serve(listen)
     raise typer.Exit(code)
 
@@ -212,4 +219,6 @@ def doctor() -> None:
     """Check this machine, and run a real two-rank job."""
     from oarlock.views import doctor as doctor_view
 
-    raise typer.Exit(0 if doctor_view.show() else 1)
+    is_healthy = doctor_view.show()
+    if not is_healthy:
+        raise typer.Exit(1)

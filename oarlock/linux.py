@@ -1,7 +1,6 @@
-"""Every call that is special to Linux. Another system needs its own version of this module."""
+"""Holds every call that is special to Linux. Another system needs its own version of this file."""
 
 import contextlib
-import math
 import os
 import socket
 import struct
@@ -13,35 +12,44 @@ if TYPE_CHECKING:
     import mmap
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MEMFD_CREATE, _MFD_CLOEXEC = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}, 1
+_MEMFD_CREATE_BY_MACHINE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}  # system call numbers
+_MFD_CLOEXEC = 1
 
 
 class Process(NamedTuple):
+    """A process's id, and the ids of its parent, its process group and its session."""
+
     pid: int
     parent: int
     group: int
     session: int
 
 
-def _processes() -> Iterator[Process]:
-    for name in os.listdir("/proc"):
-        if name.isdigit() and (stat := _read(f"/proc/{name}/stat")):
-            # The command's name comes before these fields and may hold anything.
-            parent, group, session = stat.rpartition(")")[2].split()[1:4]
-            yield Process(int(name), int(parent), int(group), int(session))
-
-
 def children_by_parent() -> defaultdict[int, list[Process]]:
+    """List every process on this host, under the pid of its parent."""
     children = defaultdict(list)
-    for process in _processes():
-        children[process.parent].append(process)
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        fields = _stat_fields(name)
+        if fields:
+            parent, group, session = map(int, fields[1:4])
+            children[parent].append(Process(int(name), parent, group, session))
     return children
 
 
 def in_background(pid: int) -> bool:
-    """Whether a process has a terminal that is now another process group's."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    return bool(fields) and fields[5] not in ("-1", fields[2])
+    """Say whether a process has a terminal on which another process group is in the foreground."""
+    fields = _stat_fields(pid)
+    if not fields:
+        return False
+    _state, _parent, group, _session, _terminal, foreground_group = fields[:6]
+    has_terminal = foreground_group != "-1"
+    return has_terminal and foreground_group != group
+
+
+def _stat_fields(pid: int | str) -> list[str]:
+    """Return the fields of /proc/PID/stat from the state on, or none if the process has gone."""
+    # The command's name comes before them in parentheses, and may hold any character.
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def adopt_orphans() -> None:
@@ -53,18 +61,22 @@ def adopt_orphans() -> None:
 
 
 def override_exit_code(code: int) -> None:
-    """For an exit hook, which Python gives no say. The interpreter still shuts down in full."""
+    """Make this process exit with `code`, once the interpreter has shut down in full.
+
+    This is for `atexit` hooks, which Python gives no way to change the exit code.
+    """
     import ctypes
 
     libc = ctypes.CDLL(None)
+    # The C library runs its hooks in reverse order, so it flushes before it exits.
     libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(code), None)
-    libc["__cxa_atexit"](libc.fflush, None, None)  # the last to register runs first
+    libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def kill_group_on_hangup(read_end: int, group: int) -> None:
     """Have the kernel kill a process group once this pipe has no writer.
 
-    Unlike PR_SET_PDEATHSIG, it reaches past a shell wrapper and needs no code between fork and
+    Unlike PR_SET_PDEATHSIG, this reaches past a shell wrapper and needs no code between fork and
     exec. Some process must keep `read_end` open.
     """
     import fcntl
@@ -76,7 +88,7 @@ def kill_group_on_hangup(read_end: int, group: int) -> None:
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end of a Unix socket."""
+    """Return the pid and uid of the process at the other end of a Unix socket."""
     layout = struct.Struct("iII")
     answer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
     pid, uid, _ = layout.unpack(answer)
@@ -84,25 +96,34 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
 
 
 def fileless_address(name: str) -> str:
-    """The address of a Unix socket that has no file, and so cannot leave one behind."""
+    """Return the address of a Unix socket that has no file, and so cannot leave one behind."""
     return f"\0{name}"
 
 
 def host_identity() -> str:
-    """The same for processes that can reach each other's Unix sockets."""
+    """Return a text that is the same in all processes that can reach each other's Unix sockets."""
     with contextlib.suppress(OSError):
         network = os.readlink("/proc/self/ns/net")
-        return f"{os.uname().nodename} {_read('/proc/sys/kernel/random/boot_id')} {network}"
+        boot = _read("/proc/sys/kernel/random/boot_id")
+        return f"{os.uname().nodename} {boot} {network}"
     return os.uname().nodename
 
 
 def unix_socket_paths() -> set[str]:
-    rows = (line.split(None, 7) for line in _read("/proc/net/unix").splitlines()[1:])
-    return {row[7] for row in rows if len(row) == 8}
+    """Return the paths to which a Unix socket is bound on this host."""
+    paths = set()
+    for line in _read("/proc/net/unix").splitlines()[1:]:
+        columns = line.split(None, 7)
+        if len(columns) == 8:  # The last column is the path, which an unbound socket lacks.
+            paths.add(columns[-1])
+    return paths
 
 
 def anonymous_memory(size: int = 0, *, reserve: bool = True) -> int:
-    """A descriptor of shared memory with no name. Using what was reserved cannot SIGBUS."""
+    """Return a descriptor of `size` bytes of shared memory that has no name.
+
+    With `reserve` the pages are allocated at once, so that touching one later cannot raise SIGBUS.
+    """
     descriptor = _memfd_create("oarlock")
     try:
         if size and reserve:
@@ -116,12 +137,12 @@ def anonymous_memory(size: int = 0, *, reserve: bool = True) -> int:
 
 
 def _memfd_create(name: str) -> int:
-    """conda's Pythons are built for a C library so old that `os` lacks it."""
+    """Call memfd_create, even on conda's Pythons, whose C library is so old that `os` lacks it."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     import ctypes
 
-    number = _MEMFD_CREATE[os.uname().machine]
+    number = _MEMFD_CREATE_BY_MACHINE[os.uname().machine]
     descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(number, name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -129,6 +150,7 @@ def _memfd_create(name: str) -> int:
 
 
 def prefer_huge_pages(memory: "mmap.mmap") -> None:
+    """Ask the kernel to back this memory with huge pages, if it can."""
     import mmap
 
     with contextlib.suppress(OSError):
@@ -136,56 +158,71 @@ def prefer_huge_pages(memory: "mmap.mmap") -> None:
 
 
 def replace_file(path: str, data: bytes) -> None:
-    """Whenever this process or its host dies, the path holds either the old file or the new."""
+    """Write a file atomically: whenever this process or its host dies, it is whole, old or new."""
     folder, name = os.path.split(os.path.realpath(path))
     os.makedirs(folder, exist_ok=True)
     draft = f".{name[:50]}.{os.urandom(6).hex()}"
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, home := os.open(folder, os.O_RDONLY))
-        try:  # with no name until it is whole, so that a kill leaves nothing
-            descriptor, named = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), False
-        except OSError:  # such as on NFS
-            flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
-            descriptor, named = os.open(os.path.join(folder, draft), flags, 0o666), True
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-                if not named:
-                    os.link(reopen(descriptor), draft, dst_dir_fd=home)
-            os.replace(os.path.join(folder, draft), os.path.join(folder, name))
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.unlink(draft, dir_fd=home)
-            raise
-        os.fsync(home)
+    folder_descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        _write_draft(folder_descriptor, folder, draft, data)
+        os.replace(os.path.join(folder, draft), os.path.join(folder, name))
+        os.fsync(folder_descriptor)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft, dir_fd=folder_descriptor)
+        raise
+    finally:
+        os.close(folder_descriptor)
+
+
+def _write_draft(folder_descriptor: int, folder: str, draft: str, data: bytes) -> None:
+    """Write `data` through to the disk, as the new file `draft` in `folder`."""
+    try:
+        # The file has no name until it is whole, so a process that is killed leaves nothing.
+        descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+        has_name = False
+    except OSError:  # Some file systems, such as NFS, have no O_TMPFILE.
+        flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
+        descriptor = os.open(os.path.join(folder, draft), flags, 0o666)
+        has_name = True
+    with open(descriptor, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(descriptor)
+        if not has_name:
+            os.link(reopen(descriptor), draft, dst_dir_fd=folder_descriptor)
 
 
 def reopen(descriptor: int, pid: int | str = "self") -> str:
-    """A path that opens a process's file again, with a position of its own."""
+    """Return a path that opens a process's open file again, with a file position of its own."""
     return f"/proc/{pid}/fd/{descriptor}"
 
 
 def open_files() -> dict[int, str]:
-    found = {}
+    """Return what each of this process's descriptors refers to, such as a path or 'pipe:[7]'."""
+    targets = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the listing's own has been closed
-            found[descriptor] = os.readlink(reopen(descriptor))
-    return found
+        # One of the descriptors was that of the listing itself, and has been closed.
+        with contextlib.suppress(OSError):
+            targets[descriptor] = os.readlink(reopen(descriptor))
+    return targets
 
 
 def shared_mappings() -> set[str]:
-    """This process's writable ones."""
+    """Return the lines of /proc/self/maps for the memory that is both writable and shared."""
     return {line for line in _read("/proc/self/maps").splitlines() if line.split()[1] == "rw-s"}
 
 
 def thread_count() -> int:
+    """Count this process's threads, including those that Python does not know of."""
     return len(os.listdir("/proc/self/task"))
 
 
 def allow_descriptors(count: int) -> None:
-    """The usual soft limit of 1,024 is too low for connections to many ranks."""
+    """Raise the soft limit on open files to `count`, or as far as the hard limit allows.
+
+    The usual soft limit of 1,024 is too low for connections to many ranks.
+    """
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -194,10 +231,12 @@ def allow_descriptors(count: int) -> None:
 
 
 def physical_memory() -> int:
+    """Return the size of this host's memory in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def allowed_core_ids() -> set[int]:
+    """Return the cores in this process's affinity mask."""
     return os.sched_getaffinity(0)
 
 
@@ -206,25 +245,28 @@ def allowed_cores() -> int:
 
 
 def cpu_quota(proc: str = "/proc") -> float | None:
-    """The cores' worth of time that this process's cgroups grant, if they limit it."""
-    quota = math.inf
+    """Return the cores' worth of CPU time that this process's cgroups grant, or None for all."""
+    quotas = []
     for folder in _cgroup_folders("cpu", proc):
-        fields = _read(f"{folder}/cpu.max").split() or [
-            _read(f"{folder}/cpu.cfs_{part}_us").strip() for part in ("quota", "period")
-        ]
+        # Version 2 of cgroups has both numbers in one file, and version 1 has a file for each.
+        fields = _read(f"{folder}/cpu.max").split()
+        if not fields:
+            fields = _read(f"{folder}/cpu.cfs_quota_us").split()
+            fields += _read(f"{folder}/cpu.cfs_period_us").split()
+        # A cgroup with no limit has "max" or -1 in place of its quota.
         if len(fields) == 2 and all(field.isdigit() for field in fields):
-            quota = min(quota, int(fields[0]) / int(fields[1]))
-    return None if quota == math.inf else quota
+            quota, period = map(int, fields)
+            quotas.append(quota / period)
+    return min(quotas, default=None)
 
 
 def oom_kills(proc: str = "/proc") -> int:
-    """How often the kernel has killed for lack of memory: in our cgroup, else on the host."""
-    counters = [
-        f"{folder}/memory.{name}"
-        for folder in _cgroup_folders("memory", proc)
-        for name in ("events", "oom_control")
-    ]
-    for path in [*counters, f"{proc}/vmstat"]:
+    """Count the kernel's kills for lack of memory: in this process's cgroup, else on the host."""
+    paths = []
+    for folder in _cgroup_folders("memory", proc):
+        paths += [f"{folder}/memory.events", f"{folder}/memory.oom_control"]
+    paths.append(f"{proc}/vmstat")
+    for path in paths:
         for line in _read(path).splitlines():
             if line.startswith("oom_kill "):
                 return int(line.split()[1])
@@ -232,29 +274,37 @@ def oom_kills(proc: str = "/proc") -> int:
 
 
 def _cgroup_folders(controller: str, proc: str) -> Iterator[str]:
-    """This process's cgroup and its ancestors, nearest first, in both cgroup versions."""
-    paths = {}
+    """Yield the folders of this process's cgroup and of its ancestors, the nearest first."""
+    cgroups = _own_cgroups(controller, proc)
+    for line in _read(f"{proc}/self/mountinfo").splitlines():
+        about_mount, _, about_file_system = line.partition(" - ")
+        file_system, *_, options = about_file_system.split()
+        if file_system not in cgroups:
+            continue
+        if file_system == "cgroup" and controller not in options.split(","):
+            continue
+        root, mount_point = about_mount.split()[3:5]
+        parts = os.path.relpath(cgroups[file_system], root).split("/")
+        if parts[0] in (".", ".."):  # In a container the mount's root is often the cgroup itself.
+            parts = []
+        for depth in range(len(parts), -1, -1):
+            yield os.path.join(mount_point, *parts[:depth])
+
+
+def _own_cgroups(controller: str, proc: str) -> dict[str, str]:
+    """Return this process's cgroup by type of file system: "cgroup" (version 1) or "cgroup2"."""
+    cgroups = {}
     for line in _read(f"{proc}/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            paths["cgroup"] = path
+            cgroups["cgroup"] = path
         elif not controllers:
-            paths["cgroup2"] = path
-    for line in _read(f"{proc}/self/mountinfo").splitlines():
-        mount, _, source = (part.split() for part in line.partition(" - "))
-        if source[0] not in paths:
-            continue
-        if source[0] == "cgroup" and controller not in source[-1].split(","):
-            continue
-        # In a container the mount's root is often the cgroup itself.
-        below = os.path.relpath(paths[source[0]], mount[3]).split("/")
-        below = [] if below[0] in (".", "..") else below
-        for depth in range(len(below), -1, -1):
-            yield os.path.join(mount[4], *below[:depth])
+            cgroups["cgroup2"] = path
+    return cgroups
 
 
 def _read(path: str) -> str:
-    """A kernel file's text; empty if it is absent or its process has just gone."""
+    """Return the text of a kernel's file, or '' if it is absent or its process has just gone."""
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
         return os.fsdecode(file.read())
     return ""

@@ -1,4 +1,8 @@
-"""Tell the user's own variables from those that an outer job set for one of its ranks."""
+"""Tells the user's own variables from those that an outer job set for one of its ranks.
+
+A rank may launch a job of its own. That inner job inherits the rank's variables, and must neither
+pass on those that describe the outer job nor read them as settings. Such variables are "stale".
+"""
 
 import os
 import zlib
@@ -6,13 +10,13 @@ from collections.abc import Mapping
 
 from oarlock.env.kinds import ACCELERATORS
 
-# Checksums of the variables that oarlock set and an inner job could take for the user's.
+# This variable holds a checksum for each variable that oarlock set, and that a user might also set.
 PLANNED = "OARLOCK_PLANNED"
 TOKEN_VARIABLE = "OARLOCK_TOKEN"
-CONNECTED = "OARLOCK_CONNECTED"  # the pid that has called oarlock.init() for this rank
+CONNECTED = "OARLOCK_CONNECTED"  # holds the pid that has called oarlock.init() for this rank
 
-# These describe one rank of one job, so an inherited value is always wrong.
-_PER_JOB = {
+# These variables describe one rank of one job, so an inherited value is always wrong.
+_ALWAYS_STALE = {
     CONNECTED,
     PLANNED,
     "JAX_LOCAL_DEVICE_IDS",
@@ -34,18 +38,26 @@ _PER_JOB = {
 
 
 def mark(name: str, value: str) -> str:
-    """An entry of PLANNED. It covers the value, so one that the rank changed counts as its own."""
-    return f"{zlib.crc32(os.fsencode(f'{name}={value}')):08x}"
+    """Return the entry of PLANNED for a variable.
+
+    The checksum covers the value, so a variable that the rank has since changed counts as the
+    user's own.
+    """
+    checksum = zlib.crc32(os.fsencode(f"{name}={value}"))
+    return f"{checksum:08x}"
 
 
 def stale_names(environ: Mapping[str, str]) -> frozenset[str]:
-    planned = environ.get(PLANNED, "").split(",")
-    names = _PER_JOB | {name for name, value in environ.items() if mark(name, value) in planned}
-    # Paddle's launcher gives its ranks some variables that it also reads as settings.
+    """Return the names of the variables in `environ` that describe an outer job."""
+    marks = environ.get(PLANNED, "").split(",")
+    names = {name for name, value in environ.items() if mark(name, value) in marks}
+    names |= _ALWAYS_STALE
+    # Paddle's launcher gives its ranks some variables that it also reads as settings, and it
+    # leaves no marks.
     if "PADDLE_TRAINER_ID" in environ:
-        names |= (
-            {"PADDLE_MASTER"} if PLANNED in environ else {"PADDLE_MASTER", "PADDLE_DISTRI_BACKEND"}
-        )
+        names.add("PADDLE_MASTER")
+        if PLANNED not in environ:
+            names.add("PADDLE_DISTRI_BACKEND")
     if "PADDLE_CURRENT_ENDPOINT" in environ and PLANNED not in environ:
         names |= {"PADDLE_MASTER", "PADDLE_NNODES", "PADDLE_LOG_DIR"}
     return frozenset(names & environ.keys())

@@ -1,19 +1,21 @@
-"""The kinds of device that ranks can be planned on."""
+"""Lists the kinds of device that ranks can run on."""
 
 from typing import NamedTuple
 
 
 class Kind(NamedTuple):
+    """A kind of device, with the names that its driver and Paddle use for it."""
+
     name: str
     mask: str  # the variable that says which devices a process sees
-    selector: str  # the variable that tells Paddle which of those to use
+    selector: str  # the variable that tells Paddle which of the visible devices to use
     backend: str  # Paddle's name for the collective library
 
 
 CPU = Kind("cpu", "", "", "gloo")
 GPU = Kind("gpu", "CUDA_VISIBLE_DEVICES", "FLAGS_selected_gpus", "nccl")
 
-# In order of preference.
+# By default a job runs on the first of these kinds that its host has.
 ACCELERATORS = (
     GPU,
     Kind("mlu", "MLU_VISIBLE_DEVICES", "FLAGS_selected_mlus", "xccl"),
@@ -22,4 +24,5 @@ ACCELERATORS = (
 )
 KINDS = {kind.name: kind for kind in (CPU, *ACCELERATORS)}
 
-BACKENDS = ("auto", "cpu", "shm", "tcp", "nccl", "mpi")  # of oarlock.init()
+# These are the values of `backend` in oarlock.init().
+BACKENDS = ("auto", "cpu", "shm", "tcp", "nccl", "mpi")

@@ -1,1 +1,1 @@
-"""The tables and pages that the commands print for people to read."""
+"""Prints the tables and pages that the commands show to people."""

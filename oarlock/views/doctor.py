@@ -1,26 +1,23 @@
-"""What `oarlock doctor` prints."""
+"""Prints the findings of `oarlock doctor` as a table."""
 
 from rich.text import Text
 
 from oarlock.launcher import doctor
 from oarlock.text import printable
-from oarlock.views.tables import console, table
+from oarlock.views.tables import Cell, console, table
 
 _STYLES = {doctor.OK: "green", doctor.WARNING: "yellow", doctor.PROBLEM: "bold red"}
 
 
 def show() -> bool:
-    """False if there is a problem."""
+    """Examine this machine and print the findings. Return False if any of them is a problem."""
     findings = doctor.examine()
-    rows = [
-        (
-            Text(finding.level, _STYLES[finding.level]),
-            finding.subject,
-            Text.assemble(
-                printable(finding.text), (f"\nfix: {finding.fix}" if finding.fix else "", "bold")
-            ),
-        )
-        for finding in findings
-    ]
-    console().print(table(("", "check", "finding"), rows))
+    console().print(table(("", "check", "finding"), map(_row, findings)))
     return all(finding.level != doctor.PROBLEM for finding in findings)
+
+
+def _row(finding: doctor.Finding) -> list[Cell]:
+    description = Text(printable(finding.text))
+    if finding.fix:
+        description.append(f"\nfix: {finding.fix}", style="bold")
+    return [Text(finding.level, _STYLES[finding.level]), finding.subject, description]

@@ -1,11 +1,11 @@
-"""What `oarlock ps` prints."""
+"""Prints the running jobs for `oarlock ps`, as tables or as JSON."""
 
-import contextlib
 import json
 import os
 import re
 import shlex
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -16,74 +16,103 @@ from rich.text import Text
 from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.launcher.jobs.usage import Meter
 from oarlock.text import duration, printable
-from oarlock.views.tables import console, table
+from oarlock.views.tables import Cell, console, table
+
+# This is a job or a rank, with the keys that `oarlock ps --json` shows.
+Status = dict[str, Any]
 
 _STYLES = {"running": "green", "waiting": "yellow", "failed": "red", "exited": "dim"}
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LONGEST_LAST_LINE = 120
 
 
 def show(*, watch: bool, as_json: bool) -> None:
-    meter, out = Meter(), console()
-    live = (
-        Live(console=out, auto_refresh=False) if watch and not as_json and out.is_terminal else None
-    )
-    with live or contextlib.nullcontext():
-        while True:
-            jobs = meter.read()
-            if as_json:
-                print(json.dumps({"jobs": jobs}), flush=True)
-            elif live:
+    """Print the user's jobs once, or with `watch`, every second until the user interrupts."""
+    out = console()
+    if as_json:
+        for jobs in _readings(watch):
+            print(json.dumps({"jobs": jobs}), flush=True)
+    elif watch and out.is_terminal:
+        with Live(console=out, auto_refresh=False) as live:
+            for jobs in _readings(watch):
                 live.update(_render(jobs), refresh=True)
-            else:
-                out.print(_render(jobs))
-            if not watch:
-                return
-            time.sleep(1)
+    else:
+        for jobs in _readings(watch):
+            out.print(_render(jobs))
 
 
-def _render(jobs: list[dict[str, Any]]) -> RenderableType:
-    return (
-        Group(*(part for job in jobs for part in _job(job))) if jobs else Text("No running jobs.")
-    )
+def _readings(watch: bool) -> Iterator[list[Status]]:
+    meter = Meter()
+    yield meter.read()
+    while watch:
+        time.sleep(1)
+        yield meter.read()
 
 
-def _job(job: dict[str, Any]) -> list[RenderableType]:
-    heading = Text.assemble(
-        (printable(f"job {job['job_id']}"), "bold"),
-        f"  pid {job['pid']}  up {duration(time.time() - job['started'])}",
-        f"  restart {job['attempt']}" if job["attempt"] else "",
-        (f"  {printable(_command(job))}", "dim"),
-    )
-    ranks = job["ranks"]
-    spread = any(rank["host"] != job["host"] for rank in ranks)
-    columns: dict[str, list[str | Text]] = {
-        "rank": [RankId.from_number(rank["rank"]).tag for rank in ranks],
-        "host": [printable(rank["host"]) if spread else "" for rank in ranks],
-        "pid": [str(rank["pid"]) for rank in ranks],
-        "state": [Text(rank["state"], _STYLES.get(rank["state"], "cyan")) for rank in ranks],
-        "cpu": [
-            "" if rank["cpu_percent"] is None else f"{rank['cpu_percent']:.0f}%" for rank in ranks
-        ],
-        "memory": [_size(rank["memory_bytes"]) for rank in ranks],
-        "gpu memory": [_size(rank["gpu_memory_bytes"]) for rank in ranks],
-        "collective": [_collective(rank) for rank in ranks],
-        "last line": [_COLOURS.sub("", rank["last_line"])[:120] for rank in ranks],
-    }
-    if not ranks:
-        return [heading, Text("waiting for other hosts", "dim"), Text()]
-    filled = {header: cells for header, cells in columns.items() if any(cells)}
-    return [heading, table(list(filled), zip(*filled.values(), strict=True)), Text()]
+def _render(jobs: list[Status]) -> RenderableType:
+    if not jobs:
+        return Text("No running jobs.")
+    parts: list[RenderableType] = []
+    for job in jobs:
+        parts += [_heading(job), _rank_table(job), Text()]
+    return Group(*parts)
 
 
-def _command(job: dict[str, Any]) -> str:
+def _heading(job: Status) -> Text:
+    heading = Text()
+    heading.append(printable(f"job {job['job_id']}"), style="bold")
+    heading.append(f"  pid {job['pid']}  up {duration(time.time() - job['started'])}")
+    if job["attempt"]:
+        heading.append(f"  restart {job['attempt']}")
     program, *args = job["command"]
-    return f"{os.path.basename(program)} {shlex.join(args)}"
+    heading.append(printable(f"  {os.path.basename(program)} {shlex.join(args)}"), style="dim")
+    return heading
+
+
+def _rank_table(job: Status) -> RenderableType:
+    """Build a job's table, which has a row for each rank and no empty columns."""
+    if not job["ranks"]:
+        return Text("waiting for other hosts", "dim")
+    rows = [_cells(rank) for rank in job["ranks"]]
+    headers = [header for header in rows[0] if any(row[header] for row in rows)]
+    if all(rank["host"] == job["host"] for rank in job["ranks"]):
+        headers = [header for header in headers if header != "host"]
+    return table(headers, [[row[header] for header in headers] for row in rows])
+
+
+def _cells(rank: Status) -> dict[str, Cell]:
+    """Return a rank's cells by the headers of their columns."""
+    return {
+        "rank": RankId.from_number(rank["rank"]).tag,
+        "host": rank["host"],
+        "pid": str(rank["pid"]),
+        "state": Text(rank["state"], _STYLES.get(rank["state"], "cyan")),
+        "cpu": _percent(rank["cpu_percent"]),
+        "memory": _size(rank["memory_bytes"]),
+        "gpu memory": _size(rank["gpu_memory_bytes"]),
+        "collective": _collective(rank),
+        "last line": _ESCAPE_SEQUENCE.sub("", rank["last_line"])[:_LONGEST_LAST_LINE],
+    }
+
+
+def _percent(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.0f}%"
 
 
 def _size(count: int | None) -> str:
-    return decimal(count, precision=1 if count >= 10**9 else 0) if count else ""
+    if not count:
+        return ""
+    if count >= 10**9:
+        return decimal(count, precision=1)
+    return decimal(count, precision=0)
 
 
-def _collective(rank: dict[str, Any]) -> str:
-    absent = f", for {name_ranks(rank['waiting_for'])}" if rank["waiting_for"] else ""
-    return f"{rank['collective']}{absent}" if rank["collective"] else ""
+def _collective(rank: Status) -> str:
+    """Say which collective a rank is in, and which ranks it is waiting for."""
+    if not rank["collective"]:
+        return ""
+    if rank["waiting_for"]:
+        return f"{rank['collective']}, for {name_ranks(rank['waiting_for'])}"
+    return str(rank["collective"])

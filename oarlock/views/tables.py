@@ -1,4 +1,4 @@
-"""Tables in one style. Their text comes from users and ranks, so none of it is read as markup."""
+"""Gives all tables one style. Their text comes from users and ranks, so none of it is markup."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -10,17 +10,28 @@ from rich.text import Text
 
 from oarlock.text import printable
 
+Cell = str | Text
+
 
 def console() -> Console:
-    # In a pipe nothing should be folded, so that grep finds whole values.
-    width = None if sys.stdout.isatty() else 100_000
+    """Return a console that prints to stdout, and takes all text literally."""
+    width = None
+    if not sys.stdout.isatty():
+        width = 100_000  # Nothing is folded in a pipe, so that grep finds whole values.
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
+    """Build a table. A cell that is a string has its control characters escaped."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         result.add_column(Text(header), overflow="fold")
     for row in rows:
-        result.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+        result.add_row(*map(_as_text, row))
     return result
+
+
+def _as_text(cell: Cell) -> Text:
+    if isinstance(cell, str):
+        return Text(printable(cell))
+    return cell

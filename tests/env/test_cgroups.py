@@ -1,15 +1,20 @@
+"""Checks how CPU quotas and counts of OOM kills are read, under both versions of cgroups."""
+
 import pytest
 
 from oarlock import linux
 
+# Each layout is the text of /proc/self/cgroup, and then that of /proc/self/mountinfo.
 V2 = "0::/a/b", "1 1 0:1 / {mount} rw - cgroup2 cgroup2 rw"
 V1 = "2:cpu,cpuacct,memory:/a/b\n0::/", "1 1 0:1 / {mount} rw - cgroup cgroup rw,cpu,cpuacct,memory"
 CONTAINER = "2:cpu:/docker/x", "1 1 0:1 /docker/x {mount} rw shared:1 - cgroup cgroup rw,cpu"
 
 
 def mock_proc(folder, layout, files):
-    mount = folder / "sys"
-    contents = {"self/cgroup": layout[0], "self/mountinfo": layout[1].format(mount=mount)} | files
+    """Fill `folder` so that it can stand for /proc, with the cgroups mounted at its sys/."""
+    cgroup, mountinfo = layout
+    contents = {"self/cgroup": cgroup, "self/mountinfo": mountinfo.format(mount=folder / "sys")}
+    contents |= files
     for name, text in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text + "\n")

@@ -1,7 +1,13 @@
+"""Checks which devices are found, and how they are given to ranks.
+
+The `four_gpus` fixture stands in for NVIDIA's driver. Its last GPU has MIG instances.
+"""
+
 import pytest
 
-from oarlock.env.devices import read_cuda_mask, unlisted_accelerator
+from oarlock.env.devices import find, read_cuda_mask, unlisted_accelerator
 from oarlock.env.nvidia import Gpu
+from oarlock.errors import SettingError
 
 GPUS = [
     Gpu("GPU-aa11"),
@@ -40,10 +46,18 @@ GPUS = [
     ids=lambda value: str(value)[:20],
 )
 def test_the_mask_is_read_as_the_driver_reads_it(mask, visible):
-    assert [device.label for device in read_cuda_mask(mask, GPUS)[0]] == visible.split()
+    devices, _ = read_cuda_mask(mask, GPUS)
+    assert [device.label for device in devices] == visible.split()
+
+
+@pytest.mark.parametrize("mask", ["1,1", "1,01", "0,00"])
+def test_another_accelerators_mask_cannot_list_a_device_twice(mask):
+    with pytest.raises(SettingError, match="twice"):
+        find(None, {"MLU_VISIBLE_DEVICES": mask}, assume_gpus=0)
 
 
 def column(ranks, name):
+    """Return each rank's value of one variable."""
     return [rank.get(name) for rank in ranks]
 
 
@@ -82,6 +96,13 @@ def test_instances_of_one_gpu_look_like_separate_hosts_to_nccl(
     names = column(ranks, "NCCL_HOSTID")
     assert [name is not None for name in names] == apart
     assert len(set(names) - {None}) == sum(apart)
+
+
+def test_the_table_shows_a_variable_that_only_some_ranks_have(sandbox, four_gpus):
+    environ = four_gpus | {"CUDA_VISIBLE_DEVICES": "MIG-00,MIG-11,GPU-a0"}
+    lines = sandbox.oarlock("env", env=environ).out.splitlines()
+    (row,) = [line for line in lines if "NCCL_HOSTID" in line]
+    assert row.rstrip().endswith("-1, (unset)")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Hostfiles, schedulers' variables, tokens and manifests. Nothing here starts a job."""
+"""Checks hostfiles, schedulers' variables, tokens and manifests. Nothing here starts a job."""
 
 import json
 import os
@@ -16,7 +16,10 @@ from oarlock.rendezvous.keys import find_token
 
 
 def hosts_in(tmp_path, data):
-    (tmp_path / "hosts").write_bytes(data if isinstance(data, bytes) else data.encode())
+    """Write text or bytes to a hostfile, and return its hosts as pairs of a name and slots."""
+    if isinstance(data, str):
+        data = data.encode()
+    (tmp_path / "hosts").write_bytes(data)
     return list(map(tuple, read_hostfile(str(tmp_path / "hosts"))))
 
 
@@ -69,12 +72,8 @@ def test_env_plans_a_hostfile_without_its_hosts(sandbox):
     assert [ranks[2][name] for name in names] == ["2", "0", "1", "3", "a.invalid"]
     assert len(sandbox.planned("--hostfile=hosts", "-n", 4)) == 8
     for form in ["--json", "--explain"], ["--export", "--rank=2"], ["--explain"]:
-        assert (
-            "hush"
-            not in sandbox.oarlock(
-                "env", "--hostfile=hosts", *form, env={"OARLOCK_TOKEN": "hush"}
-            ).out
-        )
+        job = sandbox.oarlock("env", "--hostfile=hosts", *form, env={"OARLOCK_TOKEN": "hush"})
+        assert "hush" not in job.out
 
 
 def test_slurms_lists():
@@ -94,6 +93,12 @@ def test_an_allocation_is_used_whole_unless_told_otherwise(sandbox):
     assert len(sandbox.planned("--standalone", env=env)) == 1
 
 
+def cluster_from(environ):
+    """Return the least and most hosts, the master, its port and this host's node rank."""
+    cluster = make_spec([], None, environ, assume_gpus=0).cluster
+    return cluster.least, cluster.most, cluster.master, cluster.port, cluster.node
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -110,7 +115,7 @@ def test_an_allocation_is_used_whole_unless_told_otherwise(sandbox):
 )
 def test_pods_of_the_operators_need_no_flags(variables, expected):
     environ = dict(pair.split("=") for pair in f"{variables} KUBERNETES_SERVICE_HOST=x".split())
-    assert make_spec([], None, environ, 0).cluster[:5] == expected
+    assert cluster_from(environ) == expected
 
 
 def test_the_manifests_pods_need_no_flags(sandbox):
@@ -121,8 +126,9 @@ def test_the_manifests_pods_need_no_flags(sandbox):
     assert container["command"] == ["oarlock", "launch", "--nprocs=2", "--module", "pkg.train"]
     environ = {each["name"]: each.get("value", "") for each in container["env"]}
     environ |= {"JOB_COMPLETION_INDEX": "2", "KUBERNETES_SERVICE_HOST": "x"}
-    assert make_spec([], None, environ, 0).cluster[:5] == (3, 3, "j-0.j", 29500, 2)
-    assert (service["spec"]["clusterIP"], "hush" in text) == ("None", False)
+    assert cluster_from(environ) == (3, 3, "j-0.j", 29500, 2)
+    assert service["spec"]["clusterIP"] == "None"
+    assert "hush" not in text
     for flag, message in ("--name=My_Train", "a-z"), ("--hosts=a", "chooses the hosts"):
         assert message in sandbox.oarlock("manifest", "--image=i", flag, "x.py", code=2).err
 

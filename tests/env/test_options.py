@@ -1,17 +1,22 @@
+"""Checks how flags and variables become settings, and what a user is told about a bad one."""
+
 import re
 import sys
 
 import pytest
 from harness import ROOT
+from typer.testing import CliRunner
 
+from oarlock.cli import app
 from oarlock.env.settings import FLAGS
-from oarlock.env.spec import make_spec
+from oarlock.env.spec import STDERR, STDOUT, make_spec
 
-STARTS = "open('started', 'w')"
+LEAVES_A_FILE = "open('started', 'w')"
 
 
 def spec_of(flags, environ=(), gpus=0):
-    pairs = [flag.partition("=")[::2] for flag in flags.split()]
+    """Return the Spec for flags that are written as in "nprocs=2 device=cpu"."""
+    pairs = [flag.split("=", 1) for flag in flags.split()]
     return make_spec(pairs, None, dict(environ), assume_gpus=gpus)
 
 
@@ -85,7 +90,7 @@ def test_a_bad_option_is_named_with_its_fix(flags, error, message):
     ],
 )
 def test_a_refused_command_starts_nothing(sandbox, words, message):
-    sandbox.script(STARTS)
+    sandbox.script(LEAVES_A_FILE)
     (sandbox.folder / "plain.sh").write_text("touch started")
     job = sandbox.oarlock("launch", *words, code=2)
     assert message in job.err
@@ -130,11 +135,10 @@ def test_torchruns_words_for_a_count():
 
 def test_redirects_hide_streams_unless_they_are_teed():
     spec = spec_of("nprocs=2 redirects=3 tee=0:1")
-    assert {(r, s) for r in (0, 1) for s in (1, 2) if not spec.shows(r, r, s)} == {
-        (0, 2),
-        (1, 1),
-        (1, 2),
-    }
+    assert spec.shows(rank=0, local=0, stream=STDOUT)
+    assert not spec.shows(rank=0, local=0, stream=STDERR)
+    assert not spec.shows(rank=1, local=1, stream=STDOUT)
+    assert not spec.shows(rank=1, local=1, stream=STDERR)
     assert spec.log_dir
 
 
@@ -189,8 +193,11 @@ def test_a_script_here_comes_before_a_program_on_the_path(sandbox):
         ("--oversubscribe", "--oversubscribe: drop it"),
     ],
 )
-def test_mpiruns_flags_get_advice(sandbox, flags, advice):
-    assert advice in sandbox.oarlock("launch", *flags.split(), "true", code=2).err
+def test_mpiruns_flags_get_advice(flags, advice):
+    # `env` reads its flags as `launch` does, and unlike `launch` it can run in this process.
+    result = CliRunner().invoke(app, ["env", *flags.split(), "true"])
+    assert result.exit_code == 2
+    assert advice in result.stderr
 
 
 def test_auto_is_refused_beside_an_accelerator_that_cannot_be_counted(monkeypatch):

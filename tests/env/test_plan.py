@@ -1,11 +1,15 @@
+"""Checks the variables that `plan` gives each rank. Nothing here starts a process."""
+
 import pytest
 
-from oarlock.env.plan import plan
+from oarlock.env.plan import numbering, plan
 from oarlock.env.ports import Ports
+from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.env.spec import make_spec
 
 
 def planned(flags=(), environ=(), gpus=0, attempt=0, **host):
+    """Return each rank's whole environment. `host` replaces fields of this host's Member."""
     spec = make_spec(dict(flags).items(), None, dict(environ), assume_gpus=gpus)
     member = spec.host._replace(**host)
     ports = Ports(1, 2, 3, tuple(range(10, 10 + member.nprocs)))
@@ -36,7 +40,7 @@ def test_a_rank_gets_every_frameworks_variables():
     assert {name: rank[name] for name in expected} == expected
 
 
-def test_uneven_hosts_need_no_second_planner():
+def test_hosts_may_differ_in_their_number_of_ranks():
     spec = make_spec([("nprocs", "2")], None, {}, assume_gpus=0)
     other = spec.host._replace(name="other", address="::1", nprocs=1)
     arguments = spec, [spec.host, other], Ports(1, 2, 3, (10, 11, 12)), 0
@@ -77,7 +81,7 @@ def test_a_mask_given_with_env_shapes_the_plan():
     assert len(planned({"env": "CUDA_VISIBLE_DEVICES=2,3"}, gpus=4)) == 2
 
 
-def test_shared_devices_are_dealt_round():
+def test_shared_devices_are_assigned_round_robin():
     ranks = planned({"nprocs": "3", "share-devices": "true"}, gpus=2)
     assert [rank["FLAGS_selected_gpus"] for rank in ranks] == ["0", "1", "0"]
 
@@ -102,9 +106,8 @@ def test_accelerate_is_not_sent_to_cpu_beside_an_accelerator_that_we_cannot_list
     ],
 )
 def test_threads_follow_affinity_and_quota(cores, quota, environ, threads):
-    assert (
-        planned({"nprocs": "2"}, environ, cores=cores, quota=quota)[0]["OMP_NUM_THREADS"] == threads
-    )
+    ranks = planned({"nprocs": "2"}, environ, cores=cores, quota=quota)
+    assert ranks[0]["OMP_NUM_THREADS"] == threads
 
 
 def test_an_outer_jobs_variables_are_neither_kept_nor_read_as_settings():
@@ -144,3 +147,20 @@ def test_other_launchers_variables_are_replaced():
 def test_env_and_the_users_own_backend_win():
     rank = planned({"env": "FLAGS_selected_gpus=0,1"}, {"PADDLE_DISTRI_BACKEND": "gloo"}, gpus=2)[1]
     assert (rank["FLAGS_selected_gpus"], rank["PADDLE_DISTRI_BACKEND"]) == ("0,1", "gloo")
+
+
+def test_servers_are_numbered_apart_from_trainers_across_hosts():
+    spec = make_spec([("nprocs", "2"), ("server-num", "1")], None, {}, assume_gpus=0)
+    members = [spec.host, spec.host._replace(name="other")]
+    assert numbering(members) == [[0, 1, 1_000_000], [2, 3, 1_000_001]]
+    ranks = plan(spec, members, Ports(1, 2, 3, tuple(range(10, 16))), attempt=0, only=1)
+    assert [rank.id for rank in ranks] == [
+        RankId("trainer", 2),
+        RankId("trainer", 3),
+        RankId("server", 1),
+    ]
+    assert name_ranks(rank.rank for rank in ranks) == "ranks 2, 3 and server 1"
+    server = ranks[-1].env
+    assert server["PADDLE_PSERVERS_IP_PORT_LIST"] == "127.0.0.1:12,127.0.0.1:15"
+    assert server["OARLOCK_SERVER"] == server["OARLOCK_LOCAL_SERVERS"] == "1"
+    assert "RANK" not in server

@@ -1,3 +1,5 @@
+"""Checks that a job's ports are free, are held until ranks use them, and are not exposed."""
+
 import socket
 
 import psutil
@@ -8,7 +10,7 @@ HOSTS_A_STORE = """
     if rank == 0:
         server = socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"])))
         with socket.create_connection(server.getsockname()):
-            server.accept()[0].close()  # closing first leaves the port in TIME_WAIT
+            server.accept()[0].close()  # Closing first leaves the port in TIME_WAIT.
     print("ready", os.environ["MASTER_PORT"])
     await_gate("a")
 """
@@ -33,9 +35,8 @@ def test_a_busy_port_is_refused_by_name(sandbox):
 
 def test_two_jobs_cannot_hold_one_port(sandbox):
     port = sandbox.port()
-    first = sandbox.start("print('ready'); await_gate('a')", "--master-port", port).expect(
-        "ready", 2
-    )
+    first = sandbox.start("print('ready'); await_gate('a')", "--master-port", port)
+    first.expect("ready", 2)
     assert "is in use" in sandbox.oarlock("launch", "--master-port", port, "true", code=2).err
     sandbox.open_gate("a")
     first.finish(0)
@@ -58,8 +59,8 @@ def test_advertised_ports_are_held_until_they_are_used(sandbox):
     ports = {int(word) for word in job.out.split() if word.isdigit()}
     assert len(ports) == 5
     for port in ports:
-        with socket.socket() as thief, pytest.raises(OSError, match="in use"):
-            thief.bind(("127.0.0.1", port))
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", port))
     sandbox.open_gate("a")
     job.finish(0)
 
@@ -70,9 +71,8 @@ def test_start_port_numbers_the_endpoints(sandbox):
 
 
 def test_a_job_listens_on_no_network_port(sandbox):
-    job = sandbox.start("import oarlock; oarlock.init(); print('ready'); await_gate('a')").expect(
-        "ready", 2
-    )
+    job = sandbox.start("import oarlock; oarlock.init(); print('ready'); await_gate('a')")
+    job.expect("ready", 2)
     connections = [c for process in sandbox.processes() for c in process.net_connections("inet")]
     assert [c for c in connections if c.status == psutil.CONN_LISTEN] == []
     (folder,) = sandbox.sockets.iterdir()

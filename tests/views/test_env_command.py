@@ -1,3 +1,5 @@
+"""Checks what `oarlock env` prints, and that ParallelEnv reads the same variables back."""
+
 import json
 import os
 import sys
@@ -19,10 +21,10 @@ def test_it_starts_nothing_and_matches_what_ranks_get(sandbox):
         (1, os.uname()[1]),
     ]
 
-    real = json.loads(
-        sandbox.run("import json; print(json.dumps(dict(os.environ)))", *flags).lines(1)[0]
-    )
+    job = sandbox.run("import json; print(json.dumps(dict(os.environ)))", *flags)
+    real = json.loads(job.lines(1)[0])
     differing = {name for name, value in answer["ranks"][1]["env"].items() if real[name] != value}
+    # Free ports differ from one launch to the next, and so do the checksums that cover them.
     assert differing <= {
         "MASTER_PORT",
         "PADDLE_MASTER",
@@ -55,9 +57,8 @@ def test_export_survives_a_shell(sandbox, extra):
     flags = "-n", "2", "--rank", "1", "--export", "--env", f"NOTE={HOSTILE}", *extra
     lines = sandbox.oarlock("env", *flags, env=stale).out
     show = 'printf "%s|%s|%s" "$RANK" "$NOTE" "${FLAGS_selected_gpus-unset}"'
-    assert (
-        sandbox.popen(["sh", "-c", lines + show], env=stale).finish(0).out == f"1|{HOSTILE}|unset"
-    )
+    shell = sandbox.popen(["sh", "-c", lines + show], env=stale).finish(0)
+    assert shell.out == f"1|{HOSTILE}|unset"
     assert not (sandbox.folder / "hacked").exists()
 
 
