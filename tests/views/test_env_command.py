@@ -93,3 +93,21 @@ def test_parallel_env_outside_a_job(monkeypatch):
     os.environ["RANK"] = "first"
     with pytest.raises(ValueError, match="RANK='first' is not a whole number"):
         oarlock.ParallelEnv()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "expected"),
+    [({}, (3, 5, 1, 3, 1)), ({"RANK": "1", "WORLD_SIZE": "2"}, (1, 2, 1, 2, 0))],
+)
+def test_sruns_numbers_count_unless_it_started_another_launcher(monkeypatch, launcher, expected):
+    srun = {
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_TASKS_PER_NODE": "2,3",
+        "SLURM_NODEID": "1",
+        "SLURM_PROCID": "3",
+        "SLURM_LOCALID": "1",
+    }
+    monkeypatch.setattr(os, "environ", srun | launcher)
+    place = oarlock.ParallelEnv()
+    found = (place.rank, place.world_size, place.local_rank, place.local_size, place.node_rank)
+    assert found == expected
