@@ -1,4 +1,10 @@
-"""Roles, strategies and parameter servers, under the names of Paddle's fleet."""
+"""Roles, strategies and parameter servers, under the names of Paddle's fleet.
+
+A script's calls enter at api.py and go to runtime.py. `minimize`, in optimizer.py, adds ops to a
+program that push its gradients. They travel as the messages of messages.py along this path:
+
+    worker.py -> client.py -> server.py -> service.py -> shard.py
+"""
 
 from oarlock.fleet import util
 from oarlock.fleet.api import (

@@ -1,4 +1,4 @@
-"""The calls that scripts make, under Paddle's names."""
+"""The functions that scripts call, under Paddle's names. The work is done in runtime.py."""
 
 import copy
 import os
@@ -18,37 +18,42 @@ from oarlock.train.nn.layer import Layer
 from oarlock.train.optimizer import Optimizer
 from oarlock.train.parallel import DataParallel
 
-_runtimes: list[Runtime] = []
+_runtime: Runtime | None = None
 
 
 def current() -> Runtime:
-    if not _runtimes:
+    """Return the Runtime that the latest `init` made."""
+    if _runtime is None:
         raise Error("call fleet.init() first")
-    return _runtimes[0]
+    return _runtime
 
 
 def init(
     role_maker: PaddleCloudRoleMaker | None = None,
     is_collective: bool = False,
     strategy: DistributedStrategy | None = None,
-    log_level: str | int = "INFO",  # it has no effect
+    log_level: str | int = "INFO",
 ) -> None:
-    """Finds this process's role. Outside a job it is a lone trainer that needs no server."""
+    """Find this process's role. Outside a job it is a lone trainer that needs no server.
+
+    `log_level` has no effect.
+    """
+    global _runtime
     if role_maker is None:
         role_maker = PaddleCloudRoleMaker(is_collective)
     if not isinstance(role_maker, PaddleCloudRoleMaker):
         raise TypeError(f"role_maker must be a role maker, not {type(role_maker).__name__}")
     if is_collective and not role_maker._is_collective:
         raise ValueError("is_collective=True disagrees with the role maker; pass it to that too")
-    _runtimes[:] = [Runtime(role_maker, _own_copy(strategy))]
+    _runtime = Runtime(role_maker, _own_copy(strategy))
 
 
 def is_worker() -> bool:
-    return current().seat.role == Role.WORKER
+    return current().role_info.role == Role.WORKER
 
 
 def is_server() -> bool:
-    return current().seat.role == Role.SERVER
+    return current().role_info.role == Role.SERVER
 
 
 def is_first_worker() -> bool:
@@ -56,39 +61,44 @@ def is_first_worker() -> bool:
 
 
 def worker_index() -> int:
-    """As in Paddle, this and `server_index` both give the process's index within its role."""
-    return current().seat.number
+    """Return the process's index within its role. As in Paddle, `server_index` does the same."""
+    return current().role_info.number
 
 
 def server_index() -> int:
-    return current().seat.number
+    return current().role_info.number
 
 
 def worker_num() -> int:
-    return current().seat.workers
+    return current().role_info.workers
 
 
 def server_num() -> int:
-    return len(current().seat.server_endpoints)
+    return len(current().role_info.server_endpoints)
 
 
 def node_num() -> int:
-    """The addresses among the trainers' endpoints."""
-    return len({endpoint(each)[0] for each in current().seat.worker_endpoints})
+    """Return how many different hosts the trainers' endpoints name."""
+    endpoints = map(endpoint, current().role_info.worker_endpoints)
+    return len({host for host, _ in endpoints})
 
 
 def worker_endpoints(to_string: bool = False) -> list[str] | str:
-    return _listed(current().seat.worker_endpoints, to_string)
+    return _format_endpoints(current().role_info.worker_endpoints, to_string)
 
 
 def server_endpoints(to_string: bool = False) -> list[str] | str:
-    return _listed(current().seat.server_endpoints, to_string)
+    return _format_endpoints(current().role_info.server_endpoints, to_string)
 
 
 def distributed_optimizer(
     optimizer: Optimizer, strategy: DistributedStrategy | None = None
 ) -> DistributedOptimizer:
-    """A strategy replaces that of `init`, and later changes to it have no effect."""
+    """Wrap an optimizer, so that its `minimize` prepares programs for this job.
+
+    A `strategy` replaces the one that `init` was given. It is copied, so later changes to it have
+    no effect.
+    """
     runtime = current()
     if strategy is not None:
         if runtime.has_servers and runtime.model and strategy._mode != runtime.strategy._mode:
@@ -98,59 +108,74 @@ def distributed_optimizer(
 
 
 def distributed_model(model: Layer) -> DataParallel:
-    """For collective training in eager mode."""
+    """Wrap a model for collective training in eager mode."""
     runtime = current()
     if runtime.has_servers:
         raise Error("distributed_model needs fleet.init(is_collective=True), and no servers")
-    sizes = runtime.strategy.fuse_grad_size_in_MB, runtime.strategy.last_comm_group_size_MB
-    return DataParallel(model, None, *sizes, group=runtime.group())
+    bucket_size = runtime.strategy.fuse_grad_size_in_MB
+    last_bucket_size = runtime.strategy.last_comm_group_size_MB
+    return DataParallel(model, None, bucket_size, last_bucket_size, group=runtime.group())
 
 
 def init_server(dirname: Path | None = None, var_names: Sequence[str] | None = None) -> None:
-    """Listens. Tables come from a checkpoint if one is named, and else from trainer 0."""
+    """Begin to listen for trainers.
+
+    Tables are loaded from the checkpoint in `dirname`, all of them or only those in `var_names`.
+    The other tables get their first values from trainer 0.
+    """
     if isinstance(var_names, str):
         raise TypeError("var_names must be a list of names")
-    current().init_server(os.path.abspath(dirname) if dirname else None, var_names)
+    folder = None
+    if dirname:
+        folder = os.path.abspath(dirname)
+    current().init_server(folder, var_names)
 
 
 def run_server() -> None:
-    """Returns when the last trainer has left."""
+    """Serve the trainers, and return when the last of them has left."""
     current().run_server()
 
 
 def init_worker(scopes: Sequence[Scope] | None = None) -> None:
-    """From now on the scope's parameters are the servers'."""
-    if scopes is not None and len(scopes) != 1:
+    """Connect to the servers. From then on, the scope's parameters take the servers' values."""
+    if scopes is None:
+        scopes = [global_scope()]
+    if len(scopes) != 1:
         raise ValueError("all of a trainer's programs share one scope; give only that")
-    current().init_worker(scopes[0] if scopes else global_scope())
+    current().init_worker(scopes[0])
 
 
 def stop_worker() -> None:
-    """A trainer that exits without it has stopped all the same."""
+    """Leave the servers. A trainer that exits without this call leaves them all the same."""
     current().stop_worker()
 
 
 def barrier_worker() -> None:
-    """Waits for all trainers that have not stopped. They then have the same parameters."""
+    """Wait for all trainers that have not stopped. They then have the same parameters."""
     current().barrier()
 
 
 def save_persistables(
     executor: object, dirname: Path, main_program: Program | None = None, mode: int = 0
 ) -> None:
-    """All tables and their optimizer state, atomically. One trainer's call is enough."""
+    """Save all tables and their optimizer state, atomically. One trainer's call is enough."""
     _check_mode(mode)
-    current().save(os.path.abspath(dirname), getattr(main_program, "program", main_program))
+    program = getattr(main_program, "program", main_program)  # It may be a CompiledProgram.
+    current().save(os.path.abspath(dirname), program)
 
 
 def save(dirname: Path, feed: Sequence[Any] = (), fetch: Sequence[Any] = (), mode: int = 0) -> None:
+    """Do the same as `save_persistables`."""
     if feed or fetch:
         raise ValueError("oarlock saves tables, not programs for inference; drop feed and fetch")
     save_persistables(None, dirname, None, mode)
 
 
 def load_model(path: Path, mode: int = 0) -> None:
-    """Replaces all tables. With servers one trainer calls it, and then all `barrier_worker`."""
+    """Replace all tables with those of a checkpoint.
+
+    In a job with servers, one trainer calls this, and then all trainers call `barrier_worker`.
+    """
     _check_mode(mode)
     current().load(os.path.abspath(path))
 
@@ -160,11 +185,15 @@ def _check_mode(mode: int) -> None:
         raise ValueError(f"mode {mode!r} is one of Paddle's partial saves; use 0, which has all")
 
 
-def _listed(endpoints: list[str], to_string: bool) -> list[str] | str:
-    return ",".join(endpoints) if to_string else list(endpoints)
+def _format_endpoints(endpoints: list[str], to_string: bool) -> list[str] | str:
+    if to_string:
+        return ",".join(endpoints)
+    return list(endpoints)
 
 
 def _own_copy(strategy: DistributedStrategy | None) -> DistributedStrategy:
-    if not isinstance(strategy, DistributedStrategy | None):
+    if strategy is None:
+        return DistributedStrategy()
+    if not isinstance(strategy, DistributedStrategy):
         raise TypeError(f"strategy must be a DistributedStrategy, not {type(strategy).__name__}")
-    return copy.deepcopy(strategy) or DistributedStrategy()
+    return copy.deepcopy(strategy)

@@ -1,7 +1,7 @@
-"""The tables as a folder of files.
+"""Saves a job's tables as a folder of files, and loads them on any number of servers.
 
-Each server writes its pieces into a new subfolder, in the format of `train.save`. `tables.json`
-names those files and is replaced last, so a save that is cut short changes nothing.
+Each server writes its pieces into a new subfolder, in the format of `train.save`. The manifest,
+`tables.json`, names those files and is replaced last, so a save that is cut short changes nothing.
 """
 
 import contextlib
@@ -11,139 +11,215 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from oarlock import linux
 from oarlock.errors import Error
 from oarlock.fleet.model import Entry, Model
-from oarlock.fleet.shard import PIECE, Piece, Shard
+from oarlock.fleet.shard import PIECE_BYTES, Piece, Shard
 from oarlock.text import suggestion
 from oarlock.train import files
 
 VERSION = 1
 _MANIFEST = "tables.json"
-_SUBFOLDER = r"tables-[0-9a-f]{12}"
+_SUBFOLDER_PATTERN = r"tables-[0-9a-f]{12}"
 _LARGEST_MANIFEST = 64 << 20
 
 
+class Loaded(NamedTuple):
+    """Tables that have been read and checked, but are not in use yet."""
+
+    shard: Shard
+    names: Sequence[str] = ()  # The checkpoint has filled these of the shard's tables.
+    save_id: str = ""  # This is the subfolder's name, which differs for every save.
+
+
+class _StoredTable(NamedTuple):
+    shape: list[int]
+    optimizer: str | None  # This is the kind of optimizer whose state was saved, if any.
+
+
+class _Manifest(NamedTuple):
+    tables: dict[str, _StoredTable]
+    paths: list[str]
+
+
 def save(folder: str, model: Model, has_state: bool, write: Callable[[str], list[str]]) -> None:
-    """`write` has all shards written into a subfolder, and returns the names of the files."""
+    """Replace the checkpoint in a folder, atomically.
+
+    `write` is given a new subfolder. It must have every shard written there, and return the names
+    of the files. `has_state` says whether the shards hold their optimizers' state.
+    """
     with locked(folder, writing=True):
-        fresh = f"tables-{os.urandom(6).hex()}"
-        os.mkdir(os.path.join(folder, fresh))
+        save_id = f"tables-{os.urandom(6).hex()}"
+        subfolder = os.path.join(folder, save_id)
+        os.mkdir(subfolder)
         try:
-            names = [f"{fresh}/{name}" for name in write(os.path.join(folder, fresh))]
-            if not set(map(os.path.basename, names)) <= set(os.listdir(f"{folder}/{fresh}")):
+            names = write(subfolder)
+            if not set(names) <= set(os.listdir(subfolder)):
                 raise Error(f"the servers see another {folder}; save where all hosts share files")
         except BaseException:
-            shutil.rmtree(os.path.join(folder, fresh), ignore_errors=True)
+            shutil.rmtree(subfolder, ignore_errors=True)
             raise
-        tables = {name: _described(entry, has_state) for name, entry in model.items()}
-        text = json.dumps({"format": VERSION, "tables": tables, "files": names}, indent=1)
-        linux.replace_file(os.path.join(folder, _MANIFEST), f"{text}\n".encode())
+        manifest = {
+            "format": VERSION,
+            "tables": {name: _describe(entry, has_state) for name, entry in model.items()},
+            "files": [f"{save_id}/{name}" for name in names],
+        }
+        text = json.dumps(manifest, indent=1) + "\n"
+        linux.replace_file(os.path.join(folder, _MANIFEST), text.encode())
         for name in os.listdir(folder):
-            if re.fullmatch(_SUBFOLDER, name) and name != fresh:
+            if re.fullmatch(_SUBFOLDER_PATTERN, name) and name != save_id:
                 shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
 
 
 def write_shard(shard: Shard, subfolder: str) -> list[str]:
+    """Write one shard's files into a subfolder, and return their names."""
     names = []
-    for number, pieces in enumerate(_batches(shard.read())):
-        names.append(f"{shard.server}-{number}.safetensors")
-        files.save([piece._asdict() for piece in pieces], os.path.join(subfolder, names[-1]))
+    for number, pieces in enumerate(_group_into_files(shard.read())):
+        name = f"{shard.server}-{number}.safetensors"
+        files.save([piece._asdict() for piece in pieces], os.path.join(subfolder, name))
+        names.append(name)
     return names
 
 
-class Loaded(NamedTuple):
-    """Read and checked, but not in use yet."""
+def load(folder: str, shard: Shard, names: Sequence[str] | None, has_state: bool) -> Loaded:
+    """Read the named tables, or with None all, into a new shard that is laid out like `shard`.
 
-    shard: Shard
-    names: Sequence[str] = ()
-    origin: str = ""  # which save it is from
-
-
-def load(folder: str, shard: Shard, only: Sequence[str] | None, has_state: bool) -> Loaded:
-    """These tables, or all, for `shard.take_over`."""
-    with locked(folder, writing=False):
-        return _load(folder, shard, only, has_state)
-
-
-def _load(folder: str, shard: Shard, only: Sequence[str] | None, has_state: bool) -> Loaded:
-    model, (stored, paths) = shard.model, _read_manifest(folder)
-    names = list(model if only is None else only)
-    with_state = set()
-    for name in names:
-        if name not in model:
-            raise Error(f"the model has no parameter {name!r} to load{suggestion(name, model)}")
-        ours, theirs = _described(model[name], has_state), stored.get(name)
-        if theirs is None or theirs["shape"] != ours["shape"]:
-            found = f"has it as {theirs['shape']}" if theirs else "lacks it"
-            raise Error(
-                f"the model has {name} as {ours['shape']}, and {folder} {found}; "
-                "to load only some tables, pass var_names to init_server"
-            )
-        if theirs["optimizer"] == ours["optimizer"]:
-            with_state.add(name)
-        elif theirs["optimizer"] and ours["optimizer"] and not shard.server:
-            message = f"{name} was trained with {theirs['optimizer']}, so its state is not loaded"
-            print(f"oarlock: warning: {message}", file=sys.stderr)
+    An optimizer's state is read only if `has_state`, and if the same kind of optimizer saved it.
+    """
+    model = shard.model
+    if names is None:
+        names = list(model)
     fresh = Shard(model, shard.server, shard.servers)
-    for path in paths:
-        for piece in (Piece(**fields) for fields in files.load(path, return_numpy=True)):
-            if piece.name in with_state:
+    with locked(folder, writing=False):
+        manifest = _read_manifest(folder)
+        wants_state = {}
+        for name in names:
+            _check_shape(folder, manifest, model, name)
+            ours = _optimizer_kind(model[name], has_state)
+            theirs = manifest.tables[name].optimizer
+            wants_state[name] = ours == theirs
+            if ours and theirs and ours != theirs and shard.server == 0:
+                message = f"{name} was trained with {theirs}, so its state is not loaded"
+                print(f"oarlock: warning: {message}", file=sys.stderr)
+
+        for path in manifest.paths:
+            for piece in _read_pieces(path):
+                if piece.name not in wants_state:
+                    continue
+                if not wants_state[piece.name]:
+                    piece = piece._replace(steps=0, arrays=piece.arrays[:1])
                 fresh.write(piece)
-            elif piece.name in names:
-                fresh.write(piece._replace(steps=0, arrays=piece.arrays[:1]))
-    return Loaded(fresh, names, os.path.basename(os.path.dirname(paths[0])))
+    save_id = os.path.basename(os.path.dirname(manifest.paths[0]))
+    return Loaded(fresh, list(names), save_id)
 
 
-def _described(entry: Entry, has_state: bool) -> dict[str, Any]:
-    kind = entry.optimizer._kind if entry.optimizer and has_state else None
-    return {"shape": entry.variable.shape, "dtype": str(entry.variable.dtype), "optimizer": kind}
+@contextlib.contextmanager
+def locked(folder: str, *, writing: bool) -> Iterator[None]:
+    """Lock a folder, so that no save removes files that another process is writing or reading."""
+    if writing:
+        os.makedirs(folder, exist_ok=True)
+        mode = "w"
+        operation = fcntl.LOCK_EX
+    else:
+        mode = "r"
+        operation = fcntl.LOCK_SH
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+            lock = stack.enter_context(open(os.path.join(folder, ".lock"), mode))
+            fcntl.flock(lock, operation)
+        yield
 
 
-def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
-    batch, size = list[Piece](), 0
+def _optimizer_kind(entry: Entry, has_state: bool) -> str | None:
+    if entry.optimizer is None or not has_state:
+        return None
+    return entry.optimizer._kind
+
+
+def _describe(entry: Entry, has_state: bool) -> dict[str, Any]:
+    """Return a table's entry in the manifest."""
+    return {
+        "shape": entry.variable.shape,
+        "dtype": str(entry.variable.dtype),
+        "optimizer": _optimizer_kind(entry, has_state),
+    }
+
+
+def _check_shape(folder: str, manifest: _Manifest, model: Model, name: str) -> None:
+    """Raise Error unless both the model and the checkpoint have a table, in the same shape."""
+    if name not in model:
+        raise Error(f"the model has no parameter {name!r} to load{suggestion(name, model)}")
+    shape = model[name].variable.shape
+    if name not in manifest.tables:
+        found = "lacks it"
+    elif manifest.tables[name].shape != shape:
+        found = f"has it as {manifest.tables[name].shape}"
+    else:
+        return
+    raise Error(
+        f"the model has {name} as {shape}, and {folder} {found}; "
+        "to load only some tables, pass var_names to init_server"
+    )
+
+
+def _group_into_files(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Yield lists of pieces that each make a file of modest size. The last may be empty."""
+    group: list[Piece] = []
+    size = 0
     for piece in pieces:
-        batch.append(piece)
-        if (size := size + sum(array.nbytes for array in piece.arrays)) >= PIECE:
-            yield batch
-            batch, size = [], 0
-    yield batch
+        group.append(piece)
+        size += sum(array.nbytes for array in piece.arrays)
+        if size >= PIECE_BYTES:
+            yield group
+            group = []
+            size = 0
+    yield group
 
 
-def _read_manifest(folder: str) -> tuple[dict[str, Any], list[str]]:
+def _read_pieces(path: str) -> list[Piece]:
+    stored = files.load(path, return_numpy=True)
+    try:
+        return [Piece(**fields) for fields in stored]
+    except TypeError:
+        raise _damaged(path, "it holds no pieces of tables") from None
+
+
+def _read_manifest(folder: str) -> _Manifest:
     path = os.path.join(folder, _MANIFEST)
     if not os.path.exists(path):
         raise Error(f"{folder} has no {_MANIFEST}; give a folder that save_persistables wrote")
     try:
         with open(path, "rb") as file:
-            manifest = json.loads(file.read(_LARGEST_MANIFEST), parse_int=lambda n: int(n[:20]))
-        if (version := manifest["format"]) > VERSION:
+            # Python's own error for a number with thousands of digits would mislead the user.
+            stored = json.loads(file.read(_LARGEST_MANIFEST), parse_int=lambda text: int(text[:20]))
+        version = stored["format"]
+        if version > VERSION:
             raise Error(f"{path} has format {version}, from a later release; upgrade oarlock")
         tables = {
-            name: {key: table[key] for key in ("shape", "optimizer")}
-            for name, table in manifest["tables"].items()
+            name: _StoredTable(table["shape"], table["optimizer"])
+            for name, table in stored["tables"].items()
         }
-        if not all(re.fullmatch(rf"{_SUBFOLDER}/[\w.-]+", name) for name in manifest["files"]):
-            raise ValueError("it names a file outside its folder")
-        paths = [os.path.join(folder, name) for name in manifest["files"]]
-        on_disk = os.listdir(os.path.dirname(paths[0]))
-        if odd := {*map(os.path.basename, paths)} ^ {n for n in on_disk if n[0].isdigit()}:
-            raise ValueError(f"it and its folder disagree about {min(odd)}")
+        return _Manifest(tables, _checked_paths(folder, stored["files"]))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OSError) as error:
-        raise Error(f"{path} is damaged ({error!s}); restore the folder from a copy") from None
-    return tables, paths
+        # The file may hold any JSON at all, so reading it can fail in each of these ways.
+        raise _damaged(path, str(error)) from None
 
 
-@contextlib.contextmanager
-def locked(folder: str, *, writing: bool) -> Iterator[None]:
-    """Or a save would clear away what another process is writing or reading."""
-    if writing:
-        os.makedirs(folder, exist_ok=True)
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            lock = held.enter_context(open(os.path.join(folder, ".lock"), "w" if writing else "r"))
-            fcntl.flock(lock, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
-        yield
+def _checked_paths(folder: str, names: list[str]) -> list[str]:
+    """Return the paths of a manifest's files, which must be exactly those in its subfolder."""
+    if not all(re.fullmatch(rf"{_SUBFOLDER_PATTERN}/[\w.-]+", name) for name in names):
+        raise ValueError("it names a file outside its folder")
+    paths = [os.path.join(folder, name) for name in names]
+    listed = {os.path.basename(path) for path in paths}
+    # The name of a shard's file begins with its server's index.
+    on_disk = {name for name in os.listdir(os.path.dirname(paths[0])) if name[0].isdigit()}
+    if listed != on_disk:
+        raise ValueError(f"it and its folder disagree about {min(listed ^ on_disk)}")
+    return paths
+
+
+def _damaged(path: str, reason: str) -> Error:
+    return Error(f"{path} is damaged ({reason}); restore the folder from a copy")

@@ -1,8 +1,8 @@
-"""A trainer's connections: one request to several servers at once, and the wait for all."""
+"""A trainer's connections to the servers. It asks several at once, and waits for all of them."""
 
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import zmq
@@ -11,120 +11,183 @@ from oarlock import linux
 from oarlock.env.rank_id import RankId
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
+from oarlock.fleet import messages
+from oarlock.fleet.network import Network
 from oarlock.fleet.roles import RoleInfo
-from oarlock.fleet.wire import MAX_MESSAGE, Network
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN
 from oarlock.rendezvous.sockets import Link, is_readable
+from oarlock.rendezvous.store.connection import ClientSocket
 from oarlock.rendezvous.store.messages import RankExit
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
 
-_NEWS = 300  # milliseconds for the agent to say how a server ended, or a server who is late
+# The agent gets this long to say how a server ended, and a server to say which trainer is late.
+_EXPLANATION_MS = 300
 
 
 class Message(NamedTuple):
-    value: Any = ()  # of a request, its arguments
+    """An operation or an answer from messages.py, and the arrays that travel with it."""
+
+    body: Any
     frames: Sequence[Any] = ()
 
 
+class _OpenRequest:
+    """A request that some servers have yet to answer."""
+
+    def __init__(self, id: int, question_id: int, servers: Iterable[int]) -> None:
+        self.id = id
+        self.question_id = question_id  # A FindMissing about this request carries this id.
+        self.awaited = set(servers)
+        self.answers: dict[int, Message] = {}
+        self.late_trainers: list[int] = []  # A server has said that it waits for these.
+
+    def add_reply(self, server: int, reply: messages.Reply, frames: Sequence[Any]) -> None:
+        """Take in a reply. One to an earlier request, which was interrupted, is dropped."""
+        if reply.id in (self.id, 0):
+            self.answers[server] = Message(reply.answer, frames)
+            self.awaited.discard(server)
+        elif reply.id == self.question_id and isinstance(reply.answer, messages.Missing):
+            self.late_trainers = self.late_trainers or reply.answer.trainers
+
+    def ranks_at_fault(self) -> list[int]:
+        """Return the late trainers if a server has named any, and otherwise the silent servers."""
+        if self.late_trainers:
+            return self.late_trainers
+        return [RankId("server", server).number for server in sorted(self.awaited)]
+
+
 class Client:
-    def __init__(self, seat: RoleInfo) -> None:
-        self.servers = range(len(seat.server_endpoints))
+    """Holds one connection to each server. Threads take turns, one request at a time."""
+
+    def __init__(self, role_info: RoleInfo) -> None:
+        self.servers = range(len(role_info.server_endpoints))
+        self.timeout = DEFAULT_TIMEOUT
+        self.closed = False
+        self.copies_arrays = False  # Once Python is exiting, pyzmq cannot borrow an array.
         linux.allow_descriptors(8 * len(self.servers) + 256)
-        self._endpoints = seat.server_endpoints
-        self._network = network = Network(seat)
-        self._links = [
-            Link(network.local[n], None, MAX_MESSAGE)
-            if n in network.local
-            else Link(f"tcp://{join_endpoint(*network.place(n))}", network.keys, MAX_MESSAGE)
-            for n in self.servers
-        ]
+        self._endpoints = role_info.server_endpoints
+        self._network = Network(role_info)
+        self._agent: ClientSocket | None = None
+        if self._network.exit_feed is not None:
+            self._agent = self._network.exit_feed.socket
+        self._links = [self._connect(server) for server in self.servers]
         self._poller = zmq.Poller()
         for link in self._links:
             for socket in link.sockets:
                 self._poller.register(socket, zmq.POLLIN)
-        self._ids = itertools.count(1, 2)  # the next number asks who holds that request up
+        self._ids = itertools.count(1)
         self._lock = threading.Lock()
-        self.timeout = DEFAULT_TIMEOUT
-        self.closed = False
-        self.copies = False  # once Python is exiting, pyzmq cannot borrow an array
 
-    def ask_all(self, call: str, operation: str, *arguments: Any) -> dict[int, Message]:
-        return self.ask(call, operation, dict.fromkeys(self.servers, Message(arguments)))
+    def ask_all(self, call: str, operation: messages.Operation) -> dict[int, Message]:
+        """Make the same request of every server."""
+        return self.ask(call, dict.fromkeys(self.servers, Message(operation)))
 
-    def ask(self, call: str, operation: str, requests: Mapping[int, Message]) -> dict[int, Message]:
-        """By server. `call` is what errors and `oarlock ps` call it."""
+    def ask(self, call: str, requests: Mapping[int, Message]) -> dict[int, Message]:
+        """Send each server its request, and return the answers by server, in order.
+
+        `call` is how errors and `oarlock ps` describe what the trainer is waiting in. Raises Error
+        if a server refuses.
+        """
         with self._lock:
             if self.closed:
                 raise Error(f"{call} needs the servers, and this trainer has left them")
-            id, feed = next(self._ids), self._network.exit_feed
-            for server, (arguments, frames) in requests.items():
-                header = protocol.encode_fields(id, operation, *arguments)
-                self._links[server].socket.send_multipart([header, *frames], copy=self.copies)
-            wait = Wait(feed.socket if feed else None, call, self.timeout)
+            request = _OpenRequest(next(self._ids), next(self._ids), requests)
+            for server, message in requests.items():
+                self._send(server, request.id, message)
+            wait = Wait(self._agent, call, self.timeout)
             try:
-                replies = self._collect(id, set(requests), wait)
+                self._await_answers(request, wait)
             finally:
                 wait.done()
-        for server, (status, (value, _)) in sorted(replies.items()):
-            if status != protocol.OK:
-                raise Error(f"server {server} refused {call}: {value}")
-        return {server: reply for server, (_, reply) in sorted(replies.items())}
+        answers = dict(sorted(request.answers.items()))
+        for server, answer in answers.items():
+            if isinstance(answer.body, messages.Refused):
+                raise Error(f"server {server} refused {call}: {answer.body.reason}")
+        return answers
 
     def close(self) -> None:
         self.closed = True
         for link in self._links:
             link.close()
 
-    def _collect(self, id: int, awaited: set[int], wait: Wait) -> dict[int, tuple[str, Message]]:
-        replies: dict[int, tuple[str, Message]] = {}
-        absent: list[int] = []  # the trainers that the servers wait for
-        asked = False
-        while True:
-            ready = dict(self._poller.poll(round(wait.until_check() * 1000)))
-            for server, link in enumerate(self._links):
-                if link.monitor in ready:
-                    link.check()
-                while link.socket in ready and is_readable(link.socket):
-                    header, *frames = link.socket.recv_multipart(copy=False)
-                    if not len(header):
-                        continue
-                    answered, status, value = protocol.decode_fields(header.bytes)
-                    if answered in (id, 0):
-                        replies[server] = status, Message(value, frames)
-                        awaited.discard(server)
-                    elif answered == id + 1 and status == protocol.OK:
-                        absent = absent or value
-            if not awaited:
-                return replies
-            self._check_alive(awaited, wait)
-            if wait.until_check():
-                continue
-            if not asked:  # a quick look first, to name a slow trainer and not its server
-                connected = [n for n in awaited if self._links[n].state == "up"]
-                for server in connected:
-                    self._links[server].socket.send(protocol.encode_fields(id + 1, "missing"))
-                asked = True
-                if connected and self._poller.poll(_NEWS):
-                    continue
-            wait.check(absent or [RankId("server", server).number for server in sorted(awaited)])
-            absent, asked = [], False
+    def _connect(self, server: int) -> Link:
+        network = self._network
+        if server in network.unix_addresses:
+            return Link(network.unix_addresses[server], None, messages.MAX_FRAME)
+        address = f"tcp://{join_endpoint(*network.host_and_port(server))}"
+        return Link(address, network.keys, messages.MAX_FRAME)
 
-    def _check_alive(self, awaited: set[int], wait: Wait) -> None:
-        feed = self._network.exit_feed
-        for server in sorted(awaited):
-            link, place = self._links[server], self._endpoints[server]
-            if link.state == "refused":
-                raise Error(
-                    f"whatever is at {place} does not accept this job's token; "
-                    f"if it is server {server}, {SAME_TOKEN}"
-                )
-            if link.state != "lost" and (link.state == "up" or wait.until_check()):
+    def _send(self, server: int, id: int, message: Message) -> None:
+        header = protocol.encode(messages.Request(id, message.body))
+        socket = self._links[server].socket
+        socket.send_multipart([header, *message.frames], copy=self.copies_arrays)
+
+    def _await_answers(self, request: _OpenRequest, wait: Wait) -> None:
+        has_asked_who_is_late = False
+        while True:
+            self._receive(request, wait.until_check())
+            if not request.awaited:
+                return
+            for server in sorted(request.awaited):
+                self._check_alive(server, wait)
+            if wait.until_check() > 0:
                 continue
-            rank = RankId("server", server).number
-            if feed and link.state == "lost" and rank not in self._network.exits():
-                feed.socket.socket.poll(_NEWS)
-            exit = self._network.exits().get(rank)
-            if (exit or link.state == "lost") and not link.socket.poll(0):
-                how = f"at {place} has died, or cannot be reached"
-                raise wait.lost([exit or RankExit(rank, None, how)])
+            # The servers are asked first, so that a slow trainer is named and not its server.
+            if not has_asked_who_is_late:
+                has_asked_who_is_late = True
+                if self._ask_who_is_late(request):
+                    continue
+            wait.check(request.ranks_at_fault())
+            request.late_trainers = []
+            has_asked_who_is_late = False
+
+    def _receive(self, request: _OpenRequest, timeout: float) -> None:
+        """Wait until something arrives or a connection changes, and take in all that has."""
+        ready = dict(self._poller.poll(round(timeout * 1000)))
+        for server, link in enumerate(self._links):
+            if link.monitor in ready:
+                link.check()
+            if link.socket not in ready:
+                continue
+            while is_readable(link.socket):
+                header, *frames = link.socket.recv_multipart(copy=False)
+                if len(header):  # An empty message only tests whether the connection is open.
+                    request.add_reply(server, protocol.decode(header.bytes, messages.Reply), frames)
+
+    def _ask_who_is_late(self, request: _OpenRequest) -> bool:
+        """Ask the silent servers whom they wait for. Return whether anything came back in time."""
+        connected = [server for server in request.awaited if self._links[server].state == "up"]
+        if not connected:
+            return False
+        for server in connected:
+            self._send(server, request.question_id, Message(messages.FindMissing()))
+        return bool(self._poller.poll(_EXPLANATION_MS))
+
+    def _check_alive(self, server: int, wait: Wait) -> None:
+        """Raise an error if a server can never answer."""
+        link = self._links[server]
+        endpoint = self._endpoints[server]
+        if link.state == "up":
+            return
+        if link.state == "refused":
+            raise Error(
+                f"whatever is at {endpoint} does not accept this job's token; "
+                f"if it is server {server}, {SAME_TOKEN}"
+            )
+        if link.state == "connecting" and wait.until_check() > 0:
+            return
+        rank = RankId("server", server).number
+        exit = self._network.exits().get(rank)
+        if exit is None and link.state == "lost":
+            exit = self._explain_loss(rank, endpoint)
+        # A server's last reply may still be unread, and then the request can finish after all.
+        if exit is not None and not link.socket.poll(0):
+            raise wait.lost([exit])
+
+    def _explain_loss(self, rank: int, endpoint: str) -> RankExit:
+        """Say how a server whose connection has closed ended, in the agent's words if it can."""
+        if self._agent is not None:
+            self._agent.socket.poll(_EXPLANATION_MS)
+        unexplained = RankExit(rank, None, f"at {endpoint} has died, or cannot be reached")
+        return self._network.exits().get(rank, unexplained)

@@ -1,42 +1,62 @@
-"""Without servers the scope holds everything. It is saved and loaded as one shard."""
+"""Saves and loads the tables of a job that has no servers.
+
+The trainer's scope holds everything then. It is treated as the shard of a single server, so the
+checkpoint is the same as one that servers write.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from oarlock.errors import Error
 from oarlock.fleet import checkpoint
-from oarlock.fleet.model import Model
+from oarlock.fleet.model import Entry, Model
 from oarlock.fleet.shard import Shard
 from oarlock.graph import devices
 from oarlock.graph.scope import Scope
 
 
+class _StateNames(NamedTuple):
+    """The names under which a scope holds a dense parameter's optimizer state."""
+
+    step_counter: str | None
+    moments: list[str]
+
+
 def save(folder: str, model: Model, scope: Scope) -> None:
-    if missing := model.keys() - scope.keys():
+    missing = model.keys() - scope.keys()
+    if missing:
         raise Error(f"{min(missing)!r} has no value in this scope; run the startup program first")
     shard = Shard(model, 0, 1)
     shard.sparse = {name: scope[name] for name in shard.sparse}
     for name, block in shard.dense.items():
-        counter, *moments = _state_names(model, name)
-        block.steps = int(scope.get(counter, 0))
-        block.arrays = [devices.to_host(scope[each]).reshape(-1) for each in (name, *moments)]
-    checkpoint.save(folder, model, True, lambda place: checkpoint.write_shard(shard, place))
+        state = _state_names(model[name])
+        if state.step_counter is not None:
+            block.steps = int(scope.get(state.step_counter, 0))
+        block.arrays = [devices.to_host(scope[each]).reshape(-1) for each in (name, *state.moments)]
+
+    def write(subfolder: str) -> list[str]:
+        return checkpoint.write_shard(shard, subfolder)
+
+    checkpoint.save(folder, model, has_state=True, write=write)
 
 
 def load(folder: str, model: Model, scope: Scope) -> None:
-    shard, hold = (
-        checkpoint.load(folder, Shard(model, 0, 1), None, True).shard,
-        devices.current().hold,
-    )
+    shard = checkpoint.load(folder, Shard(model, 0, 1), names=None, has_state=True).shard
+    device = devices.current()
     scope.update(shard.sparse)
     for name, block in shard.dense.items():
-        (counter, *moments), weights = _state_names(model, name), block.arrays[0]
-        arrays = [*block.arrays, *(np.zeros_like(weights) for _ in moments)]
-        for each, array in zip([name, *moments], arrays, strict=False):
-            scope[each] = hold(array.reshape(model[name].variable.shape))
-        if counter:
-            scope[counter] = hold(np.array(block.steps))
+        state = _state_names(model[name])
+        # Moments that the checkpoint lacks start again from zero.
+        zeros = [np.zeros_like(block.weights) for _ in state.moments]
+        for each, array in zip([name, *state.moments], block.arrays + zeros, strict=False):
+            scope[each] = device.hold(array.reshape(model[name].variable.shape))
+        if state.step_counter is not None:
+            scope[state.step_counter] = device.hold(np.array(block.steps))
 
 
-def _state_names(model: Model, name: str) -> list[str]:
-    optimizer = model[name].optimizer
-    return optimizer._state_names(name) if optimizer else [""]
+def _state_names(entry: Entry) -> _StateNames:
+    if entry.optimizer is None:
+        return _StateNames(None, [])
+    step_counter, *moments = entry.optimizer._state_names(entry.variable.name)
+    return _StateNames(step_counter, moments)

@@ -1,4 +1,4 @@
-"""This process's part in its job, from `fleet.init` on."""
+"""This process's part in its job, from `fleet.init` on. The functions of api.py delegate to it."""
 
 import atexit
 import os
@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from oarlock import linux
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
-from oarlock.fleet import checkpoint, local
+from oarlock.fleet import checkpoint, local, messages
 from oarlock.fleet.checkpoint import Loaded
+from oarlock.fleet.config import TrainingConfig
 from oarlock.fleet.geo import GeoWorker
 from oarlock.fleet.model import Model
 from oarlock.fleet.roles import PaddleCloudRoleMaker, Role
 from oarlock.fleet.server import Server
 from oarlock.fleet.shard import Shard
 from oarlock.fleet.strategy import GEO, DistributedStrategy
-from oarlock.fleet.wire import TrainingConfig
 from oarlock.fleet.worker import Worker
 from oarlock.graph.program import Program, default_main_program
 from oarlock.graph.scope import Scope, global_scope
@@ -24,85 +24,97 @@ from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
-_LAST_TRY = 30.0
+# A trainer that exits before it has connected waits only this many seconds for its servers.
+_CONNECT_TIMEOUT_AT_EXIT = 30.0
 
 
 class Runtime:
+    """Holds the process's role, the strategy and the model, and later its Worker or Server."""
+
     def __init__(self, role_maker: PaddleCloudRoleMaker, strategy: DistributedStrategy) -> None:
-        self.seat = role_maker._seat
+        self.role_info = role_maker._role_info
         self.strategy = strategy
         self.model = Model()
-        self.has_servers = bool(self.seat.server_endpoints)
+        self.has_servers = bool(self.role_info.server_endpoints)
         self._worker: Worker | None = None
         self._server: Server | None = None
         self._pid = os.getpid()
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._worker or self._server)
+        """Whether `init_worker` or `init_server` has fixed the model."""
+        return self._worker is not None or self._server is not None
 
     def check_launched(self) -> None:
-        place, seat = ParallelEnv(), self.seat
-        if (place.rank, place.world_size) != (seat.number, seat.workers):
+        """Raise Error unless the trainers are also the ranks of a job, as collectives need."""
+        env = ParallelEnv()
+        trainer = self.role_info.number
+        trainers = self.role_info.workers
+        if env.rank != trainer or env.world_size != trainers:
             raise Error(
-                f"this is trainer {seat.number} of {seat.workers}, but rank {place.rank} of "
-                f"{place.world_size}; collectives need a job that a launcher has started"
+                f"this is trainer {trainer} of {trainers}, but rank {env.rank} of "
+                f"{env.world_size}; collectives need a job that a launcher has started"
             )
 
     def group(self) -> Group:
-        """The trainers'."""
+        """Return the group of all trainers."""
         self.check_launched()
         return init()
 
     def worker(self, call: str = "a step") -> Worker:
-        self._require(Role.WORKER, call)
-        if not self._worker:
+        """Return this trainer's Worker. If it has none, the error says that `call` needed it."""
+        self._require_role(Role.WORKER, call)
+        if self._worker is None:
             raise Error(f"{call} needs the servers; call fleet.init_worker() first")
         return self._worker
 
     def init_server(self, folder: str | None, names: Sequence[str] | None) -> None:
-        self._require(Role.SERVER, "fleet.init_server()")
-        if self._server:
+        self._require_role(Role.SERVER, "fleet.init_server()")
+        if self._server is not None:
             raise Error("fleet.init_server() has been called already")
         if names is not None and not folder:
             raise ValueError("var_names are loaded from a dirname; give that too")
-        terms = self._terms()
-        shard = Shard(self.model, self.seat.number, len(self.seat.server_endpoints))
-        loaded = (
-            checkpoint.load(folder, shard, names, terms.mode != GEO) if folder else Loaded(shard)
-        )
-        self._server = Server(terms, loaded)
+        config = self._config()
+        shard = Shard(self.model, self.role_info.number, len(self.role_info.server_endpoints))
+        if folder:
+            loaded = checkpoint.load(folder, shard, names, has_state=config.mode != GEO)
+        else:
+            loaded = Loaded(shard)
+        self._server = Server(config, loaded)
 
     def run_server(self) -> None:
-        self._require(Role.SERVER, "fleet.run_server()")
-        server, self._server = self._server, None
-        if not server:
+        self._require_role(Role.SERVER, "fleet.run_server()")
+        server = self._server
+        if server is None:
             raise Error("call fleet.init_server() before fleet.run_server()")
+        self._server = None  # A server runs only once.
         server.run()
 
     def init_worker(self, scope: Scope) -> None:
-        self._require(Role.WORKER, "fleet.init_worker()")
+        self._require_role(Role.WORKER, "fleet.init_worker()")
         if not self.has_servers:
             return
-        configs, terms = self.strategy.a_sync_configs, self._terms()
-        if not self._worker:
-            geo = terms.mode == GEO
-            self._worker = (
-                GeoWorker(terms, scope, configs["k_steps"]) if geo else Worker(terms, scope)
-            )
-            atexit.register(self._at_exit)
-        if configs["launch_barrier"] and os.environ.get("FLAGS_LAUNCH_BARRIER") != "0":
+        options = self.strategy.a_sync_configs
+        config = self._config()
+        if self._worker is None:
+            if config.mode == GEO:
+                self._worker = GeoWorker(config, scope, options["k_steps"])
+            else:
+                self._worker = Worker(config, scope)
+            atexit.register(self._stop_at_exit)
+        if options["launch_barrier"] and os.environ.get("FLAGS_LAUNCH_BARRIER") != "0":
             self._worker.connect()
             self._worker.attach()
 
     def stop_worker(self) -> None:
-        if self._worker and not self._worker.client.closed:
+        if self._worker is not None and not self._worker.client.closed:
             self._worker.stop()
 
     def barrier(self) -> None:
-        if self._worker and not self._worker.client.closed:
+        """Meet the other trainers at the servers, or outside of training in a collective."""
+        if self._worker is not None and not self._worker.client.closed:
             self._worker.barrier()
-        elif self.seat.role == Role.WORKER:
+        elif self.role_info.role == Role.WORKER:
             if self.has_servers and ADDRESS_VARIABLE not in os.environ:
                 raise Error(
                     "without oarlock launch, trainers meet only between init_worker and stop_worker"
@@ -111,62 +123,80 @@ class Runtime:
 
     def save(self, folder: str, program: Program | None) -> None:
         if not self.has_servers:
-            if self.seat.number == 0:  # all ranks have the same
+            if self.role_info.number == 0:  # All ranks have the same values.
                 local.save(folder, self._local_model(program), global_scope())
             return
-        worker = self._ready(call := "fleet.save_persistables()")
+        call = "fleet.save_persistables()"
+        client = self._flushed_worker(call).client
 
         def write(subfolder: str) -> list[str]:
-            replies = worker.client.ask_all(call, "save", subfolder)
-            return [name for reply in replies.values() for name in reply.value]
+            names = []
+            for answer in client.ask_all(call, messages.Save(subfolder)).values():
+                names += answer.body.files
+            return names
 
-        checkpoint.save(folder, self.model, self.strategy._mode != GEO, write)
+        checkpoint.save(folder, self.model, has_state=self.strategy._mode != GEO, write=write)
 
     def load(self, folder: str) -> None:
+        """Replace all tables with a checkpoint's. If any server cannot read it, none uses it."""
         if not self.has_servers:
-            self.barrier()  # rank 0 may still be saving
+            self.barrier()  # Rank 0 may still be saving.
             local.load(folder, self._local_model(None), global_scope())
             return
-        worker = self._ready(call := "fleet.load_model()")
+        call = "fleet.load_model()"
+        worker = self._flushed_worker(call)
         try:
-            with checkpoint.locked(folder, writing=False):  # so that all read the same save
-                worker.client.ask_all(call, "load", folder)
+            # The trainer holds the lock for all servers, so that they all read the same save.
+            with checkpoint.locked(folder, writing=False):
+                worker.client.ask_all(call, messages.PrepareLoad(folder))
         except Error:
-            worker.client.ask_all(call, "settle_load", False)
+            worker.client.ask_all(call, messages.FinishLoad(commit=False))
             raise
-        worker.client.ask_all(call, "settle_load", True)
-        worker.refresh(call, "fetch")
+        worker.client.ask_all(call, messages.FinishLoad(commit=True))
+        worker.fetch(call)
 
-    def _ready(self, call: str) -> Worker:
+    def _flushed_worker(self, call: str) -> Worker:
+        """Return the Worker, once the servers have all of its steps."""
         worker = self.worker(call)
-        worker.require(call)
+        worker.require_attached(call)
         worker.flush()
         return worker
 
     def _local_model(self, program: Program | None) -> Model:
-        """A program that only predicts has had no `minimize`."""
+        """Return the tables to save or load in a job that has no servers."""
         model = Model(self.model)
-        if program or not model:
-            model.add(program or default_main_program(), None, set())
+        # A program that only predicts has had no `minimize`, so the model lacks its parameters.
+        if program is not None:
+            model.add(program, None, set())
+        elif not model:
+            model.add(default_main_program(), None, set())
         if not model:
             raise Error("there is no program with parameters; in eager mode, use train.Checkpoint")
         return model
 
-    def _terms(self) -> TrainingConfig:
-        return TrainingConfig(self.seat, self.model, self.strategy._mode)
+    def _config(self) -> TrainingConfig:
+        return TrainingConfig(self.role_info, self.model, self.strategy._mode)
 
-    def _require(self, role: Role, call: str) -> None:
-        if self.seat.role != role:
-            raise Error(f"{call} is for a {role.name.lower()}; ask fleet.is_{role.name.lower()}()")
+    def _require_role(self, role: Role, call: str) -> None:
+        if self.role_info.role != role:
+            name = role.name.lower()
+            raise Error(f"{call} is for a {name}; ask fleet.is_{name}()")
 
-    def _at_exit(self) -> None:
-        """One that has failed just goes, and the servers notice."""
-        if os.getpid() == self._pid and not hasattr(sys, "last_value"):
-            if not self.worker().connected:  # its servers may never come
-                self.worker().client.timeout = _LAST_TRY
-            self.worker().client.copies = True
-            try:
-                self.stop_worker()
-            except Exception:
-                linux.override_exit_code(1)
-                raise
+    def _stop_at_exit(self) -> None:
+        """Call `stop_worker` for a script that has not.
+
+        A trainer that has failed just exits, and the servers notice that by themselves.
+        """
+        is_forked_child = os.getpid() != self._pid
+        has_failed = hasattr(sys, "last_value")  # Python sets this for an uncaught exception.
+        if is_forked_child or has_failed:
+            return
+        worker = self.worker()
+        if not worker.connected:  # Its servers may never come.
+            worker.client.timeout = _CONNECT_TIMEOUT_AT_EXIT
+        worker.client.copies_arrays = True
+        try:
+            self.stop_worker()
+        except Exception:
+            linux.override_exit_code(1)  # Python would ignore an exception at this point.
+            raise

@@ -1,4 +1,4 @@
-"""A server's sockets and its loop."""
+"""A parameter server's sockets and its loop. What it does with a request is in service.py."""
 
 import socket
 import sys
@@ -10,78 +10,97 @@ import zmq
 from oarlock import linux
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
+from oarlock.fleet import messages
 from oarlock.fleet.checkpoint import Loaded
+from oarlock.fleet.config import TrainingConfig
+from oarlock.fleet.network import Network
 from oarlock.fleet.service import Service
-from oarlock.fleet.wire import MAX_HEADER, MAX_MESSAGE, Network, TrainingConfig
-from oarlock.rendezvous import protocol
-from oarlock.rendezvous.sockets import Listener, is_readable
-from oarlock.rendezvous.store.messages import Requester as Request
+from oarlock.rendezvous import protocol, serving
+from oarlock.rendezvous.sockets import Listener
+from oarlock.rendezvous.store.messages import Requester
 
-_QUEUED = 4  # requests from one connection; a trainer that is well has two at most
-_LAST_REPLIES = 5.0  # seconds
+# ZeroMQ queues this many requests from one connection. A healthy trainer has two open at most.
+_QUEUED_REQUESTS = 4
+_LINGER = 5.0  # A server that ends gives its last replies this many seconds to leave.
 
 
 class Server:
-    def __init__(self, terms: TrainingConfig, loaded: Loaded) -> None:
-        shard = loaded.shard
-        linux.allow_descriptors(terms.seat.workers + 256)
-        self._network = Network(terms.seat)
-        self._service = Service(terms, loaded, self._reply)
-        self._listener = Listener(MAX_MESSAGE)
-        self._listener.socket.rcvhwm = _QUEUED
-        host, port = self._network.place(shard.server)
+    """Listens as soon as it is made, and answers trainers once `run` is called."""
+
+    def __init__(self, config: TrainingConfig, loaded: Loaded) -> None:
+        linux.allow_descriptors(config.role_info.workers + 256)
+        self._network = Network(config.role_info)
+        self._service = Service(config, loaded, self._respond)
+        self._listener = Listener(messages.MAX_FRAME)
+        self._listener.socket.rcvhwm = _QUEUED_REQUESTS
+        self._listen(loaded.shard.server)
+
+    def run(self) -> None:
+        """Serve until the last trainer has left."""
+        poller = zmq.Poller()
+        for each in self._listener.sockets:
+            poller.register(each, zmq.POLLIN)
+        agent_socket = None
+        if self._network.exit_feed is not None:
+            agent_socket = self._network.exit_feed.socket.socket
+            poller.register(agent_socket, zmq.POLLIN)
+        # The agent also reports the exits of trainers that never connected.
+        exited = set(self._network.exits())
         try:
-            if path := self._network.local.get(shard.server):
-                self._listener.listen(path)
-            address = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
-            self._listener.listen(f"tcp://{join_endpoint(address, port)}", self._network.keys)
+            while True:
+                gone = exited | self._disconnected_trainers()
+                self._serve()  # What a trainer sent before it went still counts.
+                for trainer in self._service.present & gone:
+                    self._service.leave(trainer)
+                    if agent_socket is None:
+                        print(f"oarlock: warning: trainer {trainer} has died", file=sys.stderr)
+                if not self._service.present:
+                    return
+                ready = dict(poller.poll(self._poll_timeout()))
+                if agent_socket in ready:
+                    exited = set(self._network.exits())
+        finally:
+            self._listener.close(_LINGER)
+
+    def _listen(self, server: int) -> None:
+        host, port = self._network.host_and_port(server)
+        try:
+            if server in self._network.unix_addresses:
+                self._listener.listen(self._network.unix_addresses[server])
+            *_, socket_address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            endpoint = join_endpoint(str(socket_address[0]), port)
+            self._listener.listen(f"tcp://{endpoint}", self._network.keys)
         except OSError as error:
             self._listener.close()
             raise Error(
-                f"server {shard.server} cannot listen on {join_endpoint(host, port)} "
+                f"server {server} cannot listen on {join_endpoint(host, port)} "
                 f"({error.strerror}); give it a free port on an address of its host"
             ) from None
 
-    def run(self) -> None:
-        """Until the last trainer has left."""
-        listener, service, feed = self._listener, self._service, self._network.exit_feed
-        poller = zmq.Poller()
-        for each in *listener.sockets, *([feed.socket.socket] if feed else []):
-            poller.register(each, zmq.POLLIN)
-        ready: dict[Any, int] = {feed.socket.socket: zmq.POLLIN} if feed else {}
-        try:
-            while True:
-                gone = [service.trainers[key] for key in listener.absent(list(service.trainers))]
-                if feed and feed.socket.socket in ready:  # it also knows of those that never came
-                    gone += self._network.exits()
-                self._serve()
-                for trainer in service.present.intersection(gone):
-                    service.leave(trainer)
-                    if not feed:
-                        print(f"oarlock: warning: trainer {trainer} has died", file=sys.stderr)
-                if not service.present:
-                    return
-                delay = listener.until_roll_call()
-                ready = dict(poller.poll(None if delay is None else round(delay * 1000) + 1))
-        finally:
-            listener.close(_LAST_REPLIES)
+    def _disconnected_trainers(self) -> set[int]:
+        trainers = self._service.trainers_by_client
+        return {trainers[client] for client in self._listener.absent(trainers)}
+
+    def _poll_timeout(self) -> int | None:
+        """Return the milliseconds until the connections must be checked, or None for no limit."""
+        delay = self._listener.until_roll_call()
+        if delay is None:
+            return None
+        return round(delay * 1000) + 1
 
     def _serve(self) -> None:
-        # Not until it is empty, or busy trainers would hide the news of others.
-        for _ in range(_QUEUED * (1 + len(self._service.trainers))):
-            if not is_readable(self._listener.socket):
-                return
-            client, header, *frames = self._listener.socket.recv_multipart(copy=False)
-            try:
-                if len(header) > MAX_HEADER:
-                    raise ValueError("the request's header is too large")
-                id, operation, *arguments = protocol.decode_fields(header.bytes, at_least=2)
-            except ValueError as error:
-                self._reply(Request(client.bytes, 0), protocol.REFUSED, str(error), ())
-            else:
-                self._service.handle(Request(client.bytes, id), operation, arguments, frames)
+        # Without a limit, busy trainers could keep the loop from noticing that others have gone.
+        limit = _QUEUED_REQUESTS * (1 + len(self._service.trainers_by_client))
+        serving.serve(self._listener.socket, messages.Request, self._handle, self._refuse, limit)
 
-    def _reply(self, request: Request, status: str, value: Any, arrays: Sequence[Any]) -> None:
-        self._listener.send(
-            request.client, [protocol.encode_fields(request.id, status, value), *arrays]
-        )
+    def _handle(self, client: bytes, request: messages.Request, frames: Sequence[Any]) -> None:
+        self._service.handle(Requester(client, request.id), request.operation, frames)
+
+    def _refuse(self, client: bytes, reason: str) -> None:
+        self._respond(Requester(client, 0), messages.Refused(reason), ())
+
+    def _respond(
+        self, requester: Requester, answer: messages.Answer, arrays: Sequence[Any]
+    ) -> None:
+        header = protocol.encode(messages.Reply(requester.id, answer))
+        self._listener.send(requester.client, [header, *arrays])

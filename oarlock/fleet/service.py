@@ -1,235 +1,260 @@
-"""What a server does with each request. There are no sockets here.
+"""What a parameter server does with each request. There are no sockets here.
 
-A trainer has one request open at a time. One that must wait for other trainers is parked.
+A trainer has one request open at a time. A request that must wait for other trainers is kept until
+it can be answered. Bad input is refused. Any other exception is a fault of the server's own, and
+ends it.
 """
 
-import math
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from oarlock.errors import Error
-from oarlock.fleet import checkpoint
+from oarlock.fleet import checkpoint, messages
 from oarlock.fleet.checkpoint import Loaded
+from oarlock.fleet.config import TrainingConfig
 from oarlock.fleet.strategy import GEO, SYNC
-from oarlock.fleet.wire import TrainingConfig, array_from, check_count
-from oarlock.rendezvous.protocol import OK, REFUSED
-from oarlock.rendezvous.store.messages import Requester as Request
-from oarlock.train.sparse.index import merged
+from oarlock.fleet.updates import Update, read_block, read_ids, read_updates, weighted_mean
+from oarlock.rendezvous.protocol import Refusal
+from oarlock.rendezvous.store.messages import Requester
 
-Reply = Callable[[Request, str, Any, Sequence[Any]], None]
+Frames = Sequence[Any]
 
-
-class Update(NamedTuple):
-    """One trainer's, for one table."""
-
-    rate: float
-    ids: Any  # None for a dense one
-    values: Any
+# This sends an answer, with the arrays that follow it.
+Respond = Callable[[Requester, messages.Answer, Frames], None]
 
 
-class Push(NamedTuple):
+class _OpenPush(NamedTuple):
+    """A push that has been checked, but not yet applied or answered."""
+
     trainer: int
-    request: Request
-    samples: int
+    requester: Requester
     updates: dict[str, Update]
 
 
 class Service:
-    def __init__(self, terms: TrainingConfig, loaded: Loaded, reply: Reply) -> None:
-        self.trainers: dict[bytes, int] = {}  # by connection
-        self.present = set(range(terms.seat.workers))  # also those that are yet to connect
-        self._terms = terms
-        self._shard = loaded.shard
-        self._origin = loaded.origin
-        self._reply = reply
-        self._blank = terms.model.keys() - loaded.names  # they start with trainer 0's values
-        self._fetching: dict[int, Request] = {}
-        self._pushes: dict[int, Push] = {}
-        self._at_barrier: dict[int, Request] = {}
-        self._prepared: dict[int, Loaded] = {}
-        self._stale: set[int] = set()  # they have values from before a load
+    """One server's shard of the tables, and the requests that wait at it."""
 
-    def handle(self, request: Request, operation: Any, arguments: Any, frames: list[Any]) -> None:
+    def __init__(self, config: TrainingConfig, loaded: Loaded, respond: Respond) -> None:
+        self.trainers_by_client: dict[bytes, int] = {}
+        # These trainers have not left. Some of them may be yet to connect.
+        self.present = set(range(config.role_info.workers))
+        self._config = config
+        self._shard = loaded.shard
+        self._save_id = loaded.save_id
+        self._respond = respond
+        # No checkpoint has filled these tables, so they wait for trainer 0's values.
+        self._uninitialized = config.model.keys() - loaded.names
+        # These trainers still have values from before a load, so their next push is dropped.
+        self._stale: set[int] = set()
+        # Each of the following holds at most one entry for each trainer.
+        self._fetching: dict[int, Requester] = {}
+        self._pushes: dict[int, _OpenPush] = {}
+        self._at_barrier: dict[int, Requester] = {}
+        self._prepared_loads: dict[int, Loaded] = {}
+        self._handlers: dict[type, Callable[[Requester, Any, Frames], None]] = {
+            messages.Hello: self._hello,
+            messages.SetFirstValues: self._set_first_values,
+            messages.Fetch: self._fetch,
+            messages.Pull: self._pull,
+            messages.Push: self._push,
+            messages.Barrier: self._barrier,
+            messages.FindMissing: self._find_missing,
+            messages.Save: self._save,
+            messages.PrepareLoad: self._prepare_load,
+            messages.FinishLoad: self._finish_load,
+            messages.Leave: self._leave,
+        }
+
+    def handle(self, requester: Requester, operation: messages.Operation, frames: Frames) -> None:
+        is_trainer = requester.client in self.trainers_by_client
         try:
-            method = getattr(self, f"_on_{operation}", None)
-            if method is None:
-                raise ValueError(f"there is no operation {operation!r:.50}")
-            if operation != "hello" and request.client not in self.trainers:
-                raise ValueError("this connection is no trainer's")
-            method(request, frames, *arguments)
-        except (ValueError, TypeError, OverflowError, OSError, Error) as error:
-            self._reply(request, REFUSED, str(error), ())
-        self._settle()
+            if not is_trainer and not isinstance(operation, messages.Hello):
+                raise Refusal("this connection is no trainer's")
+            self._handlers[type(operation)](requester, operation, frames)
+        except Refusal as refusal:
+            self._respond(requester, messages.Refused(str(refusal)), ())
+        self._answer_waiting()
 
     def leave(self, trainer: int) -> None:
-        """What it has pushed still counts."""
+        """Stop waiting for a trainer. What it has pushed already still counts."""
         self.present.discard(trainer)
-        self.trainers = {key: n for key, n in self.trainers.items() if n != trainer}
-        self._settle()
+        self.trainers_by_client = {
+            client: each for client, each in self.trainers_by_client.items() if each != trainer
+        }
+        self._answer_waiting()
 
-    def _on_hello(self, request: Request, _: Any, trainer: int, server: int, lines: Any) -> None:
-        for ours, theirs in zip(self._terms.lines(), [*lines, "nothing"], strict=False):
+    def _trainer_of(self, requester: Requester) -> int:
+        return self.trainers_by_client[requester.client]
+
+    def _done(self, requester: Requester) -> None:
+        self._respond(requester, messages.Done(), ())
+
+    def _hello(self, requester: Requester, hello: messages.Hello, frames: Frames) -> None:
+        for ours, theirs in zip(self._config.lines(), [*hello.config, "nothing"], strict=False):
             if ours != theirs:
-                raise ValueError(
+                raise Refusal(
                     f"it has {ours}, where the trainer has {theirs:.300}; "
                     "every process must build the same model and call minimize"
                 )
-        if server != self._shard.server:
-            raise ValueError("the trainer lists the servers in another order")
-        taken = any(n == trainer and key != request.client for key, n in self.trainers.items())
-        if taken or not isinstance(trainer, int) or trainer not in self.present:
-            raise ValueError(f"trainer {trainer!r:.20} has connected before; give each its own id")
-        self.trainers[request.client] = trainer
-        self._reply(request, OK, [bool(self._blank), self._origin], ())
+        if hello.server != self._shard.server:
+            raise Refusal("the trainer lists the servers in another order")
+        is_taken = any(
+            trainer == hello.trainer and client != requester.client
+            for client, trainer in self.trainers_by_client.items()
+        )
+        if is_taken or hello.trainer not in self.present:
+            raise Refusal(f"trainer {hello.trainer} has connected before; give each its own id")
+        self.trainers_by_client[requester.client] = hello.trainer
+        self._respond(requester, messages.Welcome(bool(self._uninitialized), self._save_id), ())
 
-    def _on_start(self, request: Request, frames: list[Any], seeds: Any) -> None:
-        shard, seeds = self._shard, [int(np.uint64(seed)) for seed in seeds]
-        if (len(frames), len(seeds)) != (len(shard.dense), len(shard.sparse)):
-            raise ValueError("the first values are not the model's")
-        values = [self._dense(name, frame) for name, frame in zip(shard.dense, frames, strict=True)]
-        for (name, block), array in zip(shard.dense.items(), values, strict=True):
-            if name in self._blank:
-                block.write(block.span.start, [array])
-        for (name, table), seed in zip(shard.sparse.items(), seeds, strict=True):
-            table.seed = seed if name in self._blank else table.seed
-        self._blank = set()
-        self._reply(request, OK, None, ())
+    def _set_first_values(
+        self, requester: Requester, request: messages.SetFirstValues, frames: Frames
+    ) -> None:
+        shard = self._shard
+        if len(frames) != len(shard.dense) or len(request.seeds) != len(shard.sparse):
+            raise Refusal("the first values are not the model's")
+        if any(seed < 0 for seed in request.seeds):
+            raise Refusal("a seed is a whole number of at least 0")
+        # All frames are read first, so that a refusal changes nothing.
+        values = {
+            name: read_block(shard, name, frame)
+            for name, frame in zip(shard.dense, frames, strict=True)
+        }
+        for name, block in shard.dense.items():
+            if name in self._uninitialized:
+                block.write(block.span.start, [values[name]])
+        for name, seed in zip(shard.sparse, request.seeds, strict=True):
+            if name in self._uninitialized:
+                shard.sparse[name].seed = seed
+        self._uninitialized = set()
+        self._done(requester)
 
-    def _on_fetch(self, request: Request, _: Any) -> None:
-        self._fetching[self.trainers[request.client]] = request
+    def _fetch(self, requester: Requester, request: messages.Fetch, frames: Frames) -> None:
+        self._fetching[self._trainer_of(requester)] = requester
 
-    def _on_pull(self, request: Request, frames: list[Any], name: str) -> None:
+    def _pull(self, requester: Requester, request: messages.Pull, frames: Frames) -> None:
+        name = request.table
         if name not in self._shard.sparse or len(frames) != 1:
-            raise ValueError(f"there is no sparse table {name!r:.300}, or no ids for it")
-        self._reply(request, OK, None, [self._shard.sparse[name].pull(self._ids(name, frames[0]))])
+            raise Refusal(f"there is no sparse table {name!r:.300}, or no ids for it")
+        rows = self._shard.sparse[name].pull(read_ids(self._shard, name, frames[0]))
+        self._respond(requester, messages.Rows(), [rows])
 
-    def _on_push(self, request: Request, frames: list[Any], samples: int, rates: Any) -> None:
-        trainer = self.trainers[request.client]
-        if self._blank or trainer in self._pushes:
-            raise ValueError("an interrupted step is still open; call fleet.barrier_worker() first")
-        if not isinstance(samples, int) or samples < 0:
-            raise ValueError("a batch's size is a whole number")
-        push = Push(trainer, request, samples, dict(self._updates(dict(rates), frames)))
-        if self._terms.mode == SYNC:
+    def _push(self, requester: Requester, request: messages.Push, frames: Frames) -> None:
+        trainer = self._trainer_of(requester)
+        if self._uninitialized or trainer in self._pushes:
+            raise Refusal("an interrupted step is still open; call fleet.barrier_worker() first")
+        updates = read_updates(self._shard, request.samples, request.rates, frames)
+        push = _OpenPush(trainer, requester, updates)
+        if self._config.mode == SYNC:
             self._pushes[trainer] = push
         else:
             self._apply([push])
 
-    def _on_barrier(self, request: Request, _: Any) -> None:
-        self._at_barrier[self.trainers[request.client]] = request
+    def _barrier(self, requester: Requester, request: messages.Barrier, frames: Frames) -> None:
+        self._at_barrier[self._trainer_of(requester)] = requester
 
-    def _on_missing(self, request: Request, _: Any) -> None:
-        """Which trainers the asker's open request waits for."""
-        trainer, missing = self.trainers[request.client], set[int]()
+    def _find_missing(
+        self, requester: Requester, request: messages.FindMissing, frames: Frames
+    ) -> None:
+        trainer = self._trainer_of(requester)
+        missing: set[int] = set()
         if trainer in self._fetching:
             missing = {0}
         elif trainer in self._pushes or trainer in self._at_barrier:
-            missing = self.present - self._pushes.keys() - self._at_barrier.keys()
-        self._reply(request, OK, sorted(missing), ())
+            missing = self._still_computing()
+        self._respond(requester, messages.Missing(sorted(missing)), ())
 
-    def _on_save(self, request: Request, _: Any, subfolder: str) -> None:
-        self._reply(request, OK, checkpoint.write_shard(self._shard, _text(subfolder)), ())
+    def _save(self, requester: Requester, request: messages.Save, frames: Frames) -> None:
+        with _refusing_bad_files():
+            files = checkpoint.write_shard(self._shard, request.subfolder)
+        self._respond(requester, messages.Saved(files), ())
 
-    def _on_load(self, request: Request, _: Any, folder: str) -> None:
-        loaded = checkpoint.load(_text(folder), self._shard, None, self._terms.mode != GEO)
-        self._prepared[self.trainers[request.client]] = loaded
-        self._reply(request, OK, None, ())
+    def _prepare_load(
+        self, requester: Requester, request: messages.PrepareLoad, frames: Frames
+    ) -> None:
+        has_state = self._config.mode != GEO
+        with _refusing_bad_files():
+            loaded = checkpoint.load(request.folder, self._shard, None, has_state)
+        self._prepared_loads[self._trainer_of(requester)] = loaded
+        self._done(requester)
 
-    def _on_settle_load(self, request: Request, _: Any, commit: bool) -> None:
-        """Only if all servers could load, does any use it."""
-        loaded = self._prepared.pop(self.trainers[request.client], None)
-        if loaded and commit:
-            self._shard.take_over(loaded.shard, loaded.names)
-            self._stale = set(self.trainers.values())
-        self._reply(request, OK, None, ())
+    def _finish_load(
+        self, requester: Requester, request: messages.FinishLoad, frames: Frames
+    ) -> None:
+        loaded = self._prepared_loads.pop(self._trainer_of(requester), None)
+        if loaded is not None and request.commit:
+            self._shard.replace_tables(loaded.shard, loaded.names)
+            self._stale = set(self.trainers_by_client.values())
+        self._done(requester)
 
-    def _on_bye(self, request: Request, _: Any) -> None:
-        self.leave(self.trainers[request.client])
-        self._reply(request, OK, None, ())
+    def _leave(self, requester: Requester, request: messages.Leave, frames: Frames) -> None:
+        self.leave(self._trainer_of(requester))
+        self._done(requester)
 
-    def _updates(self, rates: dict[str, Any], frames: list[Any]) -> Iterator[tuple[str, Update]]:
-        """All are checked before any is applied."""
-        shard = self._shard
-        for name, rate in rates.items():
-            if name not in {*shard.dense, *shard.sparse} or not shard.model[name].optimizer:
-                raise ValueError(f"this server trains no {name!r:.300}")
-            if not isinstance(rate, float) or not 0 <= rate < math.inf:
-                raise ValueError("a learning rate is a number of at least 0")
-        if len(frames) != sum(1 + (name in shard.sparse) for name in rates):
-            raise ValueError("the frames are not those that the header names")
-        rest = iter(frames)
-        for name, rate in rates.items():
-            if name in shard.dense:
-                yield name, Update(rate, None, self._dense(name, next(rest)))
-            else:
-                ids, kind = self._ids(name, next(rest)), shard.sparse[name].kind
-                values = array_from(next(rest), kind.dtype, len(ids), kind.width)
-                yield name, Update(rate, ids, values)
+    def _still_computing(self) -> set[int]:
+        """Return the trainers that a step in sync mode is waiting for.
 
-    def _dense(self, name: str, frame: Any) -> Any:
-        weights = self._shard.dense[name].arrays[0]
-        return array_from(frame, weights.dtype, len(weights))
+        A trainer that waits at a barrier sits the step out, so trainers may have uneven data.
+        """
+        return self.present - self._pushes.keys() - self._at_barrier.keys()
 
-    def _ids(self, name: str, frame: Any) -> Any:
-        kind = self._shard.sparse[name].kind
-        check_count(name, len(frame) // 8, kind.width * kind.dtype.itemsize)
-        ids = array_from(frame, np.int64, len(frame) // 8)
-        if (ids[1:] <= ids[:-1]).any():
-            raise ValueError("ids must be sorted and distinct")
-        if kind.limit and len(ids) and not 0 <= ids[0] <= ids[-1] < kind.limit:
-            raise ValueError(f"the ids of {name} are from 0 to {kind.limit - 1}")
-        return ids
+    def _answer_waiting(self) -> None:
+        """Answer each waiting push, barrier and fetch that need not wait any longer."""
+        if self._pushes and not self._still_computing():
+            pushes = [self._pushes[trainer] for trainer in sorted(self._pushes)]
+            self._pushes = {}
+            self._apply(pushes)
 
-    def _settle(self) -> None:
-        # One that waits at a barrier sits the step out, so trainers may have uneven data.
-        if self._pushes and self.present <= self._pushes.keys() | self._at_barrier.keys():
-            pushes, self._pushes = self._pushes, {}
-            self._apply([pushes[trainer] for trainer in sorted(pushes)])
         if self._at_barrier and self.present <= self._at_barrier.keys():
-            while self._at_barrier:
-                self._answer(self._at_barrier.popitem()[1], list(self._shard.dense))
-        while self._fetching and not (self._blank and 0 in self.present):
-            request = self._fetching.popitem()[1]
-            if self._blank:
-                self._reply(request, REFUSED, "trainer 0 left before it gave the first values", ())
-            else:
-                self._answer(request, list(self._shard.dense))
+            for requester in self._at_barrier.values():
+                self._send_dense(requester, list(self._shard.dense))
+            self._at_barrier = {}
 
-    def _apply(self, pushes: list[Push]) -> None:
-        fresh = [push for push in pushes if push.trainer not in self._stale]
-        for name in dict.fromkeys(name for push in fresh for name in push.updates):
-            update = _mean([(p.samples, p.updates[name]) for p in fresh if name in p.updates])
-            if self._terms.mode == GEO:
-                self._shard.add(name, 1 / self._terms.seat.workers, update.ids, update.values)
-            else:
-                self._shard.step(name, *update)
+        first_values_may_come = self._uninitialized and 0 in self.present
+        if self._fetching and not first_values_may_come:
+            for requester in self._fetching.values():
+                if self._uninitialized:
+                    reason = "trainer 0 left before it gave the first values"
+                    self._respond(requester, messages.Refused(reason), ())
+                else:
+                    self._send_dense(requester, list(self._shard.dense))
+            self._fetching = {}
+
+    def _apply(self, pushes: list[_OpenPush]) -> None:
+        """Take one step with the mean of some pushes, and answer them with the new values."""
+        updates_by_table: dict[str, list[Update]] = {}
         for push in pushes:
-            names = self._shard.dense if push.trainer in self._stale else push.updates
-            self._answer(push.request, [name for name in names if name in self._shard.dense])
+            if push.trainer not in self._stale:
+                for name, update in push.updates.items():
+                    updates_by_table.setdefault(name, []).append(update)
 
-    def _answer(self, request: Request, names: list[str]) -> None:
-        self._stale.discard(self.trainers.get(request.client, -1))
-        self._reply(request, OK, names, [self._shard.dense[name].lend() for name in names])
+        for name, updates in updates_by_table.items():
+            mean = weighted_mean(updates)
+            if self._config.mode == GEO:
+                self._shard.add(name, 1 / self._config.role_info.workers, mean.ids, mean.values)
+            else:
+                self._shard.step(name, mean.rate, mean.ids, mean.values)
+
+        for push in pushes:
+            if push.trainer in self._stale:
+                names = list(self._shard.dense)
+            else:
+                names = [name for name in push.updates if name in self._shard.dense]
+            self._send_dense(push.requester, names)
+
+    def _send_dense(self, requester: Requester, names: list[str]) -> None:
+        """Answer with the current values of some dense blocks, which ends a trainer's staleness."""
+        if requester.client in self.trainers_by_client:  # The trainer may have left meanwhile.
+            self._stale.discard(self._trainer_of(requester))
+        arrays = [self._shard.dense[name].lend() for name in names]
+        self._respond(requester, messages.DenseValues(names), arrays)
 
 
-def _mean(parts: list[tuple[int, Update]]) -> Update:
-    """Weighted by the batches' sizes. An empty batch's gradient may be no number."""
-    parts = [part for part in parts if part[0]] or parts[:1]
-    first = parts[0][1]
-    if len(parts) == 1:
-        return first
-    total = sum(samples for samples, _ in parts)
-    scaled = [(update.ids, update.values * (samples / total)) for samples, update in parts]
-    if first.ids is not None:
-        return Update(first.rate, *merged(scaled))
-    for _, values in scaled[1:]:
-        np.add(scaled[0][1], values, out=scaled[0][1])
-    return Update(first.rate, None, scaled[0][1])
-
-
-def _text(path: Any) -> str:
-    if not isinstance(path, str):
-        raise TypeError("a path is text")
-    return path
+@contextlib.contextmanager
+def _refusing_bad_files() -> Iterator[None]:
+    """Refuse a request whose path cannot be used, or whose checkpoint does not fit the model."""
+    try:
+        yield
+    except (OSError, ValueError, Error) as error:
+        raise Refusal(str(error)) from None

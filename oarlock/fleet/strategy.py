@@ -1,4 +1,7 @@
-"""How a job trains. A misspelt or mistyped setting is an error, never a silent default."""
+"""The settings for how a job trains.
+
+A misspelt or mistyped setting is an error, never a silent default.
+"""
 
 import copy
 import numbers
@@ -8,14 +11,16 @@ from typing import Any
 
 from oarlock.text import suggestion
 
-SYNC, ASYNC, GEO = "sync", "async", "geo"
+SYNC = "sync"
+ASYNC = "async"
+GEO = "geo"
 
-# Each default also gives its setting's type.
+# These settings are dictionaries. Here and in _SETTINGS, a default also gives its setting's type.
 _CONFIGS: dict[str, dict[str, Any]] = {
     "a_sync_configs": {
         "k_steps": -1,
         "launch_barrier": True,
-        # The rest tune Paddle's own threads and queues.
+        # The rest tune Paddle's own threads and queues, and have no effect here.
         "max_merge_var_num": 1,
         "send_queue_size": 16,
         "independent_recv_thread": False,
@@ -39,10 +44,25 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "remote_sparse": [],
     },
 }
-# They would change the result, and oarlock does not have them.
-_ABSENT = """amp recompute sharding pipeline tensor_parallel gradient_merge localsgd dgc lars lamb
-    adaptive_localsgd fp16_allreduce sync_batch_norm auto semi_auto"""
-_ONLY_OFF = {*_ABSENT.split(), "use_ps_gpu", "use_gpu_graph"}
+# oarlock lacks these features. They would change a job's result, so turning one on is an error.
+_UNSUPPORTED = (
+    "amp",
+    "recompute",
+    "sharding",
+    "pipeline",
+    "tensor_parallel",
+    "gradient_merge",
+    "localsgd",
+    "dgc",
+    "lars",
+    "lamb",
+    "adaptive_localsgd",
+    "fp16_allreduce",
+    "sync_batch_norm",
+    "auto",
+    "semi_auto",
+)
+_MUST_STAY_OFF = {*_UNSUPPORTED, "use_ps_gpu", "use_gpu_graph"}
 _SETTINGS: dict[str, Any] = {
     "a_sync": True,
     "fuse_grad_size_in_MB": 32,
@@ -54,36 +74,43 @@ _SETTINGS: dict[str, Any] = {
     "nccl_comm_num": 1,
     "build_strategy": None,
     "execution_strategy": None,
-    **dict.fromkeys(_ABSENT.split(), False),
+    **dict.fromkeys(_UNSUPPORTED, False),
 }
 
 
 class _Config(dict[str, Any]):
-    """Changing an item is checked too."""
+    """A dictionary of settings that checks each key and value that it is given."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, self._checked(key, value))
 
     def update(self, *others: Any, **more: Any) -> None:
-        """As in Paddle, a list is added to."""
-        given = {key: self._checked(key, v) for key, v in dict(*others, **more).items()}
+        """Change several settings, or none if any is wrong. As in Paddle, a list is added to."""
+        given = {key: self._checked(key, value) for key, value in dict(*others, **more).items()}
         for key, value in given.items():
             if isinstance(value, list):
                 value = list(dict.fromkeys([*self[key], *value]))
             self[key] = value
 
     def __reduce__(self) -> Any:
+        # The usual way to copy a dictionary sets each item in an empty one, which has no keys.
         return _Config, (dict(self),)
 
     def _checked(self, key: str, value: Any) -> Any:
         if key not in self:
-            hint = suggestion(str(key), self) or f"; choose from {', '.join(self)}"
+            hint = suggestion(str(key), self)
+            if not hint:
+                hint = f"; choose from {', '.join(self)}"
             raise ValueError(f"there is no key {key!r} in these configs{hint}")
         return _checked(key, value, self[key])
 
 
 class DistributedStrategy:
-    """`a_sync = False` is sync mode. True is async, or geo if `k_steps` is above 0."""
+    """Chooses the mode of training, among other settings.
+
+    `a_sync = False` gives sync mode. True gives async mode, or geo mode if
+    `a_sync_configs["k_steps"]` is above 0.
+    """
 
     a_sync: bool
     a_sync_configs: dict[str, Any]
@@ -92,7 +119,9 @@ class DistributedStrategy:
     last_comm_group_size_MB: float
 
     def __init__(self) -> None:
-        vars(self).update(_SETTINGS, **{k: _Config(v) for k, v in copy.deepcopy(_CONFIGS).items()})
+        vars(self).update(_SETTINGS)
+        for name, defaults in _CONFIGS.items():
+            vars(self)[name] = _Config(copy.deepcopy(defaults))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _CONFIGS:
@@ -101,43 +130,69 @@ class DistributedStrategy:
             getattr(self, name).update(value)
         elif name in _SETTINGS:
             vars(self)[name] = _checked(name, value, _SETTINGS[name])
-            if name == "a_sync":  # as in Paddle
+            if name == "a_sync":  # As in Paddle, setting it ends geo mode.
                 self.a_sync_configs["k_steps"] = 0
         else:
             raise AttributeError(f"oarlock's strategy has no {name}{suggestion(name, vars(self))}")
 
     def __repr__(self) -> str:
-        usual = vars(DistributedStrategy())
-        changed = (f"{name}={v!r}" for name, v in vars(self).items() if v != usual[name])
+        defaults = vars(DistributedStrategy())
+        changed = [
+            f"{name}={value!r}" for name, value in vars(self).items() if value != defaults[name]
+        ]
         return f"DistributedStrategy({', '.join(changed)})"
 
     @property
     def _mode(self) -> str:
-        if self.a_sync_configs["k_steps"] <= 0:
-            return ASYNC if self.a_sync else SYNC
-        if not self.a_sync:
-            raise ValueError("k_steps above 0 is geo mode, which needs a_sync = True first")
-        return GEO
+        if self.a_sync_configs["k_steps"] > 0:
+            if not self.a_sync:
+                raise ValueError("k_steps above 0 is geo mode, which needs a_sync = True first")
+            return GEO
+        if self.a_sync:
+            return ASYNC
+        return SYNC
 
 
-def _checked(name: str, value: Any, like: Any) -> Any:
-    if isinstance(like, bool):
-        expected, fits = "True or False", isinstance(value, numbers.Integral) and value in (0, 1)
-        if fits and value and name in _ONLY_OFF:
-            raise ValueError(f"oarlock does not provide {name}; leave it off")
-    elif isinstance(like, int | float):
-        expected = "a whole number" if isinstance(like, int) else "a number"
-        kind = numbers.Integral if isinstance(like, int) else numbers.Real
-        fits = isinstance(value, kind) and not isinstance(value, bool)
-    elif isinstance(like, str):
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        expected, fits = "text", isinstance(value, str)
-    elif isinstance(like, list):
-        listed = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-        value = [getattr(item, "name", item) for item in value] if listed else value
-        expected, fits = "a list of names", listed and all(isinstance(v, str) for v in value)
-    else:
-        return value
-    if not fits:
-        raise ValueError(f"{name} must be {expected}, not {value!r}")
-    return type(like)(value)
+def _checked(name: str, value: Any, default: Any) -> Any:
+    """Return a setting's value as the type of its default, or raise ValueError."""
+    if isinstance(default, bool):
+        return _checked_switch(name, value)
+    if isinstance(default, int):
+        if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+            raise _wrong_type(name, "a whole number", value)
+        return int(value)
+    if isinstance(default, float):
+        if not isinstance(value, numbers.Real) or isinstance(value, bool):
+            raise _wrong_type(name, "a number", value)
+        return float(value)
+    if isinstance(default, str):
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not isinstance(value, str):
+            raise _wrong_type(name, "text", value)
+        return str(value)
+    if isinstance(default, list):
+        return _checked_names(name, value)
+    return value
+
+
+def _checked_switch(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral) or int(value) not in (0, 1):
+        raise _wrong_type(name, "True or False", value)
+    if value and name in _MUST_STAY_OFF:
+        raise ValueError(f"oarlock does not provide {name}; leave it off")
+    return bool(value)
+
+
+def _checked_names(name: str, value: Any) -> list[str]:
+    """Return a list of names. A variable may stand for its name."""
+    if not isinstance(value, Iterable) or isinstance(value, str | Mapping):
+        raise _wrong_type(name, "a list of names", value)
+    names: list[Any] = [getattr(item, "name", item) for item in value]
+    if not all(isinstance(each, str) for each in names):
+        raise _wrong_type(name, "a list of names", names)
+    return names
+
+
+def _wrong_type(name: str, expected: str, value: Any) -> ValueError:
+    return ValueError(f"{name} must be {expected}, not {value!r}")

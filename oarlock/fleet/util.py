@@ -1,4 +1,7 @@
-"""Small things that trainers do together. With servers, each collective is a barrier too."""
+"""Small helpers for trainers, under the names of Paddle's `fleet.util`.
+
+In a job with servers, each collective here also acts as `fleet.barrier_worker`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +16,7 @@ __all__ = ["all_gather", "all_reduce", "barrier", "get_file_shard", "print_on_ra
 
 
 def get_file_shard(files: Sequence[str]) -> list[str]:
-    """This trainer's share. The first ones get one more if it does not come out even."""
+    """Return this trainer's share of the files. The first trainers get any that are left over."""
     if isinstance(files, str):
         raise TypeError("files must be a list")
     return list(files[span(len(files), api.worker_index(), api.worker_num())])
@@ -39,5 +42,6 @@ def all_gather(input: Any, comm_world: str = "worker") -> list[Any]:
 
 
 def _group(comm_world: str) -> Group:
-    barrier(comm_world)  # so that sync steps of those with more data do not wait for this one
+    # Without the barrier, trainers that have more data would wait for this one in a sync step.
+    barrier(comm_world)
     return api.current().group()

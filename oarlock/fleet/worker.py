@@ -1,24 +1,33 @@
-"""A trainer's side: its scope, kept in step with the servers."""
+"""A trainer's side of the parameter server, which keeps its scope in step with the servers."""
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock.errors import Error
+from oarlock.fleet import messages
 from oarlock.fleet.client import Client, Message
+from oarlock.fleet.config import TrainingConfig
+from oarlock.fleet.frames import array_from
 from oarlock.fleet.model import owners
-from oarlock.fleet.wire import TrainingConfig, array_from, check_count
 from oarlock.graph.devices import place_of, to_host, working_on
 from oarlock.graph.scope import Scope
 
-Updates = Mapping[str, tuple[Any, Any]]  # by table: sorted ids, or None if it is dense; and values
+# A received frame of at least this many bytes becomes the parameter itself, to spare a copy.
+_ADOPT_FRAMES_FROM = 1 << 20
+_INIT_CALL = "fleet.init_worker()"
 
-_WORTH_KEEPING = 1 << 20  # bytes from which a frame becomes the parameter, to spare a copy
+
+class TableUpdate(NamedTuple):
+    """The gradients of a whole table, or in geo mode its changes."""
+
+    ids: Any  # sorted and distinct; None for a dense parameter
+    values: Any
 
 
-class Remote:
+class RemoteTable:
     """Stands in the scope for a sparse table that the servers hold."""
 
     def __init__(self, worker: "Worker", name: str) -> None:
@@ -34,33 +43,54 @@ class Remote:
 
 
 class Worker:
-    def __init__(self, terms: TrainingConfig, scope: Scope) -> None:
-        self.model = terms.model
+    """A trainer in sync or async mode, where the servers run the optimizer.
+
+    A script may run its startup program before or after `init_worker`. The scope therefore calls
+    `attach` before every run, and that takes effect once the scope has all the parameters.
+    """
+
+    def __init__(self, config: TrainingConfig, scope: Scope) -> None:
+        self.model = config.model
         self.scope = scope
-        self.client = Client(terms.seat)
+        self.client = Client(config.role_info)
         self.connected = False
-        self._terms = terms
-        self._blank: list[int] = []  # the servers that need the first values
-        self._held: dict[str, Any] | None = None  # what it has put into the scope
+        self._config = config
+        self._uninitialized_servers: list[int] = []
+        # Once attached, the worker remembers what it put into the scope, to notice replacements.
+        self._attached: dict[str, Any] | None = None
         servers = self.client.servers
-        self._blocks = [dict(self.model.blocks(server, len(servers))) for server in servers]
+        self._blocks_by_server = [dict(self.model.blocks(each, len(servers))) for each in servers]
         scope._before_run = self.attach
 
     def connect(self) -> None:
-        if not self.connected:
-            number, lines = self._terms.seat.number, self._terms.lines()
-            hellos = {server: Message((number, server, lines)) for server in self.client.servers}
-            replies = self.client.ask("fleet.init_worker()", "hello", hellos)
-            if len({reply.value[1] for reply in replies.values()}) > 1:
-                raise Error("the servers have loaded different checkpoints; start them on one")
-            self._blank = [server for server, reply in replies.items() if reply.value[0]]
-            self.connected = True
+        """Introduce this trainer to every server, unless that has been done already."""
+        if self.connected:
+            return
+        trainer = self._config.role_info.number
+        lines = self._config.lines()
+        hellos = {
+            server: Message(messages.Hello(trainer, server, lines))
+            for server in self.client.servers
+        }
+        welcomes = self.client.ask(_INIT_CALL, hellos)
+        if len({welcome.body.save_id for welcome in welcomes.values()}) > 1:
+            raise Error("the servers have loaded different checkpoints; start them on one")
+        self._uninitialized_servers = [
+            server for server, welcome in welcomes.items() if welcome.body.needs_first_values
+        ]
+        self.connected = True
 
     def attach(self) -> None:
-        """Once the startup program has run, swaps its values for the servers'."""
-        scope, held = self.scope, self._held
-        replaced = [name for name, each in (held or {}).items() if scope.get(name) is not each]
-        if (held is not None and not replaced) or not self.model.keys() <= scope.keys():
+        """Replace the values that the startup program has put into the scope with the servers'."""
+        scope = self.scope
+        replaced = []
+        if self._attached is not None:
+            replaced = [
+                name for name, ours in self._attached.items() if scope.get(name) is not ours
+            ]
+            if not replaced:
+                return
+        if not self.model.keys() <= scope.keys():
             return
         if replaced:
             print(
@@ -69,113 +99,154 @@ class Worker:
                 file=sys.stderr,
             )
         self.connect()
-        if self._blank and self._terms.seat.number == 0:
-            seeds = [scope[name].seed for name in self.model.sparse()]
-            first = {
-                server: Message(
-                    [seeds], [_flat(scope[n])[at] for n, at in self._blocks[server].items()]
-                )
-                for server in self._blank
-            }
-            self.client.ask("fleet.init_worker()", "start", first)
-        self._blank = []
-        self.refresh("fleet.init_worker()", "fetch")
-        scope.update({name: self._stand_in(name) for name in self.model.sparse()})
-        self._held = {name: scope[name] for name in self.model}
+        if self._uninitialized_servers and self._config.role_info.number == 0:
+            self._send_first_values()
+        self._uninitialized_servers = []
+        self.fetch(_INIT_CALL)
+        for name in self.model.sparse_names():
+            scope[name] = self._make_table(name)
+        self._attached = {name: scope[name] for name in self.model}
 
-    def require(self, call: str) -> None:
+    def require_attached(self, call: str) -> None:
         self.attach()
-        if self._held is None:
+        if self._attached is None:
             raise Error(f"{call} needs the parameters; run the startup program first")
 
-    def refresh(self, call: str, operation: str) -> None:
-        self._take(self.client.ask_all(call, operation))
+    def fetch(self, call: str) -> None:
+        """Bring all dense parameters up to date."""
+        self._store_dense(self.client.ask_all(call, messages.Fetch()))
 
     def barrier(self) -> None:
+        """Wait for the other trainers, and then take the servers' dense values."""
+        call = "fleet.barrier_worker()"
         self.attach()
         self.connect()
-        if self._held is None:
-            self.client.ask_all("fleet.barrier_worker()", "barrier")
+        if self._attached is None:  # The scope has no parameters to update yet.
+            self.client.ask_all(call, messages.Barrier())
         else:
             self.flush()
-            self.refresh("fleet.barrier_worker()", "barrier")
+            self._store_dense(self.client.ask_all(call, messages.Barrier()))
 
     def flush(self) -> None:
-        """Sends whatever the servers lack. Only geo mode holds anything back."""
+        """Send whatever the servers lack. Only geo mode holds anything back."""
 
     def stop(self) -> None:
+        """Leave the servers. Even a trainer that took no step connects, as they wait for it."""
         try:
             self.attach()
             self.connect()
             self.flush()
-            self.client.ask_all("fleet.stop_worker()", "bye")
+            self.client.ask_all("fleet.stop_worker()", messages.Leave())
         finally:
             self.scope._before_run = None
             self.client.close()
 
     def pull(self, name: str, ids: Any) -> Any:
-        kind, parts = self.model[name].variable.table, self._split(name, ids)
-        requests = {server: Message([name], [ids[at]]) for server, at in enumerate(parts)}
-        replies = self.client.ask(f"the pull of {name}", "pull", requests)
-        arrays = [array_from(r.frames[0], kind.dtype, -1, kind.width) for r in replies.values()]
-        if len(arrays) == 1:
-            return arrays[0]
+        """Return the rows of a sparse table for sorted, distinct ids."""
+        kind = self.model[name].variable.table
+        selections = self._split_by_server(name, ids)
+        requests = {
+            server: Message(messages.Pull(name), [ids[selection]])
+            for server, selection in enumerate(selections)
+        }
+        answers = self.client.ask(f"the pull of {name}", requests)
+        parts = [
+            array_from(each.frames[0], kind.dtype, -1, kind.width) for each in answers.values()
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        # The rows have come grouped by server, and must go back into the order of the ids.
         order = np.empty(len(ids), np.intp)
-        order[np.concatenate(parts)] = np.arange(len(ids))
-        return np.concatenate(arrays).take(order, axis=0)
+        order[np.concatenate(selections)] = np.arange(len(ids))
+        return np.concatenate(parts).take(order, axis=0)
 
-    def push(self, samples: int, updates: Updates) -> None:
-        """Returns when the servers have applied it, with their dense values in the scope."""
-        rates: list[dict[str, float]] = [{} for _ in self._blocks]
-        frames: list[list[Any]] = [[] for _ in self._blocks]
+    def push(self, samples: int, updates: Mapping[str, TableUpdate]) -> None:
+        """Have the servers apply one step's updates, and put their dense values into the scope."""
+        servers = self.client.servers
+        rates: list[dict[str, float]] = [{} for _ in servers]
+        frames: list[list[Any]] = [[] for _ in servers]
         for name, (ids, values) in updates.items():
             optimizer = self.model[name].optimizer
-            assert optimizer
+            assert optimizer is not None
             if ids is None:
-                flat = _flat(values)
-                shares = {n: [flat[own[name]]] for n, own in enumerate(self._blocks) if name in own}
+                frames_by_server = self._dense_frames(name, values)
             else:
-                ids, values = to_host(ids), np.ascontiguousarray(to_host(values))
-                parts = enumerate(self._split(name, ids))
-                shares = {server: [ids[at], _rows(values, at)] for server, at in parts}
-            for server, arrays in shares.items():
+                frames_by_server = self._sparse_frames(name, ids, values)
+            for server, arrays in frames_by_server.items():
                 rates[server][name] = optimizer.get_lr()
                 frames[server] += arrays
-        requests = {n: Message((samples, rates[n]), frames[n]) for n in self.client.servers}
-        self._take(self.client.ask("the step", "push", requests))
+        requests = {
+            server: Message(messages.Push(samples, rates[server]), frames[server])
+            for server in servers
+        }
+        self._store_dense(self.client.ask("the step", requests))
 
-    def _stand_in(self, name: str) -> Any:
-        return Remote(self, name)
+    def _make_table(self, name: str) -> Any:
+        """Return what takes the place of a sparse table in the scope."""
+        return RemoteTable(self, name)
 
-    def _split(self, name: str, ids: Any) -> list[Any]:
-        """For each server, an index that chooses its ids."""
-        kind, servers = self.model[name].variable.table, self.client.servers
-        parts: list[Any] = [slice(None)]
-        if len(servers) > 1:
-            owner = owners(ids, len(servers))
-            parts = [np.flatnonzero(owner == server) for server in servers]
-        most = max(map(len, parts)) if len(servers) > 1 else len(ids)
-        check_count(name, most, kind.width * kind.dtype.itemsize)
-        return parts
+    def _send_first_values(self) -> None:
+        seeds = [self.scope[name].seed for name in self.model.sparse_names()]
+        requests = {}
+        for server in self._uninitialized_servers:
+            blocks = self._blocks_by_server[server]
+            frames = [_flatten(self.scope[name])[block] for name, block in blocks.items()]
+            requests[server] = Message(messages.SetFirstValues(seeds), frames)
+        self.client.ask(_INIT_CALL, requests)
 
-    def _take(self, replies: Mapping[int, Message]) -> None:
-        for server, (names, frames) in replies.items():
-            for name, frame in zip(names, frames, strict=True):
-                whole = self.scope[name]
-                received = np.frombuffer(frame, whole.dtype)
-                values = place_of(whole).hold(received)
-                if whole.nbytes == values.nbytes >= _WORTH_KEEPING and received.flags.writeable:
-                    self.scope[name] = values.reshape(whole.shape)
-                    if self._held:
-                        self._held[name] = self.scope[name]
-                else:
-                    with working_on(whole):
-                        whole.reshape(-1)[self._blocks[server][name]] = values
+    def _dense_frames(self, name: str, values: Any) -> dict[int, list[Any]]:
+        """Cut a dense update into the frames for each server that holds a block of it."""
+        flat = _flatten(values)
+        return {
+            server: [flat[blocks[name]]]
+            for server, blocks in enumerate(self._blocks_by_server)
+            if name in blocks
+        }
+
+    def _sparse_frames(self, name: str, ids: Any, rows: Any) -> dict[int, list[Any]]:
+        """Cut a sparse update into the ids and the rows for each server."""
+        ids = to_host(ids)
+        rows = np.ascontiguousarray(to_host(rows))
+        selections = self._split_by_server(name, ids)
+        if len(selections) == 1:
+            return {0: [ids, rows]}
+        return {
+            server: [ids[selection], rows.take(selection, axis=0)]
+            for server, selection in enumerate(selections)
+        }
+
+    def _split_by_server(self, name: str, ids: Any) -> list[Any]:
+        """Return an index for each server, which selects the ids that the server holds."""
+        kind = self.model[name].variable.table
+        servers = self.client.servers
+        if len(servers) == 1:
+            messages.check_id_count(name, kind, len(ids))
+            return [slice(None)]
+        owner = owners(ids, len(servers))
+        selections = [np.flatnonzero(owner == server) for server in servers]
+        messages.check_id_count(name, kind, max(map(len, selections)))
+        return selections
+
+    def _store_dense(self, answers: Mapping[int, Message]) -> None:
+        """Put the blocks of the servers' DenseValues into the scope."""
+        for server, answer in answers.items():
+            for name, frame in zip(answer.body.names, answer.frames, strict=True):
+                self._store_block(name, self._blocks_by_server[server][name], frame)
+
+    def _store_block(self, name: str, block: slice, frame: Any) -> None:
+        parameter = self.scope[name]
+        received = np.frombuffer(frame, parameter.dtype)
+        values = place_of(parameter).hold(received)
+        is_whole = values.nbytes == parameter.nbytes
+        if is_whole and values.nbytes >= _ADOPT_FRAMES_FROM and received.flags.writeable:
+            self.scope[name] = values.reshape(parameter.shape)
+            if self._attached is not None:
+                self._attached[name] = self.scope[name]
+        else:
+            with working_on(parameter):
+                parameter.reshape(-1)[block] = values
 
 
-def _flat(array: Any) -> Any:
+def _flatten(array: Any) -> Any:
+    """Return an array from any device as one contiguous row in the host's memory."""
     return np.ascontiguousarray(to_host(array)).reshape(-1)
-
-
-def _rows(array: Any, index: Any) -> Any:
-    return array if isinstance(index, slice) else array.take(index, axis=0)

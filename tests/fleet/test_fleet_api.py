@@ -8,7 +8,6 @@ import pytest
 
 import oarlock
 from oarlock import fleet, train
-from oarlock.graph.program import unique_name_guard
 from oarlock.train import nn, static
 from oarlock.train.sparse.index import Index, distinct
 
@@ -22,16 +21,11 @@ SERVERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def fresh_programs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": ""})
-    programs = static.program_guard(static.Program(), static.Program())
-    with programs, static.scope_guard(static.Scope()), unique_name_guard():
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_programs")
 
 
-def started():
+def run_startup():
+    """Run the default startup program, and return the executor."""
     executor = static.Executor()
     executor.run(static.default_startup_program())
     return executor
@@ -114,7 +108,7 @@ def test_minimize_connects_to_nothing():
     options = loss.block.program._fleet_opt
     assert (options["mpi_size"], options["mpi_rank"], options["dump_fields"]) == (3, 2, [])
     with pytest.raises(oarlock.Error, match=r"call fleet.init_worker\(\) first"):
-        started().run(feed={"x": [[1, 2]]})
+        run_startup().run(feed={"x": [[1, 2]]})
 
 
 def test_dumps(tmp_path, capsys):
@@ -125,7 +119,8 @@ def test_dumps(tmp_path, capsys):
     fields = {"dump_fields": ["x", "absent", loss.name, "w"], "dump_param": ["w", "w@GRAD"]}
     strategy.trainer_desc_configs = {"dump_fields_path": tmp_path / "out", **fields}
     fleet.distributed_optimizer(train.optimizer.SGD(0.5), strategy).minimize(loss)
-    executor, x = started(), [[1, 2], [0.1, 4]]
+    executor = run_startup()
+    x = [[1, 2], [0.1, 4]]
     executor.run(feed={"x": x, "ins_id": ["a\tb\n\\", b"\xff"], "ins_content": ["\r", "é\u2028"]})
     executor.run(loss.block.program.clone(for_test=True), {"x": x, "ins_id": [1, 2]})
     with pytest.raises(ValueError, match="one item for each sample"):
@@ -147,7 +142,9 @@ def test_dumps(tmp_path, capsys):
 
 
 def test_the_index_agrees_with_a_dict():
-    random, index, known = np.random.default_rng(0), Index(), {}
+    random = np.random.default_rng(0)
+    index = Index()
+    known = {}
     for size in [0, 1, 3, 50, 5000, 20, 40_000]:
         ids = distinct(random.integers(-40_000, 40_000, size) << random.choice([0, 32, 47], size))
         numbers = index.find(ids)
@@ -159,12 +156,13 @@ def test_the_index_agrees_with_a_dict():
 
 def test_with_sgd_a_sparse_embedding_equals_a_dense_one():
     start = nn.initializer.Assign(np.random.default_rng(0).random((7, 3)))
-    x, outputs = static.data("x", [-1, 2], "int64"), []
+    x = static.data("x", [-1, 2], "int64")
+    outputs = []
     for sparse in False, True:
         layer = nn.Embedding(7, 3, padding_idx=-1, sparse=sparse, weight_attr=start)
-        outputs.append(layer(x) * layer(x[:, ::-1]))  # the second ids come after the first pull
+        outputs.append(layer(x) * layer(x[:, ::-1]))  # The second ids follow the first pull.
     train.optimizer.SGD(0.1).minimize(outputs[0].sum() + outputs[1].sum())
-    executor = started()
+    executor = run_startup()
     for step in range(4):
         feed = {"x": np.random.default_rng(step).integers(0, 7, (5, 2))}
         np.testing.assert_allclose(*executor.run(feed=feed, fetch_list=outputs), rtol=1e-5)
@@ -181,7 +179,7 @@ def test_new_rows_follow_their_initializer(initializer, mean, deviation):
     x = static.data("x", [-1], "int64")
     found = static.sparse_embedding(x, [1, 4], param_attr=initializer)
     train.seed(0)
-    (rows,) = started().run(feed={"x": np.arange(20_000)}, fetch_list=[found])
+    (rows,) = run_startup().run(feed={"x": np.arange(20_000)}, fetch_list=[found])
     assert (rows.mean(), rows.std()) == pytest.approx((mean, deviation), abs=0.03)
     neighbours = np.corrcoef(np.hstack([rows[1:], rows[:-1]]).T)
     np.testing.assert_allclose(neighbours, np.eye(8), atol=0.03)
@@ -190,7 +188,8 @@ def test_new_rows_follow_their_initializer(initializer, mean, deviation):
 def test_a_program_with_a_table_is_saved_whole():
     rows = static.sparse_embedding(static.data("x", [-1], "int64"), [9, 2], param_attr="table")
     train.optimizer.Adam(0.1).minimize(rows.square().sum())
-    executor, main = started(), rows.block.program
+    executor = run_startup()
+    main = rows.block.program
 
     def run():
         return [executor.run(main, {"x": [n, 3]}, [rows])[0] for n in range(5)]
@@ -198,7 +197,7 @@ def test_a_program_with_a_table_is_saved_whole():
     run()
     static.save(main, "file")
     expected = run()
-    started()
+    run_startup()
     static.load(main, "file")
     np.testing.assert_array_equal(run(), expected)
     with pytest.raises(TypeError, match="cannot take the sparse table"):
