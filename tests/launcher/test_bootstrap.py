@@ -1,9 +1,17 @@
-"""What runs inside a rank on oarlock's behalf must not show."""
+"""The bootstrap, which runs inside each rank: a script must not see it, and cannot break it.
 
+test_patches.py covers what happens when one of its patches cannot be installed.
+"""
+
+import ast
 import sys
+from pathlib import Path
 
 import pytest
 
+from oarlock.launcher import bootstrap
+
+# This script prints everything in which the bootstrap might have left a trace.
 SELF_PORTRAIT = """
     import multiprocessing, pickle, threading
     def square(x):
@@ -13,6 +21,7 @@ SELF_PORTRAIT = """
         print(os.environ.get("PYTHONPATH"), os.environ.get("OARLOCK_BOOTSTRAP"), threading.active_count())
         print(sys._getframe().f_back and sys._getframe().f_back.f_code.co_name, pickle.dumps(sys.exit))
         print([signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)])
+        print([name for name in sys.modules if name.startswith("_oarlock")])
         print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
         for method in "fork", "spawn", "forkserver":
             with multiprocessing.get_context(method).Pool(1) as pool:
@@ -27,6 +36,19 @@ def test_a_rank_looks_like_plain_python(sandbox, program, path):
     launched = sandbox.oarlock("launch", *program, "x", env={"PYTHONPATH": path})
     assert launched.lines(0) == plain.out.splitlines()
     assert launched.err == ""
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(bootstrap.__file__).parent.glob("*.py")), ids=lambda path: path.name
+)
+def test_the_bootstrap_needs_only_the_standard_library_of_python_3_7(path):
+    imported = set()
+    for statement in ast.parse(path.read_text(), feature_version=(3, 7)).body:
+        if isinstance(statement, ast.Import):
+            imported |= {alias.name for alias in statement.names}
+        elif isinstance(statement, ast.ImportFrom):
+            imported.add(statement.module)
+    assert imported <= sys.stdlib_module_names
 
 
 def test_the_users_sitecustomize_still_runs(sandbox):
@@ -66,7 +88,8 @@ def test_an_enormous_or_undecodable_message_is_cut_to_size(sandbox):
     ("module", "n", "warnings"), [("mpi4py", 2, 1), ("mpi4py", 1, 0), ("library", 2, 0)]
 )
 def test_a_script_for_mpirun_is_told_that_its_ranks_are_not_connected(sandbox, module, n, warnings):
-    (installed := sandbox.folder / "site-packages").mkdir()
+    installed = sandbox.folder / "site-packages"
+    installed.mkdir()
     (installed / "mpi4py.py").write_text("")
     (installed / "library.py").write_text("import mpi4py")
     job = sandbox.run(f"import {module}", "--env", f"PYTHONPATH={installed}", n=n)

@@ -1,0 +1,107 @@
+"""A rank's connection to its agent. The other end is in `launcher/ranks/connections.py`.
+
+A message is one line: an @, a word, and then the fields, each as the hexadecimal of its UTF-8.
+For example, "@hello 3132" says that this is rank 12. All other lines on the socket are stacks,
+which faulthandler writes to it directly.
+"""
+
+import _io
+import _socket
+import os
+import sys
+import threading
+from os import getpid  # A script that replaces os.getpid does not affect this name.
+
+_LONGEST_FIELD = 100_000  # characters
+
+
+class AgentConnection:
+    """The socket to the agent. Sending never raises, whatever the script has done to it."""
+
+    def __init__(self, rank: str, stderr_inode: str, path: str) -> None:
+        unix_socket = _socket.socket(_socket.AF_UNIX)
+        unix_socket.connect(path)
+        self.descriptor = unix_socket.detach()
+        self.rank = rank
+        self._pid = getpid()
+        self._inode = os.fstat(self.descriptor).st_ino
+        self._stderr_inode = int(stderr_inode)
+        self._sending = threading.Lock()
+        self.send("hello", rank)
+
+    def is_inherited(self) -> bool:
+        """Return whether this process is a forked child, which must not speak for the rank."""
+        return getpid() != self._pid
+
+    def is_open(self) -> bool:
+        """Return whether this process may use the descriptor.
+
+        A script may close descriptors that it does not know, and a file may then reuse the number.
+        """
+        return not self.is_inherited() and _refers_to(self.descriptor, self._inode)
+
+    def is_sending(self) -> bool:
+        """Return whether a message is half written. A signal handler must not send one then."""
+        return self._sending.locked()
+
+    def send(self, word: str, *fields: object, wait: bool = False) -> bool:
+        """Send a message, and return False if that was not possible.
+
+        With `wait`, return only once the agent has acted on the message.
+        """
+        if not self.is_open():
+            return False
+        encoded = [_encode(field) for field in fields]
+        # The first newline ends any line that faulthandler has left unfinished.
+        unsent = ("\n@" + " ".join([word, *encoded]) + "\n").encode()
+        try:
+            with self._sending:
+                while unsent:
+                    written = os.write(self.descriptor, unsent)
+                    unsent = unsent[written:]
+                if wait:
+                    return bool(os.read(self.descriptor, 1))
+                return True
+        except OSError:
+            return False
+
+    def receives_stderr(self) -> bool:
+        """Return whether a traceback that Python prints would end up with the agent."""
+        # PyTorch's hook catches the traceback in a buffer, only to put a prefix on its lines.
+        is_usual_stream = sys.stderr is sys.__stderr__ or isinstance(sys.stderr, _io.StringIO)
+        return is_usual_stream and _refers_to(2, self._stderr_inode)
+
+    def close(self) -> bool:
+        """Close this process's copy of the socket. Return False if it was closed already."""
+        was_open = _refers_to(self.descriptor, self._inode)
+        if was_open:
+            os.close(self.descriptor)
+        self.descriptor = -1
+        return was_open
+
+
+def connect(address: str) -> "AgentConnection | None":
+    """Connect to the agent at RANK:STDERR_INODE:SOCKET_PATH, or return None if that fails.
+
+    The job may be over, this process may be in a container that cannot see the socket, or an audit
+    hook may forbid sockets.
+    """
+    try:
+        return AgentConnection(*address.split(":", 2))
+    except Exception:
+        return None
+
+
+def _refers_to(descriptor: int, inode: int) -> bool:
+    try:
+        return os.fstat(descriptor).st_ino == inode
+    except OSError:
+        return False
+
+
+def _encode(field: object) -> str:
+    text = str(field)
+    if len(text) > _LONGEST_FIELD:
+        half = _LONGEST_FIELD // 2
+        text = text[:half] + "\n[...]\n" + text[-half:]
+    return text.encode("utf-8", "backslashreplace").hex()
