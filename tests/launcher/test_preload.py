@@ -1,3 +1,5 @@
+"""--preload: a forked rank must behave like a fresh one, or else preloading must be refused."""
+
 import json
 import re
 import signal
@@ -15,6 +17,7 @@ WAS_PRELOADED = "print('heavy' in sys.modules); import heavy"
 
 
 def module(sandbox, source, name="heavy.py"):
+    """Write a module for the job to preload."""
     (sandbox.folder / name).parent.mkdir(exist_ok=True)
     (sandbox.folder / name).write_text("import os, sys\n" + source)
 
@@ -41,38 +44,25 @@ def test_modules_are_imported_once_for_all_ranks_and_attempts(sandbox):
         group.barrier()
         assert attempt == "2" or rank == 0
     """
-    job = sandbox.run(
-        source,
-        "--preload",
-        "heavy",
-        "--max-restarts",
-        "2",
-        "--env",
-        "OMP_NUM_THREADS=3",
-        n=3,
-        env={"PYTHONUNBUFFERED": "1"},
-    )
+    flags = "--preload", "heavy", "--max-restarts", "2", "--env", "OMP_NUM_THREADS=3"
+    job = sandbox.run(source, *flags, n=3, env={"PYTHONUNBUFFERED": "1"})
     assert (sandbox.folder / "imports").read_text() == "."
     assert job.lines(2) == [f"{attempt} 2 3.0 3 True" for attempt in range(3)]
     assert job.out.count("loading") == 1
 
 
 def test_a_rank_gets_the_same_variables_as_a_fresh_one(sandbox):
-    source = "import json, subprocess; print(json.dumps(subprocess.check_output(['env'], text=True).splitlines()))"
-    fresh, forked = (
-        {
-            line.partition("=")[0]: line
-            for line in json.loads(sandbox.run(source, "--job-id", "j", *flags).lines(1)[0])
-        }
-        for flags in ([], ["--preload", "numpy"])
-    )
+    def variables(*flags):
+        source = "import json, subprocess; print(json.dumps(subprocess.check_output(['env'], text=True)))"
+        (printed,) = sandbox.run(source, "--job-id", "j", *flags).lines(1)
+        return {line.partition("=")[0]: line for line in json.loads(printed).splitlines()}
+
+    fresh = variables()
+    forked = variables("--preload", "numpy")
     assert fresh.keys() == forked.keys()
-    differing = [line for name, line in forked.items() if fresh[name] != line]
-    assert [
-        line
-        for line in differing
-        if ":" not in line and "PORT" not in line and "PLANNED" not in line
-    ] == []
+    for name, line in forked.items():
+        differs_between_jobs = ":" in line or "PORT" in line or "PLANNED" in line
+        assert differs_between_jobs or line == fresh[name]
 
 
 def test_each_rank_and_attempt_has_its_own_random_streams(sandbox):
@@ -112,9 +102,8 @@ def test_a_rank_exits_normally(sandbox):
 
 def test_an_attribute_loads_a_lazy_module(sandbox):
     module(sandbox, "def __getattr__(name):\n    import colorsys\n    return colorsys")
-    assert sandbox.run("print('colorsys' in sys.modules)", "--preload", "heavy:Trainer").lines(
-        1
-    ) == ["True"]
+    job = sandbox.run("print('colorsys' in sys.modules)", "--preload", "heavy:Trainer")
+    assert job.lines(1) == ["True"]
 
 
 @pytest.mark.parametrize(
@@ -246,7 +235,7 @@ def test_a_job_can_be_stopped_while_it_preloads(sandbox, number, code):
     assert "ran" not in job.signal(number).finish(code).out
 
 
-def test_forked_ranks_die_with_both_of_our_processes(sandbox):
+def test_forked_ranks_die_when_the_keeper_and_the_agent_are_both_killed(sandbox):
     job = sandbox.start("print('ready'); forever()", "--preload", "numpy").expect("ready", 2)
     both = [psutil.Process(job.pid), job.agent()]
     for action in psutil.Process.suspend, psutil.Process.kill:
@@ -254,6 +243,7 @@ def test_forked_ranks_die_with_both_of_our_processes(sandbox):
             action(process)
     job.finish(-9)
     assert sandbox.survivors(within=10) == []
+    # Nobody was left to remove the folder of sockets, which the sandbox would count as a leak.
     next(sandbox.sockets.iterdir()).rename(sandbox.sockets / "expected")
 
 
@@ -276,7 +266,7 @@ def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_file
 
 
 def test_only_a_rank_that_will_be_restarted_skips_finalisers_after_a_change_of_hosts(sandbox):
-    """A host joins, which begins attempt 1 but leaves the only restart for attempt 2."""
+    """A host leaves, which begins attempt 1 but leaves the only restart for attempt 2."""
     module(sandbox, "")
     script = sandbox.script(
         """
@@ -284,8 +274,8 @@ def test_only_a_rank_that_will_be_restarted_skips_finalisers_after_a_change_of_h
         class Finalised:
             def __del__(self, write=os.write, line=f"finalised in {attempt}\\n".encode()):
                 write(1, line)
-        if attempt == "0" or rank == 1:
-            print("waiting", file=sys.stderr)
+        if attempt == "0":
+            print("attempt 0 runs", file=sys.stderr)
             forever()
         kept = Finalised()
         sys.exit(3)
@@ -294,7 +284,8 @@ def test_only_a_rank_that_will_be_restarted_skips_finalisers_after_a_change_of_h
     sandbox.environ["OARLOCK_TOKEN"] = "a secret of the test"
     flags = [f"--master=127.0.0.1:{sandbox.port()}", "--nnodes=1:2", "--max-restarts=1"]
     flags += ["-n", 1, "--preload=heavy"]
-    first = sandbox.launch(*flags, "--node-rank=0", script).expect("waiting\n")
-    second = sandbox.launch(*flags, "--node-rank=1", script)
-    second.finish(3)
+    # The second host is ready before the master is, so that both take part in attempt 0.
+    second = sandbox.launch(*flags, "--node-rank=1", script).expect("waiting for the master")
+    first = sandbox.launch(*flags, "--node-rank=0", script)
+    second.expect("attempt 0 runs").signal(signal.SIGTERM).finish(143)
     assert first.finish(3).lines(0) == ["finalised in 2"]

@@ -6,162 +6,157 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-# Native code reads these as it loads, where we cannot see it.
-_READ_NATIVELY = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "FLAGS_", "GLOG_", "XLA_", "TORCH_")
+from oarlock.launcher.preload.frames import is_user_file, responsible_frame
+from oarlock.launcher.preload.patching import Patch, ReportProblem, replaced, spy_on
 
+# Native code reads variables with these prefixes as it loads, where no patch can see it.
+_NATIVE_PREFIXES = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "FLAGS_", "GLOG_", "XLA_", "TORCH_")
 
-class Objector(Protocol):
-    def __call__(self, problem: str, frame: FrameType | None = None) -> None: ...
-
-
-def is_users(path: str | None) -> bool:
-    """Whether a module's file is neither Python's own nor an installed library's."""
-    if (
-        not path
-        or not os.path.isabs(path)
-        or path.startswith(os.path.dirname(os.__file__) + os.sep)
-    ):
-        return False
-    return not {"site-packages", "dist-packages"} & set(path.split(os.sep))
-
-
-def responsible_module(frame: FrameType | None) -> str:
-    frame = _outside_standard_library(frame)
-    return str(frame.f_globals.get("__name__")) if frame else ""
+# Calling one of these on a tracked value counts as using it.
+_TRACKED_METHODS = (
+    "__int__",
+    "__eq__",
+    "__ne__",
+    "__hash__",
+    "__format__",
+    "__str__",
+    "__add__",
+    "__radd__",
+    "split",
+)
 
 
-def _outside_standard_library(frame: FrameType | None) -> FrameType | None:
-    """The nearest such caller, unless one of the standard library's own modules is loading."""
-    while frame:
-        name = str(frame.f_globals.get("__name__"))
-        standard = name.partition(".")[0] in sys.stdlib_module_names
-        if not standard and not name.startswith(__package__):
-            return frame
-        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
-    return None
+def getpid_patch(report: ReportProblem) -> Patch:
+    """Return the patch that reports a module of the user's that reads the process id."""
+
+    def on_call(frame: FrameType, pid: int) -> None:
+        if is_user_file(frame.f_code.co_filename):  # Libraries read it only to notice forks.
+            report("read the process id", frame)
+
+    return Patch("os.getpid", lambda: spy_on(os, "getpid", on_call))
 
 
-@contextlib.contextmanager
-def spied(owner: Any, name: str, on_call: Callable[..., None]) -> Iterator[None]:
-    """After each call of a function, `on_call` gets the caller, the result and the arguments."""
-    original, active = getattr(owner, name), True
+class _Instruction(NamedTuple):
+    """One bytecode instruction in a running frame."""
 
-    def spy(*args: Any, **keywords: Any) -> Any:
-        result = original(*args, **keywords)
-        if active:  # a module may have kept a reference
-            on_call(sys._getframe(1), result, *args, **keywords)
-        return result
-
-    setattr(owner, name, spy)
-    try:
-        yield
-    finally:
-        active = False
-        if getattr(owner, name) is spy:
-            setattr(owner, name, original)
+    frame: FrameType
+    offset: int
 
 
-def pid_watched(objector: Objector) -> contextlib.AbstractContextManager[None]:
-    def on_call(frame: FrameType, _: int) -> None:
-        if is_users(frame.f_code.co_filename):  # libraries ask so as to notice forks
-            objector("read the process id", frame)
+class VariableWatcher:
+    """Records which variables the imports read, and reports those that differ between ranks.
 
-    return spied(os, "getpid", on_call)
+    Libraries often go through all variables to look for a prefix of their own, which is harmless.
+    Such a scan gets tracked values, and a tracked value counts as read only if it is used or kept.
+    """
 
-
-class Variables:
-    """Libraries also go through all variables, looking for a prefix. Such a sweep gets marked
-    values, which count as read only if they are used or kept."""
-
-    def __init__(self, varying: Collection[str], objector: Objector) -> None:
-        self._read: set[str] = set()
+    def __init__(self, varying: Collection[str], report: ReportProblem) -> None:
         self._varying = varying
-        self._objector = objector
-        self._marked: list[tuple[str, weakref.ref[str]]] = []
-        self._copier: tuple[FrameType, int] | None = None
+        self._report = report
+        self._names_read: set[str] = set()
+        self._tracked: list[tuple[str, weakref.ref[str]]] = []  # each value, with its variable
+        self._last_keys_call: _Instruction | None = None
+        self._on_late_change: Callable[[str, FrameType], None] | None = None
+
+    def environ_patch(self) -> Patch:
+        """Return the patch that sees reads of os.environ. It is needed only during the imports."""
+        return Patch("os.environ", self._watching_reads)
+
+    def putenv_patch(self) -> Patch:
+        """Return the patch behind `report_late_changes`. It must stay in force in the ranks."""
+        return Patch("os.putenv", self._watching_changes)
+
+    def report_late_changes(self, callback: Callable[[str, FrameType], None]) -> None:
+        """From here on, tell `callback` when the user's code sets a variable that was read."""
+        self._on_late_change = callback
+
+    def was_read(self, name: str) -> bool:
+        """Return whether an import has looked this variable up, or may have in native code."""
+        return name in self._names_read or name.startswith(_NATIVE_PREFIXES)
+
+    def check_for_copies(self) -> None:
+        """After an import, report any tracked value that is still alive."""
+        self._last_keys_call = None  # Its frame may hold a copy that is otherwise garbage.
+        for name, reference in self._tracked:
+            if reference() is not None:
+                self._report(f"kept a copy of {name}, which differs by rank or attempt")
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def _watching_reads(self) -> Iterator[None]:
+        # Modules hold references to os.environ, so its class is changed instead of the object.
         usual: Any = type(os.environ)
         watcher = self
 
-        class Watched(usual):  # type: ignore[misc]
-            def keys(self) -> Any:  # dict(os.environ) then reads each value from C
-                watcher._copier = sys._getframe(1), sys._getframe(1).f_lasti
+        class WatchedEnviron(usual):  # type: ignore[misc]
+            def keys(self) -> Any:
+                # dict(os.environ) calls this and then reads each value, all in one instruction.
+                caller = sys._getframe(1)
+                watcher._last_keys_call = _Instruction(caller, caller.f_lasti)
                 return usual.keys(self)
 
-            def __contains__(self, key: Any) -> bool:  # all ranks have the same names
-                watcher._read.add(os.fsdecode(key))
+            def __contains__(self, key: Any) -> bool:
+                # This is never a problem, because all ranks have the same names.
+                watcher._names_read.add(os.fsdecode(key))
                 return self.encodekey(key) in self._data
 
             def __getitem__(self, key: Any) -> Any:
-                frame = sys._getframe(1)
-                if frame.f_code.co_name == "get":
-                    watcher._read.add(os.fsdecode(key))
-                return watcher._on_read(os.fsdecode(key), usual.__getitem__(self, key), frame)
+                name = os.fsdecode(key)
+                caller = sys._getframe(1)
+                if caller.f_code.co_name == "get":
+                    watcher._names_read.add(name)
+                return watcher._on_read(name, usual.__getitem__(self, key), caller)
 
-        os.environ.__class__ = os.environb.__class__ = Watched
-        try:
+        with (
+            replaced(os.environ, "__class__", WatchedEnviron),
+            replaced(os.environb, "__class__", WatchedEnviron),
+        ):
             yield
-        finally:
-            os.environ.__class__ = os.environb.__class__ = usual
 
-    def watch_changes(self, warn: Callable[[str, FrameType], None]) -> None:
-        """In a rank: tell `warn` when the user's code sets a variable that an import has read."""
-        putenv = os.putenv
+    def _watching_changes(self) -> contextlib.AbstractContextManager[None]:
+        putenv = os.putenv  # Every assignment to os.environ calls it.
 
         def watched_putenv(key: Any, value: Any, /) -> None:
             putenv(key, value)
-            name, frame = os.fsdecode(key), _outside_standard_library(sys._getframe(1))
-            if frame and self.was_read(name) and is_users(frame.f_code.co_filename):
-                warn(name, frame)
+            name = os.fsdecode(key)
+            if self._on_late_change and self.was_read(name):
+                setter = responsible_frame(sys._getframe(1))
+                if setter and is_user_file(setter.f_code.co_filename):
+                    self._on_late_change(name, setter)
 
-        os.putenv = watched_putenv
+        return replaced(os, "putenv", watched_putenv)
 
-    def was_read(self, name: str) -> bool:
-        return name in self._read or name.startswith(_READ_NATIVELY)
-
-    def check(self) -> None:
-        self._copier = None  # its frame may hold a copy
-        for name, value in self._marked:
-            if value() is not None:
-                self._objector(f"kept a copy of {name}, which differs by rank or attempt")
-
-    def _on_read(self, name: str, value: Any, frame: FrameType) -> Any:
+    def _on_read(self, name: str, value: Any, caller: FrameType) -> Any:
+        """Report the read if it is a problem, and return the value that the caller gets."""
         if name not in self._varying:
             return value
-        sweeping = frame.f_code.co_name == "__iter__" or self._copier == (frame, frame.f_lasti)
-        reader = _outside_standard_library(frame)
-        by_user = reader and is_users(reader.f_code.co_filename)
-        if sweeping and not by_user and isinstance(value, str):
-            return self._mark(name, value)
-        self._object(name, frame)
+        is_iterating = caller.f_code.co_name == "__iter__"
+        is_copying = self._last_keys_call == _Instruction(caller, caller.f_lasti)
+        reader = responsible_frame(caller)
+        is_by_user = reader is not None and is_user_file(reader.f_code.co_filename)
+        if (is_iterating or is_copying) and not is_by_user and isinstance(value, str):
+            return self._track(name, value)
+        self._report_read(name, caller)
         return value
 
-    def _object(self, name: str, frame: FrameType) -> None:
-        self._objector(f"read {name}, which differs by rank or attempt", frame)
+    def _report_read(self, name: str, frame: FrameType) -> None:
+        self._report(f"read {name}, which differs by rank or attempt", frame)
 
-    def _mark(self, name: str, value: str) -> str:
-        def use(method: str) -> Callable[..., Any]:
-            def used(_: str, *args: Any) -> Any:
-                self._object(name, sys._getframe(1))
-                return int(value) if method == "__int__" else getattr(value, method)(*args)
+    def _track(self, name: str, value: str) -> str:
+        """Return a string equal to `value` that reports a read when it is used."""
 
-            return used
+        def make_method(method_name: str) -> Callable[..., Any]:
+            def method(_: str, *args: Any) -> Any:
+                self._report_read(name, sys._getframe(1))
+                if method_name == "__int__":  # str has no such method of its own.
+                    return int(value)
+                return getattr(value, method_name)(*args)
 
-        uses = (
-            "__int__",
-            "__eq__",
-            "__ne__",
-            "__hash__",
-            "__format__",
-            "__str__",
-            "__add__",
-            "__radd__",
-            "split",
-        )
-        marked: str = type("str", (str,), {method: use(method) for method in uses})(value)
-        self._marked.append((name, weakref.ref(marked)))
-        return marked
+            return method
+
+        methods = {method_name: make_method(method_name) for method_name in _TRACKED_METHODS}
+        tracked_class = type("str", (str,), methods)
+        tracked: str = tracked_class(value)
+        self._tracked.append((name, weakref.ref(tracked)))
+        return tracked
