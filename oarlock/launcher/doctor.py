@@ -1,7 +1,8 @@
-"""Checks of this machine, each with the fix for what it finds."""
+"""The checks of this machine behind `oarlock doctor`. Each gives a fix for what it finds."""
 
 import contextlib
 import glob
+import json
 import os
 import platform
 import resource
@@ -23,10 +24,15 @@ from oarlock.env.inherited import stale_names
 from oarlock.env.kinds import GPU
 from oarlock.env.settings import VARIABLES, Settings
 from oarlock.env.values import LOOPBACK, MAX_RANKS
+from oarlock.errors import UsageError
+from oarlock.launcher import patch_checks
 from oarlock.launcher.base import sockets
 from oarlock.text import counted
 
-OK, WARNING, PROBLEM = "ok", "warning", "problem"
+# These are the levels of a result. Only a problem makes `oarlock doctor` fail.
+OK = "ok"
+WARNING = "warning"
+PROBLEM = "problem"
 
 _FRAMEWORKS = (
     "numpy",
@@ -41,11 +47,26 @@ _FRAMEWORKS = (
     "accelerate",
     "lightning",
 )
+_GIB = 1 << 30
+_ENOUGH_RANKS = 64  # on one host
+_LONGEST_NCCL_ERROR = 600  # characters
+_SELF_TEST = (
+    "launch --standalone -n 2 --device cpu --stall-timeout 30 -m oarlock.kernels.programs.selftest"
+)
+_PATCH_FIX = "use CPython, and look for a sitecustomize module or a .pth file that interferes"
 
-Result = tuple[str, str, str]  # a level, what was found, and the fix
+
+class Result(NamedTuple):
+    """What one check has found."""
+
+    level: str
+    text: str
+    fix: str = ""
 
 
 class Finding(NamedTuple):
+    """A result, with the subject of its check."""
+
     subject: str
     level: str
     text: str
@@ -53,173 +74,197 @@ class Finding(NamedTuple):
 
 
 def examine() -> list[Finding]:
+    """Run all checks."""
     checks: dict[str, Callable[[], Result]] = {
-        "versions": _versions,
-        "C kernel": _kernel,
-        "frameworks": _frameworks,
-        "cores": _cores,
-        "devices": _devices,
-        "NCCL": _nccl,
-        "open files": _open_files,
-        "/dev/shm": _shared_memory,
-        "sockets": _sockets,
-        "settings": _settings,
-        "self-test": _self_test,
+        "versions": _check_versions,
+        "C kernel": _check_kernel,
+        "frameworks": _check_frameworks,
+        "cores": _check_cores,
+        "devices": _check_devices,
+        "NCCL": _check_nccl,
+        "open files": _check_open_files,
+        "/dev/shm": _check_shared_memory,
+        "sockets": _check_sockets,
+        "bootstrap": _check_bootstrap,
+        "preloading": _check_preloading,
+        "settings": _check_settings,
+        "self-test": _run_self_test,
     }
-    findings = []
-    for subject, check in checks.items():
-        try:
-            findings.append(Finding(subject, *check()))
-        except (ValueError, RuntimeError) as error:  # these end with their fix
-            text, _, fix = str(error).partition("; ")
-            findings.append(Finding(subject, PROBLEM, text, fix))
-    return findings
+    return [Finding(subject, *_run_check(check)) for subject, check in checks.items()]
 
 
-def _versions() -> Result:
+def _run_check(check: Callable[[], Result]) -> Result:
+    try:
+        return check()
+    except UsageError as error:
+        return Result(PROBLEM, error.problem, error.fix)
+    except (ValueError, RuntimeError) as error:
+        return Result(PROBLEM, str(error))
+
+
+def _check_versions() -> Result:
     try:
         import zmq
     except ImportError as error:
-        return PROBLEM, f"pyzmq does not load: {error}", "pip install --force-reinstall pyzmq"
+        fix = "pip install --force-reinstall pyzmq"
+        return Result(PROBLEM, f"pyzmq does not load: {error}", fix)
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     software = f"Python {platform.python_version()}, ZeroMQ {zmq.zmq_version()}"
-    return OK, f"oarlock {oarlock.__version__}, {software}, {system}", ""
+    return Result(OK, f"oarlock {oarlock.__version__}, {software}, {system}")
 
 
-def _kernel() -> Result:
+def _check_kernel() -> Result:
     package = glob.escape(os.path.dirname(oarlock.__file__))
     if glob.glob(os.path.join(package, "kernels", "backends", "shm", "_native*.so")):
-        return OK, "compiled", ""
-    return (
+        return Result(OK, "compiled")
+    return Result(
         WARNING,
         "missing: collectives go over TCP, which is many times slower",
         "install a C compiler and Python's headers, then reinstall oarlock with --no-cache-dir",
     )
 
 
-def _frameworks() -> Result:
-    found = []
+def _check_frameworks() -> Result:
+    installed = []
     for name in _FRAMEWORKS:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found.append(f"{name} {metadata.version(name)}")
-    return OK, ", ".join(found) or "none", ""
+            installed.append(f"{name} {metadata.version(name)}")
+    return Result(OK, ", ".join(installed) or "none")
 
 
-def _cores() -> Result:
-    cores, quota = linux.allowed_cores(), linux.cpu_quota()
-    text = f"{cores} of {os.cpu_count()} allowed" + (
-        f", with a cgroup quota of {quota:g}" if quota else ""
-    )
+def _check_cores() -> Result:
+    cores = linux.allowed_cores()
+    quota = linux.cpu_quota()
+    text = f"{cores} of {os.cpu_count()} allowed"
+    if quota:
+        text += f", with a cgroup quota of {quota:g}"
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads.isdecimal() and int(threads) > (quota or cores):
-        return (
+        return Result(
             WARNING,
             f"{text}, but OMP_NUM_THREADS={threads}",
             "unset it, so that the cores are shared among the ranks",
         )
-    return OK, text, ""
+    return Result(OK, text)
 
 
-def _devices() -> Result:
-    kind, found, why = devices.find(None, os.environ, None)
-    return OK, why if found else f"{kind.name}: {why}", ""
+def _check_devices() -> Result:
+    inventory = devices.find(None, os.environ, None)
+    if inventory.devices:
+        return Result(OK, inventory.why)
+    return Result(OK, f"{inventory.kind.name}: {inventory.why}")
 
 
-def _nccl() -> Result:
+def _check_nccl() -> Result:
     has_gpu = bool(devices.find(GPU, os.environ, None).devices)
     if not has_gpu and not find_spec("cupy"):
-        return OK, "not needed: there is no GPU", ""
-    command = [
-        sys.executable,
-        "-m",
-        "oarlock.kernels.backends.nccl.cuda",
-    ]  # it loads CuPy and the driver
+        return Result(OK, "not needed: there is no GPU")
+    # Another process loads CuPy and the driver, because either of them may crash.
+    command = [sys.executable, "-m", "oarlock.kernels.backends.nccl.cuda"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode == 0:
-        return OK, done.stdout.strip(), ""
-    text, _, fix = " ".join(done.stderr.split())[-600:].rpartition("; ")
-    return WARNING, text or fix, fix if text else "reinstall CuPy"
+    diagnosis = _last_json_object(done.stdout)
+    if "problem" in diagnosis:
+        return Result(WARNING, _one_line(diagnosis["problem"]), diagnosis["fix"])
+    if "versions" in diagnosis and done.returncode == 0:
+        return Result(OK, diagnosis["versions"])
+    text = _one_line(done.stderr) or f"loading CuPy ended with exit code {done.returncode}"
+    return Result(WARNING, text, "reinstall CuPy")
 
 
-def _open_files() -> Result:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    ranks = min(MAX_RANKS, ports.ranks_within(hard))
-    text = f"limit {hard}, enough for {counted(ranks, 'rank')}"
-    return (OK, text, "") if ranks >= 64 else (WARNING, text, "raise it with ulimit -Hn")
+def _last_json_object(output: str) -> dict[str, str]:
+    """Return the last line that is a JSON object, or {}. Libraries may print lines of their own."""
+    for line in reversed(output.splitlines()):
+        if line.startswith("{"):
+            with contextlib.suppress(ValueError):
+                return dict(json.loads(line))
+    return {}
 
 
-def _shared_memory() -> Result:
-    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
-    text = f"{free / 2**30:.2f} GiB free"
-    if free < 2**30:
-        return (
+def _one_line(error: str) -> str:
+    """Return the end of a long error, as one line."""
+    return " ".join(error.split())[-_LONGEST_NCCL_ERROR:]
+
+
+def _check_open_files() -> Result:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    ranks = min(MAX_RANKS, ports.ranks_within(hard_limit))
+    text = f"limit {hard_limit}, enough for {counted(ranks, 'rank')}"
+    if ranks < _ENOUGH_RANKS:
+        return Result(WARNING, text, "raise it with ulimit -Hn")
+    return Result(OK, text)
+
+
+def _check_shared_memory() -> Result:
+    free = 0
+    if os.path.isdir("/dev/shm"):
+        free = shutil.disk_usage("/dev/shm").free
+    text = f"{free / _GIB:.2f} GiB free"
+    if free < _GIB:
+        return Result(
             WARNING,
             f"{text}: oarlock needs none, but NCCL and data loaders do",
             "start the container with --shm-size 8g",
         )
-    return OK, text, ""
+    return Result(OK, text)
 
 
-def _sockets() -> Result:
+def _check_sockets() -> Result:
     with sockets.private_folder() as folder:
         try:
             with socket.create_server((LOOPBACK, 0)) as server:
                 socket.create_connection(server.getsockname(), timeout=5).close()
         except OSError as error:
-            return PROBLEM, f"loopback does not work: {error}", "ip link set lo up"
-        return OK, f"loopback works, and Unix sockets go in {os.path.dirname(folder)}", ""
+            return Result(PROBLEM, f"loopback does not work: {error}", "ip link set lo up")
+        return Result(OK, f"loopback works, and Unix sockets go in {os.path.dirname(folder)}")
 
 
-def _settings() -> Result:
+def _check_bootstrap() -> Result:
+    failing = patch_checks.failing_bootstrap_patches()
+    if not failing:
+        return Result(OK, "all patches that report failures and stacks take hold")
+    losses = [f"{trial.name} does not take hold, so {trial.loss}" for trial in failing]
+    return Result(WARNING, "; ".join(losses), _PATCH_FIX)
+
+
+def _check_preloading() -> Result:
+    failing = patch_checks.failing_preload_patches()
+    if not failing:
+        return Result(OK, "all patches that watch the imports take hold")
+    text = f"{', '.join(failing)} cannot be patched, so --preload starts fresh interpreters"
+    return Result(WARNING, text, _PATCH_FIX)
+
+
+def _check_settings() -> Result:
+    """Check the job options that are set in the environment."""
     stale = stale_names(os.environ)
-    own = {name: value for name, value in os.environ.items() if name not in stale}
+    environ = {name: value for name, value in os.environ.items() if name not in stale}
     try:
-        sources = (settings := Settings([], own)).sources
-        read_cluster(settings, own)
+        settings = Settings([], environ)
+        read_cluster(settings, environ)
     except ValueError as error:
-        return PROBLEM, str(error), "correct or unset that variable"
-    return OK, ", ".join(sorted(set(map(str, sources.values())))) or "none in the environment", ""
+        return Result(PROBLEM, str(error), "correct or unset that variable")
+    sources = sorted({str(source) for source in settings.sources.values()})
+    return Result(OK, ", ".join(sources) or "none in the environment")
 
 
-def _self_test() -> Result:
-    command = [
-        sys.executable,
-        "-m",
-        "oarlock",
-        "launch",
-        "--standalone",
-        "-n",
-        "2",
-        "--device",
-        "cpu",
-        "--stall-timeout",
-        "30",
-        "-m",
-        "oarlock.kernels.programs.selftest",
-    ]
+def _run_self_test() -> Result:
+    """Run a real job of two ranks, without the job options that are set in the environment."""
     environ = {name: value for name, value in os.environ.items() if name not in VARIABLES}
     began = time.monotonic()
     done = subprocess.run(
-        command,
+        [sys.executable, "-m", "oarlock", *_SELF_TEST.split()],
         env=environ,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
     )
+    seconds = time.monotonic() - began
     if done.returncode == 0:
-        return (
-            OK,
-            f"2 ranks started, reduced and broadcast correctly in {time.monotonic() - began:.2f} s",
-            "",
-        )
-    lines = done.stderr.splitlines()
-    reason = next(
-        (line for line in reversed(lines) if line.startswith(("rank ", "oarlock:"))),
-        f"exit code {done.returncode}",
-    )
-    return (
-        PROBLEM,
-        reason,
-        f"mend the problems above; to see it fail, run: oarlock {' '.join(command[3:])}",
-    )
+        return Result(OK, f"2 ranks started, reduced and broadcast correctly in {seconds:.2f} s")
+    reason = f"exit code {done.returncode}"
+    for line in done.stderr.splitlines():
+        if line.startswith(("rank ", "oarlock:")):
+            reason = line
+    fix = f"mend the problems above; to see it fail, run: oarlock {_SELF_TEST}"
+    return Result(PROBLEM, reason, fix)

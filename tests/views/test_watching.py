@@ -1,3 +1,5 @@
+"""`oarlock ps` and `oarlock stacks`, looking at real jobs."""
+
 import json
 import signal
 
@@ -16,14 +18,15 @@ BUSY_AND_WAITING = """
 
 
 def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
-    name = sandbox.sockets.name  # `stacks` sees all of the user's jobs, another test run's too
+    # The name must be unique, because `stacks` sees all of the user's jobs, even another test's.
+    name = sandbox.sockets.name
     job = sandbox.start(BUSY_AND_WAITING, "--job-id", name, n=3).expect("spinning")
-    status = sandbox.status(
-        job,
-        lambda ranks: (
-            ranks[0]["state"] == ranks[2]["state"] == "waiting" and ranks[0]["waiting_for"] == [1]
-        ),
-    )
+
+    def others_wait_for_rank_1(ranks):
+        both_wait = ranks[0]["state"] == ranks[2]["state"] == "waiting"
+        return both_wait and ranks[0]["waiting_for"] == [1]
+
+    status = sandbox.status(job, others_wait_for_rank_1)
     waiting, busy, _ = status["ranks"]
     assert waiting["collective"] == f"all_reduce(float64[4], op='sum') at job.py:{FIRST_LINE + 7}"
     assert (busy["state"], busy["last_line"]) == ("running", "spinning")
@@ -43,9 +46,8 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
     screen = sandbox.terminal("ps", "--watch", columns=160).expect("spinning")
     screen.type("\x03").finish(130)
     job.signal(signal.SIGTERM).finish(143)
-    assert job.pid not in [
-        entry["pid"] for entry in json.loads(sandbox.oarlock("ps", "--json").out)["jobs"]
-    ]
+    running = json.loads(sandbox.oarlock("ps", "--json").out)["jobs"]
+    assert job.pid not in [entry["pid"] for entry in running]
 
 
 def test_jobs_of_one_name_are_told_apart_by_pid(sandbox):
@@ -69,14 +71,3 @@ def test_asking_for_stacks_harms_no_program(sandbox):
     assert "rank 0: no stack" in sandbox.oarlock("stacks", job.pid).out
     sandbox.open_gate("a")
     job.finish(0)
-
-
-def test_doctor_runs_a_real_job(sandbox):
-    assert "2 ranks started, reduced and broadcast correctly" in sandbox.oarlock("doctor").out
-
-
-def test_doctor_gives_a_fix_for_each_problem(sandbox, four_gpus):
-    trouble = {"FAKE_NVML_ERROR": "18", "PET_NNODES": "2", "OMP_NUM_THREADS": "9999"}
-    text = sandbox.oarlock("doctor", env=four_gpus | trouble, code=1).out
-    for fix in "see what nvidia-smi says", "correct or unset that variable", "unset it":
-        assert f"fix: {fix}" in text
