@@ -1,14 +1,20 @@
+"""How bytes are cut into lines, and what a terminal and a file get of a progress bar."""
+
 import random
 
 import pytest
 
-from oarlock.launcher.output.lines import MAX_LINE, Lines
+from oarlock.launcher.output.lines import MAX_LINE, Block, Lines
 
 
-def framed(data, chunk):
+def feed_all(data, chunk):
+    """Feed the data in chunks of this size, and return all the output as one block."""
     lines = Lines()
     blocks = [lines.feed(data[at : at + chunk]) for at in range(0, len(data), chunk)]
-    return tuple(b"".join(parts) for parts in zip(*blocks, lines.finish(), strict=True))
+    blocks.append(lines.finish())
+    terminal = b"".join(block.terminal for block in blocks)
+    file = b"".join(block.file for block in blocks)
+    return Block(terminal, file)
 
 
 BAR = b"".join(b"\r%d%%" % n for n in range(5000))
@@ -39,24 +45,23 @@ BAR = b"".join(b"\r%d%%" % n for n in range(5000))
     ],
 )
 def test_lines_and_bars(data, terminal, file, chunk):
-    assert framed(data, chunk) == (terminal, file)
+    assert feed_all(data, chunk) == (terminal, file)
 
 
 def test_stacked_bars_do_not_flood():
     lines = Lines()
-    writes = [
-        b"\router",
-        *(part for n in range(999) for part in (b"\n", b"\rinner %d" % n, b"\x1b[A")),
-        b"\n",
-    ]
+    writes = [b"\router"]
+    for step in range(999):
+        writes += [b"\n", b"\rinner %d" % step, b"\x1b[A"]
+    writes.append(b"\n")
     written = b"".join(lines.feed(data).file for data in writes) + lines.finish().file
     assert written == b"outer\ninner 0\ninner 1\ninner 998\n"
 
 
 def test_a_line_is_torn_only_past_the_limit_and_between_characters():
     exact = b"x" * MAX_LINE + b"\n"
-    assert framed(exact, 65536)[1] == exact
-    pieces = framed("€".encode() * MAX_LINE, 65536)[1].decode().split("\n")
+    assert feed_all(exact, 65536).file == exact
+    pieces = feed_all("€".encode() * MAX_LINE, 65536).file.decode().split("\n")
     assert "".join(pieces) == "€" * MAX_LINE
     assert max(len(piece.encode()) for piece in pieces) <= MAX_LINE
 
@@ -74,4 +79,4 @@ def test_a_running_bar_is_sampled_for_files():
 def test_binary_lines_pass_unchanged():
     noise = random.Random(0).randbytes(1 << 20).split(b"\n")
     data = b"".join(b"\xff" + line + b"\n" for line in noise)
-    assert framed(data, 4099) == (data, data)
+    assert feed_all(data, 4099) == (data, data)

@@ -1,3 +1,5 @@
+"""How the ranks' output reaches pipes and log files, also when those are slow, full or closed."""
+
 import os
 import signal
 import subprocess
@@ -5,11 +7,12 @@ import subprocess
 import pytest
 from harness import OARLOCK
 
-FLOOD = "open_gate('a')\nwhile True: os.write(1, b'x' * 999 + b'\\n')"
+# This rank writes without end. It is not Python, whose start on a busy machine could be a stall.
+FLOOD = "sh", "-c", f"echo > gate-a; exec yes {'x' * 999}"
 
 
-def stuck_writing(job, sandbox):
-    """Returns once the rank sleeps in a write, because every buffer after it is full."""
+def wait_until_stuck(job, sandbox):
+    """Return once the rank sleeps in a write, because every buffer after it is full."""
     sandbox.await_gate("a")
     sandbox.status(job, lambda ranks: ranks[0]["cpu_percent"] == 0)
 
@@ -69,23 +72,22 @@ def test_tqdm_does_not_flood_a_file_but_shows_that_it_moves(sandbox):
 
 
 def test_a_closed_pipe_ends_the_job(sandbox):
-    sandbox.script(FLOOD)
     job = sandbox.popen(
-        ["bash", "-c", 'set -o pipefail; "$@" | head -n 1', "bash", *OARLOCK, "launch", "job.py"]
+        ["bash", "-c", 'set -o pipefail; "$@" | head -n 1', "bash", *OARLOCK, "launch", *FLOOD]
     )
     assert job.finish(141).err == ""
 
 
 def test_a_slow_reader_loses_nothing(sandbox):
     job = sandbox.start("open_gate('a')\nfor n in range(20_000): print(n, 'x' * 999)", n=1)
-    stuck_writing(job, sandbox)
+    wait_until_stuck(job, sandbox)
     assert [int(line.split()[0]) for line in job.finish(0).lines(0)] == list(range(20_000))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stuck_reader_costs_no_memory_and_delays_no_signal(sandbox, number):
-    job = sandbox.start(FLOOD, "--stall-timeout", "1", n=1, stderr=subprocess.STDOUT)
-    stuck_writing(job, sandbox)
+    job = sandbox.launch("-n", 1, "--stall-timeout", "1", *FLOOD, stderr=subprocess.STDOUT)
+    wait_until_stuck(job, sandbox)
     assert job.agent().memory_info().rss < 50e6
     assert job.signal(number).process.wait() == 128 + number
     job.finish()
@@ -111,9 +113,10 @@ def test_a_full_log_disk_is_reported_once_and_the_job_goes_on(sandbox):
 
 def test_a_log_disk_that_hangs_delays_no_signal(sandbox):
     (sandbox.folder / "logs").mkdir()
-    (sandbox.folder / "logs" / "workerlog.0").symlink_to(sandbox.folder / "gate-b")  # is never read
-    job = sandbox.start(FLOOD, "--log-dir", "logs", n=1, stdout=subprocess.DEVNULL)
-    stuck_writing(job, sandbox)
+    # The log is a FIFO that nobody reads.
+    (sandbox.folder / "logs" / "workerlog.0").symlink_to(sandbox.folder / "gate-b")
+    job = sandbox.launch("-n", 1, "--log-dir", "logs", *FLOOD, stdout=subprocess.DEVNULL)
+    wait_until_stuck(job, sandbox)
     job.signal(signal.SIGTERM).finish(143)
 
 
@@ -126,6 +129,5 @@ def test_a_console_that_another_program_made_non_blocking_loses_nothing(sandbox)
 
 def test_output_that_could_not_be_written_is_no_success(sandbox):
     with open("/dev/full", "w") as full:
-        assert (
-            "No space left" in sandbox.oarlock("launch", "echo", "result", stdout=full, code=74).err
-        )
+        job = sandbox.oarlock("launch", "echo", "result", stdout=full, code=74)
+    assert "No space left" in job.err

@@ -1,4 +1,7 @@
-"""Jobs on a real pty, judged by what is on the screen."""
+"""Jobs on a real terminal: Ctrl-C, Ctrl-Z, progress bars, prompts and breakpoints.
+
+Each test types keys, and checks what a person would see on the screen.
+"""
 
 import shlex
 
@@ -18,15 +21,26 @@ SLOW_FINALLY = """
         print("cleaning"); await_gate("a"); print("cleaned")
 """
 
-# On a busy machine, starting alone would look like a stall.
+# A script with a short --stall-timeout begins with this. On a busy machine, its imports alone
+# would otherwise look like a stall. pdb is imported here for the same reason.
 TALKS_WHILE_STARTING = """
     import threading
     def talk():
         while not started.wait(0.2): print("starting")
     started = threading.Event()
     threading.Thread(target=talk).start()
-    import oarlock
+    import oarlock, pdb, subprocess
     oarlock.init().barrier(); started.set()
+"""
+WAITS_FOR_RANK_1 = """
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    group = oarlock.init()
+    group.barrier()
+    oarlock.init(timeout=3)
+    print("ready")
+    if rank == 1: await_gate("a")
+    group.barrier()
+    print("finished")
 """
 BREAKPOINT = """
     import oarlock
@@ -65,30 +79,18 @@ def test_a_second_ctrl_c_kills(sandbox):
 
 
 def test_ctrl_z_stops_the_whole_job_and_its_clock(sandbox):
-    source = """
-        import oarlock, subprocess
-        subprocess.Popen(["sleep", "600"], start_new_session=True)
-        group = oarlock.init()
-        group.barrier()
-        oarlock.init(timeout=3)
-        print("ready")
-        if rank == 1: await_gate("a")
-        group.barrier()
-        print("finished")
-    """
-    command = shlex.join(
-        [*OARLOCK, "launch", "-n", "2", "--stall-timeout", "3", sandbox.script(source)]
-    )
-    shell = (
-        sandbox.terminal("--norc", "-i", command=["bash"]).type(command + "\n").expect("ready", 2)
-    )
+    script = sandbox.script(TALKS_WHILE_STARTING + WAITS_FOR_RANK_1)
+    command = shlex.join([*OARLOCK, "launch", "-n", "2", "--stall-timeout", "3", script])
+    shell = sandbox.terminal("--norc", "-i", command=["bash"])
+    shell.type(command + "\n").expect("ready", 2)
     (keeper,) = psutil.Process(shell.child.pid).children()
     shell.type("\x1a").expect("Stopped")
     sandbox.status(keeper, lambda ranks: ranks[1]["state"] == "suspended")
     below_agent = keeper.children()[0].children(recursive=True)
     assert [process.status() for process in below_agent] == ["stopped"] * 4
     sandbox.open_gate("a")
-    shell.type("sleep 3.5; fg; exit\n").finish(0)  # for longer than either timeout
+    # The job stays suspended for longer than either timeout.
+    shell.type("sleep 3.5; fg; exit\n").finish(0)
     assert shell.text.count("finished") == 2
 
 
@@ -134,7 +136,8 @@ def test_a_breakpoint_gets_the_terminal_and_pauses_timeouts(sandbox):
 
 
 def test_quitting_the_debugger_ends_the_job(sandbox):
-    terminal = launch(sandbox, BREAKPOINT, "--max-restarts", "2").expect("(rank 1 Pdb)")
+    source = BREAKPOINT.replace("timeout=2", "timeout=600")
+    terminal = launch(sandbox, source, "--max-restarts", "2").expect("(rank 1 Pdb)")
     assert "rank 1 quit the debugger" in terminal.type("quit\n").finish(1).text
     assert "restart" not in terminal.text
 
@@ -142,9 +145,8 @@ def test_quitting_the_debugger_ends_the_job(sandbox):
 def test_ranks_take_turns_at_the_prompt(sandbox):
     terminal = launch(sandbox, "breakpoint()\nprint('after')")
     for turn in 1, 2:
-        terminal.expect("Pdb)", 2 * turn - 1).type("p f'I am {rank}'\n").expect(
-            "Pdb)", 2 * turn
-        ).type("c\n")
+        terminal.expect("Pdb)", 2 * turn - 1).type("p f'I am {rank}'\n")
+        terminal.expect("Pdb)", 2 * turn).type("c\n")
     assert "'I am 0'" in terminal.finish(0).text
     assert "'I am 1'" in terminal.text
 

@@ -1,4 +1,4 @@
-"""The files under --log-dir."""
+"""The files under --log-dir: a log for each rank, and the job's outcome."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from oarlock import linux
 from oarlock.env.plan import numbering
 from oarlock.env.rank_id import RankId
 from oarlock.env.spec import Spec
+from oarlock.errors import SettingError
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.writer import Writer
 
@@ -17,83 +18,115 @@ OUTCOME = "outcome.json"
 
 
 class LogFile(NamedTuple):
+    """A rank's open log."""
+
     path: str
     descriptor: int
 
 
 def prepare_logs(spec: Spec) -> dict[int, LogFile]:
-    """Early, so that a bad folder starts nothing. On several hosts the ranks are not known yet."""
+    """Create the log folder, and return the open logs by rank.
+
+    This is called before any rank starts, so that a bad folder stops the job at once. In a job of
+    several hosts the ranks are not known yet, so `Logs.begin` opens their logs instead.
+    """
     if not spec.log_dir:
         return {}
-    with _explained():
+    with _blaming_log_dir():
         os.makedirs(spec.log_dir, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # an earlier job's would pass for this one's
+        # An earlier job's outcome would pass for this job's.
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(spec.log_dir, OUTCOME))
-    return {} if spec.cluster else _open(spec, numbering([spec.host])[0], spec.log_overwrite)
-
-
-def _open(spec: Spec, ranks: Iterable[int], empty: bool) -> dict[int, LogFile]:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if empty else 0)
-    paths = {rank: os.path.join(spec.log_dir, _name(rank)) for rank in ranks if spec.log_dir}
-    with _explained():
-        return {rank: LogFile(path, os.open(path, flags, 0o666)) for rank, path in paths.items()}
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ValueError(
-            f"cannot write logs to {error.filename} ({error.strerror}); "
-            "give --log-dir a folder that you can write to"
-        ) from None
-
-
-def _name(rank: int) -> str:
-    id = RankId.from_number(rank)
-    if id.is_server:
-        return f"serverlog.{id.index}"
-    return f"workerlog.{id.index}"
+    if spec.cluster:
+        return {}
+    (ranks,) = numbering([spec.host])
+    return _open_logs(spec, ranks, truncate=spec.log_overwrite)
 
 
 class Logs:
+    """The ranks' logs. Without --log-dir there are none, and writing to one does nothing.
+
+    `say` tells the user of a write that has failed. The job goes on regardless.
+    """
+
     def __init__(self, loop: Loop, files: dict[int, LogFile], say: Callable[[str], None]) -> None:
-        self.writer = Writer(loop, self._on_error)
+        self.writer = Writer(loop, self._on_write_error)
         self._loop = loop
         self._files = files
         self._say = say
-        self._warned = False
+        self._has_warned = False
 
     def begin(self, spec: Spec, ranks: Iterable[int], attempt: int) -> None:
-        """Raises ValueError."""
-        self._files |= _open(
-            spec, set(ranks) - self._files.keys(), spec.log_overwrite and not attempt
-        )
-        for rank in ranks if attempt else ():
-            self.write(rank, b"--- oarlock: attempt %d ---\n" % attempt)
+        """Open any log that an attempt's ranks lack, and mark the start of a later attempt.
+
+        Raises SettingError, which is a ValueError, if a log cannot be opened.
+        """
+        ranks = list(ranks)
+        missing = [rank for rank in ranks if rank not in self._files]
+        self._files |= _open_logs(spec, missing, truncate=spec.log_overwrite and attempt == 0)
+        if attempt > 0:
+            for rank in ranks:
+                self.write(rank, b"--- oarlock: attempt %d ---\n" % attempt)
 
     def path(self, rank: int) -> str | None:
-        return self._files[rank].path if rank in self._files else None
+        """Return the path of a rank's log, or None if it has no log."""
+        if rank not in self._files:
+            return None
+        return self._files[rank].path
 
     def write(self, rank: int, data: bytes) -> None:
         if rank in self._files:
             self.writer.write(self._files[rank].descriptor, data)
 
     def write_outcome(self, folder: str, text: str) -> None:
-        self.writer.submit(partial(self._replace, os.path.join(folder, OUTCOME), text))
+        """Write outcome.json atomically, after all that has been queued for the logs."""
+        self.writer.submit(partial(self._replace_file, os.path.join(folder, OUTCOME), text))
 
-    def _replace(self, path: str, text: str) -> None:
+    def _replace_file(self, path: str, text: str) -> None:
         try:
             linux.replace_file(path, text.encode())
-        except OSError as error:
+        except OSError as error:  # This is the writer's thread, and only the loop's may speak.
             self._loop.soon(partial(self._say, f"cannot write {path} ({error.strerror})"))
 
-    def _on_error(self, descriptor: int, error: OSError) -> None:
-        if not self._warned:  # a full disk fails every rank's log
-            self._warned = True
-            path = next(file.path for file in self._files.values() if file.descriptor == descriptor)
-            self._say(
-                f"cannot write {path} ({error.strerror}); the job goes on, "
-                "but its logs are incomplete"
-            )
+    def _on_write_error(self, descriptor: int, error: OSError) -> None:
+        if self._has_warned:  # A full disk makes every rank's log fail.
+            return
+        self._has_warned = True
+        path = next(file.path for file in self._files.values() if file.descriptor == descriptor)
+        self._say(
+            f"cannot write {path} ({error.strerror}); the job goes on, but its logs are incomplete"
+        )
+
+
+def _open_logs(spec: Spec, ranks: Iterable[int], truncate: bool) -> dict[int, LogFile]:
+    if not spec.log_dir:
+        return {}
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    if truncate:
+        flags |= os.O_TRUNC
+    files = {}
+    with _blaming_log_dir():
+        for rank in ranks:
+            path = os.path.join(spec.log_dir, _file_name(rank))
+            files[rank] = LogFile(path, os.open(path, flags, 0o666))
+    return files
+
+
+@contextlib.contextmanager
+def _blaming_log_dir() -> Iterator[None]:
+    """Turn an OSError into an error that tells the user to choose another folder."""
+    try:
+        yield
+    except OSError as error:
+        raise SettingError(
+            f"cannot write logs to {error.filename} ({error.strerror})",
+            "give --log-dir a folder that you can write to",
+            option="log_dir",
+        ) from None
+
+
+def _file_name(rank: int) -> str:
+    rank_id = RankId.from_number(rank)
+    if rank_id.is_server:
+        return f"serverlog.{rank_id.index}"
+    return f"workerlog.{rank_id.index}"

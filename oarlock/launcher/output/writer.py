@@ -1,6 +1,6 @@
 """Writes from a thread, so that a slow reader or disk never holds up the agent's loop.
 
-The console cannot be made non-blocking instead: that mode is shared with other programs.
+The console cannot be made non-blocking instead, because that mode is shared with other programs.
 """
 
 import os
@@ -12,66 +12,82 @@ from functools import partial
 
 from oarlock.launcher.base.loop import Callback, Loop
 
-_FULL = 2 << 20  # bytes in the queue
+_QUEUE_LIMIT = 2 << 20  # bytes
+_BYTES_PER_TASK = 500  # the memory that a queued task takes, besides its data
 
 
 class Writer:
+    """A queue of writes, and the thread that does them in order.
+
+    Call its methods only from the loop's thread. Its callbacks, `on_error` included, run there too.
+    """
+
     def __init__(self, loop: Loop, on_error: Callable[[int, OSError], None]) -> None:
         self._loop = loop
         self._on_error = on_error
         self._queue: queue.SimpleQueue[tuple[Callback, int]] = queue.SimpleQueue()
-        self._failed: set[int] = set()
-        # Each thread changes only one of the two counts, so they need no lock.
-        self._queued = self._written = 0
-        self._waiting: list[Callback] = []
+        self._failed_descriptors: set[int] = set()
+        self._idle_callbacks: list[Callback] = []
+        # Each thread changes only one of these two totals, so they need no lock.
+        self._bytes_queued = 0
+        self._bytes_written = 0
 
     @property
     def full(self) -> bool:
-        return self._queued - self._written > _FULL
+        """Whether callers should stop writing for now. The queue itself never refuses anything."""
+        return self._bytes_queued - self._bytes_written > _QUEUE_LIMIT
 
     @property
     def idle(self) -> bool:
-        return self._queued == self._written
+        """Whether everything that was queued is done."""
+        return self._bytes_queued == self._bytes_written
 
     def write(self, descriptor: int, data: bytes) -> None:
-        """After an error, which is reported once, that descriptor's data is dropped."""
+        """Queue a write. A descriptor's first error is reported, and its later data is dropped."""
         if data:
-            self.submit(partial(self._write, descriptor, data), len(data))
+            self.submit(partial(self._write_all, descriptor, data), len(data))
 
     def submit(self, job: Callback, size: int = 0) -> None:
-        if not self._queued:
-            threading.Thread(target=self._work, daemon=True).start()
-        cost = size + 500  # a queued job takes memory too
-        self._queued += cost
+        """Queue any function that may block. `size` is the number of bytes that it holds on to."""
+        if not self._bytes_queued:  # This is the first task.
+            threading.Thread(target=self._run_tasks, daemon=True).start()
+        cost = size + _BYTES_PER_TASK
+        self._bytes_queued += cost
         self._queue.put((job, cost))
 
     def when_idle(self, callback: Callback) -> None:
-        self._waiting.append(callback)
-        self._loop.soon(self._notify)
+        """Call `callback` once, the next time that the writer is idle."""
+        self._idle_callbacks.append(callback)
+        self._loop.soon(self._run_idle_callbacks)
 
     def wake_when_idle(self) -> None:
-        if not self._waiting:
+        """Make the loop turn when the writer is idle, for a caller that waits in `run_until`."""
+        if not self._idle_callbacks:
             self.when_idle(lambda: None)
 
-    def _notify(self) -> None:
-        while self.idle and self._waiting:
-            self._waiting.pop(0)()
+    def _run_idle_callbacks(self) -> None:
+        while self.idle and self._idle_callbacks:
+            callback = self._idle_callbacks.pop(0)
+            callback()
 
-    def _work(self) -> None:
+    # The methods below run on the writer's own thread.
+
+    def _run_tasks(self) -> None:
         while True:
-            job, cost = self._queue.get()
-            job()
-            self._written += cost
-            if self._waiting and self.idle:
-                self._loop.soon(self._notify)
+            task, cost = self._queue.get()
+            task()
+            self._bytes_written += cost
+            if self._idle_callbacks and self.idle:
+                self._loop.soon(self._run_idle_callbacks)
 
-    def _write(self, descriptor: int, data: bytes) -> None:
+    def _write_all(self, descriptor: int, data: bytes) -> None:
         rest = memoryview(data)
-        while rest and descriptor not in self._failed:
+        while rest and descriptor not in self._failed_descriptors:
             try:
-                rest = rest[os.write(descriptor, rest) :]
-            except BlockingIOError:  # another program made it non-blocking
+                written = os.write(descriptor, rest)
+                rest = rest[written:]
+            except BlockingIOError:  # Another program has made the descriptor non-blocking.
                 select.select([], [descriptor], [])
             except OSError as error:
-                self._failed.add(descriptor)
+                self._failed_descriptors.add(descriptor)
                 self._loop.soon(partial(self._on_error, descriptor, error))
