@@ -1,4 +1,4 @@
-"""Every example of the op table, as inputs and as a program."""
+"""Runs the examples of the op table, in eager mode and as programs, for the tests to compare."""
 
 import numpy as np
 
@@ -7,65 +7,80 @@ from oarlock.graph.dispatch import apply
 from oarlock.graph.table import OPS, Ids, Positive
 from oarlock.train import static
 
+# Each case is an op with one of its examples, under a name such as "matmul-0".
 CASES = {
-    f"{name}-{n}": (op, each) for name, op in OPS.items() for n, each in enumerate(op.examples)
+    f"{name}-{number}": (op, example)
+    for name, op in OPS.items()
+    for number, example in enumerate(op.examples)
 }
 
 
 def draw(example):
-    random, arrays = np.random.default_rng(0), []
-    for kind in example.inputs:
-        if isinstance(kind, Ids):
-            arrays.append(random.integers(kind.below, size=kind.shape))
-        elif isinstance(kind, Positive):
-            arrays.append(random.uniform(0.2, 1.5, kind.shape))
+    """Return input arrays for an example. Floats keep away from 0, where some ops have a kink."""
+    random = np.random.default_rng(0)
+    arrays = []
+    for spec in example.inputs:
+        if isinstance(spec, Ids):
+            arrays.append(random.integers(spec.below, size=spec.shape))
+        elif isinstance(spec, Positive):
+            arrays.append(random.uniform(0.2, 1.5, spec.shape))
         else:
-            arrays.append(np.array(random.uniform(0.2, 1.5, kind) * random.choice([-1, 1], kind)))
+            arrays.append(np.array(random.uniform(0.2, 1.5, spec) * random.choice([-1, 1], spec)))
     return arrays
 
 
 def weighted(output):
-    """A loss to which each element matters differently."""
-    shape = output.shape
-    return output * np.cos(np.arange(np.prod(shape, dtype=int))).reshape(shape).astype(output.dtype)
+    """Give each element another weight, so that a gradient in the wrong position is noticed."""
+    size = np.prod(output.shape, dtype=int)
+    weights = np.cos(np.arange(size)).reshape(output.shape)
+    return output * weights.astype(output.dtype)
 
 
-def wanted(op, inputs):
+def differentiable(op, inputs):
+    """Return the indices of the inputs that have a gradient."""
     return [index for index in range(len(inputs)) if op.gradient(index)]
 
 
 def eager(op, example, arrays):
-    """The output, and then the gradients."""
+    """Run the op in eager mode, and return its output followed by its inputs' gradients."""
     train.seed(0)
     inputs = [train.to_tensor(array, stop_gradient=False) for array in arrays]
     output = apply(op, *inputs, **example.attrs)
     if output.stop_gradient:
         return [output.numpy()]
     weighted(output).backward()
-    return [output.numpy(), *(inputs[index].grad.numpy() for index in wanted(op, inputs))]
+    gradients = [inputs[index].grad.numpy() for index in differentiable(op, inputs)]
+    return [output.numpy(), *gradients]
 
 
-def build(op, example, arrays, annotate=lambda inputs, output: None):
-    """A program, its feed, and the fetches that `eager` corresponds to."""
+def build(op, example, arrays, annotate=None):
+    """Return a program, its feed, and the fetches that correspond to what `eager` returns.
+
+    `annotate(inputs, output)` may shard the op's variables.
+    """
+    feed = {f"x{index}": array for index, array in enumerate(arrays)}
     program = static.Program()
     with static.program_guard(program):
-        inputs = [static.data(f"x{i}", a.shape, a.dtype) for i, a in enumerate(arrays)]
+        inputs = [static.data(name, array.shape, array.dtype) for name, array in feed.items()]
         for each in inputs:
             each.stop_gradient = False
         output = apply(op, *inputs, **example.attrs)
-        annotate(inputs, output)
+        if annotate:
+            annotate(inputs, output)
         fetches = [output]
         if not output.stop_gradient:
             static.append_backward(weighted(output))
-            fetches += [f"x{index}@GRAD" for index in wanted(op, inputs)]
-    return program, {f"x{index}": array for index, array in enumerate(arrays)}, fetches
+            fetches += [f"x{index}@GRAD" for index in differentiable(op, inputs)]
+    return program, feed, fetches
 
 
 def run(program, feed, fetches):
+    """Run a program with the same seed as `eager` uses."""
     train.seed(0)
     return static.Executor().run(program, feed, fetches)
 
 
 def assert_close(got, expected, tolerance=1e-12):
+    """Compare two lists of arrays, including their shapes and dtypes."""
     for ours, theirs in zip(got, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)

@@ -1,10 +1,10 @@
-"""The tests that every record of the op table gets, and the functions around them."""
+"""Checks every op's examples in both modes, the functions around the ops, and eager backward."""
 
 import math
 
 import numpy as np
 import pytest
-from op_cases import CASES, OPS, assert_close, build, draw, eager, run, wanted, weighted
+from op_cases import CASES, OPS, assert_close, build, differentiable, draw, eager, run, weighted
 
 import oarlock
 from oarlock import train
@@ -23,24 +23,32 @@ def test_every_op_has_an_example():
 def test_gradients_equal_finite_differences(op, example):
     arrays = draw(example)
     _, *gradients = eager(op, example, arrays)
-    assert len(gradients) == len(wanted(op, arrays)) or example.attrs.get("dtype") == "int32"
+    # A cast to integers is the one example whose op has a gradient that its result does not need.
+    assert (
+        len(gradients) == len(differentiable(op, arrays)) or example.attrs.get("dtype") == "int32"
+    )
 
     def loss():
-        return weighted(apply(op, *map(train.to_tensor, arrays), **example.attrs)).sum().item()
+        output = apply(op, *map(train.to_tensor, arrays), **example.attrs)
+        return weighted(output).sum().item()
 
-    for index, gradient in zip(wanted(op, arrays), gradients, strict=False):
+    for index, gradient in zip(differentiable(op, arrays), gradients, strict=False):
         for at in np.ndindex(gradient.shape):
             arrays[index][at] += 1e-6
             above = loss()
             arrays[index][at] -= 2e-6
-            assert gradient[at] == pytest.approx((above - loss()) / 2e-6, rel=1e-5, abs=1e-7)
+            below = loss()
             arrays[index][at] += 1e-6
+            assert gradient[at] == pytest.approx((above - below) / 2e-6, rel=1e-5, abs=1e-7)
 
 
 @every_case
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_a_program_equals_eager_mode(op, example, dtype):
-    arrays = [each.astype(dtype) if each.dtype == float else each for each in draw(example)]
+    arrays = draw(example)
+    for index, array in enumerate(arrays):
+        if array.dtype == float:
+            arrays[index] = array.astype(dtype)
     program, feed, fetches = build(op, example, arrays)
     results = run(program, feed, fetches)
     assert_close(results, eager(op, example, arrays))
@@ -82,17 +90,23 @@ X = np.arange(24.0).reshape(2, 3, 4) - 7
     ],
 )
 def test_functions_give_numpys_answers_in_both_modes(ours, numpys):
+    """Where `numpys` is None, the same expression works on a NumPy array."""
     expected = [(numpys or ours)(X)]
     assert_close([ours(train.to_tensor(X)).numpy()], expected)
-    with static.program_guard(program := static.Program()):
+    program = static.Program()
+    with static.program_guard(program):
         output = ours(static.data("x", [-1, 3, 4], "float64"))
     assert_close(run(program, {"x": X}, [output]), expected)
 
 
 def test_dtypes_follow_paddle():
-    whole, real = train.to_tensor([1, 2]), train.to_tensor([1.0, 2.0])
-    results = whole, whole + 1, real, whole * 0.5, whole / whole, real * whole, real * np.float64(2)
-    assert [str(each.dtype) for each in results] == ["int64"] * 2 + ["float32"] * 5
+    integers = train.to_tensor([1, 2])
+    floats = train.to_tensor([1.0, 2.0])
+    for result in integers, integers + 1:
+        assert result.dtype == "int64"
+    for result in floats, integers * 0.5, integers / integers, floats * integers:
+        assert result.dtype == "float32"
+    assert (floats * np.float64(2)).dtype == "float32"
 
 
 @pytest.mark.parametrize(

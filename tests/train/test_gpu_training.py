@@ -1,4 +1,4 @@
-"""oarlock.train with the real CuPy, on simulated GPUs."""
+"""Checks training with the real CuPy on simulated GPUs: results, launches, waits and errors."""
 
 import json
 import re
@@ -13,16 +13,16 @@ pytestmark = [pytest.mark.timeout(300), pytest.mark.peers]
 
 
 @pytest.mark.parametrize(
-    ("program", "ranks", "proof"),
+    ("program", "ranks", "success_message"),
     [
         ("gpu_training.py", 1, "the same as on the CPU"),
         ("gpu_places.py", 1, "all in their places"),
         ("data_parallel.py", 2, "the same as one process, on gpu:1"),
     ],
 )
-def test_programs(gpus, program, ranks, proof):
+def test_rank_programs_pass_on_gpus(gpus, program, ranks, success_message):
     job = gpus.oarlock("launch", "-n", ranks, RANKS / program)
-    assert proof in job.out
+    assert success_message in job.out
     assert not job.err
 
 
@@ -51,8 +51,11 @@ def test_unused_parameters_many_buckets_and_embeddings_need_no_wait(gpus):
         class Model(nn.Layer):
             def __init__(self):
                 super().__init__()
-                self.rows, self.frozen = nn.Embedding(9, 4, padding_idx=0), nn.Linear(4, 4)
-                self.norm, self.unused, self.last = nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 3)
+                self.rows = nn.Embedding(9, 4, padding_idx=0)
+                self.frozen = nn.Linear(4, 4)
+                self.norm = nn.LayerNorm(4)
+                self.unused = nn.Linear(4, 4)
+                self.last = nn.Linear(4, 3)
                 self.frozen.weight.trainable = False
             def forward(self, ids):
                 return self.last(nn.functional.gelu(self.norm(self.frozen(self.rows(ids)))))
@@ -63,7 +66,8 @@ def test_unused_parameters_many_buckets_and_embeddings_need_no_wait(gpus):
             (nn.functional.cross_entropy(model(ids), ids, ignore_index=0) / 2).backward()
             adam.step()
             adam.clear_grad()
-        step(), step()
+        for warm_up in range(2):
+            step()
         print(simulated_gpu.count(step)["waits"], model._layers.unused.weight.grad)
     """
     assert gpus.run(source).lines(1) == ["0 None"]
@@ -77,12 +81,13 @@ def test_a_static_step_waits_only_for_what_is_fetched(gpus):
         train.enable_static()
         loss = static.fc(static.data("x", [-1, 3]), 2).square().mean()
         train.optimizer.Adam(0.1).minimize(loss)
-        executor, feed = static.Executor(), {"x": numpy.ones((4, 3), "float32")}
+        executor = static.Executor()
+        feed = {"x": numpy.ones((4, 3), "float32")}
         executor.run(static.default_startup_program())
         for fetches in [loss], [], [loss]:
             print(simulated_gpu.count(lambda: executor.run(None, feed, fetches))["waits"])
     """
-    _, without_fetch, with_fetch = map(int, gpus.run(source, n=1).lines(0))
+    _warm_up, without_fetch, with_fetch = map(int, gpus.run(source, n=1).lines(0))
     assert without_fetch == 0 < with_fetch
 
 
@@ -101,7 +106,9 @@ def test_a_bad_label_on_any_rank_keeps_a_checkpoint_from_being_written(gpus, cul
         from oarlock import train
         model = train.DataParallel(train.nn.Linear(2, 2))
         checkpoint = train.Checkpoint("saved", model=model)
-        labels = train.to_tensor([2 if rank == {culprit} else 1])
+        labels = train.to_tensor([1])
+        if rank == {culprit}:
+            labels = train.to_tensor([2])
         train.nn.functional.cross_entropy(model(train.ones([1, 2])), labels).backward()
         checkpoint.save()
     """
@@ -114,7 +121,8 @@ def test_a_lost_peer_gives_data_parallel_one_error(gpus):
         from oarlock import train
         model = train.DataParallel(train.nn.Linear(2, 2))
         model(train.ones([1, 2])).sum().backward()
-        if rank: sys.exit()
+        if rank == 1:
+            sys.exit()
         model(train.ones([1, 2])).sum().backward()
         model.parameters()[0].grad.numpy()
     """
