@@ -7,6 +7,8 @@ import numpy as np
 
 
 class _ThreadState(threading.local):
+    """Holds a thread's own generator, if `seed_thread` has given it one."""
+
     generator: np.random.Generator | None = None
 
 

@@ -11,6 +11,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _GradMode(threading.local):
+    """Says for each thread whether new results record their origin."""
+
     enabled = True
 
 
