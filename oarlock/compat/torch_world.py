@@ -12,7 +12,7 @@ from oarlock.errors import Error
 from oarlock.kernels import calls, world
 from oarlock.kernels.peers.directory import PeerDirectory
 from oarlock.rendezvous import api
-from oarlock.rendezvous.standalone import local
+from oarlock.rendezvous.standalone.join import join_on_one_host
 from oarlock.rendezvous.store.client import RendezvousClient
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
@@ -47,4 +47,4 @@ def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[PeerDirecto
         raise Error(
             "the oarlock backend connects several hosts only if a launcher has numbered the ranks"
         )
-    return PeerDirectory(RendezvousClient(local.join(name, rank, size), timeout), rank), name
+    return PeerDirectory(RendezvousClient(join_on_one_host(name, rank, size), timeout), rank), name

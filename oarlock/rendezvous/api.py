@@ -58,9 +58,9 @@ def connect(timeout: float = DEFAULT_TIMEOUT) -> RendezvousClient:
     place = ParallelEnv()
     address = os.environ.get(messages.ADDRESS_VARIABLE)
     if not address:
-        from oarlock.rendezvous.standalone import local
+        from oarlock.rendezvous.standalone.join import join_own_job
 
-        return RendezvousClient(local.join_own_job(place), timeout)
+        return RendezvousClient(join_own_job(place), timeout)
     if place.server_index is None:
         id = RankId("trainer", place.rank)
     else:

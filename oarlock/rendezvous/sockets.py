@@ -1,6 +1,6 @@
-"""ZeroMQ sockets that know who may connect, and that notice when a connection has ended.
+"""ZeroMQ sockets that control who may connect, and that notice when a connection has ended.
 
-Over TCP they use CURVE, so nothing reaches the program from a peer without the token.
+Over TCP they use CURVE, so nothing reaches the program from a peer without the job's token.
 """
 
 import contextlib
@@ -20,16 +20,25 @@ from oarlock.rendezvous.keys import Keys
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
-_SILENCE = 5  # seconds without an answer, after which a peer counts as gone
-_DOUBT = 2.0  # for this long, a failed handshake may be a proxy's whose target is not up yet
-_ROLL_CALLS = 0.02, 0.2, 1.0  # after a disconnection, which ZeroMQ reports before it acts on it
-_REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-_FAILED = _REJECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_PEER_TIMEOUT = 5  # A peer counts as gone after this many seconds without an answer.
+# For this many seconds, a handshake may fail only because a proxy's target is not up yet.
+_HANDSHAKE_PATIENCE = 2.0
+# ZeroMQ reports a disconnection before it forgets the peer, so one probe could come too early.
+# The peers are probed this many seconds after the report.
+_PROBE_DELAYS = (0.02, 0.2, 1.0)
+
+_HANDSHAKE_REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_HANDSHAKE_FAILED = _HANDSHAKE_REJECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_MONITORED_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
 
 
 @functools.cache
 def _context_of(pid: int) -> "zmq.Context[Socket]":
-    """Never freed: in the garbage collector it would wait for sockets that are freed after it."""
+    """Return a process's context. A forked child cannot use its parent's, and gets its own.
+
+    The cache keeps every context alive, because one that the garbage collector freed would wait
+    for ever for sockets that are freed after it.
+    """
     return zmq.Context()
 
 
@@ -41,43 +50,72 @@ def is_readable(socket: Socket) -> bool:
     return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
 
 
-class _Watched:
-    """With `heartbeats`, a stopped process counts as gone; without, only an unreachable host."""
+class _MonitoredSocket:
+    """A socket, and a `monitor` socket on which ZeroMQ reports its handshakes and disconnections.
+
+    The owner waits for either of `sockets` to become readable. `largest` limits the bytes of one
+    incoming frame. With `heartbeats`, a peer that is stopped counts as gone. Without them, only a
+    peer that has exited does, or one whose host cannot be reached.
+    """
 
     def __init__(self, kind: int, largest: int, heartbeats: bool, own_context: bool) -> None:
         self._own_context = own_context
-        context: zmq.Context[Socket] = zmq.Context() if own_context else shared_context()
-        self.socket = socket = context.socket(kind)
-        socket.linger, socket.maxmsgsize, socket.sndhwm, socket.rcvhwm = 0, largest, 0, 0
-        if heartbeats:
-            socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, _SILENCE * 1000
+        context: zmq.Context[Socket]
+        if own_context:
+            context = zmq.Context()
         else:
-            socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, _SILENCE
-            socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 1, _SILENCE
-        name = f"inproc://{os.urandom(8).hex()}"
-        socket.monitor(name, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _FAILED)
+            context = shared_context()
+
+        self.socket = context.socket(kind)
+        self.socket.linger = 0
+        self.socket.maxmsgsize = largest
+        self.socket.sndhwm = 0  # A high-water mark of 0 makes a queue unlimited.
+        self.socket.rcvhwm = 0
+        if heartbeats:
+            self.socket.heartbeat_ivl = 1000
+            self.socket.heartbeat_timeout = _PEER_TIMEOUT * 1000
+        else:
+            self.socket.tcp_keepalive = 1
+            self.socket.tcp_keepalive_idle = _PEER_TIMEOUT
+            self.socket.tcp_keepalive_intvl = 1
+            self.socket.tcp_keepalive_cnt = _PEER_TIMEOUT
+
+        monitor_address = f"inproc://{os.urandom(8).hex()}"
+        self.socket.monitor(monitor_address, _MONITORED_EVENTS)
         self.monitor = context.socket(zmq.PAIR)
-        self.monitor.linger = self.monitor.rcvhwm = 0  # a full one would stop all of ZeroMQ
-        self.monitor.connect(name)
-        self.sockets = socket, self.monitor  # to wait on
+        self.monitor.linger = 0
+        self.monitor.rcvhwm = 0  # If this queue were ever full, all of ZeroMQ would stop.
+        self.monitor.connect(monitor_address)
+        self.sockets = (self.socket, self.monitor)
 
     def close(self, linger: float = 0) -> None:
-        """Waits so long for what is unsent, which ZeroMQ does only when a context ends."""
+        """Close both sockets, and wait up to `linger` seconds for unsent messages to leave.
+
+        ZeroMQ waits only when a context ends, so only a socket with its own context can linger.
+        """
         assert self._own_context or not linger
-        if not self.socket.closed:
-            self.socket.disable_monitor()
-            self.monitor.close()
-            self.socket.close(round(linger * 1000))
-            if self._own_context:
-                self.socket.context.term()
+        if self.socket.closed:
+            return
+        self.socket.disable_monitor()
+        self.monitor.close()
+        self.socket.close(round(linger * 1000))
+        if self._own_context:
+            self.socket.context.term()
 
     def _events(self) -> Iterator[int]:
+        """Yield the monitor's events that have not been read yet."""
         while is_readable(self.monitor):
-            yield struct.unpack_from("=H", self.monitor.recv_multipart()[0])[0]
+            header, _address = self.monitor.recv_multipart()
+            (event,) = struct.unpack_from("=H", header)
+            yield event
 
 
-class Link(_Watched):
-    """A connection to a Listener. It waits for one that is not there yet, but never returns."""
+class Link(_MonitoredSocket):
+    """A connection to a Listener. It retries until the Listener is up, but once lost it stays lost.
+
+    `state` starts as "connecting". It then becomes either "refused", or "up" and later "lost".
+    The owner must skip empty messages, which are the Listener's probes.
+    """
 
     def __init__(
         self,
@@ -89,51 +127,61 @@ class Link(_Watched):
         may_linger: bool = False,
     ) -> None:
         super().__init__(zmq.DEALER, largest, heartbeats, own_context=may_linger)
-        self.state = "connecting"  # then "refused"; or "up", and then "lost"
-        self._failed_at = 0.0
-        self.socket.reconnect_ivl = 50 if keys else 10
-        self.socket.connect_timeout = 1000 * _SILENCE
+        self.state = "connecting"
+        self._first_failure: float | None = None
+        self.socket.connect_timeout = _PEER_TIMEOUT * 1000
         self.socket.ipv6 = "[" in address
-        if keys:
+        if keys is None:
+            self.socket.reconnect_ivl = 10
+        else:
+            self.socket.reconnect_ivl = 50
             self.socket.curve_serverkey = keys.server_public
             self.socket.curve_publickey = keys.client_public
             self.socket.curve_secretkey = keys.client_secret
         self.socket.connect(address)
 
     def check(self) -> str:
-        """Brings `state` up to date. Messages may still be unread when it is "lost"."""
+        """Bring `state` up to date, and return it. A lost Link may still have unread messages."""
         for event in self._events():
             if self.state == "up" and event == zmq.EVENT_DISCONNECTED:
                 self.state = "lost"
             elif self.state == "connecting" and event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self.state = "up"
-            elif self.state == "connecting" and event & _FAILED:
-                self._failed_at = self._failed_at or time.monotonic()
-                if event & _REJECTED or time.monotonic() - self._failed_at > _DOUBT:
-                    self.state = "refused"
+            elif self.state == "connecting" and event & _HANDSHAKE_FAILED:
+                self._note_failed_handshake(event)
         return self.state
 
+    def _note_failed_handshake(self, event: int) -> None:
+        now = time.monotonic()
+        if self._first_failure is None:
+            self._first_failure = now
+        if event & _HANDSHAKE_REJECTED or now - self._first_failure > _HANDSHAKE_PATIENCE:
+            self.state = "refused"
 
-class Listener(_Watched):
-    """An empty message from it is a roll call, which needs no answer."""
+
+class Listener(_MonitoredSocket):
+    """A server's socket, which can find out which of its peers have disconnected.
+
+    ZeroMQ reports that a connection has ended, but not whose. After such a report the Listener
+    therefore probes its peers with an empty message, which needs no answer. Sending it fails for
+    exactly the peers that have gone.
+    """
 
     def __init__(self, largest: int, *, heartbeats: bool = False) -> None:
         super().__init__(zmq.ROUTER, largest, heartbeats, own_context=True)
-        self.socket.router_mandatory, self.socket.backlog = 1, 4096
-        self.strangers = 0  # handshakes that it has rejected
-        self._roll_calls: list[float] = []
+        self.socket.router_mandatory = 1
+        self.socket.backlog = 4096
+        self.strangers = 0  # This counts the handshakes that the Listener has rejected.
+        self._probe_times: list[float] = []
 
     def listen(self, address: str, keys: Keys | None = None) -> str:
-        """Returns the address with its port. Any without keys must come first. Raises OSError."""
+        """Bind an address, and return it with the port that was chosen. Raises OSError.
+
+        Keys also apply to every later address, so addresses without keys must be bound first.
+        """
         self.socket.ipv6 = "[" in address
-        if keys:
-            self.socket.curve_server, self.socket.curve_secretkey = True, keys.server_secret
-            self.socket.zap_domain = b"oarlock"
-            self.socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # with no doorman, nobody enters
-            doorman = self.socket.context.socket(zmq.REP)
-            doorman.linger = 0
-            doorman.bind("inproc://zeromq.zap.01")
-            threading.Thread(target=_admit, args=(doorman, keys), daemon=True).start()
+        if keys is not None:
+            self._require_keys(keys)
         try:
             self.socket.bind(address)
         except zmq.ZMQError as error:
@@ -141,7 +189,7 @@ class Listener(_Watched):
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def send(self, peer: bytes, frames: Sequence[Any]) -> bool:
-        """False if it has gone."""
+        """Send frames to a peer without blocking. Return False if the peer has gone."""
         try:
             self.socket.send_multipart([peer, *frames], zmq.DONTWAIT, copy=False)
         except zmq.ZMQError:
@@ -149,28 +197,58 @@ class Listener(_Watched):
         return True
 
     def until_roll_call(self) -> float | None:
-        """Call `absent` after this many seconds. None while nobody can be."""
+        """Return in how many seconds `absent` must be called, or None if no peer can be absent."""
         now = time.monotonic()
         for event in self._events():
-            self.strangers += bool(event & _REJECTED)
-            if event == zmq.EVENT_DISCONNECTED:  # it does not say whose
-                first, *later = (now + delay for delay in _ROLL_CALLS)
-                self._roll_calls = [min([first, *self._roll_calls]), *later]
-        return max(0.0, self._roll_calls[0] - now) if self._roll_calls else None
+            if event & _HANDSHAKE_REJECTED:
+                self.strangers += 1
+            if event == zmq.EVENT_DISCONNECTED:
+                self._schedule_probes(now)
+        if not self._probe_times:
+            return None
+        return max(0.0, self._probe_times[0] - now)
 
     def absent(self, peers: Iterable[bytes]) -> list[bytes]:
-        """Read their last messages before acting on it."""
+        """If a probe is due, return those of the peers that have disconnected.
+
+        Their last messages may still be unread, so the caller should serve before it acts on this.
+        """
         if self.until_roll_call() != 0:
             return []
-        del self._roll_calls[0]
+        del self._probe_times[0]
         return [peer for peer in peers if not self.send(peer, [b""])]
 
+    def _schedule_probes(self, now: float) -> None:
+        times = [now + delay for delay in _PROBE_DELAYS]
+        # The next probe is never put off, or a stream of disconnections could delay it for ever.
+        times[0] = min([times[0], *self._probe_times])
+        self._probe_times = times
 
-def _admit(doorman: Socket, keys: Keys) -> None:
-    """In a thread, so that a busy program does not hold up handshakes. zmq.auth loads asyncio."""
-    expected = z85.decode(keys.client_public)
-    with doorman, contextlib.suppress(zmq.ContextTerminated):
+    def _require_keys(self, keys: Keys) -> None:
+        """Turn on CURVE, and start the handler that ZeroMQ asks about each client's key."""
+        self.socket.curve_server = True
+        self.socket.curve_secretkey = keys.server_secret
+        self.socket.zap_domain = b"oarlock"
+        # Should the handler ever be missing, this refuses all clients instead of admitting them.
+        self.socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        handler = self.socket.context.socket(zmq.REP)
+        handler.linger = 0
+        handler.bind("inproc://zeromq.zap.01")
+        threading.Thread(target=_authenticate, args=(handler, keys), daemon=True).start()
+
+
+def _authenticate(handler: Socket, keys: Keys) -> None:
+    """Answer ZeroMQ's authentication requests (ZAP), and admit only the job's own client key.
+
+    This runs in a thread, so that a busy program does not hold up handshakes. pyzmq's zmq.auth
+    would do the same, but it imports asyncio, which is slow to load.
+    """
+    expected_key = z85.decode(keys.client_public)
+    with handler, contextlib.suppress(zmq.ContextTerminated):
         while True:
-            version, id, _, _, _, mechanism, *key = doorman.recv_multipart()
-            known = mechanism == b"CURVE" and hmac.compare_digest(key[0], expected)
-            doorman.send_multipart([version, id, b"200" if known else b"400", b"", b"", b""])
+            version, id, _, _, _, mechanism, *credentials = handler.recv_multipart()
+            if mechanism == b"CURVE" and hmac.compare_digest(credentials[0], expected_key):
+                status = b"200"
+            else:
+                status = b"400"
+            handler.send_multipart([version, id, status, b"", b"", b""])

@@ -48,8 +48,13 @@ class ClientSocket:
 
     def send(self, operation: Operation) -> int:
         """Send a request, and return the id to pass to `receive` or to `forget`."""
-        id = next(self._ids)
+        id = self.new_id()
         self.socket.send(protocol.encode(messages.Request(id, operation)))
+        return id
+
+    def new_id(self) -> int:
+        """Return the id for a message that is about to be sent, and begin to await its reply."""
+        id = next(self._ids)
         self._answers[id] = None
         return id
 
@@ -83,7 +88,10 @@ class ClientSocket:
 
         A request about a generation that has ended has no value, and None is returned for it.
         """
-        id = self.send(operation)
+        return self.await_value(self.send(operation), expected)
+
+    def await_value(self, id: int, expected: Any = None) -> Any:
+        """Do the second half of `ask`, for a message that has been sent already."""
         # The wait is cut into slices, so that hours spent suspended count as one second.
         for _ in range(_PATIENCE):
             answer = self.receive(id, 1)
