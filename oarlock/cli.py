@@ -14,6 +14,7 @@ import typer
 
 import oarlock
 from oarlock.env.values import MAX_RANKS
+from oarlock.errors import UsageError
 from oarlock.flags import JOB_COMMAND, given_flags, takes_job_options
 from oarlock.launcher.keeper import Keeper
 
@@ -48,7 +49,7 @@ def _reporting_usage_errors() -> Iterator[None]:
     """Print the user's mistake as one line, with no traceback, and exit with code 2."""
     try:
         yield
-    except (ValueError, RuntimeError) as error:
+    except UsageError as error:
         print(f"oarlock: error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None
 

@@ -29,6 +29,8 @@ from harness import OARLOCK, PATIENCE, ROOT, Sandbox
 
 from oarlock import train
 from oarlock.launcher.jobs import control
+from oarlock.launcher.jobs.status import JobStatus
+from oarlock.launcher.requests import GetStatus
 
 # The ranks run this program. It repeats collectives and saves checkpoints until gate "a" opens.
 PROGRAM = ROOT / "tests" / "ranks" / "mixed.py"
@@ -161,10 +163,10 @@ class Trial:
         paths = self.sandbox.control_sockets()
         if not paths:
             return []
-        status = control.ask(paths[0], "status")
+        status = control.ask(paths[0], GetStatus(), JobStatus)
         if not status:
             return []
-        return [rank["pid"] for rank in status["ranks"] if rank["pid"]]
+        return [rank.pid for rank in status.ranks]
 
     def _choose_target(self, rank_processes):
         self.rank = self.random.randrange(self.size)

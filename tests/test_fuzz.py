@@ -20,9 +20,8 @@ from oarlock.fleet import checkpoint
 from oarlock.fleet.model import Model
 from oarlock.fleet.shard import Shard
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub.server import Hub
-from oarlock.rendezvous.keys import keys_from
-from oarlock.rendezvous.sockets import Link
+from oarlock.rendezvous.hub import messages as hub
+from oarlock.rendezvous.hub.state import HubState
 from oarlock.rendezvous.store import messages as store
 from oarlock.rendezvous.store.relay import Relay
 from oarlock.rendezvous.store.state import StoreState
@@ -185,38 +184,36 @@ def test_a_ranks_requests(relayed):
 
 
 def test_an_agents_messages():
-    seat = ["a", 0, [["127.0.0.1", 1]], [], [1, 2, 3], False, "127.0.0.1"]
-    join = ["join", "job", [1, 1, {"--nnodes": 1}], seat]
-    messages = [
+    """The hub may refuse a message. Any other exception would end every job that it serves."""
+    host = hub.HostInfo("a", 0, [("127.0.0.1", 1)], [], (1, 2, 3), False, "127.0.0.1")
+    join = hub.JoinJob("job", hub.JobSettings(1, 1, {"--nnodes": 1}), host)
+    samples = [
         join,
-        ["who"],
-        ["request", b"c", 1, "join", ["job", 0, 1]],
-        ["depart", [0, None, "left", "", False]],
-        ["tell", -1, "halt"],
-        ["stopping", 15, True],
-        ["verdict", [None, True, 0, "", []], 0, None],
+        hub.WhoIsHere(),
+        hub.StoreRequest(b"c", 1, store.Join("job", 0, 1)),
+        store.RankExit(0, None, "left"),
+        hub.Forward("leader", b"halt"),
+        hub.Stopping(15, True),
+        hub.Finished(),
+        hub.EndRound(b"decision", 0, None),
+        hub.Abort(b"failure"),
     ]
-    chance, keys = random.Random(0), keys_from(b"token")
-    hub = Hub("tcp://127.0.0.1:0", keys, lambda *_: None, print)
-    link = Link(hub.address, keys, 1 << 20)
+    chance, sent = random.Random(0), []
+    state = HubState(lambda agents, message: sent.append(plain(message)), lambda: 0.0)
 
-    def exchange(*outgoing):
-        """Up to the refusal of a last message, from a later release."""
-        for message in *(protocol.encode_fields(*each) for each in outgoing), b"\x92\x63\x00":
-            link.socket.send(message)
-        heard = []
-        while "speaks version 99" not in str(heard[-1:]):
-            hub.serve()
-            if link.socket.poll(1) and (message := link.socket.recv()):
-                heard.append(protocol.decode_fields(message))
-        return heard
+    def send(message):
+        with contextlib.suppress(protocol.Refusal):
+            state.handle(b"agent", protocol.convert(message, hub.ToHub))
+        state.consider_next_round()
 
-    with contextlib.closing(hub), contextlib.closing(link):
-        for _ in range(ROUNDS // 4):
-            odd = confused(chance, chance.choice(messages))
-            first = [join] * chance.randrange(2)
-            exchange(*first, odd if isinstance(odd, list) else [odd], ["leave", "left"])
-        assert "round" in [heard[0] for heard in exchange(["leave", "left"], join) + exchange()]
+    for _ in range(2 * ROUNDS):
+        if chance.randrange(2):
+            send(plain(join))
+        for _ in range(3):
+            send(confused(chance, plain(chance.choice(samples))))
+        send(plain(hub.Leave("left")))
+    send(plain(join))
+    assert sent[-1][0] == "RoundStarted"
 
 
 @pytest.fixture

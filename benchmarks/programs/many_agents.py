@@ -1,7 +1,8 @@
-"""many_agents.py hub|bare COUNT: one process plays all clients, and another is their server.
+"""many_agents.py hub|bare COUNT: one process plays all the clients, and another is their server.
 
-An agent here speaks the hub's protocol for a host of 8 ranks, of which one enters the barrier. It
-starts no rank, so it does not unpack the roster.
+With `hub`, each client speaks the hub's protocol for a host of 8 ranks, of which one enters a
+barrier. It starts no rank, so it does not unpack the list of hosts. With `bare`, each client has
+one message echoed by a bare ZeroMQ server, which this same program plays as `echo`.
 """
 
 import json
@@ -17,8 +18,10 @@ import zmq
 
 from oarlock import linux
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub.roster import HostInfo, JobSettings
+from oarlock.rendezvous.hub import messages
 from oarlock.rendezvous.keys import keys_from
+from oarlock.rendezvous.store import messages as store
+from oarlock.rendezvous.store.ranges import to_ranges
 
 TOKEN = "a token for the benchmark"
 KEYS = keys_from(TOKEN.encode())
@@ -47,39 +50,45 @@ def connect(context, address):
 def introduction(node):
     address = f"10.{node // 250}.{node % 250}.1"
     ranks = [(address, random.randrange(32768, 61000)) for _ in range(8)]
-    seat = HostInfo(f"node{node}", node, ranks, [], (1, 2, 3), False, "10.0.0.1")
-    return protocol.encode_fields(
-        "join", "job", JobSettings(count, count, {"--nnodes": count}), seat
-    )
+    host = messages.HostInfo(f"node{node}", node, ranks, [], (1, 2, 3), False, "10.0.0.1")
+    settings = messages.JobSettings(count, count, {"--nnodes": count})
+    return protocol.encode(messages.JoinJob("job", settings, host))
 
 
 def pass_barrier(clients):
-    firsts = list(range(0, 8 * count, 8))
-    for rank, client in zip(firsts, clients, strict=True):
-        word, *_, roster = protocol.decode_fields(client.recv())
-        assert word == "round"
-        client.send(protocol.encode_fields("request", b"r", 1, "join", ["job", rank, rank]))
-        client.send(protocol.encode_fields("request", b"r", 2, "barrier", ["b", None, firsts]))
+    """Return the size of the list of hosts that each client was sent."""
+    first_ranks = range(0, 8 * count, 8)
+    barrier = store.Barrier(0, "b", None, to_ranges(first_ranks))
+    for rank, client in zip(first_ranks, clients, strict=True):
+        started = protocol.decode(client.recv(), messages.RoundStarted)
+        for id, operation in enumerate([store.Join("job", rank, rank), barrier]):
+            client.send(protocol.encode(messages.StoreRequest(b"r", id, operation)))
     for client in clients:
-        assert [protocol.decode_fields(client.recv())[2:4] for _ in range(2)] == [
-            [1, "ok"],
-            [2, "ok"],
-        ]
-    return len(roster)
+        for id in range(2):
+            reply = protocol.decode(client.recv(), messages.StoreReply)
+            assert reply.requests == [(b"r", id)]
+            assert isinstance(reply.answer, store.Done)
+    return len(started.hosts)
 
 
-hub = ["-m", "oarlock", "rendezvous", "--listen=127.0.0.1:0"]
-command = [sys.executable, *(hub if kind == "hub" else [__file__, "echo", str(count)])]
+if kind == "hub":
+    command = [sys.executable, "-m", "oarlock", "rendezvous", "--listen=127.0.0.1:0"]
+    greetings = [introduction(node) for node in range(count)]
+else:
+    command = [sys.executable, __file__, "echo", str(count)]
+    greetings = [b"hello"] * count
 with subprocess.Popen(command, stderr=-1, env=os.environ | {"OARLOCK_TOKEN": TOKEN}) as process:
     address, server = process.stderr.readline().split()[-1].decode(), psutil.Process(process.pid)
     context = zmq.Context()
     context.max_sockets = count + 10
-    greetings = [introduction(node) if kind == "hub" else b"hello" for node in range(count)]
     idle, began, clients = sum(server.cpu_times()[:2]), time.perf_counter(), []
     for greeting in greetings:
         clients.append(connect(context, address))
         clients[-1].send(greeting)
-    roster = pass_barrier(clients) if kind == "hub" else len([each.recv() for each in clients])
+    if kind == "hub":
+        roster = pass_barrier(clients)
+    else:
+        roster = len([client.recv() for client in clients])
     result = {
         "ms": (time.perf_counter() - began) * 1000,
         "cpu_ms": (sum(server.cpu_times()[:2]) - idle) * 1000,

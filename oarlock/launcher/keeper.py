@@ -1,25 +1,37 @@
-"""The process that the user started. It forks the agent, relays signals, and cleans up after it.
+"""The keeper is the process that the user started. It forks the agent, and cleans up after it.
 
 No process can clean up after its own SIGKILL, so there are two, in different sessions. If the
 keeper dies, the agent sees its pipe close; if the agent dies, its orphans fall to the keeper.
+While both live, the keeper passes the signals that it gets on to the agent.
 """
 
 import contextlib
 import gc
-import marshal
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from oarlock import linux
 from oarlock.launcher.base import sockets, tree
 
-_RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTSTP")
-# `timeout` and its like signal us and then our process group. That must count as one Ctrl-C.
-_ECHO = 0.005
+if TYPE_CHECKING:
+    from oarlock.launcher.description import Caller, RemoteStart
+
+_RELAYED = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGTSTP,
+)
+# `timeout` and its like signal us and then our process group. Two equal signals within this many
+# seconds therefore count as one.
+_SAME_SIGNAL = 0.005
 
 
 class Keeper:
@@ -28,71 +40,111 @@ class Keeper:
     def __init__(self) -> None:
         _fill_standard_descriptors()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        numbers = (signal.Signals[name] for name in _RELAYED)
-        self._relayed = {n for n in numbers if signal.getsignal(n) != signal.SIG_IGN}  # as by nohup
-        self._strangers = set(tree.descendants())  # a shell that execs us hands over its children
-        (job, self._job), (orders, self._orders) = os.pipe(), os.pipe()
+        # A signal that our parent has us ignore, as nohup does with SIGHUP, stays ignored.
+        self._relayed = {each for each in _RELAYED if signal.getsignal(each) != signal.SIG_IGN}
+        # A shell that execs us hands over its children, which are not the job's to end.
+        self._inherited_children = set(tree.descendants())
+        job_reader, self._job_pipe = os.pipe()
+        request_reader, self._request_pipe = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._relayed)
         self._agent = os.fork()
-        if not self._agent:
-            os.close(self._job)
-            os.close(self._orders)
-            _become_agent(job, orders, self._relayed)
+        if self._agent == 0:
+            os.close(self._job_pipe)
+            os.close(self._request_pipe)
+            _become_agent(job_reader, request_reader, self._relayed)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.close(job)
-        os.close(orders)
+        os.close(job_reader)
+        os.close(request_reader)
 
     def run(
         self,
         flags: Iterable[tuple[str, str]],
         words: Sequence[str],
-        origin: tuple[Any, ...] | None = None,
-        posted: tuple[Any, ...] | None = None,
+        caller: "Caller | None" = None,
+        remote_start: "RemoteStart | None" = None,
     ) -> int:
-        """Run the job and return its exit code. This takes over the process's signals.
+        """Run the job and return its exit code. This takes over the process's signals."""
+        # The agent's start waits for whatever is imported before the fork, so these load after it.
+        from oarlock.launcher.description import JobDescription
+        from oarlock.rendezvous import protocol
 
-        `origin` has the fields of caller.Origin, for a job from spawn(). `posted` has those of a
-        LaunchRequest, and the pipe that it came by.
-        """
         signal.pthread_sigmask(signal.SIG_BLOCK, {*self._relayed, signal.SIGCHLD})
         linux.adopt_orphans()
         with sockets.private_folder() as folder:
-            with contextlib.suppress(BrokenPipeError), open(self._job, "wb") as pipe:
-                marshal.dump((list(flags), list(words), folder, origin, posted), pipe)
-            code = _relay_until_exit(self._agent, self._orders, self._relayed)
+            job = JobDescription(list(flags), list(words), folder, caller, remote_start)
+            with contextlib.suppress(BrokenPipeError), open(self._job_pipe, "wb") as pipe:
+                pipe.write(protocol.encode(job))
+            returncode = self._relay_signals_until_exit()
             self._agent = 0
-            _clean_up(self._strangers)
-        if code < 0:
-            message = f"oarlock: the agent was killed by signal {-code}, so the job was ended\n"
-            with contextlib.suppress(OSError):
-                os.write(2, message.encode())
-        return 128 - code if code < 0 else code
+            self._end_leftovers()
+        if returncode >= 0:
+            return returncode
+        message = f"oarlock: the agent was killed by signal {-returncode}, so the job was ended\n"
+        with contextlib.suppress(OSError):
+            os.write(2, message.encode())
+        return 128 - returncode
 
     def close(self) -> None:
-        """There may turn out to be no job, as with --help."""
+        """End the agent if there has turned out to be no job, as with --help."""
         if self._agent:
             os.kill(self._agent, signal.SIGKILL)
             os.waitpid(self._agent, 0)
 
+    def _relay_signals_until_exit(self) -> int:
+        """Return the agent's return code."""
+        from oarlock.launcher.requests import Signal
+        from oarlock.rendezvous import protocol
 
-def _become_agent(job: int, orders: int, relayed: set[signal.Signals]) -> NoReturn:
+        def relay(number: int) -> None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._request_pipe, protocol.frame(Signal(number)))
+
+        while True:
+            returncodes = dict(tree.reap())
+            if self._agent in returncodes:
+                return returncodes[self._agent]
+            number = signal.sigwaitinfo({*self._relayed, signal.SIGCHLD}).si_signo
+            if number != signal.SIGCHLD:
+                signal.sigtimedwait({number}, _SAME_SIGNAL)
+                relay(number)
+            if number == signal.SIGTSTP:
+                _suspend()
+                relay(signal.SIGCONT)
+
+    def _end_leftovers(self) -> None:
+        """End whatever has fallen to us. That is nothing, unless the agent was killed."""
+
+        def is_not_ours(child: linux.Process) -> bool:
+            return child.pid in self._inherited_children or child.session == os.getsid(0)
+
+        def gone_within(seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+            while True:
+                list(tree.reap())
+                if not tree.descendants(is_not_ours):
+                    return True
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    return False
+                signal.sigtimedwait({signal.SIGCHLD}, left)
+
+        tree.end(gone_within, tree.PATIENCE, is_not_ours)
+
+
+def _become_agent(job_pipe: int, request_pipe: int, relayed: set[signal.Signals]) -> NoReturn:
     code = os.EX_SOFTWARE
     try:
         os.setsid()
-        gc.disable()
-        from oarlock.launcher.agent import agent
+        gc.disable()  # Imports make no garbage, and searching for it would slow the start.
+        from oarlock.launcher.agent import main
 
         gc.freeze()
         gc.enable()
         linux.adopt_orphans()
-        with open(job, "rb") as pipe:
+        with open(job_pipe, "rb") as pipe:
             description = pipe.read()
         if description:
-            flags, words, folder, *senders = marshal.loads(description)
-            try:
-                code = agent.serve(flags, words, folder, orders, relayed, *senders)
-            finally:
-                sockets.remove_folder(folder)
+            code = main.serve(description, request_pipe, relayed)
     except BaseException:
         print("oarlock: internal error; please report it", file=sys.stderr)
         sys.excepthook(*sys.exc_info())
@@ -101,47 +153,14 @@ def _become_agent(job: int, orders: int, relayed: set[signal.Signals]) -> NoRetu
 
 
 def _fill_standard_descriptors() -> None:
-    """If one of them is closed, the next file that we open would be taken for it."""
+    """Open /dev/null for any of 0, 1 and 2 that is closed, or our next file would become it."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
-def _relay_until_exit(agent: int, relay: int, relayed: set[signal.Signals]) -> int:
-    def order(number: int) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(relay, bytes([number]))
-
-    while (code := dict(tree.reap()).get(agent)) is None:
-        number = signal.sigwaitinfo({*relayed, signal.SIGCHLD}).si_signo
-        if number != signal.SIGCHLD:
-            signal.sigtimedwait({number}, _ECHO)
-            order(number)
-        if number == signal.SIGTSTP:
-            _suspend()
-            order(signal.SIGCONT)
-    return code
-
-
 def _suspend() -> None:
-    """Stop as Ctrl-Z would have stopped us. Returns when the shell lets us continue."""
+    """Stop as Ctrl-Z would have stopped us. Return when the shell lets us continue."""
     os.kill(os.getpid(), signal.SIGTSTP)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
-
-
-def _clean_up(strangers: set[int]) -> None:
-    def is_stranger(child: linux.Process) -> bool:
-        return child.pid in strangers or child.session == os.getsid(0)
-
-    def gone_within(seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while True:
-            list(tree.reap())
-            if not tree.descendants(is_stranger):
-                return True
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            signal.sigtimedwait({signal.SIGCHLD}, left)
-
-    tree.end(gone_within, tree.PATIENCE, is_stranger)

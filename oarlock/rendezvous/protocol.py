@@ -27,6 +27,10 @@ class Refusal(ValueError):
     """A message cannot be accepted. A server sends the text back to the client, and carries on."""
 
 
+class VersionMismatch(Refusal):
+    """The other side runs another release of oarlock."""
+
+
 def encode(message: object) -> bytes:
     # Paths and arguments may hold bytes that are not UTF-8, which Python keeps as surrogates.
     data = msgpack.packb(
@@ -44,7 +48,7 @@ def decode(data: bytes, expected: Any) -> Any:
     if not isinstance(fields, list) or len(fields) < 2:
         raise _malformed()
     if fields[0] != VERSION:
-        raise Refusal(
+        raise VersionMismatch(
             f"one side speaks version {fields[0]!r} of oarlock's protocol and the other {VERSION}; "
             "install the same release of oarlock everywhere"
         )
@@ -222,19 +226,3 @@ def _message_reader(kind: Any) -> _Reader:
         return kind(*read_fields(value[1:]))
 
     return read
-
-
-def encode_fields(*fields: Any) -> bytes:
-    return bytes(msgpack.packb([VERSION, *fields], unicode_errors="surrogateescape"))
-
-
-def decode_fields(message: bytes, at_least: int = 1) -> list[Any]:
-    decode(message, Any)
-    fields = msgpack.unpackb(message, strict_map_key=False, unicode_errors="surrogateescape")
-    if len(fields) <= at_least:
-        raise _malformed()
-    return list(fields[1:])
-
-
-LEADER, ALL = -1, -2
-OK, REFUSED = "ok", "refused"

@@ -5,8 +5,6 @@ import signal
 import pytest
 from harness import FIRST_LINE
 
-from oarlock.launcher.failure import blame
-
 WRAPPERS = [None, "$PY job.py; code=$?; echo wrapped up; exit $code"]
 LIVE_THREAD = "import threading; threading.Thread(target=forever).start(); "
 
@@ -143,24 +141,6 @@ def test_a_fatal_signal_is_named_with_its_python_line(sandbox, number, wrapper):
         rf"rank 1 was killed by {number.name} .* at .*job.py:{FIRST_LINE + 3}\n", job.report
     )
     assert "    signal.raise_signal(" in job.report
-
-
-@pytest.mark.parametrize(
-    ("returncode", "counted", "kind"),
-    [
-        (-9, True, "out-of-memory"),
-        (137, True, "out-of-memory"),
-        (-9, False, "signal"),
-        (-11, True, "signal"),
-        (1, True, "exit"),
-    ],
-)
-def test_out_of_memory_is_claimed_only_on_evidence(returncode, counted, kind):
-    failure = blame.explain(
-        [blame.Evidence(0, returncode=returncode, failed=True, out_of_memory=counted)]
-    )
-    assert failure.kind == kind
-    assert ("memory" in failure.summary) == (kind == "out-of-memory")
 
 
 def test_the_last_rank_to_exit_can_still_fail_the_job(sandbox):

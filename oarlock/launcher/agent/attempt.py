@@ -1,29 +1,33 @@
-"""One attempt from beginning to end: start, supervise, stop, sweep, and say what went wrong."""
+"""One attempt from beginning to end: start the ranks, supervise them, decide, and shut down."""
 
 import errno
-import signal
-import time
 from collections.abc import Callable
 
-from oarlock import linux
-from oarlock.env.rank_id import name_ranks
-from oarlock.env.spec import STDERR
+from oarlock.errors import UsageError
+from oarlock.launcher.agent.shutdown import LONGEST_WAIT, Shutdown
+from oarlock.launcher.agent.stack_collector import StackCollector
+from oarlock.launcher.agent.stragglers import StragglerWarnings
 from oarlock.launcher.agent.timeouts import Timeouts
-from oarlock.launcher.base import tree
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Peers
-from oarlock.launcher.context import Context
+from oarlock.launcher.events import AttemptStarted, EventStream
 from oarlock.launcher.failure import blame
-from oarlock.launcher.failure.outcome import Decision, Failure
-from oarlock.launcher.failure.policy import decide
-from oarlock.launcher.output.lines import Block
-from oarlock.launcher.preload.template import Template
-from oarlock.launcher.ranks.local import LONGEST_WAIT, LocalRanks
-from oarlock.launcher.ranks.rank import Rank
-from oarlock.rendezvous.protocol import ALL
-from oarlock.text import counted
+from oarlock.launcher.failure.evidence import Evidence
+from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.failure.policy import Decision, Situation, decide
+from oarlock.launcher.ranks.local import LocalRanks
+from oarlock.launcher.requests import (
+    GetDumps,
+    GetQuietTime,
+    GetStacks,
+    RequestRouter,
+    StopRequest,
+    WarnOfStragglers,
+)
+from oarlock.rendezvous.store.messages import Waiting
+from oarlock.rendezvous.store.server import StoreServer
 
-_NOTICE = 0.25  # for a process to notice by itself that another has gone
-_STDERR_LINES = 12
 _START_HINTS = {
     errno.ENOEXEC: "a script needs a first line such as #!/bin/sh",
     errno.ENOENT: "check its #! line, which must not end in a Windows line break",
@@ -33,222 +37,198 @@ _START_HINTS = {
 
 
 class Attempt:
-    def __init__(self, context: Context, template: Template, peers: Peers) -> None:
-        self.number = peers.round.number
-        self.crew = LocalRanks(context, template, peers)
-        self.limits = Timeouts(context, self.crew, peers)
+    def __init__(
+        self,
+        loop: Loop,
+        events: EventStream,
+        stop: StopRequest,
+        store: StoreServer,
+        cluster: ClusterClient,
+        peers: Peers,
+        ranks: LocalRanks,
+        job_started_at: float,
+    ) -> None:
         self.peers = peers
-        self.stopping = False
-        self._template = template
-        self._context = context
-        self._spec, self._loop, self._orders = context.spec, context.loop, context.orders
-        self._say = context.console.say
-        self._oom_kills = linux.oom_kills()
+        self.ranks = ranks
+        self.stacks = StackCollector(loop, stop, ranks, peers)
+        self._loop = loop
+        self._events = events
+        self._stop = stop
+        self._store = store
+        self._cluster = cluster
+        self._spec = peers.round.spec
+        self._timeouts = Timeouts(
+            self._spec, loop.clock, job_started_at, ranks.last_output_at, lambda: peers.first_finish
+        )
+        self._stragglers = StragglerWarnings(loop, events, self.stacks.collect)
+
+    def listen(self, requests: RequestRouter) -> None:
+        """Answer the requests that concern the ranks, from now until the next attempt."""
+        requests.on_query(GetStacks, lambda _, reply: self.stacks.collect(None, reply))
+        requests.on_query(GetDumps, lambda ask, reply: self.ranks.collect_dumps(ask.ranks, reply))
+        requests.on_query(GetQuietTime, lambda _, reply: reply(self._timeouts.quiet_for()))
+        requests.on_command(WarnOfStragglers, self._stragglers.warn)
 
     def run(self) -> Decision:
-        crew, peers = self.crew, self.peers
-        failure = self._start() or self._supervise()
-        if failure and failure.kind == "start" and peers.withdraw:
-            peers.withdraw(f"has left ({failure.summary})")
-        blamed = peers.leads and not failure and self._has_failure
-        silent = self._await_cause() if blamed else None
-        if peers.leads and (failure or blamed):
-            peers.tell(ALL, "halt")
-        self._stop(
-            failed=bool(failure or crew.has_failure or blamed or peers.halted or peers.losses)
-        )
-        crew.close()
-        peers.send_results([self._sealed(rank) for rank in crew.ranks.values()], failure)
-        self._loop.run_until(
-            lambda: peers.verdict or (peers.leads and peers.have_ended) or self._orders.kill
-        )
-        if not peers.verdict:
-            peers.publish(decide(peers, crew.evidence(), failure, self._orders.stop, silent))
-        assert peers.verdict
-        self._show_other_errors(peers.verdict.failure)
-        return peers.verdict
-
-    @property
-    def _has_failure(self) -> bool:
-        return self.crew.has_failure or self.peers.has_failure
-
-    @property
-    def _is_over(self) -> bool:
-        """For a reason other than a rank's failure. The leader stays until all hosts are done."""
+        """Run the attempt, and return the decision that all hosts share."""
         peers = self.peers
-        done = not self.crew.running and (peers.have_ended or not peers.leads)
-        return done or bool(self._orders.stop or peers.halted or peers.regroup or peers.losses)
+        self._events.emit(
+            AttemptStarted(peers.round.number, self._spec.job_id, self._cluster.instance)
+        )
+        self._cluster.open_store(self._on_waiting)
 
-    def _start(self) -> Failure | None:
-        spec, crew, peers = self._spec, self.crew, self.peers
-        self._context.tell("attempt", self.number)
-        ranks = peers.round.plan(self.number)
+        # Run the ranks until there is a reason to stop them.
+        failure = self._start_ranks()
+        if failure:
+            self._cluster.withdraw(failure)
+        else:
+            failure = self._supervise()
+        rank_failed = failure is None and peers.rank_failed
+        suspects_stacks = ""
+        if rank_failed and peers.is_leader:
+            suspects_stacks = self._await_cause()
+
+        # Decide while the other ranks still live, and then stop them accordingly.
+        decision = peers.halted_by or decide(self._situation(failure, rank_failed, suspects_stacks))
+        peers.begin_shutdown(decision)
+        shutdown = Shutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
+        shutdown.run(decision, self._store.has_joined)
+        self.ranks.close()
+        self._store.close_state()
+
+        # The leader completes the decision with how every rank has ended.
+        peers.send_results([rank.evidence for rank in self.ranks], failure)
+        self._loop.run_until(self._can_conclude)
+        final = peers.final_decision
+        if final is None:
+            final = decide(self._situation(failure, rank_failed, suspects_stacks))
+            peers.publish(final)
+        self.ranks.show_other_errors(final.failure)
+        return final
+
+    def _start_ranks(self) -> Failure | None:
+        spec, peers = self._spec, self.peers
         try:
-            self._context.logs.begin(spec, [rank.rank for rank in ranks], self.number)
-        except ValueError as error:
+            self.ranks.prepare()
+        except UsageError as error:
             return Failure("start", f"{spec.host.name} {error}", 2)
-        if ranks:
-            self._template.prepare(crew.environment(ranks[0]), peers.round)
-        self.limits = Timeouts(self._context, crew, peers)  # preloading is no stall
-        for count, rank in enumerate(ranks, 1):
-            if self._orders.stop or crew.has_failure or peers.halted or peers.losses:
-                return None
+        self._timeouts.note_activity(self._loop.clock.now())  # Preloading is no stall.
+        for count, plan in enumerate(self.ranks.plans, 1):
+            if self._stop.signal or peers.rank_failed or peers.halted_by or peers.losses:
+                break
             try:
-                crew.start(rank)
+                self.ranks.start(plan)
             except OSError as error:
-                hint = _START_HINTS.get(error.errno or 0, "check that it runs on its own")
-                where = f" on {spec.host.name}" if spec.cluster else ""
-                summary = f"cannot run {spec.command[0]}{where} ({error.strerror}); {hint}"
-                return Failure("start", summary, 126)
-            if count % 8 == 0:  # starting hundreds takes long enough to matter for Ctrl-C
+                return self._describe_start_error(error)
+            if count % 8 == 0:  # Starting hundreds of ranks takes long enough to matter for Ctrl-C.
                 self._loop.turn(0)
         return None
 
+    def _describe_start_error(self, error: OSError) -> Failure:
+        what = self._spec.command[0]
+        if self._cluster.spans_hosts:
+            what += f" on {self._spec.host.name}"
+        hint = _START_HINTS.get(error.errno or 0, "check that it runs on its own")
+        return Failure("start", f"cannot run {what} ({error.strerror}); {hint}", 126)
+
     def _supervise(self) -> Failure | None:
-        """Returns when there is reason to stop; with a failure if that is no rank's."""
-        peers, limits = self.peers, self.limits
+        """Return when there is a reason to stop; with a failure, if that is no rank's."""
+        peers = self.peers
 
-        def over() -> object:
-            return self._is_over or (peers.leads and (self._has_failure or peers.failures))
+        def should_stop() -> bool:
+            # Only the leader acts on a failure. It then tells the others to halt.
+            has_failure = peers.rank_failed or peers.other_failure is not None
+            return self._is_over() or (peers.is_leader and has_failure)
 
-        def watch(until: Callable[[], object]) -> Failure | None:
-            while not self._loop.run_until(until, limits.time_left()):
-                if hang := limits.passed():
-                    return hang
+        # The first rank to finish brings a new deadline, so the wait is made in two parts.
+        timeout = self._wait(lambda: should_stop() or peers.first_finish is not None)
+        return timeout or self._wait(should_stop) or peers.other_failure
+
+    def _is_over(self) -> bool:
+        """Say whether the attempt is ending for any other reason than a rank's failure."""
+        peers = self.peers
+        if self._stop.signal or peers.halted_by or peers.regroup or peers.losses:
+            return True
+        # The leader stays until the other hosts' ranks have ended too.
+        return not self.ranks.any_running and (peers.others_have_ended or not peers.is_leader)
+
+    def _wait(self, done: Callable[[], bool]) -> Failure | None:
+        """Wait for `done`. The leader returns a failure if one of the timeouts passes first."""
+        if not self.peers.is_leader:
+            self._loop.run_until(done)
             return None
+        while not self._loop.run_until(done, self._timeouts.time_left()):
+            if self._timeouts.expired() == "stall":
+                self._ask_others_about_output()
+            if kind := self._timeouts.expired():
+                stuck = [rank.rank for rank in self._evidence() if rank.returncode is None]
+                return self._timeouts.describe(kind, stuck, self.stacks.wait_for(stuck))
+        return None
 
-        # The first rank to finish brings a new deadline.
-        hang = watch(lambda: over() or limits.first_finish) or watch(over)
-        return hang or next(iter(peers.failures), None)
+    def _ask_others_about_output(self) -> None:
+        """This host has been quiet for too long, but a stall is a matter for the whole job."""
+        replies: list[list[float]] = []
+        self.peers.gather(GetQuietTime(), float, replies.append)
+        self._loop.run_until(lambda: replies)
+        for quiet_for in replies[0]:
+            self._timeouts.note_activity(self._loop.clock.now() - quiet_for)
 
     def _await_cause(self) -> str:
-        """If only victims have failed so far, let the culprit show itself.
+        """If only victims have failed so far, give the culprit a few seconds to show itself.
 
-        Returns the stacks of those that stay silent, if the blame lies with one of them.
+        Return the stacks of the suspects that still run without any sign of trouble.
         """
-        crew = self.crew
-        crew.debugging.cancel()
+        self.ranks.monitor.terminal.cancel()
         self._loop.run_until(
-            lambda: self._is_over or blame.find_culprit(crew.evidence()).certain,
+            lambda: self._is_over() or blame.find_culprit(self._evidence()).certain,
             min(self._spec.grace / 2, LONGEST_WAIT),
         )
-        culprit, collective_error, certain = blame.find_culprit(crew.evidence())
-        suspects = (
-            [culprit]
-            if certain or (collective_error and collective_error.call)
-            else crew.evidence()
+        if self.peers.losses:  # A lost host explains enough.
+            return ""
+        culprit, report, certain = blame.find_culprit(self._evidence())
+        was_named = report is not None and report.call != ""
+        suspects = self._evidence()
+        if certain or was_named:
+            suspects = [culprit]
+        return self.stacks.wait_for([rank.rank for rank in suspects if rank.is_silent])
+
+    def _can_conclude(self) -> bool:
+        peers = self.peers
+        has_all_results = peers.is_leader and peers.others_have_ended
+        return has_all_results or peers.final_decision is not None or self._stop.kill
+
+    def _evidence(self) -> list[Evidence]:
+        return self.peers.evidence(rank.evidence for rank in self.ranks)
+
+    def _situation(self, failure: Failure | None, rank_failed: bool, stacks: str) -> Situation:
+        """Put the reason for which the attempt ends together with all that is known by now."""
+        spec, peers = self._spec, self.peers
+        return Situation(
+            ranks=self._evidence(),
+            attempt=peers.round.number,
+            restarts_used=peers.round.restarts_used,
+            max_restarts=spec.max_restarts,
+            is_elastic=spec.cluster is not None and spec.cluster.is_elastic,
+            rank_failed=rank_failed,
+            other_failure=failure,
+            losses=peers.losses,
+            stop_signal=self._stop.signal,
+            regroup=peers.regroup,
+            leaving_signal=peers.leaving_signal,
+            cut_off=peers.cut_off,
+            suspects_stacks=stacks,
         )
-        return crew.stacks(
-            [rank.rank for rank in suspects if rank.is_silent and not self.peers.losses]
-        )
 
-    def _stop(self, *, failed: bool) -> None:
-        crew, orders = self.crew, self._orders
-        stop = orders.stop or (signal.SIGTERM if self.peers.regroup else 0)
-        crew.debugging.cancel()
-        self.stopping = True
-        began = time.monotonic()
-
-        def ended_by(seconds: float) -> bool:
-            left = seconds - self._loop.clock.since(began)
-            return self._loop.run_until(
-                lambda: orders.kill or not (crew.running or len(crew.probes)), left
-            )
-
-        if failed:
-            # Those that are on their way out get time for their exit hooks and error handlers.
-            self._signal(
-                signal.SIGTERM, lambda r: _is_leaving(r) or crew.rendezvous.has_joined(r.number)
-            )
-            ended_by(min(_NOTICE, crew.linger))
-            self._signal(signal.SIGTERM, _is_leaving)
-            if not ended_by(min(1, crew.linger)):
-                self._say("a rank has failed; stopping the job (Ctrl-C kills it at once)")
-            ended_by(crew.linger)
-            self._signal(signal.SIGTERM)
-        elif stop and not orders.kill:
-            if stop == signal.SIGQUIT and not self._spec.cluster:
-                self._say(f"stacks at SIGQUIT:\n{crew.stacks()}")
-            # Trainers may need the servers for a last save. Those end by themselves afterwards.
-            self._signal(signal.SIGINT if stop == signal.SIGINT else signal.SIGTERM, _is_server)
-            self._outlast_trainers(began)
-        if (failed or stop) and not ended_by(self._spec.grace):
-            late = name_ranks(rank.number for rank in crew.ranks.values() if crew.is_alive(rank))
-            self._say(f"killing {late}, still running after --grace {self._spec.grace:g}")
-        if failed or stop:
-            for rank in filter(crew.is_alive, crew.ranks.values()):
-                rank.evidence.signalled = True
-                crew.send(rank, signal.SIGKILL)
-        elif crew.ranks:  # helpers follow them out
-            self._loop.run_until(lambda: not crew.has_leftovers(), tree.PATIENCE)
-        # A wrapper may die of SIGTERM at once, while the program behind it is still saving.
-        saving = stop == signal.SIGTERM and not orders.kill
-        if crew.ranks:  # a front's children are its engine's
-            self._sweep(self._spec.grace - self._loop.clock.since(began) if saving else 0)
-        if crew.strays_ended and not failed and not stop:
-            self._say(
-                f"ended {counted(crew.strays_ended, 'background task')} that the ranks left running"
-            )
-
-    def _outlast_trainers(self, began: float) -> None:
-        crew = self.crew
-        trainers = [rank for rank in crew.ranks.values() if not _is_server(rank)]
-        if len(trainers) < len(crew.ranks) and not self._spec.cluster:  # else some are elsewhere
-            self._loop.run_until(
-                lambda: self._orders.kill or not any(map(crew.is_alive, trainers)),
-                self._spec.grace - self._loop.clock.since(began),
-            )
-            self._loop.run_until(lambda: not crew.running, _NOTICE)
-            self._signal(signal.SIGTERM)
-
-    def _signal(self, number: int, spare: Callable[[Rank], bool] = lambda _: False) -> None:
-        self.crew.reap()  # one that has just died must not count as stopped by us
-        for rank in self.crew.ranks.values():
-            if not rank.evidence.signalled and self.crew.is_alive(rank) and not spare(rank):
-                rank.evidence.signalled = True
-                self.crew.send(rank, number)
-                self.crew.send(rank, signal.SIGCONT)
-
-    def _sweep(self, patience: float) -> None:
-        killing = self._orders.kill
-
-        def gone_within(seconds: float) -> bool:
-            hurry = seconds > tree.PATIENCE and not killing
-            self._loop.run_until(
-                lambda: not self.crew.has_leftovers() or (hurry and self._orders.kill), seconds
-            )
-            return not self.crew.has_leftovers()
-
-        if survivors := tree.end(gone_within, max(patience, tree.PATIENCE), self.crew.is_template):
-            self._say(
-                f"even SIGKILL did not end pid {', '.join(map(str, survivors))}; "
-                "is a disk or a device stuck?"
-            )
-
-    def _sealed(self, rank: Rank) -> blame.Evidence:
-        evidence = rank.evidence
-        evidence.host, evidence.log = self._spec.host.name, self._context.logs.path(rank.number)
-        if evidence.returncode or evidence.trouble_at:
-            evidence.stderr = rank.stderr.recent()[-_STDERR_LINES:]
-            evidence.out_of_memory = evidence.failed and linux.oom_kills() > self._oom_kills
-        return evidence
-
-    def _show_other_errors(self, failure: Failure | None) -> None:
-        """Each different traceback once, except the one that the report is about to show."""
-        culprit = self.crew.held.get(failure.rank) if failure and failure.rank is not None else None
-        seen = {culprit.traceback} if culprit else set()
-        for number, raised in sorted(self.crew.held.items()):
-            if raised.traceback not in seen:
-                seen.add(raised.traceback)
-                text = raised.traceback.encode()  # whatever --show-ranks says
-                self._context.console.outlets[STDERR].write_lines(number, Block(text, text))
-
-
-def _is_server(rank: Rank) -> bool:
-    return rank.id.is_server
-
-
-def _is_leaving(rank: Rank) -> bool:
-    evidence = rank.evidence
-    needs_the_lost = rank.waiting and rank.waiting.ranks
-    return bool(evidence.trouble_at or evidence.collective_error or needs_the_lost)
+    def _on_waiting(self, number: int, report: Waiting) -> float:
+        """Take a rank's report from the store, and return how long its wait has lasted."""
+        waited = self._loop.clock.since(report.since)
+        if number not in self.ranks:  # A process has joined under a rank that is not this host's.
+            return waited
+        self.ranks.monitor.on_waiting(self.ranks[number], report)
+        if report.state == "slow" and waited >= report.warn_after and not self.peers.rank_failed:
+            warning = WarnOfStragglers(number, report.call, report.ranks, waited)
+            if self.peers.is_leader:
+                self._stragglers.warn(warning)
+            else:
+                self.peers.tell_leader(warning)
+        return waited

@@ -1,121 +1,146 @@
-"""What each signal to the launcher does to its job."""
+"""What each signal to the launcher does to its job. docs/failures.md has the user's view."""
 
 import os
 import signal
-import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import TYPE_CHECKING
 
 from oarlock.launcher.agent.attempt import Attempt
 from oarlock.launcher.base import tree
-from oarlock.launcher.context import Context
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.cluster.client import ClusterClient
+from oarlock.launcher.events import EventStream, Suspended
+from oarlock.launcher.output.console import Console
+from oarlock.launcher.requests import Hurry, RequestRouter, Signal, Stop, StopRequest
 
-if TYPE_CHECKING:
-    from oarlock.launcher.cluster.party import Party
-
-_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
-_ENDING = (signal.SIGTERM, signal.SIGHUP)
-_INTERRUPTING = (signal.SIGINT, signal.SIGQUIT)
-_SAME_SIGNAL = 0.1  # seconds within which SLURM has signalled all processes of a step
+_USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_INTERRUPTS = (signal.SIGINT, signal.SIGQUIT)
+_SLURM_SPREAD = 0.1  # SLURM signals all processes of a step within this many seconds.
 
 
-class Signals:
-    def __init__(self, context: Context) -> None:
-        self.attempt: Attempt | None = None
-        self.party: Party | None = None
-        self.suspended = False
-        self._context, self._loop, self._orders = context, context.loop, context.orders
+class SignalHandler:
+    def __init__(
+        self,
+        loop: Loop,
+        events: EventStream,
+        stop: StopRequest,
+        cluster: ClusterClient,
+        console: Console,
+        latest_attempt: Callable[[], Attempt | None],
+    ) -> None:
+        self._loop = loop
+        self._events = events
+        self._stop = stop
+        self._cluster = cluster
+        self._console = console
+        self._latest_attempt = latest_attempt
+        self._is_suspended = False
         self._interrupts = 0
-        self._direct: dict[int, float] = {}  # when each last came to the agent itself
+        self._received_directly_at: dict[int, float] = {}
 
-    def listen(self, relayed: Collection[int]) -> None:
+    def listen(self, requests: RequestRouter, relayed: Collection[int]) -> None:
+        """Begin to handle signals. The keeper has blocked the `relayed` ones for us until now."""
+        requests.on_command(Signal, lambda request: self._on_signal(request.number))
+        requests.on_command(Stop, lambda request: self._stop_job(request.signal))
+        requests.on_command(Hurry, lambda request: self._hurry())
         for number in relayed:
-            self._loop.on_signal(number, partial(self._on_direct, number))
+            self._loop.on_signal(number, partial(self._on_direct_signal, number))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    def follow(self, pipe: int) -> None:
-        """It brings signals' numbers. Its end means that whoever held it has been killed."""
+    def _on_direct_signal(self, number: int) -> None:
+        """Handle a signal that came to the agent itself, as when a scheduler signals every process.
 
-        def read() -> None:
-            if not (numbers := os.read(pipe, 64)):
-                self._loop.unwatch(pipe)
-            for number in numbers or [signal.SIGKILL]:
-                self.obey(number)
+        The keeper passes the same signal on too. Only a request to end is harmless when it comes
+        twice, so any other is just noted.
+        """
+        self._received_directly_at[number] = self._loop.clock.now()
+        if number in (signal.SIGTERM, signal.SIGHUP):
+            self._on_signal(number)
 
-        self._loop.watch(pipe, read)
-
-    def obey(self, number: int) -> None:
-        attempt, suspending = self.attempt, number in (signal.SIGTSTP, signal.SIGCONT)
-        if (
-            (suspending or number in _FORWARDED)
-            and self.party
-            and self._context.spec.is_remote_launcher
-        ):
-            self.party.tell_all("signal", number)
-        holder = attempt.crew.debugging.holder if attempt and not attempt.stopping else None
-        if suspending:
-            self._suspend(number == signal.SIGTSTP)
-        elif number in _FORWARDED and "SLURM_STEP_ID" in os.environ:
-            self._loop.after(_SAME_SIGNAL, partial(self._forward_once, number))
-        elif number in _FORWARDED:
-            self._forward(number)
-        elif number == signal.SIGINT and holder:
-            tree.send([holder.pid], number)  # it only clears the prompt's line
+    def _on_signal(self, number: int) -> None:
+        attempt = self._latest_attempt()
+        debugger_pid = None
+        if attempt and not attempt.peers.is_shutting_down:
+            debugger_pid = attempt.ranks.monitor.terminal.holder_pid
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            self._cluster.pass_to_started_agents(Signal(number))
+            self._set_suspended(number == signal.SIGTSTP)
+        elif number in _USER_SIGNALS:
+            self._cluster.pass_to_started_agents(Signal(number))
+            if "SLURM_STEP_ID" in os.environ:
+                self._loop.after(_SLURM_SPREAD, partial(self._forward_unless_slurm_has, number))
+            else:
+                self._forward(number)
+        elif number == signal.SIGINT and debugger_pid:
+            tree.send([debugger_pid], number)  # At a prompt, Ctrl-C only clears the line.
         else:
-            self._end(number)
+            self._on_ending_signal(number, attempt)
 
-    def stop(self, number: int) -> None:
-        self._suspend(False)
-        self._orders.kill |= number == signal.SIGKILL
-        if self.party:
-            self.party.stop(number)
-        self._orders.stop = self._orders.stop or number
-
-    def _end(self, number: int) -> None:
-        attempt, orders, say = self.attempt, self._orders, self._context.announce
-        # Counted here, because spawn()'s caller may pass on the same Ctrl-C that we got.
-        self._interrupts += number in _INTERRUPTING
-        stopping = attempt and attempt.stopping and (attempt.crew.running or not self.party)
-        if number in _INTERRUPTING and (
-            self._interrupts > 1 or (stopping and orders.stop != number)
-        ):
-            orders.kill = True
-        elif number == signal.SIGINT and not orders.stop:
-            say("interrupted; Ctrl-C again kills the ranks" if attempt else "interrupted")
-        elif number not in (signal.SIGPIPE, signal.SIGKILL) and not orders.stop:
-            say(f"stopping the job on {signal.Signals(number).name}")
-        if number == signal.SIGQUIT and self.party and attempt and not orders.stop:
-            attempt.crew.collect_stacks(None, self._quit)  # before other hosts stop their ranks
+    def _on_ending_signal(self, number: int, attempt: Attempt | None) -> None:
+        if number in _INTERRUPTS and self._interrupt_kills(number, attempt):
+            self._stop.kill = True
+        elif not self._stop.signal:
+            self._announce(number, attempt)
+        if number == signal.SIGQUIT and attempt and not self._stop.signal and not self._stop.kill:
+            # The stacks come first, before any host stops its ranks.
+            attempt.stacks.collect(None, self._show_stacks_and_stop)
         else:
-            self.stop(number)
+            self._stop_job(number)
 
-    def _quit(self, stacks: str) -> None:
-        self._context.console.say(f"stacks at SIGQUIT:\n{stacks}")
-        self.stop(signal.SIGQUIT)
+    def _interrupt_kills(self, number: int, attempt: Attempt | None) -> bool:
+        """Count an interrupt. The second kills, and so does one during a shutdown."""
+        self._interrupts += 1
+        if self._interrupts > 1:
+            return True
+        # The caller of spawn() gets the same Ctrl-C as the keeper, and may have passed it on first.
+        if attempt is None or not attempt.peers.is_shutting_down or self._stop.signal == number:
+            return False
+        # A host whose own ranks have ended is only waiting for the others, which must be told.
+        return attempt.ranks.any_running or not self._cluster.spans_hosts
 
-    def _on_direct(self, number: int) -> None:
-        """Schedulers signal every process. Only asking to end is harmless when it comes twice."""
-        self._direct[number] = time.monotonic()
-        if number in _ENDING:
-            self.obey(number)
+    def _announce(self, number: int, attempt: Attempt | None) -> None:
+        if number == signal.SIGINT and attempt:
+            self._events.announce("interrupted; Ctrl-C again kills the ranks")
+        elif number == signal.SIGINT:
+            self._events.announce("interrupted")
+        elif number != signal.SIGPIPE:  # After that one, nobody is reading.
+            self._events.announce(f"stopping the job on {signal.Signals(number).name}")
 
-    def _forward_once(self, number: int) -> None:
-        """If SLURM's signal has reached the agent, it has reached the ranks."""
-        if time.monotonic() - self._direct.get(number, 0) > 10 * _SAME_SIGNAL:
-            self._forward(number)
+    def _show_stacks_and_stop(self, stacks: str) -> None:
+        self._events.say(f"stacks at SIGQUIT:\n{stacks}")
+        self._stop_job(signal.SIGQUIT)
+
+    def _stop_job(self, number: int) -> None:
+        self._set_suspended(False)
+        if number == signal.SIGKILL:
+            self._stop.kill = True
+        if self._stop.kill:
+            self._cluster.pass_to_started_agents(Hurry())
+        self._cluster.report_stop(number)
+        self._stop.signal = self._stop.signal or number
+
+    def _hurry(self) -> None:
+        self._stop.kill = True
 
     def _forward(self, number: int) -> None:
-        if attempt := self.attempt:
-            for rank in attempt.crew.running.values():
-                if not rank.id.is_server:  # a server would only die of it
-                    rank.evidence.forwarded = number
-                    attempt.crew.send(rank, number)
+        if attempt := self._latest_attempt():
+            attempt.ranks.forward(number)
 
-    def _suspend(self, suspended: bool) -> None:
-        if suspended != self.suspended:
-            self.suspended = suspended
-            self._loop.clock.set_paused("suspended", suspended)
-            self._context.console.freeze(suspended)
-            below = [] if self._context.spec.is_remote_launcher else tree.descendants()
-            tree.send(below, signal.SIGSTOP if suspended else signal.SIGCONT)
+    def _forward_unless_slurm_has(self, number: int) -> None:
+        """If the signal has also come to the agent itself, then SLURM sent it to the ranks too."""
+        received_at = self._received_directly_at.get(number)
+        if received_at is None or self._loop.clock.now() - received_at > 10 * _SLURM_SPREAD:
+            self._forward(number)
+
+    def _set_suspended(self, suspended: bool) -> None:
+        if suspended == self._is_suspended:
+            return
+        self._is_suspended = suspended
+        self._loop.clock.set_paused("suspended", suspended)
+        self._console.freeze(suspended)
+        self._events.emit(Suspended(suspended))
+        attempt = self._latest_attempt()
+        if attempt and suspended:
+            attempt.ranks.signal_every_process(signal.SIGSTOP)
+        elif attempt:
+            attempt.ranks.signal_every_process(signal.SIGCONT)

@@ -1,47 +1,57 @@
-"""The limits on a job that neither fails nor ends. The leading agent keeps them for all hosts."""
+"""The timeouts on a job that neither fails nor ends. The leader keeps them for all hosts."""
 
-import time
+from collections.abc import Callable
+from typing import Literal
 
 from oarlock.env.rank_id import name_ranks
-from oarlock.launcher.cluster.peers import Peers
-from oarlock.launcher.context import Context
+from oarlock.env.spec import Spec
+from oarlock.launcher.base.clock import Clock
 from oarlock.launcher.failure.outcome import Failure
-from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.text import duration
 
-_TIMED_OUT = 124  # as from timeout(1)
+Kind = Literal["time-limit", "stall", "exit-timeout"]
+
+_TIMED_OUT = 124  # timeout(1) exits with the same code.
 
 
 class Timeouts:
-    def __init__(self, context: Context, crew: LocalRanks, peers: Peers) -> None:
-        self._context, self._crew, self._peers = context, crew, peers
-        self._heard_at = time.monotonic()  # from any other host
+    """The two functions say when a rank last wrote anything, and when the first one finished."""
 
-    @property
-    def first_finish(self) -> float | None:
-        return min(filter(None, (self._crew.first_finish, self._peers.first_finish)), default=None)
+    def __init__(
+        self,
+        spec: Spec,
+        clock: Clock,
+        job_started_at: float,
+        last_output_at: Callable[[], float],
+        first_finish: Callable[[], float | None],
+    ) -> None:
+        self._spec = spec
+        self._clock = clock
+        self._job_started_at = job_started_at
+        self._last_output_at = last_output_at
+        self._first_finish = first_finish
+        self._other_activity_at = clock.now()
+
+    def note_activity(self, when: float) -> None:
+        """Count a sign of life that is not this host's output, such as another host's."""
+        self._other_activity_at = max(self._other_activity_at, when)
 
     def quiet_for(self) -> float:
-        streams = (each for r in self._crew.ranks.values() for each in (r.stdout, r.stderr))
-        return self._context.loop.clock.since(
-            max([self._heard_at, *(s.active_at for s in streams)])
-        )
+        return self._clock.since(max(self._other_activity_at, self._last_output_at()))
 
     def time_left(self) -> float | None:
-        return min(self._left().values(), default=None) if self._peers.leads else None
+        """Return the seconds until the nearest timeout, or None if there is none."""
+        return min(self._left().values(), default=None)
 
-    def passed(self) -> Failure | None:
-        """Call it when no time is left. Other hosts may turn out to have written something."""
-        if self._left().get("stall", 1) <= 0:
-            answers: list[list[float]] = []
-            self._peers.gather(answers.append, "quiet")
-            self._context.loop.run_until(lambda: answers)
-            self._heard_at = max([self._heard_at, *(time.monotonic() - s for s in answers[0])])
-        kind = next((kind for kind, left in self._left().items() if left <= 0), None)
-        if not kind:
-            return None
-        spec, crew = self._context.spec, self._crew
-        stuck = [rank.rank for rank in crew.evidence() if rank.returncode is None]
+    def expired(self) -> Kind | None:
+        for kind, left in self._left().items():
+            if left <= 0:
+                return kind
+        return None
+
+    def describe(self, kind: Kind, stuck: list[int], stacks: str) -> Failure:
+        """Describe a timeout that has expired while the `stuck` ranks still ran."""
+        spec = self._spec
         if kind == "time-limit":
             summary = f"the job still ran after {duration(spec.timeout or 0)} (--timeout)"
         elif kind == "stall":
@@ -50,14 +60,16 @@ class Timeouts:
         else:
             late = f"{name_ranks(stuck)} still ran {duration(spec.exit_timeout or 0)}"
             summary = f"{late} after the first had finished (--exit-timeout)"
-        return Failure(kind, summary, _TIMED_OUT, detail=crew.stacks(stuck), stopped=stuck)
+        return Failure(kind, summary, _TIMED_OUT, detail=stacks, stopped=stuck)
 
-    def _left(self) -> dict[str, float]:
-        spec, since, left = self._context.spec, self._context.loop.clock.since, {}
+    def _left(self) -> dict[Kind, float]:
+        spec = self._spec
+        left: dict[Kind, float] = {}
         if spec.timeout:
-            left["time-limit"] = spec.timeout - since(self._context.started_at)
+            left["time-limit"] = spec.timeout - self._clock.since(self._job_started_at)
         if spec.stall_timeout:
             left["stall"] = spec.stall_timeout - self.quiet_for()
-        if spec.exit_timeout and self.first_finish:
-            left["exit-timeout"] = spec.exit_timeout - since(self.first_finish)
+        first_finish = self._first_finish()
+        if spec.exit_timeout and first_finish is not None:
+            left["exit-timeout"] = spec.exit_timeout - self._clock.since(first_finish)
         return left

@@ -6,50 +6,33 @@ import itertools
 import os
 import selectors
 import signal
-import time
 from collections import deque
 from collections.abc import Callable
 
+from oarlock.launcher.base.clock import Clock
+
 Callback = Callable[[], object]
 
-
-class Clock:
-    """The job's time, which stands still while the job is suspended or in a debugger."""
-
-    def __init__(self) -> None:
-        self._reasons: set[str] = set()
-        self._pauses: list[tuple[float, float]] = []
-        self._paused_at = 0.0
-
-    @property
-    def paused(self) -> bool:
-        return bool(self._reasons)
-
-    def set_paused(self, reason: str, paused: bool) -> None:
-        was_paused = self.paused
-        (self._reasons.add if paused else self._reasons.discard)(reason)
-        if self.paused and not was_paused:
-            self._paused_at = time.monotonic()
-        elif was_paused and not self.paused:
-            self._pauses.append((self._paused_at, time.monotonic()))
-
-    def since(self, start: float) -> float:
-        """For how long the job has run since a reading of time.monotonic()."""
-        now = self._paused_at if self.paused else time.monotonic()
-        idle = sum(end - max(start, begin) for begin, end in self._pauses if end > start)
-        return max(0.0, now - start - idle)
+_LONGEST_SLEEP = 86400  # The system call overflows on a timeout of several weeks.
 
 
 class Loop:
+    """Runs callbacks for descriptors, timers and signals, all on the main thread.
+
+    The agent's code reads from top to bottom: wherever it must wait, it calls `run_until`, and
+    the callbacks run in the meantime.
+    """
+
     def __init__(self) -> None:
         self.clock = Clock()
         self._selector = selectors.DefaultSelector()
         self._timers: list[tuple[float, int, Callback]] = []
-        self._order = itertools.count()
+        self._order = itertools.count()  # This keeps timers that are due together in order.
         self._ready: deque[Callback] = deque()
-        alarm, self._ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.watch(alarm, lambda: os.read(alarm, 4096))
-        signal.set_wakeup_fd(self._ring, warn_on_full_buffer=False)
+        # Signals and other threads wake the loop by writing to this pipe.
+        wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.watch(wakeup_reader, lambda: os.read(wakeup_reader, 4096))
+        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
 
     def watch(self, descriptor: int, on_readable: Callback) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
@@ -62,35 +45,48 @@ class Loop:
         signal.signal(number, lambda *_: self.soon(callback))
 
     def soon(self, callback: Callback) -> None:
-        """Safe to call from any thread."""
+        """Run a callback in the loop's next turn. Any thread may call this."""
         self._ready.append(callback)
         with contextlib.suppress(BlockingIOError):
-            os.write(self._ring, b"\0")
+            os.write(self._wakeup_writer, b"\0")
 
     def after(self, seconds: float, callback: Callback) -> None:
-        """In real time, whether the job's clock runs or not."""
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
+        """Run a callback after so many seconds of real time, even if the job's clock is paused."""
+        heapq.heappush(self._timers, (self.clock.now() + seconds, next(self._order), callback))
 
     def run_until(self, done: Callable[[], object], timeout: float | None = None) -> bool:
-        """False if `timeout` seconds of the job's time pass first."""
-        start = time.monotonic()
+        """Run callbacks until `done()` is true. Return False if the timeout passes first.
+
+        The timeout counts the job's time, so it cannot pass while the clock is paused.
+        """
+        start = self.clock.now()
         while not done():
-            left = None if timeout is None else timeout - self.clock.since(start)
-            if left is not None and left <= 0:
-                return False
-            self.turn(None if self.clock.paused else left)
+            left = None
+            if timeout is not None:
+                left = timeout - self.clock.since(start)
+                if left <= 0:
+                    return False
+            if self.clock.paused:
+                left = None
+            self.turn(left)
         return True
 
     def turn(self, timeout: float | None) -> None:
         """Wait for at most `timeout` seconds, and handle whatever is ready."""
+        sleep: float = _LONGEST_SLEEP
+        if timeout is not None:
+            sleep = min(sleep, timeout)
         if self._timers:
-            due = max(0.0, self._timers[0][0] - time.monotonic())
-            timeout = due if timeout is None else min(timeout, due)
-        watched = self._selector.get_map()
-        for key, _ in self._selector.select(None if timeout is None else min(timeout, 86400)):
-            if watched.get(key.fd) is key:  # an earlier callback may have closed it
-                key.data()
-        while self._timers and self._timers[0][0] <= time.monotonic():
-            heapq.heappop(self._timers)[2]()
+            sleep = min(sleep, max(0.0, self._timers[0][0] - self.clock.now()))
+        self._poll(sleep)
+        while self._timers and self._timers[0][0] <= self.clock.now():
+            _, _, callback = heapq.heappop(self._timers)
+            callback()
         while self._ready:
             self._ready.popleft()()
+
+    def _poll(self, seconds: float) -> None:
+        watched = self._selector.get_map()
+        for key, _ in self._selector.select(seconds):
+            if watched.get(key.fd) is key:  # An earlier callback may have closed the descriptor.
+                key.data()

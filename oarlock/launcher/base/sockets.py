@@ -6,12 +6,15 @@ import shutil
 import socket
 from collections.abc import Iterator
 
+from oarlock.errors import MachineError
+
 PREFIX = "oarlock-"
-_LONGEST_FOLDER = 85  # a socket's path has at most 107 bytes
+_LONGEST_FOLDER = 85  # A socket's whole path may have at most 107 bytes.
 
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[str]:
+    """Make a folder that only this user can open, in the first place where its path is usable."""
     for parent in filter(None, (os.environ.get("TMPDIR"), "/tmp", "/dev/shm")):
         folder = os.path.join(os.path.abspath(parent), PREFIX + os.urandom(6).hex())
         if len(os.fsencode(folder)) <= _LONGEST_FOLDER and folder.isprintable():
@@ -19,7 +22,7 @@ def private_folder() -> Iterator[str]:
                 os.mkdir(folder, 0o700)
                 break
     else:
-        raise RuntimeError("cannot make a folder in /tmp; set TMPDIR to a short, writable path")
+        raise MachineError("cannot make a folder in /tmp", "set TMPDIR to a short, writable path")
     try:
         yield folder
     finally:
@@ -31,7 +34,7 @@ def remove_folder(folder: str) -> None:
 
 
 def listen(path: str) -> socket.socket:
-    """Replaces an earlier attempt's socket."""
+    """Listen on a Unix socket without blocking, in place of any that an earlier attempt left."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
     listener = socket.socket(socket.AF_UNIX)

@@ -1,4 +1,7 @@
-"""The processes below this one. As a subreaper it keeps even those that detach themselves."""
+"""Lists, signals and ends the processes below this one.
+
+The keeper and the agent are subreapers, so even a process that detaches itself stays below them.
+"""
 
 import contextlib
 import os
@@ -7,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from oarlock import linux
 
-# Long enough for helpers such as multiprocessing's resource tracker to clean up and leave.
+# These many seconds let helpers such as multiprocessing's resource tracker clean up and leave.
 PATIENCE = 1.0
 
+# This says whether to leave a child alone, together with everything below it.
 Spare = Callable[[linux.Process], bool]
 
 
@@ -22,25 +26,28 @@ def has_children() -> bool:
 
 
 def reap() -> Iterator[tuple[int, int]]:
-    """The pid and return code (minus the signal, if one ended it) of each child that has ended."""
+    """Yield the pid and return code of each child that has ended. Signal N gives the code -N."""
     with contextlib.suppress(ChildProcessError):
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            yield found[0], os.waitstatus_to_exitcode(found[1])
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            yield pid, os.waitstatus_to_exitcode(status)
 
 
 def descendants(spare: Spare = lambda _: False) -> list[int]:
-    """Parents come before their children. A spared child is left out with all that is below it."""
+    """Return the pids below this process, with parents before their children."""
     if not has_children():
         return []
     children = linux.children_by_parent()
     found = [child.pid for child in children.pop(os.getpid(), ()) if not spare(child)]
-    for pid in found:
+    for pid in found:  # The list grows as the loop goes down the tree.
         found.extend(child.pid for child in children.pop(pid, ()))
     return found
 
 
 def send(pids: Iterable[int], number: int) -> None:
-    """A negative pid means a process group."""
+    """Send a signal to those processes that still exist. A negative pid means a process group."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
@@ -49,14 +56,18 @@ def send(pids: Iterable[int], number: int) -> None:
 def end(
     gone_within: Callable[[float], bool], patience: float, spare: Spare = lambda _: False
 ) -> list[int]:
-    """Ask all descendants to end, then kill them. Returns those that even SIGKILL did not end."""
-    if not (pids := descendants(spare)):
+    """Ask all descendants to end, then kill them. Return those that even SIGKILL did not end.
+
+    `gone_within(seconds)` is the caller's way to wait, and says whether all of them have gone.
+    """
+    pids = descendants(spare)
+    if not pids:
         return []
     send(pids, signal.SIGTERM)
     send(pids, signal.SIGCONT)
     if gone_within(patience):
         return []
-    for _ in range(50):  # again and again, because they may be forking
+    for _ in range(50):  # One round is not enough for processes that keep forking.
         send(descendants(spare), signal.SIGKILL)
         if gone_within(0.1):
             return []

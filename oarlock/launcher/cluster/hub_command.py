@@ -1,4 +1,4 @@
-"""`oarlock rendezvous`: a hub on a host that runs no ranks."""
+"""`oarlock rendezvous`, which runs a hub on a host that has no ranks."""
 
 import os
 import signal
@@ -8,37 +8,49 @@ from functools import partial
 from oarlock import linux
 from oarlock.env import addresses, values
 from oarlock.env.cluster import DEFAULT_PORT
+from oarlock.errors import SettingError
 from oarlock.launcher.base.loop import Loop
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import find_token, keys_from
 
 
 def serve(place: str) -> int:
-    """Until a signal. Raises ValueError if it cannot listen."""
-    loop, stops = Loop(), list[int]()
+    """Serve until a signal comes, and return the exit code. `place` is the text of --listen."""
+    loop = Loop()
     linux.allow_descriptors(values.MAX_HOSTS + 256)
+    endpoint = _endpoint_for(place)
     try:
-        host, port = values.endpoint(place) if place else (addresses.everywhere(), None)
-        port = port or (0 if place.endswith(":0") else DEFAULT_PORT)
-        address = f"tcp://{values.join_endpoint(addresses.to_listen_on(host), port)}"
-    except (ValueError, OSError) as error:
-        raise ValueError(f"--listen {place!r}: {error}") from None
-    try:
-        hub = Hub(address, keys_from(find_token(os.environ)), loop.after, _say)
+        hub = Hub(f"tcp://{endpoint}", keys_from(find_token(os.environ)), loop.after, _say)
     except OSError as error:
-        raise ValueError(
-            f"cannot listen on {address[6:]} ({error.strerror}); "
-            "give --listen an address of this host, and a free port"
+        raise SettingError(
+            f"cannot listen on {endpoint} ({error.strerror})",
+            "give --listen an address of this host, and a free port",
         ) from None
     for descriptor in hub.descriptors:
         loop.watch(descriptor, hub.serve)
+    signals: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:
-        loop.on_signal(number, partial(stops.append, number))
+        loop.on_signal(number, partial(signals.append, number))
     _say(f"listening on {hub.address.removeprefix('tcp://')}")
     hub.serve()
-    loop.run_until(lambda: stops)
+    loop.run_until(lambda: signals)
     hub.close()
-    return 128 + stops[0]
+    return 128 + signals[0]
+
+
+def _endpoint_for(place: str) -> str:
+    try:
+        host = addresses.everywhere()
+        port = None
+        if place:
+            host, port = values.endpoint(place)
+        if place.endswith(":0"):  # The kernel then chooses a free port.
+            port = 0
+        elif not port:
+            port = DEFAULT_PORT
+        return values.join_endpoint(addresses.to_listen_on(host), port)
+    except (ValueError, OSError) as error:
+        raise SettingError(f"--listen {place!r}: {error}") from None
 
 
 def _say(message: str) -> None:

@@ -1,4 +1,4 @@
-"""What an agent says of itself to the hub, and what it makes of the hub's answer."""
+"""What an agent tells the hub about itself, and what it makes of the round that the hub starts."""
 
 import contextlib
 import os
@@ -6,76 +6,107 @@ import os
 from oarlock.env import addresses
 from oarlock.env.ports import Ports
 from oarlock.env.roles import Roles
-from oarlock.env.spec import Spec
-from oarlock.launcher.cluster.peers import Round
+from oarlock.env.spec import Member, Spec
+from oarlock.errors import SettingError
+from oarlock.launcher.cluster.hub_connection import Master
+from oarlock.launcher.round import Round
 from oarlock.rendezvous.hub import roster
-from oarlock.rendezvous.hub.roster import HostInfo, JobSettings
+from oarlock.rendezvous.hub.messages import HostInfo, JobSettings, RoundHost, RoundStarted
 
 
-def terms_of(spec: Spec) -> JobSettings:
-    """Hosts may differ in their ranks, devices, paths and arguments."""
+def job_settings(spec: Spec) -> JobSettings:
+    """Return what all hosts must agree on. Their ranks, devices, paths and arguments may differ."""
     assert spec.cluster
     least, most = spec.cluster.least, spec.cluster.most
-    named = "job_id" in spec.sources or spec.cluster.job_id
-    words = [word for word in spec.command[:3] if word != "-m"]
-    program = words[1] if words[1:] and "python" in os.path.basename(words[0]) else words[0]
-    settings = {
-        "--job-id": spec.job_id if named else None,
-        "--nnodes": f"{least}:{most}" if least < most else least,
-        "the script (which may differ under one --job-id)": None
-        if named
-        else os.path.basename(program),
+    nnodes: str | int = least
+    if least < most:
+        nnodes = f"{least}:{most}"
+    # Without an id from the user or the scheduler, only its script tells one job from another.
+    job_id = None
+    script = None
+    if "job_id" in spec.sources or spec.cluster.job_id:
+        job_id = spec.job_id
+    else:
+        script = _script_name(spec.command)
+    options = {
+        "--job-id": job_id,
+        "--nnodes": nnodes,
+        "the script (which may differ under one --job-id)": script,
         "--max-restarts": spec.max_restarts,
         "--timeout": spec.timeout,
         "--stall-timeout": spec.stall_timeout,
         "--exit-timeout": spec.exit_timeout,
     }
-    return JobSettings(least, most, settings)
+    return JobSettings(least, most, options)
 
 
-def seat_of(spec: Spec, ports: Ports, master: str, route: str) -> HostInfo:
-    """`route` is this host's address on the way to the master. Raises ValueError."""
+def _script_name(command: tuple[str, ...]) -> str:
+    program, *arguments = [word for word in command[:3] if word != "-m"]
+    if arguments and "python" in os.path.basename(program):
+        return os.path.basename(arguments[0])
+    return os.path.basename(program)
+
+
+def describe_host(spec: Spec, ports: Ports, master: Master, has_hub: bool) -> HostInfo:
+    """Raises SettingError if this host lacks the interface that the user named."""
     assert spec.cluster
-    host, own = spec.host, _chosen_address(spec)
-    listed = () if spec.is_remote_launcher else zip(host.endpoints, ports.endpoints, strict=True)
-    endpoints = [((own or route) if a == host.address else a, port) for (a, _), port in listed]
-    ranks, servers = endpoints[: host.nprocs], endpoints[host.nprocs :]
+    host = spec.host
+    chosen_address = _chosen_address(spec)
+    endpoints = []
+    if not spec.is_remote_launcher:
+        for (address, _), port in zip(host.endpoints, ports.endpoints, strict=True):
+            if address == host.address:  # Any other address was listed by the user, and stays.
+                address = chosen_address or master.route
+            endpoints.append((address, port))
+    hub_address = ""
+    if not chosen_address:
+        hub_address = master.address
     return HostInfo(
-        host.name, spec.cluster.node, ranks, servers, ports[:3], False, "" if own else master
+        host.name,
+        spec.cluster.node,
+        ranks=endpoints[: host.nprocs],
+        servers=endpoints[host.nprocs :],
+        store_ports=(ports.master, ports.paddle, ports.jax),
+        has_hub=has_hub,
+        hub_address=hub_address,
     )
 
 
 def _chosen_address(spec: Spec) -> str:
+    """Return the address that the user chose for this host, or nothing."""
     if "address" in spec.sources or (spec.cluster and spec.cluster.own_address):
         return spec.host.address
     if not spec.interface or spec.is_remote_launcher:
         return ""
-    if not (known := addresses.interfaces()).get(spec.interface):
+    known = addresses.interfaces()
+    if not known.get(spec.interface):
         choices = ", ".join(f"{name} ({found[0]})" for name, found in known.items() if found)
-        raise ValueError(f"{spec.sources['interface']}: {spec.host.name} has only {choices}")
+        problem = f"{spec.sources['interface']}: {spec.host.name} has only {choices}"
+        raise SettingError(problem, option="interface")
     return known[spec.interface][0]
 
 
-def round_of(
-    spec: Spec, position: int, number: int, restarts: int, job_id: str, packed: bytes
-) -> Round:
-    """Raises ValueError."""
-    rows, stores = roster.unpack(packed)
-    members = [
-        spec.host._replace(
-            name=name,
-            address=[*ranks, *servers, ("", 0)][0][0],
-            nprocs=len(ranks),
-            roles=Roles(len(servers), tuple(map(tuple, ranks)), tuple(map(tuple, servers))),
-        )
-        for name, ranks, servers in rows
-    ]
-    if not (master := next((member.address for member in members if member.nprocs), "")):
-        raise ValueError("none of its hosts has a trainer")
+def read_round(spec: Spec, started: RoundStarted) -> Round:
+    """Complete this host's spec with what the hub says. Raises SettingError if it cannot run."""
+    hosts, store_ports = roster.unpack(started.hosts)
+    members = [_as_member(spec.host, host) for host in hosts]
+    with_trainers = [member for member in members if member.nprocs]
+    if not with_trainers:
+        raise SettingError("none of its hosts has a trainer")
+    own = members[started.position]
     with contextlib.suppress(OSError):
-        interface = addresses.interface_of(members[position].address)
-        members[position] = members[position]._replace(interface=interface)
-    spec = spec._replace(job_id=job_id, host=members[position], master_addr=master)
-    endpoints = tuple(port for _, ranks, servers in rows for _, port in [*ranks, *servers])
-    ports = Ports(stores[0], stores[1], stores[2], endpoints)
-    return Round(number, restarts, spec, members, ports, position)
+        own = own._replace(interface=addresses.interface_of(own.address))
+    members[started.position] = own
+    spec = spec._replace(job_id=started.job_id, host=own, master_addr=with_trainers[0].address)
+    endpoint_ports = tuple(port for host in hosts for _, port in host.ranks + host.servers)
+    ports = Ports(*store_ports, endpoint_ports)
+    return Round(started.number, started.restarts_used, spec, members, ports, started.position)
+
+
+def _as_member(own: Member, host: RoundHost) -> Member:
+    """Each agent plans only its own ranks, so other hosts' devices and cores do not matter."""
+    address = ""
+    if endpoints := host.ranks + host.servers:
+        address, _ = endpoints[0]
+    roles = Roles(len(host.servers), tuple(host.ranks), tuple(host.servers))
+    return own._replace(name=host.name, address=address, nprocs=len(host.ranks), roles=roles)

@@ -1,164 +1,217 @@
-"""The engine's processes: starts them, passes their output on, and starts a lost host again."""
+"""Runs the starters, such as ssh, that hold an agent on each host for a remote launcher.
+
+It passes their output on, and starts a lost host's agent again.
+"""
 
 import contextlib
 import os
 import signal
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from oarlock import linux
-from oarlock.env.spec import STDERR, STDOUT
+from oarlock.env.spec import STDERR, STDOUT, Spec
 from oarlock.launcher.base import tree
-from oarlock.launcher.cluster.client import ClusterClient
-from oarlock.launcher.cluster.registration import terms_of
+from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.request import LaunchRequest
-from oarlock.launcher.cluster.starters import AGENT, STARTERS
-from oarlock.launcher.context import Context
+from oarlock.launcher.cluster.starters import AGENT, STARTERS, Command
+from oarlock.launcher.description import JobDescription
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.output.console import UNTAGGED
 from oarlock.launcher.output.stream import Stream
+from oarlock.launcher.ranks.process import ProcessFactory
+from oarlock.launcher.requests import StopRequest
+from oarlock.rendezvous.hub.messages import JobSettings
 
-_LONGEST_PAUSE = 60  # seconds between tries at a host
-_CANNOT_RUN = 126
-_QUIET = 3.0  # seconds without output, after which an engine that is still there is stuck
-_LEAVING = 1.0  # seconds for an agent to see that its stdin has ended, and to clean up
+# These are exit codes: oarlock's, a shell's and ssh's.
+_REFUSED, _CANNOT_RUN, _NOT_FOUND, _SSH_FAILED = 2, 126, 127, 255
+
+# These are in seconds.
+_LONGEST_PAUSE = 60  # The pause between tries at a host doubles up to this.
+_QUIET = 3.0  # A starter that is silent for this long after the job's end is stuck.
+_LEAVING = 1.0  # An agent gets this long to see that its stdin has ended, and to clean up.
+
+
+class _Starter(NamedTuple):
+    node_rank: int
+    stdin: int  # This is the agent's lifeline: it ends its ranks when this closes.
+    stdout: Stream
+    stderr: Stream
 
 
 class RemoteAgents:
     def __init__(
         self,
-        context: Context,
-        membership: ClusterClient,
-        token: bytes,
-        job: tuple[Sequence[tuple[str, str]], Sequence[str]],
-        payload: bytes,
+        loop: Loop,
+        processes: ProcessFactory,
+        stop: StopRequest,
+        spec: Spec,
+        job: JobDescription,
     ) -> None:
-        spec = context.spec
         assert spec.cluster
-        assert membership.hub
-        self._context, self._membership, self._payload = context, membership, payload
-        self._cluster = cluster = spec.cluster
-        self._running: dict[int, tuple[int, list[Stream], int]] = {}  # by pid: node, output, stdin
-        self._absent: set[int] = set()  # nodes that never came
+        self._loop = loop
+        self._processes = processes
+        self._stop = stop
+        self._spec = spec
+        self._cluster = spec.cluster
+        self._job = job
+        self._slots = [spec.host.nprocs or host.slots for host in spec.cluster.hosts]
+        self._open: dict[int, _Starter] = {}  # These are by pid, while their pipes are open.
+        self._alive: set[int] = set()
+        self._never_came: set[int] = set()
         self._pauses: dict[int, int] = {}
-        self._finishing = False
-        self._slots = [spec.host.nprocs or host.slots for host in cluster.hosts]
-        self._posting = partial(
+        self._job_has_begun = False
+        self._may_start = True
+
+    def start_all(
+        self, token: bytes, settings: JobSettings, port: int, on_failure: Callable[[Failure], None]
+    ) -> None:
+        """Start an agent on each host, which is to join the hub on that port."""
+        self._on_failure = on_failure
+        self._payload = b""
+        if self._job.caller:  # The last word of a job from spawn() is its payload's descriptor.
+            with open(linux.reopen(int(self._job.words[-1])), "rb") as file:
+                self._payload = file.read()
+        self._new_request = partial(
             LaunchRequest,
             token=token,
-            terms=terms_of(spec),
-            job_id=spec.job_id,
-            master=cluster.master,
-            port=int(membership.hub.address.rpartition(":")[2]),
-            binding=cluster.starter == "ssh",
+            settings=settings,
+            job_id=self._spec.job_id,
+            master=self._cluster.master,
+            port=port,
+            starter=self._cluster.starter,
             folder=os.getcwdb(),
-            flags=[(name, os.fsencode(text)) for name, text in job[0]],
-            words=list(map(os.fsencode, job[1])),
+            flags=[(name, os.fsencode(text)) for name, text in self._job.flags],
+            words=[os.fsencode(word) for word in self._job.words],
         )
-        linux.allow_descriptors(8 * len(cluster.hosts) + 256)
-        for node in range(len(cluster.hosts)):
-            self._start(node)
+        linux.allow_descriptors(8 * len(self._cluster.hosts) + 256)
+        for node_rank in range(len(self._cluster.hosts)):
+            self._start(node_rank)
+
+    def note_job_has_begun(self) -> None:
+        """From here on, a starter's exit is a lost host, and no longer a failure to start."""
+        self._job_has_begun = True
 
     def drop(self, name: str) -> None:
-        """Its host is lost, and the engine may take long to see that."""
-        for pid, (node, _, _) in self._running.items():
-            if self._cluster.hosts[node].label == name:
-                self._context.loop.after(1, partial(self._end, pid))  # after its last words
+        """End the starter of a lost host, which may take long to notice the loss by itself."""
+        for pid, starter in self._open.items():
+            if self._cluster.hosts[starter.node_rank].label == name:
+                self._loop.after(1, partial(self._terminate, pid))  # Its last lines come first.
 
     def finish(self) -> None:
-        self._finishing, began = True, time.monotonic()
-        while self._running and self._membership.peers and not self._context.orders.kill:
-            streams = (stream for _, both, _ in self._running.values() for stream in both)
-            left = max(began, *(stream.active_at for stream in streams)) + _QUIET - time.monotonic()
+        """Wait for the agents' last output, and then let them go."""
+        self._may_start = False
+        clock = self._loop.clock
+        began = clock.now()
+        while self._open and self._job_has_begun and not self._stop.kill:
+            last_output = began
+            for starter in self._open.values():
+                last_output = max(last_output, starter.stdout.active_at, starter.stderr.active_at)
+            left = last_output + _QUIET - clock.now()
             if left <= 0:
                 break
-            self._context.loop.turn(left)
-        for pid in list(self._running):
+            self._loop.turn(left)
+        for pid in list(self._open):
             self._close(pid)
-        # Engines that stay get SIGTERM, which srun passes on as SIGKILL.
-        context = self._context
-        context.loop.run_until(lambda: not context.helpers or context.orders.kill, _LEAVING)
+        # The keeper sends SIGTERM to any starter that stays, and srun passes that on as SIGKILL.
+        self._loop.run_until(lambda: not self._alive or self._stop.kill, _LEAVING)
 
-    def _start(self, node: int) -> None:
-        context, host = self._context, self._cluster.hosts[node]
-        if self._finishing or self._membership.failure:
+    def _start(self, node_rank: int) -> None:
+        if not self._may_start:
             return
-        start = STARTERS[self._cluster.starter](context.spec, node, host.name)
-        outlets = context.console.outlets.items()
-        streams = [Stream(context.loop, UNTAGGED, n, outlet, context.logs) for n, outlet in outlets]
-        theirs, stdin = os.pipe()
-        ends = {0: theirs, STDOUT: streams[0].write_end, STDERR: streams[1].write_end}
+        host = self._cluster.hosts[node_rank]
+        command = STARTERS[self._cluster.starter](self._spec, node_rank, host.name)
+        try:
+            starter = self._execute(node_rank, command)
+        except OSError as error:
+            summary = f"cannot run {command.words[0]} ({error.strerror}) to start on {host.label}"
+            self._fail(Failure("start", summary, _CANNOT_RUN))
+            return
+        request = self._new_request(
+            node_rank=node_rank,
+            name=host.label,
+            slots=self._slots[node_rank],
+            first_rank=sum(self._slots[:node_rank]),
+            environ={os.fsencode(k): os.fsencode(v) for k, v in command.agent_environ.items()},
+        )
+        # A pipe holds little, and ssh may be slow to read it.
+        arguments = os.dup(starter.stdin), request.encode(self._payload)
+        threading.Thread(target=_write_and_close, args=arguments, daemon=True).start()
+
+    def _execute(self, node_rank: int, command: Command) -> _Starter:
+        outlets = self._processes.console.outlets
+        stdout = Stream(self._loop, UNTAGGED, STDOUT, outlets[STDOUT], self._processes.logs)
+        stderr = Stream(self._loop, UNTAGGED, STDERR, outlets[STDERR], self._processes.logs)
+        their_stdin, stdin = os.pipe()
+        ends = {0: their_stdin, STDOUT: stdout.write_end, STDERR: stderr.write_end}
         try:
             pid = os.posix_spawnp(
-                start.command[0],
-                start.command,
-                start.environ,
+                command.words[0],
+                command.words,
+                command.environ,
                 file_actions=[(os.POSIX_SPAWN_DUP2, end, number) for number, end in ends.items()],
                 setpgroup=0,
                 setsigmask=(),
             )
-        except OSError as error:
-            summary = f"cannot run {start.command[0]} ({error.strerror}) to start on {host.label}"
-            self._membership.failure = Failure("start", summary, _CANNOT_RUN)
-            return
         finally:
             for descriptor in ends.values():
                 os.close(descriptor)
-        self._running[pid] = node, streams, stdin
-        context.helpers[pid] = partial(self._on_exit, pid)
-        posting = self._posting(
-            node=node,
-            name=host.label,
-            slots=self._slots[node],
-            first_rank=sum(self._slots[:node]),
-            environ={os.fsencode(k): os.fsencode(v) for k, v in start.carried.items()},
-        )
-        feed = os.dup(stdin), posting.encode(self._payload)
-        threading.Thread(target=_feed, args=feed, daemon=True).start()
+        self._open[pid] = _Starter(node_rank, stdin, stdout, stderr)
+        self._alive.add(pid)
+        self._processes.children.watch(pid, partial(self._on_exit, pid))
+        return self._open[pid]
 
     def _on_exit(self, pid: int, code: int) -> None:
-        if pid not in self._running:
+        self._alive.discard(pid)
+        if pid not in self._open:
             return
-        node, streams, _ = self._running[pid]
-        self._close(pid)
-        if self._finishing or self._context.orders.stop:
+        starter = self._close(pid)
+        if not self._may_start or self._stop.signal:
             return
-        if not self._membership.peers:
-            self._absent.add(node)
-            if len(self._cluster.hosts) - len(self._absent) < self._cluster.least:
-                self._membership.failure = self._failure(node, code, streams[1].recent())
-        if code != _CANNOT_RUN:  # or it would make the others restart again and again
-            pause = self._pauses[node] = min(2 * self._pauses.get(node, 1), _LONGEST_PAUSE)
-            self._context.loop.after(pause, partial(self._start, node))
+        if not self._job_has_begun:
+            self._never_came.add(starter.node_rank)
+            if len(self._cluster.hosts) - len(self._never_came) < self._cluster.least:
+                self._fail(self._describe_failure(starter, code))
+        # A host whose program cannot run would make the others restart again and again.
+        if code != _CANNOT_RUN:
+            pause = min(2 * self._pauses.get(starter.node_rank, 1), _LONGEST_PAUSE)
+            self._pauses[starter.node_rank] = pause
+            self._loop.after(pause, partial(self._start, starter.node_rank))
 
-    def _failure(self, node: int, code: int, said: list[str]) -> Failure:
-        ours = [line for line in said if not line.startswith("srun: error:")] or said
-        last, hint = "".join(ours[-1:]).removeprefix("oarlock: error: "), ""
-        if code == 127 or "No module named" in last:
-            hint = f"; each host needs {AGENT[0]}, with oarlock"
-        elif code == 255:
-            hint = "; ssh must get in without asking anything"
-        why = f"{last or f'exit code {code}'}{hint}"
-        return Failure(
-            "start",
-            f"cannot start on {self._cluster.hosts[node].label}: {why}",
-            2 if code == 2 else _CANNOT_RUN,
-        )
+    def _fail(self, failure: Failure) -> None:
+        self._may_start = False
+        self._on_failure(failure)
 
-    def _end(self, pid: int) -> None:
-        if pid in self._running:
+    def _describe_failure(self, starter: _Starter, code: int) -> Failure:
+        lines = starter.stderr.recent()
+        # srun adds a line of its own after the one that says what went wrong.
+        lines = [line for line in lines if not line.startswith("srun: error:")] or lines
+        last_line = "".join(lines[-1:]).removeprefix("oarlock: error: ")
+        reason = last_line or f"exit code {code}"
+        if code == _NOT_FOUND or "No module named" in last_line:
+            reason += f"; each host needs {AGENT[0]}, with oarlock"
+        elif code == _SSH_FAILED:
+            reason += "; ssh must get in without asking anything"
+        summary = f"cannot start on {self._cluster.hosts[starter.node_rank].label}: {reason}"
+        if code == _REFUSED:
+            return Failure("start", summary, _REFUSED)
+        return Failure("start", summary, _CANNOT_RUN)
+
+    def _terminate(self, pid: int) -> None:
+        if pid in self._open:
             tree.send([pid], signal.SIGTERM)
 
-    def _close(self, pid: int) -> None:
-        _, streams, stdin = self._running.pop(pid)
-        os.close(stdin)
-        for stream in streams:
+    def _close(self, pid: int) -> _Starter:
+        starter = self._open.pop(pid)
+        os.close(starter.stdin)
+        for stream in starter.stdout, starter.stderr:
             stream.drain()
             stream.close()
+        return starter
 
 
-def _feed(descriptor: int, data: bytes) -> None:
+def _write_and_close(descriptor: int, data: bytes) -> None:
     with contextlib.suppress(BrokenPipeError), open(descriptor, "wb") as pipe:
         pipe.write(data)

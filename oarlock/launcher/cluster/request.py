@@ -1,59 +1,65 @@
-"""All that a front tells the agent that it starts on a host.
+"""All that a remote launcher tells the agent that it starts on a host.
 
 It travels on stdin, where no shell can change it and no other user can read the token.
 """
 
 import os
 from collections.abc import Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from oarlock.env.cluster import Cluster
 from oarlock.env.spec import Share
 from oarlock.env.values import LOOPBACK
+from oarlock.errors import MachineError
 from oarlock.rendezvous import protocol
+from oarlock.rendezvous.hub.messages import JobSettings
 
 _MARK = b"oarlock\n"
 
 
 class LaunchRequest(NamedTuple):
     token: bytes
-    terms: Any
+    settings: JobSettings
     job_id: str
-    master: str  # empty for wherever the engine was started from
+    master: str  # If this is empty, the hub is wherever the starter's connection came from.
     port: int
-    node: int
+    starter: str
+    node_rank: int
     name: str
     slots: int
     first_rank: int
-    binding: bool
-    # These are bytes, as the two sides' locales may differ.
+    # The rest are bytes, because the two hosts' locales may differ.
     folder: bytes
     flags: list[tuple[str, bytes]]
     words: list[bytes]
-    environ: Mapping[bytes, bytes]
+    environ: dict[bytes, bytes]
 
     def encode(self, payload: bytes) -> bytes:
-        """The payload is spawn()'s."""
-        head = protocol.encode_fields(*self)
-        sizes = (len(part).to_bytes(8, "big") for part in (head, payload))
-        return b"".join([_MARK, *sizes, head, payload])
+        """Return what to write to the agent's stdin. `payload` is spawn()'s work, or empty."""
+        head = protocol.encode(self)
+        sizes = len(head).to_bytes(8, "big") + len(payload).to_bytes(8, "big")
+        return b"".join([_MARK, sizes, head, payload])
 
     def share(self, environ: Mapping[str, str]) -> Share:
-        came_from = environ.get("SSH_CONNECTION", "").partition(" ")[0]
-        if not self.binding:
+        """Return this host's part in the job, given the variables that the starter has set."""
+        if self.starter == "ssh":
+            came_from = environ.get("SSH_CONNECTION", "").partition(" ")[0]
+        else:
             came_from = environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
         master = self.master or came_from.removeprefix("::ffff:") or LOOPBACK
-        cluster = Cluster(
-            self.terms[0], self.terms[1], master, self.port, self.node, job_id=self.job_id
-        )
-        return Share(cluster, self.name, self.slots, self.binding)
+        least, most = self.settings.least, self.settings.most
+        cluster = Cluster(least, most, master, self.port, self.node_rank, job_id=self.job_id)
+        # A host list's slots are the user's own choice, while SLURM's are only its task counts.
+        return Share(cluster, self.name, self.slots, self.starter == "ssh")
 
 
 def read(stream: BinaryIO) -> tuple[LaunchRequest, bytes]:
+    """Return the request, and the payload that follows it."""
     if stream.read(len(_MARK)) != _MARK:
-        raise ValueError(
-            f"the job's description did not reach {os.uname().nodename}; "
-            "does ssh have -n, or does a login script read stdin?"
+        raise MachineError(
+            f"the job's description did not reach {os.uname().nodename}",
+            "does ssh have -n, or does a login script read stdin?",
         )
-    sizes = [int.from_bytes(stream.read(8), "big") for _ in range(2)]
-    return LaunchRequest(*protocol.decode_fields(stream.read(sizes[0]))), stream.read(sizes[1])
+    head_size = int.from_bytes(stream.read(8), "big")
+    payload_size = int.from_bytes(stream.read(8), "big")
+    return protocol.decode(stream.read(head_size), LaunchRequest), stream.read(payload_size)

@@ -1,4 +1,7 @@
-"""The programs that start an agent on other hosts. Each gets its posting on stdin."""
+"""The starters: the commands, ssh and srun, with which a remote launcher runs an agent on a host.
+
+Each command reads its LaunchRequest from stdin.
+"""
 
 import os
 import shlex
@@ -9,13 +12,13 @@ from typing import NamedTuple
 from oarlock.env.kinds import ACCELERATORS
 from oarlock.env.spec import Spec
 
-AGENT = sys.executable, "-m", "oarlock.launcher.cluster.entry"
+AGENT = sys.executable, "-m", "oarlock.launcher.remote_entry"
 
-# These describe one host, or one login on it.
+# These variables describe one host, or one login on it, so they do not travel over ssh.
 _ACCOUNT = "HOME HOSTNAME LOGNAME USER SHELL MAIL DISPLAY XAUTHORITY KRB5CCNAME TMPDIR SHLVL _"
 _PER_HOST = {*_ACCOUNT.split(), *(kind.mask for kind in ACCELERATORS)}
 _PER_LOGIN = ("SSH_", "XDG_", "DBUS_", "TMUX", "SLURM")
-# With these, srun would give an agent only one task's share of its node.
+# With these variables, srun would give an agent only one task's share of its node.
 _PER_TASK = ("CPUS_PER_TASK", "TRES_PER_TASK", "GPUS_PER_TASK", "NTASKS_PER_", "DISTRIBUTION")
 _OF_THE_ALLOCATION = [
     f"SLURM_{name}"
@@ -23,38 +26,48 @@ _OF_THE_ALLOCATION = [
 ]
 
 
-class Start(NamedTuple):
-    command: list[str]
-    environ: Mapping[str, str]  # the command's
-    carried: Mapping[str, str]  # what the agent must set, as the command does not pass it on
+class Command(NamedTuple):
+    words: list[str]
+    environ: Mapping[str, str]
+    # The command does not pass these variables on, so the agent sets them itself.
+    agent_environ: Mapping[str, str]
 
 
-def _ssh(spec: Spec, node: int, host: str) -> Start:
-    own = spec.environ
+def _ssh(spec: Spec, node_rank: int, host: str) -> Command:
+    environ = spec.environ
     if host in ("localhost", os.uname().nodename):
-        return Start(list(AGENT), {k: v for k, v in own.items() if k != "SSH_CONNECTION"}, {})
-    carried = {k: v for k, v in own.items() if k not in _PER_HOST and not k.startswith(_PER_LOGIN)}
-    # The rest of the job never passes through a shell.
-    needed = [f"{name}={own[name]}" for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if name in own]
+        # From SSH_CONNECTION the agent would conclude that the hub is where the user logged in.
+        local = {name: value for name, value in environ.items() if name != "SSH_CONNECTION"}
+        return Command(list(AGENT), local, {})
+    carried = {}
+    for name, value in environ.items():
+        if name not in _PER_HOST and not name.startswith(_PER_LOGIN):
+            carried[name] = value
+    # Only what Python needs to start passes through the remote shell. The rest comes on stdin.
+    needed = [f"{k}={environ[k]}" for k in ("PYTHONPATH", "LD_LIBRARY_PATH") if k in environ]
     line = f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['env', *needed, *AGENT])}"
-    options = "-T", "-oBatchMode=yes", "-oServerAliveInterval=5"  # nobody could answer a prompt
-    return Start([*spec.ssh, *options, host, line], own, carried)
+    # BatchMode turns a prompt, which nobody could answer, into an error.
+    options = "-T", "-oBatchMode=yes", "-oServerAliveInterval=5"
+    return Command([*spec.ssh, *options, host, line], environ, carried)
 
 
-def _slurm(spec: Spec, node: int, host: str) -> Start:
-    """A step for each node, so that each can fail, and be started again, by itself."""
-    own = spec.environ
-    per_task = {
-        name
-        for name in own
-        if name.startswith(("SLURM_", "SRUN_")) and name.partition("_")[2].startswith(_PER_TASK)
-    }
-    # Ranks should see their allocation, and not a step of one node.
-    carried = {name: own[name] for name in own.keys() & {*per_task, *_OF_THE_ALLOCATION}}
-    carried |= dict.fromkeys(["SLURM_NODEID", "SLURM_PROCID"], str(node))
+def _slurm(spec: Spec, node_rank: int, host: str) -> Command:
+    """Each node gets a step of its own, so that it can fail and be started again by itself."""
+    for_srun = {}
+    carried = {}
+    for name, value in spec.environ.items():
+        prefix, _, rest = name.partition("_")
+        is_per_task = prefix in ("SLURM", "SRUN") and rest.startswith(_PER_TASK)
+        if not is_per_task:
+            for_srun[name] = value
+        # The ranks should see their whole allocation, and not a step of one node.
+        if is_per_task or name in _OF_THE_ALLOCATION:
+            carried[name] = value
+    carried["SLURM_NODEID"] = str(node_rank)
+    carried["SLURM_PROCID"] = str(node_rank)
     options = "--nodes=1", "--ntasks=1", "--overlap", "--cpu-bind=none", "--mpi=none", "--quiet"
-    command = ["srun", *options, "--export=ALL", f"--nodelist={host}", *AGENT]
-    return Start(command, {k: v for k, v in own.items() if k not in per_task}, carried)
+    words = ["srun", *options, "--export=ALL", f"--nodelist={host}", *AGENT]
+    return Command(words, for_srun, carried)
 
 
-STARTERS: dict[str, Callable[[Spec, int, str], Start]] = {"ssh": _ssh, "slurm": _slurm}
+STARTERS: dict[str, Callable[[Spec, int, str], Command]] = {"ssh": _ssh, "slurm": _slurm}

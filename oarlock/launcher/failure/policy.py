@@ -1,68 +1,148 @@
-"""From all that is known when an attempt's ranks are gone, to what happens next."""
+"""Decides what a job does when an attempt cannot go on: stop, or restart all ranks.
+
+`decide` is pure. The agent calls it before it stops any rank, and stops them as the decision says.
+It calls it once more when they have gone, because only then are their exit codes known, and the
+news of a lost host or of a scheduler's signal may have come in the meantime.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
-from oarlock.launcher.cluster.peers import Loss, Peers
 from oarlock.launcher.failure import blame
-from oarlock.launcher.failure.blame import Evidence
-from oarlock.launcher.failure.outcome import Decision, Failure
+from oarlock.launcher.failure.evidence import Evidence
+from oarlock.launcher.failure.outcome import Failure
 
 _NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal", "time-limit")
-_LOSS_LAG = 1.0  # seconds by which ranks may notice a host's death before the hub does
+_LOSS_LAG = 1.0  # Ranks may notice a host's death this many seconds before the hub does.
 
 
-def decide(
-    peers: Peers, ranks: Sequence[Evidence], failure: Failure | None, stop: int, silent: str | None
-) -> Decision:
-    """`failure` is one that is no rank's. `silent` is None unless a rank's failure ended the
-    attempt, and then has the stacks of any that may be at fault without having failed.
+class HostLoss(NamedTuple):
+    host: str
+    how: str  # This completes a sentence that begins with the host's name.
+    ranks: Sequence[int]
+    at: float
+
+
+class Situation(NamedTuple):
+    """All that a decision depends on."""
+
+    ranks: Sequence[Evidence]
+    attempt: int = 0
+    restarts_used: int = 0
+    max_restarts: int = 0
+    is_elastic: bool = False
+
+    # These are the reasons for which an attempt can end. With none, its ranks have succeeded.
+    rank_failed: bool = False
+    other_failure: Failure | None = None  # This is one that is no rank's, such as a timeout.
+    losses: Sequence[HostLoss] = ()
+    stop_signal: int = 0  # This host was told to stop with this signal.
+    regroup: str = ""  # This says why the job's hosts are about to change.
+
+    leaving_signal: int = 0  # Another host is leaving an elastic job on this signal.
+    cut_off: bool = False  # This host has lost the hub, so it can take part in no other attempt.
+    suspects_stacks: str = ""  # These belong to ranks that may be at fault without having failed.
+
+
+class Decision(NamedTuple):
+    action: Literal["stop", "restart all"]
+    failure: Failure | None
+    restarts_used: int  # This includes the restart that follows, if that counts as one.
+    regroup: str
+    returncodes: list[int | None]
+
+
+def decide(situation: Situation) -> Decision:
+    """Say what went wrong, if anything did, and whether another attempt follows.
+
+    The decision is for the job as a whole. A host that was told to stop takes part in no further
+    attempt, but the other hosts of an elastic job may go on without it.
     """
-    round, spec = peers.round, peers.round.spec
-    if silent is not None:
-        failure = _blamed(ranks, stop or peers.leaving, silent)
-    if peers.losses and not stop and not _came_first(failure, ranks, peers.losses[0]):
-        failure = _lost(peers.losses, ranks)
-    restarts, again = round.restarts, bool(peers.regroup)
-    if failure:
-        failure.attempt = round.number
-        free = failure.kind == "host-lost" and bool(spec.cluster and spec.cluster.is_elastic)
-        allowed = restarts < spec.max_restarts and failure.kind not in _NOT_WORTH_A_RESTART
-        again, restarts = free or allowed, restarts + (allowed and not free)
-    returncodes = [rank.returncode for rank in ranks]
-    return Decision(failure, again and not peers.cut_off, restarts, peers.regroup, returncodes)
+    failure = _find_failure(situation)
+    restarts_used = situation.restarts_used
+    if failure is None:
+        restart = bool(situation.regroup)
+    elif failure.kind == "host-lost" and situation.is_elastic:
+        restart = True  # An elastic job expects to lose hosts, so that uses up no restart.
+    elif restarts_used < situation.max_restarts and failure.kind not in _NOT_WORTH_A_RESTART:
+        restart = True
+        restarts_used += 1
+    else:
+        restart = False
+    returncodes = [rank.returncode for rank in situation.ranks]
+    if restart and not situation.cut_off:
+        return Decision("restart all", failure, restarts_used, situation.regroup, returncodes)
+    return Decision("stop", failure, restarts_used, situation.regroup, returncodes)
 
 
-def _blamed(ranks: Sequence[Evidence], stop: int, silent: str) -> Failure | None:
-    failure = blame.explain(ranks)
-    culprit = next(rank for rank in ranks if rank.rank == failure.rank)
-    if stop and (culprit.returncode == -stop or (culprit.signalled and not culprit.failed)):
-        return None  # a scheduler signalled every process, and this one was the quickest
-    parts = [failure.detail.rstrip("\n"), f"Still running:\n{silent}" if silent else ""]
-    explained = silent or (failure.detail and not culprit.earlier)
-    if not explained and failure.kind not in ("debugger", "early-exit") and culprit.stderr:
-        parts += ["Its last lines on stderr:", *(f"  {line}" for line in culprit.stderr)]
-    failure.detail = "\n".join(filter(None, parts))
+def _find_failure(situation: Situation) -> Failure | None:
+    failure = situation.other_failure
+    if failure is None and situation.rank_failed:
+        failure = _blame_a_rank(situation)
+    has_losses = situation.losses and not situation.stop_signal
+    if has_losses and not _came_before_loss(failure, situation):
+        failure = _describe_losses(situation)
+    if failure is None:
+        return None
+    return replace(failure, attempt=situation.attempt)
+
+
+def _culprit_of(failure: Failure, situation: Situation) -> Evidence:
+    return next(rank for rank in situation.ranks if rank.rank == failure.rank)
+
+
+def _blame_a_rank(situation: Situation) -> Failure | None:
+    if not any(rank.failed for rank in situation.ranks):
+        return None
+    failure = blame.explain(situation.ranks)
+    culprit = _culprit_of(failure, situation)
+
+    # A scheduler signals every process of a job. The first rank to die of that is no culprit.
+    signal = situation.stop_signal or situation.leaving_signal
+    only_obeyed = culprit.signalled and not culprit.failed
+    if signal and (culprit.returncode == -signal or only_obeyed):
+        return None
+
+    parts = []
+    if failure.detail:
+        parts.append(failure.detail.rstrip("\n"))
+    has_own_detail = failure.detail and not culprit.raised_earlier
+    needs_no_detail = failure.kind in ("debugger", "early-exit")
+    if situation.suspects_stacks:
+        parts.append(f"Still running:\n{situation.suspects_stacks}")
+    elif culprit.stderr and not has_own_detail and not needs_no_detail:
+        parts.append("Its last lines on stderr:")
+        parts.extend(f"  {line}" for line in culprit.stderr)
+    failure.detail = "\n".join(parts)
     return failure
 
 
-def _came_first(failure: Failure | None, ranks: Sequence[Evidence], loss: Loss) -> bool:
-    if not failure or failure.rank is None:
-        return bool(failure)
-    culprit = next(rank for rank in ranks if rank.rank == failure.rank)
-    own_fault = culprit.failed and not culprit.is_effect and culprit.rank not in loss.ranks
-    return own_fault and (culprit.trouble_at or loss.at) < loss.at - _LOSS_LAG
+def _came_before_loss(failure: Failure | None, situation: Situation) -> bool:
+    """Say whether a failure stands on its own, or may be an effect of the first host's loss."""
+    if failure is None:
+        return False
+    if failure.rank is None:
+        return True
+    loss = situation.losses[0]
+    culprit = _culprit_of(failure, situation)
+    if not culprit.failed or culprit.is_effect or culprit.rank in loss.ranks:
+        return False
+    return culprit.trouble_at is not None and culprit.trouble_at < loss.at - _LOSS_LAG
 
 
-def _lost(losses: Sequence[Loss], ranks: Sequence[Evidence]) -> Failure:
-    first, *others = losses
-    gone = {number for loss in losses for number in loss.ranks}
-    left = [rank for rank in ranks if rank.rank not in gone]
-    also = f" (also lost: {', '.join(loss.host for loss in others[:8])})" if others else ""
+def _describe_losses(situation: Situation) -> Failure:
+    first, *others = situation.losses
+    summary = f"{first.host} {first.how}"
+    if others:
+        summary += f" (also lost: {', '.join(loss.host for loss in others[:8])})"
+    gone = {number for loss in situation.losses for number in loss.ranks}
+    survivors = [rank for rank in situation.ranks if rank.rank not in gone]
     return Failure(
         "host-lost",
-        f"{first.host} {first.how}{also}",
-        1,
+        summary,
+        exit_code=1,
         host=first.host,
-        victims=[rank.rank for rank in left if rank.failed],
-        stopped=[rank.rank for rank in left if rank.signalled and not rank.failed],
+        victims=[rank.rank for rank in survivors if rank.failed],
+        stopped=[rank.rank for rank in survivors if rank.signalled and not rank.failed],
     )

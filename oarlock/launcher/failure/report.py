@@ -1,6 +1,6 @@
-"""The text that ends the console when a job fails.
+"""The report that ends the console's output when a job fails.
 
-It is plain text with a little colour: importing rich would take longer than ending the job.
+It is plain text with a little colour, because importing rich would take longer than ending the job.
 """
 
 from collections.abc import Callable
@@ -9,35 +9,46 @@ from oarlock.env.rank_id import name_ranks
 from oarlock.launcher.failure.outcome import Failure
 
 _WIDTH = 72
+_RED, _BOLD_RED, _DIM = "31", "1;31", "2"
 
+# This wraps text in an ANSI style, or returns it as it is where colour is not wanted.
 Paint = Callable[[str, str], str]
 
 
-def render(failure: Failure, job_id: str, ending: str, paint: Paint) -> str:
-    lines = ["", paint(f"── oarlock: job {job_id} failed ".ljust(_WIDTH, "─"), "31")]
+def render(failure: Failure, job_id: str, result: str, paint: Paint) -> str:
+    """Write the report for the console. `result` is its last row, such as "exit code 1"."""
+    lines = ["", paint(f"── oarlock: job {job_id} failed ".ljust(_WIDTH, "─"), _RED)]
     if failure.detail:
         lines += [failure.detail, ""]
-    lines.append(paint(failure.summary, "1;31"))
-    return "\n".join(lines + _facts(failure, [("result", ending)], paint))
+    lines.append(paint(failure.summary, _BOLD_RED))
+    lines += _align(_facts(failure) | {"result": result}, paint)
+    return "\n".join(lines)
 
 
 def render_for_exception(failure: Failure) -> str:
-    """The summary comes first, as it follows the exception's name."""
-    facts = _facts(failure, [], lambda text, _: text)
-    return "\n".join([failure.summary, *facts, *(["", failure.detail] if failure.detail else [])])
+    """Write the report with its summary first, where it follows the exception's name."""
+    lines = [failure.summary, *_align(_facts(failure), lambda text, style: text)]
+    if failure.detail:
+        lines += ["", failure.detail]
+    return "\n".join(lines)
 
 
-def _facts(failure: Failure, more: list[tuple[str, str]], paint: Paint) -> list[str]:
-    rows = []
+def _facts(failure: Failure) -> dict[str, str]:
+    facts = {}
     if failure.rank is not None:
-        rows.append(("process", f"pid {failure.pid} on {failure.host}"))
-        rows.append(("log", failure.log or "none was kept; --log-dir keeps one for each rank"))
+        facts["process"] = f"pid {failure.pid} on {failure.host}"
+        facts["log"] = failure.log or "none was kept; --log-dir keeps one for each rank"
     if failure.victims:
-        waiting = f", waiting in {failure.call}" if failure.call else ""
-        rows.append(("victims", f"{name_ranks(failure.victims)}{waiting}"))
+        facts["victims"] = name_ranks(failure.victims)
+        if failure.call:
+            facts["victims"] += f", waiting in {failure.call}"
     if failure.also_failed:
-        rows.append(("also failed", name_ranks(failure.also_failed)))
+        facts["also failed"] = name_ranks(failure.also_failed)
     if failure.stopped:
-        rows.append(("stopped", name_ranks(failure.stopped)))
-    width = max((len(label) for label, _ in rows + more), default=0)
-    return [f"  {paint(label.ljust(width), '2')}  {text}" for label, text in rows + more]
+        facts["stopped"] = name_ranks(failure.stopped)
+    return facts
+
+
+def _align(facts: dict[str, str], paint: Paint) -> list[str]:
+    width = max(map(len, facts), default=0)
+    return [f"  {paint(label.ljust(width), _DIM)}  {text}" for label, text in facts.items()]

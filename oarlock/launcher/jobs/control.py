@@ -1,56 +1,59 @@
-"""How `oarlock ps` and `oarlock stacks` talk to running agents: one request, one reply."""
+"""The control socket, over which a command sends a running agent one request and gets one reply."""
 
 import contextlib
 import os
 import socket
 import threading
-from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from oarlock import linux
 from oarlock.launcher.base import sockets
 from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.requests import Request, RequestRouter
 from oarlock.rendezvous import protocol
 
 _NAME = "control"
 _TIMEOUT = 20
 
-Handler = Callable[[Callable[[Any], None]], None]  # is given the function to reply with
 
+class ControlServer:
+    """The agent's end of the socket."""
 
-class Control:
-    def __init__(self, loop: Loop, folder: str, handlers: Mapping[str, Handler]) -> None:
+    def __init__(self, loop: Loop, folder: str, requests: RequestRouter) -> None:
         self._loop = loop
-        self._handlers = handlers
+        self._requests = requests
         self._listener = sockets.listen(os.path.join(folder, _NAME))
         loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
         for connection in sockets.accept_all(self._listener):
-            self._loop.watch(connection.fileno(), partial(self._answer, connection))
+            self._loop.watch(connection.fileno(), partial(self._read_request, connection))
 
-    def _answer(self, connection: socket.socket) -> None:
+    def _read_request(self, connection: socket.socket) -> None:
         self._loop.unwatch(connection.fileno())
         try:
-            handler = self._handlers[protocol.decode_fields(connection.recv(256))[0]]
-        except (OSError, ValueError, KeyError, TypeError):
+            request = protocol.decode(connection.recv(4096), Request)
+        except (OSError, protocol.Refusal):
             _reply(connection, None)
         else:
-            handler(partial(_reply, connection))
+            self._requests.submit(request, partial(_reply, connection))
 
 
-def _reply(connection: socket.socket, answer: Any) -> None:
+def _reply(connection: socket.socket, value: Any) -> None:
+    data = protocol.encode(value)
+
     def send() -> None:
         with connection, contextlib.suppress(OSError):
             connection.settimeout(_TIMEOUT)
-            connection.sendall(protocol.encode_fields(answer))
+            connection.sendall(data)
 
-    threading.Thread(target=send, daemon=True).start()  # the asker may be slow to read
+    # The command may be slow to read, and that must not hold up the agent's loop.
+    threading.Thread(target=send, daemon=True).start()
 
 
 def find_agents() -> list[str]:
-    """The control sockets of this user's running jobs, wherever their TMPDIR is."""
+    """Return the control sockets of this user's running jobs, wherever their TMPDIR is."""
     found = []
     for path in linux.unix_socket_paths():
         folder, name = os.path.split(path)
@@ -61,11 +64,19 @@ def find_agents() -> list[str]:
     return sorted(found)
 
 
-def ask(path: str, request: str, timeout: float = _TIMEOUT) -> Any:
-    """None if the job has ended in the meantime, or its agent does not answer."""
-    with socket.socket(socket.AF_UNIX) as agent, contextlib.suppress(OSError, ValueError):
-        agent.settimeout(timeout)
-        agent.connect(path)
-        agent.sendall(protocol.encode_fields(request))
-        return protocol.decode_fields(b"".join(iter(partial(agent.recv, 1 << 16), b"")))[0]
-    return None
+def ask(path: str, request: Request, expected: Any, timeout: float = _TIMEOUT) -> Any:
+    """Return an agent's reply, or None if its job has just ended or it does not answer.
+
+    Raises protocol.VersionMismatch if another release of oarlock started the job.
+    """
+    try:
+        with socket.socket(socket.AF_UNIX) as agent:
+            agent.settimeout(timeout)
+            agent.connect(path)
+            agent.sendall(protocol.encode(request))
+            with agent.makefile("rb") as stream:
+                return protocol.decode(stream.read(), expected)
+    except protocol.VersionMismatch:
+        raise
+    except (OSError, protocol.Refusal):
+        return None

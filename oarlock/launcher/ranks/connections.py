@@ -1,4 +1,8 @@
-"""The agent's end of the bootstrap: one probe for each Python process that is part of a rank."""
+"""The agent's end of the bootstrap: one connection for each Python process that is part of a rank.
+
+The bootstrap is a sitecustomize module that Python runs before the user's script. It reports how
+the script ends, and writes the process's stacks when the agent asks with a signal.
+"""
 
 import contextlib
 import os
@@ -12,156 +16,190 @@ from oarlock import linux
 from oarlock.launcher import bootstrap
 from oarlock.launcher.base import sockets, tree
 from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.ranks import reports
+from oarlock.launcher.ranks.reports import Hello, Note, Report
 
 BOOTSTRAP_VARIABLE = "OARLOCK_BOOTSTRAP"
 
-_BOOTSTRAP = os.path.dirname(os.path.abspath(bootstrap.__file__))
+_BOOTSTRAP_FOLDER = os.path.dirname(os.path.abspath(bootstrap.__file__))
 _LONGEST_DUMP = 1 << 20
+
+Dumps = dict[int, list[str]]  # Each rank has a dump for each of its Python processes.
 
 
 def bootstrap_variables(address: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """What makes a rank's Python load the bootstrap, which then removes both."""
-    path = os.pathsep.join(filter(None, (_BOOTSTRAP, environ.get("PYTHONPATH"))))
+    """Return the variables that make a Python load the bootstrap, which then undoes both."""
+    path = _BOOTSTRAP_FOLDER
+    if environ.get("PYTHONPATH"):
+        path += os.pathsep + environ["PYTHONPATH"]
     return {BOOTSTRAP_VARIABLE: address, "PYTHONPATH": path}
 
 
 class RankConnection:
     def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self.pid = linux.peer_of(connection)[0]
-        self.rank = -1  # until it says hello
-        self.dump = ""  # what faulthandler has written lately
-        self.dumps = 0  # how many it has finished
+        self.socket = connection
+        self.pid, _ = linux.peer_of(connection)
+        self.rank: int | None = None  # This is known once the bootstrap has said hello.
+        self.is_open = True
+        self.dump = ""  # This is what faulthandler has written lately.
+        self.dumps_finished = 0
         self.unread = bytearray()
 
     def answer(self, descriptors: Iterable[int] = ()) -> None:
+        """Let a bootstrap go on that waits for the agent, and lend it any descriptors."""
         with contextlib.suppress(OSError):
-            socket.send_fds(self.connection, [b"."], list(descriptors))
-
-
-# Told of each message's word and fields, and of "closed" when the process has gone.
-Listener = Callable[[RankConnection, str, list[str]], None]
+            socket.send_fds(self.socket, [b"."], list(descriptors))
 
 
 class RankConnections:
-    def __init__(self, loop: Loop, path: str, listener: Listener) -> None:
+    """Accepts the bootstraps' connections, and passes each report on with its rank's number."""
+
+    def __init__(
+        self, loop: Loop, path: str, on_report: Callable[[int, RankConnection, Report], None]
+    ) -> None:
         self._loop = loop
         self._path = path
-        self._listener = listener
-        self._door = sockets.listen(path)
-        self._all: set[RankConnection] = set()
+        self._on_report = on_report
+        self._listener = sockets.listen(path)
+        self._open: set[RankConnection] = set()
         self._by_rank: dict[int, list[RankConnection]] = defaultdict(list)
-        self._on_dump: list[Callable[[], None]] = []
-        loop.watch(self._door.fileno(), self._accept)
+        self._collections: list[_DumpCollection] = []
+        loop.watch(self._listener.fileno(), self._accept)
 
-    def __len__(self) -> int:
-        return len(self._all)
+    @property
+    def any_open(self) -> bool:
+        return bool(self._open)
 
-    def address(self, rank: int, stderr: int) -> str:
+    def address_for(self, rank: int, stderr: int) -> str:
+        """With the inode, the bootstrap can tell whether its stderr still leads to the agent."""
         return f"{rank}:{os.fstat(stderr).st_ino}:{self._path}"
 
     def of(self, rank: int) -> list[RankConnection]:
-        """A rank's live probes, after handling all that they have said so far."""
+        """Return a rank's open connections, after handling all that they have reported so far."""
         self._accept()
-        for probe in list(self._by_rank[rank]):
-            self._read(probe)
-        return self._by_rank[rank]
+        for connection in list(self._by_rank[rank]):
+            self._read(connection)
+        return list(self._by_rank[rank])
 
-    def collect_dumps(
-        self, ranks: Iterable[int], done: Callable[[dict[int, list[str]]], None]
-    ) -> None:
-        """Ask for stacks. Each rank has a dump for each of its Python processes."""
-        probes = {rank: list(self.of(rank)) for rank in ranks}
-        silent = {probe: probe.dumps for group in probes.values() for probe in group}
-        patience = 0.4 + 0.005 * len(silent)
+    def collect_dumps(self, ranks: Iterable[int], done: Callable[[Dumps], None]) -> None:
+        """Ask these ranks for their stacks. `done` is called within about a second."""
 
-        def check() -> None:
-            for probe in [
-                p for p, dumps in silent.items() if p.dumps > dumps or p not in self._all
-            ]:
-                del silent[probe]
-            if not silent:
-                finish()
+        def finish(dumps: Dumps) -> None:
+            self._collections.remove(collection)
+            done(dumps)
 
-        def insist() -> None:
-            tree.send((probe.pid for probe in silent), signal.SIGWINCH)
-            self._loop.after(patience, finish)  # that kind of dump does not say when it ends
-
-        def finish() -> None:
-            if check in self._on_dump:
-                self._on_dump.remove(check)
-                silent.clear()
-                done({rank: [probe.dump for probe in group] for rank, group in probes.items()})
-
-        for probe in silent:
-            probe.dump = ""
-        tree.send((probe.pid for probe in silent), signal.SIGURG)
-        self._on_dump.append(check)
-        self._loop.after(patience, insist)
-        check()
+        collection = _DumpCollection(self._loop, {rank: self.of(rank) for rank in ranks}, finish)
+        self._collections.append(collection)
+        collection.check()
 
     def close(self) -> None:
-        self._loop.unwatch(self._door.fileno())
-        self._door.close()
-        for probe in list(self._all):
-            self._drop(probe)
+        self._loop.unwatch(self._listener.fileno())
+        self._listener.close()
+        for connection in list(self._open):
+            self._drop(connection)
 
     def _accept(self) -> None:
-        if self._door.fileno() < 0:
+        if self._listener.fileno() < 0:
             return
-        for connection in sockets.accept_all(self._door):
-            probe = RankConnection(connection)
-            self._all.add(probe)
-            self._loop.watch(connection.fileno(), partial(self._read, probe))
-            self._read(probe)
+        for accepted in sockets.accept_all(self._listener):
+            connection = RankConnection(accepted)
+            self._open.add(connection)
+            self._loop.watch(accepted.fileno(), partial(self._read, connection))
+            self._read(connection)
 
-    def _read(self, probe: RankConnection) -> None:
-        while probe in self._all:
+    def _read(self, connection: RankConnection) -> None:
+        while connection.is_open:
             try:
-                data = probe.connection.recv(1 << 16)
+                data = connection.socket.recv(1 << 16)
             except BlockingIOError:
                 return
             except OSError:
                 data = b""
             if not data:
-                self._drop(probe)
+                self._drop(connection)
                 return
-            probe.unread += data
-            while (end := probe.unread.find(b"\n")) >= 0:
-                line = probe.unread[:end].decode(errors="replace")
-                del probe.unread[: end + 1]
-                self._handle(probe, line)
+            connection.unread += data
+            while (end := connection.unread.find(b"\n")) >= 0:
+                line = connection.unread[:end].decode(errors="replace")
+                del connection.unread[: end + 1]
+                self._handle_line(connection, line)
 
-    def _handle(self, probe: RankConnection, line: str) -> None:
+    def _handle_line(self, connection: RankConnection, line: str) -> None:
         if not line.startswith("@"):
-            if len(probe.dump) < _LONGEST_DUMP:
-                probe.dump += line + "\n"
+            if len(connection.dump) < _LONGEST_DUMP:
+                connection.dump += line + "\n"
             return
-        word, *encoded = line[1:].split(" ")
-        try:
-            fields = [bytes.fromhex(field).decode() for field in encoded]
-        except ValueError:  # a crash broke into the message
+        report = reports.parse(line)
+        if isinstance(report, Hello):
+            connection.rank = report.rank
+            self._by_rank[report.rank].append(connection)
+        if report is Note.DUMP_BEGINS:
+            connection.dump = ""
+        elif report is Note.DUMP_ENDS:
+            connection.dumps_finished += 1
+            self._check_collections()
+        elif report is not None and connection.rank is not None:
+            self._on_report(connection.rank, connection, report)
+
+    def _drop(self, connection: RankConnection) -> None:
+        connection.is_open = False
+        self._open.discard(connection)
+        self._loop.unwatch(connection.socket.fileno())
+        connection.socket.close()
+        self._check_collections()
+        if connection.rank is not None:
+            self._by_rank[connection.rank].remove(connection)
+            self._on_report(connection.rank, connection, Note.CLOSED)
+
+    def _check_collections(self) -> None:
+        for collection in list(self._collections):
+            collection.check()
+
+
+class _DumpCollection:
+    """One request for stacks, from the first signal until every process has answered.
+
+    SIGURG is answered safely between two bytecodes. A process that is stuck inside a call never
+    gets that far, so it is then sent SIGWINCH, which faulthandler answers from the signal handler.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        connections: dict[int, list[RankConnection]],
+        done: Callable[[Dumps], None],
+    ) -> None:
+        self._loop = loop
+        self._connections = connections
+        self._done = done
+        self._is_finished = False
+        # This maps each process that has yet to answer to its count of dumps before the request.
+        self._awaited = {
+            each: each.dumps_finished for some in connections.values() for each in some
+        }
+        self._patience = 0.4 + 0.005 * len(self._awaited)
+        for connection in self._awaited:
+            connection.dump = ""
+        self._signal_awaited(signal.SIGURG)
+        loop.after(self._patience, self._insist)
+
+    def check(self) -> None:
+        for connection, before in list(self._awaited.items()):
+            if connection.dumps_finished > before or not connection.is_open:
+                del self._awaited[connection]
+        if not self._awaited:
+            self._finish()
+
+    def _insist(self) -> None:
+        self._signal_awaited(signal.SIGWINCH)
+        self._loop.after(self._patience, self._finish)  # Such a dump does not say when it ends.
+
+    def _signal_awaited(self, number: int) -> None:
+        tree.send([connection.pid for connection in self._awaited], number)
+
+    def _finish(self) -> None:
+        if self._is_finished:
             return
-        if word == "dumping":
-            probe.dump = ""
-        elif word == "dumped":
-            probe.dumps += 1
-            self._dumps_changed()
-        else:
-            if word == "hello":
-                probe.rank = int(fields[0])
-                self._by_rank[probe.rank].append(probe)
-            self._listener(probe, word, fields)
-
-    def _drop(self, probe: RankConnection) -> None:
-        self._all.remove(probe)
-        self._loop.unwatch(probe.connection.fileno())
-        probe.connection.close()
-        self._dumps_changed()
-        if probe.rank >= 0:
-            self._by_rank[probe.rank].remove(probe)
-            self._listener(probe, "closed", [])
-
-    def _dumps_changed(self) -> None:
-        for check in list(self._on_dump):
-            check()
+        self._is_finished = True
+        self._awaited.clear()
+        self._done({rank: [each.dump for each in some] for rank, some in self._connections.items()})

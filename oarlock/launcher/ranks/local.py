@@ -1,314 +1,188 @@
-"""The ranks of one attempt: starts them, and gathers the evidence of how each one fares."""
+"""The ranks of one attempt on this host: starts them, signals them, and releases them."""
 
-import os
 import signal
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from oarlock import linux
 from oarlock.env.plan import OF_A_RANK, RankPlan
-from oarlock.env.rank_id import name_rank, name_ranks
+from oarlock.env.spec import STDERR
 from oarlock.launcher.base import tree
-from oarlock.launcher.cluster.peers import Peers
-from oarlock.launcher.context import Context
-from oarlock.launcher.failure import blame, stacks
-from oarlock.launcher.preload.template import Template
-from oarlock.launcher.ranks.connections import RankConnection, RankConnections, bootstrap_variables
-from oarlock.launcher.ranks.debugger import Debugging
-from oarlock.launcher.ranks.rank import Rank, make_streams
-from oarlock.rendezvous import protocol
-from oarlock.rendezvous.protocol import LEADER
-from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE, Answer, RankExit, Requester, Waiting
-from oarlock.rendezvous.store.relay import Relay
-from oarlock.rendezvous.store.server import StoreServer
-from oarlock.rendezvous.store.state import StoreState
-from oarlock.text import duration
+from oarlock.launcher.events import EventStream, RankExited, RankStarted, RankStateChanged
+from oarlock.launcher.failure.evidence import Evidence
+from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.output.lines import Block
+from oarlock.launcher.ranks.connections import Dumps, bootstrap_variables
+from oarlock.launcher.ranks.monitor import RankMonitor
+from oarlock.launcher.ranks.process import ProcessFactory
+from oarlock.launcher.ranks.rank import Rank
+from oarlock.launcher.ranks.template import Template
+from oarlock.launcher.round import Round
+from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
-LONGEST_WAIT = 5.0  # on a rank that may be about to exit by itself, however long the grace
+_STDERR_LINES = 12  # A report that has no traceback quotes this many.
 
 
 class LocalRanks:
-    def __init__(self, context: Context, template: Template, peers: Peers) -> None:
-        self._peers = peers
+    """Iterating over it gives the ranks that have been started so far."""
+
+    def __init__(
+        self,
+        round: Round,
+        processes: ProcessFactory,
+        template: Template,
+        monitor: RankMonitor,
+        events: EventStream,
+        store_address: str,
+    ) -> None:
+        self.plans = round.plan()  # A remote launcher has none.
+        self.monitor = monitor
+        self._round = round
+        self._spec = round.spec
+        self._processes = processes
         self._template = template
-        self._context = context
-        self._loop = context.loop
-        self.ranks: dict[int, Rank] = {}  # by number
-        self.running: dict[int, Rank] = {}  # by pid
-        self.has_failure = False
-        self.first_finish: float | None = None
-        self.strays_ended = 0  # processes that the ranks left behind and a signal ended
-        self.held: dict[int, blame.Raised] = {}  # tracebacks that the console has not seen
-        self.probes = RankConnections(
-            self._loop, os.path.join(context.folder, "bootstrap"), self._on_probe
-        )
-        self.debugging = Debugging(self._loop, context.console)
-        self._address = f"ipc://{context.folder}/rendezvous"
-        spec = context.spec
-        self.rendezvous = server = StoreServer(self._address)
-        if to_hub := peers.to_hub:
-            server.state = relay = Relay(
-                server.respond,
-                self._on_waiting,
-                lambda who, what: to_hub("request", who.client, who.id, protocol.encode(what)),
-                lambda exit: to_hub("depart", exit),
-            )
+        self._events = events
+        self._store_address = store_address
+        self._running: set[int] = set()
+        self._oom_kills_before = linux.oom_kills()
 
-            def deliver(client: bytes, id: int, answer: bytes) -> None:
-                if server.state:
-                    relay.deliver([Requester(client, id)], protocol.decode(answer, Answer))
-                    server.serve()
+    def __iter__(self) -> Iterator[Rank]:
+        return iter(list(self.monitor.ranks.values()))
 
-            peers.on_reply = deliver
-        else:
-            server.state = StoreState(
-                spec.host.nprocs, spec.job_id, server.respond, self._on_waiting
-            )
-        self._loop.watch(self.rendezvous.fileno(), self.rendezvous.serve)
-        self.rendezvous.serve()
-        self._warned: dict[int, float] = {}  # when each rank was last named as absent
+    def __getitem__(self, number: int) -> Rank:
+        return self.monitor.ranks[number]
+
+    def __contains__(self, number: int) -> bool:
+        return number in self.monitor.ranks
 
     @property
-    def linger(self) -> float:
-        """How long a rank that is already failing may spend in its exit hooks."""
-        return min(self._context.spec.grace / 4, LONGEST_WAIT)
+    def any_running(self) -> bool:
+        return bool(self._running)
 
-    def environment(self, plan: RankPlan) -> dict[str, str]:
-        inherited = {k: v for k, v in self._context.spec.environ.items() if k not in OF_A_RANK}
-        return {**inherited, **plan.env, ADDRESS_VARIABLE: self._address}
+    @property
+    def any_alive(self) -> bool:
+        """This also counts a script whose wrapper has already gone."""
+        return self.any_running or self.monitor.connections.any_open
+
+    def prepare(self) -> None:
+        """Open the logs and ready the template. Raises UsageError if the logs cannot be opened."""
+        numbers = [plan.rank for plan in self.plans]
+        self._processes.logs.begin(self._spec, numbers, self._round.number)
+        if self.plans:
+            self._template.prepare(self._round, numbers[0], self._environment(self.plans[0]))
 
     def start(self, plan: RankPlan) -> None:
-        rank = self.ranks[plan.rank] = Rank(
-            plan.rank, *make_streams(self._context, plan.rank, len(self.ranks))
-        )
-        environ = self.environment(plan)
-        address = self.probes.address(rank.number, rank.stderr.write_end)
+        """Start one rank. Raises OSError if its program cannot be run."""
+        host = self._spec.host.name
+        process = self._processes.new(self._spec, plan.rank, local_rank=len(self.monitor.ranks))
+        rank = Rank(process, Evidence(plan.rank, host, self._processes.logs.path(plan.rank)))
+        self.monitor.ranks[rank.number] = rank
+        process.on_exit(partial(self._on_exit, rank))
+        environ = self._environment(plan)
+        address = self.monitor.connections.address_for(rank.number, process.stderr.write_end)
         environ |= bootstrap_variables(address, environ)
         if not self._template.fork(rank, environ):
-            rank.execute(self._context.spec.command, environ)
-        self.running[rank.pid] = rank
-        self._context.tell("started", rank.number, rank.pid)
-
-    def is_template(self, process: linux.Process) -> bool:
-        """It is the one child of the agent that outlives an attempt."""
-        return process.pid == self._template.pid
-
-    def has_leftovers(self) -> bool:
-        return (
-            bool(tree.descendants(self.is_template)) if self._template.pid else tree.has_children()
-        )
-
-    def send(self, rank: Rank, number: int) -> None:
-        rank.send(number, [probe.pid for probe in self.probes.of(rank.number)])
+            process.execute(self._spec.command, environ, rank.has_stdin)
+        rank.evidence.process_started(process.pid)
+        self._running.add(rank.number)
+        self._events.emit(RankStarted(self._round.number, rank.number, host, process.pid))
 
     def is_alive(self, rank: Rank) -> bool:
-        """Also while a wrapper has gone and its script has not."""
-        return rank.running or bool(self.probes.of(rank.number))
+        """This is also true while a rank's wrapper has gone and its script has not."""
+        return rank.process.running or bool(self.monitor.connections.of(rank.number))
 
-    def evidence(self) -> list[blame.Evidence]:
-        """Of all the job's ranks, as far as this agent knows."""
-        own = self._peers.numbers[self._peers.round.position]
-        known = (self.ranks[n].evidence if n in self.ranks else blame.Evidence(n) for n in own)
-        return sorted([*known, *self._peers.evidence()], key=lambda evidence: evidence.rank)
+    def notice_exits(self) -> None:
+        """Handle the exits that have already happened, without waiting for the loop to."""
+        self._processes.children.reap()
 
-    def collect_dumps(self, done: Callable[[Any], None], ranks: Sequence[int] | None) -> None:
-        """Of those that are on this host; by default, of all that run."""
-        chosen = [r.number for r in self.running.values()] if ranks is None else ranks
-        self.probes.collect_dumps(sorted(self.ranks.keys() & chosen), done)
+    def tell_to_stop(self, rank: Rank, number: int) -> None:
+        """Send a signal that ends the rank. Whatever the rank does from here on is no failure."""
+        if not rank.evidence.signalled:
+            rank.evidence.was_told_to_stop()
+            self._events.emit(RankStateChanged(rank.number, "stopping"))
+        self._send(rank, number)
+        if number != signal.SIGKILL:
+            self._send(rank, signal.SIGCONT)  # A stopped process could not act on the signal.
 
-    def collect_stacks(self, ranks: Sequence[int] | None, done: Callable[[str], None]) -> None:
-        parts: list[list[dict[int, list[str]]]] = []
+    def forward(self, number: int) -> None:
+        """Pass one of the user's signals on to the trainers. A server would only die of it."""
+        for rank in self:
+            if rank.process.running and not rank.id.is_server:
+                rank.evidence.was_forwarded(number)
+                self._send(rank, number)
 
-        def add(answers: list[dict[int, list[str]]]) -> None:
-            parts.append(answers)
-            if len(parts) == 2:
-                done(stacks.merge({k: v for part in parts for d in part for k, v in d.items()}))
+    def signal_every_process(self, number: int) -> None:
+        """Signal the ranks and all that they have started, as Ctrl-Z must."""
+        if self.plans:  # A remote launcher's children are ssh or srun, which must keep running.
+            tree.send(tree.descendants(), number)
 
-        self.collect_dumps(lambda dumps: add([dumps]), ranks)
-        if ranks is None or set(ranks) - self.ranks.keys():
-            self._peers.gather(add, "dumps", ranks)
-        else:
-            add([])
+    def last_output_at(self) -> float:
+        times = [0.0]
+        for rank in self:
+            times += [rank.process.stdout.active_at, rank.process.stderr.active_at]
+        return max(times)
 
-    def stacks(self, ranks: Sequence[int] | None = None) -> str:
-        found: list[str] = []
-        self.collect_stacks(ranks, found.append)
-        self._loop.run_until(lambda: found or self._context.orders.kill)
-        return "".join(found)
+    def last_line(self, number: int) -> str:
+        process = self[number].process
+        latest = max(process.stdout, process.stderr, key=lambda stream: stream.active_at)
+        return "".join(latest.recent()[-1:])
 
-    def reap(self) -> None:
-        for pid, returncode in list(tree.reap()):
-            if rank := self.running.pop(pid, None):
-                self._on_exit(rank, returncode)
-            elif on_exit := self._context.helpers.pop(pid, None):
-                on_exit(returncode)
-            elif pid == self._template.pid:
-                self._template.on_exit()
-            elif (
-                returncode in (-signal.SIGTERM, -signal.SIGKILL)
-                and self.first_finish
-                and not self.running
-            ):
-                self.strays_ended += 1
+    def collect_dumps(self, ranks: Sequence[int] | None, done: Callable[[Dumps], None]) -> None:
+        """Ask those of the `ranks` that are on this host for stacks; by default, all that run."""
+        chosen = self._running
+        if ranks is not None:
+            chosen = {number for number in ranks if number in self}
+        self.monitor.connections.collect_dumps(sorted(chosen), done)
+
+    @property
+    def leftovers_killed(self) -> int:
+        return self._processes.children.orphans_killed
+
+    def has_leftovers(self) -> bool:
+        """Say whether any process but the template is still below the agent."""
+        if self._template.pid is None:
+            return tree.has_children()  # This is much quicker than listing them.
+        return bool(tree.descendants(self._is_template))
+
+    def end_leftovers(self, gone_within: Callable[[float], bool], patience: float) -> list[int]:
+        """Return the pids that even SIGKILL did not end."""
+        return tree.end(gone_within, patience, self._is_template)
 
     def close(self) -> None:
-        self.probes.close()
-        for rank in self.ranks.values():
-            rank.close()
-        self._loop.unwatch(self.rendezvous.fileno())
-        self.rendezvous.state = None
-        self.rendezvous.close()
+        """Release the ranks' pipes and sockets, and complete their evidence."""
+        self.monitor.connections.close()
+        has_failure = any(rank.evidence.failed for rank in self)
+        saw_oom_kill = has_failure and linux.oom_kills() > self._oom_kills_before
+        for rank in self:
+            rank.process.close()
+            stderr = rank.process.stderr.recent()[-_STDERR_LINES:]
+            rank.evidence.attempt_ended(stderr, saw_oom_kill)
+
+    def show_other_errors(self, failure: Failure | None) -> None:
+        """Print each different traceback once, except the culprit's, which the report will show."""
+        unshown = self.monitor.unshown
+        seen = set()
+        if failure and failure.rank in unshown:
+            seen.add(unshown[failure.rank].traceback)
+        for number, raised in sorted(unshown.items()):
+            if raised.traceback not in seen:
+                seen.add(raised.traceback)
+                text = raised.traceback.encode()
+                # This goes straight to the console, whatever --show-ranks says.
+                self._processes.console.outlets[STDERR].write_lines(number, Block(text, text))
+
+    def _environment(self, plan: RankPlan) -> dict[str, str]:
+        environ = self._spec.environ
+        inherited = {name: environ[name] for name in environ if name not in OF_A_RANK}
+        return {**inherited, **plan.env, ADDRESS_VARIABLE: self._store_address}
+
+    def _send(self, rank: Rank, number: int) -> None:
+        rank.send(number, [each.pid for each in self.monitor.connections.of(rank.number)])
+
+    def _is_template(self, process: linux.Process) -> bool:
+        return process.pid == self._template.pid
 
     def _on_exit(self, rank: Rank, returncode: int) -> None:
-        self.probes.of(rank.number)  # its last words come first
-        rank.drain()
-        rank.evidence.returncode, rank.waiting = returncode, None
-        if returncode and rank.evidence.pid != rank.pid:
-            self._weigh_wrapper(rank, returncode)
-        raised = rank.evidence.raised
-        # A wrapper may forgive its own script, but not hide that the ranks lost each other.
-        if returncode or (raised and raised.is_effect):
-            self._note_trouble(rank, time.monotonic(), fatal=True)
-        elif self.first_finish is None:
-            self.first_finish = time.monotonic()
-        if raised and not (rank.evidence.failed or rank.evidence.signalled or raised.printed):
-            self._context.console.say(
-                f"warning: {name_rank(rank.number)} raised {raised.headline}, "
-                "but the wrapper around it exited with code 0"
-            )
-        self._peers.note(rank.evidence)  # ahead of what its victims will have to say
-        self._announce(rank, None)
-        self._context.tell("exited", rank.number, returncode)
-
-    def _weigh_wrapper(self, rank: Rank, returncode: int) -> None:
-        """The wrapper may have forgiven its script, and then failed for a reason of its own."""
-        evidence = rank.evidence
-        if evidence.trouble_at and not (
-            evidence.is_effect or evidence.cut_short or evidence.signalled
-        ):
-            passed_on = returncode == (evidence.exit_call[0] if evidence.exit_call else 1)
-            if not passed_on or rank.stderr.active_at > rank.doomed_at:
-                evidence.earlier = evidence.raised or evidence.earlier
-                evidence.raised = evidence.exit_call = None
-
-    def _note_trouble(self, rank: Rank, when: float, *, fatal: bool) -> None:
-        evidence = rank.evidence
-        if evidence.signalled:  # it is only doing as it was told
-            return
-        evidence.trouble_at = evidence.trouble_at or when
-        evidence.last_words = "\n".join(rank.stderr.recent()[-3:])
-        if fatal:
-            evidence.failed = self.has_failure = True
-        self._peers.note(evidence)
-
-    def _announce(self, rank: Rank, pid: int | None) -> None:
-        how, failed = blame.how_it_left(rank.evidence), rank.evidence.failed
-        self.rendezvous.add_exit(RankExit(rank.number, pid, how, failed=failed))
-
-    def _on_probe(self, probe: RankConnection, word: str, fields: list[str]) -> None:
-        rank = self.ranks[probe.rank]
-        evidence = rank.evidence
-        if word == "hello" and not self.has_failure and rank.running:
-            # A wrapper that starts another script has dealt with whatever became of the last.
-            earlier = evidence.raised or evidence.earlier
-            rank.evidence = blame.Evidence(
-                rank.number, probe.pid, earlier=earlier, signalled=evidence.signalled
-            )
-        elif word == "raised":
-            when, summary, origin, traceback, printed = fields
-            self._on_raised(rank, probe, blame.Raised(summary, origin, traceback, printed == "1"))
-            self._on_doomed(rank, probe, float(when))
-        elif word == "exiting":
-            rank.drain()
-            evidence.exit_call = int(fields[1]), fields[2]
-            if fields[3:]:  # it was handling an exception
-                evidence.raised = blame.Raised(fields[3], fields[4], fields[5], printed=True)
-            self._on_doomed(rank, probe, float(fields[0]))
-        elif word == "finished" and probe.pid == rank.pid and not evidence.signalled:
-            evidence.finished = True
-        elif word == "quit":
-            evidence.quit_debugger = True
-            self._note_trouble(rank, time.monotonic(), fatal=True)
-            probe.answer()
-        elif word == "debug" and not evidence.signalled:
-            rank.drain()
-            self.debugging.ask(probe)
-        elif word == "resume":
-            self.debugging.give_back(probe)
-        elif word == "closed":
-            self._on_closed(rank, probe)
-
-    def _on_raised(self, rank: Rank, probe: RankConnection, raised: blame.Raised) -> None:
-        rank.drain()
-        rank.evidence.raised = raised
-        if raised.printed:
-            return
-        worth_showing = not raised.is_effect and not raised.summary.startswith(
-            ("KeyboardInterrupt", "bdb.BdbQuit")
-        )
-        # A wrapper may carry on, and then no report would ever show this.
-        at_once = worth_showing and probe.pid != rank.pid
-        rank.stderr.add(raised.traceback.encode(), console=at_once)
-        if worth_showing and not at_once:
-            self.held[rank.number] = raised
-
-    def _on_doomed(self, rank: Rank, probe: RankConnection, when: float) -> None:
-        """A script has ended badly, although threads or exit hooks may keep its process alive."""
-        wrapped = probe.pid != rank.pid
-        rank.evidence.pid, rank.doomed_at = probe.pid, time.monotonic()
-        self._note_trouble(rank, when, fatal=not wrapped)
-        self._announce(rank, probe.pid if wrapped else None)
-        if wrapped:  # its wrapper decides whether the rank has failed, so let that go on
-            self._loop.after(self.linger, partial(self._cut_short, rank, probe))
-        probe.answer()
-
-    def _cut_short(self, rank: Rank, probe: RankConnection) -> None:
-        if probe in self.probes.of(rank.number) and not rank.evidence.signalled:
-            rank.evidence.cut_short = True
-            self._context.console.say(
-                f"killing {name_rank(rank.number)}'s script, which has failed but does not exit"
-            )
-            tree.send([probe.pid], signal.SIGKILL)
-
-    def _on_closed(self, rank: Rank, probe: RankConnection) -> None:
-        self.debugging.give_back(probe)
-        if (start := probe.dump.find("Fatal Python error")) >= 0:
-            rank.drain()
-            rank.evidence.crash, rank.evidence.pid = probe.dump[start:], probe.pid
-            rank.stderr.add(rank.evidence.crash.encode(), console=probe.pid != rank.pid)
-            self._note_trouble(rank, time.monotonic(), fatal=False)
-        if probe.pid != rank.pid:
-            self._announce(rank, probe.pid)
-
-    def _on_waiting(self, number: int, note: Waiting) -> float:
-        rank = self.ranks[number]
-        waited = self._loop.clock.since(note.since)
-        rank.waiting = note if note.state == "slow" else None
-        if note.state == "recovered":
-            rank.evidence.collective_error = None
-        elif note.state not in ("slow", "done"):
-            if not rank.evidence.trouble_at:  # else it is about a task that the script left behind
-                rank.evidence.collective_error = note
-                self._peers.note(rank.evidence)
-        elif rank.waiting and waited >= note.warn_after and not self.has_failure:
-            if self._peers.leads:
-                self.warn(number, note.call, note.ranks, waited)
-            else:
-                self._peers.tell(LEADER, "news", "late", number, note.call, note.ranks, waited)
-        return waited
-
-    def warn(self, waiter: int, call: str, ranks: Sequence[int], waited: float) -> None:
-        # Once for each absent rank, however many wait for it.
-        since = time.monotonic() - waited
-        absent = [rank for rank in ranks if self._warned.get(rank, 0) < since]
-        if not absent:
-            return
-        self._warned |= dict.fromkeys(absent, time.monotonic())
-        message = (
-            f"warning: {name_rank(waiter)} has waited {duration(waited)} "
-            f"for {name_ranks(absent)} in {call}"
-        )
-        say = self._context.console.say
-        self._loop.soon(lambda: self.collect_stacks(absent, lambda text: say(f"{message}\n{text}")))
+        self._running.discard(rank.number)
+        self.monitor.on_exit(rank, returncode)
+        self._events.emit(RankExited(self._round.number, rank.number, returncode))

@@ -1,4 +1,4 @@
-"""spawn() itself."""
+"""spawn(), which starts the same keeper and agent as `oarlock launch` does, to run a function."""
 
 import atexit
 import io
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from oarlock import linux
 from oarlock.env.spec import Spec, make_spec
 from oarlock.errors import Error, SettingError, UsageError
+from oarlock.launcher.description import Caller
 from oarlock.launcher.spawn import payloads
 from oarlock.launcher.spawn.job import Job
 from oarlock.launcher.spawn.options import as_flags, with_keywords
@@ -18,7 +19,7 @@ from oarlock.launcher.spawn.session import Session, rank_environment
 
 T = TypeVar("T")
 
-# The jobs whose end nobody has seen yet, and whether each is a daemon.
+# This holds the jobs whose end nobody has seen yet, and says whether each is a daemon.
 _unfinished: dict[Job[Any], bool] = {}
 
 
@@ -41,9 +42,10 @@ def spawn(
     if isinstance(args, str | bytes | dict) or not isinstance(args, Iterable):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
     print_config = options.pop("print_config", False)
-    flags, environ = list(as_flags(nprocs, options)), rank_environment()
+    flags = list(as_flags(nprocs, options))
+    environ = rank_environment()
     if not {"hosts", "hostfile", "ips", "nnodes", "standalone"} & dict(flags).keys():
-        flags.append(("standalone", "true"))  # whatever a scheduler's variables say
+        flags.append(("standalone", "true"))  # A scheduler's variables must not add hosts.
     try:
         spec = make_spec(flags, None, environ)
     except UsageError as error:
@@ -51,64 +53,84 @@ def spawn(
     size = _size(spec)
     if print_config:
         print_settings(spec)
-    pickler = Outbound(work := io.BytesIO())
-    pickler.ship(func, tuple(args))
+    # The agent works out the spec again, and must come to the same id and the same size.
+    flags.append(("job-id", spec.job_id))
+    if not spec.cluster:
+        flags.append(("nprocs", str(size)))
 
-    flags += [("job-id", spec.job_id), *[("nprocs", str(size))] * (not spec.cluster)]
-    header: dict[str, Any] = {
-        "flags": flags,
-        "title": f"spawn({getattr(func, '__qualname__', type(func).__name__)})",
-        "path": [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
-        "argv": list(map(str, sys.argv)),
-        "sources": pickler.sources,
-    }
+    job: Job[T] = _start(func, tuple(args), spec, size, flags, environ, daemon)
+    session = job._session
+    try:
+        job._wait(lambda: session.attempt >= 0)
+        if session.refusal:
+            raise with_keywords(session.refusal)
+        if join:
+            job.join()
+    except BaseException:
+        job.terminate()  # The caller gets no job with which to do that.
+        job._reported = True
+        raise
+    finally:
+        _forget_ended_jobs()
+    return job
+
+
+def _start(
+    func: Callable[..., T],
+    args: tuple[Any, ...],
+    spec: Spec,
+    size: int,
+    flags: list[tuple[str, str]],
+    environ: dict[str, str],
+    daemon: bool,
+) -> Job[T]:
+    """Pickle the work and start the keeper. The pickle, which may be large, is freed on return."""
+    work = io.BytesIO()
+    pickler = Outbound(work)
+    pickler.ship(func, args)
     session = Session(size, is_local=not spec.cluster)
     job: Job[T] = Job(session, spec.job_id, pickler.definitions, spec.max_restarts)
     _unfinished[job] = daemon
     try:
-        header |= {"channel": session.far_end.fileno(), "slots": dict(enumerate(session.slots))}
-        with open(payloads.write(header, work.getbuffer()), "rb") as payload:
+        caller = Caller(
+            channel=session.agent_end.fileno(),
+            title=f"spawn({getattr(func, '__qualname__', type(func).__name__)})",
+            path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+            argv=list(map(str, sys.argv)),
+            sources=pickler.sources,
+            result_files=dict(enumerate(session.result_files)),
+        )
+        with open(payloads.write(flags, caller, work.getbuffer()), "rb") as payload:
             session.start(payload.fileno(), environ)
     except BaseException:
         del _unfinished[job]
         session.release()
         raise
-    del pickler, work
-
-    try:
-        job._wait(lambda: session.attempt >= 0)
-        if session.refusal:
-            job._reported = True
-            raise with_keywords(SettingError(session.refusal))
-        if join:
-            job.join()
-    except BaseException:
-        job.terminate()  # the caller gets no job to do that with
-        job._reported = True
-        raise
-    finally:
-        for known in list(_unfinished):
-            if known._reported or (known._session.ended and not known._failure()):
-                _unfinished.pop(known, None)
     return job
 
 
+def _forget_ended_jobs() -> None:
+    """A job that has failed unseen stays, so that its failure is reported when Python exits."""
+    for job in list(_unfinished):
+        if job._reported or (job._session.ended and not job._failure()):
+            _unfinished.pop(job, None)
+
+
 def _size(spec: Spec) -> int:
-    if not (cluster := spec.cluster):
+    cluster = spec.cluster
+    if cluster is None:
         return spec.host.nprocs
-    if (
-        cluster.starter != "ssh"
-        or cluster.is_elastic
-        or ("nprocs" in spec.sources and not spec.host.nprocs)
-    ):
-        raise ValueError(
-            "spawn() returns every rank's result, so it must start a known number of them itself; "
-            "give it hosts=[...], or use oarlock launch"
+    hosts_count_for_themselves = "nprocs" in spec.sources and not spec.host.nprocs
+    if cluster.starter != "ssh" or cluster.is_elastic or hosts_count_for_themselves:
+        raise SettingError(
+            "spawn() returns every rank's result, so it must start a known number of them itself",
+            "give it hosts=[...], or use oarlock launch",
         )
     return sum(spec.host.nprocs or host.slots for host in cluster.hosts)
 
 
 def print_settings(spec: Spec) -> None:
+    """Print what Paddle's spawn prints for print_config=True."""
     host = spec.host
     settings = {
         "nprocs": host.nprocs,
@@ -123,6 +145,7 @@ def print_settings(spec: Spec) -> None:
 
 @atexit.register
 def _finish_all() -> None:
+    """Wait for the jobs that still run, stop the daemons, and exit with an error if one failed."""
     for job, daemon in list(_unfinished.items()):
         try:
             if daemon:
@@ -135,8 +158,10 @@ def _finish_all() -> None:
 
 
 def _disown_all() -> None:
-    while _unfinished:
-        _unfinished.popitem()[0]._session.release()
+    """A forked child has no part in its parent's jobs."""
+    for job in _unfinished:
+        job._session.release()
+    _unfinished.clear()
 
 
 os.register_at_fork(after_in_child=_disown_all)

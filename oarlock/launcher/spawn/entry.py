@@ -1,6 +1,7 @@
-"""The script that spawn() starts: `entry.py keeper|rank PAYLOAD`.
+"""The script that spawn() starts, as `entry.py keeper PAYLOAD`. Ranks run `entry.py rank PAYLOAD`.
 
-Nothing of ours can be imported until the caller's sys.path is in place.
+PAYLOAD is the descriptor of the file that payloads.py describes. Nothing of oarlock can be imported
+until the caller's sys.path, which is in that file, has been put in place.
 """
 
 import marshal
@@ -8,20 +9,25 @@ import os
 import sys
 
 if __name__ == "__main__":
-    role, payload = sys.argv[1], int(sys.argv[2])
-    header = marshal.loads(os.pread(payload, int.from_bytes(os.pread(payload, 8, 0), "big"), 8))
-    if "oarlock.launcher.preload.server" not in sys.modules:
+    role = sys.argv[1]
+    payload = int(sys.argv[2])
+    header_size = int.from_bytes(os.pread(payload, 8, 0), "big")
+    header = marshal.loads(os.pread(payload, header_size, 8))
+    was_forked_from_template = "oarlock.launcher.preload.server" in sys.modules
+    if not was_forked_from_template:
         sys.path[:] = header["path"]
     elif sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
-        del sys.path[0]  # the rest is the caller's already, as the preloaded modules left it
+        del sys.path[0]  # The rest is the caller's already, as the preloaded modules have left it.
+
     if role == "keeper":
         from oarlock.launcher.keeper import Keeper
-        from oarlock.launcher.spawn.payloads import origin_in
+        from oarlock.launcher.spawn.payloads import caller_in
 
-        os.set_inheritable(header["channel"], False)
+        caller = caller_in(header)
+        os.set_inheritable(header["channel"], False)  # The ranks must not hold it open.
         words = [__file__, "rank", str(payload)]
-        os._exit(Keeper().run(header["flags"], words, origin_in(header)))
+        os._exit(Keeper().run(header["flags"], words, caller))
 
-    from oarlock.launcher.spawn import worker
+    from oarlock.launcher.spawn import payloads, worker
 
-    worker.run(payload, header)
+    worker.run(payload, payloads.caller_in(header))

@@ -1,7 +1,6 @@
-"""What spawn() returns."""
+"""The Job that spawn() returns, and its views of single ranks."""
 
 import contextlib
-import html
 import io
 import os
 import pickle
@@ -14,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from oarlock.errors import Error, JobTimeout, RankFailed
 from oarlock.launcher.failure import report
 from oarlock.launcher.failure.outcome import HANGS, Failure
-from oarlock.launcher.spawn import pickling
+from oarlock.launcher.spawn import job_table, pickling
 from oarlock.launcher.spawn.session import Session
 from oarlock.launcher.spawn.worker import RAISED, RETURNED
 
@@ -25,21 +24,22 @@ class Job(Generic[T]):
     """A function running on several ranks. As a context manager, it ends with its block."""
 
     def __init__(
-        self, session: Session, job_id: str, definitions: Sequence[Any], restarts: int
+        self, session: Session, job_id: str, definitions: Sequence[Any], max_restarts: int
     ) -> None:
         self.job_id = job_id
         self._session = session
         self._definitions = definitions
-        self._restarts = restarts
-        self._terminated = False
-        self._reported = False
+        self._max_restarts = max_restarts
+        self._terminated = False  # The caller itself has stopped the job.
+        self._reported = False  # The caller has been told how the job ended.
+        # Both of these are by rank and by kind, which is RETURNED or RAISED.
         self._values: dict[tuple[int, str], Any] = {}
-        self._taken: set[tuple[int, str]] = set()  # from the queues
+        self._taken: set[tuple[int, str]] = set()  # A queue has handed these out.
         self._unpacking = threading.Lock()
 
     @property
     def results(self) -> list[T]:
-        """What the function returned, by rank. Waits for the job, and raises as `join` does."""
+        """What the function returned, by rank. It waits for the job, and raises like `join`."""
         self.join()
         return [self._result(rank) for rank in self._ranks]
 
@@ -49,38 +49,39 @@ class Job(Generic[T]):
 
     @property
     def return_queues(self) -> list["Queue"]:
-        """As in Paddle: each holds its rank's result, once there is one."""
+        """A queue for each rank, as in Paddle, which holds the rank's result once there is one."""
         return [Queue(self, rank, RETURNED) for rank in self._ranks]
 
     @property
     def error_queues(self) -> list["Queue"]:
-        """As in Paddle: the culprit's holds its traceback."""
+        """A queue for each rank, as in Paddle. That of a rank at fault holds its traceback."""
         return [Queue(self, rank, RAISED) for rank in self._ranks]
 
     def join(self, timeout: float | None = None) -> bool:
-        """Wait for the job, and raise if it fails. False if `timeout` seconds pass first."""
+        """Wait for the job, and raise if it fails. Return False if `timeout` seconds pass first."""
         if not self._wait(lambda: False, timeout):
             return False
         self._reported = True
-        outcome = self._session.outcome
         if failure := self._failure():
-            kind = JobTimeout if failure.kind in HANGS else RankFailed
-            error = kind(report.render_for_exception(failure))
-            error.rank, error.exit_code = failure.rank, failure.exit_code
+            message = report.render_for_exception(failure)
+            error = RankFailed(message)
+            if failure.kind in HANGS:
+                error = JobTimeout(message)
+            error.rank = failure.rank
+            error.exit_code = failure.exit_code
             raise error from self._cause(failure)
-        if not self._terminated and (not outcome or outcome["exit_code"]):
-            name = (
-                signal.Signals(outcome["exit_code"] - 128).name
-                if outcome
-                else "the death of its agent"
-            )
+        outcome = self._session.outcome
+        if outcome is None and not self._terminated:
+            raise Error(f"job {self.job_id} was stopped by the death of its agent")
+        if outcome and outcome.exit_code and not self._terminated:
+            name = signal.Signals(outcome.exit_code - 128).name
             raise Error(f"job {self.job_id} was stopped by {name}")
         return True
 
     def terminate(self) -> None:
-        """Send SIGTERM, and SIGKILL after the grace period. Returns when the ranks are gone."""
+        """Send SIGTERM, and SIGKILL after the grace period. Return when the ranks are gone."""
         self._terminated = True
-        self._session.order(signal.SIGTERM)
+        self._session.stop(signal.SIGTERM)
         self._wait(lambda: False)
 
     def __enter__(self) -> "Job[T]":
@@ -93,55 +94,44 @@ class Job(Generic[T]):
             self.join()
 
     def __repr__(self) -> str:
-        title, rows = self._table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            [title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-        )
+        return job_table.as_text(self._table())
 
     def _repr_html_(self) -> str:
-        title, (header, *rows) = self._table()
-        lines = (
-            "".join(f"<{tag} style='text-align:left'>{html.escape(cell)}</{tag}>" for cell in row)
-            for tag, row in [("th", header), *(("td", row) for row in rows)]
-        )
-        body = "".join(f"<tr>{line}</tr>" for line in lines)
-        return f"<table><caption>{html.escape(title)}</caption>{body}</table>"
+        return job_table.as_html(self._table())
 
     @property
     def _ranks(self) -> range:
         return range(len(self._session.pids))
 
     def _wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
-        """An interrupt here is meant for the ranks too: the first stops them, a second kills."""
+        """Wait, and pass interrupts on to the ranks: the first stops them, and a second kills."""
         try:
             return self._session.wait(done, timeout)
         except KeyboardInterrupt:
             self._terminated = True
-            self._session.order(signal.SIGINT)
+            self._session.stop(signal.SIGINT)
             try:
                 self._session.wait(lambda: False)
             except KeyboardInterrupt:
-                self._session.order(signal.SIGKILL)
+                self._session.stop(signal.SIGKILL)
                 self._session.wait(lambda: False)
             raise
 
     def _failure(self) -> Failure | None:
-        outcome = self._session.outcome
-        return Failure(**outcome["failure"]) if outcome and outcome["failure"] else None
+        if self._session.outcome is None:
+            return None
+        return self._session.outcome.failure
 
     def _has_returned(self, rank: int) -> bool:
-        """For good: no restart can still take it back."""
+        """Say whether a rank has returned for good, so that no restart can take its result back."""
         session = self._session
-        final = session.ended or session.attempt == self._restarts
-        return (
-            final
-            and session.returncodes[rank] == 0
-            and not (self._terminated and not self._delivered(rank))
-        )
-
-    def _delivered(self, rank: int) -> bool:
-        return bool(self._session.deliveries[rank]) or (rank, RETURNED) in self._values
+        # A spawned job is never elastic, so each attempt after the first has used up a restart.
+        is_last_attempt = session.ended or session.attempt >= self._max_restarts
+        if not is_last_attempt or session.returncodes[rank] != 0:
+            return False
+        if self._terminated:  # A rank may answer SIGTERM by exiting with code 0 and no result.
+            return bool(session.pickled_results[rank]) or (rank, RETURNED) in self._values
+        return True
 
     def _result(self, rank: int) -> Any:
         if not self._has_returned(rank):
@@ -154,43 +144,51 @@ class Job(Generic[T]):
             ) from error
 
     def _cause(self, failure: Failure) -> BaseException | None:
-        with contextlib.suppress(Exception):  # its text is in the message anyway
+        with contextlib.suppress(Exception):  # The exception's text is in the message anyway.
             if failure.rank is not None and (described := self._unpack(failure.rank, RAISED)):
                 return pickling.rebuild_error(described[0], described[1], self._definitions)
         return None
 
     def _unpack(self, rank: int, kind: str) -> Any:
-        """None if the rank left nothing of that kind, as after sys.exit()."""
+        """Return what a rank returned or raised, or None if it left neither, as on sys.exit()."""
         with self._unpacking:
-            file = io.BytesIO(self._session.deliveries[rank])
+            file = io.BytesIO(self._session.pickled_results[rank])
             if file.getvalue() and pickle.load(file) == (self._session.attempt, kind):
                 self._values[rank, kind] = pickling.receive(file, self._definitions)
-                self._session.deliveries[rank] = b""
+                self._session.pickled_results[rank] = b""
             return self._values.get((rank, kind))
 
-    def _table(self) -> tuple[str, list[tuple[str, ...]]]:
-        self._session.wait(lambda: True)  # prints the output that it holds
-        session, failure = self._session, self._failure()
-        status = (
-            session.outcome["status"]
-            if session.outcome
-            else "killed"
-            if session.ended
-            else "running"
-        )
-        rows: list[tuple[str, ...]] = [("rank", "pid", "state", "result")]
-        for rank, pid, code in zip(self._ranks, session.pids, session.returncodes, strict=True):
-            state, result = "starting" if pid is None else "running", ""
-            if failure and failure.rank == rank:
-                state, result = "failed", failure.summary.removeprefix(f"rank {rank} ")
-            elif self._has_returned(rank):
-                state = "done"
-                with contextlib.suppress(Error):
-                    result = " ".join(reprlib.repr(self._result(rank)).split())
-            elif code is not None or session.ended:
-                state = "stopped" if code != 0 else "done"
-            rows.append((str(rank), str(pid or ""), state, result))
-        return f"job {self.job_id}: {status}", rows
+    def _table(self) -> job_table.Table:
+        session = self._session
+        session.wait(lambda: True)  # This prints the output that the session holds.
+        if session.outcome:
+            status: str = session.outcome.status
+        elif session.ended:
+            status = "killed"
+        else:
+            status = "running"
+        rows = []
+        for rank in self._ranks:
+            state, result = self._describe_rank(rank)
+            rows.append(job_table.Row(str(rank), str(session.pids[rank] or ""), state, result))
+        return job_table.Table(f"job {self.job_id}: {status}", rows)
+
+    def _describe_rank(self, rank: int) -> tuple[str, str]:
+        """Return a rank's state, and a few words on its result."""
+        session = self._session
+        failure = self._failure()
+        if failure and failure.rank == rank:
+            return "failed", failure.summary.removeprefix(f"rank {rank} ")
+        if self._has_returned(rank):
+            with contextlib.suppress(Error):
+                return "done", " ".join(reprlib.repr(self._result(rank)).split())
+        if session.returncodes[rank] == 0:
+            return "done", ""
+        if session.returncodes[rank] is not None or session.ended:
+            return "stopped", ""
+        if session.pids[rank] is None:
+            return "starting", ""
+        return "running", ""
 
 
 class Process:
@@ -218,7 +216,7 @@ class Process:
         self._job._wait(lambda: not self.is_alive(), timeout)
 
     def terminate(self) -> None:
-        """To the job this is a rank's failure; Job.terminate stops all ranks without one."""
+        """Send SIGTERM. The job takes that for a failure, unlike Job.terminate."""
         self._send(signal.SIGTERM)
 
     def kill(self) -> None:
@@ -227,13 +225,14 @@ class Process:
     def _send(self, number: int) -> None:
         if not self._session.is_local:
             raise Error(f"{self.name} is on another host; stop the whole job with terminate()")
-        if (pid := self.pid) and self.is_alive():
+        pid = self.pid
+        if pid and self.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
 
 class Queue:
-    """Holds one item at most. Where none can come any more, `get` raises instead of hanging."""
+    """Holds one item at most. If none can come any more, `get` raises instead of hanging."""
 
     def __init__(self, job: Job[Any], rank: int, kind: str) -> None:
         self._job = job
@@ -248,13 +247,14 @@ class Queue:
         job._wait(self._is_ready)
         if self.empty():
             if not self._is_ready() and self._kind == RETURNED:
-                job.join()  # raises the reason, if that is a failure
+                job.join()  # If the job has failed, this raises the reason.
             raise Error(f"this queue of rank {self._rank} is empty, and will stay so")
         job._taken.add((self._rank, self._kind))
         if self._kind == RETURNED:
             return job._result(self._rank)
         failure = job._failure()
-        return failure and (failure.detail or failure.summary)
+        assert failure
+        return failure.detail or failure.summary
 
     def _is_ready(self) -> bool:
         if self._kind == RETURNED:

@@ -1,4 +1,9 @@
-"""The anonymous file in which ranks find their work: a header's length, the header, the pickle."""
+"""The payload: an anonymous file in memory, in which the keeper and the ranks find their work.
+
+It holds the length of a header, the header, and then the pickled function with its arguments. The
+header is a marshalled dict, so that entry.py can read it before oarlock is importable. It has the
+job's `flags`, and the fields of a Caller.
+"""
 
 import marshal
 import os
@@ -6,27 +11,29 @@ from collections.abc import Iterable
 from typing import Any
 
 from oarlock import linux
+from oarlock.launcher.description import Caller
 
-_ORIGIN = "channel", "title", "path", "argv", "sources", "slots"  # the fields of caller.Origin
 
-
-def write(header: dict[str, Any], work: Any) -> int:
-    descriptor, text = linux.anonymous_memory(), marshal.dumps(header)
+def write(flags: list[tuple[str, str]], caller: Caller, work: Any) -> int:
+    """Make a payload, and return its descriptor. `work` is any buffer."""
+    header = marshal.dumps({"flags": flags, **caller._asdict()})
+    descriptor = linux.anonymous_memory()
     with open(descriptor, "wb", closefd=False) as file:
-        file.writelines([len(text).to_bytes(8, "big"), text, work])
+        file.writelines([len(header).to_bytes(8, "big"), header, work])
     return descriptor
 
 
-def origin_in(header: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(header[name] for name in _ORIGIN)
+def caller_in(header: dict[str, Any]) -> Caller:
+    return Caller(*(header[name] for name in Caller._fields))
 
 
-def rehome(payload: bytes, ranks: Iterable[int]) -> tuple[int, tuple[Any, ...]]:
-    """For the ranks of another host, which need descriptors of their own."""
-    end = 8 + int.from_bytes(payload[:8], "big")
-    slots = {rank: linux.anonymous_memory() for rank in ranks}
-    header = marshal.loads(payload[8:end]) | {"slots": slots, "channel": None}
-    descriptor = write(header, memoryview(payload)[end:])
-    for each in descriptor, *slots.values():
+def copy_to_this_host(payload: bytes, ranks: Iterable[int]) -> tuple[int, Caller]:
+    """Rebuild a payload that came from another host, with result files for this host's ranks."""
+    header_end = 8 + int.from_bytes(payload[:8], "big")
+    header = marshal.loads(payload[8:header_end])
+    result_files = {rank: linux.anonymous_memory() for rank in ranks}
+    caller = caller_in(header)._replace(channel=None, result_files=result_files)
+    descriptor = write(header["flags"], caller, memoryview(payload)[header_end:])
+    for each in descriptor, *result_files.values():
         os.set_inheritable(each, True)
-    return descriptor, origin_in(header)
+    return descriptor, caller

@@ -1,8 +1,9 @@
-"""The caller's side of a running job: the keeper's process, and a thread that follows its news."""
+"""The caller's side of a running job: the keeper, and a thread that follows the job's events."""
 
 import codecs
 import contextlib
 import contextvars
+import math
 import os
 import selectors
 import socket
@@ -12,81 +13,97 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, TextIO
-
-import msgpack
+from functools import partial
+from typing import TextIO
 
 from oarlock import linux
 from oarlock.env.rank_id import RankId
+from oarlock.errors import SettingError
+from oarlock.launcher import events
+from oarlock.launcher.failure.outcome import Outcome
+from oarlock.launcher.requests import Stop
+from oarlock.rendezvous import protocol
 
 _ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
-_MOST_HELD = 1 << 20  # characters of output
+_MOST_HELD = 1 << 20  # Past this many characters, output is printed although nobody is waiting.
 
 
 class Session:
+    """Knows how a job of `size` ranks stands, from its agent's events.
+
+    In a terminal the job writes straight to our stdout and stderr. Elsewhere, as in a notebook, its
+    output is read from pipes and held until a thread calls `wait`, so that it appears in the cell
+    that is waiting.
+    """
+
     def __init__(self, size: int, *, is_local: bool) -> None:
-        self.is_local = is_local
         linux.allow_descriptors(size + 256)
-        self.slots: list[int] = []  # where each rank leaves its result
-        self.attempt = -1  # until the agent has accepted the job
+        self.is_local = is_local
+        self.attempt = -1  # It stays at this until the first attempt starts.
         self.pids: list[int | None] = [None] * size
         self.returncodes: list[int | None] = [None] * size
-        self.deliveries = [b""] * size
-        self.outcome: dict[str, Any] | None = None
-        self.refusal = ""
-        self.ended = False
+        self.pickled_results = [b""] * size
+        self.outcome: Outcome | None = None
+        self.refusal: SettingError | None = None
+        self.ended = False  # The keeper has exited.
+        self.result_files: list[int] = []
         self._changed = threading.Condition()
-        self._output: deque[tuple[str, str]] = deque()
+        self._output: deque[tuple[str, str]] = deque()  # Each has a stream's name and its text.
         self._held = 0
         self._printing = threading.RLock()
-        self._resources = contextlib.ExitStack()
-        with self._resources as undo:
-            self._channel, self.far_end = map(undo.enter_context, socket.socketpair())
+        with contextlib.ExitStack() as undo:
+            self._channel, self.agent_end = map(undo.enter_context, socket.socketpair())
             for _ in range(size):
-                self.slots.append(linux.anonymous_memory())
-                undo.callback(os.close, self.slots[-1])
+                self.result_files.append(linux.anonymous_memory())
+                undo.callback(os.close, self.result_files[-1])
             self._resources = undo.pop_all()
 
     def start(self, payload: int, environ: Mapping[str, str]) -> None:
-        direct = _writes_to(sys.stdout, 1) and _writes_to(sys.stderr, 2)
-        for stream in (sys.stdout, sys.stderr) if direct else ():
-            stream.flush()
+        stdin = output = None
+        if _writes_to(sys.stdout, 1) and _writes_to(sys.stderr, 2):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        else:
+            stdin, output = subprocess.DEVNULL, subprocess.PIPE
         # The keeper stays in our process group, where the terminal's Ctrl-C and Ctrl-Z reach it.
         self._keeper = subprocess.Popen(
             [sys.executable, _ENTRY, "keeper", str(payload)],
             env=environ,
-            pass_fds=(payload, self.far_end.fileno(), *self.slots),
-            stdin=None if direct else subprocess.DEVNULL,
-            stdout=None if direct else subprocess.PIPE,
-            stderr=None if direct else subprocess.PIPE,
+            pass_fds=(payload, self.agent_end.fileno(), *self.result_files),
+            stdin=stdin,
+            stdout=output,
+            stderr=output,
         )
-        self.far_end.close()
+        self.agent_end.close()
         # A notebook finds the cell that output belongs to through the context.
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._follow,), name="oarlock", daemon=True
         )
         self._thread.start()
 
-    def order(self, number: int) -> None:
+    def stop(self, signal: int) -> None:
+        """Ask the agent to stop the job as that signal would."""
         with self._changed, contextlib.suppress(OSError):
-            self._channel.send(bytes([number]), socket.MSG_NOSIGNAL)
+            self._channel.send(protocol.frame(Stop(signal)), socket.MSG_NOSIGNAL)
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
-        """Until `done` or the job's end. Prints meanwhile, from this thread and so in its cell."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        """Print output until `done()` is true or the job ends. Return False at the timeout."""
+        deadline = math.inf
+        if timeout is not None:
+            deadline = time.monotonic() + timeout
         while True:
-            left = None if deadline is None else min(deadline - time.monotonic(), 86400)
+            left = min(deadline - time.monotonic(), 86400)  # Locks refuse endless timeouts.
             with self._changed:
                 self._changed.wait_for(lambda: self._output or self.ended or done(), left)
                 finished = bool(self.ended or done())
             self._print()
             if self.ended:
                 self._thread.join()
-            if finished or (left is not None and left <= 0):
+            if finished or left <= 0:
                 return finished
 
     def release(self) -> None:
-        """Also in a forked child, whose copy of the channel would hide our death from the agent."""
+        """Close our descriptors. A forked child must too, or the agent would miss our death."""
         self._resources.close()
 
     def _follow(self) -> None:
@@ -94,83 +111,94 @@ class Session:
             self._read_until_closed()
         finally:
             with self._changed:
-                self.release()  # should we have failed, this ends the job
+                self.release()  # If this thread has failed, that ends the job.
             self._keeper.communicate()
             with self._changed:
                 self.ended = True
                 self._changed.notify_all()
 
     def _read_until_closed(self) -> None:
-        news = msgpack.Unpacker(unicode_errors="surrogateescape")
         with selectors.PollSelector() as selector:
-            selector.register(self._channel, selectors.EVENT_READ)
-            for name in "stdout", "stderr":
-                if pipe := getattr(self._keeper, name):
+            reader = protocol.FrameReader(events.Event)
+            selector.register(self._channel, selectors.EVENT_READ, partial(self._on_events, reader))
+            for name, pipe in ("stdout", self._keeper.stdout), ("stderr", self._keeper.stderr):
+                if pipe:
                     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-                    selector.register(pipe, selectors.EVENT_READ, (name, decoder))
-            # Once the channel has closed, all output is already in the pipes.
-            while ready := selector.select(None if self._channel in selector.get_map() else 0):
+                    on_data = partial(self._on_output, name, decoder)
+                    selector.register(pipe, selectors.EVENT_READ, on_data)
+            timeout = None
+            while ready := selector.select(timeout):
                 for key, _ in ready:
                     data = b""
                     with contextlib.suppress(ConnectionError):
                         data = os.read(key.fd, 1 << 16)
                     if not data:
                         selector.unregister(key.fd)
+                    if not data and key.fileobj is self._channel:
+                        timeout = 0  # The agent has gone, so all output is already in the pipes.
                     with self._changed:
-                        if key.data:
-                            self._hold(key.data[0], key.data[1].decode(data, final=not data))
-                        else:
-                            news.feed(data)
-                            for _, *event in news:
-                                self._note(*event)
+                        key.data(data)
                         self._changed.notify_all()
-                if self._held > _MOST_HELD:  # nobody is waiting, or not fast enough
+                if self._held > _MOST_HELD:
                     with contextlib.suppress(Exception):
                         self._print()
 
-    def _hold(self, stream: str, text: str) -> None:
-        if text:
+    def _on_output(self, stream: str, decoder: codecs.IncrementalDecoder, data: bytes) -> None:
+        if text := decoder.decode(data, final=not data):
             self._output.append((stream, text))
             self._held += len(text)
 
     def _print(self) -> None:
         with self._printing:
             with self._changed:
-                output, self._output, self._held = self._output, deque(), 0
+                output = self._output
+                self._output = deque()
+                self._held = 0
             for name, text in output:
                 print(text, end="", file=getattr(sys, name))
             for name in {name for name, _ in output}:
                 print(end="", file=getattr(sys, name), flush=True)
 
-    def _note(self, kind: str, *fields: Any) -> None:
-        if kind == "attempt":
-            size = len(self.pids)
-            self.attempt, self.pids, self.returncodes = fields[0], [None] * size, [None] * size
-        elif kind in ("started", "exited") and RankId.from_number(fields[0]).is_server:
-            pass
-        elif kind == "started":
-            self.pids[fields[0]] = fields[1]
-        elif kind == "exited":
-            rank, self.returncodes[fields[0]] = fields
-            with open(linux.reopen(self.slots[rank]), "rb") as slot:
-                self.deliveries[rank] = slot.read()
-        elif kind == "outcome":
-            self.outcome = fields[0]
-        elif kind == "refused":
-            self.refusal = fields[0]
+    def _on_events(self, reader: protocol.FrameReader, data: bytes) -> None:
+        for event in reader.feed(data):
+            match event.change:
+                case events.AttemptStarted(attempt):
+                    self._enter(attempt)
+                case events.RankStarted(attempt, rank, _, pid) if _is_trainer(rank):
+                    self._enter(attempt)
+                    self.pids[rank] = pid
+                case events.RankExited(_, rank, returncode) if _is_trainer(rank):
+                    with open(linux.reopen(self.result_files[rank]), "rb") as file:
+                        self.pickled_results[rank] = file.read()
+                    self.returncodes[rank] = returncode
+                case events.JobEnded(outcome):
+                    self.outcome = outcome
+                case events.JobRefused(problem, fix, option, flags):
+                    self.refusal = SettingError(problem, fix, option, flags)
+
+    def _enter(self, attempt: int) -> None:
+        """Forget the last attempt. A rank on another host may be heard of before its attempt is."""
+        if attempt > self.attempt:
+            self.attempt = attempt
+            self.pids = [None] * len(self.pids)
+            self.returncodes = [None] * len(self.pids)
+
+
+def _is_trainer(number: int) -> bool:
+    return not RankId.from_number(number).is_server
 
 
 def _writes_to(stream: TextIO, descriptor: int) -> bool:
-    """Whether ranks can write where this stream does. A notebook's is not a file, for one."""
+    """Say whether ranks can write where this stream does. A notebook's is not even a file."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         return stream in (sys.__stdout__, sys.__stderr__) and stream.fileno() == descriptor
     return False
 
 
 def rank_environment() -> dict[str, str]:
-    """Ours, without what a notebook's kernel has set for itself."""
+    """Return our environment, without what a notebook's kernel has set for itself."""
     environ = dict(os.environ)
-    environ.pop("PYTHON_EXEC", None)  # pickled code runs only on this version of Python
+    environ.pop("PYTHON_EXEC", None)  # Pickled code runs only on this version of Python.
     if "inline" in environ.get("MPLBACKEND", ""):
         del environ["MPLBACKEND"]
     if "ipykernel" in sys.modules:

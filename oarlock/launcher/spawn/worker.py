@@ -1,7 +1,6 @@
 """What a spawned rank runs."""
 
 import contextlib
-import linecache
 import os
 import pickle
 import sys
@@ -10,22 +9,27 @@ from types import CoroutineType, ModuleType
 from typing import Any
 
 from oarlock import linux
+from oarlock.launcher.description import Caller, register_sources
 from oarlock.launcher.spawn import pickling
 
 PAYLOAD_VARIABLE = "OARLOCK_PAYLOAD"
+# A result file begins with the attempt that wrote it, and with which of these two it holds.
 RETURNED, RAISED = "returned", "raised"
 
 
-def run(payload: int, header: dict[str, Any]) -> None:
-    rank, attempt = os.environ.get("RANK"), int(os.environ["OARLOCK_ATTEMPT"])
-    slot = header["slots"][int(rank)] if rank else linux.anonymous_memory()  # a server's is unread
-    for other in set(header["slots"].values()) - {slot}:
+def run(payload: int, caller: Caller) -> None:
+    """Call the function in the payload, and write what it returns or raises to the result file."""
+    attempt = int(os.environ["OARLOCK_ATTEMPT"])
+    if os.environ.get("RANK"):
+        result_file = caller.result_files[int(os.environ["RANK"])]
+    else:  # This is a parameter server, whose result nobody reads.
+        result_file = linux.anonymous_memory()
+    for other in set(caller.result_files.values()) - {result_file}:
         os.close(other)
-    for descriptor in payload, slot:
+    for descriptor in payload, result_file:
         os.set_inheritable(descriptor, False)
-    sys.argv[:] = header["argv"]
-    for name, lines in header["sources"].items():
-        linecache.cache[name] = (0, None, lines, name)
+    sys.argv[:] = caller.argv
+    register_sources(caller.sources)
 
     main = sys.modules["__main__"] = ModuleType("__main__")
     # multiprocessing starts a child by running the module that this names.
@@ -35,9 +39,9 @@ def run(payload: int, header: dict[str, Any]) -> None:
     pid = os.getpid()
     definitions: list[Any] = []
 
-    def deliver(kind: str, value: Any) -> None:
-        if os.getpid() == pid:  # a child that the function forked may come this way too
-            with open(linux.reopen(slot), "wb") as file:
+    def write_result(kind: str, value: Any) -> None:
+        if os.getpid() == pid:  # A child that the function has forked may come this way too.
+            with open(linux.reopen(result_file), "wb") as file:
                 pickle.dump((attempt, kind), file)
                 pickling.send_back(value, file, definitions)
 
@@ -49,18 +53,19 @@ def run(payload: int, header: dict[str, Any]) -> None:
 
             result = asyncio.run(result)
         try:
-            deliver(RETURNED, result)
+            write_result(RETURNED, result)
         except Exception as error:
             culprit = pickling.find_unpicklable({"result": result})
             raise TypeError(f"{culprit} cannot be sent back ({error}); return plain data") from None
     except BaseException as error:
         if not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):
-                deliver(RAISED, pickling.describe_error(error, definitions))
+                write_result(RAISED, pickling.describe_error(error, definitions))
         raise
 
 
 def load(main: ModuleType) -> tuple[Any, Any, list[Any]]:
+    """Return the function, its arguments, and the definitions that were sent by value."""
     with open(os.environ[PAYLOAD_VARIABLE], "rb") as file:
         file.seek(int.from_bytes(file.read(8), "big"), os.SEEK_CUR)
         return pickling.unship(file, main)

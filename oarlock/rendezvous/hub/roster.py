@@ -1,129 +1,131 @@
-"""Which hosts a job has, and in which order. There are no sockets and no timers here."""
+"""Which hosts a job has, and in which order. Agents are known here by their connections."""
 
 import zlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 from oarlock.env.addresses import is_loopback
 from oarlock.rendezvous import protocol
-
-Endpoints = list[tuple[str, int]]
-
-
-class JobSettings(NamedTuple):
-    """What all of a job's agents must agree on."""
-
-    least: int
-    most: int
-    settings: Mapping[str, Any]  # by the flag, or by what to call it
-
-
-class HostInfo(NamedTuple):
-    """How an agent introduces itself."""
-
-    name: str
-    node: int | None  # the place that it asks for
-    ranks: Endpoints  # a front has neither ranks nor servers
-    servers: Endpoints
-    stores: tuple[int, int, int]  # ports, in case it gets rank 0
-    has_hub: bool
-    hub_address: str  # as it sees that; empty if its user chose its own address
-
-    @property
-    def is_remote_launcher(self) -> bool:
-        return not (self.ranks or self.servers)
+from oarlock.rendezvous.hub.messages import HostInfo, JobSettings, RoundHost, RoundHosts
+from oarlock.rendezvous.protocol import Refusal
 
 
 class Roster:
-    def __init__(self, terms: JobSettings) -> None:
-        self.terms = terms
-        self.seats: dict[bytes, HostInfo] = {}  # by connection; those of the last round come first
-        self.waiting: set[bytes] = set()
-        self.hosts = 0  # the seats other than a front's
-        self._nodes: dict[int, str] = {}
+    def __init__(self, settings: JobSettings) -> None:
+        self.settings = settings
+        self.agents: dict[bytes, HostInfo] = {}  # Those of the last round come first.
+        self.waiting: set[bytes] = set()  # These have asked for a place in the next round.
+        self.host_count = 0  # This leaves out a remote launcher, which has no ranks.
+        self._names_by_node_rank: dict[int, str] = {}
 
     @property
     def is_elastic(self) -> bool:
-        return self.terms.least < self.terms.most
+        return self.settings.least < self.settings.most
 
-    def admit(self, peer: bytes, terms: JobSettings, seat: HostInfo) -> None:
-        """Raises ValueError with the reason."""
-        if peer not in self.seats:
-            for name, ours in self.terms.settings.items():
-                if (theirs := terms.settings.get(name)) != ours:
-                    raise ValueError(
-                        f"{name} is {_shown(theirs)} here, and {_shown(ours)} in the job that is "
-                        "there; make them agree, or give another job its own --master port"
-                    )
-            if seat.node in self._nodes:
-                raise ValueError(
-                    f"{self._nodes[seat.node]} is node {seat.node} already; "
-                    "give each host its own --node-rank"
-                )
-            if self.hosts >= self.terms.most and not (self.is_elastic or seat.has_hub):
-                raise ValueError(f"the job has its {self.hosts} hosts already; is this another?")
-            self.seats[peer] = seat
-            self.hosts += not seat.is_remote_launcher
-            if seat.node is not None:
-                self._nodes[seat.node] = seat.name
-        self.waiting.add(peer)
+    def admit(self, agent: bytes, settings: JobSettings, host: HostInfo) -> None:
+        """Let an agent wait for the next round, or raise Refusal with the reason why not."""
+        if agent not in self.agents:
+            self._check_newcomer(settings, host)
+            self.agents[agent] = host
+            if not host.is_remote_launcher:
+                self.host_count += 1
+            if host.node_rank is not None:
+                self._names_by_node_rank[host.node_rank] = host.name
+        self.waiting.add(agent)
 
-    def remove(self, peer: bytes) -> HostInfo:
-        seat = self.seats.pop(peer)
-        self.waiting.discard(peer)
-        self.hosts -= not seat.is_remote_launcher
-        if seat.node is not None:
-            del self._nodes[seat.node]
-        return seat
+    def remove(self, agent: bytes) -> HostInfo:
+        host = self.agents.pop(agent)
+        self.waiting.discard(agent)
+        if not host.is_remote_launcher:
+            self.host_count -= 1
+        if host.node_rank is not None:
+            del self._names_by_node_rank[host.node_rank]
+        return host
 
-    def missing(self) -> list[int]:
-        """The free places, as far as the hosts that are here have said which are theirs."""
-        taken = {
-            0 if s.node is None and s.has_hub else s.node
-            for s in self.seats.values()
-            if not s.is_remote_launcher
-        }
-        return [] if None in taken else [n for n in range(self.terms.most) if n not in taken]
+    def missing_node_ranks(self) -> list[int]:
+        """Return the free node ranks, or none if some host here has not said which is its own."""
+        taken = set()
+        for host in self.agents.values():
+            if host.is_remote_launcher:
+                continue
+            if host.node_rank is not None:
+                taken.add(host.node_rank)
+            elif host.has_hub:
+                taken.add(0)
+            else:
+                return []
+        return [node_rank for node_rank in range(self.settings.most) if node_rank not in taken]
 
-    def assign_node_ranks(self, first_time: bool) -> list[bytes]:
-        """A front, and then the hosts. In an elastic job, survivors stay ahead of newcomers."""
-        seats, most = self.seats, self.terms.most
-        fronts = [peer for peer in seats if seats[peer].is_remote_launcher]
-        hosts = sorted(
-            (peer for peer in seats if not seats[peer].is_remote_launcher),
-            key=lambda peer: first_time and not seats[peer].has_hub,
-        )
-        if first_time or not self.is_elastic:
-            placed = {seats[peer].node: peer for peer in hosts}
-            free = (peer for peer in hosts if seats[peer].node is None)
-            hosts = list(filter(None, (placed.get(n) or next(free, b"") for n in range(most))))
-        chosen = [*fronts, *hosts[:most]]
-        self.seats = {peer: seats[peer] for peer in [*chosen, *seats]}
+    def assign_node_ranks(self, is_first_round: bool) -> list[bytes]:
+        """Choose the agents of the next round, in order. A remote launcher comes before them all.
+
+        In later rounds of an elastic job, the survivors keep their order and newcomers follow.
+        """
+        launchers = [agent for agent, host in self.agents.items() if host.is_remote_launcher]
+        hosts = [agent for agent, host in self.agents.items() if not host.is_remote_launcher]
+        if is_first_round:
+            hosts.sort(key=lambda agent: not self.agents[agent].has_hub)
+        if is_first_round or not self.is_elastic:
+            hosts = self._in_requested_order(hosts)
+        chosen = launchers + hosts[: self.settings.most]
+        self.agents = {agent: self.agents[agent] for agent in [*chosen, *self.agents]}
         self.waiting.difference_update(chosen)
         return chosen
 
-    def pack(self, peers: list[bytes]) -> bytes:
-        """Every agent gets this, so it is made once and made small."""
-        seats = [self.seats[peer] for peer in peers]
-        views = (seat.hub_address for seat in seats if seat.hub_address)
-        outside = next((address for address in views if not is_loopback(address)), "")
+    def pack(self, agents: list[bytes]) -> bytes:
+        """Describe a round's hosts. Every agent gets this, so it is made once and made small."""
+        hosts = [self.agents[agent] for agent in agents]
+        # A host that reaches the hub by loopback is the hub's own. The other hosts must reach it
+        # at the address that they use for the hub.
+        outside_address = ""
+        for host in hosts:
+            if host.hub_address and not is_loopback(host.hub_address):
+                outside_address = host.hub_address
+                break
+        described = []
+        for host in hosts:
+            ranks, servers = host.ranks, host.servers
+            if outside_address and is_loopback(host.hub_address):
+                ranks = [(outside_address, port) for _, port in ranks]
+                servers = [(outside_address, port) for _, port in servers]
+            described.append(RoundHost(host.name, ranks, servers))
+        with_rank_0 = next((host for host in hosts if host.ranks), hosts[0])
+        return zlib.compress(protocol.encode(RoundHosts(described, with_rank_0.store_ports)))
 
-        def reachable(seat: HostInfo, endpoints: Endpoints) -> Endpoints:
-            # One that reaches the hub by loopback is on its host, which others know better.
-            moves = outside and is_loopback(seat.hub_address)
-            return [(outside, port) for _, port in endpoints] if moves else endpoints
+    def _check_newcomer(self, settings: JobSettings, host: HostInfo) -> None:
+        for name, ours in self.settings.options.items():
+            theirs = settings.options.get(name)
+            if theirs != ours:
+                raise Refusal(
+                    f"{name} is {_shown(theirs)} here, and {_shown(ours)} in the job that is "
+                    "there; make them agree, or give another job its own --master port"
+                )
+        if host.node_rank in self._names_by_node_rank:
+            raise Refusal(
+                f"{self._names_by_node_rank[host.node_rank]} is node {host.node_rank} already; "
+                "give each host its own --node-rank"
+            )
+        if self.host_count >= self.settings.most and not self.is_elastic and not host.has_hub:
+            raise Refusal(f"the job has its {self.host_count} hosts already; is this another?")
 
-        rows = [(s.name, reachable(s, s.ranks), reachable(s, s.servers)) for s in seats]
-        stores = next((seat.stores for seat in seats if seat.ranks), seats[0].stores)
-        return zlib.compress(protocol.encode_fields(rows, stores))
+    def _in_requested_order(self, agents: list[bytes]) -> list[bytes]:
+        """Put each agent at the node rank that it asked for, and fill the gaps with the others."""
+        requested = {self.agents[agent].node_rank: agent for agent in agents}
+        flexible = (agent for agent in agents if self.agents[agent].node_rank is None)
+        ordered = []
+        for node_rank in range(self.settings.most):
+            agent = requested.get(node_rank) or next(flexible, None)
+            if agent is not None:
+                ordered.append(agent)
+        return ordered
 
 
-def unpack(packed: bytes) -> list[Any]:
-    """Each one's name, ranks and servers; and the ports of the stores."""
-    return protocol.decode_fields(zlib.decompress(packed))
+def unpack(packed: bytes) -> RoundHosts:
+    hosts: RoundHosts = protocol.decode(zlib.decompress(packed), RoundHosts)
+    return hosts
 
 
-def _shown(value: Any) -> str:
-    return (
-        "not given" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
-    )
+def _shown(value: object) -> str:
+    if value is None:
+        return "not given"
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value)

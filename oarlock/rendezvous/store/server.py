@@ -46,6 +46,11 @@ class StoreServer:
             self.state.add_exit(exit)
         self.serve()
 
+    def close_state(self) -> None:
+        """Drop the state, and with it all that its ranks sent before they ended."""
+        self.state = None
+        self.serve()
+
     def close(self) -> None:
         self._socket.close()
         self._context.term()

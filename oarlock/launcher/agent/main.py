@@ -1,0 +1,38 @@
+"""Where the agent's process begins: it checks the job, builds the agent, and runs it."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Collection
+
+from oarlock.errors import UsageError
+from oarlock.launcher.agent import roles
+from oarlock.launcher.base import sockets
+from oarlock.launcher.description import JobDescription
+from oarlock.launcher.events import Event, JobRefused
+from oarlock.rendezvous import protocol
+
+
+def serve(description: bytes, keeper: int, relayed: Collection[int]) -> int:
+    """Run a job and return its exit code.
+
+    `keeper` is the pipe on which the keeper passes on the `relayed` signals, as requests.
+    """
+    job = protocol.decode(description, JobDescription)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(sockets.remove_folder, job.folder)  # The keeper may have been killed.
+        try:
+            agent = roles.build_agent(job, cleanup)
+        except UsageError as error:
+            _refuse(job, error)
+            return 2
+        return agent.run(keeper, relayed)
+
+
+def _refuse(job: JobDescription, error: UsageError) -> None:
+    if job.caller and job.caller.channel is not None:
+        refused = JobRefused(error.problem, error.fix, error.option, error.flags)
+        os.write(job.caller.channel, protocol.frame(Event(time.time(), refused)))
+    else:
+        print(f"oarlock: error: {error}", file=sys.stderr, flush=True)

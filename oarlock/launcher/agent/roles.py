@@ -1,0 +1,183 @@
+"""Puts an agent together. This is the only place that asks which role the agent has.
+
+| Role             | Started by                            | Ranks | Prints the job's report |
+|------------------|---------------------------------------|-------|-------------------------|
+| Alone            | The user, for a job on this host      | Yes   | Yes                     |
+| One of several   | The user or a scheduler, on each host | Yes   | Yes                     |
+| Remote launcher  | The user, with --hosts or in SLURM    | No    | Yes                     |
+| Started remotely | A remote launcher                     | Yes   | No                      |
+
+The roles differ in their ClusterClient, and in who subscribes to their events. The code for
+several hosts is imported only where it is needed, because every job waits for these imports.
+"""
+
+import contextlib
+import os
+import signal
+
+from oarlock.env.inherited import TOKEN_VARIABLE
+from oarlock.env.ports import reserved
+from oarlock.env.spec import Share, Spec, make_spec
+from oarlock.launcher.agent import caller, channels, reporting
+from oarlock.launcher.agent.agent import Agent
+from oarlock.launcher.base.children import Children
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.cluster.client import ClusterClient
+from oarlock.launcher.description import JobDescription, RemoteStart, register_sources
+from oarlock.launcher.events import EventStream
+from oarlock.launcher.output.console import Console
+from oarlock.launcher.output.logs import Logs, prepare_logs
+from oarlock.launcher.ranks.process import ProcessFactory
+from oarlock.launcher.requests import RequestRouter, Signal, StopRequest
+from oarlock.rendezvous import protocol
+from oarlock.rendezvous.store.server import StoreServer
+
+
+def build_agent(job: JobDescription, cleanup: contextlib.ExitStack) -> Agent:
+    """Raises UsageError if the job cannot start. `cleanup` is closed when the job has ended."""
+    if job.caller:
+        register_sources(job.caller.sources)
+    if job.remote_start:
+        return _started_remotely(job, job.remote_start, cleanup)
+    spec = _make_spec(job, share=None)
+    if spec.is_remote_launcher:
+        return _remote_launcher(_Builder(job, spec, cleanup))
+    if spec.cluster:
+        return _one_of_several(_Builder(job, spec, cleanup, tag=spec.host.name))
+    return _alone(_Builder(job, spec, cleanup))
+
+
+def _make_spec(job: JobDescription, share: Share | None) -> Spec:
+    import_path = []
+    if job.caller:
+        import_path = job.caller.path
+    return make_spec(job.flags, job.words, os.environ, import_path=import_path, share=share)
+
+
+class _Builder:
+    """Makes the parts that every role has. Each line on the console begins with the `tag`."""
+
+    def __init__(
+        self, job: JobDescription, spec: Spec, cleanup: contextlib.ExitStack, tag: str = ""
+    ) -> None:
+        self.job = job
+        self.spec = spec
+        self.ports = cleanup.enter_context(reserved(spec))
+        self.loop = Loop()
+        self.events = EventStream()
+        self.requests = RequestRouter()
+        self.stop = StopRequest()
+        self.console = Console(self.loop, lambda: self.requests.submit(Signal(signal.SIGPIPE)), tag)
+        self.logs = Logs(self.loop, prepare_logs(spec), self.events.say)
+        self.processes = ProcessFactory(self.loop, Children(self.loop), self.console, self.logs)
+        self.store = StoreServer(f"ipc://{job.folder}/rendezvous")
+        self._writers = [self.logs.writer, *(each.writer for each in self.console.outlets.values())]
+
+    def speak_for_the_job(self, keep_outcome_if_never_joined: bool = True) -> None:
+        """Report the job's course and its end to whoever started it."""
+        self.events.subscribe(reporting.Progress(self.console))
+        if self.spec.log_dir:
+            self.events.subscribe(
+                reporting.OutcomeFile(self.logs, self.spec.log_dir, keep_outcome_if_never_joined)
+            )
+        if self.job.caller:  # spawn() turns a failure into an exception, so no report is printed.
+            channel = caller.CallerChannel(self.loop, self.job.caller, self.requests)
+            self.events.subscribe(channel)
+            self._writers.append(channel.writer)
+        else:
+            self.events.subscribe(reporting.FinalReport(self.console))
+
+    def finish(self, cluster: ClusterClient) -> Agent:
+        return Agent(
+            self.job,
+            self.spec,
+            self.loop,
+            self.events,
+            self.requests,
+            self.stop,
+            self.processes,
+            self.store,
+            cluster,
+            self._writers,
+        )
+
+
+def _alone(parts: _Builder) -> Agent:
+    parts.speak_for_the_job()
+    return parts.finish(ClusterClient(parts.loop, parts.spec, parts.ports, parts.store))
+
+
+def _one_of_several(parts: _Builder) -> Agent:
+    from oarlock.launcher.cluster.hub_client import HubClient
+    from oarlock.launcher.cluster.registration import job_settings
+    from oarlock.rendezvous.keys import find_token
+
+    # Hosts may share the log folder, where a refused agent must not write the job's outcome.
+    parts.speak_for_the_job(keep_outcome_if_never_joined=False)
+    client = HubClient(
+        parts.loop,
+        parts.spec,
+        parts.ports,
+        parts.store,
+        parts.events,
+        parts.requests,
+        parts.stop,
+        find_token(os.environ),
+        job_settings(parts.spec),
+    )
+    return parts.finish(client)
+
+
+def _remote_launcher(parts: _Builder) -> Agent:
+    from oarlock.launcher.cluster.registration import job_settings
+    from oarlock.launcher.cluster.remote_agents import RemoteAgents
+    from oarlock.launcher.cluster.remote_launcher import RemoteLauncherClient
+    from oarlock.rendezvous.keys import find_token, new_token
+
+    # The agents get the token from us, so a new one will do unless the user has set one.
+    if TOKEN_VARIABLE in os.environ:
+        token = find_token(os.environ)
+    else:
+        token = new_token().encode()
+    parts.speak_for_the_job()
+    client = RemoteLauncherClient(
+        RemoteAgents(parts.loop, parts.processes, parts.stop, parts.spec, parts.job),
+        parts.loop,
+        parts.spec,
+        parts.ports,
+        parts.store,
+        parts.events,
+        parts.requests,
+        parts.stop,
+        token,
+        job_settings(parts.spec),
+    )
+    return parts.finish(client)
+
+
+def _started_remotely(
+    job: JobDescription, start: RemoteStart, cleanup: contextlib.ExitStack
+) -> Agent:
+    from oarlock.launcher.agent.forwarding import EventForwarder
+    from oarlock.launcher.cluster.hub_client import HubClient
+    from oarlock.launcher.cluster.request import LaunchRequest
+
+    launch = protocol.decode(start.request, LaunchRequest)
+    spec = _make_spec(job, launch.share(os.environ))
+    parts = _Builder(job, spec, cleanup, tag=spec.host.name)
+    client = HubClient(
+        parts.loop,
+        parts.spec,
+        parts.ports,
+        parts.store,
+        parts.events,
+        parts.requests,
+        parts.stop,
+        launch.token,
+        launch.settings,
+        started_remotely=True,
+    )
+    parts.events.subscribe(reporting.HostMessages(parts.console))
+    parts.events.subscribe(EventForwarder(client.tell_leader, job.caller))
+    channels.follow_requests(parts.loop, start.lifeline, parts.requests)
+    return parts.finish(client)

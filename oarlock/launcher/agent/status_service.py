@@ -1,0 +1,68 @@
+"""Answers the requests of `oarlock ps`, on this host and from others."""
+
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from oarlock.launcher.agent.attempt import Attempt
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.events import EventStream
+from oarlock.launcher.jobs.status import RankStatus, StatusTracker
+from oarlock.launcher.requests import GetHostStatus, GetStacks, GetStatus, Reply, RequestRouter
+
+if TYPE_CHECKING:
+    from oarlock.launcher.jobs.usage import Meter
+
+
+class StatusService:
+    def __init__(
+        self,
+        loop: Loop,
+        events: EventStream,
+        requests: RequestRouter,
+        latest_attempt: Callable[[], Attempt | None],
+    ) -> None:
+        self._loop = loop
+        self._latest_attempt = latest_attempt
+        self._tracker = StatusTracker()
+        events.subscribe(self._tracker)
+        requests.on_query(GetStatus, self._describe_job)
+        requests.on_query(GetHostStatus, self._describe_host)
+        # Each attempt replaces this handler with its own.
+        requests.on_query(GetStacks, lambda _, reply: reply("no rank has started yet"))
+
+    def _describe_job(self, _: GetStatus, reply: Reply) -> None:
+        def finish(other_hosts: list[list[RankStatus]]) -> None:
+            ranks = self._own_ranks()
+            for theirs in other_hosts:
+                ranks += theirs
+            reply(self._tracker.job(ranks))
+
+        if attempt := self._latest_attempt():
+            attempt.peers.gather(GetHostStatus(), list[RankStatus], finish)
+        else:
+            finish([])
+
+    def _describe_host(self, _: GetHostStatus, reply: Reply) -> None:
+        """A `ps` on another host cannot look at these processes itself, so we measure them."""
+        ranks = self._own_ranks()
+
+        def measure() -> None:
+            self._meter.measure(ranks)
+            self._loop.soon(lambda: reply(ranks))
+
+        threading.Thread(target=measure, daemon=True).start()
+
+    def _own_ranks(self) -> list[RankStatus]:
+        ranks = self._tracker.ranks()
+        if attempt := self._latest_attempt():
+            for rank in ranks:
+                rank.last_line = attempt.ranks.last_line(rank.rank)
+        return ranks
+
+    @cached_property
+    def _meter(self) -> "Meter":
+        from oarlock.launcher.jobs.usage import Meter  # It loads psutil, which few jobs need.
+
+        return Meter()

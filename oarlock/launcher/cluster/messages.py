@@ -1,0 +1,50 @@
+"""The messages between the agents of one attempt, which the hub forwards without reading them."""
+
+from typing import Any, NamedTuple
+
+from oarlock.launcher.events import Event
+from oarlock.launcher.failure.evidence import Evidence
+from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.failure.policy import Decision
+from oarlock.launcher.requests import Request
+
+
+class NewEvidence(NamedTuple):
+    """To the leader: what is now known of one rank."""
+
+    evidence: Evidence
+    sent_at: float  # Hosts' clocks differ. With this, the leader can move times to its own.
+
+
+class RanksEnded(NamedTuple):
+    """To the leader: this host's ranks are gone, and their last evidence has been sent."""
+
+    failure: Failure | None  # This is one that is no rank's, such as a program that cannot run.
+
+
+class Halt(NamedTuple):
+    """From the leader: the attempt has failed, so stop the ranks."""
+
+    decision: Decision
+
+
+class Regroup(NamedTuple):
+    """From the leader: stop the ranks, so that the job can go on with other hosts."""
+
+    reason: str
+
+
+class Ask(NamedTuple):
+    """A request for the receiving agent. With an id, it is answered by an Answer."""
+
+    id: int | None
+    request: Request
+
+
+class Answer(NamedTuple):
+    id: int
+    value: Any
+
+
+# An Event goes from an agent to the remote launcher that started it.
+PeerMessage = NewEvidence | RanksEnded | Halt | Regroup | Ask | Answer | Event

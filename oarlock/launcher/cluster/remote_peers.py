@@ -1,0 +1,202 @@
+"""What an agent knows of the other hosts of one attempt, and what it tells them.
+
+The leader is the first of the round's agents that has not been lost. There are no sockets here:
+messages go out through `send`, and HubClient passes in those that arrive.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.cluster import messages
+from oarlock.launcher.cluster.messages import PeerMessage
+from oarlock.launcher.cluster.peers import Peers
+from oarlock.launcher.events import Event, EventStream
+from oarlock.launcher.failure.evidence import Evidence
+from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.failure.policy import Decision, HostLoss
+from oarlock.launcher.requests import Request, RequestRouter
+from oarlock.launcher.round import Round
+from oarlock.rendezvous import protocol
+from oarlock.rendezvous.hub import messages as hub
+from oarlock.text import counted
+
+ANSWER_WITHIN = 3.0
+
+
+class _Question(NamedTuple):
+    awaited: set[int]  # These are the positions of the agents that have not answered yet.
+    expected: Any
+    answers: list[Any]
+    done: Callable[[list[Any]], None]
+
+
+class RemotePeers(Peers):
+    def __init__(
+        self,
+        round: Round,
+        loop: Loop,
+        requests: RequestRouter,
+        events: EventStream,
+        send: Callable[[hub.ToHub], None],
+    ) -> None:
+        super().__init__(round, loop)
+        self._requests = requests
+        self._events = events
+        self._send = send
+        self._others = set(range(len(round.hosts))) - {round.position}  # They are not lost.
+        self._at_work = set(self._others)  # They still have ranks.
+        self._resend_results: Callable[[], None] | None = None
+        self._question_ids = itertools.count()
+        self._questions: dict[int, _Question] = {}
+        self._handlers: dict[type, Callable[[int, Any], None]] = {
+            messages.NewEvidence: self._on_evidence,
+            messages.RanksEnded: self._on_ranks_ended,
+            messages.Halt: self._on_halt,
+            messages.Regroup: self._on_regroup,
+            messages.Ask: self._on_ask,
+            messages.Answer: self._on_answer,
+            Event: self._on_event,
+        }
+
+    @property
+    def others_have_ended(self) -> bool:
+        return not self._at_work
+
+    def note(self, evidence: Evidence) -> None:
+        super().note(evidence)
+        if not self.is_leader:
+            self.tell("leader", messages.NewEvidence(evidence, self._loop.clock.now()))
+
+    def begin_shutdown(self, decision: Decision) -> None:
+        super().begin_shutdown(decision)
+        if self.is_leader and decision.failure:
+            self.tell("all", messages.Halt(decision))
+
+    def send_results(self, ranks: Sequence[Evidence], failure: Failure | None) -> None:
+        self._resend_results = partial(self.send_results, ranks, failure)
+        if self.is_leader:
+            return
+        for evidence in ranks:
+            self.note(evidence)
+        self.tell("leader", messages.RanksEnded(failure))
+        if failure is None and all(evidence.left_cleanly for evidence in ranks):
+            self._send(hub.Finished())
+
+    def publish(self, decision: Decision) -> None:
+        super().publish(decision)
+        if not self.is_leader:  # This agent is being killed, and has decided only for itself.
+            return
+        exit_code = None
+        if decision.action == "stop":
+            exit_code = 0
+            if decision.failure:
+                exit_code = decision.failure.exit_code
+        self._send(hub.EndRound(protocol.encode(decision), decision.restarts_used, exit_code))
+
+    def gather(self, request: Request, expected: Any, done: Callable[[list[Any]], None]) -> None:
+        if not self._others or self.final_decision:
+            done([])
+            return
+        id = next(self._question_ids)
+        self._questions[id] = _Question(set(self._others), expected, [], done)
+        self.tell("all", messages.Ask(id, request))
+        self._loop.after(ANSWER_WITHIN, partial(self._close_question, id))
+
+    def tell_leader(self, request: Request) -> None:
+        self.tell("leader", messages.Ask(None, request))
+
+    def tell(self, to: int | Literal["leader", "all"], message: PeerMessage) -> None:
+        if self._others:
+            self._send(hub.Forward(to, protocol.encode(message)))
+
+    def on_forwarded(self, forwarded: hub.Forwarded) -> None:
+        message = protocol.decode(forwarded.message, PeerMessage)
+        self._handlers[type(message)](forwarded.sender, message)
+
+    def on_round_ended(self, end: hub.EndRound) -> None:
+        self.final_decision = protocol.decode(end.decision, Decision)
+
+    def on_host_lost(self, lost: hub.HostLost) -> None:
+        was_leader = lost.position < min(self._others - {lost.position} | {self.round.position})
+        if not lost.had_finished:
+            name = self.round.hosts[lost.position].name
+            ranks = self._numbers[lost.position]
+            self.losses.append(HostLoss(name, lost.how, ranks, self._loop.clock.now()))
+        self._forget({lost.position})
+        if was_leader and self._resend_results:  # The new leader has heard nothing from us yet.
+            self._resend_results()
+
+    def on_hub_lost(self, who: str, how: str) -> None:
+        """Go on alone. The failure's summary will be `who` followed by `how`."""
+        if not self.cut_off:
+            self.cut_off = True
+            self.losses.append(HostLoss(who, how, [], self._loop.clock.now()))
+        self._forget(set(self._others))
+
+    def on_hosts_waiting(self, waiting: hub.HostsWaiting) -> None:
+        """Restart the ranks to take in newcomers, unless the attempt is near its end anyway."""
+        if self.is_shutting_down or self.first_finish is not None or self.regroup:
+            return
+        if waiting.number == 1:
+            self.regroup = "1 host is joining"
+        else:
+            self.regroup = f"{counted(waiting.number, 'host')} are joining"
+        self.tell("all", messages.Regroup(self.regroup))
+
+    def on_host_leaving(self, name: str, signal: int = 0) -> None:
+        """Note that a host is leaving an elastic job: another one on a signal, or this one."""
+        self.regroup = f"{name} is leaving"
+        self.leaving_signal = signal or self.leaving_signal
+
+    def _forget(self, positions: set[int]) -> None:
+        self._others -= positions
+        self._at_work -= positions
+        self.is_leader = all(self.round.position < other for other in self._others)
+        for id, question in list(self._questions.items()):
+            question.awaited.difference_update(positions)
+            if not question.awaited:
+                self._close_question(id)
+
+    def _close_question(self, id: int) -> None:
+        if question := self._questions.pop(id, None):
+            question.done(question.answers)
+
+    def _on_evidence(self, sender: int, message: messages.NewEvidence) -> None:
+        evidence = message.evidence
+        clock_offset = self._loop.clock.now() - message.sent_at
+        evidence.arrived_from_other_host(clock_offset, self._remote_evidence.get(evidence.rank))
+        self._remote_evidence[evidence.rank] = evidence
+        super().note(evidence)
+
+    def _on_ranks_ended(self, sender: int, message: messages.RanksEnded) -> None:
+        self._at_work.discard(sender)
+        self.other_failure = self.other_failure or message.failure
+
+    def _on_halt(self, sender: int, message: messages.Halt) -> None:
+        self.halted_by = message.decision
+
+    def _on_regroup(self, sender: int, message: messages.Regroup) -> None:
+        self.regroup = message.reason
+
+    def _on_ask(self, sender: int, message: messages.Ask) -> None:
+        def reply(value: Any) -> None:
+            if message.id is not None:
+                self.tell(sender, messages.Answer(message.id, value))
+
+        self._requests.submit(message.request, reply)
+
+    def _on_answer(self, sender: int, message: messages.Answer) -> None:
+        question = self._questions.get(message.id)
+        if question is None:  # The answer is too late.
+            return
+        question.awaited.discard(sender)
+        if message.value is not None:
+            question.answers.append(protocol.convert(message.value, question.expected))
+        if not question.awaited:
+            self._close_question(message.id)
+
+    def _on_event(self, sender: int, event: Event) -> None:
+        self._events.publish(event._replace(is_remote=True))

@@ -1,0 +1,38 @@
+"""What the keeper tells the agent that it has forked: the job to run, and who asked for it."""
+
+import linecache
+from typing import NamedTuple
+
+
+class Caller(NamedTuple):
+    """The program that called spawn()."""
+
+    # This socket carries events to the caller and requests from it. Other hosts have none.
+    channel: int | None
+    title: str  # `oarlock ps` shows this in place of a command.
+    path: list[str]  # This is the caller's sys.path.
+    argv: list[str]
+    sources: dict[str, list[str]]  # These are the lines of code that is in no file, such as cells.
+    result_files: dict[int, int]  # Each rank writes its result to the descriptor under its number.
+
+
+class RemoteStart(NamedTuple):
+    """How a remote launcher has started this agent."""
+
+    request: bytes  # This is the encoded LaunchRequest.
+    lifeline: int  # This descriptor reaches its end when the remote launcher dies.
+
+
+class JobDescription(NamedTuple):
+    flags: list[tuple[str, str]]  # Each is an option's name and its text.
+    words: list[str]  # These are the script and its arguments.
+    folder: str  # The job's Unix sockets go here.
+    caller: Caller | None
+    remote_start: RemoteStart | None
+
+
+def register_sources(sources: dict[str, list[str]]) -> None:
+    """Let tracebacks and stacks show the caller's code that is in no file."""
+    for name, lines in sources.items():
+        # With no modification time, linecache never looks for the file.
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)

@@ -1,0 +1,136 @@
+"""The one stream of events that comes out of an agent.
+
+The agent says what happens, and knows nothing of who listens. The console, outcome.json,
+`oarlock ps` and the caller of spawn() are all subscribers. Only the ranks' output takes another
+way, through the `output` package, because there can be so much of it.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from oarlock.launcher.failure.outcome import Failure, Outcome
+
+
+class JobStarted(NamedTuple):
+    job_id: str
+    instance: str  # This tells the job apart from any other with the same id.
+    host: str
+    pid: int  # This is the keeper's, which is the process that the user started.
+    command: list[str]
+
+
+class AttemptStarted(NamedTuple):
+    attempt: int
+    # On several hosts, these two are known for certain only once the hosts have met.
+    job_id: str
+    instance: str
+
+
+class RankStarted(NamedTuple):
+    attempt: int
+    rank: int
+    host: str
+    pid: int
+
+
+class RankStateChanged(NamedTuple):
+    rank: int
+    state: Literal["running", "debugging", "stopping", "failed"]
+
+
+class RankWaiting(NamedTuple):
+    """A rank has been waiting for others for a while, or has stopped doing so."""
+
+    rank: int
+    call: str | None  # This is None once the wait is over.
+    waiting_for: list[int]
+
+
+class RankExited(NamedTuple):
+    attempt: int
+    rank: int
+    returncode: int
+
+
+class Suspended(NamedTuple):
+    """The job was suspended by Ctrl-Z, or goes on after that."""
+
+    is_suspended: bool
+
+
+class Notice(NamedTuple):
+    """Something that the user should be told."""
+
+    text: str
+    # Every host emits the same job-wide notices. Where hosts share one console, one prints them.
+    is_job_wide: bool = False
+
+
+class Restarting(NamedTuple):
+    """An attempt has ended, and another follows."""
+
+    failure: Failure | None
+    # This is which of the job's restarts it is, counting from 1. A change of hosts uses up none.
+    restart: int | None
+    max_restarts: int
+    regroup: str  # Without a failure, this says why the hosts change.
+
+
+class JobEnded(NamedTuple):
+    outcome: Outcome
+
+
+class JobRefused(NamedTuple):
+    """The job cannot start. This is then its only event, with the fields of a UsageError."""
+
+    problem: str
+    fix: str
+    option: str
+    flags: tuple[str, ...]
+
+
+Change = (
+    JobStarted
+    | AttemptStarted
+    | RankStarted
+    | RankStateChanged
+    | RankWaiting
+    | RankExited
+    | Suspended
+    | Notice
+    | Restarting
+    | JobEnded
+    | JobRefused
+)
+
+
+class Event(NamedTuple):
+    time: float  # This is in seconds since 1970, by the clock of the host where it happened.
+    change: Change
+    is_remote: bool = False  # Another host's agent has passed it on to this remote launcher.
+
+
+class EventStream:
+    """Calls each subscriber with each event, at once and in order. Subscribers must not block."""
+
+    def __init__(self) -> None:
+        self._subscribers: list[Callable[[Event], None]] = []
+
+    def subscribe(self, subscriber: Callable[[Event], None]) -> None:
+        self._subscribers.append(subscriber)
+
+    def emit(self, change: Change) -> None:
+        self.publish(Event(time.time(), change))
+
+    def say(self, text: str) -> None:
+        """Emit a notice about this host."""
+        self.emit(Notice(text))
+
+    def announce(self, text: str) -> None:
+        """Emit a notice about the whole job."""
+        self.emit(Notice(text, is_job_wide=True))
+
+    def publish(self, event: Event) -> None:
+        for subscriber in self._subscribers:
+            subscriber(event)

@@ -1,0 +1,128 @@
+"""Puts into words what happened to one rank, and chooses the job's exit code for that."""
+
+import signal
+from typing import NamedTuple
+
+from oarlock.launcher.failure import stacks
+from oarlock.launcher.failure.evidence import Evidence
+from oarlock.rendezvous.store.messages import Waiting
+
+# faulthandler names the signal in its first line, as in "Fatal Python error: Bus error".
+_CRASH_SIGNALS = {
+    "error: Segmentation": signal.SIGSEGV,
+    "error: Bus": signal.SIGBUS,
+    "error: Illegal": signal.SIGILL,
+    "error: Floating": signal.SIGFPE,
+}
+
+
+class Cause(NamedTuple):
+    kind: str
+    description: str  # This completes the sentence "rank N ...".
+    exit_code: int
+    detail: str = ""
+
+
+def how_it_left(rank: Evidence) -> str:
+    """Complete the sentence "rank N ...", for the error that the rank's peers raise."""
+    if rank.raised or rank.exit_call or rank.crash or rank.returncode:
+        return describe(rank, None).description
+    if rank.returncode is None:
+        return "has exited"
+    return "exited with code 0"
+
+
+def describe(rank: Evidence, report: Waiting | None) -> Cause:
+    """Say what a culprit did. `report` is a victim's account of the collective that failed."""
+    # If oarlock itself ended the process, its return code says nothing about the cause.
+    returncode = rank.returncode
+    if rank.signalled or rank.killed_for_lingering:
+        returncode = None
+    code = _as_exit_code(returncode)
+    traceback = ""
+    if rank.raised:
+        traceback = rank.raised.traceback
+
+    if rank.quit_debugger:
+        return Cause("debugger", "quit the debugger", 1)
+    if report and report.state == "mismatch" and rank.is_effect:
+        description = "made a different collective call than the others"
+        return Cause("mismatch", description, code, traceback)
+    if rank.exit_call and not rank.crash:
+        description = f"called exit({rank.exit_call.code})"
+        if rank.exit_call.place:
+            description += f" at {rank.exit_call.place}"
+        if rank.raised:
+            description += f" while handling {rank.raised.headline}"
+        if not returncode:
+            code = rank.exit_call.code
+        return Cause("exit", description, code, traceback)
+    if rank.raised:
+        return Cause("exception", f"raised {rank.raised.headline}", code, traceback)
+    if returncode is not None and returncode < 0:
+        return _killed_by(-returncode, rank, code)
+    if rank.crash:
+        number = _crash_signal(rank.crash)
+        if not returncode:
+            code = 128 + number
+        return _killed_by(number, rank, code)
+    if returncode:
+        return _exited_with(returncode, rank)
+    if report and report.state == "timeout":
+        return Cause("timeout", "kept the others waiting until they timed out", 1)
+    if returncode == 0:
+        return Cause("early-exit", "exited with code 0 while others still needed it", 1)
+    return Cause("early-exit", "left the group while others still needed it", 1)
+
+
+def _as_exit_code(returncode: int | None) -> int:
+    """Return the code that a shell would report, or 1 where the process gave no error code."""
+    if not returncode:
+        return 1
+    if returncode < 0:
+        return 128 - returncode
+    return returncode
+
+
+def _exited_with(code: int, rank: Evidence) -> Cause:
+    # A wrapper turns its child's fatal signal N into the exit code 128 + N.
+    number = code - 128
+    if number == signal.SIGKILL and rank.out_of_memory:
+        return _killed_by(number, rank, code)
+    description = f"exited with code {code}"
+    if number in signal.valid_signals():
+        description += f", which is how a shell reports {_signal_name(number)}"
+    return Cause("exit", description, code)
+
+
+def _killed_by(number: int, rank: Evidence, code: int) -> Cause:
+    if number == signal.SIGKILL and rank.out_of_memory:
+        description = "was killed by SIGKILL, and the kernel counted an out-of-memory kill"
+        return Cause("out-of-memory", description, code)
+    description = f"was killed by {_signal_name(number)}"
+    frames = stacks.crash_site(rank.crash)
+    if frames:
+        detail = f"Python stack (most recent call last):\n{stacks.render(frames)}"
+        return Cause(
+            "signal", f"{description} at {frames[-1].file}:{frames[-1].line}", code, detail
+        )
+    if number == rank.forwarded_signal:
+        description += ", which oarlock forwarded and it has no handler for"
+        return Cause("forwarded-signal", description, code)
+    if not rank.crash:
+        description += ", which oarlock did not send"
+    return Cause("signal", description, code)
+
+
+def _crash_signal(dump: str) -> int:
+    for words, number in _CRASH_SIGNALS.items():
+        if words in dump:
+            return number
+    return signal.SIGABRT
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
+    except ValueError:
+        return f"signal {number}"

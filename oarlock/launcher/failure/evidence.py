@@ -1,0 +1,252 @@
+"""What is known of how one rank has fared, and the only rules by which that changes.
+
+A rank is the process that the agent started. Its script is usually that same process, but may
+also be a Python that a wrapper, such as a shell script, has started. A wrapper decides whether
+its rank has failed: `python optional.py || true` is no failure.
+
+    running ──▶ finished                 The script has ended well; its process may linger.
+       │
+       ├──────▶ in trouble ──▶ running   A wrapped script has failed; the wrapper starts another.
+       │            │
+       └────────────┴────────▶ failed    This state is final.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from oarlock.rendezvous.store.messages import Waiting
+
+RankState = Literal["running", "finished", "in trouble", "failed"]
+
+# These are the ways in which oarlock, Gloo, NCCL and the frameworks' stores say that a peer has
+# gone. DDP passes our errors on inside a RuntimeError, and Paddle says TIMEOUT for a loss too.
+_LOST_A_PEER = (
+    r"oarlock\.(PeerLost|CollectiveTimeout|CollectiveMismatch)"
+    r"|RuntimeError: .*callback: (PeerLost|CollectiveTimeout|CollectiveMismatch)"
+    r"|torch\.distributed\.DistNetworkError.*(closed|reset|Broken pipe)"
+    r"|.*\bgloo\b.*(Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed)"
+    r"|.*\bgloo\b.*(Timed out waiting|TIMEOUT self_rank)"
+    r"|.*\bNCCL\b.*(ncclRemoteError|remote process exited)"
+)
+_LONGEST_HEADLINE = 200
+
+
+def _tells_of_lost_peer(text: str) -> bool:
+    return bool(re.match(_LOST_A_PEER, text[:2000], re.DOTALL))
+
+
+class Raised(NamedTuple):
+    """An exception that ended a script."""
+
+    summary: str  # This has the form "Type: message".
+    origin: str  # This is the summary of the first exception in its chain.
+    traceback: str
+    printed: bool  # The rank has written the traceback to stderr itself.
+
+    @property
+    def is_effect(self) -> bool:
+        """True if the exception was only the effect of another rank's failure."""
+        return _tells_of_lost_peer(self.origin)
+
+    @property
+    def is_timeout(self) -> bool:
+        return self.is_effect and "Timed out waiting" in self.origin
+
+    @property
+    def headline(self) -> str:
+        """One line that names the error."""
+        text = self.summary
+        if _tells_of_lost_peer(text):
+            # A collective in a `finally` block may have failed on top of the real error.
+            text = self.origin
+        first_line = text.partition("\n")[0]
+        if first_line == text and len(first_line) <= _LONGEST_HEADLINE:
+            return first_line
+        return f"{first_line[:_LONGEST_HEADLINE]} ..."
+
+
+class ExitCall(NamedTuple):
+    """A call of sys.exit with an error, which ended a script."""
+
+    code: int
+    place: str  # This has the form "file:line".
+
+
+@dataclass(eq=False, repr=False)
+class Evidence:
+    """Read the fields freely, but change them only through the methods."""
+
+    rank: int
+    host: str | None = None
+    log: str | None = None
+    state: RankState = "running"
+    trouble_at: float | None = None  # This is when the rank first got into trouble.
+
+    # These are about the rank's process.
+    process_pid: int = 0
+    returncode: int | None = None
+    signalled: bool = False  # oarlock told it to stop while it still ran.
+    forwarded_signal: int = 0  # This is the last of the user's signals that oarlock passed on.
+    out_of_memory: bool = False  # The kernel's count of such kills rose during the attempt.
+    stderr: list[str] = field(default_factory=list)  # These are its last lines, once it has gone.
+
+    # These are about its latest script.
+    script_pid: int = 0
+    raised: Raised | None = None
+    exit_call: ExitCall | None = None
+    crash: str = ""  # This is what faulthandler wrote at a fatal signal.
+    collective_error: Waiting | None = None  # This says why its latest collective failed.
+    stderr_at_trouble: list[str] = field(default_factory=list)
+    killed_for_lingering: bool = False  # The script had failed, and did not exit.
+    quit_debugger: bool = False
+    raised_earlier: Raised | None = None  # A script raised this before its wrapper went on.
+
+    @property
+    def failed(self) -> bool:
+        """True if the rank failed by itself, and not because it was told to stop."""
+        return self.state == "failed"
+
+    @property
+    def is_wrapped(self) -> bool:
+        return self.script_pid != self.process_pid
+
+    @property
+    def is_effect(self) -> bool:
+        """True if the rank's trouble is only the effect of another rank's."""
+        if self.raised:
+            return self.raised.is_effect
+        was_killed = self.returncode is not None and self.returncode < 0
+        if self.crash or was_killed:
+            return False
+        if self.collective_error:
+            return True
+        return any(_tells_of_lost_peer(line) for line in self.stderr_at_trouble)
+
+    @property
+    def is_silent(self) -> bool:
+        """True if the rank has neither exited by itself nor shown any sign of trouble."""
+        if self.trouble_at is not None or self.collective_error:
+            return False
+        return self.returncode is None or self.signalled
+
+    @property
+    def left_cleanly(self) -> bool:
+        return self.returncode == 0 and not self.failed and not self.signalled
+
+    def process_started(self, pid: int) -> None:
+        self.process_pid = pid
+        self.script_pid = pid
+
+    def script_started(self, pid: int) -> None:
+        """Start afresh. A wrapper that starts another script has dealt with the last one's end."""
+        self.state = "running"
+        self.trouble_at = None
+        self.script_pid = pid
+        self.raised_earlier = self.raised or self.raised_earlier
+        self.raised = None
+        self.exit_call = None
+        self.crash = ""
+        self.collective_error = None
+        self.stderr_at_trouble = []
+        self.killed_for_lingering = False
+
+    def script_finished(self, pid: int) -> None:
+        if pid == self.process_pid and self.state == "running" and not self.signalled:
+            self.state = "finished"
+
+    def script_failed(
+        self,
+        pid: int,
+        when: float,
+        stderr: list[str],
+        raised: Raised | None = None,
+        exit_call: ExitCall | None = None,
+    ) -> None:
+        """Note that a script has ended badly. Threads or exit hooks may keep its process alive."""
+        self.script_pid = pid
+        self.raised = raised or self.raised
+        self.exit_call = exit_call or self.exit_call
+        self._get_into_trouble(when, stderr, is_final=not self.is_wrapped)
+
+    def script_crashed(self, pid: int, dump: str, now: float, stderr: list[str]) -> None:
+        """Note a fatal signal. The process's exit, which follows, decides about the rank."""
+        self.script_pid = pid
+        self.crash = dump
+        self._get_into_trouble(now, stderr, is_final=False)
+
+    def script_was_killed_for_lingering(self) -> None:
+        self.killed_for_lingering = True
+
+    def user_quit_debugger(self, now: float, stderr: list[str]) -> None:
+        self.quit_debugger = True
+        self._get_into_trouble(now, stderr, is_final=True)
+
+    def collective_failed(self, report: Waiting) -> None:
+        # Once the script is in trouble, such a report is about a task that it left behind.
+        if self.trouble_at is None:
+            self.collective_error = report
+
+    def collectives_recovered(self) -> None:
+        if self.trouble_at is None:
+            self.collective_error = None
+
+    def was_told_to_stop(self) -> None:
+        self.signalled = True
+
+    def was_forwarded(self, signal: int) -> None:
+        self.forwarded_signal = signal
+
+    def process_exited(
+        self, returncode: int, now: float, stderr: list[str], wrapper_wrote_more: bool = False
+    ) -> None:
+        """Note the end of the rank's process.
+
+        `wrapper_wrote_more` says that something was written to stderr after the script failed.
+        """
+        self.returncode = returncode
+        if returncode and self._wrapper_had_its_own_reason(wrapper_wrote_more):
+            self.raised_earlier = self.raised or self.raised_earlier
+            self.raised = None
+            self.exit_call = None
+        # A wrapper may forgive its own script, but it may not hide that the ranks lost each other.
+        if returncode or (self.raised and self.raised.is_effect):
+            self._get_into_trouble(now, stderr, is_final=True)
+
+    def attempt_ended(self, stderr: list[str], saw_out_of_memory_kill: bool) -> None:
+        if self.returncode or self.trouble_at is not None:
+            self.stderr = stderr
+            self.out_of_memory = self.failed and saw_out_of_memory_kill
+
+    def arrived_from_other_host(self, clock_offset: float, previous: "Evidence | None") -> None:
+        """Move `trouble_at` to this host's clock, which is `clock_offset` ahead of the sender's.
+
+        The offset includes the message's delay, so the earliest estimate is the best one.
+        """
+        if self.trouble_at is None:
+            return
+        self.trouble_at += clock_offset
+        if previous is not None and previous.trouble_at is not None:
+            self.trouble_at = min(self.trouble_at, previous.trouble_at)
+
+    def _get_into_trouble(self, when: float, stderr: list[str], is_final: bool) -> None:
+        if self.signalled:  # The rank is only doing as it was told.
+            return
+        if self.trouble_at is None:
+            self.trouble_at = when
+        self.stderr_at_trouble = stderr[-3:]
+        if is_final:
+            self.state = "failed"
+        elif not self.failed:
+            self.state = "in trouble"
+
+    def _wrapper_had_its_own_reason(self, wrapper_wrote_more: bool) -> bool:
+        """A wrapper may forgive its script, go on, and then fail at something else."""
+        if not self.is_wrapped or self.trouble_at is None:
+            return False
+        if self.is_effect or self.killed_for_lingering or self.signalled:
+            return False
+        script_code = 1  # Python exits with this after an exception.
+        if self.exit_call:
+            script_code = self.exit_call.code
+        return self.returncode != script_code or wrapper_wrote_more

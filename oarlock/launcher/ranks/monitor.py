@@ -1,0 +1,173 @@
+"""Turns what the ranks report, and their exits, into evidence and events."""
+
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
+
+from oarlock.env.rank_id import name_rank
+from oarlock.launcher.base import tree
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.events import EventStream, RankStateChanged, RankWaiting
+from oarlock.launcher.failure import causes
+from oarlock.launcher.failure.evidence import Evidence, Raised
+from oarlock.launcher.ranks.connections import RankConnection, RankConnections
+from oarlock.launcher.ranks.debugger import TerminalLender
+from oarlock.launcher.ranks.rank import Rank
+from oarlock.launcher.ranks.reports import Hello, Note, Report, ScriptFailed
+from oarlock.rendezvous.store.messages import RankExit, Waiting
+from oarlock.rendezvous.store.server import StoreServer
+
+
+class RankMonitor:
+    """Watches one attempt's ranks on this host.
+
+    Whenever a rank's evidence changes, `on_evidence` is called with it. Whenever a rank or its
+    script has gone, the store is told, so that no other rank goes on waiting for it. A wrapped
+    script that has failed is killed if it has not exited after `linger` seconds.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        events: EventStream,
+        store: StoreServer,
+        terminal: TerminalLender,
+        folder: str,
+        linger: float,
+        on_evidence: Callable[[Evidence], None],
+    ) -> None:
+        self.ranks: dict[int, Rank] = {}
+        self.connections = RankConnections(loop, os.path.join(folder, "bootstrap"), self._on_report)
+        self.terminal = terminal
+        self.linger = linger
+        # These exceptions are in the logs, but the console has not shown them.
+        self.unshown: dict[int, Raised] = {}
+        self._loop = loop
+        self._events = events
+        self._store = store
+        self._on_evidence = on_evidence
+        self._failed: set[int] = set()
+
+    def on_exit(self, rank: Rank, returncode: int) -> None:
+        self.connections.of(rank.number)  # This reads the script's last reports first.
+        rank.process.drain()
+        rank.waiting_for = ()
+        evidence = rank.evidence
+        stderr = rank.process.stderr
+        wrapper_wrote_more = stderr.active_at > rank.script_failed_at
+        evidence.process_exited(
+            returncode, self._loop.clock.now(), stderr.recent(), wrapper_wrote_more
+        )
+        was_forgiven = not evidence.failed and not evidence.signalled
+        if evidence.raised and was_forgiven and not evidence.raised.printed:
+            self._events.say(
+                f"warning: {name_rank(rank.number)} raised {evidence.raised.headline}, "
+                "but the wrapper around it exited with code 0"
+            )
+        # The leader must hear of this rank before it hears from the victims that the store wakes.
+        self._publish(rank)
+        self._tell_store(rank, None)
+
+    def on_waiting(self, rank: Rank, report: Waiting) -> None:
+        """Take a rank's report about one of oarlock's own collectives."""
+        if report.state == "slow":
+            rank.waiting_for = report.ranks
+            self._events.emit(RankWaiting(rank.number, report.call, report.ranks))
+            return
+        rank.waiting_for = ()
+        self._events.emit(RankWaiting(rank.number, None, []))
+        if report.state == "recovered":
+            rank.evidence.collectives_recovered()
+            self._publish(rank)
+        elif report.state != "done":
+            rank.evidence.collective_failed(report)
+            self._publish(rank)
+
+    def _on_report(self, number: int, connection: RankConnection, report: Report) -> None:
+        rank = self.ranks[number]
+        match report:
+            case Hello():
+                # Once any rank has failed, all evidence is kept as it is for the report.
+                if not self._failed and rank.evidence.returncode is None:
+                    rank.evidence.script_started(connection.pid)
+            case ScriptFailed():
+                self._on_script_failed(rank, connection, report)
+            case Note.SCRIPT_FINISHED:
+                rank.evidence.script_finished(connection.pid)
+            case Note.WANTS_TERMINAL if not rank.evidence.signalled:
+                rank.process.drain()
+                self.terminal.ask(number, connection)
+            case Note.RETURNS_TERMINAL:
+                self.terminal.give_back(number, connection)
+            case Note.QUIT_DEBUGGER:
+                now = self._loop.clock.now()
+                rank.evidence.user_quit_debugger(now, rank.process.stderr.recent())
+                self._publish(rank)
+                connection.answer()
+            case Note.CLOSED:
+                self._on_closed(rank, connection)
+
+    def _on_script_failed(
+        self, rank: Rank, connection: RankConnection, report: ScriptFailed
+    ) -> None:
+        is_wrapped = connection.pid != rank.process.pid
+        rank.process.drain()
+        if report.raised and not report.raised.printed:
+            self._show_traceback(rank, report.raised, is_wrapped)
+        rank.script_failed_at = self._loop.clock.now()
+        stderr = rank.process.stderr.recent()
+        rank.evidence.script_failed(
+            connection.pid, report.when, stderr, report.raised, report.exit_call
+        )
+        self._publish(rank)
+        if is_wrapped:
+            self._tell_store(rank, connection.pid)
+            # The wrapper decides whether the rank has failed, but only once the script has gone.
+            self._loop.after(self.linger, partial(self._kill_if_lingering, rank, connection))
+        else:
+            self._tell_store(rank, None)
+        connection.answer()
+
+    def _show_traceback(self, rank: Rank, raised: Raised, is_wrapped: bool) -> None:
+        """Write a traceback to the rank's log. The console gets it now, later, or never."""
+        was_interrupted = raised.summary.startswith(("KeyboardInterrupt", "bdb.BdbQuit"))
+        is_worth_showing = not raised.is_effect and not was_interrupted
+        # A wrapper may carry on and succeed, and then no report would ever show the traceback.
+        show_now = is_worth_showing and is_wrapped
+        rank.process.stderr.add(raised.traceback.encode(), console=show_now)
+        if is_worth_showing and not show_now:
+            self.unshown[rank.number] = raised
+
+    def _kill_if_lingering(self, rank: Rank, connection: RankConnection) -> None:
+        if connection in self.connections.of(rank.number) and not rank.evidence.signalled:
+            rank.evidence.script_was_killed_for_lingering()
+            self._events.say(
+                f"killing {name_rank(rank.number)}'s script, which has failed but does not exit"
+            )
+            tree.send([connection.pid], signal.SIGKILL)
+
+    def _on_closed(self, rank: Rank, connection: RankConnection) -> None:
+        is_wrapped = connection.pid != rank.process.pid
+        self.terminal.give_back(rank.number, connection)
+        crash_begins = connection.dump.find("Fatal Python error")
+        if crash_begins >= 0:
+            crash = connection.dump[crash_begins:]
+            rank.process.drain()
+            rank.process.stderr.add(crash.encode(), console=is_wrapped)
+            stderr = rank.process.stderr.recent()
+            rank.evidence.script_crashed(connection.pid, crash, self._loop.clock.now(), stderr)
+            self._publish(rank)
+        if is_wrapped:
+            self._tell_store(rank, connection.pid)
+
+    def _publish(self, rank: Rank) -> None:
+        if rank.evidence.failed and rank.number not in self._failed:
+            self._failed.add(rank.number)
+            self._events.emit(RankStateChanged(rank.number, "failed"))
+        self._on_evidence(rank.evidence)
+
+    def _tell_store(self, rank: Rank, script_pid: int | None) -> None:
+        """Say that one of a rank's scripts has gone; or, with None, that the whole rank has."""
+        how = causes.how_it_left(rank.evidence)
+        self._store.add_exit(RankExit(rank.number, script_pid, how, failed=rank.evidence.failed))

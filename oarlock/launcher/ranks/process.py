@@ -1,0 +1,124 @@
+"""A child process of the agent whose output is captured. Ranks are such, and so is the template."""
+
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Callable, Mapping, Sequence
+
+from oarlock import linux
+from oarlock.env.spec import STDERR, STDOUT, Spec
+from oarlock.launcher.base.children import Children
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.output.console import Console
+from oarlock.launcher.output.logs import Logs
+from oarlock.launcher.output.stream import Stream
+
+
+class Process:
+    """It is made first and started afterwards, by `execute` or by `adopt`."""
+
+    def __init__(self, children: Children, stdout: Stream, stderr: Stream) -> None:
+        self.stdout = stdout
+        self.stderr = stderr
+        self.pid = 0  # The process leads a process group of the same number.
+        self.returncode: int | None = None
+        self._children = children
+        self._on_exit: Callable[[int], None] | None = None
+        # The kernel kills the process group when the agent's end of this pipe closes, even if
+        # that happens because the agent was killed.
+        self._lifeline_reader, self._lifeline = os.pipe()
+
+    @property
+    def running(self) -> bool:
+        return self.pid != 0 and self.returncode is None
+
+    @property
+    def descriptors(self) -> tuple[int, int, int]:
+        """The process must be given these: its stdout, its stderr, and its end of the lifeline."""
+        return self.stdout.write_end, self.stderr.write_end, self._lifeline_reader
+
+    def on_exit(self, callback: Callable[[int], None]) -> None:
+        """Have a callback called with the return code, once the process has been reaped."""
+        self._on_exit = callback
+
+    def execute(self, command: Sequence[str], environ: Mapping[str, str], has_stdin: bool) -> None:
+        """Start a program. Raises OSError if it cannot be run."""
+        actions: list[tuple[int | str, ...]] = [
+            (os.POSIX_SPAWN_DUP2, self.stdout.write_end, STDOUT),
+            (os.POSIX_SPAWN_DUP2, self.stderr.write_end, STDERR),
+        ]
+        if not has_stdin:
+            actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+        os.set_inheritable(self._lifeline_reader, True)
+        pid = os.posix_spawn(
+            _locate(command[0], environ),
+            list(command),
+            environ,
+            file_actions=actions,
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these; the child must not.
+        )
+        self.adopt(pid)
+
+    def adopt(self, pid: int) -> None:
+        """Take charge of a child that leads a process group and has been given the descriptors."""
+        self.pid = pid
+        self._children.watch(pid, self._exited)
+        # A rank that the template has forked waits for this byte. It must be written first,
+        # because any activity on the pipe kills the group once the lifeline is armed.
+        os.write(self._lifeline, b".")
+        with contextlib.suppress(ProcessLookupError):
+            linux.kill_group_on_hangup(self._lifeline_reader, pid)
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+
+    def drain(self) -> None:
+        """Pass on all that the process has written so far."""
+        self.stdout.drain()
+        self.stderr.drain()
+
+    def close(self) -> None:
+        """Release the pipes. This kills the process group if it still runs."""
+        self._on_exit = None
+        self.drain()
+        self.stdout.close()
+        self.stderr.close()
+        os.close(self._lifeline)
+        if not self.pid:
+            for descriptor in self.descriptors:
+                os.close(descriptor)
+
+    def _exited(self, returncode: int) -> None:
+        self.returncode = returncode
+        if self._on_exit:
+            self._on_exit(returncode)
+
+
+class ProcessFactory:
+    """Makes processes whose output goes to this agent's console and logs."""
+
+    def __init__(self, loop: Loop, children: Children, console: Console, logs: Logs) -> None:
+        self.children = children
+        self.console = console
+        self.logs = logs
+        self._loop = loop
+
+    def new(self, spec: Spec, rank: int, local_rank: int) -> Process:
+        """Make a process, not yet started, whose output counts as this rank's."""
+
+        def new_stream(number: int) -> Stream:
+            outlet = None
+            if spec.shows(rank, local_rank, number):
+                outlet = self.console.outlets[number]
+            return Stream(self._loop, rank, number, outlet, self.logs)
+
+        return Process(self.children, new_stream(STDOUT), new_stream(STDERR))
+
+
+def _locate(program: str, environ: Mapping[str, str]) -> str:
+    """Find a program by the rank's own PATH, which --env may have changed."""
+    if os.sep in program:
+        return program
+    return shutil.which(program, path=environ.get("PATH")) or program

@@ -1,0 +1,60 @@
+"""What a rank's bootstrap reports to the agent, and how its lines become these types.
+
+The bootstrap may run in a Python that has neither oarlock nor MessagePack, so it writes lines of
+text: an @, a word, and fields in hexadecimal. Any other line on its socket is faulthandler's.
+"""
+
+import enum
+from typing import NamedTuple
+
+from oarlock.launcher.failure.evidence import ExitCall, Raised
+
+
+class Hello(NamedTuple):
+    """A Python process has started as part of a rank."""
+
+    rank: int
+
+
+class ScriptFailed(NamedTuple):
+    """The script has ended badly. The bootstrap waits for the agent's answer before it goes on."""
+
+    when: float
+    raised: Raised | None  # Beside an exit call, this is the exception that was being handled.
+    exit_call: ExitCall | None
+
+
+class Note(enum.Enum):
+    """A report that has no fields. Each value is its word in the bootstrap's lines."""
+
+    SCRIPT_FINISHED = "finished"
+    WANTS_TERMINAL = "debug"
+    RETURNS_TERMINAL = "resume"
+    QUIT_DEBUGGER = "quit"
+    DUMP_BEGINS = "dumping"
+    DUMP_ENDS = "dumped"
+    CLOSED = "closed"  # The agent makes this one itself, when the connection ends.
+
+
+Report = Hello | ScriptFailed | Note
+
+
+def parse(line: str) -> Report | None:
+    """Read a line that begins with @. Return None if a crash has broken into it."""
+    word, *encoded = line[1:].split(" ")
+    try:
+        fields = [bytes.fromhex(field).decode() for field in encoded]
+        match word, fields:
+            case "hello", [rank]:
+                return Hello(int(rank))
+            case "raised", [when, summary, origin, traceback, printed]:
+                raised = Raised(summary, origin, traceback, printed == "1")
+                return ScriptFailed(float(when), raised, None)
+            case "exiting", [when, code, place]:
+                return ScriptFailed(float(when), None, ExitCall(int(code), place))
+            case "exiting", [when, code, place, summary, origin, traceback]:
+                handled = Raised(summary, origin, traceback, printed=True)
+                return ScriptFailed(float(when), handled, ExitCall(int(code), place))
+        return Note(word)
+    except ValueError:
+        return None

@@ -1,0 +1,122 @@
+"""The one type of request that goes into an agent.
+
+The keeper, the caller of spawn(), commands such as `oarlock ps`, and the agents of other hosts all
+send these. Each part of the agent registers for the requests that it handles.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+
+class Signal(NamedTuple):
+    """The launcher has received a signal. agent/signals.py says what each one does."""
+
+    number: int
+
+
+class Stop(NamedTuple):
+    """Stop the job as this signal would, but without a message. SIGKILL waits for nothing."""
+
+    signal: int
+
+
+class Hurry(NamedTuple):
+    """The job is stopping already. Kill the ranks instead of waiting for them."""
+
+
+class GetStatus(NamedTuple):
+    """The reply is a JobStatus, with the ranks of all hosts."""
+
+
+class GetStacks(NamedTuple):
+    """The reply is text, with the merged stacks of all hosts' ranks."""
+
+
+# Only other agents send the rest. Each of them concerns the receiver's host alone.
+
+
+class GetHostStatus(NamedTuple):
+    """The reply is a list of RankStatus, with each rank's use of CPU and memory."""
+
+
+class GetDumps(NamedTuple):
+    """The reply maps each rank to a faulthandler dump for each of its Python processes."""
+
+    ranks: list[int] | None  # None stands for all that still run.
+
+
+class GetQuietTime(NamedTuple):
+    """The reply is for how many seconds no rank has written anything."""
+
+
+class WarnOfStragglers(NamedTuple):
+    """A rank has waited long for others. The leader warns of each of those only once."""
+
+    waiter: int
+    call: str
+    stragglers: list[int]
+    waited: float
+
+
+class StoreResult(NamedTuple):
+    """Take a piece of what a spawned rank on another host has returned."""
+
+    rank: int
+    offset: int
+    data: bytes
+
+
+Request = (
+    Signal
+    | Stop
+    | Hurry
+    | GetStatus
+    | GetStacks
+    | GetHostStatus
+    | GetDumps
+    | GetQuietTime
+    | WarnOfStragglers
+    | StoreResult
+)
+
+Reply = Callable[[Any], None]
+R = TypeVar("R")
+
+
+def _no_reply(value: Any) -> None:
+    pass
+
+
+class RequestRouter:
+    """Hands each request to its handler. Each request gets one reply, now or later."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[type, Callable[[Any, Reply], None]] = {}
+
+    def on_query(self, kind: type[R], handler: Callable[[R, Reply], None]) -> None:
+        """Register a handler that replies by itself. It replaces any earlier one."""
+        self._handlers[kind] = handler
+
+    def on_command(self, kind: type[R], handler: Callable[[R], None]) -> None:
+        """Register a handler that has nothing to reply. It replaces any earlier one."""
+
+        def handle(request: R, reply: Reply) -> None:
+            handler(request)
+            reply(None)
+
+        self._handlers[kind] = handle
+
+    def submit(self, request: Request, reply: Reply = _no_reply) -> None:
+        """The reply is None if nothing handles the request, as before the first attempt."""
+        if type(request) in self._handlers:
+            self._handlers[type(request)](request, reply)
+        else:
+            reply(None)
+
+
+class StopRequest:
+    """Whether this agent has been asked to stop. Everything that waits for long looks at it."""
+
+    def __init__(self) -> None:
+        self.signal = 0  # This is the first signal that asked for it, or 0.
+        self.kill = False  # The ranks get no more time.

@@ -1,0 +1,36 @@
+"""How a Job shows itself: as text at a prompt, and as HTML in a notebook."""
+
+import html
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    """The fields' names are the columns' headings."""
+
+    rank: str
+    pid: str
+    state: str
+    result: str
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[Row]
+
+
+def as_text(table: Table) -> str:
+    rows = [Row._fields, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([table.title, *lines])
+
+
+def as_html(table: Table) -> str:
+    body = _html_row("th", Row._fields) + "".join(_html_row("td", row) for row in table.rows)
+    return f"<table><caption>{html.escape(table.title)}</caption>{body}</table>"
+
+
+def _html_row(tag: str, cells: Iterable[str]) -> str:
+    parts = [f"<{tag} style='text-align:left'>{html.escape(cell)}</{tag}>" for cell in cells]
+    return f"<tr>{''.join(parts)}</tr>"
