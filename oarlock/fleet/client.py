@@ -16,7 +16,7 @@ from oarlock.fleet.network import Network
 from oarlock.fleet.roles import RoleInfo
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN
-from oarlock.rendezvous.sockets import Link, is_readable
+from oarlock.rendezvous.sockets import Link, is_readable, send_frames
 from oarlock.rendezvous.store.connection import ClientSocket
 from oarlock.rendezvous.store.messages import RankExit
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
@@ -121,7 +121,7 @@ class Client:
     def _send(self, server: int, id: int, message: Message) -> None:
         header = protocol.encode(messages.Request(id, message.body))
         socket = self._links[server].socket
-        socket.send_multipart([header, *message.frames], copy=self.copies_arrays)
+        send_frames(socket, [header, *message.frames], copy=self.copies_arrays)
 
     def _await_answers(self, request: _OpenRequest, wait: Wait) -> None:
         has_asked_who_is_late = False

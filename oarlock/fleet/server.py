@@ -16,7 +16,7 @@ from oarlock.fleet.config import TrainingConfig
 from oarlock.fleet.network import Network
 from oarlock.fleet.service import Service
 from oarlock.rendezvous import protocol, serving
-from oarlock.rendezvous.sockets import Listener
+from oarlock.rendezvous.sockets import Listener, poll_timeout
 from oarlock.rendezvous.store.messages import Requester
 
 # ZeroMQ queues this many requests from one connection. A healthy trainer has two open at most.
@@ -45,10 +45,10 @@ class Server:
             agent_socket = self._network.exit_feed.socket.socket
             poller.register(agent_socket, zmq.POLLIN)
         # The agent also reports the exits of trainers that never connected.
-        exited = set(self._network.exits())
+        gone = set(self._network.exits())
+        until_probe = None
         try:
             while True:
-                gone = exited | self._disconnected_trainers()
                 self._serve()  # What a trainer sent before it went still counts.
                 for trainer in self._service.present & gone:
                     self._service.leave(trainer)
@@ -56,9 +56,12 @@ class Server:
                         print(f"oarlock: warning: trainer {trainer} has died", file=sys.stderr)
                 if not self._service.present:
                     return
-                ready = dict(poller.poll(self._poll_timeout()))
+                ready = dict(poller.poll(poll_timeout(until_probe)))
                 if agent_socket in ready:
-                    exited = set(self._network.exits())
+                    gone.update(self._network.exits())
+                if self._listener.monitor in ready or until_probe is not None:
+                    gone.update(self._disconnected_trainers())
+                    until_probe = self._listener.until_roll_call()
         finally:
             self._listener.close(_LINGER)
 
@@ -80,13 +83,6 @@ class Server:
     def _disconnected_trainers(self) -> set[int]:
         trainers = self._service.trainers_by_client
         return {trainers[client] for client in self._listener.absent(trainers)}
-
-    def _poll_timeout(self) -> int | None:
-        """Return the milliseconds until the connections must be checked, or None for no limit."""
-        delay = self._listener.until_roll_call()
-        if delay is None:
-            return None
-        return round(delay * 1000) + 1
 
     def _serve(self) -> None:
         # Without a limit, busy trainers could keep the loop from noticing that others have gone.

@@ -31,6 +31,11 @@ _HANDSHAKE_REJECTED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAIL
 _HANDSHAKE_FAILED = _HANDSHAKE_REJECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _MONITORED_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
 
+# pyzmq's flags are enums, and each operation on one costs about as much as a system call.
+_POLLIN = int(zmq.POLLIN)
+_DONTWAIT = int(zmq.DONTWAIT)
+_SNDMORE = int(zmq.SNDMORE)
+
 
 @functools.cache
 def _context_of(pid: int) -> "zmq.Context[Socket]":
@@ -47,7 +52,21 @@ def shared_context() -> "zmq.Context[Socket]":
 
 
 def is_readable(socket: Socket) -> bool:
-    return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & _POLLIN)
+
+
+def poll_timeout(seconds: float | None) -> int | None:
+    """Return a delay as the milliseconds for a poll, rounded up. None stands for no limit."""
+    if seconds is None:
+        return None
+    return round(seconds * 1000) + 1
+
+
+def send_frames(socket: Socket, frames: Sequence[Any], *, copy: bool, flags: int = 0) -> None:
+    """Do what `socket.send_multipart` does, in half the time for small frames."""
+    for frame in frames[:-1]:
+        socket.send(frame, flags | _SNDMORE, copy=copy)
+    socket.send(frames[-1], flags, copy=copy)
 
 
 class _MonitoredSocket:
@@ -191,7 +210,7 @@ class Listener(_MonitoredSocket):
     def send(self, peer: bytes, frames: Sequence[Any]) -> bool:
         """Send frames to a peer without blocking. Return False if the peer has gone."""
         try:
-            self.socket.send_multipart([peer, *frames], zmq.DONTWAIT, copy=False)
+            send_frames(self.socket, [peer, *frames], copy=False, flags=_DONTWAIT)
         except zmq.ZMQError:
             return False
         return True

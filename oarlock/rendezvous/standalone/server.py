@@ -14,7 +14,7 @@ from oarlock import linux
 from oarlock.rendezvous import protocol, serving
 from oarlock.rendezvous.keys import keys_from
 from oarlock.rendezvous.protocol import Refusal
-from oarlock.rendezvous.sockets import Listener
+from oarlock.rendezvous.sockets import Listener, poll_timeout
 from oarlock.rendezvous.standalone import messages
 from oarlock.rendezvous.store.messages import (
     Answer,
@@ -182,11 +182,7 @@ class Server:
                 self._state.add_exit(RankExit(rank, None, "has exited"))
             if self._lifelines.are_all_closed():
                 return
-            delay = self._lifelines.until_check()
-            if delay is None:
-                poller.poll()
-            else:
-                poller.poll(round(delay * 1000) + 1)
+            poller.poll(poll_timeout(self._lifelines.until_check()))
 
     def _listen_over_tcp(self, request: messages.ServeSeveralHosts) -> str:
         try:
