@@ -1,0 +1,68 @@
+"""An agent's events and requests: what a real job emits, and what the subscribers make of it."""
+
+import signal
+import sys
+
+from oarlock.launcher import events
+from oarlock.launcher.jobs import control
+from oarlock.launcher.jobs.status import StatusTracker
+from oarlock.launcher.requests import Stop
+
+
+def test_a_job_tells_its_whole_story_in_order(sandbox):
+    source = """
+        import oarlock
+        from oarlock.rendezvous.protocol import FrameReader
+        seen, feed = [], FrameReader.feed
+        def listen_in(reader, data):
+            seen.extend(new := feed(reader, data))
+            return new
+        FrameReader.feed = listen_in
+        def work():
+            assert os.environ["OARLOCK_ATTEMPT"] == "1"
+        oarlock.spawn(work, nprocs=1, max_restarts=1)
+        print(*(type(each.change).__name__ for each in seen if type(each.change).__name__ != "Notice"))
+        print(all(abs(each.time - seen[0].time) < 600 for each in seen), seen[-1].change.outcome.attempts)
+    """
+    story, facts = (
+        sandbox.popen([sys.executable, sandbox.script(source)]).finish(0).out.splitlines()
+    )
+    assert story.replace(" RankStateChanged", "").split() == [
+        *("JobStarted", "AttemptStarted", "RankStarted", "RankExited", "Restarting"),
+        *("AttemptStarted", "RankStarted", "RankExited", "JobEnded"),
+    ]
+    assert "RankStarted RankStateChanged" in story
+    assert facts == "True 2"
+
+
+def test_the_control_socket_takes_the_same_requests_as_the_keepers_pipe(sandbox):
+    job = sandbox.start("print('ready'); forever()").expect("ready", 2)
+    (path,) = sandbox.control_sockets()
+    assert control.ask(path, "no request", str) is None
+    control.ask(path, Stop(signal.SIGTERM), None)
+    assert job.finish(143).err == ""
+
+
+def test_a_ranks_status_follows_from_its_events():
+    stream, tracker = events.EventStream(), StatusTracker()
+    stream.subscribe(tracker)
+    stream.emit(events.JobStarted("id", "instance", "a", 7, ["train.py"]))
+    stream.emit(events.AttemptStarted(0, "id", "instance"))
+    steps = [
+        (events.RankStarted(0, 0, "a", 8), "running"),
+        (events.RankWaiting(0, "barrier()", [1]), "waiting"),
+        (events.RankStateChanged(0, "debugging"), "debugging"),
+        (events.Suspended(True), "suspended"),
+        (events.Suspended(False), "debugging"),
+        (events.RankStateChanged(0, "stopping"), "stopping"),
+        (events.RankStateChanged(0, "running"), "stopping"),
+        (events.RankExited(0, 0, 1), "exited"),
+        (events.RankStateChanged(0, "failed"), "failed"),
+    ]
+    for change, state in steps:
+        stream.emit(change)
+        assert [rank.state for rank in tracker.ranks()] == [state]
+    stream.emit(events.AttemptStarted(1, "the hub's id", "instance"))
+    stream.publish(events.Event(0, events.RankStarted(1, 5, "b", 9), is_remote=True))
+    status = tracker.job(tracker.ranks())
+    assert (status.job_id, status.attempt, status.pid, status.ranks) == ("the hub's id", 1, 7, [])
