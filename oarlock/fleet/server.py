@@ -61,7 +61,7 @@ class Server:
                     gone.update(self._network.exits())
                 if self._listener.monitor in ready or until_probe is not None:
                     gone.update(self._disconnected_trainers())
-                    until_probe = self._listener.until_roll_call()
+                    until_probe = self._listener.until_probe()
         finally:
             self._listener.close(_LINGER)
 

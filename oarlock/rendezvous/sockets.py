@@ -190,7 +190,7 @@ class Listener(_MonitoredSocket):
         super().__init__(zmq.ROUTER, largest, heartbeats, own_context=True)
         self.socket.router_mandatory = 1
         self.socket.backlog = 4096
-        self.strangers = 0  # This counts the handshakes that the Listener has rejected.
+        self.rejected_handshakes = 0
         self._probe_times: list[float] = []
 
     def listen(self, address: str, keys: Keys | None = None) -> str:
@@ -215,12 +215,12 @@ class Listener(_MonitoredSocket):
             return False
         return True
 
-    def until_roll_call(self) -> float | None:
+    def until_probe(self) -> float | None:
         """Return in how many seconds `absent` must be called, or None if no peer can be absent."""
         now = time.monotonic()
         for event in self._events():
             if event & _HANDSHAKE_REJECTED:
-                self.strangers += 1
+                self.rejected_handshakes += 1
             if event == zmq.EVENT_DISCONNECTED:
                 self._schedule_probes(now)
         if not self._probe_times:
@@ -232,7 +232,7 @@ class Listener(_MonitoredSocket):
 
         Their last messages may still be unread, so the caller should serve before it acts on this.
         """
-        if self.until_roll_call() != 0:
+        if self.until_probe() != 0:
             return []
         del self._probe_times[0]
         return [peer for peer in peers if not self.send(peer, [b""])]

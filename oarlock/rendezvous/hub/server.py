@@ -50,14 +50,14 @@ class Hub:
         while not listener.socket.closed:
             # A lost agent's last messages are read before it counts as lost.
             lost = []
-            if listener.until_roll_call() == 0:
+            if listener.until_probe() == 0:
                 lost = listener.absent(self._state.agents)
             serving.serve(listener.socket, ToHub, self._handle, self._refuse)
             for agent in lost:
                 self._state.handle(agent, messages.Leave("has died, or cannot be reached"))
             self._serve_again_in(self._state.consider_next_round())
-            self._serve_again_in(listener.until_roll_call())
-            if listener.strangers and not self._warned_of_token:
+            self._serve_again_in(listener.until_probe())
+            if listener.rejected_handshakes and not self._warned_of_token:
                 self._warned_of_token = True
                 self._say("refused a connection that lacks the job's token")
             # Sending can swallow the descriptor's signal that more has come, so look once more.

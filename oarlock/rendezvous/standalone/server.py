@@ -130,7 +130,7 @@ class TcpLifelines:
         return [self._ranks.pop(client) for client in self._listener.absent(self._ranks)]
 
     def until_check(self) -> float | None:
-        delay = self._listener.until_roll_call()
+        delay = self._listener.until_probe()
         if delay is None and not self._any_rank_came:
             return max(0.0, self._deadline - time.monotonic())
         return delay
