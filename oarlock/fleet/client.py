@@ -16,7 +16,8 @@ from oarlock.fleet.network import Network
 from oarlock.fleet.roles import RoleInfo
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN
-from oarlock.rendezvous.sockets import Link, is_readable, send_frames
+from oarlock.rendezvous.links import Link
+from oarlock.rendezvous.sockets import is_readable, send_frames
 from oarlock.rendezvous.store.connection import ClientSocket
 from oarlock.rendezvous.store.messages import RankExit
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait

@@ -16,7 +16,8 @@ from oarlock.fleet.config import TrainingConfig
 from oarlock.fleet.network import Network
 from oarlock.fleet.service import Service
 from oarlock.rendezvous import protocol, serving
-from oarlock.rendezvous.sockets import Listener, poll_timeout
+from oarlock.rendezvous.links import Listener
+from oarlock.rendezvous.sockets import poll_timeout
 from oarlock.rendezvous.store.messages import Requester
 
 # ZeroMQ queues this many requests from one connection. A healthy trainer has two open at most.

@@ -12,7 +12,7 @@ from oarlock.rendezvous.hub import roster
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.hub.state import WAIT_FOR_MORE, HubState
 from oarlock.rendezvous.keys import keys_from
-from oarlock.rendezvous.sockets import Link
+from oarlock.rendezvous.links import Link
 from oarlock.rendezvous.store import messages as store
 
 

@@ -18,7 +18,8 @@ from oarlock.rendezvous.hub import messages
 from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import SAME_TOKEN, Keys
-from oarlock.rendezvous.sockets import Link, is_readable
+from oarlock.rendezvous.links import Link
+from oarlock.rendezvous.sockets import is_readable
 
 # All of these are in seconds.
 _ANSWER_WITHIN = 4.0  # If whatever holds the master's port takes longer, it is no hub.

@@ -9,7 +9,8 @@ from oarlock.rendezvous.hub import messages
 from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
 from oarlock.rendezvous.hub.state import HubState
 from oarlock.rendezvous.keys import Keys
-from oarlock.rendezvous.sockets import Listener, is_readable
+from oarlock.rendezvous.links import Listener
+from oarlock.rendezvous.sockets import is_readable
 
 
 class Hub:

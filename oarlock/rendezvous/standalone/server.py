@@ -13,8 +13,9 @@ import zmq
 from oarlock import linux
 from oarlock.rendezvous import protocol, serving
 from oarlock.rendezvous.keys import keys_from
+from oarlock.rendezvous.links import Listener
 from oarlock.rendezvous.protocol import Refusal
-from oarlock.rendezvous.sockets import Listener, poll_timeout
+from oarlock.rendezvous.sockets import poll_timeout
 from oarlock.rendezvous.standalone import messages
 from oarlock.rendezvous.store.messages import (
     Answer,

@@ -11,7 +11,8 @@ from oarlock import linux
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN, Keys
-from oarlock.rendezvous.sockets import Link, Socket, shared_context
+from oarlock.rendezvous.links import Link
+from oarlock.rendezvous.sockets import Socket, shared_context
 from oarlock.rendezvous.store import messages
 from oarlock.rendezvous.store.messages import Done, Lost, Operation, Outdated, Refused
 
