@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import oarlock
 from oarlock.env.rank_id import name_ranks
 
 _FRAME = r'  File "(.*)", line (\d+|\?+) in (.*)'
 _THREAD = r"(Current thread|Thread|Stack) .*\(most recent call first\):"
 _ESCAPE = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))"
-_PACKAGE = os.path.dirname(os.path.abspath(oarlock.__file__))
+_PACKAGE = os.path.abspath(os.path.join(__file__, "../../.."))
 # Where exactly a rank is inside these folders tells a user nothing, and would keep equal stacks
 # from being merged.
 _OURS = tuple(
