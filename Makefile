@@ -23,6 +23,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy oarlock/kernels/group.py # The run above reads group.pyi in its place.
 	$(BIN)/lint-imports
 
 soak: $(VENV)/has-test

@@ -1,4 +1,4 @@
-"""Builds the C extension, and carries on without it where that is impossible."""
+"""Builds the C extensions, and carries on without any that cannot be built."""
 
 import contextlib
 import sys
@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
-LOST = """
+WARNING = """
 oarlock: a C kernel could not be compiled ({error}).
 Everything works without it, but collectives go over TCP and optimizers use NumPy, which is slower.
 To get it, install a C compiler and Python's headers (Debian: gcc python3-dev), then
@@ -17,13 +17,15 @@ reinstall with: pip install --force-reinstall --no-deps --no-cache-dir <oarlock'
 
 
 class BuildIfPossible(build_ext):
+    """Turns a failure to compile into a warning that says what is lost."""
+
     def build_extension(self, ext: Extension) -> None:
         try:
             super().build_extension(ext)
         except (BaseError, CCompilerError) as error:
-            message = LOST.format(error=error)
+            message = WARNING.format(error=error)
             print(message, file=sys.stderr)
-            # pip hides the output of a build that succeeds.
+            # pip hides the output of a build that succeeds, so the terminal is told directly.
             with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
                 terminal.write(message)
 

@@ -73,6 +73,7 @@ def checks(gpus, has_torch):
     if has_torch:
         yield Check("PyTorch's streams", 2, 40, [RANKS / "gpu_streams.py", "torch"], "all in order")
     yield Check("messages and kernel loads", 2, 40, [RANKS / "gpu_messages.py"], "no deadlock")
+    yield Check("dropping and forming groups", 2, 60, [RANKS / "regroup.py", "nccl"], "regrouped")
     yield Check("ops and steps", 1, 90, [RANKS / "gpu_training.py"], "the same as on the CPU")
     if gpus > 1:
         yield Check("tensors on two GPUs", 1, 40, [RANKS / "gpu_places.py"], "in their places")

@@ -1,11 +1,15 @@
-"""Every `import torch` runs `register`, so it must be quick, and must never fail."""
+"""Registers the `oarlock` backend with PyTorch.
+
+Every `import torch` runs `register`, so it must be quick and must never fail.
+"""
 
 import contextlib
 import sys
 
 
 def register() -> None:
-    with contextlib.suppress(Exception):  # init_process_group will say that the name is unknown
+    # If this fails, init_process_group will say that the backend is unknown.
+    with contextlib.suppress(Exception):
         sys.modules["torch"].distributed.Backend.register_backend(
             "oarlock", _create, extended_api=True, devices=["cpu"]
         )

@@ -1,90 +1,120 @@
-"""torch.distributed's operations, each as blocking calls on a Group."""
+"""torch.distributed's ProcessGroup, on top of an oarlock Group.
 
-from collections import defaultdict
+One of PyTorch's collectives can take several of Group's. So each becomes a function that makes
+blocking calls, and those functions take turns on a queue of their own.
+"""
+
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from oarlock.errors import CollectiveMismatch
 from oarlock.kernels import calls
 from oarlock.kernels.arguments import INVALID
 from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.group import Group
+from oarlock.kernels.p2p import Context
 from oarlock.kernels.tasks import Task
-from oarlock.kernels.work_queue import WorkQueue
 
 Tensors = Sequence[Any]
-Plan = tuple[Tensors, Callable[[], Any]]  # the results, and the calls that fill them
 
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
 
 
+class Plan(NamedTuple):
+    """A collective whose arguments have been checked."""
+
+    results: Tensors
+    run: Callable[[], Any]  # It makes the blocking calls that fill the results.
+
+
 class Work(dist.Work):  # type: ignore[misc]
-    def __init__(self, result: Tensors) -> None:
+    """PyTorch's handle on a call. It has no task if the call was done at once."""
+
+    def __init__(self, results: Tensors, task: Task[Any] | None = None) -> None:
         super().__init__()
-        self.task: Task | None = None  # None if it was done at once
-        self._result = list(result)
+        self._task = task
+        self._results = list(results)
         self._future: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self.task:
-            self.task.wait(timeout.total_seconds() if timeout else None)
+        seconds = None
+        if timeout:  # To PyTorch, a timeout of zero means none.
+            seconds = timeout.total_seconds()
+        if self._task is not None:
+            self._task.wait(seconds)
         return True
 
     def is_completed(self) -> bool:
-        return not self.task or self.task.done()
+        return self._task is None or self._task.done()
 
     def exception(self) -> BaseException | None:
-        return self.task.exception() if self.task and self.task.done() else None
+        if self._task is None or not self._task.done():
+            return None
+        return self._task.exception()
 
     def is_success(self) -> bool:
-        return not self.exception()
+        return self.exception() is None
 
     def result(self) -> Tensors:
-        return self._result
+        return self._results
 
     def get_future(self) -> Any:
         if self._future is None:
-            task, result, done = self.task, self._result, torch.futures.Future()
-            if task:
-                # Only an error raised in `then` is one to PyTorch's C++ too.
-                self._future = done.then(lambda _: task.result() or result)
-                task.add_done_callback(lambda _: done.set_result(None))
-            else:
-                done.set_result(result)
-                self._future = done
+            self._future = _future_of(self._task, self._results)
         return self._future
 
 
-def _collective(plan: Callable[..., Plan], name: str = "") -> Callable[..., Work]:
-    """A method from one that only checks its arguments. An invalid call still takes its turn."""
+def _future_of(task: Task[Any] | None, results: Tensors) -> Any:
+    done = torch.futures.Future()
+    if task is None:
+        done.set_result(results)
+        return done
+
+    def results_or_error(_: object) -> Tensors:
+        task.result()
+        return results
+
+    # PyTorch's C++ sees a future as failed only if the error was raised inside `then`.
+    future = done.then(results_or_error)
+    task.add_done_callback(lambda _: done.set_result(None))
+    return future
+
+
+def _collective(make_plan: Callable[..., Plan], name: str = "") -> Callable[..., Work]:
+    """Turn a method that returns a Plan into one that starts the plan and returns its Work.
+
+    An invalid call still takes its turn, so that the other ranks get an error and do not wait.
+    """
 
     def method(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
-        opts = named.get("opts", arguments[-1] if arguments else None)
+        opts = named.get("opts")
+        if opts is None and arguments:
+            opts = arguments[-1]
         try:
-            results, steps = plan(self, *arguments, **named)
+            plan = make_plan(self, *arguments, **named)
         except INVALID as error:
-            call = calls.Call(name or plan.__name__, calls.caller())
-            self._start(None, [], partial(self.group._decline, call, str(error)))
+            call = calls.Call(name or make_plan.__name__, calls.caller())
+            self._start(Plan([], partial(self.group._state.decline, call, str(error))), None)
             raise
-        return self._start(opts, results, steps)
+        return self._start(plan, opts)
 
     return method
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """The methods have PyTorch's names. Most take either an options object or its main field."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank, group.size)
         self.group = group
-        self._post: Group = group.subgroup(range(group.size))  # as all-to-all uses `group`'s
-        self._lanes: dict[object, WorkQueue] = defaultdict(WorkQueue)
-        self._name = self._description = ""
+        self._name = ""
+        self._description = ""
 
     def getBackendName(self) -> str:
         return "oarlock"
@@ -103,71 +133,91 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @_collective
     def allreduce(self, tensors: Any, opts: Any = None) -> Plan:
-        op = _op(opts)
-        return _each(tensors, lambda x: self.group.all_reduce(x, op))
+        op = _op_of(opts)
+        return _plan_each(lambda x: self.group.all_reduce(x, op), tensors)
 
     @_collective
     def reduce(self, tensors: Any, opts: Any, op: Any = None) -> Plan:
-        op, root = _op(op if isinstance(opts, int) else opts), getattr(opts, "rootRank", opts)
-        return _each(tensors, lambda x: self.group.reduce(x, root, op))
+        if isinstance(opts, int):
+            root = opts
+            op = _op_of(op)
+        else:
+            root = opts.rootRank
+            op = _op_of(opts)
+        return _plan_each(lambda x: self.group.reduce(x, root, op), tensors)
 
     @_collective
     def broadcast(self, tensors: Any, opts: Any = 0) -> Plan:
         root = getattr(opts, "rootRank", opts)
-        return _each(tensors, lambda x: self.group.broadcast(x, root))
+        return _plan_each(lambda x: self.group.broadcast(x, root), tensors)
 
     @_collective
     def barrier(self, opts: Any = None) -> Plan:
-        return [], self.group.barrier
+        return Plan([], self.group.barrier)
 
     @_collective
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
-        results = outputs if torch.is_tensor(inputs) else outputs[0]
-        (x,), parts = _views(inputs), _views(results)
+        results = outputs
+        if not torch.is_tensor(inputs):  # There is a list of results for each input in a list.
+            results = outputs[0]
+        (x,) = _views(inputs)
+        parts = _views(results)
         self._check_blocks(parts, x)
-        return results, lambda: _deal(self.group.all_gather(x), parts)
+        return Plan(results, lambda: _copy_blocks(self.group.all_gather(x), parts))
 
     @_collective
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Plan:
-        results = outputs[0] if outputs else []
-        (x,), parts, root = _views(inputs), _views(results), opts.rootRank
+        results = _first_list(outputs)
+        (x,) = _views(inputs)
+        parts = _views(results)
+        root = opts.rootRank
         if root == self.group.rank:
             self._check_blocks(parts, x)
-        return results, lambda: _deal(self.group.gather(x, root), parts)
+        return Plan(results, lambda: _copy_blocks(self.group.gather(x, root), parts))
 
     @_collective
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Plan:
-        (out,), parts, root = _views(outputs), _views(inputs[0] if inputs else []), opts.rootRank
+        (out,) = _views(outputs)
+        parts = _views(_first_list(inputs))
+        root = opts.rootRank
         if root == self.group.rank:
             self._check_blocks(parts, out)
 
-        def scatter(to: Array) -> None:
-            self.group.scatter(np.concatenate(parts, None) if parts else None, root, out=to)
+        def scatter(target: Array) -> None:
+            source = None
+            if parts:
+                source = np.concatenate(parts, None)
+            self.group.scatter(source, root, out=target)
 
-        return outputs, lambda: _into(out, scatter)
+        return Plan(outputs, partial(_fill, out, scatter))
 
     @_collective
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Plan:
-        (out,), parts, op = _views(outputs), _views(inputs[0]), _op(opts)
+        (out,) = _views(outputs)
+        parts = _views(inputs[0])
+        op = _op_of(opts)
         self._check_blocks(parts, out)
-        return outputs, lambda: _into(
-            out, lambda to: self.group.reduce_scatter(np.concatenate(parts, None), op, out=to)
-        )
+
+        def reduce(target: Array) -> None:
+            self.group.reduce_scatter(np.concatenate(parts, None), op, out=target)
+
+        return Plan(outputs, partial(_fill, out, reduce))
 
     def _gather_each(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
         def gather(out: Array, x: Array) -> None:
-            _into(out, lambda to: self.group.all_gather(x, out=to), (self.group.size, *x.shape))
+            shape = (self.group.size, *x.shape)
+            _fill(out, lambda target: self.group.all_gather(x, out=target), shape)
 
         self._check_sizes(outputs, inputs)
-        return _each(outputs, gather, inputs)
+        return _plan_each(gather, outputs, inputs)
 
     def _reduce_each(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
-        op = _op(opts)
+        op = _op_of(opts)
 
         def reduce(out: Array, x: Array) -> None:
-            _into(out, lambda to: self.group.reduce_scatter(x.reshape(-1), op, out=to))
+            _fill(out, lambda target: self.group.reduce_scatter(x.reshape(-1), op, out=target))
 
-        return _each(outputs, reduce, inputs)
+        return _plan_each(reduce, outputs, inputs)
 
     all_gather_single = all_gather_single_coalesced = _collective(_gather_each, "all_gather")
     reduce_scatter_single = _collective(_reduce_each, "reduce_scatter")
@@ -175,53 +225,45 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @_collective
     def all_to_all_single(
-        self, output: Any, input: Any, taken: list[int], given: list[int], opts: Any = None
+        self,
+        output: Any,
+        input: Any,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        opts: Any = None,
     ) -> Plan:
-        (out,), (x,) = _views(output), _views(input)
-        blocks = self._cut(out, taken), self._cut(x, given)
+        (out,) = _views(output)
+        (x,) = _views(input)
+        out_blocks = self._split_rows(out, output_split_sizes)
+        blocks = self._split_rows(x, input_split_sizes)
+        is_uneven = bool(output_split_sizes or input_split_sizes or out.size != x.size)
 
         def exchange() -> None:
-            if self.group.all_reduce(np.array(bool(taken or given or out.size != x.size)), "max"):
-                self._exchange(*blocks)
+            # A rank whose own blocks are even cannot know that the other ranks' blocks are too.
+            if self.group.all_reduce(np.array(is_uneven), "max"):
+                self.group._all_to_all_v(blocks, out=out_blocks, any_shape=True)
             else:
-                _into(out, lambda to: self.group.all_to_all(x, out=to), x.shape)
+                _fill(out, lambda target: self.group.all_to_all(x, out=target), x.shape)
 
-        return [output], exchange
+        return Plan([output], exchange)
 
     @_collective
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Plan:
-        taken, given = _views(outputs), _views(inputs)
-        if not len(taken) == len(given) == self.group.size:
+        out = _views(outputs)
+        blocks = _views(inputs)
+        if not len(out) == len(blocks) == self.group.size:
             raise ValueError(f"all_to_all needs {self.group.size} tensors, one for each rank")
-
-        def exchange() -> None:
-            self.group.barrier()  # which a rank with a bad argument declines
-            self._exchange(taken, given)
-
-        return outputs, exchange
+        return Plan(outputs, partial(self.group._all_to_all_v, blocks, out=out, any_shape=True))
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
         (x,) = _views(tensors)
-
-        def send() -> None:
-            self._post.send(np.array(tag), dst)
-            self._post.send(x.reshape(-1), dst)
-
-        return self._start(None, tensors, send, ("send", dst))
+        task = self.group._send(x, dst, tag, wait=False, context=Context.TORCH, any_shape=True)
+        return Work(tensors, task)
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> Work:
         (x,) = _views(tensors)
-
-        def recv() -> None:
-            sent = self._post.recv(np.array(0), src)
-            _into(x, lambda to: self._post.recv(to, src))
-            if sent != tag:
-                raise CollectiveMismatch(
-                    f"a recv with tag {tag} met a send with tag {sent}; "
-                    "the oarlock backend matches them in order"
-                )
-
-        return self._start(None, tensors, recv, ("recv", src), needed=False)
+        task = self.group._recv(x, src, tag, wait=False, context=Context.TORCH, any_shape=True)
+        return Work(tensors, task)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         raise NotImplementedError("the oarlock backend cannot receive from any rank; pass src")
@@ -234,14 +276,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _exchange(self, taken: Sequence[Array], given: Sequence[Array]) -> None:
-        group = self.group
-        tasks = [group.send(x.flatten(), rank, wait=False) for rank, x in enumerate(given)]
-        for rank, out in enumerate(taken):
-            _into(out, partial(group.recv, src=rank))
-        for task in tasks:
-            task.wait()
-
     def _check_blocks(self, parts: Sequence[Array], model: Array) -> None:
         fits = all(part.size == model.size and part.dtype == model.dtype for part in parts)
         if len(parts) != self.group.size or not fits:
@@ -251,65 +285,85 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             )
 
     def _check_sizes(self, wholes: Any, parts: Any) -> None:
-        for whole, part in zip(_listed(wholes), _listed(parts), strict=True):
-            if whole.numel() != (due := self.group.size * part.numel()):
-                raise ValueError(f"the output must have {due} elements, not {whole.numel()}")
+        for whole, part in zip(_as_list(wholes), _as_list(parts), strict=True):
+            expected = self.group.size * part.numel()
+            if whole.numel() != expected:
+                raise ValueError(f"the output must have {expected} elements, not {whole.numel()}")
 
-    def _cut(self, x: Array, lengths: list[int]) -> list[Array]:
-        size, rows = self.group.size, len(x)
+    def _split_rows(self, x: Array, lengths: list[int]) -> list[Array]:
+        """Cut axis 0 into a block for each rank. Without `lengths` the blocks are equal."""
+        size = self.group.size
+        rows = len(x)
         lengths = lengths or [rows // size] * size
         if len(lengths) != size or min(lengths) < 0 or sum(lengths) != rows:
             raise ValueError(f"{rows} rows cannot be split as {lengths} among {size} ranks")
         return np.split(x, np.cumsum(lengths)[:-1])
 
-    def _start(
-        self,
-        opts: Any,
-        result: Tensors,
-        steps: Callable[[], Any],
-        lane: object = None,
-        needed: bool = True,  # by other ranks, even if this one's script ends first
-    ) -> Work:
-        work, run = Work(result), partial(calls.on_behalf_of, calls.caller(), steps)
+    def _start(self, plan: Plan, opts: Any) -> Work:
+        state = self.group._state
+        site = calls.caller()
+
+        def work() -> None:
+            # A plan that was queued in one generation must not make its calls in the next.
+            state.members.directory.raise_if_dropped()
+            calls.on_behalf_of(site, plan.run)
+
         if getattr(opts, "asyncOp", True):
-            work.task = self._lanes[lane].submit(
-                run, self._post._team.announce_exit if needed else None
-            )
-        else:
-            self._lanes[lane].run(run)
-        return work
+            task = state.other_queues.submit(Context.TORCH, work, state.members.announce_exit)
+            return Work(plan.results, task)
+        state.other_queues.run(Context.TORCH, work)
+        return Work(plan.results)
 
 
-def _op(opts: Any) -> str:
+def _op_of(opts: Any) -> str:
+    """Return oarlock's name for the reduction in an options object, a ReduceOp or its type."""
     chosen = getattr(opts, "reduceOp", opts)
-    chosen = dist.ReduceOp.SUM if chosen is None else getattr(chosen, "op", chosen)
+    if chosen is None:
+        return "sum"
+    chosen = getattr(chosen, "op", chosen)
     if chosen not in _OPS_BY_TYPE:
         raise ValueError(f"the oarlock backend reduces with {', '.join(_OPS)}, not {chosen}")
     return _OPS_BY_TYPE[chosen]
 
 
-def _listed(tensors: Any) -> Tensors:
-    """PyTorch passes a lone tensor too."""
-    return [tensors] if torch.is_tensor(tensors) else list(tensors)
+def _as_list(tensors: Any) -> Tensors:
+    """PyTorch passes either a list of tensors or a single one."""
+    if torch.is_tensor(tensors):
+        return [tensors]
+    return list(tensors)
+
+
+def _first_list(lists: Sequence[Tensors]) -> Tensors:
+    """PyTorch passes the root's tensors as a list in a list, and an empty list on other ranks."""
+    if lists:
+        return lists[0]
+    return []
 
 
 def _views(tensors: Any) -> list[Array]:
-    return [as_array(tensor) for tensor in _listed(tensors)]
+    return [as_array(tensor) for tensor in _as_list(tensors)]
 
 
-def _each(results: Any, call: Callable[..., Any], *more: Any) -> Plan:
-    rows = list(zip(_views(results), *map(_views, more), strict=True))
-    return _listed(results), lambda: [call(*row) for row in rows]
+def _plan_each(call: Callable[..., Any], results: Any, *inputs: Any) -> Plan:
+    """Plan one call for each result, which gets that result's array and those of its inputs."""
+    arrays_by_call = list(zip(_views(results), *map(_views, inputs), strict=True))
+
+    def run() -> None:
+        for arrays in arrays_by_call:
+            call(*arrays)
+
+    return Plan(_as_list(results), run)
 
 
-def _deal(blocks: Array | None, parts: Sequence[Array]) -> None:
+def _copy_blocks(blocks: Array | None, parts: Sequence[Array]) -> None:
     if blocks is not None:
         for block, part in zip(blocks, parts, strict=True):
             np.copyto(part, block.reshape(part.shape), casting="no")
 
 
-def _into(out: Array, fill: Callable[[Array], Any], shape: tuple[int, ...] = (-1,)) -> None:
-    """PyTorch asks only that a result has the right number of elements."""
-    fill(shaped := out.reshape(shape))
-    if not np.may_share_memory(shaped, out):
-        out[...] = shaped.reshape(out.shape)
+def _fill(out: Array, call: Callable[[Array], Any], shape: tuple[int, ...] = (-1,)) -> None:
+    """Have a call fill `out` as if it had this shape. PyTorch asks only that the sizes agree."""
+    reshaped = out.reshape(shape)
+    call(reshaped)
+    if not np.may_share_memory(reshaped, out):  # Reshaping had to make a copy.
+        out[...] = reshaped.reshape(out.shape)

@@ -1,50 +1,71 @@
-"""Finds the oarlock group behind each of torch.distributed's."""
+"""Makes the oarlock group behind each of torch.distributed's groups."""
 
 import os
 import socket
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from oarlock.compat.torch_group import ProcessGroup
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
-from oarlock.kernels import calls, world
-from oarlock.kernels.peers.directory import PeerDirectory
-from oarlock.rendezvous import api
+from oarlock.kernels import calls, generations, world
+from oarlock.kernels.generations import GroupRegistry
+from oarlock.kernels.peers.monitor import Timeout
 from oarlock.rendezvous.standalone.join import join_on_one_host
 from oarlock.rendezvous.store.client import RendezvousClient
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
+from oarlock.rendezvous.store.wait import check_timeout
 
 calls.look_past(os.path.dirname(dist.__path__[0]))
 
 
+class _Introduction(NamedTuple):
+    """What each rank of a new default group tells the others, through PyTorch's store."""
+
+    is_job_rank: bool  # A launcher gave it the same rank and world size as PyTorch has.
+    random_name: str  # Rank 0's becomes the group's name.
+    host: str
+
+
 def create(options: Any) -> ProcessGroup:
-    """Only a group's members call it."""
+    """Make a process group from PyTorch's options. Only the group's members call this."""
     default = dist.group.WORLD
     if isinstance(default, ProcessGroup):
         ranks = options.global_ranks_in_group or range(default.size())
         return ProcessGroup(default.group.subgroup(ranks))
-    mesh, name = _connect(options.store, options.group_rank, options.group_size, options.timeout)
-    return ProcessGroup(world.connect(mesh, "cpu", ParallelEnv().local_rank, name))
+    timeout = Timeout(check_timeout(options.timeout))
+    everyones = _introduce(options.store, options.group_rank, options.group_size)
+    registry = _find_registry(everyones, options.group_rank, timeout)
+    group = world.connect(registry, "cpu", everyones[0].random_name, timeout)
+    registry.add(group)
+    return ProcessGroup(group)
 
 
-def _connect(keys: Any, rank: int, size: int, timeout: Any) -> tuple[PeerDirectory, str]:
-    """Over the job's rendezvous if these are its ranks, as then its agent can name the absent."""
-    if size == 1:
-        return PeerDirectory(None, 0), ""
+def _introduce(store: Any, rank: int, size: int) -> list[_Introduction]:
     place = ParallelEnv()
-    launched = ADDRESS_VARIABLE in os.environ or place.local_size < place.world_size
-    same = launched and (place.rank, place.world_size) == (rank, size)
-    # torch's store keeps its keys when a group is destroyed and made again.
-    turn = (keys.add("oarlock/arrivals", 1) - 1) // size
-    keys.set(f"oarlock/{turn}/{rank}", f"{same:d} {os.urandom(16).hex()} {socket.gethostname()}")
-    met = [keys.get(f"oarlock/{turn}/{each}").decode().split(" ", 2) for each in range(size)]
-    name = met[0][1]
-    if all(theirs == "1" for theirs, _, _ in met):
-        return world.mesh_of(place, api.connect(timeout)), name
-    if len({host for _, _, host in met}) > 1:
+    was_launched = ADDRESS_VARIABLE in os.environ or place.local_size < place.world_size
+    is_job_rank = was_launched and (place.rank, place.world_size) == (rank, size)
+    # PyTorch's store keeps its keys when a group is destroyed and made again.
+    turn = (store.add("oarlock/arrivals", 1) - 1) // size
+    mine = f"{is_job_rank:d} {os.urandom(16).hex()} {socket.gethostname()}"
+    store.set(f"oarlock/{turn}/{rank}", mine)
+    everyones = []
+    for each in range(size):
+        flag, name, host = store.get(f"oarlock/{turn}/{each}").decode().split(" ", 2)
+        everyones.append(_Introduction(flag == "1", name, host))
+    return everyones
+
+
+def _find_registry(everyones: list[_Introduction], rank: int, timeout: Timeout) -> GroupRegistry:
+    """Use the job's own store if possible, because its agent can name the ranks that are absent."""
+    if len(everyones) == 1:
+        return generations.private_registry(None, 0)
+    if all(each.is_job_rank for each in everyones):
+        return generations.job_registry()
+    if len({each.host for each in everyones}) > 1:
         raise Error(
             "the oarlock backend connects several hosts only if a launcher has numbered the ranks"
         )
-    return PeerDirectory(RendezvousClient(join_on_one_host(name, rank, size), timeout), rank), name
+    connection = join_on_one_host(everyones[0].random_name, rank, len(everyones))
+    return generations.private_registry(RendezvousClient(connection, timeout.seconds), rank)

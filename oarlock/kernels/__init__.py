@@ -1,1 +1,1 @@
-"""Collectives: the Group interface and the backends behind it."""
+"""Collectives and messages: the Group that users call, and the backends that do its work."""

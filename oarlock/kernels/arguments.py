@@ -1,12 +1,11 @@
-"""Checks the arguments of an array collective, and readies the work that is to do it.
+"""Checks the arguments of a collective on arrays, and returns the work that will do it.
 
-Checks happen when the call is made. Arrays are read only when its turn comes, because an earlier
-call may still be writing them.
+The checks happen when the call is made. The work reads the arrays only when its turn comes, because
+an earlier call may still be writing to them.
 """
 
 import math
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,95 +17,109 @@ from oarlock.kernels.arrays import dtypes
 from oarlock.kernels.arrays.host import Array, on_gpu
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import OPS, Call, Site
+from oarlock.kernels.work_queue import Work
 
-Work = Callable[[], Any]
-
-INVALID = TypeError, ValueError, MemoryError  # what a call's own arguments can raise
+INVALID = TypeError, ValueError, MemoryError  # A call's own arguments can raise these.
 
 
 class Layout(NamedTuple):
+    """What the source of a scatter tells the other ranks about its array."""
+
     dtype: dtypes.DType
     shape: tuple[int, ...]
     on_gpu: bool
 
 
 def check_rank(name: str, rank: Any, size: int) -> int:
+    """Return the argument called `name` as an int, if it is a rank in a group of that size."""
     if not hasattr(rank, "__index__") or not 0 <= operator.index(rank) < size:
         raise ValueError(f"{name} must be a rank from 0 to {size - 1}, not {rank!r}")
     return operator.index(rank)
 
 
 def check_op(op: Any) -> str:
+    """Return the name of a reduction as a plain string, even if it is a member of an enum."""
     if not isinstance(op, str) or op not in OPS:
         raise ValueError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
-    return OPS[OPS.index(op)]  # plain text, even for a member of an enum
+    return OPS[OPS.index(op)]
 
 
 def describe(
     kind: str, site: Site, dtype: Any, shape: tuple[int, ...], op: Any = "sum", root: int = 0
 ) -> Call:
-    if kind not in calls.REDUCING:
-        dtypes.check_movable(dtype)
+    """Check that the dtype suits this kind of call, and return the Call."""
+    if kind in calls.REDUCING:
+        op = check_op(op)
+        dtypes.check_reducible(dtype, op)
     else:
-        dtypes.check_reducible(dtype, op := check_op(op))
+        dtypes.check_movable(dtype)
     return Call(kind, site, dtypes.native(dtype), shape, op, root)
 
 
 def prepare(backend: Backend, kind: str, x: Any, op: Any, root: Any, out: Any, site: Site) -> Work:
+    """Prepare any collective for which every rank has an array `x`."""
     array = backend.memory.as_array(x)
-    root = check_rank(calls.root_name(kind), root, backend.team.size)
+    root = check_rank(calls.root_name(kind), root, backend.members.size)
     call = describe(kind, site, array.dtype, array.shape, op, root)
     if kind in calls.IN_PLACE:
-        return _in_place(backend, call, x, array)
-    return _into_new(backend, call, x, array, out)
+        return _prepare_in_place(backend, call, x, array)
+    return _prepare_with_result(backend, call, x, array, out)
 
 
-def prepare_layout(backend: Backend, memory: Any, x: Any, src: Any, site: Site) -> Work:
-    """The first half of a scatter, whose source alone knows its dtype, its shape and its place."""
-    call = Call("scatter", site, root=check_rank("src", src, backend.team.size))
+def prepare_scatter_layout(backend: Backend, memory: Any, x: Any, src: Any, site: Site) -> Work:
+    """Prepare the first half of a scatter, in which the source tells the others its Layout."""
+    call = Call("scatter", site, root=check_rank("src", src, backend.members.size))
     layout = None
-    if call.root == backend.team.rank:
+    if call.root == backend.members.rank:
         array = memory.as_array(x)
-        told = describe("scatter", site, array.dtype, array.shape)
-        _result_shape(told, backend.team.size)
-        layout = Layout(told.dtype, told.shape, on_gpu(x))
+        described = describe("scatter", site, array.dtype, array.shape)
+        _result_shape(described, backend.members.size)  # It raises if the array cannot be split.
+        layout = Layout(described.dtype, described.shape, on_gpu(x))
     return partial(objects.broadcast, backend, call, layout, objects.dumps(layout))
 
 
-def prepare_dealing(
+def prepare_scatter_blocks(
     backend: Backend, layout: Layout, x: Any, src: int, out: Any, site: Site
 ) -> Work:
+    """Prepare the second half of a scatter, which moves the data."""
     call = Call("scatter", site, layout.dtype, layout.shape, root=operator.index(src))
-    source = backend.memory.as_array(x) if call.root == backend.team.rank else None
-    return _into_new(backend, call, x, source, out)
+    source = None
+    if call.root == backend.members.rank:
+        source = backend.memory.as_array(x)
+    return _prepare_with_result(backend, call, x, source, out)
 
 
 def prepare_scatter(backend: Backend, x: Any, src: Any, out: Any, site: Site) -> Work:
-    """Both halves in one turn."""
-    learn = prepare_layout(backend, backend.memory, x, src, site)
+    """Prepare both halves of a scatter as one piece of work."""
+    learn_layout = prepare_scatter_layout(backend, backend.memory, x, src, site)
 
     def work() -> Any:
-        layout = learn()
+        layout = learn_layout()
         try:
-            deal = prepare_dealing(backend, layout, x, src, out, site)
+            move_blocks = prepare_scatter_blocks(backend, layout, x, src, out, site)
         except INVALID as error:
             backend.decline(Call("scatter", site), str(error))
             raise
-        return deal()
+        return move_blocks()
 
     return work
 
 
-def prepare_empty(backend: Backend, site: Site, shape: Any, dtype: Any) -> Work:
-    is_bfloat16 = isinstance(dtype, str) and dtype == "bfloat16"
-    dtype = dtypes.bfloat16() if is_bfloat16 else np.dtype(dtype)
+def prepare_empty(backend: Backend, shape: Any, dtype: Any, site: Site) -> Work:
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        dtype = dtypes.bfloat16()
+    dtype = np.dtype(dtype)
     dtypes.check_movable(dtype)
-    shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    if not np.iterable(shape):
+        shape = [shape]
+    shape = tuple(map(operator.index, shape))
     if min(shape, default=0) < 0:
         raise ValueError(f"a shape has no negative lengths, unlike {list(shape)}")
-    call, size = Call("empty", site, dtype, shape), math.prod(shape) * dtype.itemsize
-    # The system would grant any amount of shared memory, and kill the rank that used it.
-    if size > (memory := linux.physical_memory()):
+    call = Call("empty", site, dtype, shape)
+    size = math.prod(shape) * dtype.itemsize
+    # The system would grant any amount of shared memory, and then kill the rank that used it.
+    memory = linux.physical_memory()
+    if size > memory:
         raise MemoryError(f"{call} needs {size:,} bytes, more than this host has: {memory:,}")
 
     def work() -> Array:
@@ -116,8 +129,9 @@ def prepare_empty(backend: Backend, site: Site, shape: Any, dtype: Any) -> Work:
     return work
 
 
-def _in_place(backend: Backend, call: Call, x: Any, array: Array) -> Work:
-    if changes := calls.takes(call, backend.team.rank):
+def _prepare_in_place(backend: Backend, call: Call, x: Any, array: Array) -> Work:
+    is_overwritten = calls.takes(call, backend.members.rank)
+    if is_overwritten:
         backend.memory.check_writable(array)
 
     def work() -> Any:
@@ -127,31 +141,40 @@ def _in_place(backend: Backend, call: Call, x: Any, array: Array) -> Work:
             backend.decline(call, f"out of memory: {error}")
             raise
         backend.run(call, data, data)
-        if changes and data is not array:
+        if is_overwritten and data is not array:
             array[...] = data
         return x
 
     return work
 
 
-def _into_new(backend: Backend, call: Call, x: Any, array: Any, out: Any) -> Work:
-    memory, shape = backend.memory, _result_shape(call, backend.team.size)
-    if not calls.takes(call, backend.team.rank):
+def _prepare_with_result(backend: Backend, call: Call, x: Any, array: Any, out: Any) -> Work:
+    """Prepare a call whose result goes into `out`, or into a new array of the same type as `x`."""
+    memory = backend.memory
+    shape = _result_shape(call, backend.members.size)
+    if not calls.takes(call, backend.members.rank):
         return lambda: backend.run(call, memory.plain(array), None)
-    target = memory.empty(shape, call.dtype) if out is None else memory.as_array(out)
-    if out is not None:
+    if out is None:
+        target = memory.empty(shape, call.dtype)
+        # This cannot be left for later, because a framework that takes over a GPU array waits for
+        # the work that is queued on it.
+        result = memory.like(x, target)
+    else:
+        target = memory.as_array(out)
         _check_fit(target, call.dtype, shape)
         memory.check_writable(target)
-
-    # Now, because a framework that takes a GPU array waits for the work that is queued on it.
-    result = memory.like(x, target) if out is None else out
+        result = out
 
     def work() -> Any:
         source = array
+        staged = target
         try:
-            if array is not None:
-                source = memory.plain(array.copy() if memory.may_overlap(array, target) else array)
-            staged = target if memory.is_plain(target) else memory.empty(shape, call.dtype)
+            if source is not None:
+                if memory.may_overlap(source, target):
+                    source = source.copy()
+                source = memory.plain(source)
+            if not memory.is_plain(target):
+                staged = memory.empty(shape, call.dtype)
         except MemoryError as error:
             backend.decline(call, f"out of memory: {error}")
             raise
@@ -172,7 +195,9 @@ def _result_shape(call: Call, size: int) -> tuple[int, ...]:
             f"{call.kind} cuts axis 0 into {size} equal blocks, which the shape {list(shape)} "
             f"does not allow; pad that axis to a multiple of {size}"
         )
-    return shape if call.kind == "all_to_all" else (shape[0] // size, *shape[1:])
+    if call.kind == "all_to_all":
+        return shape
+    return shape[0] // size, *shape[1:]
 
 
 def _check_fit(target: Array, dtype: dtypes.DType, shape: tuple[int, ...]) -> None:

@@ -1,7 +1,11 @@
-"""Python objects, pickled and sent as arrays of bytes."""
+"""Collectives on Python objects, which are pickled and sent as arrays of bytes.
+
+The receivers do not know how long a pickle is. So the first step carries a *head* of a fixed size,
+which holds the length and the first bytes. Only a longer pickle needs a second step for the rest.
+"""
 
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,16 +13,23 @@ from oarlock.kernels.arrays.host import Array
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call
 
-_LENGTH = 8
-_HEAD = 512 - _LENGTH  # bytes that travel with their length, and so need no second step
-_PAD_UP_TO = 64 << 10
+# All of these are in bytes.
+_LENGTH_FIELD = 8
+_IN_HEAD = 512 - _LENGTH_FIELD
+_PAD_UP_TO = 64 << 10  # Pickles up to this size are padded to one length, and gathered in one step.
+
+
+class _Head(NamedTuple):
+    length: int  # of the whole pickle
+    start: bytes
 
 
 def dumps(value: Any) -> bytes:
+    """Pickle a value, or raise TypeError."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:
-        import cloudpickle  # slower, but it takes lambdas and a notebook's classes
+        import cloudpickle  # It is slower, but it takes lambdas and a notebook's classes.
 
     try:
         return bytes(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
@@ -27,52 +38,57 @@ def dumps(value: Any) -> bytes:
 
 
 def broadcast(backend: Backend, call: Call, value: Any, data: bytes) -> Any:
-    """On the root, `data` is `value`, pickled."""
-    head = _head_of(data)
-    backend.run(call.part("broadcast", head, root=call.root), head, head)
-    length, start = _read_head(head)
-    rest = _broadcast_rest(backend, call, call.root, data, length)
-    return value if call.root == backend.team.rank else pickle.loads(start + rest)
+    """Return the root's `value` on every rank. On the root, `data` is its pickle."""
+    packed = _pack_head(data)
+    backend.run(call.part("broadcast", packed, root=call.root), packed, packed)
+    head = _unpack_head(packed)
+    rest = _broadcast_rest(backend, call, call.root, data, head.length)
+    if call.root == backend.members.rank:
+        return value
+    return pickle.loads(head.start + rest)
 
 
 def all_gather(backend: Backend, call: Call, data: bytes) -> list[Any]:
-    """`data` is this rank's object, pickled."""
-    heads = [_read_head(head) for head in _gather(backend, call, _head_of(data))]
-    longest = max(length for length, _ in heads)
-    if longest <= _HEAD:
+    """Return every rank's object. `data` is the pickle of this rank's."""
+    heads = [_unpack_head(packed) for packed in _gather_rows(backend, call, _pack_head(data))]
+    longest = max(head.length for head in heads)
+    if longest <= _IN_HEAD:
         rests = [b""] * len(heads)
-    elif longest <= _PAD_UP_TO:  # pickle ignores the padding
-        padded = np.frombuffer(data.ljust(longest), np.uint8)[_HEAD:]
-        rests = [rest.tobytes() for rest in _gather(backend, call, padded)]
+    elif longest <= _PAD_UP_TO:  # Unpickling ignores the padding.
+        padded = np.frombuffer(data.ljust(longest), np.uint8)[_IN_HEAD:]
+        rests = [rest.tobytes() for rest in _gather_rows(backend, call, padded)]
     else:
         rests = [
-            _broadcast_rest(backend, call, rank, data, length)
-            for rank, (length, _) in enumerate(heads)
+            _broadcast_rest(backend, call, rank, data, head.length)
+            for rank, head in enumerate(heads)
         ]
-    return [pickle.loads(start + rest) for (_, start), rest in zip(heads, rests, strict=True)]
+    return [pickle.loads(head.start + rest) for head, rest in zip(heads, rests, strict=True)]
 
 
-def _gather(backend: Backend, call: Call, mine: Array) -> Array:
-    everyones = np.empty((backend.team.size, mine.size), np.uint8)
+def _gather_rows(backend: Backend, call: Call, mine: Array) -> Array:
+    everyones = np.empty((backend.members.size, mine.size), np.uint8)
     backend.run(call.part("all_gather", mine), mine, everyones)
     return everyones
 
 
 def _broadcast_rest(backend: Backend, call: Call, root: int, data: bytes, length: int) -> bytes:
-    if length <= _HEAD:
+    """Return the part of the root's pickle that did not fit into its head."""
+    if length <= _IN_HEAD:
         return b""
-    giving = root == backend.team.rank
-    rest = np.frombuffer(data, np.uint8)[_HEAD:] if giving else np.empty(length - _HEAD, np.uint8)
+    if root == backend.members.rank:
+        rest = np.frombuffer(data, np.uint8)[_IN_HEAD:]
+    else:
+        rest = np.empty(length - _IN_HEAD, np.uint8)
     backend.run(call.part("broadcast", rest, root=root), rest, rest)
-    return data[_HEAD:] if giving else rest.tobytes()
+    return rest.tobytes()
 
 
-def _head_of(data: bytes) -> Array:
-    head = len(data).to_bytes(_LENGTH, "little") + data[:_HEAD].ljust(_HEAD)
-    return np.frombuffer(bytearray(head), np.uint8)
+def _pack_head(data: bytes) -> Array:
+    packed = len(data).to_bytes(_LENGTH_FIELD, "little") + data[:_IN_HEAD].ljust(_IN_HEAD)
+    return np.frombuffer(bytearray(packed), np.uint8)
 
 
-def _read_head(head: Array) -> tuple[int, bytes]:
-    data = head.tobytes()
-    length = int.from_bytes(data[:_LENGTH], "little")
-    return length, data[_LENGTH : _LENGTH + length]
+def _unpack_head(packed: Array) -> _Head:
+    data = packed.tobytes()
+    length = int.from_bytes(data[:_LENGTH_FIELD], "little")
+    return _Head(length, data[_LENGTH_FIELD : _LENGTH_FIELD + length])

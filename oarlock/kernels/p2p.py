@@ -1,209 +1,344 @@
-"""send and recv: one socket for each direction between two ranks, which keeps them in order."""
+"""Point-to-point messages: matches each recv with its send, on any transport.
 
+Every message has an *envelope*, which is a context and a tag. A recv takes the oldest message from
+its source that has the same envelope. If other messages arrive before that one, they are kept in
+memory for the recvs that will ask for them.
+
+A message's note holds a signature of its dtype and shape, which the recv must share, and a
+description of the send for the error if it does not.
+"""
+
+import collections
 import contextlib
-import queue
-import socket
-import struct
+import enum
+import functools
+import math
+import operator
+import pickle
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
-from oarlock.kernels.arguments import INVALID, Work, check_rank, describe
+from oarlock.kernels import objects
+from oarlock.kernels.arguments import describe
 from oarlock.kernels.arrays import host
-from oarlock.kernels.arrays.host import Array, bytes_of, is_plain, plain
-from oarlock.kernels.calls import Call, caller, root_name
-from oarlock.kernels.peers.members import EXITING, Members
-from oarlock.kernels.peers.monitor import CallMonitor
-from oarlock.kernels.peers.transfer import Flow, await_bytes, transfer
-from oarlock.kernels.work_queue import WorkQueue
+from oarlock.kernels.arrays.host import bytes_of, is_plain, plain
+from oarlock.kernels.backends.transport import Header, Transport
+from oarlock.kernels.calls import Call
+from oarlock.kernels.cancellation import raise_if_cancelled
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.transfer import TICK
+from oarlock.kernels.work_queue import Work, WorkQueues
 
 if TYPE_CHECKING:
-    from oarlock.kernels.backends.nccl.backend import Nccl
-    from oarlock.kernels.backends.nccl.messages import NcclP2P
+    from oarlock.kernels.tasks import Task
 
-# The array's signature, or 0 for an invalid call; then the lengths of a note, of what follows
-# it, and of an array that is sent apart.
-_HEADER = struct.Struct("<QIQQ")
-_JOIN_UP_TO = 16 << 10  # bytes; copying them costs less than a second system call
-_DISCARD = 1 << 20
+_SIGNATURE_BYTES = 8
+_LONGEST_DESCRIPTION = 1000  # in bytes, so that 32 headers take little of a transport's buffer
+
+# This is given a message's length in bytes, and returns the buffer that the message is to fill.
+Allocate = Callable[[int], Any]
 
 
-class Channel:
-    """One direction to one rank."""
+class Context(enum.IntEnum):
+    """Whose message it is. A recv never takes a message of another context."""
+
+    USER = 0
+    COLLECTIVE = 1
+    TORCH = 2
+    PADDLE = 3
+
+
+class Envelope(NamedTuple):
+    context: int
+    tag: int
+
+
+class _Message(NamedTuple):
+    header: Header
+    data: Any  # None if the message was thrown away
+
+
+class _Inbox:
+    """The messages from one rank that have arrived before their recvs.
+
+    Several recvs may wait at once, each on its own thread. The one that holds `reading` reads from
+    the transport, and stores the messages that are for the others.
+    """
 
     def __init__(self) -> None:
-        self.lane = WorkQueue()
-        self._lock = threading.Lock()  # for blocking calls from several threads
-        self.connection: socket.socket | None = None
-        self.broken = False  # in the middle of a message, so that no later one can be found
+        self.reading = threading.Lock()
+        self._stored: dict[Envelope, collections.deque[_Message]] = {}
+        self._changed = threading.Condition()
+        self._waiters = 0
 
-    def alone(self, work: Work) -> Any:
-        with self._lock:
-            return work()
+    def has(self, envelope: Envelope) -> bool:
+        return envelope in self._stored
 
-    def __del__(self) -> None:
-        if self.connection:
-            self.connection.close()
+    def put(self, message: _Message) -> None:
+        envelope = Envelope(message.header.context, message.header.tag)
+        with self._changed:
+            self._stored.setdefault(envelope, collections.deque()).append(message)
+            self._changed.notify_all()
+
+    def pop(self, envelope: Envelope) -> _Message | None:
+        if envelope not in self._stored:
+            return None
+        with self._changed:
+            messages = self._stored.get(envelope)
+            if not messages:
+                return None
+            if len(messages) == 1:
+                del self._stored[envelope]
+            return messages.popleft()
+
+    def stop_reading(self) -> None:
+        self.reading.release()
+        if self._waiters:
+            with self._changed:
+                self._changed.notify_all()
+
+    def wait(self, is_over: Callable[[], bool]) -> bool:
+        """Wait for up to one tick, and return what `is_over` says then."""
+        with self._changed:
+            self._waiters += 1
+            try:
+                return self._changed.wait_for(is_over, TICK)
+            finally:
+                self._waiters -= 1
 
 
 class Messages:
-    def __init__(self, team: Members) -> None:
-        self._team = team
-        self._courier: NcclP2P | None = None
-        self._ways: dict[tuple[str, int], Channel] = {}
-        self._to_self: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    """The messages of one group in one generation.
 
-    def call(self, kind: str, x: Any, peer: Any, wait: bool, gpu: "Nccl | None") -> Any:
-        """Group's send or recv."""
-        if gpu and not self._courier:
-            from oarlock.kernels.backends.nccl.messages import NcclP2P
+    As with collectives, a `prepare` method checks a call at once and returns the work that will do
+    it. `run` or `submit` then does that work in its turn. In every Call, `root` is the other rank.
+    """
 
-            self._courier = NcclP2P(self, gpu)
-        call = Call(kind, caller(), root=check_rank(root_name(kind), peer, self._team.size))
-        way = self._ways.get((kind, call.root)) or self._ways.setdefault(
-            (kind, call.root), Channel()
-        )
-        at_exit = self._team.announce_exit if kind == "send" else None
-        try:
-            work = (self._courier or self).prepare(call, x)
-        except INVALID as error:
-            invalid = call._replace(detail=str(error), invalid=True)
-            way.lane.submit(partial(way.alone, partial(self._decline, invalid)), at_exit)
-            raise
-        work = partial(way.alone, work)
-        return way.lane.run(work) if wait else way.lane.submit(work, at_exit)
+    def __init__(self, members: Members, transport: Transport) -> None:
+        self.members = members
+        self._transport = transport
+        self._queues = WorkQueues()
+        self._inboxes: dict[int, _Inbox] = {}
 
-    def prepare(self, call: Call, x: Any) -> Work:
-        call, array = self.checked(call, host, x)
+    def prepare(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
+        """Prepare the send or recv of an array on the host."""
+        array = host.as_array(x)
+        call = describe_array(call, host, array, any_shape)
+
+        def send() -> None:
+            self.post(call, envelope, bytes_of(plain(array)).data)
 
         def recv() -> Any:
-            staged = array if is_plain(array) else np.empty(call.shape, call.dtype)
-            if self.take(call, lambda: staged) is not array:
+            staged = array
+            if not is_plain(array):
+                staged = np.empty(array.shape, call.dtype)
+            buffer = bytes_of(staged).data
+            arrived = self.take(call, envelope, lambda _: buffer)
+            if arrived is not buffer:
+                array[...] = np.ndarray(array.shape, call.dtype, arrived)
+            elif staged is not array:
                 array[...] = staged
             return x
 
-        return partial(self.send, call, array) if call.kind == "send" else recv
+        if call.kind == "send":
+            return send
+        return recv
 
-    def checked(self, call: Call, memory: Any, x: Any) -> tuple[Call, Any]:
-        array = memory.as_array(x)
-        call = describe(call.kind, call.site, array.dtype, array.shape, root=call.root)
-        if call.kind == "recv":
-            memory.check_writable(array)
-        return call, array
+    def prepare_object(self, call: Call, envelope: Envelope, value: Any) -> Work:
+        """Prepare the send of a value as its pickle, or the recv of one."""
+        call = call._replace(detail=", ".join(filter(None, ["an object", call.detail])))
+        if call.kind == "send":
+            return partial(self.post, call, envelope, objects.dumps(value))
+        return lambda: pickle.loads(self.take(call, envelope, bytearray))
 
-    def _decline(self, call: Call) -> None:
-        """An invalid call still takes its turn, so that its peer does not wait."""
-        with contextlib.suppress(Error):
-            self.post(call, b"") if call.kind == "send" else self.take(call, None)
+    def run(self, call: Call, envelope: Envelope, work: Work) -> Any:
+        return self._queues.run(_queue_key(call, envelope), work)
 
-    def send(self, call: Call, array: Array) -> None:
-        self.post(call, bytes_of(plain(array)).data)
+    def submit(self, call: Call, envelope: Envelope, work: Work) -> "Task[Any]":
+        at_exit = None
+        if call.kind == "send":  # Another rank may be waiting for a send, but never for a recv.
+            at_exit = self.members.announce_exit
+        return self._queues.submit(_queue_key(call, envelope), work, at_exit)
 
-    def post(self, call: Call, data: bytes | memoryview, apart: int = 0) -> None:
-        """With `apart`, that many bytes come by other means, and `data` says how to get them."""
-        note = f"{call} at {call.place}{f': {call.detail}' * call.invalid}".encode(errors="replace")
-        contents = 0 if call.invalid else _contents(call)
-        head = _HEADER.pack(contents, len(note), len(data), apart) + note
-        if call.root == self._team.rank:
-            self._to_self.put(head + data)
+    def decline(self, call: Call, envelope: Envelope, reason: str) -> None:
+        """Take the turn of an invalid call, so that its peer does not wait for it."""
+        invalid = call._replace(detail=reason, invalid=True)
+
+        def work() -> None:
+            with contextlib.suppress(Error):  # The caller gets the reason instead.
+                if call.kind == "send":
+                    self.post(invalid, envelope, b"")
+                else:
+                    self._await_message(invalid, envelope, lambda _: None)
+
+        self.submit(call, envelope, work)
+
+    def post(self, call: Call, envelope: Envelope, data: Any) -> None:
+        """Send flat bytes, or any other buffer that the transport takes."""
+        length = getattr(data, "nbytes", None)
+        if length is None:
+            length = len(data)
+        header = Header(envelope.context, envelope.tag, length, _note_of(call))
+        if call.root == self.members.rank:
+            self.members.directory.raise_if_dropped()
+            self._inbox_of(call.root).put(_Message(header, bytes(data)))
         else:
-            self._move(call, [head + data] if len(data) <= _JOIN_UP_TO else [head, data])
+            self._transport.send(call, header, data)
 
-    def take(self, call: Call, room: Callable[[], Array] | None, near: Any = None) -> Any:
-        """The next message: in the array that `room` gives, or as the courier collects it.
+    def take(self, call: Call, envelope: Envelope, allocate: Allocate) -> Any:
+        """Receive a message, and return the buffer that holds it.
 
-        With no room, or if it does not fit, the message is dropped.
+        That is the buffer from `allocate`, unless the message had come early and was stored.
         """
-        note, ticket, apart, arrived = bytearray(), bytearray(), 0, None
+        signature = _signature_of(call)
 
-        def buffers() -> Iterator[Any]:
-            nonlocal note, ticket, apart, arrived, room
-            yield (header := bytearray(_HEADER.size))
-            contents, note_length, length, apart = _HEADER.unpack(header)
-            yield (note := bytearray(note_length))
-            room = room if contents == _contents(call) else None
-            if apart:
-                yield (ticket := bytearray(length))
-            elif room:
-                yield bytes_of(arrived := room()).data
+        def buffer_for(header: Header) -> Any:
+            if header.note.startswith(signature):
+                return allocate(header.length)
+            return None
+
+        message = self._await_message(call, envelope, buffer_for)
+        if not message.header.note.startswith(signature):
+            self._raise_mismatch(call, message.header)
+        return message.data
+
+    def close(self) -> None:
+        self._queues.close()
+        self._transport.close()
+        self._inboxes = {}
+
+    def join(self, deadline: float) -> None:
+        self._queues.join(deadline)
+
+    def _inbox_of(self, rank: int) -> _Inbox:
+        inbox = self._inboxes.get(rank)
+        if inbox is None:
+            inbox = self._inboxes.setdefault(rank, _Inbox())
+        return inbox
+
+    def _await_message(
+        self, call: Call, envelope: Envelope, buffer_for: Callable[[Header], Any]
+    ) -> _Message:
+        inbox = self._inbox_of(call.root)
+        while True:
+            message = inbox.pop(envelope)
+            if message is not None:
+                return message
+            if call.root == self.members.rank:
+                self._await_own_send(call, envelope, inbox)
+            elif inbox.reading.acquire(blocking=False):
+                try:
+                    if not inbox.has(envelope):  # The last reader may have stored it just now.
+                        message = self._read_next(call, envelope, buffer_for, inbox)
+                finally:
+                    inbox.stop_reading()
+                if message is not None:
+                    return message
             else:
-                waste = memoryview(bytearray(min(length, _DISCARD)))
-                yield from (waste[: length - at] for at in range(0, length, _DISCARD))
+                self._await_reader(call, envelope, inbox)
 
-        self._move(call, buffers())
-        if apart and self._courier:
-            arrived = self._courier.collect(call, bytes(ticket), apart, room, near)
-        if not room and not call.invalid:
-            self._refuse(call, note.decode(errors="replace"))
-        return arrived
+    def _read_next(
+        self, call: Call, envelope: Envelope, buffer_for: Callable[[Header], Any], inbox: _Inbox
+    ) -> _Message | None:
+        """Read one message. Return it if it has this envelope, and otherwise store it."""
+        own: _Message | None = None
+        other: _Message | None = None
 
-    def vigil(self, call: Call) -> CallMonitor:
-        return CallMonitor(self._team.mesh.watch, call, EXITING if call.kind == "send" else "")
+        def choose_buffer(header: Header) -> Any:
+            nonlocal own, other
+            if (header.context, header.tag) == envelope:
+                own = _Message(header, buffer_for(header))
+                return own.data
+            other = _Message(header, np.empty(header.length, np.uint8).data)
+            return other.data
 
-    def break_off(self, call: Call) -> None:
-        """So that the peer does not wait for the rest of an array."""
-        way = self._ways[call.kind, call.root]
-        way.broken = True
-        if way.connection:
-            with contextlib.suppress(OSError):
-                way.connection.shutdown(socket.SHUT_RDWR)
-
-    def signal_peer(self, call: Call) -> None:
-        """Send one byte, by which the two ends of an array that goes apart keep in step."""
-        self._move_byte(call, sending=True)
-
-    def await_signal(self, call: Call) -> None:
-        self._move_byte(call, sending=False)
-
-    def _move_byte(self, call: Call, sending: bool) -> None:
-        connection = self._ways[call.kind, call.root].connection
-        assert connection
-        flow = Flow(self._team.members[call.root], connection, sending, [bytearray(1)])
-        transfer([flow], self.vigil(call))
-
-    def _move(self, call: Call, buffers: Iterable[Any]) -> None:
-        team, way, sending = self._team, self._ways[call.kind, call.root], call.kind == "send"
-        if call.root == team.rank:
-            self._take_own(call, buffers)
-            return
-        peer = team.members[call.root]
-        if way.broken:
-            raise Error(
-                f"an earlier {call.kind} with rank {peer} stopped in the middle of an array"
-            )
-        vigil = self.vigil(call)
-        if not way.connection:
-            way.connection = (team.dial if sending else team.answer)(call.root, "message", vigil)
-        if not sending:  # until a message comes, an interrupt or a timeout does no harm
-            await_bytes(peer, way.connection, vigil)
         try:
-            transfer([Flow(peer, way.connection, sending, buffers)], vigil)
-        except BaseException:
-            self.break_off(call)
+            self._transport.recv(call, choose_buffer)
+            if other is not None:
+                inbox.put(other)
+        except BaseException as error:
+            if other is not None:  # If it were lost quietly, its recv would take the next one.
+                self._transport.break_off(call, error)
             raise
+        return own
 
-    def _take_own(self, call: Call, buffers: Iterable[Any]) -> None:
+    def _await_reader(self, call: Call, envelope: Envelope, inbox: _Inbox) -> None:
+        """Wait until the thread that is reading has stored the message, or has stopped reading."""
+        monitor = self._transport.monitor(call)
+        peer = self.members.ranks[call.root]
         try:
-            message = memoryview(self._to_self.get(timeout=min(self._team.mesh.timeout, 1e9)))
-        except queue.Empty:
-            raise CollectiveTimeout(f"{call} timed out: this rank sent itself nothing") from None
-        for buffer in buffers:
-            buffer[:], message = message[: len(buffer)], message[len(buffer) :]
+            while not inbox.wait(lambda: inbox.has(envelope) or not inbox.reading.locked()):
+                # Only the reader can tell whether a rank that has exited left messages behind.
+                monitor.tick(lambda: [peer], quiet_since=-math.inf)
+        finally:
+            monitor.finish()
 
-    def _refuse(self, call: Call, note: str) -> None:
-        team = self._team
-        peer = team.members[call.root]
-        if peer != team.mesh.rank:
-            team.vigil(call).report_mismatch([peer])
+    def _await_own_send(self, call: Call, envelope: Envelope, inbox: _Inbox) -> None:
+        deadline = time.monotonic() + self.members.timeout.seconds
+        while not inbox.wait(lambda: inbox.has(envelope)):
+            raise_if_cancelled()
+            self.members.directory.raise_if_dropped()
+            if time.monotonic() > deadline:
+                raise CollectiveTimeout(f"{call} timed out: this rank sent itself nothing")
+
+    def _raise_mismatch(self, call: Call, header: Header) -> NoReturn:
+        members = self.members
+        peer = members.ranks[call.root]
+        if call.root != members.rank:
+            members.monitor(call).report_mismatch([peer])
+        send = header.note[_SIGNATURE_BYTES:].decode(errors="replace")
         raise CollectiveMismatch(
-            f"a recv does not match its send, and the message was dropped:\n  rank {peer}: {note}"
-            f"\n  rank {team.mesh.rank}: {call} at {call.place}"
+            f"a recv does not match its send, and the message was dropped:\n  rank {peer}: {send}"
+            f"\n  rank {members.directory.rank}: {call} at {call.place}"
         )
 
 
-def _contents(call: Call) -> int:
-    return Call("", call.site, call.dtype, call.shape).signature
+def check_tag(tag: Any) -> int:
+    if not hasattr(tag, "__index__") or not -(2**63) <= operator.index(tag) < 2**63:
+        raise ValueError(f"tag must be a 64-bit integer, not {tag!r}")
+    return operator.index(tag)
+
+
+def describe_array(call: Call, memory: Any, array: Any, any_shape: bool) -> Call:
+    """Check a message's array, and return the call with its dtype and shape.
+
+    With `any_shape`, the two ends need to agree only on the number of elements.
+    """
+    shape = array.shape
+    if any_shape:
+        shape = (array.size,)
+    described = describe(call.kind, call.site, array.dtype, shape, root=call.root)
+    if call.kind == "recv":
+        memory.check_writable(array)
+    if call.detail:
+        return described._replace(detail=call.detail)
+    return described
+
+
+def _queue_key(call: Call, envelope: Envelope) -> object:
+    """Sends to a rank share a queue. A recv waits only behind recvs with the same envelope."""
+    if call.kind == "send":
+        return call.root
+    return call.root, envelope
+
+
+@functools.lru_cache(1024)
+def _signature_of(call: Call) -> bytes:
+    if call.invalid:
+        return bytes(_SIGNATURE_BYTES)  # No valid call has the signature 0.
+    contents = Call("", call.site, call.dtype, call.shape)
+    return contents.signature.to_bytes(_SIGNATURE_BYTES, "little")
+
+
+@functools.lru_cache(1024)
+def _note_of(call: Call) -> bytes:
+    description = f"{call} at {call.place}"
+    if call.invalid:
+        description += f": {call.detail}"
+    return _signature_of(call) + description.encode(errors="replace")[:_LONGEST_DESCRIPTION]

@@ -8,139 +8,254 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oarlock.kernels.cancellation import CancellableWork
 
 if TYPE_CHECKING:
     from oarlock.kernels.tasks import Task
 
-_GATHER = 0.001  # seconds between looks at an open batch
-_LINGER = 0.02  # seconds for which a batch stays open after its last job
-_IDLE = 0.2  # seconds after which a lane's thread ends, and lets its group go
+Work = Callable[[], Any]
 
-_unfinished: dict[object, Callable[[], None]] = {}  # the work that other ranks depend on
-_finishing = threading.Condition()
+# All of these are in seconds.
+_BATCH_INTERVAL = 0.001  # An open batch looks for new jobs this often.
+_LINGER = 0.02  # A batch stays open for this long after its last job.
+_IDLE = 0.2  # After this long without work a queue's thread ends, so that its group can be freed.
+_TIME_TO_CANCEL = 1.0  # An interrupted caller waits at most this long for its call to stop.
+
+
+class _Job(NamedTuple):
+    task: "Task[Any]"
+    work: Work
+    key: object  # its key in `_needed_at_exit`
+
+
+class _Needed(NamedTuple):
+    """Unfinished work that other ranks depend on, and that a script must finish before it ends."""
+
+    queue: "WorkQueue"
+    announce_exit: Callable[[], None]
+
+
+_needed_at_exit: dict[object, _Needed] = {}
+_job_finished = threading.Condition()
 
 
 class WorkQueue:
-    """A blocking call runs on its caller's thread, unless earlier ones are still queued.
+    """Runs pieces of work one at a time, in the order in which they were given.
 
-    A `lasting` lane has its thread from the start, and keeps it. It is for work that may first come
-    at exit, when early releases of Python 3.12 start no threads.
+    The queue starts its thread when work is submitted, and ends it when idle. A `lasting` queue has
+    its thread from the start and keeps it. That is for work that may first come at exit, when early
+    releases of Python 3.12 start no threads.
+
+    `on_queued` is told whether any work is pending, each time that this may have changed.
     """
 
     def __init__(
         self, on_queued: Callable[[bool], None] = lambda _: None, *, lasting: bool = False
     ) -> None:
-        self._lasting = lasting
+        self._is_lasting = lasting
+        self._is_closed = False
         self._on_queued = on_queued
-        self._lock = threading.Lock()
-        self._queue: queue.SimpleQueue[tuple[Task, Callable[[], Any], object]] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()  # None only wakes.
         self._pending = 0
         self._on_next: Callable[[], None] | None = None
         self._thread: threading.Thread | None = None
-        self._staff()
+        self._start_thread_if_needed()
 
-    def run(self, work: Callable[[], Any]) -> Any:
-        if not self._pending or self._is_serving():
+    def run(self, work: Work) -> Any:
+        """Do the work and return its result, on the calling thread unless earlier work is pending.
+
+        An interrupt has the same effect on either thread. Work whose turn has not come is never
+        done, and work that is waiting for other ranks is abandoned.
+        """
+        if not self._pending or self._is_own_thread():
             return work()
-        wanted = True
+        cancellable = CancellableWork(work)
+        task = None
         try:
-            return self.submit(lambda: wanted and work()).wait()
-        finally:
-            wanted = False  # a call that was interrupted before its turn was never made
+            task = self.submit(cancellable)
+            return task.wait()
+        except BaseException:
+            cancellable.is_cancelled = True
+            if task is not None and cancellable.has_started:
+                with contextlib.suppress(Exception):
+                    task.exception(_TIME_TO_CANCEL)
+            raise
 
     def submit(
         self,
-        work: Callable[[], Any],
+        work: Work,
         at_exit: Callable[[], None] | None = None,
         on_next: Callable[[], None] | None = None,
-    ) -> "Task":
-        """With `at_exit`, a script that ends normally calls that, and then waits for the work.
+    ) -> "Task[Any]":
+        """Have the queue's thread do the work, and return its task.
 
-        `on_next` is called as soon as other work is submitted behind this.
+        With `at_exit`, a script that ends normally calls that function and then waits for the work.
+        `on_next` is called as soon as other work is submitted behind this work.
         """
-        from oarlock.kernels.tasks import Task  # few scripts need it, and it takes 10 ms
+        # Few scripts need this module, and importing it takes 10 ms.
+        from oarlock.kernels.tasks import Task
 
-        task, key = Task(self.step_aside), object()
+        job = _Job(Task(self.step_aside), work, key=object())
         with self._lock:
             self._on_queued(True)
             if self._on_next:
                 self._on_next()
             self._on_next = on_next
             self._pending += 1
-            if at_exit:
-                _unfinished[key] = at_exit
-            self._queue.put((task, work, key))
-            self._staff()
-        return task
+            if at_exit and not self._is_closed:
+                _needed_at_exit[job.key] = _Needed(self, at_exit)
+            self._jobs.put(job)
+            self._start_thread_if_needed()
+        return job.task
 
-    def _is_serving(self) -> bool:
+    def step_aside(self) -> None:
+        """Hand the queue to a new thread, so that this one can run a task's callback.
+
+        A callback may wait for a later task, which would otherwise never get its turn.
+        """
+        with self._lock:
+            if self._thread is threading.current_thread():
+                self._thread = None
+                # If no thread can be started, this one goes on serving after the callback.
+                with contextlib.suppress(RuntimeError):
+                    self._start_thread_if_needed()
+
+    def close(self) -> None:
+        """Let the thread end as soon as it runs out of work, and wait for none of that at exit."""
+        with self._lock:
+            self._is_closed = True
+            self._is_lasting = False
+            self._jobs.put(None)
+            self._start_thread_if_needed()
+        for key, needed in _needed_at_exit.copy().items():
+            if needed.queue is self:
+                _needed_at_exit.pop(key, None)
+
+    def join(self, deadline: float) -> None:
+        """After `close`, wait until the thread has ended or `time.monotonic()` is at `deadline`."""
+        while time.monotonic() < deadline:
+            thread = self._thread
+            if thread is None or thread is threading.current_thread():
+                return
+            thread.join(_IDLE)
+
+    def _is_own_thread(self) -> bool:
         with self._lock:
             return self._thread is threading.current_thread()
 
-    def _staff(self) -> None:
-        if (self._pending or self._lasting) and not self._thread:
+    def _start_thread_if_needed(self) -> None:
+        if (self._pending or self._is_lasting) and not self._thread:
             thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
             thread.start()
             self._thread = thread
 
-    def step_aside(self) -> None:
-        """Before a task's callback, which may wait for a later task."""
-        with self._lock:
-            if self._thread is threading.current_thread():
-                self._thread = None
-                with contextlib.suppress(RuntimeError):  # If none can start, this one goes on.
-                    self._staff()
-
     def _serve(self) -> None:
-        me = threading.current_thread()
+        this_thread = threading.current_thread()
         while True:
-            idle = False
-            try:
-                self._do_next()
-            except queue.Empty:
-                idle = True
+            did_work = self._do_next_job()
             with self._lock:
-                self._thread = self._thread or me
-                if self._thread is not me:
+                if self._thread is None:  # It stepped aside, and no other thread has taken over.
+                    self._thread = this_thread
+                if self._thread is not this_thread:
                     return
-                if idle and not self._pending:
+                if (self._is_closed or not did_work) and self._jobs.empty():
                     self._thread = None
                     return
 
-    def _do_next(self) -> None:
-        task, work, key = self._queue.get(timeout=None if self._lasting else _IDLE)
+    def _do_next_job(self) -> bool:
+        """Wait for a job and do it. Return False if none came."""
+        timeout: float | None = _IDLE
+        if self._is_lasting:
+            timeout = None
+        try:
+            job = self._jobs.get(timeout=timeout)
+        except queue.Empty:
+            return False
+        if job is None:
+            return False
         result = failure = None
         try:
-            result = work()
+            result = job.work()
         except BaseException as error:
             failure = error
-        with self._lock:  # before the task is done, so that its waiter finds the lane free
+        # This comes before the task is done, so that the task's waiter finds the queue free.
+        with self._lock:
             self._pending -= 1
             self._on_queued(bool(self._pending))
         if failure:
-            task.set_exception(failure)
+            job.task.set_exception(failure)
         else:
-            task.set_result(result)
-        # A framework's destructors may not run on this thread once the interpreter shuts down.
-        del task, work, result, failure
-        with _finishing:
-            _unfinished.pop(key, None)
-            _finishing.notify_all()
+            job.task.set_result(result)
+        # A framework's destructors must not run on this thread once the interpreter shuts down. So
+        # the job's objects are let go before the exit hook stops waiting for it.
+        key = job.key
+        del job, result, failure
+        with _job_finished:
+            _needed_at_exit.pop(key, None)
+            _job_finished.notify_all()
+        return True
+
+
+class WorkQueues:
+    """A queue for each key. Work under one key stays in order, and holds up no other key's work.
+
+    A queue exists only while its thread does, so any number of keys can be used over time.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._queues: weakref.WeakValueDictionary[Hashable, WorkQueue] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def run(self, key: Hashable, work: Work) -> Any:
+        """Do what `WorkQueue.run` does, on the key's queue."""
+        work_queue = self._queues.get(key)
+        if work_queue is None:
+            return work()
+        return work_queue.run(work)
+
+    def submit(self, key: Hashable, work: Work, at_exit: Callable[[], None] | None) -> "Task[Any]":
+        """Do what `WorkQueue.submit` does, on the key's queue."""
+        with self._lock:
+            work_queue = self._queues.get(key)
+            if work_queue is None:
+                work_queue = self._queues[key] = WorkQueue()
+                if self._is_closed:
+                    work_queue.close()
+        return work_queue.submit(work, at_exit)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for work_queue in self._list():
+            work_queue.close()
+
+    def join(self, deadline: float) -> None:
+        for work_queue in self._list():
+            work_queue.join(deadline)
+
+    def _list(self) -> list[WorkQueue]:
+        with self._lock:
+            return list(self._queues.values())
 
 
 class Batch:
-    """Many small jobs for a lane, in their order among its other work.
+    """Many small jobs that keep their order among a queue's other work.
 
     Waking a thread for each job would cost the caller more than the job is worth. So a batch is one
-    piece of the lane's work, which takes on jobs until they stop coming or other work is submitted.
-    `handle` gets lists of them.
+    piece of the queue's work, which takes on jobs until they stop coming or other work is
+    submitted. `handle` is called with lists of the jobs.
     """
 
     def __init__(
         self,
-        lane: WorkQueue,
+        work_queue: WorkQueue,
         first_job: Any,
         handle: Callable[[list[Any]], None],
         at_exit: Callable[[], None],
@@ -150,7 +265,7 @@ class Batch:
         self._handle = handle
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        lane.submit(self._run, at_exit, on_next=self.close)
+        work_queue.submit(self._run, at_exit, on_next=self.close)
 
     def add(self, job: Any) -> bool:
         """Add the job and return True, unless the batch has closed."""
@@ -167,7 +282,7 @@ class Batch:
     def _run(self) -> None:
         closes_at = time.monotonic() + _LINGER
         while self.is_open or self.jobs:
-            self._closed.wait(_GATHER)
+            self._closed.wait(_BATCH_INTERVAL)
             if self.jobs:
                 self._handle([self.jobs.popleft() for _ in range(len(self.jobs))])
                 closes_at = time.monotonic() + _LINGER
@@ -182,19 +297,22 @@ def script_has_failed() -> bool:
 
 @atexit.register
 def finish() -> bool:
-    """At exit, waits for the work that other ranks depend on. False if the script has failed."""
+    """At exit, wait for the work that other ranks depend on, and say whether all of it was done.
+
+    A script that has failed waits for nothing.
+    """
     if script_has_failed():
         return False
-    for announce in set(_unfinished.copy().values()):
-        announce()
-    with contextlib.suppress(KeyboardInterrupt), _finishing:
-        _finishing.wait_for(lambda: not _unfinished)
-    return not _unfinished
+    for announce_exit in {needed.announce_exit for needed in _needed_at_exit.copy().values()}:
+        announce_exit()
+    with contextlib.suppress(KeyboardInterrupt), _job_finished:
+        _job_finished.wait_for(lambda: not _needed_at_exit)
+    return not _needed_at_exit
 
 
 def forget() -> None:
-    """Nothing that is queued now will be waited for at exit."""
-    _unfinished.clear()
+    """Wait at exit for none of the work that has been queued so far."""
+    _needed_at_exit.clear()
 
 
 os.register_at_fork(after_in_child=forget)

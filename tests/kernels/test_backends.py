@@ -159,18 +159,19 @@ def test_only_tcp_listens_on_a_port_and_only_on_loopback(sandbox):
     assert sandbox.run(source).lines(0) == ["[]", "['127.0.0.1']"]
 
 
-def test_a_guest_without_the_token_is_dropped_and_the_job_goes_on(sandbox):
+def test_a_client_without_the_token_is_dropped_and_the_job_goes_on(sandbox):
     source = """
         import socket, numpy as np, oarlock, psutil
         from oarlock.kernels.peers.listener import PeerListener
         group = oarlock.init("tcp")
         (address,) = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         silent = socket.create_connection(address)
-        guest = socket.create_connection(address)
-        greeting = PeerListener(b"another job's token", 1 - rank).greeting(rank, "world 0 tcp")
-        guest.recv_into(next(greeting)[1])
-        guest.sendall(next(greeting)[1])
-        print(guest.recv(100), group.all_reduce(np.ones(1)))
+        client = socket.create_connection(address)
+        impostor = PeerListener(b"another job's token", 1 - rank)
+        handshake = impostor.handshake_with(rank, f"{group._state.members.name} tcp")
+        client.recv_into(next(handshake).buffer)
+        client.sendall(next(handshake).buffer)
+        print(client.recv(100), group.all_reduce(np.ones(1)))
     """
     assert sandbox.run(source).lines(1) == ["b'' [2.]"]
 

@@ -160,7 +160,7 @@ def test_a_rank_that_is_stuck_inside_nccl_is_ended_instead_of_aborted(gpus):
         oarlock.init(timeout=2)
         if rank: forever()
         group.all_reduce(x, wait=False)
-        side = group._gpu._side
+        side = group._state.gpu._side
         for _ in range(1023):  # With the all-reduce, these fill the stream's queue.
             cupy.cuda.runtime.memsetAsync(x.data.ptr, 0, 1, side.ptr)
         group.all_reduce(x, wait=False)

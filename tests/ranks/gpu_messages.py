@@ -84,10 +84,10 @@ def messages_cross():
     """The thread that launches each recv is made slow, so that the sends are launched first."""
     call_blocking = Communicator.call_blocking
 
-    def slowly(self, step, vigil, *arguments):
-        if vigil.title.startswith("recv"):
+    def slowly(self, step, monitor, *arguments):
+        if monitor.title.startswith("recv"):
             time.sleep(0.02)
-        call_blocking(self, step, vigil, *arguments)
+        call_blocking(self, step, monitor, *arguments)
 
     Communicator.call_blocking = slowly
     for step in range(10):

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import oarlock
+from oarlock.kernels.generations import drop_groups, form_groups
 
 dist.init_process_group("oarlock")
 rank, size = dist.get_rank(), dist.get_world_size()
@@ -61,6 +62,17 @@ def messages(group):
     return x, [each["rank"] for each in objects]
 
 
+def tagged_messages(group):
+    """The messages are received in the opposite order to that in which they were sent."""
+    sends = [dist.isend(numbers(3) * tag, after, group, tag) for tag in (1, 2)]
+    arrived = [numbers(3), numbers(3)]
+    for x, tag in zip(arrived, (2, 1), strict=True):
+        dist.recv(x, before, group, tag)
+    for work in sends:
+        work.wait()
+    return arrived
+
+
 def gradients(wrap):
     torch.manual_seed(0)
     model = wrap(torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 2)))
@@ -100,6 +112,7 @@ def results(group):
         *collectives(group, False),
         *collectives(group, True),
         messages(group),
+        tagged_messages(group),
         with_hook(group),
         uneven_inputs(group),
         gradients(lambda m: torch.nn.parallel.DistributedDataParallel(m, process_group=group)),
@@ -114,6 +127,35 @@ if rank in (0, size - 1):
     dist.all_reduce(x := numbers(1), dist.ReduceOp.AVG, pair)
     assert x == (size - 1) / 2
     assert dist.get_backend(pair) == "oarlock"
+
+# The backend's messages are kept apart from those of the oarlock group behind it.
+behind = dist.group.WORLD.group
+sending = behind.send(numbers(1) + 777, after, wait=False)
+dist.all_to_all(out := list(numbers(size).split(1)), list(numbers(size).split(1)))
+assert torch.cat(out).tolist() == [rank + each for each in range(size)]
+assert messages(dist.group.WORLD)[0][0] == before + 1
+assert behind.recv(numbers(1), before) == before + 777
+sending.wait()
+
+# A call that only rank 0 has made is forgotten when the groups are formed anew.
+dist.barrier()
+store = oarlock.Store()
+store.set(f"past the barrier {rank}", "")
+for each in range(size):
+    store.get(f"past the barrier {each}")
+if rank == 0:
+    unfinished = [dist.all_reduce(numbers(1) - 1000, async_op=True) for _ in range(3)]
+    unfinished.append(dist.irecv(numbers(1), before))
+    drop_groups("is testing")
+    store.set("dropped", "")
+    for work in unfinished:
+        with pytest.raises(oarlock.Error, match="rank 0 is testing"):
+            work.wait()
+store.get("dropped")
+form_groups()
+dist.all_reduce(x := numbers(1))
+assert x == sum(range(size))
+assert messages(dist.group.WORLD)[0][0] == before + 1
 
 for call in (
     lambda: dist.all_gather_single(numbers(size + (rank == 0)), numbers(1)),

@@ -1,4 +1,7 @@
-"""paddle.distributed's collectives. Roots and peers are ranks of the job."""
+"""paddle.distributed's collectives and messages, with Paddle's names and arguments.
+
+As in Paddle, a root or a peer is given as a rank of the job, and not as a rank in the group.
+"""
 
 import enum
 import functools
@@ -11,6 +14,7 @@ from oarlock.compat.paddle.groups import Group, get_group
 from oarlock.graph.program import Variable
 from oarlock.graph.tensor import Tensor
 from oarlock.kernels.calls import OPS
+from oarlock.kernels.p2p import Context
 from oarlock.train import static
 
 __all__ = [
@@ -42,22 +46,25 @@ class ReduceOp(enum.IntEnum):
 
 
 class Task:
-    """What every call returns, even one that has been waited for."""
+    """Paddle's handle on a call. A call that was done at once returns one too, without a task."""
 
-    def __init__(self, started: Any = None) -> None:
-        self._started = started
+    def __init__(self, task: Any = None) -> None:
+        self._task = task
 
     def wait(self) -> bool:
-        if self._started:
-            self._started.wait()
+        if self._task:
+            self._task.wait()
         return True
 
     def is_completed(self) -> bool:
-        return not self._started or bool(self._started.done())
+        return not self._task or bool(self._task.done())
 
 
 def _collective(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Fills in `group`, and skips the call on a rank outside it. The function may return a task."""
+    """Wrap a call so that `group` defaults to the world, and a rank outside the group skips it.
+
+    The function returns an oarlock task if it has only started the work, and otherwise None.
+    """
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -69,12 +76,14 @@ def _collective(function: Callable[..., Any]) -> Callable[..., Any]:
         task = Task(function(*given.args, **given.kwargs))
         if given.arguments.get("sync_op", True):
             task.wait()
-        return task if "sync_op" in signature.parameters else None
+        if "sync_op" not in signature.parameters:
+            return None
+        return task
 
     return call
 
 
-def _position(group: Group, rank: int) -> int:
+def _rank_in(group: Group, rank: int) -> int:
     if rank not in group.ranks:
         raise ValueError(f"rank {rank} is not in the group {group.ranks}")
     return group.ranks.index(rank)
@@ -93,13 +102,21 @@ def _stacked(tensors: Sequence[Any]) -> Any:
     return train.stack([Tensor(_array(each)) for each in tensors]).array
 
 
+def _split_rows(tensor: Any, lengths: Any, count: int) -> list[Any]:
+    """Return views of the blocks of axis 0. Without `lengths`, there are `count` equal blocks."""
+    return [block.array for block in Tensor(_array(tensor)).split(lengths or count)]
+
+
 def _start(method: Any, sync_op: bool, *arguments: Any, **options: Any) -> Any:
+    """Call a method of an oarlock Group, and return its task unless it was waited for."""
     result = method(*arguments, **options, wait=sync_op)
-    return None if sync_op else result
+    if sync_op:
+        return None
+    return result
 
 
 def _into_list(tensors: list[Any], model: Any, count: int) -> Any:
-    """Fills a list with the rows of a new array, which is returned."""
+    """Make an array of `count` rows like `model`, put its rows into the list, and return it."""
     array = _array(model)
     with model.place.entered():
         rows = model.place.library.empty((count, *array.shape), array.dtype)
@@ -120,17 +137,17 @@ def reduce(
     tensor: Any, dst: int, op: int = ReduceOp.SUM, group: Any = None, sync_op: bool = True
 ) -> Any:
     if isinstance(tensor, Variable):
-        static.reduce(tensor, _position(group, dst), OPS[op], group.ranks)
+        static.reduce(tensor, _rank_in(group, dst), OPS[op], group.ranks)
         return None
-    return _start(group.oarlock.reduce, sync_op, _array(tensor), _position(group, dst), OPS[op])
+    return _start(group.oarlock.reduce, sync_op, _array(tensor), _rank_in(group, dst), OPS[op])
 
 
 @_collective
 def broadcast(tensor: Any, src: int, group: Any = None, sync_op: bool = True) -> Any:
     if isinstance(tensor, Variable):
-        static.broadcast(tensor, _position(group, src), group.ranks)
+        static.broadcast(tensor, _rank_in(group, src), group.ranks)
         return None
-    return _start(group.oarlock.broadcast, sync_op, _array(tensor), _position(group, src))
+    return _start(group.oarlock.broadcast, sync_op, _array(tensor), _rank_in(group, src))
 
 
 @_collective
@@ -147,8 +164,10 @@ def all_gather(tensor_list: list[Any], tensor: Any, group: Any = None, sync_op: 
 def gather(
     tensor: Any, gather_list: Any = None, dst: int = 0, group: Any = None, sync_op: bool = True
 ) -> Any:
-    root = _position(group, dst)
-    rows = _into_list(gather_list, tensor, group.nranks) if root == group.rank else None
+    root = _rank_in(group, dst)
+    rows = None
+    if root == group.rank:
+        rows = _into_list(gather_list, tensor, group.nranks)
     return _start(group.oarlock.gather, sync_op, _array(tensor), root, out=rows)
 
 
@@ -156,8 +175,10 @@ def gather(
 def scatter(
     tensor: Any, tensor_list: Any = None, src: int = 0, group: Any = None, sync_op: bool = True
 ) -> Any:
-    root = _position(group, src)
-    rows = _stacked(tensor_list) if root == group.rank else None
+    root = _rank_in(group, src)
+    rows = None
+    if root == group.rank:
+        rows = _stacked(tensor_list)
     return _start(group.oarlock.scatter, sync_op, rows, root, out=_array(tensor)[None])
 
 
@@ -165,7 +186,8 @@ def scatter(
 def reduce_scatter(
     tensor: Any, tensor_list: Any, op: int = ReduceOp.SUM, group: Any = None, sync_op: bool = True
 ) -> Any:
-    rows, out = _stacked(tensor_list), _array(tensor)[None]
+    rows = _stacked(tensor_list)
+    out = _array(tensor)[None]
     return _start(group.oarlock.reduce_scatter, sync_op, rows, OPS[op], out=out)
 
 
@@ -189,23 +211,21 @@ def alltoall_single(
 ) -> Any:
     if not in_split_sizes and not out_split_sizes:
         return _start(group.oarlock.all_to_all, sync_op, _array(in_tensor), out=_array(out_tensor))
-    given = Tensor(_array(in_tensor)).split(in_split_sizes or group.nranks)
-    taken = Tensor(_array(out_tensor)).split(out_split_sizes or group.nranks)
-    tasks = [group.oarlock.send(x.array, peer, wait=False) for peer, x in enumerate(given)]
-    tasks += [group.oarlock.recv(x.array, peer, wait=False) for peer, x in enumerate(taken)]
-    for task in tasks:
-        task.wait()
-    return None
+    blocks = _split_rows(in_tensor, in_split_sizes, group.nranks)
+    out = _split_rows(out_tensor, out_split_sizes, group.nranks)
+    return _start(group.oarlock._all_to_all_v, sync_op, blocks, out=out)
 
 
 @_collective
 def send(tensor: Any, dst: int = 0, group: Any = None, sync_op: bool = True) -> Any:
-    return _start(group.oarlock.send, sync_op, _array(tensor), _position(group, dst))
+    peer = _rank_in(group, dst)
+    return _start(group.oarlock._send, sync_op, _array(tensor), peer, context=Context.PADDLE)
 
 
 @_collective
 def recv(tensor: Any, src: int = 0, group: Any = None, sync_op: bool = True) -> Any:
-    return _start(group.oarlock.recv, sync_op, _array(tensor), _position(group, src))
+    peer = _rank_in(group, src)
+    return _start(group.oarlock._recv, sync_op, _array(tensor), peer, context=Context.PADDLE)
 
 
 def isend(tensor: Any, dst: int, group: Any = None) -> Any:
@@ -239,12 +259,12 @@ def all_gather_object(object_list: list[Any], obj: Any, group: Any = None) -> No
 
 @_collective
 def broadcast_object_list(object_list: list[Any], src: int, group: Any = None) -> None:
-    object_list[:] = group.oarlock.broadcast_object(object_list, _position(group, src))
+    object_list[:] = group.oarlock.broadcast_object(object_list, _rank_in(group, src))
 
 
 @_collective
 def scatter_object_list(
     out_object_list: list[Any], in_object_list: Any = None, src: int = 0, group: Any = None
 ) -> None:
-    everyones = group.oarlock.broadcast_object(in_object_list, _position(group, src))
+    everyones = group.oarlock.broadcast_object(in_object_list, _rank_in(group, src))
     out_object_list[:] = [everyones[group.rank]]

@@ -31,10 +31,12 @@ _ids = itertools.count(1)
 class ParallelEnv(oarlock.ParallelEnv):
     def __init__(self) -> None:
         super().__init__()
-        self.local_rank = self.rank  # as in Paddle
+        self.local_rank = self.rank  # Paddle's own `local_rank` is the rank in the whole job.
 
 
 class _ProcessGroup:
+    """The part of Paddle's C++ process group that scripts reach through `group.process_group`."""
+
     def __init__(self, group: "Group") -> None:
         self.rank = lambda: group.rank
         self.size = lambda: group.nranks
@@ -42,25 +44,38 @@ class _ProcessGroup:
 
 
 class Group:
+    """Paddle's group. A rank that is not a member has one too, whose rank and size are -1."""
+
     def __init__(self, id: int, ranks: Sequence[int], group: oarlock.Group | None) -> None:
-        self.id, self.name, self.ranks = id, f"group_{id}", list(ranks)
-        self.oarlock = group  # None on a rank that is no member
-        self.rank = group.rank if group else -1
-        self.nranks = self.world_size = len(ranks) if group else -1
-        self.backend = "NCCL" if group and group.backend == "nccl" else "GLOO"
+        self.id = id
+        self.name = f"group_{id}"
+        self.ranks = list(ranks)
+        self.oarlock = group  # This is None on a rank that is not a member.
+        self.rank = -1
+        self.nranks = -1
+        self.backend = "GLOO"
+        if group is not None:
+            self.rank = group.rank
+            self.nranks = len(ranks)
+            if group.backend == "nccl":
+                self.backend = "NCCL"
+        self.world_size = self.nranks
         self.process_group = _ProcessGroup(self)
 
     def is_member(self) -> bool:
         return self.oarlock is not None
 
     def get_group_rank(self, rank: int) -> int:
-        return self.ranks.index(rank) if rank in self.ranks else -1
+        if rank not in self.ranks:
+            return -1
+        return self.ranks.index(rank)
 
     def get_global_rank(self, rank: int) -> int:
         return self.ranks[rank]
 
 
-def _checked(backend: str) -> str:
+def _oarlock_backend(backend: str) -> str:
+    """Return oarlock's name for one of Paddle's backends, or raise if it has none."""
     if backend in ("cncl", "xccl", "bkcl"):
         raise Error(
             f"oarlock can launch ranks for {backend}, but has no kernels for it; "
@@ -73,7 +88,7 @@ def _checked(backend: str) -> str:
 
 def init_parallel_env() -> Group:
     if 0 not in _groups:
-        backend = _checked(os.environ.get("PADDLE_DISTRI_BACKEND", "").lower())
+        backend = _oarlock_backend(os.environ.get("PADDLE_DISTRI_BACKEND", "").lower())
         world = oarlock.init(backend)
         _groups[0] = Group(0, world.ranks, world)
     return _groups[0]
@@ -88,19 +103,27 @@ def get_group(id: int = 0) -> Group:
 def new_group(
     ranks: Sequence[int] | None = None,
     backend: str | None = None,
-    timeout: datetime.timedelta | None = None,  # that of oarlock.init() holds for all groups
+    timeout: datetime.timedelta | None = None,  # It is ignored, as all groups share one timeout.
 ) -> Group:
-    _checked((backend or "").lower())
-    world, id = get_group().oarlock, next(_ids)
+    _oarlock_backend((backend or "").lower())
+    world = get_group().oarlock
     assert world
-    members = sorted(world.ranks if ranks is None else ranks)
-    _groups[id] = Group(id, members, world.subgroup(members) if world.rank in members else None)
+    id = next(_ids)
+    if ranks is None:
+        ranks = world.ranks
+    members = sorted(ranks)
+    subgroup = None
+    if world.rank in members:
+        subgroup = world.subgroup(members)
+    _groups[id] = Group(id, members, subgroup)
     return _groups[id]
 
 
 def destroy_process_group(group: Group | None = None) -> None:
-    for id in [group.id] if group else list(_groups):
-        _groups.pop(id, None)
+    if group is None:
+        _groups.clear()
+    else:
+        _groups.pop(group.id, None)
 
 
 def get_backend(group: Group | None = None) -> str:
@@ -108,11 +131,15 @@ def get_backend(group: Group | None = None) -> str:
 
 
 def get_rank(group: Group | None = None) -> int:
-    return group.rank if group else ParallelEnv().rank
+    if group is None:
+        return ParallelEnv().rank
+    return group.rank
 
 
 def get_world_size(group: Group | None = None) -> int:
-    return group.nranks if group else ParallelEnv().world_size
+    if group is None:
+        return ParallelEnv().world_size
+    return group.nranks
 
 
 def is_available() -> bool:

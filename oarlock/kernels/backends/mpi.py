@@ -1,6 +1,11 @@
 """The `mpi` backend, for clusters whose MPI knows their network better than TCP does.
 
-Ranks first compare signatures in a call that can be watched. Only then does a blocking one run.
+The ranks first compare signatures in a nonblocking call, which can be watched for lost ranks and
+timeouts. The blocking call that moves the data runs only after all ranks have arrived.
+
+Messages go over sockets and not through MPI. A send that has begun cannot be withdrawn from MPI,
+so a timeout, an interrupt or a lost peer would leave MPI using the caller's array. And messages
+run on other threads beside the collectives, which needs MPI_THREAD_MULTIPLE.
 """
 
 import atexit
@@ -8,6 +13,7 @@ import functools
 import os
 import time
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,23 +26,31 @@ from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.directory import PeerDirectory
 from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.monitor import WHOLE_JOB
 from oarlock.kernels.peers.transfer import TICK
 
-_LARGEST = 1 << 30  # bytes in one count, which is an int before MPI 4
-_SCRATCH = 32 << 20
-_IN_FLIGHT = 2.0  # seconds for a call to end here after a rank has finished it and left
-# MPIs lack the other reductions, or differ on them: on overflow, NaN and unsigned order.
+_LARGEST_COUNT = 1 << 30  # Before MPI 4 a count is an int, so no count is of more bytes than this.
+_SCRATCH_BYTES = 32 << 20
+_IN_FLIGHT = 2.0  # A call may go on here for this many seconds after a rank has finished and left.
+_TAG_LIMIT = 32768  # Every MPI has this many tags.
+
+# MPI reduces only these dtype codes with each op. MPIs lack the other combinations, or differ on
+# them: on overflow, on NaN, and on the order of unsigned numbers.
 _NATIVE = {"sum": "ilqILQfdFD", "avg": "fdFD", "prod": "ilqILQfd", "max": "ilq", "min": "ilq"}
 
+# MPI cannot withdraw a collective, and may write to the buffer of an abandoned one at any time.
+_abandoned_buffers: list[Array] = []
 
-def load(mesh: PeerDirectory) -> None:
+
+def load(directory: PeerDirectory) -> None:
+    """Import mpi4py, and check that MPI numbers the ranks as the job does."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise Error(
             f"the mpi backend needs mpi4py and an MPI ({error}); run: pip install mpi4py"
         ) from None
-    if (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size) != (mesh.rank, len(mesh.cards)):
+    if (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size) != (directory.rank, len(directory.peers)):
         raise Error(
             f"to MPI this is rank {MPI.COMM_WORLD.rank} of {MPI.COMM_WORLD.size}; "
             "start the job with that MPI's mpirun or srun, or pass backend='auto'"
@@ -44,115 +58,165 @@ def load(mesh: PeerDirectory) -> None:
 
 
 @functools.cache
-def guard_exit(mesh: PeerDirectory) -> None:
-    """MPI_Finalize waits for all ranks, so one that ends early would stay there unnoticed."""
+def guard_exit(current_directory: Callable[[], PeerDirectory]) -> None:
+    """Make sure that the other ranks notice if this rank's script ends before theirs.
+
+    MPI_Finalize waits for all ranks, so this process would otherwise stay there and seem alive.
+    """
 
     @atexit.register
     def leave() -> None:
-        if os.getpid() == mesh.pid:
-            if work_queue.finish():
-                mesh.give_up("", "has reached the end of its script")
-            else:
-                from mpi4py.run import set_abort_status
+        directory = current_directory()
+        if os.getpid() != directory.pid:
+            return
+        if work_queue.finish():
+            directory.give_up(WHOLE_JOB, "has reached the end of its script")
+        else:
+            from mpi4py.run import set_abort_status
 
-                set_abort_status(1)
+            set_abort_status(1)
 
 
 class Mpi(Backend):
     name = "mpi"
 
-    def __init__(self, team: Members) -> None:
+    def __init__(self, members: Members, call: Call) -> None:
         from mpi4py import MPI
 
-        super().__init__(team)
+        super().__init__(members)
         self._mpi: Any = MPI
-        members = MPI.COMM_WORLD.group.Incl(list(team.members))
-        self._comm: Any = MPI.COMM_WORLD.Create_group(
-            members, zlib.crc32(team.name.encode()) % 32768
-        )
-        members.Free()
+        # Nothing can free a rank from Create_group, so the members first meet where something can.
+        members.exchange(call, None, f"{members.name} mpi")
+        identity = f"{members.name} {members.directory.generation}"
+        tag = zlib.crc32(identity.encode()) % _TAG_LIMIT
+        group = MPI.COMM_WORLD.group.Incl(list(members.ranks))
+        # The communicator is never freed. MPI would give its context to a new communicator, which
+        # could then receive what a member had sent for a call that it abandoned.
+        self._comm: Any = MPI.COMM_WORLD.Create_group(group, tag)
+        group.Free()
 
     def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         if not self._agree(call):
             return False
-        if any(array is not None and array.nbytes for array in (source, target)):
-            (self._reduce if call.kind in calls.REDUCING else self._copy)(call, source, target)
+        if not any(array is not None and array.nbytes for array in (source, target)):
+            return True
+        if call.kind in calls.REDUCING:
+            self._reduce(call, source, target)
+        else:
+            self._copy(call, source, target)
         return True
 
     def _agree(self, call: Call) -> bool:
+        """Say whether all ranks have made the same call: is the largest signature the smallest?"""
         signature = call.signature >> 1
         extremes = np.array([signature, -signature], np.int64)
-        request = self._comm.Iallreduce(self._mpi.IN_PLACE, extremes, self._mpi.MAX)
-        self._held = extremes  # MPI may still write to it after an error here
-        began = looked = time.monotonic()
-        vigil, others = None, [n for n in self.team.members if n != self.team.mesh.rank]
         try:
-            while not request.Test():
-                if (now := time.monotonic()) - looked > TICK:
-                    vigil, looked = vigil or self.team.vigil(call), now
-                    vigil.tick(lambda: others, now - _IN_FLIGHT)
-                time.sleep(0.0005) if now - began > TICK else os.sched_yield()
-        finally:
-            if vigil:
-                vigil.over()
+            self._await(call, self._comm.Iallreduce(self._mpi.IN_PLACE, extremes, self._mpi.MAX))
+        except BaseException:
+            _abandoned_buffers.append(extremes)
+            raise
         return bool(extremes[0] == -extremes[1])
 
+    def _await(self, call: Call, request: Any) -> None:
+        members = self.members
+        others = [rank for rank in members.ranks if rank != members.directory.rank]
+        monitor = members.monitor(call)
+        began = last_tick = time.monotonic()
+        try:
+            while not request.Test():
+                now = time.monotonic()
+                if now - last_tick > TICK:
+                    last_tick = now
+                    monitor.tick(lambda: others, now - _IN_FLIGHT)
+                if now - began > TICK:
+                    time.sleep(0.0005)
+                else:
+                    os.sched_yield()
+        finally:
+            monitor.finish()
+
     def _copy(self, call: Call, source: Array | None, target: Array | None) -> None:
-        comm, size = self._comm, self.team.size
-        given, taken = (None if array is None else bytes_of(array) for array in (source, target))
-        dealt = call.kind in calls.DEALING
-        length = len(given) // (size if dealt else 1) if given is not None else len(present(taken))
-        block = self._block(length)
-        sent, received = (
-            [array, 1, block] if array is not None else None for array in (given, taken)
-        )
+        if source is None:
+            block_bytes = present(target).nbytes
+        elif call.kind in calls.DEALING:
+            block_bytes = source.nbytes // self.members.size
+        else:
+            block_bytes = source.nbytes
+        block_type = self._type_of_length(block_bytes)
+        sent = received = None
+        if source is not None:
+            sent = [bytes_of(source), 1, block_type]
+        if target is not None:
+            received = [bytes_of(target), 1, block_type]
         try:
             if call.kind == "broadcast":
-                comm.Bcast(sent, call.root)
-            elif call.kind in ("gather", "scatter"):
-                (comm.Scatter if dealt else comm.Gather)(sent, received, call.root)
+                self._comm.Bcast(sent, call.root)
+            elif call.kind == "gather":
+                self._comm.Gather(sent, received, call.root)
+            elif call.kind == "scatter":
+                self._comm.Scatter(sent, received, call.root)
+            elif call.kind == "all_to_all":
+                self._comm.Alltoall(sent, received)
             else:
-                (comm.Alltoall if dealt else comm.Allgather)(sent, received)
+                self._comm.Allgather(sent, received)
         finally:
-            block.Free()
+            block_type.Free()
 
-    def _block(self, length: int) -> Any:
+    def _type_of_length(self, length: int) -> Any:
+        """Make a datatype of `length` bytes, with which a block of any size has a count of 1."""
         byte = self._mpi.BYTE
-        if length <= _LARGEST:
+        if length <= _LARGEST_COUNT:
             return byte.Create_contiguous(length).Commit()
-        (count, rest), large = divmod(length, _LARGEST), byte.Create_contiguous(_LARGEST)
+        count, rest = divmod(length, _LARGEST_COUNT)
+        large = byte.Create_contiguous(_LARGEST_COUNT)
         block = self._mpi.Datatype.Create_struct([count, rest], [0, length - rest], [large, byte])
         large.Free()
         return block.Commit()
 
     def _reduce(self, call: Call, source: Array | None, target: Array | None) -> None:
-        comm, size = self._comm, self.team.size
-        blocks = present(source).reshape(size if call.kind == "reduce_scatter" else 1, -1)
-        result = present(target).reshape(-1) if calls.takes(call, self.team.rank) else None
-        native = blocks.dtype.char in _NATIVE[call.op] and blocks.dtype.isnative
-        whole = native and len(blocks) == 1
-        step = max(1, (_LARGEST if whole else _SCRATCH // size) // blocks.itemsize)
-        for start in range(0, blocks.shape[1], step):
-            part = np.ascontiguousarray(blocks[:, start : start + step])
-            out = None if result is None else result[start : start + step]
-            if native:
-                self._reduce_natively(call, part, out)
-                continue
-            everyones = np.empty((size, part.shape[1]), part.dtype)
-            exchange = comm.Allgather if len(blocks) == 1 else comm.Alltoall
-            exchange(bytes_of(part), bytes_of(everyones))
-            if out is not None:
-                reduction.combine(list(everyones), call.op, out)
-
-    def _reduce_natively(self, call: Call, part: Array, out: Array | None) -> None:
-        comm, mpi = self._comm, self._mpi
-        op = getattr(mpi, "SUM" if call.op == "avg" else call.op.upper())
+        size = self.members.size
+        block_count = 1
         if call.kind == "reduce_scatter":
-            comm.Reduce_scatter_block(part, out, op)
+            block_count = size
+        blocks = present(source).reshape(block_count, -1)
+        is_native = blocks.dtype.char in _NATIVE[call.op] and blocks.dtype.isnative
+        piece_bytes = _SCRATCH_BYTES // size
+        if is_native and block_count == 1:  # Nothing is copied, so only MPI limits the size.
+            piece_bytes = _LARGEST_COUNT
+        piece_length = max(1, piece_bytes // blocks.itemsize)
+        for start in range(0, blocks.shape[1], piece_length):
+            piece = np.ascontiguousarray(blocks[:, start : start + piece_length])
+            out = None
+            if calls.takes(call, self.members.rank):
+                out = present(target).reshape(-1)[start : start + piece_length]
+            if is_native:
+                self._reduce_in_mpi(call, piece, out)
+            else:
+                self._reduce_in_numpy(call, piece, out)
+
+    def _reduce_in_numpy(self, call: Call, piece: Array, out: Array | None) -> None:
+        everyones = np.empty((self.members.size, piece.shape[1]), piece.dtype)
+        if call.kind == "reduce_scatter":
+            self._comm.Alltoall(bytes_of(piece), bytes_of(everyones))
+        else:
+            self._comm.Allgather(bytes_of(piece), bytes_of(everyones))
+        if out is not None:
+            reduction.combine(list(everyones), call.op, out)
+
+    def _reduce_in_mpi(self, call: Call, piece: Array, out: Array | None) -> None:
+        comm, mpi = self._comm, self._mpi
+        if call.op == "avg":
+            op = mpi.SUM
+        else:
+            op = getattr(mpi, call.op.upper())
+        if call.kind == "reduce_scatter":
+            comm.Reduce_scatter_block(piece, out, op)
         elif call.kind == "all_reduce":
             comm.Allreduce(mpi.IN_PLACE, out, op)
+        elif out is None:
+            comm.Reduce(piece, None, op, call.root)
         else:
-            comm.Reduce(part if out is None else mpi.IN_PLACE, out, op, call.root)
+            comm.Reduce(mpi.IN_PLACE, out, op, call.root)
         if call.op == "avg" and out is not None:
             with np.errstate(all="ignore"):
-                reduction.divide(out, self.team.size)
+                reduction.divide(out, self.members.size)

@@ -1,131 +1,279 @@
-"""What a process knows of the job's other ranks, and its means of reaching them."""
+"""What a process knows about the job's other ranks, and how it connects to them."""
 
+import copy
 import hashlib
 import os
 import socket
+import threading
 import time
 import weakref
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from oarlock import linux
 from oarlock.env.values import LOOPBACK
 from oarlock.errors import Error
-from oarlock.kernels.peers import listener as door
-from oarlock.kernels.peers import transfer
-from oarlock.kernels.peers.monitor import CallMonitor, PeerMonitor
+from oarlock.kernels.cancellation import GroupDropped
+from oarlock.kernels.peers import listener
+from oarlock.kernels.peers.listener import PeerListener
+from oarlock.kernels.peers.monitor import CallMonitor, PeerMonitor, Timeout
+from oarlock.kernels.peers.transfer import TICK, Flow, transfer
 from oarlock.rendezvous.store.client import RendezvousClient
-from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT
+
+T = TypeVar("T")
 
 INIT = "oarlock.init()"
-_LAG_BETWEEN_HOSTS = 1.0
 
 
 class PeerInfo(NamedTuple):
-    """How a rank introduces itself."""
+    """What a rank tells all the others about itself."""
 
     pid: int
     host: str
-    door: str
-    cores: bytes  # a bit for each that it may run on
-    has_kernel: bool
+    address: str  # of its listener's Unix socket
+    cores: bytes  # with one bit set for each core that the rank may run on
+    has_kernel: bool  # The C kernel for shared memory is installed.
+    # These two are about the generation before, and are empty and false in the first.
+    groups: list[str]  # the names of the groups that the rank still holds
+    used_tcp: bool
+
+
+class Location(NamedTuple):
+    """Where this process stands among the ranks."""
+
+    rank: int
+    node: int = 0
+    address: str = ""  # The launcher may have planned one at which other hosts reach this one.
+
+
+class Resource(Protocol):
+    """Something that must end when its generation does."""
+
+    def close(self, error: GroupDropped) -> bool:
+        """Fail all calls and release everything, without waiting for other ranks.
+
+        Return True if a call was in progress whose peers can learn of this only from the store.
+        """
+
+    def join(self, deadline: float) -> None:
+        """After `close`, wait for the resource's threads to end."""
 
 
 class PeerDirectory:
-    """Every rank of the job makes one at the same time. A rank that is alone has no store."""
+    """The ranks of one generation. Everything that its groups hold is released along with it.
 
-    def __init__(
-        self, store: RendezvousClient | None, rank: int, node: int = 0, address: str = ""
-    ) -> None:
-        host = hashlib.blake2b(
-            os.fsencode(f"{node} {linux.host_identity()}"), digest_size=8
-        ).hexdigest()
-        self.rank = rank
+    A rank that is alone has no store, no listener and no monitor.
+    """
+
+    monitor: PeerMonitor
+
+    def __init__(self, store: RendezvousClient | None, location: Location) -> None:
+        self.rank = location.rank
         self.pid = os.getpid()
+        self.generation = 0
+        if store is not None:
+            self.generation = store.generation
+        self.peers: list[PeerInfo] = []  # by rank, once `connect` has succeeded
+        self.spans_hosts = False
+        self.is_crowded = False
+        self.dropped: GroupDropped | None = None  # the error for calls, once `drop` was called
         self._store = store
-        self._address = address
-        self._ports: dict[int, tuple[str, int]] = {}
-        cores = sum(1 << core for core in linux.allowed_core_ids())
-        mine = PeerInfo(
-            self.pid,
-            host,
-            self._door.name if store else "",
-            cores.to_bytes(cores.bit_length() // 8 + 1, "little"),
-            bool(find_spec("oarlock.kernels.backends.shm._native")),
-        )
-        met = store.exchange(INIT, mine, PeerInfo) if store else {rank: mine}
-        self.cards = [met[rank] for rank in range(len(met))]
-        neighbours = [card for card in self.cards if card.host == host]
-        self.spans_hosts = len(neighbours) < len(self.cards)
-        for card in neighbours:
-            cores |= int.from_bytes(card.cores, "little")
-        # With more ranks than cores, one that spins only delays the one that it waits for.
-        self.crowded = len(neighbours) > cores.bit_count()
-        linux.allow_descriptors(4 * len(self.cards) + 256)
-        if store:
-            pids = {rank: card.pid for rank, card in enumerate(self.cards)}
-            self.watch = PeerMonitor(store, pids, _LAG_BETWEEN_HOSTS if self.spans_hosts else 0)
+        self._location = location
+        self._how_dropped = ""
+        self._listener: PeerListener | None = None
+        self._tcp_addresses: dict[int, tuple[str, int]] = {}
+        self._lock = threading.RLock()
+        self._resources: weakref.WeakSet[Resource] = weakref.WeakSet()
 
     @property
-    def store(self) -> RendezvousClient:
+    def uses_tcp(self) -> bool:
+        return bool(self._tcp_addresses)
+
+    def connect(self, timeout: Timeout, groups: Sequence[str] = (), used_tcp: bool = False) -> None:
+        """Wait for all ranks of the job to call this, and learn their PeerInfo."""
+        if self._store is None:
+            self.peers = [self._describe_self("", groups, used_tcp)]
+            return
+        mine = self._describe_self(self._start_listening(self._store), groups, used_tcp)
+        by_rank = self.exchange(INIT, mine, timeout, PeerInfo)
+        peers = [by_rank[rank] for rank in range(len(by_rank))]
+        neighbours = [peer for peer in peers if peer.host == mine.host]
+        self.spans_hosts = len(neighbours) < len(peers)
+        cores = 0
+        for neighbour in neighbours:
+            cores |= int.from_bytes(neighbour.cores, "little")
+        # With more ranks than cores, a rank that spins only delays the rank that it waits for.
+        self.is_crowded = len(neighbours) > cores.bit_count()
+        linux.allow_descriptors(4 * len(peers) + 256)
+        self.monitor.introduce([peer.pid for peer in peers], self.spans_hosts)
+        self.peers = peers
+
+    def open_tcp(self, timeout: Timeout) -> None:
+        """Start listening on a port, which nothing does until then. All ranks call it together."""
+        if self.uses_tcp:
+            return
+        assert self._listener
+        host = LOOPBACK
+        if self.spans_hosts:
+            host = self._location.address or self._find_own_address(timeout)
+        with self._lock:
+            self.raise_if_dropped()
+            port = self._listener.listen_on(host)
+        self._tcp_addresses = self.exchange(INIT, (host, port), timeout, tuple[str, int])
+
+    def exchange(
+        self,
+        title: str,
+        value: T,
+        timeout: Timeout,
+        expected: Any = Any,
+        name: str = "",
+        ranks: Iterable[int] = (),
+    ) -> dict[int, T]:
+        """Do `RendezvousClient.exchange` in this directory's generation."""
         assert self._store
-        return self._store
-
-    @property
-    def timeout(self) -> float:
-        return self._store.timeout if self._store else DEFAULT_TIMEOUT
+        self.raise_if_dropped()
+        store = copy.copy(self._store)
+        store.timeout = timeout.seconds
+        return store.exchange(title, value, expected, name, ranks)
 
     def give_up(self, scope: str, how: str) -> None:
-        """Fail the other ranks' waits for this one, within a scope."""
-        if self._store:
-            self.watch.give_up(scope, how)
+        """Fail the other ranks' waits for this rank in a scope, with the words "rank N `how`"."""
+        if len(self.peers) > 1:
+            self.monitor.give_up(scope, how)
 
-    def open_tcp(self) -> None:
-        """All ranks call it together. Until then, nothing listens on a port."""
-        if not self._ports:
-            address = (self._address or self._own_address()) if self.spans_hosts else LOOPBACK
-            met = self.store.exchange(INIT, (address, self._door.listen_on(address)))
-            self._ports = {rank: (host, port) for rank, (host, port) in met.items()}
+    def is_on_this_host(self, rank: int) -> bool:
+        return self.peers[rank].host == self.peers[self.rank].host
 
-    def dial(self, rank: int, purpose: str, vigil: CallMonitor, *, tcp: bool) -> socket.socket:
-        card = self.cards[rank]
-        near = not tcp and card.host == self.cards[self.rank].host
-        connection = door.connect(card.door if near else self._ports[rank])
+    def dial(self, rank: int, purpose: str, monitor: CallMonitor, *, tcp: bool) -> socket.socket:
+        """Connect to a rank, by a Unix socket if it is on this host and `tcp` is false."""
+        assert self._listener
+        if self.is_on_this_host(rank) and not tcp:
+            connection = listener.connect(self.peers[rank].address)
+        else:
+            connection = listener.connect(self._tcp_addresses[rank])
         try:
-            greeting = self._door.greeting(rank, purpose)
-            for sending, buffer in greeting:
-                transfer.transfer([transfer.Flow(rank, connection, sending, [buffer])], vigil)
+            for step in self._listener.handshake_with(rank, purpose):
+                transfer([Flow(rank, connection, step.sending, [step.buffer])], monitor)
         except BaseException:
             connection.close()
             raise
         return connection
 
-    def answer(self, rank: int, purpose: str, vigil: CallMonitor) -> socket.socket:
+    def accept(self, rank: int, purpose: str, monitor: CallMonitor) -> socket.socket:
+        """Wait until a rank has dialled this one for a purpose, and return the connection."""
+        assert self._listener
         try:
             while True:
                 began = time.monotonic()
-                if connection := self._door.take(rank, purpose, transfer.TICK):
+                connection = self._listener.take(rank, purpose, TICK)
+                if connection is not None:
                     return connection
-                vigil.tick(lambda: [rank], began)
+                monitor.tick(lambda: [rank], began)
         finally:
-            vigil.over()
+            monitor.finish()
 
-    def _own_address(self) -> str:
-        """Without a plan, the one that leads to the rendezvous. All ranks call it together."""
+    def track(self, resource: Resource) -> None:
+        """Have `drop` close a resource. If it is too late for that, close it now and raise."""
+        with self._lock:
+            self._resources.add(resource)
+        if self.dropped is not None:
+            resource.close(self.dropped)
+            self.raise_if_dropped()
+
+    def raise_if_dropped(self) -> None:
+        if self.dropped is not None:
+            raise copy.copy(self.dropped)
+
+    def drop(self, how: str) -> None:
+        """End the generation, here and at the store. Doing so again is harmless."""
+        with self._lock:
+            if self.dropped is None:
+                self._how_dropped = how
+                self.dropped = GroupDropped(f"the groups were dropped when rank {self.rank} {how}")
+            resources = list(self._resources)
+        must_be_heard = False
+        for resource in resources:
+            must_be_heard |= resource.close(self.dropped)
+        self.stop_listening(self.dropped)
+        self._end_generation()
+        if must_be_heard:
+            self.monitor.wait_to_be_heard(time.monotonic())
+
+    def stop_listening(self, error: GroupDropped) -> None:
+        """Close the listener and the monitor, without telling the store."""
+        with self._lock:
+            if self._listener is not None:
+                self._listener.close()
+            if hasattr(self, "monitor"):
+                self.monitor.close(error)
+
+    def join(self, deadline: float) -> None:
+        """After `drop`, wait for the generation's threads to end."""
+        with self._lock:
+            resources = list(self._resources)
+        for resource in resources:
+            resource.join(deadline)
+        if self._listener is not None:
+            self._listener.join(deadline)
+
+    def successor(self) -> "PeerDirectory":
+        """Return a directory that is yet to connect, for the generation that the job is in.
+
+        That is this directory's own generation unless it was dropped.
+        """
+        if self.dropped is None:
+            return PeerDirectory(self._store, self._location)
+        # Other ranks may have ended further generations since, so the store is asked again.
+        directory = PeerDirectory(self._end_generation(), self._location)
+        directory.generation = max(directory.generation, self.generation + 1)
+        return directory
+
+    def _end_generation(self) -> RendezvousClient | None:
+        """End the generation at the store, and return a client for the current one."""
+        if self._store is None:
+            return None
+        # Calls that are still running must stay in the old generation, so their client is left be.
+        store = copy.copy(self._store)
+        store.end_generation(self._how_dropped)
+        return store
+
+    def _start_listening(self, store: RendezvousClient) -> str:
+        """Start the listener and the monitor, and return the listener's address."""
+        with self._lock:
+            self.raise_if_dropped()
+            try:
+                self._listener = PeerListener(store.token, self.rank)
+            except OSError as error:
+                raise Error(f"{INIT} cannot open a socket: {error.strerror}") from None
+            weakref.finalize(self, self._listener.close).atexit = False
+            self._listener.start()
+            self.monitor = PeerMonitor(store)
+            return self._listener.address
+
+    def _describe_self(self, address: str, groups: Sequence[str], used_tcp: bool) -> PeerInfo:
+        host = os.fsencode(f"{self._location.node} {linux.host_identity()}")
+        cores = sum(1 << core for core in linux.allowed_core_ids())
+        return PeerInfo(
+            pid=self.pid,
+            host=hashlib.blake2b(host, digest_size=8).hexdigest(),
+            address=address,
+            cores=cores.to_bytes(cores.bit_length() // 8 + 1, "little"),
+            has_kernel=bool(find_spec("oarlock.kernels.backends.shm._native")),
+            groups=list(groups),
+            used_tcp=used_tcp,
+        )
+
+    def _find_own_address(self, timeout: Timeout) -> str:
+        """Return this host's address on the way to the store. All ranks call it together."""
         from oarlock.env import addresses
 
-        master = self.store.connection.master or LOOPBACK
-        views = self.store.exchange(INIT, master).values()
-        # A host may know its own name only as loopback; the others then know better.
-        outside = next((view for view in views if not addresses.is_loopback(view)), master)
-        return addresses.route_to(outside if addresses.is_loopback(master) else master)
-
-    @cached_property
-    def _door(self) -> door.PeerListener:
-        try:
-            opened = door.PeerListener(self.store.token, self.rank)
-        except OSError as error:
-            raise Error(f"{INIT} cannot open a socket: {error.strerror}") from None
-        weakref.finalize(self, opened.close).atexit = False
-        return opened
+        assert self._store
+        master = self._store.connection.master or LOOPBACK
+        seen_by_others = self.exchange(INIT, master, timeout).values()
+        # A host may know its own name only as loopback. The other hosts then know better.
+        for address in master, *seen_by_others:
+            if not addresses.is_loopback(address):
+                return addresses.route_to(address)
+        return addresses.route_to(master)

@@ -1,10 +1,11 @@
-"""Where other ranks connect to this one. Both sides prove that they hold the job's token.
+"""Accepts the connections of other ranks. Both sides first prove that they hold the job's token.
 
-    door:  a challenge
-    guest: a challenge of its own, its rank and its purpose, signed along with the door's challenge
-    door:  a signature of all that
+    listener:  a challenge
+    client:    a challenge of its own, its rank and its purpose, and a signature of all of the above
+    listener:  its own signature of the same bytes
 
-The token itself never travels, and nothing more is read from a guest until it has been let in.
+The token itself never travels, and nothing more is read from a client until it has been admitted.
+A connection's *purpose* is a name by which the code that expects the connection can ask for it.
 """
 
 import contextlib
@@ -18,35 +19,47 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from oarlock import linux
 from oarlock.errors import Error
 
-_CHALLENGE = 16
-_SIGNATURE = 32
-_REQUEST = struct.Struct(f"<{_CHALLENGE}sI16s")
-_MAX_UNPROVEN = 1024  # connections; beyond it the oldest is dropped
+_CHALLENGE_BYTES = 16
+_SIGNATURE_BYTES = 32
+_REQUEST = struct.Struct(f"<{_CHALLENGE_BYTES}sI16s")  # a challenge, a rank and a purpose's hash
+_MAX_UNPROVEN = 1024  # With more connections than this in the handshake, the oldest is dropped.
+
+
+class HandshakeStep(NamedTuple):
+    sending: bool  # If this is false, the buffer is to be filled.
+    buffer: bytes | bytearray
 
 
 @dataclass
-class _Guest:
-    challenge: bytes = field(default_factory=lambda: os.urandom(_CHALLENGE))
-    said: bytes = b""
+class _Client:
+    """A connection that has yet to prove that it belongs to the job."""
+
+    challenge: bytes = field(default_factory=lambda: os.urandom(_CHALLENGE_BYTES))
+    received: bytes = b""
 
 
 def connect(address: str | tuple[str, int]) -> socket.socket:
-    """A failure shows at the first read, like that of a rank that dies a moment later."""
+    """Start connecting to a listener's Unix socket, or to its host and port.
+
+    A failure shows only at the first read, like that of a rank that dies a moment later.
+    """
     if isinstance(address, str):
         connection = socket.socket(socket.AF_UNIX)
-        connection.connect_ex(address)  # it fails instead of queueing if it may not block
-        return _tuned(connection)
+        # This connects while the socket still blocks. Otherwise a full backlog would make it fail.
+        connection.connect_ex(address)
+        return _configure(connection)
     family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-    connection = _tuned(socket.socket(family))
+    connection = _configure(socket.socket(family))
     connection.connect_ex(resolved)
     return connection
 
 
-def _tuned(connection: socket.socket) -> socket.socket:
+def _configure(connection: socket.socket) -> socket.socket:
     connection.setblocking(False)
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -54,29 +67,37 @@ def _tuned(connection: socket.socket) -> socket.socket:
 
 
 class PeerListener:
-    """A thread of its own lets guests in, so that dialling never waits for this rank's script."""
+    """Admits clients on a thread of its own, so that dialling never waits for a rank's script."""
 
     def __init__(self, token: bytes, rank: int) -> None:
-        self.name = linux.fileless_address(f"oarlock-{os.urandom(16).hex()}")
+        self.address = linux.fileless_address(f"oarlock-{os.urandom(16).hex()}")
         self._token = token
         self._rank = rank
         self._selector = selectors.DefaultSelector()
-        self._unproven: dict[socket.socket, _Guest] = {}
-        self._admitted: dict[tuple[int, bytes], socket.socket] = {}
+        self._unproven: dict[socket.socket, _Client] = {}
+        self._admitted: dict[tuple[int, bytes], socket.socket] = {}  # by rank and purpose
         self._arrival = threading.Condition()
-        self._trouble = ""
-        self._open = True
+        self._accept_error = ""
+        self._is_open = True
         self._pid = os.getpid()
-        self._listen(socket.AF_UNIX, self.name)
-        threading.Thread(target=self._serve, name="oarlock-door", daemon=True).start()
+        self._listen(socket.AF_UNIX, self.address)
+        self._thread = threading.Thread(target=self._serve, name="oarlock-listener", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
 
     def close(self) -> None:
-        self._open = False
-        if os.getpid() == self._pid:  # a forked child has no thread to wake
-            connect(self.name).close()
+        """Have the thread close all sockets that nobody has taken, and end."""
+        self._is_open = False
+        if os.getpid() == self._pid:  # A forked child has no thread to wake.
+            connect(self.address).close()
+
+    def join(self, deadline: float) -> None:
+        if self._thread.is_alive():
+            self._thread.join(max(0, deadline - time.monotonic()))
 
     def listen_on(self, host: str) -> int:
-        """Also take guests over TCP. Returns the port."""
+        """Accept clients over TCP as well, and return the port."""
         try:
             family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
             return int(self._listen(family, address).getsockname()[1])
@@ -84,96 +105,105 @@ class PeerListener:
             raise Error(f"cannot listen for other ranks on {host!r}: {error.strerror}") from None
 
     def take(self, rank: int, purpose: str, timeout: float) -> socket.socket | None:
-        key = rank, _shortened(purpose)
+        """Return a rank's connection for a purpose, or None if it does not come in time."""
+        key = rank, _hash_of(purpose)
         with self._arrival:
-            if not self._arrival.wait_for(lambda: key in self._admitted, timeout) and self._trouble:
-                raise Error(f"cannot accept a connection ({self._trouble}); raise ulimit -n")
+            has_arrived = self._arrival.wait_for(lambda: key in self._admitted, timeout)
+            if not has_arrived and self._accept_error:
+                raise Error(f"cannot accept a connection ({self._accept_error}); raise ulimit -n")
             return self._admitted.pop(key, None)
 
-    def greeting(self, rank: int, purpose: str) -> Iterator[tuple[bool, bytes | bytearray]]:
-        """A guest's side, at another rank's door: buffers to send (True) or to fill, in turn."""
-        challenge, answer = bytearray(_CHALLENGE), bytearray(_SIGNATURE)
-        yield False, challenge
-        request = _REQUEST.pack(os.urandom(_CHALLENGE), self._rank, _shortened(purpose))
-        yield True, request + self._sign(b"guest", rank, challenge + request)
-        yield False, answer
-        if not hmac.compare_digest(answer, self._sign(b"door", rank, challenge + request)):
+    def handshake_with(self, rank: int, purpose: str) -> Iterator[HandshakeStep]:
+        """Yield the steps that this process takes as a client of another rank's listener."""
+        challenge = bytearray(_CHALLENGE_BYTES)
+        yield HandshakeStep(False, challenge)
+        request = _REQUEST.pack(os.urandom(_CHALLENGE_BYTES), self._rank, _hash_of(purpose))
+        yield HandshakeStep(True, request + self._sign(b"client", rank, challenge + request))
+        signature = bytearray(_SIGNATURE_BYTES)
+        yield HandshakeStep(False, signature)
+        if not hmac.compare_digest(signature, self._sign(b"listener", rank, challenge + request)):
             raise Error(f"whatever answers at rank {rank}'s address does not belong to this job")
 
-    def _sign(self, role: bytes, door: int, said: bytes | bytearray) -> bytes:
-        return hmac.digest(self._token, b"%s %d %s" % (role, door, said), "sha256")
+    def _sign(self, role: bytes, listening_rank: int, data: bytes | bytearray) -> bytes:
+        return hmac.digest(self._token, b"%s %d %s" % (role, listening_rank, data), "sha256")
 
     def _listen(self, family: socket.AddressFamily, address: object) -> socket.socket:
-        listener = socket.socket(family)
-        listener.bind(address)  # type: ignore[arg-type]
-        listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ, listener)
-        return listener
+        listening = socket.socket(family)
+        listening.bind(address)  # type: ignore[arg-type]
+        listening.listen(socket.SOMAXCONN)
+        listening.setblocking(False)
+        self._selector.register(listening, selectors.EVENT_READ, listening)
+        return listening
 
     def _serve(self) -> None:
-        while self._open:
+        while self._is_open:
             for key, _ in self._selector.select():
                 if key.data in self._unproven:
-                    self._hear(key.data)
-                elif key.data.fileno() >= 0:  # else it was dropped in this very turn
+                    self._read_request(key.data)
+                elif key.data.fileno() >= 0:  # Otherwise it is a client that was just dropped.
                     self._accept(key.data)
-        for connection in (
-            *(key.data for key in self._selector.get_map().values()),
-            *self._admitted.values(),
-        ):
-            connection.close()
+        for key in list(self._selector.get_map().values()):
+            key.data.close()
         self._selector.close()
+        while self._admitted:
+            self._admitted.popitem()[1].close()
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, listening: socket.socket) -> None:
         try:
-            connection = _tuned(listener.accept()[0])
+            connection = _configure(listening.accept()[0])
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
             if self._unproven:
-                self._release(next(iter(self._unproven))).close()
+                self._drop_oldest_client()
             else:
-                self._trouble = str(error.strerror)
-                time.sleep(0.1)  # the listener stays readable, and no event says when to retry
+                self._accept_error = str(error.strerror)
+                time.sleep(0.1)  # The socket stays readable, and no event says when to try again.
             return
-        self._trouble = ""
+        self._accept_error = ""
         if len(self._unproven) >= _MAX_UNPROVEN:
-            self._release(next(iter(self._unproven))).close()
-        guest = self._unproven[connection] = _Guest()
+            self._drop_oldest_client()
+        client = self._unproven[connection] = _Client()
         self._selector.register(connection, selectors.EVENT_READ, connection)
         with contextlib.suppress(OSError):
-            connection.send(guest.challenge, socket.MSG_NOSIGNAL)
+            connection.send(client.challenge, socket.MSG_NOSIGNAL)
 
-    def _hear(self, connection: socket.socket) -> None:
-        guest, due = self._unproven[connection], _REQUEST.size + _SIGNATURE
+    def _read_request(self, connection: socket.socket) -> None:
+        """Read more of a client's request. Once that is complete, admit or drop the client."""
+        client = self._unproven[connection]
+        expected = _REQUEST.size + _SIGNATURE_BYTES
         try:
-            more = connection.recv(due - len(guest.said))
+            more = connection.recv(expected - len(client.received))
         except BlockingIOError:
             return
         except OSError:
             more = b""
-        guest.said += more
-        if more and len(guest.said) < due:
+        client.received += more
+        if more and len(client.received) < expected:
             return
-        self._release(connection)
-        request, signature = guest.said[: _REQUEST.size], guest.said[_REQUEST.size :]
-        said = guest.challenge + request
-        if not hmac.compare_digest(signature, self._sign(b"guest", self._rank, said)):
+        self._stop_reading(connection)
+        request = client.received[: _REQUEST.size]
+        signature = client.received[_REQUEST.size :]
+        signed = client.challenge + request
+        if not hmac.compare_digest(signature, self._sign(b"client", self._rank, signed)):
             connection.close()
             return
-        with contextlib.suppress(OSError):  # it will show when the connection is used
-            connection.send(self._sign(b"door", self._rank, said), socket.MSG_NOSIGNAL)
+        with contextlib.suppress(OSError):  # A failure will show when the connection is used.
+            connection.send(self._sign(b"listener", self._rank, signed), socket.MSG_NOSIGNAL)
         _, rank, purpose = _REQUEST.unpack(request)
         with self._arrival:
             self._admitted[rank, purpose] = connection
             self._arrival.notify_all()
 
-    def _release(self, connection: socket.socket) -> socket.socket:
+    def _drop_oldest_client(self) -> None:
+        connection = next(iter(self._unproven))
+        self._stop_reading(connection)
+        connection.close()
+
+    def _stop_reading(self, connection: socket.socket) -> None:
         self._selector.unregister(connection)
         del self._unproven[connection]
-        return connection
 
 
-def _shortened(purpose: str) -> bytes:
+def _hash_of(purpose: str) -> bytes:
     return hashlib.blake2b(purpose.encode(), digest_size=16).digest()

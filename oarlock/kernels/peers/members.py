@@ -1,67 +1,85 @@
-"""Which of the job's ranks a backend connects."""
+"""Which of the job's ranks a group, or one part of its backend, connects."""
 
 import socket
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from oarlock.kernels.calls import Call
-from oarlock.kernels.peers.monitor import CallMonitor
+from oarlock.kernels.peers.directory import PeerDirectory
+from oarlock.kernels.peers.monitor import CallMonitor, Timeout
 
-if TYPE_CHECKING:
-    from oarlock.kernels.peers.directory import PeerDirectory
+T = TypeVar("T")
 
-EXITING = "exiting"  # the scope that a rank gives up when its script has ended
+EXITING = "exiting"  # A rank gives up this scope when its script has ended.
+GAVE_UP = "gave up on an earlier call"
 
 
 class Members:
-    """`members` are ranks of the job. Everything else counts by position among them."""
+    """The members of a group in one generation.
+
+    `ranks` holds each member's rank in the job. Everywhere else here, a rank is a position in that
+    list. The `name` is the same on all members, and no other group has it.
+    """
 
     def __init__(
         self,
-        mesh: "PeerDirectory",
+        directory: PeerDirectory,
         name: str,
-        members: Sequence[int],
+        ranks: Sequence[int],
+        timeout: Timeout,
         whole: "Members | None" = None,
     ) -> None:
-        self.mesh = mesh
-        self.name = name  # the same on all members, and no other team's
-        self.members = tuple(members)
-        self.rank = self.members.index(mesh.rank)
-        self.size = len(self.members)
-        self.steps = 0  # counted by a backend that cannot see for itself who is absent
+        self.directory = directory
+        self.name = name
+        self.ranks = tuple(ranks)
+        self.rank = self.ranks.index(directory.rank)
+        self.size = len(self.ranks)
+        self.timeout = timeout
+        self.steps = 0  # Only a backend that cannot see for itself who is absent counts them.
         self._whole = whole
 
     @property
     def whole(self) -> "Members":
-        """The group's own team, of which this one may be a part."""
+        """All members of the group, of whom these may be only a part."""
         return self._whole or self
 
     def part(self, name: str, ranks: Sequence[int]) -> "Members":
-        members = [self.members[rank] for rank in ranks]
-        return Members(self.mesh, f"{self.name}/{name}", members, self.whole)
+        """Return some of the members, for a backend that works in stages."""
+        job_ranks = [self.ranks[rank] for rank in ranks]
+        return Members(self.directory, f"{self.name}/{name}", job_ranks, self.timeout, self.whole)
 
     def by_host(self) -> list[list[int]]:
+        """Return a list of ranks for each host."""
         hosts: dict[str, list[int]] = {}
-        for rank, member in enumerate(self.members):
-            hosts.setdefault(self.mesh.cards[member].host, []).append(rank)
+        for rank, job_rank in enumerate(self.ranks):
+            hosts.setdefault(self.directory.peers[job_rank].host, []).append(rank)
         return list(hosts.values())
 
-    def vigil(self, call: Call) -> CallMonitor:
+    def monitor(self, call: Call) -> CallMonitor:
+        """Return a monitor for a collective call on the whole group."""
         whole = self.whole
-        return CallMonitor(self.mesh.watch, call, whole.name, whole.members, whole.steps)
+        peers = self.directory.monitor
+        return CallMonitor(peers, call, self.timeout, (whole.name,), whole.ranks, whole.steps)
+
+    def exchange(self, call: Call, value: T, name: str) -> dict[int, T]:
+        """Wait for all members at the store, and return their values by their ranks in the job."""
+        title = f"{call} at {call.place}"
+        return self.directory.exchange(title, value, self.timeout, name=name, ranks=self.ranks)
 
     def give_up(self) -> None:
-        self.mesh.give_up(self.whole.name, "gave up on an earlier call")
+        """Fail the other members' collectives on this group."""
+        self.directory.give_up(self.whole.name, GAVE_UP)
 
     def announce_exit(self) -> None:
-        self.mesh.give_up(EXITING, "has reached the end of its script")
+        """Tell the other ranks that this rank's script has ended, and will receive nothing more."""
+        self.directory.give_up(EXITING, "has reached the end of its script")
 
     def dial(
-        self, rank: int, purpose: str, vigil: CallMonitor, *, tcp: bool = False
+        self, rank: int, purpose: str, monitor: CallMonitor, *, tcp: bool = False
     ) -> socket.socket:
-        """A new connection. That rank need not be waiting for it yet."""
-        return self.mesh.dial(self.members[rank], f"{self.name} {purpose}", vigil, tcp=tcp)
+        """Open a connection to a member, who need not be waiting for it yet."""
+        return self.directory.dial(self.ranks[rank], f"{self.name} {purpose}", monitor, tcp=tcp)
 
-    def answer(self, rank: int, purpose: str, vigil: CallMonitor) -> socket.socket:
-        """The connection that a rank has dialled, or will."""
-        return self.mesh.answer(self.members[rank], f"{self.name} {purpose}", vigil)
+    def accept(self, rank: int, purpose: str, monitor: CallMonitor) -> socket.socket:
+        """Return the connection that a member has dialled, waiting for it if need be."""
+        return self.directory.accept(self.ranks[rank], f"{self.name} {purpose}", monitor)

@@ -1,128 +1,281 @@
-"""Turns a call that does not finish into an error that says why. Any backend can use it."""
+"""Turns a call that cannot finish into an error that says why. Every backend uses it.
+
+A rank can leave the whole job, or it can give up on one *scope*, such as a group or the messages
+between two ranks. The store passes both on to the other ranks, as a RankExit.
+"""
 
 import contextlib
+import copy
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 from oarlock.errors import Error
 from oarlock.kernels.calls import Call
+from oarlock.kernels.cancellation import GroupDropped, raise_if_cancelled
 from oarlock.rendezvous.store import messages
-from oarlock.rendezvous.store.client import RendezvousClient
+from oarlock.rendezvous.store.client import ExitFeed, RendezvousClient
 from oarlock.rendezvous.store.messages import RankExit
 from oarlock.rendezvous.store.ranges import Ranges, from_ranges, to_ranges
-from oarlock.rendezvous.store.wait import Wait
+from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
+
+WHOLE_JOB = ""  # This is the scope of a rank that has exited.
+
+# Reading the store's socket costs as much as a small call. So a call that starts reads it only if
+# the last reading is this many seconds old. In return, a rank that has abandoned a call lets
+# several times as long pass before it goes on, and no call that starts after that can be unaware.
+_REFRESH_AFTER = 0.004
+_TIME_TO_BE_HEARD = 0.03
+
+_LAG_BETWEEN_HOSTS = 1.0  # The last bytes of a rank may arrive this many seconds after its exit.
+
+
+class Timeout:
+    """How long calls wait for a rank. A group shares one with the groups that are made from it."""
+
+    def __init__(self, seconds: float = DEFAULT_TIMEOUT) -> None:
+        self.seconds = seconds
+
+
+class _HeardExit(NamedTuple):
+    exit: RankExit
+    heard_at: float
 
 
 class PeerMonitor:
-    """A process's news of departures. It serves all of its groups and threads."""
+    """Knows which ranks have exited or given up in one generation, for all groups and threads."""
 
-    def __init__(self, store: RendezvousClient, pids: Mapping[int, int], lag: float) -> None:
-        self.store = store
-        self.lag = lag  # how long a rank's last bytes may trail the news that it has left
-        self.lock = threading.RLock()
+    def __init__(self, store: RendezvousClient) -> None:
+        self.lock = threading.RLock()  # It guards the socket, which threads share.
         self.generation = store.generation
-        self.exits = store.exits()
-        self.line = self.exits.socket
+        self.closed_by: GroupDropped | None = None
+        self._feed: ExitFeed = store.exits()
+        self.socket = self._feed.socket
+        self._pids: Sequence[int] = ()
+        self._lag = 0.0
+        self._exits: dict[tuple[int, str], _HeardExit] = {}  # by rank and scope
+        self._first_to_give_up: dict[str, int] = {}  # by scope
+        self._refresh_at = 0.0
+        self._gave_up_at = -math.inf
+        self._feed.poll()  # The store sends exits only to those who have asked for them.
+
+    def introduce(self, pids: Sequence[int], spans_hosts: bool) -> None:
+        """Learn which process of each rank takes part. Exits of other processes do not count."""
         self._pids = pids
-        self._departed: dict[tuple[int, str], tuple[RankExit, float]] = {}
+        if spans_hosts:
+            self._lag = _LAG_BETWEEN_HOSTS
+
+    @property
+    def ended_by(self) -> RankExit | None:
+        """The rank that has ended this generation and how it did so, if that is known."""
+        return self._feed.ended_by
 
     def give_up(self, scope: str, how: str) -> None:
-        with self.lock, contextlib.suppress(Error):  # then the job is over anyway
-            self.line.ask(messages.GiveUp(self.generation, scope, how, os.getpid()))
+        """Fail the other ranks' waits for this rank in a scope, with the words "rank N `how`"."""
+        # If the store does not answer, the job is over anyway.
+        with self.lock, contextlib.suppress(Error):
+            if self.closed_by is None:
+                self.socket.ask(messages.GiveUp(self.generation, scope, how, os.getpid()))
+                self._gave_up_at = time.monotonic()
 
-    def departed(self, ranks: Sequence[int], scope: str, by: float = math.inf) -> list[RankExit]:
-        """Those that have left the job, or this scope, and whose last bytes had come by then."""
-        found = (self._departed.get((r, "")) or self._departed.get((r, scope)) for r in ranks)
-        return [left for left, heard in filter(None, found) if heard + self._lag_of(left) <= by]
+    def wait_to_be_heard(self, since: float | None = None) -> None:
+        """Give the other ranks time to hear what this rank told the store at the time `since`.
 
-    def _lag_of(self, left: RankExit) -> float:
-        """After a failure the job is stopping, and a prompt error matters more."""
-        return self.lag / 20 if left.failed else self.lag
+        By default that is the time of the last `give_up`.
+        """
+        if since is None:
+            since = self._gave_up_at
+        time.sleep(max(0.0, since + _TIME_TO_BE_HEARD - time.monotonic()))
+
+    def exits_of(
+        self, ranks: Sequence[int], scopes: Sequence[str] = (), by: float = math.inf
+    ) -> list[RankExit]:
+        """Return the exits of those `ranks` that have left the job, or one of the scopes.
+
+        An exit counts only if the rank's last bytes must have arrived `by` that time.
+        """
+        found = []
+        for rank in ranks:
+            for scope in WHOLE_JOB, *scopes:
+                heard = self._exits.get((rank, scope))
+                if heard is not None:
+                    if heard.heard_at + self._lag_of(heard.exit) <= by:
+                        found.append(heard.exit)
+                    break
+        return found
 
     def gave_up(self, rank: int, scope: str) -> bool:
-        return (rank, scope) in self._departed
+        return (rank, scope) in self._exits
 
-    def listen(self) -> None:
-        for left in self.exits.poll():
-            if left.pid in (None, self._pids.get(left.rank)):
-                self._departed.setdefault((left.rank, left.scope), (left, time.monotonic()))
+    def first_to_give_up(self, scope: str) -> int | None:
+        """Return a rank that has given up on the scope or has ended the generation, if any has."""
+        self.refresh()
+        if self._feed.ended_by is not None:
+            return self._feed.ended_by.rank
+        return self._first_to_give_up.get(scope)
+
+    def refresh(self) -> None:
+        """Before a call starts, make sure that the knowledge of other ranks is recent."""
+        if time.monotonic() >= self._refresh_at:
+            with self.lock:
+                if self.listen():
+                    self.catch_up()
+
+    def listen(self) -> bool:
+        """Take in the exits that have arrived, and say whether there were any. Hold the lock."""
+        if self.closed_by is not None:
+            raise copy.copy(self.closed_by)
+        now = time.monotonic()
+        exits = self._feed.poll()
+        for exit in exits:
+            is_our_process = exit.rank < len(self._pids) and exit.pid == self._pids[exit.rank]
+            if exit.pid is None or is_our_process:
+                self._exits.setdefault((exit.rank, exit.scope), _HeardExit(exit, time.monotonic()))
+                self._first_to_give_up.setdefault(exit.scope, exit.rank)
+        self._refresh_at = now + _REFRESH_AFTER
+        return bool(exits)
+
+    def catch_up(self) -> None:
+        """Take in every exit that the store knows of, which takes a round trip. Hold the lock."""
+        self.listen()
+        while True:
+            # Any request would do, because the store answers it after the request for exits.
+            self.socket.ask(messages.Reached(self.generation, WHOLE_JOB, 0))
+            if not self.listen():
+                return
+
+    def close(self, error: GroupDropped) -> None:
+        """Have every wait of this process raise the error at its next tick."""
+        with self.lock:
+            self.closed_by = error
+            self._refresh_at = 0.0
+            self.socket.close()
+
+    def _lag_of(self, exit: RankExit) -> float:
+        if exit.failed:  # The job is stopping, so a prompt error matters more than the last bytes.
+            return self._lag / 20
+        return self._lag
 
 
 class CallMonitor:
-    """One call's wait for other ranks, which are numbered as in the job.
+    """Watches over one call's wait for other ranks. All ranks here are numbered as in the job.
 
-    With a `step`, the call may be waiting for a rank that only passes on what another is yet to
-    send. Waiters then tell the rendezvous how far they have come, to find the absent ones.
+    The call fails if a rank that it waits for leaves the job or one of the `scopes`.
+
+    A collective also gives its group's `members` and the number of its `step`, if it may be waiting
+    for a rank that only passes on what a third rank has yet to send. The waiters then tell the
+    store how far they have come in the first of the scopes, which reveals who is really absent.
     """
 
     def __init__(
-        self, watch: PeerMonitor, call: Call, scope: str, members: Sequence[int] = (), step: int = 0
+        self,
+        peers: PeerMonitor,
+        call: Call,
+        timeout: Timeout,
+        scopes: Sequence[str],
+        members: Sequence[int] = (),
+        step: int = 0,
     ) -> None:
-        self._watch = watch
+        self.problem = ""  # If this is set, a timeout says it instead of who did not arrive.
+        self._peers = peers
         self._call = call
-        self._scope = scope
+        self._timeout = timeout
+        self._scopes = scopes
         self._members = members
         self._step = step
         self._wait: Wait | None = None
-        self.problem = ""  # what a timeout says, if not that the awaited ranks did not arrive
 
     @property
     def title(self) -> str:
         return f"{self._call} at {self._call.place}"
 
     def tick(self, awaited: Callable[[], Sequence[int]], quiet_since: float = math.inf) -> None:
-        """Call this often while waiting. No byte has come from those ranks since that time."""
-        watch = self._watch
-        with watch.lock:
-            if not self._wait and self._step:
-                watch.line.notify(messages.Reached(watch.generation, self._scope, self._step))
-            wait = self._start()
-            watch.listen()  # first, because a rank may arrive and then leave
+        """Raise an error if the wait is hopeless or has timed out. Call this often while waiting.
+
+        `awaited` returns the ranks that the call is waiting for. No byte has come from them since
+        the time `quiet_since`.
+        """
+        raise_if_cancelled()
+        peers = self._peers
+        with peers.lock:
+            # This comes before `awaited`, because a rank may arrive and then leave.
+            peers.listen()
+            if self._wait is None and self._step:
+                peers.socket.notify(messages.Reached(peers.generation, self._scopes[0], self._step))
+            wait = self._start_waiting()
             ranks = awaited()
-            gone = watch.departed(ranks, self._scope, quiet_since)
-            # A failure stops the job, so the news cannot wait to be passed on from rank to rank.
-            members = watch.departed(self._members if self._step else (), "", quiet_since)
-            doomed = gone or any(left.failed for left in members)
-            if not ranks or (wait.until_check() and not doomed):
+            if not ranks:
                 return
-            absent = self._absent(ranks)
-            # One that only gave up may have done so because of another, which is the one to name.
-            causes = watch.departed(absent, self._scope) or [
-                left for left in gone if not left.scope
-            ]
-            if doomed and causes:
-                raise wait.lost(causes)
+            if peers.ended_by is not None:
+                raise wait.lost(self._failed_members() or [peers.ended_by])
+            gone = peers.exits_of(ranks, self._scopes, quiet_since)
+            # A failure stops the job, so there is no time for each waiter to fail the next in turn.
+            is_doomed = bool(gone or (self._step and self._failed_members(quiet_since)))
+            if wait.until_check() and not is_doomed:
+                return
+            absent = self._find_absent(ranks)
+            if is_doomed:
+                # A rank that merely gave up may have done so because of an absent one. The absent
+                # one is then the rank to name.
+                exited = [exit for exit in gone if exit.scope == WHOLE_JOB]
+                causes = peers.exits_of(absent, self._scopes) or exited
+                if causes:
+                    raise wait.lost(causes)
             if not wait.until_check():
                 wait.check(absent, self.problem)
 
     def lose(self, rank: int, how: str) -> NoReturn:
-        with self._watch.lock:
-            raise self._start().lost([RankExit(rank, None, how)])
+        """Raise PeerLost for a rank that cannot do its part, whatever the store knows of it."""
+        with self._peers.lock:
+            raise self._start_waiting().lost([RankExit(rank, None, how)])
+
+    def refuse_to_start(self, rank: int, how: str) -> NoReturn:
+        """Raise PeerLost for a call that must not start, because a rank has given up.
+
+        If the store knows a deeper cause than "rank `rank` `how`", the error names that instead.
+        """
+        peers = self._peers
+        with peers.lock:
+            peers.catch_up()
+            causes = peers.exits_of(self._members)
+            if not causes and peers.ended_by is not None:
+                causes = [peers.ended_by]
+            if not causes:
+                causes = peers.exits_of([rank], self._scopes) or [RankExit(rank, None, how)]
+            raise self._start_waiting().lost(causes)
 
     def report_mismatch(self, at_fault: Sequence[int]) -> None:
-        with self._watch.lock:
-            self._start().report("mismatch", at_fault)
+        with self._peers.lock:
+            self._start_waiting().report("mismatch", at_fault)
 
-    def over(self) -> None:
-        wait, self._wait = self._wait, None
-        if wait:
-            with self._watch.lock:
-                wait.done()
+    def finish(self) -> None:
+        """Report that the wait is over. The next tick begins a new wait, with a new deadline."""
+        wait = self._wait
+        if wait is not None:
+            self._wait = None
+            with self._peers.lock:
+                if self._peers.closed_by is None:
+                    wait.done()
 
-    def _start(self) -> Wait:
-        if not self._wait:
-            self._wait = Wait(self._watch.line, self.title, self._watch.store.timeout)
+    def _start_waiting(self) -> Wait:
+        if self._peers.closed_by is not None:
+            raise copy.copy(self._peers.closed_by)
+        if self._wait is None:
+            self._wait = Wait(self._peers.socket, self.title, self._timeout.seconds)
         return self._wait
 
-    def _absent(self, awaited: Sequence[int]) -> list[int]:
+    def _failed_members(self, by: float = math.inf) -> list[RankExit]:
+        return [exit for exit in self._peers.exits_of(self._members, by=by) if exit.failed]
+
+    def _find_absent(self, awaited: Sequence[int]) -> list[int]:
+        """Return the ranks that hold up the call. They may not be the ones that it waits for."""
         if not self._step:
             return list(awaited)
-        watch = self._watch
+        peers = self._peers
         members = to_ranges(self._members)
-        question = messages.FindBehind(watch.generation, self._scope, self._step, members)
-        behind = from_ranges(watch.line.ask(question, Ranges) or [])
+        question = messages.FindBehind(peers.generation, self._scopes[0], self._step, members)
+        behind = from_ranges(peers.socket.ask(question, Ranges) or [])
         return [rank for rank in behind if rank in awaited] or behind or list(awaited)

@@ -10,15 +10,22 @@ from typing import Any
 
 from oarlock.kernels.peers.monitor import CallMonitor
 
-TICK = 0.01
-_SPIN = 200e-6  # waking from a sleep takes longer than a small message does
-NEWS_WITHIN = 2.0  # after a peer's connection closes, the rendezvous usually says why
+# All of these are in seconds.
+TICK = 0.01  # A wait lets its monitor look for errors this often.
+_SPIN = 200e-6  # A wait spins first, because waking from a sleep takes longer than a small message.
+EXIT_KNOWN_WITHIN = 2.0  # After a peer's connection closes, the store usually says why this soon.
+
+CLOSED = "closed its connection, or cannot be reached"  # This is all to say if the store does not.
 
 
 class Flow:
-    """Bytes to or from a rank of the job. Each buffer is asked for once the last is done with."""
+    """The bytes that go to a rank of the job, or come from it, over one socket.
 
-    __slots__ = ("_buffers", "_left", "broken_at", "connection", "peer", "sending")
+    The buffers are flat and made of bytes. Each is taken from `buffers` only once the one before is
+    complete, so a generator can choose the next buffer by what has arrived.
+    """
+
+    __slots__ = ("_buffers", "_remaining", "broken_at", "connection", "peer", "sending")
 
     def __init__(
         self, peer: int, connection: socket.socket, sending: bool, buffers: Iterable[Any]
@@ -26,78 +33,95 @@ class Flow:
         self.peer = peer
         self.connection = connection
         self.sending = sending
-        self.broken_at = 0.0
+        self.broken_at = 0.0  # the time at which the connection was found to be closed
         self._buffers = iter(buffers)
-        self._left: Any = b""
+        self._remaining: Any = b""
 
     def advance(self) -> bool:
-        """Does what it can without blocking, and says whether that was all."""
+        """Move as many bytes as possible without blocking, and say whether that was all of them."""
         while True:
-            while not len(self._left):
-                if (buffer := next(self._buffers, None)) is None:
+            while not len(self._remaining):
+                buffer = next(self._buffers, None)
+                if buffer is None:
                     return True
-                self._left = buffer
+                self._remaining = buffer
             try:
                 if self.sending:
-                    count = self.connection.send(self._left, socket.MSG_NOSIGNAL)
+                    count = self.connection.send(self._remaining, socket.MSG_NOSIGNAL)
                 else:
-                    count = self.connection.recv_into(self._left)
+                    count = self.connection.recv_into(self._remaining)
             except BlockingIOError:
                 return False
             except OSError as error:
-                if error.errno is None:  # a signal handler's, such as TimeoutError
+                if error.errno is None:  # A signal handler raised it, as one may a TimeoutError.
                     raise
                 count = 0
             if not count:
                 self.broken_at = self.broken_at or time.monotonic()
                 return False
-            self._left = b"" if count == len(self._left) else memoryview(self._left)[count:]
+            if count == len(self._remaining):
+                self._remaining = b""
+            else:
+                self._remaining = memoryview(self._remaining)[count:]
 
 
-def transfer(flows: Sequence[Flow], vigil: CallMonitor) -> None:
-    """Buffers are flat, and of bytes."""
-    if not (flows := [flow for flow in flows if not flow.advance()]):
+def transfer(flows: Sequence[Flow], monitor: CallMonitor) -> None:
+    """Move all the bytes of all the flows."""
+    unfinished = [flow for flow in flows if not flow.advance()]
+    if not unfinished:
         return
     try:
-        while flows:
-            ready = _await_any(flows, vigil)
-            flows = [f for f in flows if not (f.connection.fileno() in ready and f.advance())]
+        while unfinished:
+            ready = _await_any(unfinished, monitor)
+            unfinished = [
+                flow
+                for flow in unfinished
+                if flow.connection.fileno() not in ready or not flow.advance()
+            ]
     finally:
-        vigil.over()
+        monitor.finish()
 
 
-def await_bytes(peer: int, connection: socket.socket, vigil: CallMonitor) -> None:
-    """Until there is something to read, which stays unread."""
+def await_bytes(peer: int, connection: socket.socket, monitor: CallMonitor) -> None:
+    """Wait until there is something to read, and leave it unread."""
     flow = Flow(peer, connection, False, [])
     try:
         while True:
-            _await_any([flow], vigil)
+            _await_any([flow], monitor)
             with contextlib.suppress(ConnectionError):
                 if connection.recv(1, socket.MSG_PEEK):
                     return
             flow.broken_at = time.monotonic()
     finally:
-        vigil.over()
+        monitor.finish()
 
 
-def _await_any(flows: Sequence[Flow], vigil: CallMonitor) -> dict[int, int]:
+def _await_any(flows: Sequence[Flow], monitor: CallMonitor) -> dict[int, int]:
+    """Wait until some flows can advance, and return the events by descriptor."""
     wanted: dict[int, int] = {}
     for flow in flows:
-        if not flow.broken_at:
-            descriptor = flow.connection.fileno()
-            event = select.POLLOUT if flow.sending else select.POLLIN
-            wanted[descriptor] = wanted.get(descriptor, 0) | event
+        if flow.broken_at:
+            continue
+        descriptor = flow.connection.fileno()
+        event = select.POLLIN
+        if flow.sending:
+            event = select.POLLOUT
+        wanted[descriptor] = wanted.get(descriptor, 0) | event
     poller = select.poll()
     for descriptor, events in wanted.items():
         poller.register(descriptor, events)
-    until = time.monotonic() + _SPIN
-    while not (ready := poller.poll(0)) and time.monotonic() < until:
+
+    spin_until = time.monotonic() + _SPIN
+    ready = poller.poll(0)
+    while not ready and time.monotonic() < spin_until:
         os.sched_yield()
+        ready = poller.poll(0)
     while not ready:
         began = time.monotonic()
-        if not (ready := poller.poll(1000 * TICK)):
-            vigil.tick(lambda: sorted({flow.peer for flow in flows}), began)
+        ready = poller.poll(1000 * TICK)
+        if not ready:
+            monitor.tick(lambda: sorted({flow.peer for flow in flows}), began)
             for flow in flows:
-                if flow.broken_at and began > flow.broken_at + NEWS_WITHIN:
-                    vigil.lose(flow.peer, "closed its connection, or cannot be reached")
+                if flow.broken_at and began > flow.broken_at + EXIT_KNOWN_WITHIN:
+                    monitor.lose(flow.peer, CLOSED)
     return dict(ready)

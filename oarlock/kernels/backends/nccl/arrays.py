@@ -1,4 +1,4 @@
-"""What oarlock.kernels.arrays does on the host, for arrays on a GPU."""
+"""Does for arrays on a GPU what kernels/arrays/host.py does for arrays on the host."""
 
 import contextlib
 import functools
@@ -15,8 +15,9 @@ empty = cupy.empty
 
 
 def may_overlap(a: Any, b: Any) -> bool:
-    """CuPy's own test misses views that came through DLPack, each as if it were an allocation."""
-    (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
+    """Compare addresses. CuPy's own test takes each view from DLPack for a separate allocation."""
+    a_low, a_high = _bounds(a)
+    b_low, b_high = _bounds(b)
     return bool(a.size and b.size and a_low < b_high and b_low < a_high)
 
 
@@ -29,24 +30,29 @@ def _bounds(array: Any) -> tuple[int, int]:
 
 
 def as_array(x: Any) -> Any:
-    """A CuPy view of the memory of `x`, which must be on the current device."""
+    """Return a CuPy view of the memory of `x`, which must be on the current device."""
     if not isinstance(x, cupy.ndarray):
         if not on_gpu(x):
             raise TypeError(
                 f"a call's arrays must all be on the GPU, unlike this {type(x).__name__}"
             )
         try:
-            x = cupy.from_dlpack(x.detach() if framework_of(x) else x)
+            if framework_of(x):
+                x = x.detach()
+            x = cupy.from_dlpack(x)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             raise TypeError(f"CuPy cannot view this {type(x).__name__}: {error}") from None
-    if x.size and x.data.device_id != (own := cupy.cuda.runtime.getDevice()):
+    own = cupy.cuda.runtime.getDevice()
+    if x.size and x.data.device_id != own:
         raise ValueError(f"the array is on GPU {x.data.device_id}; move it to this rank's, {own}")
     return x
 
 
 def like(model: Any, array: Any) -> Any:
     framework = framework_of(model)
-    return framework.from_dlpack(array) if framework else array
+    if framework:
+        return framework.from_dlpack(array)
+    return array
 
 
 def check_writable(array: Any) -> None:
@@ -61,17 +67,19 @@ def is_plain(array: Any) -> bool:
 
 
 def plain(array: Any) -> Any:
-    return array if array.flags.c_contiguous else array.copy(order="C")
+    if array.flags.c_contiguous:
+        return array
+    return array.copy(order="C")
 
 
 def mark(stream: Any) -> Any:
-    """An event that is done once all that the stream holds now is."""
+    """Return an event that is done once the stream's present work is."""
     return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
 @contextlib.contextmanager
 def using(stream: Any) -> Iterator[Any]:
-    """`with stream` would undo the caller's own `use()`."""
+    """Make a stream current for a while. `with stream` would undo the caller's own `use()`."""
     before = cupy.cuda.get_current_stream()
     try:
         stream.use()
@@ -81,10 +89,11 @@ def using(stream: Any) -> Iterator[Any]:
 
 
 def working_on(device: int, x: Any) -> contextlib.AbstractContextManager[object]:
-    """Makes the device current, and the stream on which the caller works with arrays like `x`."""
-    framework = None if isinstance(x, cupy.ndarray) else framework_of(x)
-    if framework:
-        return _on_frameworks_stream(device, framework)
+    """Make the device current, and the stream on which the caller works with arrays like `x`."""
+    if not isinstance(x, cupy.ndarray):
+        framework = framework_of(x)
+        if framework:
+            return _on_frameworks_stream(device, framework)
     return cuda.on_device(device)
 
 

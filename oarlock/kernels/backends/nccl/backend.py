@@ -7,9 +7,10 @@ If either finds a failure, the group's communicator is aborted.
 
 import atexit
 import contextlib
-import copy
 import os
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -22,9 +23,8 @@ from oarlock import linux
 from oarlock.env.rank_id import name_ranks
 from oarlock.errors import Error
 from oarlock.kernels import work_queue
-from oarlock.kernels.arguments import Work
-from oarlock.kernels.arrays.host import framework_of
-from oarlock.kernels.backends.base import Backend, Methods
+from oarlock.kernels.arrays.host import framework_of, on_gpu
+from oarlock.kernels.backends.base import Backend, Methods, failure_from
 from oarlock.kernels.backends.nccl import (
     arrays,
     checks,
@@ -36,6 +36,7 @@ from oarlock.kernels.backends.nccl import (
 )
 from oarlock.kernels.backends.nccl.communicator import FAULTS, Communicator
 from oarlock.kernels.backends.nccl.interrupts import Shield
+from oarlock.kernels.backends.nccl.messages import GpuMessages, NcclTransport
 from oarlock.kernels.backends.nccl.watchdog import (
     FINISHED,
     GpuTask,
@@ -43,8 +44,11 @@ from oarlock.kernels.backends.nccl.watchdog import (
     Watchdog,
     print_failure,
 )
+from oarlock.kernels.backends.transport import Transport
 from oarlock.kernels.calls import Call
-from oarlock.kernels.work_queue import Batch, WorkQueue
+from oarlock.kernels.cancellation import GroupDropped
+from oarlock.kernels.p2p import Envelope, Messages
+from oarlock.kernels.work_queue import Batch, Work, WorkQueue
 
 if TYPE_CHECKING:
     from oarlock.kernels.backends.nccl.shortcuts import Shortcuts
@@ -55,18 +59,21 @@ if TYPE_CHECKING:
 _MOST_UNFINISHED = 512
 _FEW_UNFINISHED = 64
 
-_all: list["Nccl"] = []
+_TIME_TO_RELEASE = 5.0  # At exit, dropped groups have this many seconds to leave NCCL and CUDA.
+
+_all: list["Nccl"] = []  # the backends that have not been dropped
+_releasers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 class Nccl(Backend):
     name = "nccl"
     memory = arrays
 
-    def __init__(self, host: Backend, lane: WorkQueue, device: int, call: Call) -> None:
-        super().__init__(host.team)
+    def __init__(self, host: Backend, queue: WorkQueue, device: int, call: Call) -> None:
+        super().__init__(host.members)
         self.device = device
         self._host = host
-        self._lane = lane
+        self._queue = queue
         self._communicator = Communicator(device)
         self._checks: Batch | None = None  # the latest batch of launches that await their check
         self._shortcuts: Shortcuts | None = None
@@ -78,20 +85,29 @@ class Nccl(Backend):
         self._side_has_work = False  # that no call on a caller's stream has waited for
         # This is a failure that came after the script had ended, and is printed at exit.
         self._untold: BaseException | None = None
+        self._transport = NcclTransport(self.members, host.new_transport(), device)
+        self._messages = GpuMessages(self._transport, device, self.check_health)
+        self._releaser: threading.Thread | None = None
         with cuda.on_device(device):
             self._side = cupy.cuda.Stream(non_blocking=True)
-            self._watchdog = Watchdog(self.team, self._communicator, self._fail)
-            if self.team.size > 1:
+            self._watchdog = Watchdog(self.members, self._communicator, self._fail)
+            self.members.directory.track(self)
+            if self.members.size > 1:
                 self._connect(call)
         _all.append(self)
+        # If the groups were dropped meanwhile, this takes the backend out of `_all` again.
+        self.members.directory.track(self)
+
+    def new_transport(self) -> Transport:
+        return self._transport
 
     def shortcuts(self, general: Methods) -> Methods:
-        if self.team.size == 1 or not find_spec("oarlock.kernels.backends.nccl._repeater"):
+        if self.members.size == 1 or not find_spec("oarlock.kernels.backends.nccl._repeater"):
             return {}
         from oarlock.kernels.backends.nccl.shortcuts import Shortcuts
 
         events, fail = self._watchdog.spare_events, self._fail_to_launch
-        self._shortcuts = Shortcuts(general, self.team.size, self._communicator, events, fail)
+        self._shortcuts = Shortcuts(general, self.members.size, self._communicator, events, fail)
         return self._shortcuts.methods()
 
     def perform(self, x: Any, wait: bool, prepare: Callable[[], Work]) -> Any:
@@ -115,6 +131,22 @@ class Nccl(Backend):
             finally:
                 self._busy.release()
 
+    def prepare_message(
+        self, messages: Messages, call: Call, envelope: Envelope, x: Any, any_shape: bool
+    ) -> Work:
+        """Prepare a send or a recv, whether its array is on the GPU or on the host."""
+        if on_gpu(x):
+            work = self._messages.prepare(messages, call, envelope, x, any_shape)
+            return ordering.count_as_pending(work)
+        work = messages.prepare(call, envelope, x, any_shape)
+        if call.kind == "recv":
+            return self.as_pending_recv(work)
+        return work
+
+    def as_pending_recv(self, work: Work) -> Work:
+        """Wrap a recv on the host, which makes CUDA calls if it meets an array from a GPU."""
+        return ordering.count_as_pending(work)
+
     def on_callers_stream(self, work: Work) -> Work:
         """Wrap work that may make GPU arrays on another thread, as unpickling does."""
         stream = get_current_stream(self.device)
@@ -127,14 +159,15 @@ class Nccl(Backend):
 
     def run(self, call: Call, source: Any = None, target: Any = None) -> None:
         self._launch.call, self._launch.signature = checks.describe(call)
-        if self.team.size == 1:
+        if self.members.size == 1:
             if target is not source:
                 target[...] = source
             return
         if self._launched - self._watchdog.finished > _MOST_UNFINISHED:
             self._watchdog.await_launch(self._launched - _FEW_UNFINISHED)
-        rank, size, route = self.team.rank, self.team.size, (call.kind, call.root)
-        if not (target if source is None else source).size:
+        rank, size = self.members.rank, self.members.size
+        route = call.kind, call.root
+        if 0 in call.shape:
             self._issue(None)
         elif call.kind in moves.EXCHANGES and route not in self._connected:
             # Another thread makes this NCCL call. To that thread, the name of a per-thread default
@@ -158,19 +191,48 @@ class Nccl(Backend):
             self._untold = None
             self.refuse("closed")
 
+    def close(self, error: GroupDropped) -> bool:
+        """Abort all work, and have a thread release the communicators; see `directory.Resource`."""
+        self._fail(error, self._launch.call)
+        self._failure = error
+        self._close_shortcuts()
+        self._watchdog.abort(error)  # An interrupt may have cut an earlier `_fail` short.
+        self._watchdog.close()
+        ordering.forget_deferred()
+        if self in _all:
+            _all.remove(self)
+        if self._releaser is None:
+            releaser = threading.Thread(target=self._release, name="oarlock-gpu", daemon=True)
+            releaser.start()
+            self._releaser = releaser
+            _releasers.add(releaser)
+        return False
+
+    def join(self, deadline: float) -> None:
+        if self._releaser is not None:
+            self._releaser.join(max(0, deadline - time.monotonic()))
+
+    def _release(self) -> None:
+        """Abort the communicators. Until this returns, the GPU may write to the calls' arrays."""
+        with contextlib.suppress(*FAULTS):
+            runtime.setDevice(self.device)
+            self._communicator.release()
+            self._transport.release()
+            self._side.synchronize()
+
     def _connect(self, call: Call) -> None:
-        team = self.team
+        members = self.members
         place = (
-            team.mesh.cards[team.mesh.rank].host,
+            members.directory.peers[members.directory.rank].host,
             cupy.cuda.Device().pci_bus_id,
             os.environ.get("NCCL_HOSTID", ""),
         )
-        mine = place, b"" if team.rank else communicator.new_id()
-        link, vigil, peers = self._communicator, team.vigil(call), self._watchdog.unfinished_peers
-        met = team.mesh.store.exchange(
-            vigil.title, mine, name=f"{team.name} nccl", members=team.members
-        )
-        sharers = [rank for rank, (theirs, _) in met.items() if tuple(theirs) == place]
+        id = b""
+        if members.rank == 0:
+            id = communicator.new_id()
+        everyones = members.exchange(call, (place, id), f"{members.name} nccl")
+        _, id = everyones[members.ranks[0]]
+        sharers = [rank for rank, (theirs, _) in everyones.items() if tuple(theirs) == place]
         if len(sharers) > 1 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             raise Error(
                 f"{name_ranks(sharers)} are on the same GPU, which NCCL refuses; give each its "
@@ -180,10 +242,12 @@ class Nccl(Backend):
             byte = cupy.empty(1, "uint8")
         trial = moves.in_place(Call("all_reduce", call.site, byte.dtype, byte.shape))
         assert trial
+        monitor = members.monitor(call)
+        peers = self._watchdog.unfinished_peers
         try:
-            link.open(team.size, met[team.members[0]][1], team.rank, vigil, peers)
-            link.call_blocking(trial.step(byte, self._side.ptr), vigil, peers)
-            link.watch(self._side.synchronize, vigil, peers)
+            self._communicator.open(members.size, id, members.rank, monitor, peers)
+            self._communicator.call_blocking(trial.step(byte, self._side.ptr), monitor, peers)
+            self._communicator.watch(self._side.synchronize, monitor, peers)
         except BaseException as error:
             self._watchdog.abort(error)
             raise
@@ -201,7 +265,7 @@ class Nccl(Backend):
         if not isinstance(x, cupy.ndarray) and not framework_of(x):
             launch.kept = work
         result = work()
-        if self.team.size > 1:
+        if self.members.size > 1:
             launch.event = self._watchdog.record_event(stream.ptr)
             self._open_shortcuts()
         return result
@@ -209,10 +273,11 @@ class Nccl(Backend):
     def _on_the_side(self, work: Work, x: Any) -> GpuTask:
         watchdog = self._watchdog
         ready = watchdog.record_event(get_current_stream().ptr)
-        task, deferred = watchdog.new_task(), None
+        task = watchdog.new_task()
+        deferred = None
         queued: tuple[Launch, Any] | None = None  # with the call's result
 
-        def queue() -> None:
+        def enqueue() -> None:
             nonlocal queued
             launch = self._next_launch(self._side)
             launch.kept = work
@@ -220,9 +285,10 @@ class Nccl(Backend):
             watchdog.hand_over(ready, self._side.ptr)
             with arrays.using(self._side):
                 launch.result = work()
-            queued, launch.task = (launch, launch.result), task
+            queued = launch, launch.result
+            launch.task = task
             launch.event = watchdog.record_event(self._side.ptr)
-            if self.team.size == 1:
+            if self.members.size == 1:
                 watchdog.follow([launch])
             if self._failure:  # The watchdog may have dealt with the launch before it had a task.
                 watchdog.complete(task, failure=self._failure)
@@ -240,17 +306,17 @@ class Nccl(Backend):
             return result
 
         task._join = join
-        if ordering.pending and self.team.size > 1:
-            later = partial(self._queue_deferred, queue, task)
-            deferred = ordering.defer(later, self._lane, self.team.announce_exit)
+        if ordering.pending and self.members.size > 1:
+            later = partial(self._queue_deferred, enqueue, task)
+            deferred = ordering.defer(later, self._queue, self.members.announce_exit)
         else:
-            queue()
+            enqueue()
         return task
 
-    def _queue_deferred(self, queue: Callable[[], None], task: GpuTask) -> None:
+    def _queue_deferred(self, enqueue: Callable[[], None], task: GpuTask) -> None:
         try:
             runtime.setDevice(self.device)
-            queue()
+            enqueue()
         except Exception as error:
             with contextlib.suppress(Error):  # It becomes the group's failure.
                 self._fail_to_launch(error, self._launch.call)
@@ -271,18 +337,23 @@ class Nccl(Backend):
 
     def _close_shortcuts(self) -> None:
         """Stop the shortcuts from launching, and take account of what they have launched."""
-        if self._shortcuts and (last := self._shortcuts.close()):
+        if self._shortcuts is None:
+            return
+        last = self._shortcuts.close()
+        if last:
             self._launched = self._readers[self._shortcuts.thread] = last
 
     def _issue(self, step: moves.Step | None) -> None:
         """Have the present launch checked, and make its NCCL calls. An empty call has none."""
         launch = self._launch
-        if ordering.pending:
+        # A member that has abandoned a call may have left a kernel on its GPU, which this launch
+        # would pair with. The check then fails, before anything is launched.
+        if ordering.pending or self._host.find_deserter() is not None:
             self._check_now(launch)
             self._watchdog.follow([launch])
         elif not (self._checks and self._checks.add(launch)):
-            at_exit = self.team.announce_exit
-            self._checks = Batch(self._lane, launch, self._check_in_background, at_exit)
+            at_exit = self.members.announce_exit
+            self._checks = Batch(self._queue, launch, self._check_in_background, at_exit)
         if step:
             self._communicator.call(step)
 
@@ -295,8 +366,8 @@ class Nccl(Backend):
         launch = self._launch
         self._check_now(launch)
         self._watchdog.await_launch(launch.number - 1)
-        vigil = self.team.vigil(launch.call)
-        self._communicator.call_blocking(step, vigil, self._watchdog.unfinished_peers)
+        monitor = self.members.monitor(launch.call)
+        self._communicator.call_blocking(step, monitor, self._watchdog.unfinished_peers)
         self._watchdog.follow([launch])
 
     def _order(self, first: Any, then: Any) -> None:
@@ -304,7 +375,7 @@ class Nccl(Backend):
         self._watchdog.hand_over(self._watchdog.record_event(first.ptr), then.ptr)
 
     def _check_now(self, launch: Launch) -> None:
-        self._lane.run(partial(checks.compare, self._host, launch.call, [launch.signature]))
+        self._queue.run(partial(checks.compare, self._host, launch.call, [launch.signature]))
 
     def _check_in_background(self, launches: list[Launch]) -> None:
         while launches and not self._failure:
@@ -325,11 +396,13 @@ class Nccl(Backend):
 
     def _fail_to_launch(self, error: BaseException, call: Call) -> None:
         """End the group, and raise a better error than this one if there is any."""
-        if self.team.size == 1:
+        if self.members.size == 1:
             return
         try:
             if isinstance(error, FAULTS):
-                communicator.explain(error, self.team.vigil(call), self._watchdog.unfinished_peers)
+                communicator.explain(
+                    error, self.members.monitor(call), self._watchdog.unfinished_peers
+                )
         except Error as better:
             error = better
             raise
@@ -342,7 +415,7 @@ class Nccl(Backend):
         with interrupts.lock:
             if self._failure:
                 return
-            self._failure = copy.copy(error) if isinstance(error, Error) else Exception()
+            self._failure = failure_from(error)
             # This comes before the abort, which lets readers go on with whatever their arrays hold.
             self._interrupt_readers(error)
         self._host.abandon(error)
@@ -354,7 +427,8 @@ class Nccl(Backend):
         readers = {thread for thread, last in self._readers.copy().items() if last > finished}
         if not readers:
             return
-        main, me = threading.main_thread(), threading.current_thread()
+        main = threading.main_thread()
+        me = threading.current_thread()
         for thread in readers - {main, me}:
             interrupts.interrupt(thread, error)
         # A worker thread may have handed its result on, so the main thread is always told.
@@ -373,7 +447,7 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 def _await_gpus() -> bool:
     with contextlib.suppress(KeyboardInterrupt):
-        for backend in _all:
+        for backend in _all.copy():
             backend._watchdog.await_all()
         return work_queue.finish()  # for the tasks' callbacks
     return False
@@ -381,15 +455,18 @@ def _await_gpus() -> bool:
 
 @atexit.register
 def _finish_at_exit() -> None:
+    deadline = time.monotonic() + _TIME_TO_RELEASE
+    for releaser in list(_releasers):
+        releaser.join(max(0, deadline - time.monotonic()))
     if not _all:
         return
-    if any(backend._failure for backend in _all):  # an interrupt may have left a lane in disorder
+    if any(backend._failure for backend in _all):  # An interrupt may have left a queue broken.
         work_queue.forget()
     finished = (
         work_queue.finish() and _await_gpus() and not any(backend._failure for backend in _all)
     )
     if finished:
-        _all[0].team.mesh.give_up(FINISHED, "has finished")
+        _all[0].members.directory.give_up(FINISHED, "has finished")
     for backend in _all:
         if backend._untold:
             print_failure(backend._untold)

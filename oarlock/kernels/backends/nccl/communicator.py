@@ -6,6 +6,7 @@ which is left behind if the wait for it fails.
 """
 
 import concurrent.futures
+import contextlib
 import copy
 import platform
 import struct
@@ -19,14 +20,15 @@ from cupy.cuda import nccl
 
 from oarlock.errors import Error
 from oarlock.kernels.peers.monitor import CallMonitor
-from oarlock.kernels.peers.transfer import NEWS_WITHIN, TICK
+from oarlock.kernels.peers.transfer import EXIT_KNOWN_WITHIN, TICK
 from oarlock.kernels.work_queue import WorkQueue
 
 FAULTS = nccl.NcclError, cupy.cuda.runtime.CUDARuntimeError
 
-_PATIENCE = 5.0  # seconds for a thread to come out of NCCL, and for NCCL to shut down
+_PATIENCE = 5.0  # A thread has this many seconds to come out of NCCL, and NCCL to shut down.
 
-# Kept until the process ends. Destroying one waits for its peers, which no finaliser may do.
+# A communicator stays here until it is released or the process ends. Destroying one waits for its
+# peers, which no finaliser may do.
 _all: list["Communicator"] = []
 
 Peers = Callable[[], Sequence[int]]
@@ -47,7 +49,7 @@ class Communicator:
         self._helper_is_inside = False
         _all.append(self)
 
-    def open(self, size: int, id: bytes, rank: int, vigil: CallMonitor, peers: Peers) -> None:
+    def open(self, size: int, id: bytes, rank: int, monitor: CallMonitor, peers: Peers) -> None:
         """Make the communicator, which takes until all its members have called this."""
 
         def create(_: None) -> None:
@@ -58,7 +60,7 @@ class Communicator:
                 chars = struct.unpack(f"{len(id)}{char}", id)
                 self.handle = nccl.NcclCommunicator(size, chars, rank)
 
-        self.call_blocking(create, vigil, peers)
+        self.call_blocking(create, monitor, peers)
 
     def call(self, step: Callable[[Any], object]) -> None:
         """Pass the handle to `step`, which makes NCCL calls with it."""
@@ -67,7 +69,7 @@ class Communicator:
             step(self.handle)
 
     def call_blocking(
-        self, step: Callable[[Any], object], vigil: CallMonitor, peers: Peers, lag: float = 0
+        self, step: Callable[[Any], object], monitor: CallMonitor, peers: Peers, lag: float = 0
     ) -> None:
         """Like `call`, for a step that may block inside NCCL until the peers have made theirs.
 
@@ -83,10 +85,10 @@ class Communicator:
                 if self.ended:
                     self.abort()
 
-        self.watch(work, vigil, peers, lag)
+        self.watch(work, monitor, peers, lag)
 
     def watch(
-        self, work: Callable[[], object], vigil: CallMonitor, peers: Peers, lag: float = 0
+        self, work: Callable[[], object], monitor: CallMonitor, peers: Peers, lag: float = 0
     ) -> None:
         """Do `work` on the helper thread, while this one keeps the deadline without calling CUDA.
 
@@ -106,14 +108,15 @@ class Communicator:
         try:
             while not concurrent.futures.wait([task], TICK).done:
                 self._refuse_if_ended()
-                vigil.tick(peers, time.monotonic() - lag)
+                monitor.tick(peers, time.monotonic() - lag)
                 self._check_for_errors()
-            if error := task.result():
+            error = task.result()
+            if error:
                 raise error
         except FAULTS as fault:
-            explain(fault, vigil, peers)
+            explain(fault, monitor, peers)
         finally:
-            vigil.over()
+            monitor.finish()
 
     def abort(self) -> bool:
         """End the communicator's kernels, whose results are then worthless.
@@ -131,6 +134,13 @@ class Communicator:
         finally:
             self.lock.release()
         return True
+
+    def release(self) -> None:
+        """Abort the communicator for good, and let its helper thread end."""
+        self.abort()
+        self._helper.close()
+        with contextlib.suppress(ValueError):
+            _all.remove(self)
 
     def _check_for_errors(self) -> None:
         """Raise any error that NCCL has met in the background. This makes no CUDA call."""
@@ -158,26 +168,26 @@ class Communicator:
                 self.handle.destroy()  # It sends what is still on its way.
 
 
-def explain(fault: Exception, vigil: CallMonitor, peers: Peers) -> NoReturn:
-    """NCCL's own error is usually about a peer that has died, which the rendezvous can name."""
+def explain(fault: Exception, monitor: CallMonitor, peers: Peers) -> NoReturn:
+    """Raise the best error for a fault. Its usual cause is a dead peer, whom the store names."""
     hint = ""
     if isinstance(fault, nccl.NcclError):
         hint = "; run again with --env NCCL_DEBUG=WARN"
-        deadline = time.monotonic() + NEWS_WITHIN
+        deadline = time.monotonic() + EXIT_KNOWN_WITHIN
         while time.monotonic() < deadline:
-            vigil.tick(peers)
+            monitor.tick(peers)
             time.sleep(TICK)
-    raise Error(f"{vigil.title} failed on the GPU: {fault}{hint}") from fault
+    raise Error(f"{monitor.title} failed on the GPU: {fault}{hint}") from fault
 
 
 def close_all(cleanly: bool) -> None:
     """End every communicator at exit. One that is stuck cannot keep the process alive."""
     threads = []
-    for each in _all:
+    for each in _all.copy():
         thread = threading.Thread(target=each._close, args=[cleanly], daemon=True)
         try:
             thread.start()
-        except RuntimeError:  # early releases of Python 3.12 start none at exit
+        except RuntimeError:  # Early releases of Python 3.12 start no threads at exit.
             each._close(cleanly=False)
         else:
             threads.append(thread)

@@ -1,144 +1,262 @@
-"""send and recv of GPU arrays.
+"""send and recv of arrays on the GPU, and the transport that carries them.
 
-A message still takes its turn on the host's socket, so order and errors are the same as on CPU,
-and the two ends need not both be on a GPU. A small array travels there too. A large one goes by a
-communicator for that one direction, because on a shared one two ranks that both send would hang.
+Every message takes its turn on the CPU backend's transport. So order and errors are the same as on
+the CPU, and the two ends need not both be on a GPU. A small array travels there too. A large one
+follows by a communicator for that one direction, because two ranks that both sent on a shared
+communicator would hang.
 """
 
+import socket
+import struct
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
-from oarlock.kernels.arguments import Work
-from oarlock.kernels.arrays.host import Array, bytes_of, on_gpu
+from oarlock.kernels.arrays.host import bytes_of
 from oarlock.kernels.backends.nccl import arrays, communicator, cuda, ordering
-from oarlock.kernels.backends.nccl.backend import Nccl
 from oarlock.kernels.backends.nccl.communicator import Communicator
 from oarlock.kernels.backends.nccl.moves import BYTE
+from oarlock.kernels.backends.transport import BufferFor, Header, Transport
 from oarlock.kernels.calls import Call
-from oarlock.kernels.p2p import Messages
+from oarlock.kernels.p2p import Envelope, Messages, describe_array
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.monitor import CallMonitor
+from oarlock.kernels.peers.transfer import Flow, transfer
+from oarlock.kernels.work_queue import Work
 
-_BY_SOCKET = 64 << 10  # bytes, which is as much as a send promises to buffer
-_LAG = 1.0  # seconds for which a transfer may go on after its peer has finished and left
+_BY_HOST = 64 << 10  # Arrays up to this many bytes go by the host. A send promises to buffer them.
+_LAG = 1.0  # A transfer may go on for this many seconds after its peer has finished and left.
+
+# This goes in front of each note. It is the number of bytes that follow by NCCL, or 0. If any do,
+# the message on the host holds only the id of a new communicator, or nothing.
+_BY_NCCL = struct.Struct("<Q")
 
 
-class NcclP2P:
-    def __init__(self, messages: Messages, backend: Nccl) -> None:
-        self._messages = messages
-        self._team = backend.team
-        self._backend = backend
-        self._communicators: dict[tuple[str, int], Communicator] = {}
-        self._streams: dict[tuple[str, int], Any] = {}
+class _Link:
+    """One direction between this rank and one other."""
 
-    def prepare(self, call: Call, x: Any) -> Work:
-        if not on_gpu(x):
-            work = self._messages.prepare(call, x)
-            if call.kind == "send":
-                return work
-            return ordering.count_as_pending(work)  # The sender's array may be on a GPU.
-        return ordering.count_as_pending(self._prepare_on_gpu(call, x))
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # A sender holds it from its header to the end of its array.
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.communicator: Communicator | None = None
+        self.signals: socket.socket | None = None  # The two ends keep in step by single bytes.
 
-    def _prepare_on_gpu(self, call: Call, x: Any) -> Work:
-        backend = self._backend
-        with arrays.working_on(backend.device, x):
-            call, array = self._messages.checked(call, arrays, x)
-            ready = arrays.mark(cupy.cuda.get_current_stream())
+    def close_signals(self) -> None:
+        if self.signals is not None:
+            self.signals.close()
 
-        def work() -> Any:
-            with cuda.on_device(backend.device), arrays.using(self._stream(call)) as stream:
-                ready.synchronize()
-                backend.check_health()  # After an abort, the array may hold rubbish.
-                (self._send_from_gpu if call.kind == "send" else self._recv_on_gpu)(call, array)
-                stream.synchronize()
-            return None if call.kind == "send" else x
 
-        return work
+class NcclTransport:
+    """A Transport that also takes plain CuPy arrays, as the data to send or the buffer to fill."""
 
-    def _send_from_gpu(self, call: Call, array: Any) -> None:
-        data = arrays.plain(array)
-        if data.nbytes <= _BY_SOCKET or call.root == self._team.rank:
-            self._messages.send(call, data.get())
-            return
-        id = b"" if (call.kind, call.root) in self._communicators else communicator.new_id()
-        self._messages.post(call, id, apart=data.nbytes)
-        self._transfer(call, id, data)
+    def __init__(self, members: Members, host: Transport, device: int) -> None:
+        self._members = members
+        self._host = host
+        self._device = device
+        self._links: dict[tuple[str, int], _Link] = {}  # by the call's kind and root
 
-    def _recv_on_gpu(self, call: Call, array: Any) -> None:
-        arrived = self._messages.take(call, lambda: np.empty(call.shape, call.dtype), array)
-        if isinstance(arrived, np.ndarray):
-            # cupy.asarray would query an event, which CuPy does while it holds the GIL.
-            uploaded = array if arrays.is_plain(array) else cupy.empty(call.shape, call.dtype)
-            uploaded.set(arrived)
-            arrived = uploaded
-        if arrived is not array:
-            array[...] = arrived
+    def send(self, call: Call, header: Header, data: Any) -> None:
+        if isinstance(data, cupy.ndarray):
+            if header.length > _BY_HOST:
+                self._send_by_nccl(call, header, data)
+                return
+            data = bytes_of(data.get()).data
+        self._host.send(call, header._replace(note=_BY_NCCL.pack(0) + header.note), data)
 
-    def collect(
-        self, call: Call, id: bytes, size: int, room: Callable[[], Array] | None, near: Any
-    ) -> Any:
-        """Receive an array that its sender has announced on the socket, and sends by NCCL.
+    def recv(self, call: Call, buffer_for: BufferFor) -> None:
+        by_nccl = 0
+        buffer: Any = None
+        staged: Any = None  # what arrives on the host, unless that goes straight into `buffer`
 
-        `near` is the receiver's array if that is on the GPU, and the result is then there too.
-        Otherwise `room` returns the host array to fill. With no `room`, the message is dropped.
-        """
-        with cuda.on_device(self._backend.device), arrays.using(self._stream(call)):
-            if room and near is not None:
-                data = near if arrays.is_plain(near) else cupy.empty(call.shape, call.dtype)
-                self._transfer(call, id, data)
-                return data
-            self._transfer(call, id, data := cupy.empty(size, np.uint8))
-            if room:
-                bytes_of(host := room())[...] = data.get()
-                return host
-        return None
+        def host_buffer_for(outer: Header) -> Any:
+            nonlocal by_nccl, buffer, staged
+            (by_nccl,) = _BY_NCCL.unpack_from(outer.note)
+            note = outer.note[_BY_NCCL.size :]
+            buffer = buffer_for(outer._replace(length=by_nccl or outer.length, note=note))
+            if not by_nccl and not isinstance(buffer, cupy.ndarray):
+                return buffer
+            staged = np.empty(outer.length, np.uint8)
+            return staged.data
 
-    def _stream(self, call: Call) -> Any:
-        if (way := (call.kind, call.root)) not in self._streams:
-            self._streams[way] = cupy.cuda.Stream(non_blocking=True)
-        return self._streams[way]
+        try:
+            self._host.recv(call, host_buffer_for)
+            if by_nccl:
+                self._recv_by_nccl(call, staged.tobytes(), by_nccl, buffer)
+        except BaseException as error:
+            if by_nccl:
+                self.break_off(call, error)
+            raise
+        if staged is not None and not by_nccl:
+            _upload(staged, buffer)
 
-    def _transfer(self, call: Call, id: bytes, data: Any) -> None:
-        way, sending, stream = (call.kind, call.root), call.kind == "send", self._stream(call)
-        messages, vigil = self._messages, self._messages.vigil(call)
-        if id:
-            self._communicators[way] = Communicator(self._backend.device)
-        link = self._communicators[way]
+    def monitor(self, call: Call) -> CallMonitor:
+        return self._host.monitor(call)
+
+    def break_off(self, call: Call, error: BaseException) -> None:
+        self._host.break_off(call, error)
+        link = self._links.get((call.kind, call.root))
+        if link is not None:
+            link.close_signals()
+            if link.communicator is not None:
+                link.communicator.abort()
+
+    def close(self) -> None:
+        """Close the host's transport. The backend calls `release` from a thread that may block."""
+        self._host.close()
+
+    def release(self) -> None:
+        """Abort the communicators, and wait until the GPU has let go of the messages' arrays."""
+        while self._links:
+            _, link = self._links.popitem()
+            if link.communicator is not None:
+                link.communicator.release()
+            with link.lock:
+                link.close_signals()
+            link.stream.synchronize()
+
+    def stream_of(self, call: Call) -> Any:
+        """Return the stream for the CUDA calls of a message. The rank's device must be current."""
+        return self._link_of(call).stream
+
+    def _link_of(self, call: Call) -> _Link:
+        key = call.kind, call.root
+        if key not in self._links:
+            self._links.setdefault(key, _Link())
+        return self._links[key]
+
+    def _send_by_nccl(self, call: Call, header: Header, data: Any) -> None:
+        link = self._link_of(call)
+        with link.lock:
+            id = b""
+            if link.communicator is None:
+                id = communicator.new_id()
+            note = _BY_NCCL.pack(header.length) + header.note
+            try:
+                self._host.send(call, header._replace(length=len(id), note=note), id)
+                self._transfer(call, link, id, data)
+            except BaseException as error:
+                self.break_off(call, error)
+                raise
+
+    def _recv_by_nccl(self, call: Call, id: bytes, length: int, buffer: Any) -> None:
+        """Receive an array into a buffer on the GPU or the host, or with None throw it away."""
+        with cuda.on_device(self._device):
+            link = self._link_of(call)
+            with link.lock, arrays.using(link.stream):
+                if isinstance(buffer, cupy.ndarray):
+                    self._transfer(call, link, id, buffer)
+                    return
+                on_gpu = cupy.empty(length, np.uint8)
+                self._transfer(call, link, id, on_gpu)
+                if buffer is not None:
+                    np.frombuffer(buffer, np.uint8)[...] = on_gpu.get()
+
+    def _transfer(self, call: Call, link: _Link, id: bytes, data: Any) -> None:
+        """Move one array by NCCL. With an `id`, first make the link's communicator."""
+        is_sender = call.kind == "send"
+        peer = self._members.ranks[call.root]
+        monitor = self.monitor(call)
 
         def peers() -> list[int]:
-            return [self._team.members[call.root]]
+            return [peer]
+
+        def signal() -> None:
+            assert link.signals
+            transfer([Flow(peer, link.signals, True, [b"."])], monitor)
+
+        def await_signal() -> None:
+            assert link.signals
+            transfer([Flow(peer, link.signals, False, [bytearray(1)])], monitor)
 
         def launch(handle: Any) -> None:
             # The sender is rank 0 of the communicator.
-            if sending:
-                handle.send(data.data.ptr, data.nbytes, BYTE, 1, stream.ptr)
+            if is_sender:
+                handle.send(data.data.ptr, data.nbytes, BYTE, 1, link.stream.ptr)
             else:
-                handle.recv(data.data.ptr, data.nbytes, BYTE, 0, stream.ptr)
+                handle.recv(data.data.ptr, data.nbytes, BYTE, 0, link.stream.ptr)
 
-        try:
-            # Nothing is launched until both ends are ready, because a kernel that waited for its
-            # peer's script would hold up CUDA's loading of others.
-            stream.synchronize()
-            self._meet(call)
-            if id:
-                link.open(2, id, int(not sending), vigil, peers)
-            # The lower rank takes its lock first, so that ranks cannot wait in a circle.
-            is_lower = self._team.mesh.rank < peers()[0]
-            if not is_lower:
-                messages.await_signal(call)
-            with ordering.message_launch:
-                messages.signal_peer(call)
-                if is_lower:
-                    messages.await_signal(call)
-                link.call_blocking(launch, vigil, peers, _LAG)
-                self._meet(call)
-            link.watch(stream.synchronize, vigil, peers, _LAG)
-        except BaseException:
-            messages.break_off(call)
-            link.abort()
-            raise
+        if id and is_sender:
+            link.signals = self._members.dial(call.root, "signals", monitor)
+        elif id:
+            link.signals = self._members.accept(call.root, "signals", monitor)
+        # Nothing is launched until both ends are ready, because a kernel that waited for its
+        # peer's script would hold up CUDA's loading of others.
+        link.stream.synchronize()
+        signal()
+        await_signal()
+        if id:
+            link.communicator = Communicator(self._device)
+            link.communicator.open(2, id, int(not is_sender), monitor, peers)
+        assert link.communicator
+        # The lower rank takes its lock first, so that ranks cannot wait in a circle.
+        is_lower = self._members.directory.rank < peer
+        if not is_lower:
+            await_signal()
+        with ordering.message_launch:
+            signal()
+            if is_lower:
+                await_signal()
+            link.communicator.call_blocking(launch, monitor, peers, _LAG)
+            signal()
+            await_signal()
+        link.communicator.watch(link.stream.synchronize, monitor, peers, _LAG)
 
-    def _meet(self, call: Call) -> None:
-        self._messages.signal_peer(call)
-        self._messages.await_signal(call)
+
+class GpuMessages:
+    """Prepares messages whose arrays are on the GPU, as `Messages.prepare` does on the host."""
+
+    def __init__(
+        self, transport: NcclTransport, device: int, check_health: Callable[[], None]
+    ) -> None:
+        self._transport = transport
+        self._device = device
+        self._check_health = check_health
+
+    def prepare(
+        self, messages: Messages, call: Call, envelope: Envelope, x: Any, any_shape: bool
+    ) -> Work:
+        with arrays.working_on(self._device, x):
+            array = arrays.as_array(x)
+            call = describe_array(call, arrays, array, any_shape)
+            ready = arrays.mark(cupy.cuda.get_current_stream())
+
+        def work() -> Any:
+            result = None
+            with cuda.on_device(self._device), arrays.using(self._transport.stream_of(call)) as own:
+                ready.synchronize()
+                self._check_health()  # After an abort, the array may hold rubbish.
+                if call.kind == "send":
+                    _send(messages, call, envelope, array)
+                else:
+                    _recv(messages, call, envelope, array)
+                    result = x
+                own.synchronize()
+            return result
+
+        return work
+
+
+def _send(messages: Messages, call: Call, envelope: Envelope, array: Any) -> None:
+    data = arrays.plain(array)
+    if call.root == messages.members.rank:  # A message to oneself is stored on the host.
+        data = bytes_of(data.get()).data
+    messages.post(call, envelope, data)
+
+
+def _recv(messages: Messages, call: Call, envelope: Envelope, array: Any) -> None:
+    staged = array
+    if not arrays.is_plain(array):
+        staged = cupy.empty(array.shape, call.dtype)
+    arrived = messages.take(call, envelope, lambda _: staged)
+    if arrived is not staged:
+        _upload(arrived, staged)
+    if staged is not array:
+        array[...] = staged
+
+
+def _upload(data: Any, array: Any) -> None:
+    # cupy.asarray would query an event, which CuPy does while it holds the GIL.
+    array.set(np.ndarray(array.shape, array.dtype, data))

@@ -1,4 +1,4 @@
-"""Each collective as NCCL calls on plain CuPy arrays, with the results that it has on CPU."""
+"""Does each collective by NCCL calls on plain CuPy arrays, with the same results as on the CPU."""
 
 import math
 import operator
@@ -47,7 +47,8 @@ def in_place(call: Call) -> InPlace | None:
         return None
     if call.kind == "broadcast":
         return InPlace("broadcast", (count * call.dtype.itemsize, BYTE, call.root))
-    if not (native := _as_native(call.dtype, call.op, count)):
+    native = _as_native(call.dtype, call.op, count)
+    if native is None:
         return None
     if call.kind == "reduce":
         return InPlace("reduce", (*native, call.root))
@@ -62,7 +63,10 @@ def launch(
     `issue` is called once, when the inputs are ready, with the step that NCCL is to do.
     """
     stream = cupy.cuda.get_current_stream().ptr
-    if call.kind in calls.IN_PLACE and (native := in_place(call)):
+    native = None
+    if call.kind in calls.IN_PLACE:
+        native = in_place(call)
+    if native is not None:
         issue(native.step(source, stream))
     elif call.kind in calls.REDUCING:
         _reduce(issue, rank, size, call, source, target, stream)
@@ -80,15 +84,25 @@ def _exchange(
     rank: int, size: int, call: Call, source: Any, target: Any, stream: int, handle: Any
 ) -> None:
     """The sends and receives form one NCCL group, so that no order of them can deadlock."""
-    dealing, stacking = call.kind in calls.DEALING, call.kind not in calls.FROM_ROOT
-    block = target.nbytes if source is None else source.nbytes // (size if dealing else 1)
+    if source is None:
+        block = target.nbytes
+    elif call.kind in calls.DEALING:
+        block = source.nbytes // size
+    else:
+        block = source.nbytes
+    # A stride is the distance between the blocks for two ranks. It is 0 if there is only one block.
+    source_stride = target_stride = 0
+    if call.kind in calls.DEALING:
+        source_stride = block
+    if call.kind not in calls.FROM_ROOT:
+        target_stride = block
     nccl.groupStart()
     try:
         for peer in range(size):
             if calls.gives(call, rank) and calls.takes(call, peer):
-                handle.send(source.data.ptr + peer * block * dealing, block, BYTE, peer, stream)
+                handle.send(source.data.ptr + peer * source_stride, block, BYTE, peer, stream)
             if calls.gives(call, peer) and calls.takes(call, rank):
-                handle.recv(target.data.ptr + peer * block * stacking, block, BYTE, peer, stream)
+                handle.recv(target.data.ptr + peer * target_stride, block, BYTE, peer, stream)
     finally:
         nccl.groupEnd()
 
@@ -121,7 +135,8 @@ def _reduce(
     dtype, op = source.dtype, call.op
 
     def run(given: Any, taken: Any) -> bool:
-        if not (native := _as_native(given.dtype, op, taken.size)):
+        native = _as_native(given.dtype, op, taken.size)
+        if native is None:
             return False
         arguments = given.data.ptr, taken.data.ptr, *native
         if call.kind == "reduce":
@@ -135,7 +150,9 @@ def _reduce(
     def run_on_integers(integers: Any) -> Any:
         if integers.dtype.itemsize == 2:  # NCCL has no 16-bit integers.
             integers = integers.astype(np.int32)
-        taken = integers if target is source else cupy.empty(target.size, integers.dtype)
+        taken = integers
+        if target is not source:
+            taken = cupy.empty(target.size, integers.dtype)
         run(integers, taken)
         return taken
 
@@ -146,7 +163,9 @@ def _reduce(
     elif dtype.kind == "c":  # A product mixes the parts, so every rank computes it itself.
         rows = cupy.empty((size, source.size), dtype)
         issue(partial(_all_gather, source, rows, stream))
-        start = rank * target.size if call.kind == "reduce_scatter" else 0
+        start = 0
+        if call.kind == "reduce_scatter":
+            start = rank * target.size
         result, *others = (rows[each, start : start + target.size] for each in range(size))
         for other in others:
             result = result * other
@@ -159,14 +178,18 @@ def _reduce(
 
 
 def _keys(bits: Any, dtype: dtypes.DType, op: str) -> Any:
-    """Integers that sort as these floats do, but with NaN the winner. NCCL would ignore it."""
-    limits, infinity = np.iinfo(bits.dtype), np.array(np.inf, dtype).view(bits.dtype)
+    """Return integers that sort as these floats do, except that NaN wins. NCCL would ignore it."""
+    limits = np.iinfo(bits.dtype)
+    infinity = np.array(np.inf, dtype).view(bits.dtype)
+    winner = limits.min
+    if op == "max":
+        winner = limits.max
     number = bits.dtype.type
     is_nan = (bits & number(limits.max)) > number(infinity)
-    return cupy.where(is_nan, number(limits.max if op == "max" else limits.min), _ordered(bits))
+    return cupy.where(is_nan, number(winner), _ordered(bits))
 
 
 def _ordered(bits: Any) -> Any:
-    """From sign and magnitude to two's complement order, and back."""
+    """Convert from the order of sign and magnitude to that of two's complement, or back."""
     number = bits.dtype.type
     return cupy.where(bits < number(0), bits ^ number(np.iinfo(bits.dtype).max), bits)

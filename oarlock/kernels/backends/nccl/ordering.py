@@ -49,8 +49,8 @@ def count_as_pending(work: Callable[[], Any]) -> Callable[[], Any]:
     return run
 
 
-def defer(launch: Callable[[], None], lane: WorkQueue, at_exit: Callable[[], None]) -> Task:
-    """Call `launch` in the lane. NCCL needs the order of calls kept, even between groups."""
+def defer(launch: Callable[[], None], queue: WorkQueue, at_exit: Callable[[], None]) -> Task:
+    """Call `launch` in the queue. NCCL needs the order of calls kept, even between groups."""
     global _last_deferred
     earlier = _last_deferred
 
@@ -59,11 +59,18 @@ def defer(launch: Callable[[], None], lane: WorkQueue, at_exit: Callable[[], Non
             concurrent.futures.wait([earlier])
         launch()
 
-    _last_deferred = lane.submit(count_as_pending(in_order), at_exit)
+    _last_deferred = queue.submit(count_as_pending(in_order), at_exit)
     return _last_deferred
+
+
+def forget_deferred() -> None:
+    """Let go of the last deferred collective, once the groups are dropped."""
+    global _last_deferred
+    _last_deferred = None
 
 
 def await_deferred() -> None:
     """Wait until every deferred collective has been launched, or has failed."""
-    if _last_deferred and not _last_deferred.done():
-        concurrent.futures.wait([_last_deferred])
+    last = _last_deferred
+    if last and not last.done():
+        concurrent.futures.wait([last])

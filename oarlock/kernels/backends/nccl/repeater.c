@@ -63,7 +63,6 @@ typedef struct {
 
 enum { PART_COUNT = sizeof(Parts) / sizeof(PyObject *) };
 
-/* A repeater lives as long as its communicator, until the process ends, so it is never freed. */
 typedef struct {
     PyObject_HEAD
     Parts parts;
@@ -310,6 +309,26 @@ static PyObject *repeater_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     return (PyObject *)self;
 }
 
+/* A repeater needs no tp_clear, because every cycle through it also runs through Python objects. */
+static int repeater_traverse(Repeater *self, visitproc visit, void *arg) {
+    for (int index = 0; index < PART_COUNT; index++)
+        Py_VISIT(((PyObject **)&self->parts)[index]);
+    Py_VISIT(self->plans);
+    Py_VISIT(self->batch);
+    Py_VISIT(self->add_job);
+    return 0;
+}
+
+static void repeater_dealloc(Repeater *self) {
+    PyObject_GC_UnTrack(self);
+    for (int index = 0; index < PART_COUNT; index++)
+        Py_XDECREF(((PyObject **)&self->parts)[index]);
+    Py_XDECREF(self->plans);
+    Py_XDECREF(self->batch);
+    Py_XDECREF(self->add_job);
+    Py_TYPE(self)->tp_free(self);
+}
+
 static PyMethodDef methods[] = {
     {"call", (PyCFunction)(void (*)(void))repeater_call, METH_FASTCALL | METH_KEYWORDS, NULL},
     {"open", (PyCFunction)repeater_open, METH_VARARGS, NULL},
@@ -321,8 +340,10 @@ static PyTypeObject RepeaterType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "oarlock.kernels.backends.nccl._repeater.Repeater",
     .tp_basicsize = sizeof(Repeater),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = repeater_new,
+    .tp_dealloc = (destructor)repeater_dealloc,
+    .tp_traverse = (traverseproc)repeater_traverse,
     .tp_methods = methods,
 };
 

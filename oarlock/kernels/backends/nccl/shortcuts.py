@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from oarlock.kernels import arguments as operands
 from oarlock.kernels import calls
+from oarlock.kernels.arguments import INVALID, check_rank, describe
 from oarlock.kernels.backends.base import Methods
 from oarlock.kernels.backends.nccl import arrays, checks, moves, ordering, watchdog
 from oarlock.kernels.backends.nccl._repeater import Repeater
@@ -75,19 +75,22 @@ class Shortcuts:
 
     def _learn(self, kind: str, /, *arguments: Any, **options: Any) -> _Plan | None:
         """Return None for a call that must always take the general path."""
-        frame, site = sys._getframe(1), calls.caller()
+        frame = sys._getframe(1)
+        site = calls.caller()
         if site != (frame.f_code.co_filename, frame.f_lineno):
             return None  # oarlock's own code is calling, on behalf of different lines each time.
         try:
             given = inspect.signature(self._general[kind]).bind(*arguments, **options).arguments
-            x, root_name = given["x"], calls.root_name(kind)
-            root = operands.check_rank(root_name, given.get(root_name, 0), self._size)
-            call = operands.describe(kind, site, x.dtype, x.shape, given.get("op", "sum"), root)
-        except operands.INVALID:
+            x = given["x"]
+            root_name = calls.root_name(kind)
+            root = check_rank(root_name, given.get(root_name, 0), self._size)
+            call = describe(kind, site, x.dtype, x.shape, given.get("op", "sum"), root)
+        except INVALID:
             return None
         if not given.get("wait", True) or not arrays.is_plain(x):
             return None
-        if not (native := moves.in_place(call)):
+        native = moves.in_place(call)
+        if native is None:
             return None
         method = getattr(self._communicator.handle, native.method)
         return _Plan(*checks.describe(call), method, native.arguments)

@@ -33,6 +33,9 @@ FINISHED = "finished on the GPU"  # the scope that a rank gives up once all its 
 _POLL = 0.0002
 _STALL = 0.05  # seconds without progress, after which launches are awaited one by one
 
+# Events are never destroyed, so all groups on a device share them, across generations too.
+_spare_events: dict[int, list[int]] = {}
+
 
 class GpuTask(Task):
     def __init__(self, before_callback: Callable[[], None]) -> None:
@@ -75,10 +78,10 @@ def new_event() -> int:
 
 class Watchdog:
     def __init__(
-        self, team: Members, communicator: Communicator, fail: Callable[[Exception, Call], None]
+        self, members: Members, communicator: Communicator, fail: Callable[[Exception, Call], None]
     ) -> None:
         self.finished = 0  # the number of the last launch that the GPU has done
-        self._team = team
+        self._members = members
         self._communicator = communicator
         self._fail = fail
         self._device = communicator.device
@@ -87,11 +90,11 @@ class Watchdog:
         self._launches: collections.deque[Launch] = collections.deque()
         self._failure: BaseException | None = None
         self._failed = threading.Event()
-        self.spare_events: list[int] = []
+        self.spare_events = _spare_events.setdefault(self._device, [])
         self._awaited: list[tuple[int, threading.Event]] = []  # by callers of `await_launch`
         self._callbacks = WorkQueue(lasting=True)
         threading.Thread(target=self._await_gpu, name="oarlock-gpu", daemon=True).start()
-        if team.size > 1:
+        if members.size > 1:
             threading.Thread(target=self._keep_deadline, name="oarlock-gpu", daemon=True).start()
 
     def new_task(self) -> GpuTask:
@@ -159,7 +162,7 @@ class Watchdog:
             end()
 
         if task._has_callbacks:  # They may block, even until a later task is done.
-            self._callbacks.submit(end_on_device, self._team.announce_exit)
+            self._callbacks.submit(end_on_device, self._members.announce_exit)
         else:
             end()
 
@@ -178,13 +181,17 @@ class Watchdog:
             if not self._launches:
                 return
             newest = self._launches[-1].number
-        self._team.announce_exit()
+        self._members.announce_exit()
         self.await_launch(newest)
 
     def unfinished_peers(self) -> list[int]:
-        mesh = self._team.mesh
-        others = (rank for rank in self._team.members if rank != mesh.rank)
-        return [rank for rank in others if not mesh.watch.gave_up(rank, FINISHED)]
+        directory = self._members.directory
+        others = (rank for rank in self._members.ranks if rank != directory.rank)
+        return [rank for rank in others if not directory.monitor.gave_up(rank, FINISHED)]
+
+    def close(self) -> None:
+        """After `abort`, let the thread that runs callbacks end too."""
+        self._callbacks.close()
 
     def _await_gpu(self) -> None:
         runtime.setDevice(self._device)
@@ -193,13 +200,13 @@ class Watchdog:
                 self._await(launch)
             except FAULTS as fault:
                 # With peers, the other thread meets the fault too, and can say more about it.
-                if self._team.size == 1:
+                if self._members.size == 1:
                     self._fail(fault, launch.call)
                 return
 
     def _keep_deadline(self) -> None:
         def awaited() -> list[int]:
-            return self.unfinished_peers() or [self._team.mesh.rank]
+            return self.unfinished_peers() or [self._members.directory.rank]
 
         while self._next(skip=False):
             with self._changed:
@@ -210,9 +217,9 @@ class Watchdog:
                 continue
             while self.finished < newest and (launch := self._next(skip=False)):
                 try:
-                    vigil = self._team.vigil(launch.call)
-                    vigil.problem = "every rank has made the call, but some rank's GPU is stuck"
-                    self._communicator.watch(partial(self._await, launch), vigil, awaited)
+                    monitor = self._members.monitor(launch.call)
+                    monitor.problem = "every rank has made the call, but some rank's GPU is stuck"
+                    self._communicator.watch(partial(self._await, launch), monitor, awaited)
                 except Exception as error:
                     self._fail(error, launch.call)
                     self._failed.wait()  # Another thread may be failing the group.
@@ -230,7 +237,9 @@ class Watchdog:
             if self._failure:
                 return None
             chosen = self._launches[0]
-            for launch in self._launches if skip else ():
+            if not skip:
+                return chosen
+            for launch in self._launches:
                 if chosen.task or launch.stream != chosen.stream or not launch.event:
                     break
                 chosen = launch

@@ -1,1 +1,1 @@
-"""Collectives through shared memory, for CPU ranks on one host."""
+"""Collectives and messages through shared memory, for CPU ranks on one host."""

@@ -4,28 +4,53 @@ from typing import Any, NoReturn, Protocol
 INSTRUCTIONS: str  # portable, avx2 or avx512
 
 class _Owner(Protocol):
-    """A call is described by its kind, its Call or else its array, an index of OPS, and a root."""
+    """The Python object that a port reports to.
 
-    def on_tick(self, kind: str, subject: Any, op: int, root: int) -> None: ...
-    def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn: ...
-    def on_wait_over(self) -> None: ...
-    def on_abandoned(self, error: BaseException) -> None: ...
-    def on_unusable(self, obstacle: str) -> NoReturn: ...
+    A call is described by its kind, its Call or else its array, an index into OPS, and a root.
+    """
 
-def segment_size(size: int, /) -> int: ...
+    def on_tick(self, kind: str, subject: Any, op: int, root: int) -> None:
+        """The call is still waiting. An exception from here abandons it."""
+
+    def on_wait_over(self) -> None:
+        """A call that had ticked has finished."""
+
+    def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
+        """The ranks disagree on a direct call."""
+
+    def on_deserted(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
+        """The call cannot start, because another rank has abandoned an earlier one."""
+
+    def on_abandoned(self, error: BaseException) -> None:
+        """This error has stopped a call, and the port is closed."""
+
+    def on_unusable(self, obstacle: str) -> NoReturn:
+        """The call cannot start, because the port is "forked", "busy" or "closed"."""
+
+def segment_size(size: int, /) -> int:
+    """Return the bytes of shared memory that the ports of `size` ranks need."""
+
+def ring_size(capacity: int, /) -> int:
+    """Return the bytes of shared memory that a ring needs."""
 
 class Mapping:
+    """This rank's part of the memory from `Group.empty`. It stays valid after its port closes."""
+
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Port:
-    """It also has a direct method, with Group's name and arguments, for each kind but scatter."""
+    """One rank's access to a group's segment.
 
-    diverted: bool  # while it is set, direct methods pass every call on
+    It also has a *direct* method for each kind of call but scatter, with the name and arguments of
+    Group's. A direct method passes any call that it cannot do on to Group's general method.
+    """
+
+    diverted: bool  # While this is set, the direct methods pass on every call.
     def __init__(
         self, descriptor: int, rank: int, size: int, crowded: bool, owner: _Owner, /
     ) -> None: ...
     def set_fallbacks(self, methods: dict[str, Callable[..., Any]], /) -> None:
-        """Group's general methods, for the calls that the direct ones do not take."""
+        """Take Group's general methods, by name."""
 
     def run(
         self,
@@ -39,10 +64,40 @@ class Port:
         bfloat16: bool,
         /,
     ) -> bool:
-        """A checked call. False if the ranks disagree on it, or on `tag`."""
+        """Do a checked call. Return False if the ranks disagree on it or on `tag`."""
 
     def map(self, descriptor: int, stride: int, number: int, /) -> Mapping:
-        """This rank's part of a file that has `stride` bytes for each. All give one `number`."""
+        """Map a file that has `stride` bytes for each rank. All ranks give the same `number`."""
 
     def absent(self) -> list[int]:
-        """The ranks that have not posted the latest step."""
+        """Return the ranks that have not posted the latest step."""
+
+    def deserter(self) -> int | None:
+        """Return the first rank that has abandoned a call, if any has."""
+
+    def abandon(self) -> None:
+        """Refuse all further calls, and make the other ranks' ports refuse theirs."""
+
+    def close(self) -> None:
+        """Abandon the segment, and unmap it as soon as no call is in progress."""
+
+class Ring:
+    """One end of a ring buffer. Only one thread at a time may use it. Freeing it closes it."""
+
+    def __init__(self, descriptor: int, capacity: int, sending: bool, crowded: bool, /) -> None: ...
+    def move(self, buffer: Any, start: int, /) -> int:
+        """Write or fill the buffer from `start` on, and return the number of bytes moved.
+
+        It returns early if the other end stalls, and after some megabytes so that signals are seen.
+        """
+
+    def wait(self) -> bool:
+        """Wait for up to one tick until `is_ready`, and return that."""
+
+    def is_ready(self) -> bool:
+        """Say whether `move` could move a byte. A sender never can once the ring is closed."""
+
+    def is_closed(self) -> bool:
+        """Say whether either end has closed."""
+
+    def close(self) -> None: ...

@@ -1,9 +1,8 @@
-"""The `shm` backend: the C kernel, its memory, and what it asks of Python during a wait."""
+"""The `shm` backend. It sets up the C kernel's memory, and handles the kernel's long waits."""
 
 import contextlib
 import mmap
 import os
-import socket
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -11,27 +10,34 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oarlock import linux
-from oarlock.errors import Error
 from oarlock.kernels.arrays import dtypes
 from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.backends.base import Backend, Methods
-from oarlock.kernels.backends.shm import _native
+from oarlock.kernels.backends.shm import _native, descriptors
+from oarlock.kernels.backends.shm.transport import SharedMemoryTransport
+from oarlock.kernels.backends.transport import Transport
 from oarlock.kernels.calls import OPS, Call, caller
-from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.members import GAVE_UP, Members
 from oarlock.kernels.peers.monitor import CallMonitor
-from oarlock.kernels.peers.transfer import await_bytes
 
 
 class SharedMemory(Backend):
-    name = "shm"
+    """The C kernel calls the methods that start with `on_`. _native.pyi says when."""
 
-    def __init__(self, team: Members, call: Call) -> None:
-        super().__init__(team)
-        self._vigil: CallMonitor | None = None
-        self._regions = 0
-        create = partial(linux.anonymous_memory, _native.segment_size(team.size))
-        with self._shared(call, create) as descriptor:
-            self._port = _native.Port(descriptor, team.rank, team.size, team.mesh.crowded, self)
+    name = "shm"
+    shows_abandonment = True
+
+    def __init__(self, members: Members, call: Call) -> None:
+        super().__init__(members)
+        self._monitor: CallMonitor | None = None  # for the call in progress, once it has ticked
+        self._region_count = 0  # `Group.empty` makes a region of memory each time.
+        is_crowded = members.directory.is_crowded
+        create = partial(linux.anonymous_memory, _native.segment_size(members.size))
+        with self._share_memory(call, create) as descriptor:
+            self._port = _native.Port(descriptor, members.rank, members.size, is_crowded, self)
+
+    def new_transport(self) -> Transport:
+        return SharedMemoryTransport(self.members)
 
     def shortcuts(self, general: Methods) -> Methods:
         self._port.set_fallbacks(dict(general))
@@ -41,39 +47,65 @@ class SharedMemory(Backend):
         self._port.diverted = diverted
 
     def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
-        tag, alias = call.tag, None
-        if bfloat16 := call.dtype is not None and dtypes.is_bfloat16(call.dtype):
+        # The buffer protocol cannot name some dtypes, so the kernel sees those under an alias.
+        alias = None
+        tag = call.tag
+        is_bfloat16 = call.dtype is not None and dtypes.is_bfloat16(call.dtype)
+        if is_bfloat16:
             alias = np.dtype(np.uint16)
         elif call.dtype is not None and not dtypes.ops_for(call.dtype):
-            tag, alias = call.signature, np.dtype(f"V{call.dtype.itemsize}")
-        if alias is not None:  # for a dtype that the buffer protocol cannot name
-            source, target = (None if x is None else x.view(alias) for x in (source, target))
-        return self._port.run(call, call.kind, source, target, call.op, call.root, tag, bfloat16)
+            alias = np.dtype(f"V{call.dtype.itemsize}")
+            tag = call.signature  # The ranks must still agree on the real dtype.
+        if alias is not None and source is not None:
+            source = source.view(alias)
+        if alias is not None and target is not None:
+            target = target.view(alias)
+        return self._port.run(call, call.kind, source, target, call.op, call.root, tag, is_bfloat16)
 
     def step(self, call: Call, source: Array | None, target: Array | None) -> bool:
-        """The port does the rest of the guarding, as direct calls do not come through here."""
-        if self._failure:
-            self.refuse("closed")
+        # The port makes the other checks itself, because the shortcuts do not come through here.
+        self.check_usable()
         return self.try_run(call, source, target)
 
     def allocate(self, call: Call, size: int) -> Any:
-        self._regions += 1
-        stride = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
-        create = partial(linux.anonymous_memory, stride * self.team.size, reserve=False)
-        with self._shared(call, create) as descriptor:
-            return self._port.map(descriptor, stride, self._regions)
+        self._region_count += 1
+        pages = (max(size, 1) + mmap.PAGESIZE - 1) // mmap.PAGESIZE
+        stride = pages * mmap.PAGESIZE
+        create = partial(linux.anonymous_memory, stride * self.members.size, reserve=False)
+        with self._share_memory(call, create) as descriptor:
+            return self._port.map(descriptor, stride, self._region_count)
+
+    def find_deserter(self) -> int | None:
+        rank = self._port.deserter()
+        if rank is None:
+            return None
+        return self.members.ranks[rank]
+
+    def abandon(self, error: BaseException) -> None:
+        self._port.abandon()
+        super().abandon(error)
+
+    def release(self) -> None:
+        self._port.close()
 
     def on_tick(self, kind: str, subject: Any, op: int, root: int) -> None:
-        self._vigil = self._vigil or self.team.vigil(_call_of(kind, subject, op, root))
-        self._vigil.tick(lambda: [self.team.members[rank] for rank in self._port.absent()])
+        if self._monitor is None:
+            self._monitor = self.members.monitor(_call_of(kind, subject, op, root))
+        self._monitor.tick(lambda: [self.members.ranks[rank] for rank in self._port.absent()])
 
     def on_wait_over(self) -> None:
-        vigil, self._vigil = self._vigil, None
-        if vigil:
-            vigil.over()
+        monitor = self._monitor
+        self._monitor = None
+        if monitor is not None:
+            monitor.finish()
 
     def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
         self.explain(_call_of(kind, subject, op, root))
+
+    def on_deserted(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
+        deserter = self.find_deserter()
+        assert deserter is not None
+        self.members.monitor(_call_of(kind, subject, op, root)).refuse_to_start(deserter, GAVE_UP)
 
     def on_abandoned(self, error: BaseException) -> None:
         self.abandon(error)
@@ -83,43 +115,35 @@ class SharedMemory(Backend):
         self.refuse(obstacle)
 
     @contextlib.contextmanager
-    def _shared(self, call: Call, create: Callable[[], int]) -> Iterator[int]:
-        """On every rank, a descriptor of the memory that the first one creates."""
-        team = self.team
-        descriptors: list[int] = []
+    def _share_memory(self, call: Call, create: Callable[[], int]) -> Iterator[int]:
+        """Give every rank a descriptor of the memory that rank 0 creates, for a while."""
+        members = self.members
+        monitor = members.monitor(call)
+        purpose = f"memory {self._region_count}"
+        problem: str | None = "rank 0 has the reason"
+        owned: list[int] = []  # the descriptor, unless the memory could not be made
         try:
-            vigil, problem = team.vigil(call), "rank 0 has the reason"
-            if team.rank:
-                descriptors = self._receive(vigil)
-            else:
+            if members.rank == 0:
                 try:
-                    descriptors = [create()]
+                    owned = [create()]
                 except OSError as error:
-                    problem = str(error.strerror)
-                for rank in range(1, team.size):
-                    connection = team.dial(rank, f"memory {self._regions}", vigil)
-                    with connection, contextlib.suppress(ConnectionError):  # a later call names it
-                        socket.send_fds(connection, [b"."], descriptors)
-            if not descriptors:
-                raise Error(
-                    f"{call} cannot get shared memory ({problem}); raise the job's limit on "
-                    "memory, on open files (ulimit -n) or on file size (ulimit -f)"
-                )
-            yield descriptors[0]
+                    problem = error.strerror
+                for rank in range(1, members.size):
+                    with members.dial(rank, purpose, monitor) as connection:
+                        descriptors.send(connection, owned)
+            else:
+                with members.accept(0, purpose, monitor) as connection:
+                    owned = descriptors.receive(members.ranks[0], connection, monitor)
+            if not owned:
+                raise descriptors.no_memory(call, problem)
+            yield owned[0]
         finally:
-            for descriptor in descriptors:
+            for descriptor in owned:
                 os.close(descriptor)
-
-    def _receive(self, vigil: CallMonitor) -> list[int]:
-        with self.team.answer(0, f"memory {self._regions}", vigil) as connection:
-            await_bytes(self.team.members[0], connection, vigil)
-            descriptors = socket.recv_fds(connection, 1, 1)[1]
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        return descriptors
 
 
 def _call_of(kind: str, subject: Any, op: int, root: int) -> Call:
+    """Describe the kernel's call. A shortcut has made no Call, and gives its array instead."""
     if isinstance(subject, Call):
         return subject
     if subject is None:

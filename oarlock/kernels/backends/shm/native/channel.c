@@ -1,3 +1,4 @@
+/* The layout of a segment, and the wait for a step. channel.h explains both. */
 #include "channel.h"
 
 #include <sched.h>
@@ -5,19 +6,18 @@
 enum {
     MAX_SLOT = 256 << 10,
     MAX_TRAY = 64 << 10,
-    SLOTS = 3,            /* for each rank: its two, and one that is cut into trays */
-    ALL_SLOTS = 48 << 20, /* leaves 16 bytes, the largest element, for each pair of MAX_RANKS */
-    SPINS = 256,
-    YIELD_NS = 200000,
-    TICK_NS = 10000000,
+    SLOTS = 3, /* Each rank has its two slots, and a third that is cut into trays. */
+    /* With MAX_RANKS, this still leaves each tray 16 bytes, which is the largest element. */
+    ALL_SLOTS = 48 << 20,
 };
 
 static size_t slot_bytes(int size) {
     return smaller(MAX_SLOT, ALL_SLOTS / SLOTS / (size_t)size / APART * APART);
 }
 
+/* A segment holds the mailboxes, the slots, the trays, and last a line for the deserter. */
 size_t segment_bytes(int size) {
-    return (size_t)size * (sizeof(Mailbox) + SLOTS * slot_bytes(size));
+    return (size_t)size * (sizeof(Mailbox) + SLOTS * slot_bytes(size)) + APART;
 }
 
 void channel_attach(Channel *channel, void *segment, int rank, int size) {
@@ -25,9 +25,12 @@ void channel_attach(Channel *channel, void *segment, int rank, int size) {
     channel->slots = (char *)(channel->mailboxes + size);
     channel->slot_bytes = slot_bytes(size);
     channel->trays = channel->slots + 2 * (size_t)size * channel->slot_bytes;
-    /* Whole elements, and if possible whole cache lines. */
-    size_t tray = smaller(MAX_TRAY, channel->slot_bytes / (size_t)size);
-    channel->tray_bytes = tray & -(size_t)(tray >= LINE ? LINE : LARGEST_ITEM);
+    channel->deserter = (_Atomic uint32_t *)((char *)segment + segment_bytes(size) - APART);
+    /* A tray holds whole elements, and whole cache lines if it is large enough. */
+    size_t tray = smaller(MAX_TRAY, channel->slot_bytes / (size_t)size), unit = LINE;
+    if (tray < LINE)
+        unit = LARGEST_ITEM;
+    channel->tray_bytes = tray / unit * unit;
     channel->rank = rank;
     channel->size = size;
 }
@@ -37,8 +40,9 @@ bool channel_has_posted(const Channel *channel, int rank) {
     return atomic_load_explicit(word, memory_order_acquire) == channel->step;
 }
 
+/* Wait for a rank to post the present step. Return false if the call is to be abandoned. */
 static bool await(Channel *channel, int rank) {
-    for (int spins = channel->crowded ? 1 : SPINS; spins; spins--) {
+    for (int spins = spin_limit(channel->crowded); spins; spins--) {
         if (channel_has_posted(channel, rank))
             return true;
         relax();
@@ -52,19 +56,20 @@ static bool await(Channel *channel, int rank) {
     _Atomic uint32_t *sleepers = &channel->mailboxes[rank].sleepers;
     /* Larger groups tick less often, so that a group asleep costs about the same at any size. */
     int64_t tick = (int64_t)TICK_NS * (1 + channel->size / 8);
-    bool going = true;
+    bool keep_waiting = true;
     atomic_fetch_add(sleepers, 1);
-    for (uint32_t seen; going && (seen = atomic_load(word)) != channel->step;)
-        going = sleep_on(word, seen, tick) || channel->on_tick(channel);
+    for (uint32_t seen; keep_waiting && (seen = atomic_load(word)) != channel->step;)
+        keep_waiting = sleep_on(word, seen, tick) || channel->on_tick(channel);
     atomic_fetch_sub(sleepers, 1);
-    return going;
+    return keep_waiting;
 }
 
 Result channel_step(Channel *channel, uint64_t signature, uint32_t region) {
     Post *mine = post_of(channel, channel->rank, ++channel->step);
     mine->signature = signature;
     mine->region = region;
-    /* Sequentially consistent, like a sleeper's two accesses, so that one side sees the other. */
+    /* These two accesses are sequentially consistent, like a sleeper's two. So either the sleeper
+     * sees the post, or this rank sees the sleeper. */
     atomic_store(&mine->step, channel->step);
     if (atomic_load(&channel->mailboxes[channel->rank].sleepers))
         wake_all(&mine->step);

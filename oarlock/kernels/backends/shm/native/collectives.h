@@ -1,4 +1,4 @@
-/* Every collective, as steps on a channel. */
+/* Every collective, as a sequence of steps on a channel. */
 #pragma once
 
 #include "channel.h"
@@ -9,40 +9,42 @@ typedef enum {
     KIND_COUNT,
 } Kind;
 
-/* Who gives what to whom. It is all that tells one kind from another. */
+/* A pattern says who sends what to whom. Nothing else tells one kind from another. */
 typedef struct {
-    bool from_root; /* only the root gives */
-    bool to_root;   /* only the root takes */
-    bool deals;     /* each taker gets a block of its own, instead of the same one */
-    bool reduces;   /* a taker combines its blocks, instead of laying them side by side */
+    bool from_root; /* Only the root sends. */
+    bool to_root;   /* Only the root receives. */
+    bool splits;    /* Each receiver gets its own block of the source, instead of all of it. */
+    bool reduces;   /* A receiver combines its blocks, instead of laying them side by side. */
 } Pattern;
 
 extern const Pattern PATTERNS[KIND_COUNT];
 
-/* Memory that all ranks have mapped, with one part for each. */
+/* A region is memory from Group.empty. All ranks have mapped it, and each owns `stride` bytes. */
 typedef struct {
     char *base;
     size_t stride;
-    uint32_t number; /* the same on all ranks, and not 0 */
+    uint32_t number; /* This is the same on all ranks, and never 0. */
 } Region;
 
 typedef struct {
     Kind kind;
     int root;
-    uint64_t signature; /* a hash of all that the ranks must agree on */
+    uint64_t signature; /* a hash of everything that the ranks must agree on */
     const char *source;
-    char *target; /* the same as the source, or apart from it */
-    size_t block; /* the bytes that one rank gives to another */
+    char *target; /* This is either the source itself, or does not overlap it. */
+    size_t block; /* the number of bytes that one rank sends to another */
     Reducer *reduce;
-    const Region *region; /* the one that holds the source, if any */
+    const Region *region; /* the region that holds the source, or NULL */
 } Collective;
 
-static inline bool gives(Kind kind, int rank, int root) {
+static inline bool sends(Kind kind, int rank, int root) {
     return !PATTERNS[kind].from_root || rank == root;
 }
 
-static inline bool takes(Kind kind, int rank, int root) {
-    return kind == BROADCAST ? rank != root : !PATTERNS[kind].to_root || rank == root;
+static inline bool receives(Kind kind, int rank, int root) {
+    if (kind == BROADCAST)
+        return rank != root;
+    return !PATTERNS[kind].to_root || rank == root;
 }
 
 Result run_collective(Channel *channel, const Collective *call);

@@ -1,4 +1,5 @@
-/* The memory behind Group.empty: a region, of which Python sees this rank's part. */
+/* The Mapping type, which is the memory behind Group.empty. It maps a whole region, and shows
+ * Python this rank's part of it. */
 #include "port.h"
 
 #include <sys/mman.h>
@@ -7,7 +8,9 @@ struct Mapping {
     PyObject_HEAD
     Region region;
     Port *port;
-    Mapping *next, **link; /* in the port's list, which the GIL guards */
+    /* These are its place in the port's list, which the GIL guards. `link` points at whichever
+     * pointer points at this mapping. */
+    Mapping *next, **link;
 };
 
 static char *own_part(const Mapping *self) {
@@ -31,12 +34,15 @@ PyObject *map_region(Port *port, PyObject *args) {
     }
     self->region = (Region){base, (size_t)stride, number};
     self->port = (Port *)Py_NewRef(port);
-    if ((self->next = port->mappings))
+    self->next = port->mappings;
+    if (self->next)
         self->next->link = &self->next;
-    *(self->link = &port->mappings) = self;
+    self->link = &port->mappings;
+    port->mappings = self;
     return (PyObject *)self;
 }
 
+/* Return the region in whose own part these bytes lie, or NULL. */
 const Region *find_region(const Port *port, const char *start, size_t bytes) {
     for (const Mapping *each = port->mappings; each; each = each->next) {
         uintptr_t offset = (uintptr_t)start - (uintptr_t)own_part(each);
@@ -52,7 +58,8 @@ static int get_buffer(Mapping *self, Py_buffer *view, int flags) {
 }
 
 static void dealloc(Mapping *self) {
-    if ((*self->link = self->next))
+    *self->link = self->next;
+    if (self->next)
         self->next->link = self->link;
     munmap(self->region.base, self->region.stride * (size_t)self->port->channel.size);
     Py_DECREF(self->port);

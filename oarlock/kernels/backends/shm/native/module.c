@@ -1,14 +1,26 @@
+/* The module _native. _native.pyi describes what it holds. */
 #include "port.h"
+#include "ring.h"
 
 static PyObject *segment_size(PyObject *Py_UNUSED(module), PyObject *args) {
     int size;
     if (!PyArg_ParseTuple(args, "i", &size))
         return NULL;
-    return PyLong_FromSize_t(size > 0 ? segment_bytes(size) : 0);
+    if (size <= 0)
+        return PyLong_FromLong(0);
+    return PyLong_FromSize_t(segment_bytes(size));
+}
+
+static PyObject *ring_size(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned int capacity;
+    if (!PyArg_ParseTuple(args, "I", &capacity))
+        return NULL;
+    return PyLong_FromSize_t(ring_bytes(capacity));
 }
 
 static PyMethodDef functions[] = {
     METHOD("segment_size", segment_size, METH_VARARGS, NULL),
+    METHOD("ring_size", ring_size, METH_VARARGS, NULL),
     {NULL, NULL, 0, NULL},
 };
 
@@ -21,9 +33,12 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!instructions)
         return PyErr_Format(PyExc_ValueError, "OARLOCK_SIMD is '%s'; use portable, avx2 or avx512",
                             limit);
-    PyObject *module = intern_words() ? PyModule_Create(&definition) : NULL;
+    if (!intern_words())
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &PortType) < 0 ||
                    PyModule_AddType(module, &MappingType) < 0 ||
+                   PyModule_AddType(module, &RingType) < 0 ||
                    PyModule_AddStringConstant(module, "INSTRUCTIONS", instructions) < 0))
         Py_CLEAR(module);
     port_watch_forks();

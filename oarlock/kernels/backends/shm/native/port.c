@@ -1,11 +1,12 @@
-/* The Port type: one call at a time, the GIL, and what the owner is told. */
+/* The Port type. It admits one call at a time, releases the GIL, and reports to its owner. */
 #include "port.h"
 
 #include <pthread.h>
 #include <structmember.h>
 #include <sys/mman.h>
 
-static unsigned long forks; /* how many lie between the first process and this one */
+/* This counts the forks between the first process and this one. It is quicker to read than a pid. */
+static unsigned long forks;
 static void count_fork(void) { forks++; }
 void port_watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
 
@@ -25,6 +26,7 @@ static void take_gil(Port *self) {
     self->released = NULL;
 }
 
+/* Take the result of a call into Python, and say whether the call raised no exception. */
 static bool succeeded(PyObject *answer) {
     Py_XDECREF(answer);
     return answer != NULL;
@@ -39,48 +41,83 @@ static bool tick(Channel *channel) {
     Port *self = port_of(channel);
     take_gil(self);
     self->ticked = true;
-    bool going = PyErr_CheckSignals() == 0 && tell_owner(self, "on_tick", self->request);
+    bool keep_waiting = PyErr_CheckSignals() == 0 && tell_owner(self, "on_tick", self->request);
     release_gil(channel);
-    return going;
+    return keep_waiting;
 }
 
-/* This rank is out of step for good. The exception that is set stays so. */
+/* Refuse all further calls on this rank, and have the other ranks refuse those that they start. */
+static void desert(Port *self) {
+    uint32_t nobody = 0;
+    self->closed = true;
+    if (self->channel.mailboxes && self->forks == forks)
+        atomic_compare_exchange_strong(self->channel.deserter, &nobody, self->channel.rank + 1u);
+}
+
+static void unmap(Port *self) {
+    if (self->channel.mailboxes)
+        munmap(self->channel.mailboxes, segment_bytes(self->channel.size));
+    self->channel.mailboxes = NULL;
+}
+
+/* Give up on the call in progress, because of the exception that is set. It stays set. */
 static void abandon(Port *self) {
     PyObject *type, *error, *traceback;
-    self->closed = true;
+    desert(self);
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     succeeded(PyObject_CallMethod(self->owner, "on_abandoned", "(O)", error));
     PyErr_Restore(type, error, traceback);
 }
 
+/* Return the reason why no call can start on this rank, or NULL. */
+static const char *find_obstacle(const Port *self) {
+    if (self->forks != forks)
+        return "forked";
+    if (self->closed)
+        return "closed";
+    if (self->busy)
+        return "busy";
+    return NULL;
+}
+
 Outcome port_run(Port *self, const Request *request, const Collective *call) {
-    const char *obstacle = self->forks != forks ? "forked"
-                           : self->busy         ? "busy"
-                           : self->closed       ? "closed"
-                                                : NULL;
-    if (obstacle) { /* the owner raises the error */
+    const char *obstacle = find_obstacle(self);
+    if (obstacle) { /* The owner raises the error. */
         succeeded(PyObject_CallMethod(self->owner, "on_unusable", "s", obstacle));
         return FAILED;
     }
     self->busy = true;
     self->ticked = false;
     self->request = request;
-    Result result = run_collective(&self->channel, call);
+    Result result = ABANDONED;
+    if (atomic_load_explicit(self->channel.deserter, memory_order_acquire))
+        tell_owner(self, "on_deserted", request); /* The owner raises the error. */
+    else
+        result = run_collective(&self->channel, call);
     take_gil(self);
-    if (result == ABANDONED)
+
+    bool has_failed = result == ABANDONED;
+    if (has_failed)
         abandon(self);
-    bool fine = result != ABANDONED &&
-                (!self->ticked || succeeded(PyObject_CallMethod(self->owner, "on_wait_over", NULL)));
+    else if (self->ticked)
+        has_failed = !succeeded(PyObject_CallMethod(self->owner, "on_wait_over", NULL));
     self->busy = false;
-    if (fine && result != DONE && !request->checked)
-        fine = tell_owner(self, "on_disagreement", request);
-    return !fine ? FAILED : result == DONE ? FINISHED : DISPUTED;
+    if (self->must_unmap)
+        unmap(self);
+
+    if (has_failed)
+        return FAILED;
+    if (result == DONE)
+        return FINISHED;
+    if (!request->checked && !tell_owner(self, "on_disagreement", request))
+        return FAILED;
+    return DISPUTED;
 }
 
 static PyObject *absent(Port *self, PyObject *Py_UNUSED(unused)) {
     PyObject *list = PyList_New(0);
-    for (int rank = 0; list && rank < self->channel.size; rank++) {
+    for (int rank = 0; list && self->channel.mailboxes && rank < self->channel.size; rank++) {
         if (channel_has_posted(&self->channel, rank))
             continue;
         PyObject *number = PyLong_FromLong(rank);
@@ -89,6 +126,25 @@ static PyObject *absent(Port *self, PyObject *Py_UNUSED(unused)) {
         Py_XDECREF(number);
     }
     return list;
+}
+
+static PyObject *deserter(Port *self, PyObject *Py_UNUSED(unused)) {
+    if (!self->channel.mailboxes || !atomic_load(self->channel.deserter))
+        Py_RETURN_NONE;
+    return PyLong_FromUnsignedLong(atomic_load(self->channel.deserter) - 1);
+}
+
+static PyObject *port_abandon(Port *self, PyObject *Py_UNUSED(unused)) {
+    desert(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *port_close(Port *self, PyObject *Py_UNUSED(unused)) {
+    desert(self);
+    self->must_unmap = true;
+    if (!self->busy)
+        unmap(self);
+    Py_RETURN_NONE;
 }
 
 static PyObject *set_fallbacks(Port *self, PyObject *methods) {
@@ -117,9 +173,9 @@ static PyObject *port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
         .on_slow = release_gil,
         .on_tick = tick,
     };
-    void *segment = self->channel.inputs ? mmap(NULL, segment_bytes(size), PROT_READ | PROT_WRITE,
-                                                MAP_SHARED, descriptor, 0)
-                                         : MAP_FAILED;
+    void *segment = MAP_FAILED;
+    if (self->channel.inputs)
+        segment = mmap(NULL, segment_bytes(size), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (segment == MAP_FAILED) {
         PyErr_SetFromErrno(PyExc_OSError);
         Py_DECREF(self);
@@ -129,7 +185,7 @@ static PyObject *port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     return (PyObject *)self;
 }
 
-/* There is no tp_clear: every cycle through a port also runs through a dict. */
+/* A port needs no tp_clear, because every cycle through it also runs through a dict. */
 static int port_traverse(Port *self, visitproc visit, void *arg) {
     Py_VISIT(self->owner);
     Py_VISIT(self->fallbacks);
@@ -140,8 +196,7 @@ static void port_dealloc(Port *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->owner);
     Py_XDECREF(self->fallbacks);
-    if (self->channel.mailboxes)
-        munmap(self->channel.mailboxes, segment_bytes(self->channel.size));
+    unmap(self);
     PyMem_Free(self->channel.inputs);
     Py_TYPE(self)->tp_free(self);
 }
@@ -171,6 +226,9 @@ static PyMethodDef methods[] = {
     METHOD("run", call_checked, METH_VARARGS, NULL),
     METHOD("map", map_region, METH_VARARGS, NULL),
     METHOD("absent", absent, METH_NOARGS, NULL),
+    METHOD("deserter", deserter, METH_NOARGS, NULL),
+    METHOD("abandon", port_abandon, METH_NOARGS, NULL),
+    METHOD("close", port_close, METH_NOARGS, NULL),
     METHOD("set_fallbacks", set_fallbacks, METH_O, NULL),
     {NULL, NULL, 0, NULL},
 };

@@ -1,4 +1,4 @@
-/* The Python face of a channel. _native.pyi describes its methods. */
+/* The Port type, through which Python uses a channel. _native.pyi describes its methods. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -6,33 +6,39 @@
 
 #include "collectives.h"
 
-/* A call as Python made it. */
+/* A request is a call as Python made it. */
 typedef struct {
     Kind kind;
-    int op, root;  /* 0 where the kind has none */
-    uint64_t tag;  /* whatever else the ranks must agree on */
-    bool bfloat16; /* which has no format, and so comes as uint16 */
-    bool checked;  /* Group has been through it */
-    PyObject *subject; /* for messages: the Call if it is checked, else the array */
+    int op, root;      /* Each is 0 if the kind has none. */
+    uint64_t tag;      /* whatever else the ranks must agree on */
+    bool bfloat16;     /* The buffer protocol has no format for it, so it comes as uint16. */
+    bool checked;      /* Group has checked the arguments. Otherwise this is a direct call. */
+    PyObject *subject; /* Error messages describe this: the Call if checked, or else the array. */
 } Request;
 
-/* FAILED comes with an exception. UNFIT means that nothing was tried. */
-typedef enum { FAILED, UNFIT, FINISHED, DISPUTED } Outcome;
+typedef enum {
+    FAILED,   /* An exception is set. */
+    UNFIT,    /* The arguments do not suit the kernel, and nothing was tried. */
+    FINISHED,
+    DISPUTED, /* The ranks disagree on the call. */
+} Outcome;
 
 typedef struct Mapping Mapping;
 
 typedef struct {
     PyObject_HEAD
     Channel channel;
-    PyObject *owner;     /* hears of long waits and of errors */
-    PyObject *fallbacks; /* by Kind: the general methods, for what the direct ones do not take */
-    Mapping *mappings;
-    unsigned long forks;
-    char diverted; /* earlier calls are queued, so none may go direct */
-    bool busy, closed;
-    /* These belong to the call in progress. */
+    PyObject *owner;     /* It is told of long waits and of errors. */
+    PyObject *fallbacks; /* a dict of Group's general methods, by name */
+    Mapping *mappings;   /* a linked list of the memory from Group.empty */
+    unsigned long forks; /* If the process's own count differs, this is a forked child. */
+    char diverted;       /* Earlier calls are queued, so no call may take the direct way. */
+    bool busy;
+    bool closed;         /* This rank is out of step for good. */
+    bool must_unmap;     /* The segment is to go as soon as the port is not busy. */
+    /* The rest belongs to the call in progress. */
     const Request *request;
-    PyThreadState *released;
+    PyThreadState *released; /* This is set while the GIL is released. */
     bool ticked;
 } Port;
 

@@ -1,11 +1,15 @@
-/* From Python's arguments to a collective.
+/* Turns Python's arguments into a Collective.
  *
- * A direct call comes straight from the user. Unless it is plainly right, it goes on to Group's
- * general method, which mends it and comes back with a checked call, or says what is wrong.
+ * A direct call comes straight from the user. Unless its arguments are plainly right, it is passed
+ * on to Group's general method. That method either says what is wrong, or converts the arguments
+ * and comes back here with a checked call.
  */
 #include "port.h"
 
-enum { MAX_AXES = 64, REGION_FROM = 2 << 10 /* bytes; below it one step beats two */ };
+enum {
+    MAX_AXES = 64,
+    REGION_FROM = 2 << 10, /* Below this many bytes, one step with copies beats two without. */
+};
 
 typedef enum { X, OP, SRC, DST, OUT, WAIT, PARAMETER_COUNT, END = PARAMETER_COUNT } Parameter;
 
@@ -14,12 +18,14 @@ static const char *const OP_NAMES[] = {"sum", "max", "min", "prod", "avg"};
 const char *const KIND_NAMES[] = {"all_reduce",     "reduce",  "broadcast",  "all_gather", "gather",
                                   "reduce_scatter", "scatter", "all_to_all", "barrier"};
 
+/* These are the parameters that each kind takes by position. */
 static const Parameter POSITIONAL[KIND_COUNT][4] = {
     [ALL_REDUCE] = {X, OP, END}, [REDUCE] = {X, DST, OP, END}, [BROADCAST] = {X, SRC, END},
     [ALL_GATHER] = {X, END},     [GATHER] = {X, DST, END},     [REDUCE_SCATTER] = {X, OP, END},
     [ALL_TO_ALL] = {X, END},     [BARRIER] = {END},
 };
 
+/* These are the names above as interned strings, which can usually be compared by address. */
 static PyObject *parameter_words[PARAMETER_COUNT], *op_words[OP_COUNT], *kind_words[KIND_COUNT];
 
 static bool intern(PyObject **words, const char *const *names, int count) {
@@ -34,7 +40,7 @@ bool intern_words(void) {
            intern(op_words, OP_NAMES, OP_COUNT) && intern(kind_words, KIND_NAMES, KIND_COUNT);
 }
 
-/* Negative if it is none of them. */
+/* Return the index of a word among `words`, or -1. */
 static int find_word(PyObject *const *words, int count, PyObject *word) {
     for (int i = 0; i < count; i++)
         if (words[i] == word)
@@ -52,14 +58,14 @@ typedef struct {
     Py_ssize_t lengths[MAX_AXES + 1];
 } Shape;
 
-/* False if the source's first axis cannot be dealt out. */
+/* Work out the result's shape. Return false if the source's first axis cannot be split evenly. */
 static bool result_shape(Kind kind, const Py_buffer *source, int size, Shape *shape) {
     int added = kind == ALL_GATHER || kind == GATHER;
     shape->axes = source->ndim + added;
     shape->lengths[0] = size;
     for (int axis = 0; axis < source->ndim; axis++)
         shape->lengths[axis + added] = source->shape[axis];
-    if (PATTERNS[kind].deals && (!source->ndim || source->shape[0] % size))
+    if (PATTERNS[kind].splits && (!source->ndim || source->shape[0] % size))
         return false;
     if (kind == REDUCE_SCATTER || kind == SCATTER)
         shape->lengths[0] /= size;
@@ -67,10 +73,12 @@ static bool result_shape(Kind kind, const Py_buffer *source, int size, Shape *sh
 }
 
 static Type type_in(const Py_buffer *view) {
-    return type_of(view->format ? view->format : "B", (size_t)view->itemsize);
+    if (!view->format) /* The buffer protocol then means plain bytes. */
+        return type_of("B", (size_t)view->itemsize);
+    return type_of(view->format, (size_t)view->itemsize);
 }
 
-/* Whether the target has the result's type and shape, and lies apart from the source. */
+/* Say whether the target has the result's type and shape, and does not overlap the source. */
 static bool fits(const Py_buffer *target, const Py_buffer *source, const Shape *shape) {
     if (target->ndim != shape->axes || target->itemsize != source->itemsize ||
         type_in(target) != type_in(source))
@@ -83,11 +91,13 @@ static bool fits(const Py_buffer *target, const Py_buffer *source, const Shape *
 }
 
 static bool aligned(const Py_buffer *view, Type type) {
-    size_t alignment = (size_t)view->itemsize / (type == C64 || type == C128 ? 2 : 1);
+    size_t alignment = (size_t)view->itemsize;
+    if (type == C64 || type == C128)
+        alignment /= 2;
     return !view->len || !((uintptr_t)view->buf & (alignment - 1));
 }
 
-/* On failure `view->obj` stays NULL, and no exception is set. */
+/* Get an array's contiguous buffer. On failure `view->obj` is NULL, and no exception is set. */
 static bool view_of(PyObject *array, Py_buffer *view) {
     if (!PyObject_CheckBuffer(array) || PyObject_GetBuffer(array, view, PyBUF_RECORDS_RO) < 0) {
         PyErr_Clear();
@@ -104,7 +114,8 @@ static uint64_t mix(uint64_t hash, uint64_t value) {
     return hash ^ (hash >> 32);
 }
 
-/* Either view is NULL where this rank has none. For a call in place they are the same. */
+/* Check the buffers, and run the call if they suit it. A view is NULL if this rank has no such
+ * array. For a call in place, the two views are the same. */
 static Outcome run(Port *self, const Request *request, const Py_buffer *source,
                    const Py_buffer *target) {
     const Kind kind = request->kind;
@@ -114,35 +125,44 @@ static Outcome run(Port *self, const Request *request, const Py_buffer *source,
     if (kind == BARRIER)
         return port_run(self, request, &call);
 
-    const Py_buffer *model = kind == SCATTER ? target : source; /* the one that all ranks have */
+    const Py_buffer *model = source; /* The signature describes an array that all ranks have. */
+    if (kind == SCATTER)
+        model = target;
     Shape shape;
-    if (!model || (!source && gives(kind, rank, call.root)) ||
-        (takes(kind, rank, call.root) && (!target || target->readonly)))
+    if (!model || (!source && sends(kind, rank, call.root)) ||
+        (receives(kind, rank, call.root) && (!target || target->readonly)))
         return UNFIT;
     if (source && !in_place(kind) &&
         (!result_shape(kind, source, size, &shape) || (target && !fits(target, source, &shape))))
         return UNFIT;
-    Type type = request->bfloat16 && model->itemsize == 2 ? BF16 : type_in(model);
+    Type type = type_in(model);
+    if (request->bfloat16 && model->itemsize == 2)
+        type = BF16;
     if (type == OPAQUE && !request->checked)
         return UNFIT;
-    if (PATTERNS[kind].reduces && (!(call.reduce = find_reducer(type, (Op)request->op)) ||
-                                   !aligned(source, type) || (target && !aligned(target, type))))
-        return UNFIT;
+    if (PATTERNS[kind].reduces) {
+        call.reduce = find_reducer(type, (Op)request->op);
+        if (!call.reduce || !aligned(source, type) || (target && !aligned(target, type)))
+            return UNFIT;
+    }
 
     call.signature = mix(call.signature, (uint64_t)model->ndim << 8 | type);
     for (int axis = 0; axis < model->ndim; axis++)
         call.signature = mix(call.signature, (uint64_t)model->shape[axis]);
-    call.source = source ? source->buf : NULL;
-    call.target = target ? target->buf : NULL;
+    if (source)
+        call.source = source->buf;
+    if (target)
+        call.target = target->buf;
     call.block = (size_t)model->len;
-    if (PATTERNS[kind].deals && kind != SCATTER)
+    if (PATTERNS[kind].splits && kind != SCATTER)
         call.block /= (size_t)size;
     if (kind == ALL_REDUCE && call.block >= REGION_FROM)
         call.region = find_region(self, call.source, call.block);
     return port_run(self, request, &call);
 }
 
-/* A new array for the result, if the source is plain NumPy's. No exception is set. */
+/* Return a new array for the result if the source is exactly an ndarray, or else NULL. No exception
+ * is set either way. */
 static PyObject *allocate(Port *self, Kind kind, PyObject *array, const Py_buffer *source) {
     Shape shape;
     if (strcmp(Py_TYPE(array)->tp_name, "numpy.ndarray") ||
@@ -151,7 +171,9 @@ static PyObject *allocate(Port *self, Kind kind, PyObject *array, const Py_buffe
     PyObject *lengths = PyTuple_New(shape.axes), *result = NULL;
     for (int axis = 0; lengths && axis < shape.axes; axis++)
         PyTuple_SET_ITEM(lengths, axis, PyLong_FromSsize_t(shape.lengths[axis]));
-    PyObject *dtype = PyErr_Occurred() ? NULL : PyObject_GetAttrString(array, "dtype");
+    PyObject *dtype = NULL;
+    if (!PyErr_Occurred())
+        dtype = PyObject_GetAttrString(array, "dtype");
     if (dtype)
         result = PyObject_CallFunctionObjArgs((PyObject *)Py_TYPE(array), lengths, dtype, NULL);
     Py_XDECREF(lengths);
@@ -160,37 +182,50 @@ static PyObject *allocate(Port *self, Kind kind, PyObject *array, const Py_buffe
     return result;
 }
 
-/* Sorts the arguments by parameter. False if the method does not take them. */
+/* Sort the arguments into `given`, by parameter. Return false if the method does not take them. */
 static bool bind(Kind kind, PyObject *const *args, Py_ssize_t count, PyObject *names,
                  PyObject **given) {
-    unsigned open = 1u << WAIT | (in_place(kind) || kind == BARRIER ? 0 : 1u << OUT);
+    unsigned keywords = 1u << WAIT; /* with a bit for each parameter that may be given by name */
+    if (!in_place(kind) && kind != BARRIER)
+        keywords |= 1u << OUT;
     Py_ssize_t position = 0;
     for (const Parameter *next = POSITIONAL[kind]; *next != END; next++)
         if (position < count)
             given[*next] = args[position++];
         else
-            open |= 1u << *next;
+            keywords |= 1u << *next;
     for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); i++) {
         int parameter = find_word(parameter_words, PARAMETER_COUNT, PyTuple_GET_ITEM(names, i));
-        if (parameter < 0 || !(open >> parameter & 1))
+        if (parameter < 0 || !(keywords >> parameter & 1))
             return false;
         given[parameter] = args[count + i];
     }
     return position == count && (given[X] || kind == BARRIER);
 }
 
+/* Fill in the request. Return false unless all options are valid and of the plainest types. */
 static bool read_options(Port *self, PyObject *const *given, Request *request) {
-    PyObject *root = given[SRC] ? given[SRC] : given[DST];
-    int overflow;
-    long number = !root ? 0 : PyLong_CheckExact(root) ? PyLong_AsLongAndOverflow(root, &overflow) : -1;
-    request->root = (int)number;
-    request->op = given[OP] ? find_word(op_words, OP_COUNT, given[OP]) : 0;
-    request->subject = given[X] ? given[X] : Py_None;
-    return number >= 0 && number < self->channel.size && request->op >= 0 &&
-           (!given[WAIT] || given[WAIT] == Py_True);
+    PyObject *root = given[SRC];
+    if (!root)
+        root = given[DST];
+    if (root) {
+        if (!PyLong_CheckExact(root))
+            return false;
+        int overflow;
+        long number = PyLong_AsLongAndOverflow(root, &overflow);
+        if (number < 0 || number >= self->channel.size)
+            return false;
+        request->root = (int)number;
+    }
+    if (given[OP])
+        request->op = find_word(op_words, OP_COUNT, given[OP]);
+    request->subject = Py_None;
+    if (given[X])
+        request->subject = given[X];
+    return request->op >= 0 && (!given[WAIT] || given[WAIT] == Py_True);
 }
 
-/* Sets `result` to a new reference, if it gets that far. */
+/* Run a direct call. Whatever the outcome, the caller owns any reference that `result` gets. */
 static Outcome run_direct(Port *self, const Request *request, PyObject *out, PyObject **result) {
     Kind kind = request->kind;
     Py_buffer source, target;
@@ -204,12 +239,14 @@ static Outcome run_direct(Port *self, const Request *request, PyObject *out, PyO
     if (in_place(kind)) {
         *result = Py_NewRef(request->subject);
         outcome = run(self, request, &source, &source);
-    } else if (!takes(kind, self->channel.rank, request->root)) {
+    } else if (!receives(kind, self->channel.rank, request->root)) {
         *result = Py_NewRef(Py_None);
         outcome = run(self, request, &source, NULL);
     } else {
-        *result = out && out != Py_None ? Py_NewRef(out)
-                                        : allocate(self, kind, request->subject, &source);
+        if (out && out != Py_None)
+            *result = Py_NewRef(out);
+        else
+            *result = allocate(self, kind, request->subject, &source);
         if (*result && view_of(*result, &target)) {
             outcome = run(self, request, &source, &target);
             PyBuffer_Release(&target);
@@ -223,7 +260,8 @@ PyObject *call_direct(Port *self, Kind kind, PyObject *const *args, Py_ssize_t c
                       PyObject *names) {
     PyObject *given[PARAMETER_COUNT] = {NULL}, *result = NULL;
     Request request = {.kind = kind};
-    if (!self->diverted && bind(kind, args, count, names, given) &&
+    /* A user may keep a closed port's method. The general method knows the group's new port. */
+    if (!self->diverted && !self->closed && bind(kind, args, count, names, given) &&
         read_options(self, given, &request)) {
         Outcome outcome = run_direct(self, &request, given[OUT], &result);
         if (outcome == FINISHED)
@@ -232,7 +270,9 @@ PyObject *call_direct(Port *self, Kind kind, PyObject *const *args, Py_ssize_t c
         if (outcome == FAILED)
             return NULL;
     }
-    PyObject *general = self->fallbacks ? PyDict_GetItem(self->fallbacks, kind_words[kind]) : NULL;
+    PyObject *general = NULL;
+    if (self->fallbacks)
+        general = PyDict_GetItem(self->fallbacks, kind_words[kind]);
     if (!general)
         return PyErr_Format(PyExc_RuntimeError, "this port has no fallback");
     return PyObject_Vectorcall(general, args, (size_t)count, names);
@@ -256,15 +296,21 @@ PyObject *call_checked(Port *self, PyObject *args) {
     Outcome outcome = UNFIT;
     if (number >= 0 && request.op >= 0 && request.root >= 0 && request.root < self->channel.size &&
         (from == Py_None || view_of(from, &source))) {
-        const Py_buffer *given = source.obj ? &source : NULL;
+        const Py_buffer *given = NULL;
+        if (source.obj)
+            given = &source;
         if (in_place(request.kind))
             outcome = run(self, &request, given, given);
-        else if (to == Py_None || view_of(to, &target))
-            outcome = run(self, &request, given, target.obj ? &target : NULL);
+        else if (to == Py_None)
+            outcome = run(self, &request, given, NULL);
+        else if (view_of(to, &target))
+            outcome = run(self, &request, given, &target);
     }
     PyBuffer_Release(&source);
     PyBuffer_Release(&target);
     if (outcome == UNFIT)
-        PyErr_Format(PyExc_ValueError, "the kernel cannot %S these buffers", kind);
-    return outcome == FINISHED || outcome == DISPUTED ? PyBool_FromLong(outcome == FINISHED) : NULL;
+        return PyErr_Format(PyExc_ValueError, "the kernel cannot %S these buffers", kind);
+    if (outcome == FAILED)
+        return NULL;
+    return PyBool_FromLong(outcome == FINISHED);
 }

@@ -1,0 +1,179 @@
+"""Lets living ranks drop all their groups together, and form them anew.
+
+After an error or an interrupt the ranks are out of step: one is in the middle of a call that
+another has not begun. Nothing can be trusted then, so everything is replaced. A *generation* is the
+time from one `form_groups` to the next `drop_groups`. Each generation has its own PeerDirectory,
+sockets, shared memory and communicators, and the store refuses requests from an earlier one. So no
+call can pair with a call of another generation.
+
+    try:
+        train(group)
+    except (Exception, KeyboardInterrupt):
+        drop_groups("failed in training")  # The other ranks' calls raise PeerLost, and come here.
+        form_groups()                      # `group` works again.
+
+The Group objects stay the same, and each is given a new GroupState.
+"""
+
+import os
+import threading
+import time
+import weakref
+from typing import Protocol
+
+from oarlock.env.parallel import ParallelEnv
+from oarlock.errors import Error
+from oarlock.kernels.calls import Call, caller
+from oarlock.kernels.cancellation import GroupDropped
+from oarlock.kernels.peers.directory import Location, PeerDirectory
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.monitor import Timeout
+from oarlock.kernels.state import GroupState
+from oarlock.rendezvous import api
+from oarlock.rendezvous.store.client import RendezvousClient
+
+_TIME_TO_END = 5.0  # The threads of a dropped generation are waited for at most this many seconds.
+
+
+class Renewable(Protocol):
+    """What a registry needs from a Group."""
+
+    _state: GroupState
+
+    def _attach(self, state: GroupState) -> None: ...
+
+
+class GroupRegistry:
+    """The groups that this process has among the ranks of one store, across generations."""
+
+    def __init__(self, store: RendezvousClient | None, location: Location) -> None:
+        self.directory = PeerDirectory(store, location)
+        self.timeout = Timeout()  # for forming the groups, and for those of `oarlock.init`
+        self._has_begun = False  # to connect `directory`
+        self._groups: weakref.WeakSet[Renewable] = weakref.WeakSet()
+        self._groups_lock = threading.RLock()
+        # `drop` never takes this lock, so it can free a thread that is waiting with the lock held.
+        self._forming = threading.RLock()
+
+    def add(self, group: Renewable) -> None:
+        """Have a group formed again in later generations, for as long as somebody holds it."""
+        with self._groups_lock:
+            self._groups.add(group)
+
+    def current_directory(self) -> PeerDirectory:
+        return self.directory
+
+    def open(self, timeout: Timeout) -> PeerDirectory:
+        """Return a connected directory. If there is none, all ranks must call this together."""
+        with self._forming:
+            if self.directory.dropped is not None:
+                self.form()
+            elif not self.directory.peers:
+                if self._has_begun:  # An earlier try timed out, or was interrupted.
+                    self.directory.stop_listening(GroupDropped("another try has begun"))
+                    self.directory = self.directory.successor()
+                self._has_begun = True
+                self.directory.connect(timeout)
+            return self.directory
+
+    def drop(self, how: str) -> None:
+        self._check_process()
+        self.directory.drop(how)
+
+    def form(self) -> None:
+        self._check_process()
+        with self._forming:
+            previous = self.directory
+            if self._has_begun or previous.dropped is not None:
+                previous.drop("began to form its groups anew")
+                previous.join(time.monotonic() + _TIME_TO_END)
+            try:
+                self._has_begun = True
+                self.directory = previous.successor()
+                self._connect_groups(self.directory)
+            except BaseException:
+                self.directory.drop("could not form its groups")
+                raise
+
+    def _connect_groups(self, directory: PeerDirectory) -> None:
+        with self._groups_lock:
+            groups = {group._state.members.name: group for group in self._groups}
+        used_tcp = any(group._state.members.directory.uses_tcp for group in groups.values())
+        directory.connect(self.timeout, list(groups), used_tcp)
+        if any(peer.used_tcp for peer in directory.peers):
+            directory.open_tcp(self.timeout)
+        held_by_rank = [set(peer.groups) for peer in directory.peers]
+        call = Call("form_groups", caller())
+        # All ranks go through their groups in the same order, so they cannot wait in a circle.
+        for name, group in sorted(groups.items()):
+            old = group._state
+            members = Members(directory, name, old.members.ranks, old.members.timeout)
+            missing = (rank for rank in members.ranks if name not in held_by_rank[rank])
+            group._attach(GroupState(members, old.options, call, next(missing, None)))
+
+    def _check_process(self) -> None:
+        if os.getpid() != self.directory.pid and len(self.directory.peers) != 1:
+            raise Error("a forked child cannot drop or form its parent's groups")
+
+
+_lock = threading.RLock()
+_job: GroupRegistry | None = None
+_private: GroupRegistry | None = None
+
+
+def job_registry(*, from_the_start: bool = False) -> GroupRegistry:
+    """Return the registry for the ranks of this process's job, joining its store if need be.
+
+    A process joins in the job's present generation, or with `from_the_start` in its first.
+    """
+    global _job
+    with _lock:
+        if _job is None:
+            place = ParallelEnv()
+            if place.world_size == 1:
+                _job = GroupRegistry(None, Location(0))
+            else:
+                store = api.connect()
+                if from_the_start:
+                    store.generation = 0
+                address = place.current_endpoint.rpartition(":")[0].strip("[]")
+                _job = GroupRegistry(store, Location(place.rank, place.node_rank, address))
+        return _job
+
+
+def private_registry(store: RendezvousClient | None, rank: int) -> GroupRegistry:
+    """Make a registry for ranks that are not the job's, as those of `torch.multiprocessing` are.
+
+    A framework has one default group at a time, so only the latest of these is dropped and formed.
+    """
+    global _private
+    _private = GroupRegistry(store, Location(rank))
+    return _private
+
+
+def drop_groups(how: str) -> None:
+    """End the present generation. This waits for no other rank, and any thread may call it.
+
+    On the other ranks, each wait in any group raises PeerLost with the words "rank N `how`". On
+    this rank, calls in progress, queued tasks and new calls raise GroupDropped until `form_groups`.
+    Dropping again before that changes nothing, so an interrupted drop can simply be repeated.
+    """
+    # Peers may be waiting in `oarlock.init()` for a rank that has failed before it got there. Such
+    # a rank belongs to the first generation, and must not end one that they have moved on to.
+    job_registry(from_the_start=True).drop(how)
+    if _private is not None:
+        _private.drop(how)
+
+
+def form_groups() -> None:
+    """Make every group that this process holds work again, in a new generation. All ranks call it.
+
+    It drops the groups first if that has not been done. If it fails or is interrupted, it leaves
+    them dropped, which fails it or the next call on the other ranks too. All can then try again.
+
+    A group that some member has freed, or never finished making, comes back without collectives.
+    Arrays from `Group.empty` stay valid, but `all_reduce` copies them like any other array.
+    """
+    job_registry().form()
+    if _private is not None:
+        _private.form()

@@ -1,0 +1,161 @@
+"""Everything that a Group uses during one generation, and that is replaced in the next."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from oarlock.kernels.arguments import INVALID
+from oarlock.kernels.arrays.host import on_gpu
+from oarlock.kernels.backends import selection
+from oarlock.kernels.backends.base import Backend, Incomplete
+from oarlock.kernels.backends.selection import TransportOptions
+from oarlock.kernels.calls import Call, Site, caller
+from oarlock.kernels.cancellation import GroupDropped
+from oarlock.kernels.p2p import Envelope, Messages
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.subgroups import name_for
+from oarlock.kernels.work_queue import Work, WorkQueue, WorkQueues
+
+if TYPE_CHECKING:
+    from oarlock.kernels.backends.nccl.backend import Nccl
+
+# This checks the arguments of a call that was made at a site, and returns the call's work.
+Prepare = Callable[[Site], Work]
+
+
+class GroupState:
+    """A group's backends, messages and queues. All members make theirs together.
+
+    The exception is a group that the job's rank `missing_rank` no longer has. Nobody is waited for
+    then, and the group can only pass messages.
+    """
+
+    def __init__(
+        self,
+        members: Members,
+        options: TransportOptions,
+        call: Call,
+        missing_rank: int | None = None,
+    ) -> None:
+        self.members = members
+        self.options = options
+        self.backend: Backend  # for arrays on the CPU, and for everything that is not an array
+        if missing_rank is None:
+            self.backend = selection.connect(members, options, call)
+        else:
+            self.backend = Incomplete(members, missing_rank)
+        self.queue = WorkQueue(self.backend.divert)  # for the collectives
+        self.other_queues = WorkQueues()  # for work that must not hold up the collectives
+        self.gpu: Nccl | None = None
+        if options.gpu is not None and missing_rank is None:
+            self.gpu = selection.connect_gpus(self.backend, self.queue, options.gpu, call)
+        self.messages = Messages(members, self.main_backend.new_transport())
+        self._child_counts: Counter[object] = Counter()
+        members.directory.track(self)
+
+    @property
+    def main_backend(self) -> Backend:
+        return self.gpu or self.backend
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the group belongs to the present generation, with all of its members."""
+        return self.members.directory.dropped is None and not isinstance(self.backend, Incomplete)
+
+    def collective(
+        self, kind: str, wait: bool, prepare: Prepare, gpu: "Nccl | None" = None, x: Any = None
+    ) -> Any:
+        """Check a call now, and do it in its turn. With `gpu`, do it on the stream of `x`."""
+        self.check_process()
+        if gpu is not None:
+            return gpu.perform(x, wait, partial(self._prepare_or_decline, kind, prepare))
+        work = self._prepare_or_decline(kind, prepare)
+        if not wait:
+            return self.queue.submit(work, self.members.announce_exit)
+        return self.queue.run(partial(self._abandon_if_interrupted, work))
+
+    def decline(self, call: Call, reason: str) -> None:
+        """Have an invalid collective take its turn, so that the peers' calls fail too."""
+        if self.members.size > 1:
+            work = partial(self.backend.decline, call, reason)
+            self.queue.submit(work, self.members.announce_exit)
+
+    def prepare_message(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
+        gpu = self.gpu_for(x) or self.gpu
+        if gpu is None:
+            return self.messages.prepare(call, envelope, x, any_shape)
+        return gpu.prepare_message(self.messages, call, envelope, x, any_shape)
+
+    def prepare_object_message(self, call: Call, envelope: Envelope, value: Any) -> Work:
+        work = self.messages.prepare_object(call, envelope, value)
+        if self.gpu is not None and call.kind == "recv":
+            return self.gpu.as_pending_recv(self.unpickling(work))
+        return work
+
+    def unpickling(self, work: Work) -> Work:
+        """Wrap work that unpickles, so that GPU arrays in the objects go to this rank's GPU."""
+        if self.gpu is None:
+            return work
+        return self.gpu.on_callers_stream(work)
+
+    def gpu_for(self, x: Any) -> "Nccl | None":
+        """Return the GPU backend if the array is for it."""
+        if (self.gpu is None and self.members.size > 1) or not on_gpu(x):
+            return None
+        if self.gpu is None:  # A group of one takes any array, whatever its backend.
+            _, device = x.__dlpack_device__()
+            self.gpu = selection.connect_gpus(self.backend, self.queue, device, Call("", caller()))
+        return self.gpu
+
+    def name_child(self, *how: object) -> str:
+        """Name a group that is made from this one. Its members get the same name without talking.
+
+        Each member counts the groups that were made in the same way. An interrupt can put those
+        counts out of step, so they start again in each generation.
+        """
+        self._child_counts[how] += 1
+        generation = self.members.directory.generation
+        return name_for(self.members.name, generation, how, self._child_counts[how])
+
+    def members_of_child(self, name: str, ranks: Sequence[int]) -> Members:
+        return Members(self.members.directory, name, ranks, self.members.timeout)
+
+    def check_process(self) -> None:
+        if os.getpid() != self.members.directory.pid and self.members.size > 1:
+            self.backend.refuse("forked")
+
+    def close(self, error: GroupDropped) -> bool:
+        """Fail all calls and release everything; see `directory.Resource`."""
+        # The GPU backend comes first. If its checks saw the CPU backend fail, they would raise the
+        # error in the very thread that is dropping the groups.
+        if self.gpu is not None:
+            self.gpu.close(error)
+        was_in_a_call = self.backend.close(error)
+        self.queue.close()
+        self.other_queues.close()
+        self.messages.close()
+        return was_in_a_call
+
+    def join(self, deadline: float) -> None:
+        self.queue.join(deadline)
+        self.other_queues.join(deadline)
+        self.messages.join(deadline)
+
+    def _prepare_or_decline(self, kind: str, prepare: Prepare) -> Work:
+        site = caller()
+        try:
+            return prepare(site)
+        except INVALID as error:
+            self.decline(Call(kind, site), str(error))
+            raise
+
+    def _abandon_if_interrupted(self, work: Work) -> Any:
+        """Do a call's work. An interrupt between two of its steps puts this rank out of step."""
+        try:
+            return work()
+        except KeyboardInterrupt as interrupt:
+            if self.members.size > 1:
+                self.backend.abandon(interrupt)
+            raise

@@ -1,0 +1,71 @@
+"""The all-to-all whose blocks differ in size. It is made of messages, on any backend."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from oarlock.errors import CollectiveMismatch
+from oarlock.kernels.calls import Call, Site
+from oarlock.kernels.p2p import Context, Envelope
+from oarlock.kernels.state import GroupState
+from oarlock.kernels.work_queue import Work
+
+# One tag is enough, because the collectives of a group take turns and each receives all its blocks.
+_ENVELOPE = Envelope(Context.COLLECTIVE, 0)
+
+
+class _Prepared(NamedTuple):
+    call: Call
+    work: Work
+
+
+def prepare_all_to_all(
+    state: GroupState, blocks: Sequence[Any], out: Sequence[Any], any_shape: bool, site: Site
+) -> Work:
+    """Prepare to send `blocks[i]` to rank i, and to receive that rank's block into `out[i]`."""
+    size = state.members.size
+    if not len(blocks) == len(out) == size:
+        raise ValueError(f"all_to_all needs {size} arrays to send and {size} to fill")
+    sends = _prepare_messages(state, "send", blocks, any_shape, site)
+    recvs = _prepare_messages(state, "recv", out, any_shape, site)
+
+    def work() -> Sequence[Any]:
+        # A rank that has made another call, or an invalid one, is found before any block moves.
+        state.backend.run(Call("all_to_all_v", site).part("barrier"))
+        try:
+            mismatches = _exchange(state, sends, recvs)
+        except BaseException as error:
+            state.backend.abandon(error)
+            raise
+        if mismatches:
+            raise mismatches[0]
+        return out
+
+    return work
+
+
+def _prepare_messages(
+    state: GroupState, kind: str, arrays: Sequence[Any], any_shape: bool, site: Site
+) -> list[_Prepared]:
+    prepared = []
+    for rank, array in enumerate(arrays):
+        call = Call(kind, site, root=rank, detail="in all_to_all_v")
+        prepared.append(_Prepared(call, state.prepare_message(call, _ENVELOPE, array, any_shape)))
+    return prepared
+
+
+def _exchange(
+    state: GroupState, sends: list[_Prepared], recvs: list[_Prepared]
+) -> list[CollectiveMismatch]:
+    """Move all blocks. One that does not fit stops no other, so the ranks stay in step."""
+    tasks = [state.messages.submit(send.call, _ENVELOPE, send.work) for send in sends]
+    for task in tasks:
+        task._needs_no_warning = True  # If a recv fails first, its error speaks for the sends too.
+    mismatches = []
+    for recv in recvs:
+        try:
+            recv.work()
+        except CollectiveMismatch as mismatch:
+            mismatches.append(mismatch)
+    for task in tasks:
+        task.wait()
+    return mismatches
