@@ -1,6 +1,7 @@
 """These fixtures are available to every test. harness.py explains how to write a test with them."""
 
 import importlib.util
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,6 +14,19 @@ import simulated_gpu
 pytest.register_assert_rewrite("harness")
 
 from harness import PATIENCE, Sandbox  # noqa: E402
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Choose how many tests run at once.
+
+    Most tests spend about half of their time waiting for processes, so two of them share a core.
+    The heavy tests and those of the frameworks can each fill several cores and gigabytes.
+    """
+    cores = len(os.sched_getaffinity(0))
+    selection = config.getoption("markexpr")
+    if "not heavy" in selection and "not peers" in selection:
+        return min(2 * cores, 8)
+    return min(cores, 4)
 
 
 @pytest.fixture

@@ -32,6 +32,16 @@ To act while a job runs, use `sandbox.start`, which does not wait for the end:
         sandbox.open_gate("a")
         assert job.finish(0).lines(0) == ["done"]
 
+No test may depend on beating a deadline, because the machine may be busy. Each deadline in a test
+is therefore of one of two kinds:
+
+- It must fire: the job can end in no other way, and the assertions hold whenever it fires. Such a
+  deadline can be very short.
+- It cannot fire: it is `NEVER`, or `ENDLESS_GRACE`. For a deadline that has no flag, pass
+  `setup=set_constant(...)`.
+
+A rule about what happens just before a deadline is tested in-process, with a fake clock.
+
 When a test ends, the fixture fails it if its jobs left a process or a socket file behind.
 '''
 
@@ -63,6 +73,11 @@ OARLOCK = [sys.executable, "-m", "oarlock"]
 # A test fails if it waits for this many seconds for an event. That is less than pytest's own
 # timeout, so that the failure can still show what the job has printed.
 PATIENCE = 45
+
+# No test runs for this many seconds, so a deadline of this length cannot fire.
+NEVER = 10 * 3600
+# With this flag, a rank that handles or ignores its stop signal is never killed for being slow.
+ENDLESS_GRACE = f"--grace={NEVER}"
 
 # These are the names of the gates. Each gate is a FIFO in the sandbox's folder. Opening the gate
 # writes a byte that nobody ever reads, so the FIFO stays readable for everyone who waits on it.
@@ -103,6 +118,24 @@ def clean_environment():
     # they sleep. With this setting the threads still exist, but they sleep at once.
     environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
     return environ
+
+
+def set_constant(path, value):
+    """Return source for `Sandbox.launch(setup=...)` that changes one of oarlock's constants.
+
+    `path` is the module and the name, such as "oarlock.launcher.base.tree.PATIENCE". The source
+    fails if there is no such constant, so that a rename cannot go unnoticed.
+    """
+    module, _, name = path.rpartition(".")
+    return f"import {module}; assert hasattr({module}, {name!r}); {path} = {value!r}\n"
+
+
+def wait_until(condition, what):
+    """Poll until `condition()` is true. This is for changes that come with no event."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so: {what}"
+        time.sleep(0.02)
 
 
 def usual_signals():
@@ -326,9 +359,21 @@ class Sandbox:
         """Run `oarlock ARGS` to its end, check the exit code, and return the `Job`."""
         return self.popen([*OARLOCK, *args], **options).finish(code)
 
-    def launch(self, *args, **options):
-        """Start `oarlock launch ARGS`, and return the `Job` without waiting."""
-        return self.popen([*OARLOCK, "launch", *args], **options)
+    def launch(self, *args, setup=None, **options):
+        """Start `oarlock launch ARGS`, and return the `Job` without waiting.
+
+        `setup` is Python source that runs in the launcher first. It affects the keeper and the
+        agent, but not the ranks.
+        """
+        command = OARLOCK
+        if setup:
+            main = "from oarlock.__main__ import main; main()"
+            command = [sys.executable, "-c", f"{textwrap.dedent(setup)}\n{main}"]
+        return self.popen([*command, "launch", *args], **options)
+
+    def python(self, source, **options):
+        """Start a script in plain Python, without the launcher, and return the `Job`."""
+        return self.popen([sys.executable, self.script(source)], **options)
 
     def start(self, source, *flags, n=2, wrapper=None, **options):
         """Start a script on `n` ranks, and return the `Job` without waiting.
@@ -409,9 +454,21 @@ class Sandbox:
             # psutil would also wait for a zombie, which counts as gone here.
             psutil.wait_procs(found, timeout=min(remaining, 0.1))
 
+    def kill_keeper_and_agent(self, job):
+        """Kill both of the launcher's processes, so that neither can clean up after the other."""
+        both = [psutil.Process(job.pid), job.agent()]
+        for process in both:
+            process.suspend()
+        for process in both:
+            process.kill()
+        job.finish(-signal.SIGKILL)
+        # Nobody is left to remove the folder of sockets, which `close` would count as a leak.
+        (folder,) = self.sockets.iterdir()
+        folder.rename(self.sockets / "expected")
+
     def close(self):
         """Clean up, and fail the test if a process or a socket file was left behind."""
-        survivors = self.survivors(within=5)
+        survivors = self.survivors(within=PATIENCE)
         commands = [process.cmdline() for process in survivors]
         for process in survivors:
             process.kill()
