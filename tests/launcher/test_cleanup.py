@@ -1,21 +1,23 @@
-"""Nothing outlives a job. The `sandbox` fixture makes the same checks after every other test too."""
+"""Nothing outlives a job. The `sandbox` fixture makes the same checks after every other test."""
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import OARLOCK
+from harness import NEVER, OARLOCK, PATIENCE, set_constant
 
-BREEDS = """
+# Each rank leaves three processes behind, all of which keep its stderr open: two that ignore the
+# usual signals, one of them in a session of its own, and one that is an orphan from the start.
+LEAVES_CHILDREN = """
     import oarlock, subprocess
     oarlock.init().barrier()
-    stubborn = "trap '' TERM INT HUP; echo; exec sleep 600"
-    for detach in False, True:  # both keep the rank's stderr open
-        subprocess.Popen(["sh", "-c", stubborn], stdout=-1, start_new_session=detach).stdout.readline()
-    subprocess.run("setsid sleep 600 &", shell=True)  # an orphan from the start
+    stubborn = ["sh", "-c", "trap '' TERM INT HUP; echo; exec sleep 600"]
+    for detach in False, True:
+        child = subprocess.Popen(stubborn, stdout=subprocess.PIPE, start_new_session=detach)
+        child.stdout.readline()
+    subprocess.run("setsid sleep 600 &", shell=True)
     print("ready")
     await_gate("a")
     sys.exit(int(os.environ.get("CODE", 0)))
@@ -24,54 +26,54 @@ BREEDS = """
 
 @pytest.mark.parametrize("code", [0, 5])
 def test_nothing_is_left_when_the_launcher_returns(sandbox, code):
-    job = sandbox.start(BREEDS, env={"CODE": str(code)}).expect("ready", 2)
+    job = sandbox.start(LEAVES_CHILDREN, env={"CODE": str(code)}).expect("ready", 2)
     sandbox.open_gate("a")
     job.process.wait()
     assert sandbox.survivors() == []
     assert not os.listdir(sandbox.sockets)
-    assert ("ended 6 background tasks" in job.finish(code).err) == (code == 0)
+    # Only a job that has succeeded mentions its leftovers.
+    was_mentioned = "ended 6 background tasks" in job.finish(code).err
+    assert was_mentioned == (code == 0)
 
 
-@pytest.mark.parametrize("victim", ["launcher", "launcher's group", "agent"])
-def test_nothing_is_left_after_sigkill(sandbox, victim):
-    job = sandbox.start(BREEDS, start_new_session=True).expect("ready", 2)
-    pid = {"launcher": job.pid, "launcher's group": -job.pid, "agent": job.agent().pid}[victim]
-    os.kill(pid, signal.SIGKILL)
-    job.finish(137 if victim == "agent" else -9)
-    assert sandbox.survivors(within=10) == []
+@pytest.mark.parametrize(
+    ("victim", "code"), [("keeper", -9), ("keeper's group", -9), ("agent", 137)]
+)
+def test_nothing_is_left_after_sigkill(sandbox, victim, code):
+    job = sandbox.start(LEAVES_CHILDREN, start_new_session=True).expect("ready", 2)
+    pids = {"keeper": job.pid, "keeper's group": -job.pid, "agent": job.agent().pid}
+    os.kill(pids[victim], signal.SIGKILL)
+    job.finish(code)
+    assert sandbox.survivors(within=PATIENCE) == []
 
 
 def test_nothing_is_left_after_sigkill_while_ranks_are_starting(sandbox):
-    job = sandbox.start("open_gate('a'); import numpy; forever()", n=16)
+    job = sandbox.start("open_gate('a'); forever()", n=16)
     sandbox.await_gate("a")
     job.signal(signal.SIGKILL).finish(-9)
-    assert sandbox.survivors(within=10) == []
+    assert sandbox.survivors(within=PATIENCE) == []
 
 
-def test_ranks_die_even_if_both_of_our_processes_are_killed_at_once(sandbox):
+def test_ranks_die_when_the_keeper_and_the_agent_are_both_killed(sandbox):
     job = sandbox.start("print('ready'); forever()", wrapper="$PY job.py; echo").expect("ready", 2)
-    both = [psutil.Process(job.pid), job.agent()]
-    for action in psutil.Process.suspend, psutil.Process.kill:
-        for process in both:
-            action(process)
-    job.finish(-9)
-    assert sandbox.survivors(within=10) == []
-    (folder,) = sandbox.sockets.iterdir()  # nobody was left to remove it
-    folder.rename(sandbox.sockets / "expected")
+    sandbox.kill_keeper_and_agent(job)
+    assert sandbox.survivors(within=PATIENCE) == []
 
 
-@pytest.mark.parametrize("kill_agent", [False, True])
-def test_children_that_the_launcher_inherited_are_not_touched(sandbox, kill_agent):
+@pytest.mark.parametrize(("kill_agent", "code"), [(False, 0), (True, 137)])
+def test_children_that_the_launcher_inherited_are_not_touched(sandbox, kill_agent, code):
     sandbox.script("print('ready'); await_gate('a')")
+    # The shell starts two children, prints their pids, and then becomes the keeper.
     line = 'setsid sleep 600 >&- 2>&- & echo $!; sleep 600 >&- 2>&- & echo $!; exec "$@"'
     job = sandbox.popen(["sh", "-c", line, "sh", *OARLOCK, "launch", "job.py"]).expect("ready")
-    strangers = [psutil.Process(int(word)) for word in job.out.split()[:2]]
+    inherited = {psutil.Process(int(pid)) for pid in job.out.split()[:2]}
     if kill_agent:
-        next(c for c in psutil.Process(job.pid).children() if c not in strangers).kill()
+        (agent,) = set(psutil.Process(job.pid).children()) - inherited
+        agent.kill()
     sandbox.open_gate("a")
-    job.finish(137 if kill_agent else 0)
-    assert set(sandbox.survivors()) == set(strangers)
-    for process in strangers:
+    job.finish(code)
+    assert set(sandbox.survivors()) == inherited
+    for process in inherited:
         process.kill()
 
 
@@ -79,19 +81,26 @@ def test_multiprocessing_gets_to_remove_a_killed_ranks_shared_memory(sandbox):
     source = """
         from multiprocessing import shared_memory
         print(shared_memory.SharedMemory(create=True, size=4096).name)
-        os.kill(os.getpid(), 9)
+        os.kill(os.getpid(), signal.SIGKILL)
     """
-    (name,) = sandbox.run(source, n=1, code=137).lines(0)
+    # The resource tracker does the removing. It ignores SIGTERM, and SIGKILL must not overtake it.
+    setup = set_constant("oarlock.launcher.base.tree.PATIENCE", NEVER)
+    (name,) = sandbox.run(source, n=1, code=137, setup=setup).lines(0)
     assert not Path("/dev/shm", name).exists()
 
 
-def test_a_forking_leftover_cannot_outrun_the_sweep(sandbox):
-    hopper = "import os, signal\nsignal.signal(15, signal.SIG_IGN)\nprint(flush=True)\n"
-    hopper += (
-        "for _ in range(5000):\n    if os.fork(): os._exit(0)\n    os.setsid()\nsignal.pause()"
-    )
-    sandbox.run(
-        f"import subprocess; subprocess.Popen([{sys.executable!r}, '-c', {hopper!r}], stdout=-1).stdout.readline()",
-        n=1,
-    )
+def test_a_leftover_that_keeps_forking_is_ended(sandbox):
+    # This process moves to a new pid and a new session, again and again.
+    leftover = """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        open_gate("a")
+        for _ in range(5000):
+            if os.fork():
+                os._exit(0)
+            os.setsid()
+        signal.pause()
+    """
+    sandbox.script(leftover, "leftover.py")
+    source = "import subprocess; subprocess.Popen([sys.executable, 'leftover.py']); await_gate('a')"
+    sandbox.run(source, n=1)
     assert sandbox.survivors() == []

@@ -1,3 +1,5 @@
+"""How `oarlock launch` starts its ranks: their arguments, streams and limits, and its imports."""
+
 import json
 import os
 import resource
@@ -8,6 +10,7 @@ import pytest
 from harness import OARLOCK, ROOT
 
 ECHO = "import json; print(json.dumps(sys.argv[1:]))"
+# Each of these could be taken for a flag of oarlock's, or be changed by a shell or by decoding.
 ARGUMENTS = [
     "--log",
     "x",
@@ -35,9 +38,8 @@ def test_what_follows_the_script_reaches_it_untouched(sandbox, program):
 
 
 def test_any_program_can_be_a_rank(sandbox):
-    job = sandbox.oarlock(
-        "launch", "-n", "2", "--env", "A=(x) =$y", "--env", "B=", "sh", "-c", 'echo "$RANK $A [$B]"'
-    )
+    flags = "-n", 2, "--env", "A=(x) =$y", "--env", "B="
+    job = sandbox.launch(*flags, "sh", "-c", 'echo "$RANK $A [$B]"').finish(0)
     assert sorted(job.out.splitlines()) == ["[0] 0 (x) =$y []", "[1] 1 (x) =$y []"]
 
 
@@ -47,9 +49,7 @@ def test_any_program_can_be_a_rank(sandbox):
 def test_a_program_that_cannot_start_says_why(sandbox, text, hint):
     (sandbox.folder / "job.sh").write_bytes(text.encode())
     (sandbox.folder / "job.sh").chmod(0o755)
-    assert (
-        hint in sandbox.oarlock("launch", "-n", "2", "--max-restarts", "3", "job.sh", code=126).err
-    )
+    assert hint in sandbox.launch("-n", 2, "--max-restarts=3", "job.sh").finish(126).err
 
 
 def test_only_rank_0_reads_stdin(sandbox):
@@ -61,18 +61,19 @@ def test_only_rank_0_reads_stdin(sandbox):
 
 def test_closed_standard_streams_do_no_harm(sandbox):
     sandbox.script("print('x'); open(f'ran{rank}', 'w')")
-    sandbox.popen(
-        ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *OARLOCK, "launch", "-n", "2", "job.py"]
-    ).finish(0)
+    with_closed_streams = "sh", "-c", '"$@" <&- >&- 2>&-', "sh"
+    sandbox.popen([*with_closed_streams, *OARLOCK, "launch", "-n", 2, "job.py"]).finish(0)
     assert (sandbox.folder / "ran1").exists()
 
 
 def test_a_job_can_run_inside_a_rank(sandbox):
     sandbox.script("import oarlock; print(oarlock.init().size)", "inner.py")
-    job = sandbox.run(
-        "import subprocess; subprocess.run([sys.executable, *'-m oarlock launch -n 3 inner.py'.split()], check=True)"
-    )
-    assert sorted(job.lines(1)) == ["[0] 3", "[1] 3", "[2] 3"]
+    source = """
+        import subprocess
+        command = [sys.executable, "-m", "oarlock", "launch", "-n", "3", "inner.py"]
+        subprocess.run(command, check=True)
+    """
+    assert sorted(sandbox.run(source).lines(1)) == ["[0] 3", "[1] 3", "[2] 3"]
 
 
 def test_proxy_variables_reach_the_ranks_unchanged(sandbox):
@@ -87,35 +88,40 @@ def test_a_long_tmpdir_is_passed_over(sandbox):
     assert not os.listdir(deep)
 
 
-@pytest.mark.parametrize(("hard", "code"), [(4096, 0), (128, 2)])
-def test_the_limit_on_open_files_is_raised_or_named(sandbox, hard, code):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+def launch_256_ranks(sandbox, hard_limit):
+    """Start 256 ranks with a soft limit of 64 open files, which is far too few for them."""
 
-    job = sandbox.oarlock("launch", "-n", "256", "echo", "up", preexec_fn=limit, code=code)
-    assert job.out.count("up") == 256 if code == 0 else "ulimit -Hn" in job.err
+    def set_limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard_limit))
+
+    return sandbox.launch("-n", 256, "echo", "up", preexec_fn=set_limit)
+
+
+def test_the_soft_limit_on_open_files_is_raised(sandbox):
+    assert launch_256_ranks(sandbox, hard_limit=4096).finish(0).out.count("up") == 256
+
+
+def test_a_hard_limit_on_open_files_that_is_too_low_is_named(sandbox):
+    assert "ulimit -Hn" in launch_256_ranks(sandbox, hard_limit=128).finish(2).err
 
 
 def test_the_launcher_imports_nothing_heavy(sandbox):
-    job = sandbox.popen(
-        [sys.executable, "-X", "importtime", "-m", "oarlock", "launch", "true"]
-    ).finish(0)
+    command = [sys.executable, "-X", "importtime", "-m", "oarlock", "launch", "true"]
+    job = sandbox.popen(command).finish(0)
     imported = {line.rpartition("|")[2].strip() for line in job.err.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "rich", "psutil", "asyncio", "pydantic", "pynvml"}
 
 
 def test_importing_oarlock_loads_nothing(sandbox):
-    source = (
-        "import sys; before = set(sys.modules); import oarlock; print(set(sys.modules) - before)"
-    )
-    assert sandbox.popen([sys.executable, "-c", source]).finish(0).out == "{'oarlock'}\n"
+    source = "before = set(sys.modules); import oarlock; print(set(sys.modules) - before)"
+    job = sandbox.popen([sys.executable, "-c", f"import sys; {source}"]).finish(0)
+    assert job.out == "{'oarlock'}\n"
 
 
 def test_the_digits_example_learns_and_matches_one_rank(sandbox):
-    job = sandbox.oarlock(
-        "launch", "-n", "2", "--device", "cpu", ROOT / "examples/digits.py", "--epochs", "30"
-    )
+    example = ROOT / "examples" / "digits.py"
+    job = sandbox.launch("-n", 2, "--device", "cpu", example, "--epochs", 30).finish(0)
     backend, accuracy, difference = job.lines(0)
     assert backend == "backend: shm, ranks: 2"
     assert float(accuracy.split()[2].rstrip("%")) >= 95

@@ -8,26 +8,28 @@ import textwrap
 import nbclient
 import nbformat
 import pytest
-from harness import PATIENCE, PRELUDE, ROOT
+from harness import NEVER, PATIENCE, PRELUDE, ROOT
 from jupyter_client.manager import start_new_kernel
 
 
 @pytest.fixture
 def options(sandbox):
-    private = {
-        name: str(sandbox.folder)
-        for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR")
-    }
-    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    return {"cwd": str(sandbox.folder), "env": sandbox.environ | private | path}
+    """Return the keywords that start a kernel inside the sandbox."""
+    environ = dict(sandbox.environ)
+    for name in "IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR":
+        environ[name] = str(sandbox.folder)
+    environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    return {"cwd": str(sandbox.folder), "env": environ}
 
 
 def execute(options, notebook):
+    """Run a notebook, and return its cells with their outputs."""
     nbclient.NotebookClient(notebook, timeout=PATIENCE, kernel_name="python3").execute(**options)
     return notebook.cells
 
 
 def run_cells(options, *sources):
+    """Run each source as a cell, going on after errors, and return the cells."""
     cells = [nbformat.v4.new_code_cell(textwrap.dedent(source)) for source in sources]
     for cell in cells:
         cell.metadata.tags = ["raises-exception"]
@@ -35,6 +37,7 @@ def run_cells(options, *sources):
 
 
 def printed(cell):
+    """Check that a cell raised no error, and return what it printed."""
     assert [output.evalue for output in cell.outputs if output.output_type == "error"] == []
     return "".join(output.text for output in cell.outputs if output.output_type == "stream")
 
@@ -60,7 +63,8 @@ def test_cells_can_be_spawned_edited_and_spawned_again(options):
         "print(background.results[0].scale())",
         """
         def look():
-            return inspect.getsource(look).split()[1], os.environ.get("MPLBACKEND"), os.environ.get("FORCE_COLOR")
+            name = inspect.getsource(look).split()[1]
+            return name, os.environ.get("MPLBACKEND"), os.environ.get("FORCE_COLOR")
         print(oarlock.spawn(look).results)
         """,
     )
@@ -102,27 +106,29 @@ def test_the_example_notebook_runs(options):
 
 @pytest.mark.parametrize("action", ["interrupt", "kill"])
 def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(sandbox, options, action):
-    source = """
+    source = f"""
         import oarlock
         def work():
             try:
                 print("ready"); forever()
             finally:
                 print("cleaned")
-        oarlock.spawn(work, nprocs=2)
+        oarlock.spawn(work, nprocs=2, grace={NEVER})
     """
     manager, client = start_new_kernel(kernel_name="python3", **options)
     try:
         kernel = sandbox.survivors()
         client.execute(PRELUDE + textwrap.dedent(source))
-        text, message = "", {}
-        while text.count("ready") < 2:  # while the cell is still running
+        # The ranks' output must arrive while the cell is still running.
+        text = ""
+        while text.count("ready") < 2:
             text += client.get_iopub_msg(timeout=PATIENCE)["content"].get("text", "")
         if action == "kill":
             os.kill(manager.provisioner.pid, signal.SIGKILL)
-            assert sandbox.survivors(within=10) == []
+            assert sandbox.survivors(within=PATIENCE) == []
         else:
             manager.interrupt_kernel()
+            message = {}
             while "ename" not in message:
                 message = client.get_iopub_msg(timeout=PATIENCE)["content"]
                 text += message.get("text", "")

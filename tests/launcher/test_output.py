@@ -3,11 +3,16 @@
 import os
 import signal
 import subprocess
+import time
+from unittest import mock
 
 import pytest
 from harness import OARLOCK
 
-# This rank writes without end. It is not Python, whose start on a busy machine could be a stall.
+from oarlock.env.spec import STDOUT
+from oarlock.launcher.output.stream import Stream
+
+# This rank opens gate "a", and then writes without end.
 FLOOD = "sh", "-c", f"echo > gate-a; exec yes {'x' * 999}"
 
 
@@ -20,7 +25,10 @@ def wait_until_stuck(job, sandbox):
 def test_fragments_become_whole_tagged_lines(sandbox):
     source = """
         for n in range(200):
-            for part in f"{n}:", str(rank) * 3000, str(rank) * 3000, "\\n" * (n < 199):
+            parts = [f"{n}:", str(rank) * 3000, str(rank) * 3000]
+            if n < 199:  # The last line stays unfinished.
+                parts.append("\\n")
+            for part in parts:
                 os.write(1 + rank % 2, part.encode())
     """
     job = sandbox.start(source, "--log-dir", "logs", n=4, stderr=subprocess.STDOUT).finish(0)
@@ -51,9 +59,7 @@ def test_an_unflushed_print_appears_at_once(sandbox):
 
 
 def test_show_ranks_filters_the_console_but_not_the_logs(sandbox):
-    job = sandbox.oarlock(
-        "launch", "-n", "4", "--show-ranks", "0,2-3", "--log-dir", "logs", "echo", "hi"
-    )
+    job = sandbox.launch("-n", 4, "--show-ranks=0,2-3", "--log-dir=logs", "echo", "hi").finish(0)
     assert sorted(job.out.splitlines()) == ["[0] hi", "[2] hi", "[3] hi"]
     assert (sandbox.folder / "logs" / "workerlog.1").read_text() == "hi\n"
 
@@ -72,9 +78,8 @@ def test_tqdm_does_not_flood_a_file_but_shows_that_it_moves(sandbox):
 
 
 def test_a_closed_pipe_ends_the_job(sandbox):
-    job = sandbox.popen(
-        ["bash", "-c", 'set -o pipefail; "$@" | head -n 1', "bash", *OARLOCK, "launch", *FLOOD]
-    )
+    pipeline = 'set -o pipefail; "$@" | head -n 1'
+    job = sandbox.popen(["bash", "-c", pipeline, "bash", *OARLOCK, "launch", *FLOOD])
     assert job.finish(141).err == ""
 
 
@@ -86,11 +91,26 @@ def test_a_slow_reader_loses_nothing(sandbox):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stuck_reader_costs_no_memory_and_delays_no_signal(sandbox, number):
-    job = sandbox.launch("-n", 1, "--stall-timeout", "1", *FLOOD, stderr=subprocess.STDOUT)
+    job = sandbox.launch("-n", 1, *FLOOD, stderr=subprocess.STDOUT)
     wait_until_stuck(job, sandbox)
     assert job.agent().memory_info().rss < 50e6
     assert job.signal(number).process.wait() == 128 + number
     job.finish()
+
+
+def test_a_rank_that_waits_for_a_stuck_reader_counts_as_active():
+    """Otherwise --stall-timeout would end a job whose only fault is its reader."""
+    loop = mock.Mock()
+    logs = mock.Mock()
+    logs.writer.full = True
+    stream = Stream(loop, 0, STDOUT, None, logs)
+    assert stream.active_at == 0
+    _, on_readable = loop.watch.call_args.args
+    on_readable()
+    later = time.monotonic()
+    assert stream.active_at >= later
+    stream.close()
+    os.close(stream.write_end)
 
 
 def test_an_endless_line_costs_no_memory(sandbox):
@@ -121,9 +141,8 @@ def test_a_log_disk_that_hangs_delays_no_signal(sandbox):
 
 
 def test_a_console_that_another_program_made_non_blocking_loses_nothing(sandbox):
-    job = sandbox.start(
-        "for n in range(3000): print('x' * 999)", n=1, preexec_fn=lambda: os.set_blocking(1, False)
-    )
+    source = "for n in range(3000): print('x' * 999)"
+    job = sandbox.start(source, n=1, preexec_fn=lambda: os.set_blocking(1, False))
     assert len(job.finish(0).lines(0)) == 3000
 
 

@@ -4,10 +4,10 @@ import json
 import re
 import signal
 import sys
+import textwrap
 
-import psutil
 import pytest
-from harness import FIRST_LINE
+from harness import ENDLESS_GRACE, FIRST_LINE, PATIENCE, wait_until
 from test_bootstrap import SELF_PORTRAIT
 
 from oarlock import linux
@@ -19,7 +19,7 @@ WAS_PRELOADED = "print('heavy' in sys.modules); import heavy"
 def module(sandbox, source, name="heavy.py"):
     """Write a module for the job to preload."""
     (sandbox.folder / name).parent.mkdir(exist_ok=True)
-    (sandbox.folder / name).write_text("import os, sys\n" + source)
+    (sandbox.folder / name).write_text("import os, sys\n" + textwrap.dedent(source))
 
 
 @pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
@@ -33,18 +33,22 @@ def test_a_preloaded_rank_looks_like_plain_python(sandbox, program):
 
 
 def test_modules_are_imported_once_for_all_ranks_and_attempts(sandbox):
-    module(
-        sandbox,
-        "open('imports', 'a').write('.'); print('loading', end=''); THREADS = os.environ['OMP_NUM_THREADS']",
-    )
+    heavy = """
+        open("imports", "a").write(".")
+        print("loading", end="")
+        THREADS = os.environ["OMP_NUM_THREADS"]
+    """
+    module(sandbox, heavy)
     source = """
         import heavy, numpy as np, oarlock
-        group, attempt = oarlock.init(), os.environ["OARLOCK_ATTEMPT"]
-        print(attempt, group.rank, group.all_reduce(np.ones(1))[0], heavy.THREADS, os.getpid() == os.getpgrp())
+        group = oarlock.init()
+        attempt = os.environ["OARLOCK_ATTEMPT"]
+        leads_its_group = os.getpid() == os.getpgrp()
+        print(attempt, group.rank, group.all_reduce(np.ones(1))[0], heavy.THREADS, leads_its_group)
         group.barrier()
         assert attempt == "2" or rank == 0
     """
-    flags = "--preload", "heavy", "--max-restarts", "2", "--env", "OMP_NUM_THREADS=3"
+    flags = "--preload", "heavy,numpy", "--max-restarts", "2", "--env", "OMP_NUM_THREADS=3"
     job = sandbox.run(source, *flags, n=3, env={"PYTHONUNBUFFERED": "1"})
     assert (sandbox.folder / "imports").read_text() == "."
     assert job.lines(2) == [f"{attempt} 2 3.0 3 True" for attempt in range(3)]
@@ -66,31 +70,40 @@ def test_a_rank_gets_the_same_variables_as_a_fresh_one(sandbox):
 
 
 def test_each_rank_and_attempt_has_its_own_random_streams(sandbox):
-    library = "import random, numpy as np\nown, bits, fixed = random.Random(), np.random.default_rng(), np.random.default_rng(1)"
+    library = """
+        import random, numpy as np
+        own = random.Random()
+        bits = np.random.default_rng()
+        fixed = np.random.default_rng(1)
+    """
     module(sandbox, library, "site-packages/library.py")
     source = """
         import oarlock, random, numpy as np, library
-        print(random.random(), np.random.rand(), library.own.random(), library.bits.random(), library.fixed.random())
+        generators = [random, np.random, library.own, library.bits, library.fixed]
+        print(*[generator.random() for generator in generators])
         oarlock.init().barrier()
         assert os.environ["OARLOCK_ATTEMPT"] == "1"
     """
-    job = sandbox.run(
-        source, "--preload", "library", "--max-restarts", "1", "--env", "PYTHONPATH=site-packages"
-    )
-    columns = zip(*(line.split()[1:] for line in job.out.splitlines()), strict=True)
+    flags = "--preload=library", "--max-restarts=1", "--env=PYTHONPATH=site-packages"
+    job = sandbox.run(source, *flags)
+    # There is a row for each rank and attempt, and a column for each generator.
+    rows = [line.split() for line in job.lines(0) + job.lines(1)]
+    columns = zip(*rows, strict=True)
     assert [len(set(column)) for column in columns] == [4, 4, 4, 4, 1]
     assert "cannot preload" not in job.err
 
 
 def test_a_rank_exits_normally(sandbox):
-    module(
-        sandbox, "import atexit; atexit.register(lambda: print('module hook', os.environ['RANK']))"
-    )
+    heavy = "import atexit; atexit.register(lambda: print('module hook', os.environ['RANK']))"
+    module(sandbox, heavy)
     source = """
         import atexit, pickle, threading
         class Mine: pass
         atexit.register(lambda: print("script hook", len(pickle.dumps(Mine())) > 0))
-        threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+        def outlive_the_script():
+            threading.main_thread().join()
+            print("thread")
+        threading.Thread(target=outlive_the_script).start()
         unclosed = open(f"unclosed{rank}", "w")
         unclosed.write("flushed at exit")
     """
@@ -115,7 +128,7 @@ def test_an_attribute_loads_a_lazy_module(sandbox):
         ("COPY = dict(os.environ)", "which differs by rank"),
         ("NAME = 'x' + os.environ.copy()['RANK']", "which differs by rank"),
         (
-            "import threading, time; threading.Thread(target=time.sleep, args=(99,), daemon=True).start()",
+            "import threading, time; threading.Thread(target=time.sleep, args=(600,), daemon=True).start()",
             "started threads",
         ),
         ("OWNER = os.getpid()", "read the process id"),
@@ -183,16 +196,23 @@ thread = threading.Thread(); thread.start(); thread.join()
 
 def test_a_script_that_sets_a_variable_before_its_import_is_not_preloaded(sandbox):
     module(sandbox, "MODE = os.environ.get('HEAVY_MODE')")
-    job = sandbox.run(
-        "os.environ['HEAVY_MODE'] = 'fast'\nimport heavy\nprint(heavy.MODE)", "--preload", "heavy"
-    )
+    source = """
+        os.environ["HEAVY_MODE"] = "fast"
+        import heavy
+        print(heavy.MODE)
+    """
+    job = sandbox.run(source, "--preload", "heavy")
     assert "before the script sets HEAVY_MODE" in job.err
     assert job.lines(1) == ["fast"]
 
 
 def test_a_late_variable_that_the_scripts_text_does_not_show_gets_a_warning(sandbox):
     module(sandbox, "MODE = os.environ.get('HEAVY_MODE'), os.environ.get('HEAVY_SIZE')")
-    source = "os.environ.update(HEAVY_MODE='fast', OTHER='1')\nimport heavy\nos.environ['HEAVY_SIZE'] = '1'"
+    source = """
+        os.environ.update(HEAVY_MODE="fast", OTHER="1")
+        import heavy
+        os.environ["HEAVY_SIZE"] = "1"
+    """
     (warning,) = re.findall("job.py.*", sandbox.run(source, "--preload", "heavy", n=1).err)
     assert f"job.py:{FIRST_LINE}: RuntimeWarning: HEAVY_MODE is set too late" in warning
 
@@ -218,11 +238,15 @@ def test_a_failure_is_reported_as_from_a_fresh_rank(sandbox):
 
 
 def test_restarts_go_on_if_the_template_dies(sandbox):
-    source = (
-        "print('ready', os.getpid()); await_gate('a'); assert os.environ['OARLOCK_ATTEMPT'] == '1'"
-    )
+    source = """
+        print(os.getpid())
+        await_gate("a")
+        assert os.environ["OARLOCK_ATTEMPT"] == "1"
+    """
     job = sandbox.start(source, "--preload", "numpy", "--max-restarts", "1", n=1).expect("\n")
-    (template,) = (child for child in job.agent().children() if str(child.pid) not in job.out)
+    rank_pid = int(job.lines(0)[0])
+    wait_until(lambda: len(job.agent().children()) == 2, "only the rank and the template are left")
+    (template,) = [child for child in job.agent().children() if child.pid != rank_pid]
     template.kill()
     sandbox.open_gate("a")
     assert "has died" in job.finish(0).err
@@ -237,14 +261,8 @@ def test_a_job_can_be_stopped_while_it_preloads(sandbox, number, code):
 
 def test_forked_ranks_die_when_the_keeper_and_the_agent_are_both_killed(sandbox):
     job = sandbox.start("print('ready'); forever()", "--preload", "numpy").expect("ready", 2)
-    both = [psutil.Process(job.pid), job.agent()]
-    for action in psutil.Process.suspend, psutil.Process.kill:
-        for process in both:
-            action(process)
-    job.finish(-9)
-    assert sandbox.survivors(within=10) == []
-    # Nobody was left to remove the folder of sockets, which the sandbox would count as a leak.
-    next(sandbox.sockets.iterdir()).rename(sandbox.sockets / "expected")
+    sandbox.kill_keeper_and_agent(job)
+    assert sandbox.survivors(within=PATIENCE) == []
 
 
 def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_files(sandbox):
@@ -258,7 +276,7 @@ def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_file
         sys.exit(3)
     """
     flags = "--preload", "heavy", "--max-restarts", "1", "--log-dir", "logs"
-    job = sandbox.run(source, *flags, n=1, code=3, env={"PYTHONUNBUFFERED": ""})
+    job = sandbox.run(source, ENDLESS_GRACE, *flags, n=1, code=3, env={"PYTHONUNBUFFERED": ""})
     assert job.lines(0) == ["script hook", "module hook"] * 2
     assert (sandbox.folder / "unclosed").read_text() == "01"
     assert (sandbox.folder / "log").read_text() == ".."
@@ -283,9 +301,18 @@ def test_only_a_rank_that_will_be_restarted_skips_finalisers_after_a_change_of_h
     )
     sandbox.environ["OARLOCK_TOKEN"] = "a secret of the test"
     flags = [f"--master=127.0.0.1:{sandbox.port()}", "--nnodes=1:2", "--max-restarts=1"]
-    flags += ["-n", 1, "--preload=heavy"]
-    # The second host is ready before the master is, so that both take part in attempt 0.
-    second = sandbox.launch(*flags, "--node-rank=1", script).expect("waiting for the master")
-    first = sandbox.launch(*flags, "--node-rank=0", script)
+    flags += ["-n", 1, "--preload=heavy", ENDLESS_GRACE]
+    # The hub waits for the second host for as long as that takes, but only before attempt 0.
+    wait_for_both = """
+        from oarlock.rendezvous.hub.state import _Job
+        consider = _Job.consider_next_round
+        def wait_for_two_hosts(job):
+            if job.roster.host_count == 2:
+                _Job.consider_next_round = consider
+                return consider(job)
+        _Job.consider_next_round = wait_for_two_hosts
+    """
+    first = sandbox.launch(*flags, "--node-rank=0", script, setup=wait_for_both)
+    second = sandbox.launch(*flags, "--node-rank=1", script)
     second.expect("attempt 0 runs").signal(signal.SIGTERM).finish(143)
     assert first.finish(3).lines(0) == ["finalised in 2"]

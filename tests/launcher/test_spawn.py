@@ -1,4 +1,4 @@
-"""spawn() called from these very tests, and from programs of its own."""
+"""spawn() as called from the tests' own process. test_spawn_programs.py has other callers."""
 
 import asyncio
 import concurrent.futures
@@ -12,31 +12,20 @@ import threading
 import numpy as np
 import psutil
 import pytest
+from harness import NEVER
+from spawn_targets import NeedsTwo, Reworded, await_gate, open_gate, rank, total
 
 import oarlock
 
 
 @pytest.fixture(autouse=True)
-def inside_the_shop(sandbox, monkeypatch):
+def inside_the_sandbox(sandbox, monkeypatch):
+    """Give this process the sandbox's folder and variables, which its jobs then inherit."""
     monkeypatch.chdir(sandbox.folder)
     for name in os.environ.keys() - sandbox.environ.keys():
         monkeypatch.delenv(name)
     for name, value in sandbox.environ.items():
         monkeypatch.setenv(name, value)
-
-
-def rank():
-    return oarlock.ParallelEnv().rank
-
-
-def wait_at(gate):
-    import select
-
-    select.select([os.open(f"gate-{gate}", os.O_RDWR)], [], [])
-
-
-def total(value):
-    return oarlock.init().all_reduce(np.array(value + rank())).item()
 
 
 def test_results_come_back_by_rank():
@@ -54,13 +43,15 @@ def test_closures_local_classes_coroutines_and_exits():
 
     async def work(point):
         await asyncio.sleep(0)
-        return sys.exit() if rank() else Point(point.x + offset)
+        if rank() == 1:
+            sys.exit()
+        return Point(point.x + offset)
 
     assert oarlock.spawn(work, [Point(1)], 2).results == [Point(6), None]
 
 
 def test_large_arguments_and_results_do_not_deadlock():
-    data = np.arange(20_000_000)
+    data = np.arange(4_000_000)  # This is far more than any pipe or socket holds.
     results = oarlock.spawn(lambda array: array + rank(), (data,), 2).results
     assert np.array_equal(results[1], data + 1)
 
@@ -70,12 +61,13 @@ def test_from_threads_and_inside_an_event_loop():
         return oarlock.spawn(total, (1,), 2).results
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda _: asyncio.run(main()), range(3))) == [[3, 3]] * 3
+        futures = [pool.submit(asyncio.run, main()) for _ in range(3)]
+    assert [future.result() for future in futures] == [[3, 3]] * 3
 
 
 def test_a_job_outlives_the_thread_that_started_it(sandbox):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        job = pool.submit(oarlock.spawn, wait_at, ("a",), join=False).result()
+        job = pool.submit(oarlock.spawn, await_gate, ("a",), join=False).result()
     assert not job.join(0.05)
     sandbox.open_gate("a")
     assert job.results == [None]
@@ -96,7 +88,11 @@ def test_the_caller_is_left_as_it_was():
 
 
 def test_output_goes_to_whatever_sys_stdout_is(capsys):
-    oarlock.spawn(lambda: (print("é" * 100_000), print("warning", file=sys.stderr)))
+    def work():
+        print("é" * 100_000)
+        print("warning", file=sys.stderr)
+
+    oarlock.spawn(work)
     assert capsys.readouterr() == (f"[0] {'é' * 100_000}\n", "[0] warning\n")
 
 
@@ -104,23 +100,12 @@ def test_a_job_that_nobody_waits_for_is_not_held_up_by_its_output(sandbox, capsy
     def chatter():
         for _ in range(10_000):
             print("x" * 999)
-        os.write(os.open("gate-a", os.O_RDWR), b".")
+        open_gate("a")
 
     job = oarlock.spawn(chatter, join=False)
     sandbox.await_gate("a")
     job.join()
     assert capsys.readouterr().out.count("\n") == 10_000
-
-
-class NeedsTwo(Exception):
-    def __init__(self, step, loss):
-        super().__init__(f"loss {loss} at step {step}")
-        self.step, self.lock = step, threading.Lock()
-
-
-class Reworded(Exception):
-    def __init__(self, name):
-        super().__init__(f"bad {name}")
 
 
 @pytest.mark.parametrize(
@@ -131,13 +116,14 @@ class Reworded(Exception):
         (lambda: NeedsTwo(7, "nan"), "loss nan at step 7"),
         (lambda: Reworded("batch"), "bad batch"),
     ],
+    ids=["KeyError", "FileNotFoundError", "NeedsTwo", "Reworded"],
 )
 def test_a_failure_has_its_rank_its_cause_and_its_traceback(make, text):
     def work():
-        group = oarlock.init()
-        if group.rank == 1:
+        store = oarlock.Store()
+        if rank() == 1:
             raise make()
-        group.barrier()
+        store.barrier()
 
     with pytest.raises(oarlock.RankFailed) as caught:
         oarlock.spawn(work, nprocs=2)
@@ -150,7 +136,7 @@ def test_a_failure_has_its_rank_its_cause_and_its_traceback(make, text):
 
 def test_a_killed_rank_has_no_cause():
     with pytest.raises(oarlock.RankFailed, match="rank 0 was killed by SIGKILL") as caught:
-        oarlock.spawn(lambda: os.kill(os.getpid(), 9))
+        oarlock.spawn(lambda: os.kill(os.getpid(), signal.SIGKILL))
     assert (caught.value.exit_code, caught.value.__cause__) == (137, None)
 
 
@@ -175,9 +161,8 @@ def test_an_unpicklable_capture_is_named_before_anything_starts(sandbox, monkeyp
 
 
 def test_an_unpicklable_result_is_named():
-    with pytest.raises(
-        oarlock.RankFailed, match=r"result\['rows'\], a generator, cannot be sent back"
-    ):
+    message = r"result\['rows'\], a generator, cannot be sent back"
+    with pytest.raises(oarlock.RankFailed, match=message):
         oarlock.spawn(lambda: {"rows": (n for n in range(3))})
 
 
@@ -239,8 +224,14 @@ def test_paddles_options(monkeypatch, capsys):
 
 
 def test_paddles_processes_and_queues(sandbox):
-    job = oarlock.spawn(lambda: rank() and (wait_at("a"), 1 / 0), nprocs=2, join=False)
-    assert job.return_queues[0].get() == 0  # while the other still runs
+    def work():
+        if rank() == 1:
+            await_gate("a")
+            raise ZeroDivisionError
+        return 0
+
+    job = oarlock.spawn(work, nprocs=2, join=False)
+    assert job.return_queues[0].get() == 0  # Rank 1 is still running.
     assert job.return_queues[0].empty()
     first, second = job.processes
     assert (first.exitcode, second.is_alive(), psutil.pid_exists(second.pid)) == (0, True, True)
@@ -254,7 +245,8 @@ def test_paddles_processes_and_queues(sandbox):
 
 def test_restarts_with_preload_return_the_last_attempts_results(capsys):
     def work():
-        preloaded, attempt = "colorsys" in sys.modules, oarlock.ParallelEnv().attempt
+        preloaded = "colorsys" in sys.modules
+        attempt = oarlock.ParallelEnv().attempt
         assert rank() == 0 or attempt == 1
         return preloaded, attempt, os.environ["NOTE"]
 
@@ -263,25 +255,30 @@ def test_restarts_with_preload_return_the_last_attempts_results(capsys):
     assert "restart 1 of 3" in capsys.readouterr().err
 
 
-def test_a_timeout_ends_the_job_with_its_stacks():
-    def hang():  # local, so that the rank need not import this module
-        threading.Event().wait()
+def test_a_timeout_ends_the_job_without_a_restart(capsys):
+    with pytest.raises(TimeoutError, match=r"still ran after 0\.20 s") as caught:
+        oarlock.spawn(await_gate, ("a",), timeout=0.2, max_restarts=5)
+    assert isinstance(caught.value, oarlock.RankFailed)
+    assert "restart" not in capsys.readouterr().err
 
-    # The limit counts the start too, so on a busy machine it may find the rank still importing.
-    for limit in 2, 8, 32:
-        with pytest.raises(TimeoutError, match=f"still ran after {limit} s") as caught:
-            oarlock.spawn(hang, timeout=limit, max_restarts=5)
-        assert isinstance(caught.value, oarlock.RankFailed)
-        if "in hang" in str(caught.value):
-            break
-    assert "in hang" in str(caught.value)
+
+def test_a_timeouts_error_has_the_stacks():
+    # `timeout` could find the rank still starting. `exit_timeout` begins when rank 0 is done.
+    def hang():
+        if rank() == 1:
+            open_gate("a")
+            await_gate("b")
+        await_gate("a")
+
+    with pytest.raises(TimeoutError, match="in hang"):
+        oarlock.spawn(hang, nprocs=2, exit_timeout=0.1, timeout=NEVER)
 
 
 def test_a_block_waits_for_its_job_or_ends_it_on_an_error(sandbox):
     with oarlock.spawn(rank, nprocs=2, join=False) as job:
         pass
     assert [process.exitcode for process in job.processes] == [0, 0]
-    with pytest.raises(KeyError), oarlock.spawn(wait_at, ("a",), 2, join=False) as job:
+    with pytest.raises(KeyError), oarlock.spawn(await_gate, ("a",), 2, join=False) as job:
         raise KeyError
     assert sandbox.survivors() == []
     assert job.join()
@@ -300,10 +297,12 @@ def test_a_job_displays_as_a_table_of_plain_text():
 @pytest.mark.timeout(300)
 def test_a_hundred_calls_leak_nothing():
     def held():
+        """Count this process's descriptors, threads and descendants."""
         me = psutil.Process()
         return me.num_fds(), threading.active_count(), len(me.children(recursive=True))
 
     def call(number):
+        """Run a job, of which every tenth fails, and return the job or its error."""
         try:
             return oarlock.spawn(lambda: 1 // (number % 10))
         except oarlock.RankFailed as error:

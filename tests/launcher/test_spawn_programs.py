@@ -5,55 +5,73 @@ import subprocess
 import sys
 
 import pytest
+from harness import NEVER, PATIENCE
 
+# This script has no `if __name__ == "__main__"`, which multiprocessing would need.
 UNGUARDED = """
 import oarlock
 class Box:
     def __init__(self, value): self.value = value
 print("top level")
 scale = 3
-print([box.value for box in oarlock.spawn(lambda: Box(scale * oarlock.init().rank), nprocs=2).results])
+job = oarlock.spawn(lambda: Box(scale * oarlock.ParallelEnv().rank), nprocs=2)
+print([box.value for box in job.results])
 """
 
-INTERRUPTIBLE = """
+INTERRUPTIBLE = f"""
     import oarlock
     def work():
         try:
-            print("ready"); forever()
+            print("ready")
+            forever()
         finally:
-            print("cleaning"); await_gate("a"); print("cleaned")
+            print("cleaning")
+            await_gate("a")
+            print("cleaned")
     try:
-        oarlock.spawn(work, nprocs=2, grace=600)
+        oarlock.spawn(work, nprocs=2, grace={NEVER})
     except KeyboardInterrupt:
         print("caller interrupted")
 """
-
-
-def python(sandbox, source, **options):
-    return sandbox.popen([sys.executable, sandbox.script(source)], **options)
 
 
 @pytest.mark.parametrize("how", ["file", "-c", "stdin"])
 def test_without_a_main_guard(sandbox, how):
     words = {"file": [sandbox.script(UNGUARDED)], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
     job = sandbox.popen([sys.executable, *words], stdin=subprocess.PIPE)
-    job.process.stdin.write(UNGUARDED.encode() * (how == "stdin"))
+    if how == "stdin":
+        job.process.stdin.write(UNGUARDED.encode())
     job.process.stdin.close()
     assert (job.finish(0).out, job.err) == ("top level\n[0, 3]\n", "")
 
 
 def test_under_pytests_importlib_mode(sandbox):
     (sandbox.folder / "suite").mkdir()
-    source = "import oarlock\ndef work(): return 7\ndef test_it(): assert oarlock.spawn(work).results == [7]"
-    (sandbox.folder / "suite" / "test_inner.py").write_text(source)
+    source = """
+        import oarlock
+        def work():
+            return 7
+        def test_it():
+            assert oarlock.spawn(work).results == [7]
+    """
+    sandbox.script(source, "suite/test_inner.py")
     command = [sys.executable, "-m", "pytest", "--import-mode=importlib", "suite/test_inner.py"]
-    sandbox.popen(command, env={"PYTEST_ADDOPTS": None}).finish(0)
+    sandbox.popen(
+        command, env={"PYTEST_ADDOPTS": None, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    ).finish(0)
 
 
 def test_ranks_are_fresh_and_import_from_the_callers_path(sandbox):
     (sandbox.folder / "lib").mkdir()
-    gpu = "import os\nOWNER, MODE = os.getpid(), 'disk'\ndef use():\n    assert OWNER == os.getpid()\n    return MODE"
-    (sandbox.folder / "lib" / "mock_gpu.py").write_text(gpu)
+    # Like CUDA, this module does not survive a fork.
+    mock_gpu = """
+        OWNER = os.getpid()
+        MODE = "disk"
+        def use():
+            assert OWNER == os.getpid()
+            return MODE
+    """
+    sandbox.script(mock_gpu, "lib/mock_gpu.py")
     source = """
         sys.path.append("lib")
         import mock_gpu, oarlock
@@ -61,7 +79,7 @@ def test_ranks_are_fresh_and_import_from_the_callers_path(sandbox):
         mock_gpu.MODE = "patched"
         print(oarlock.spawn(lambda: (mock_gpu.use(), sys.argv)).results)
     """
-    assert python(sandbox, source).finish(0).out == "[('disk', ['job.py'])]\n"
+    assert sandbox.python(source).finish(0).out == "[('disk', ['job.py'])]\n"
 
 
 def test_a_module_that_the_path_no_longer_leads_to_goes_by_value(sandbox):
@@ -74,7 +92,7 @@ def test_a_module_that_the_path_no_longer_leads_to_goes_by_value(sandbox):
         sys.path[0] = "new"
         print(oarlock.spawn(lambda: config.name()).results)
     """
-    assert python(sandbox, source).finish(0).out == "['old']\n"
+    assert sandbox.python(source).finish(0).out == "['old']\n"
 
 
 def test_the_scripts_cached_functions_and_properties_travel(sandbox):
@@ -87,21 +105,21 @@ def test_the_scripts_cached_functions_and_properties_travel(sandbox):
             def value(self): return fib(80)
         print(oarlock.spawn(lambda: Box().value).results)
     """
-    assert python(sandbox, source).finish(0).out == "[23416728348467685]\n"
+    assert sandbox.python(source).finish(0).out == "[23416728348467685]\n"
 
 
 def test_a_preloaded_module_sees_the_callers_arguments_and_keeps_its_path(sandbox):
-    (sandbox.folder / "heavy.py").write_text(
-        "import sys; ARGV = sys.argv[:]; sys.path.append('/mine')"
-    )
+    heavy = "import sys; ARGV = sys.argv[:]; sys.path.append('/mine')"
+    (sandbox.folder / "heavy.py").write_text(heavy)
     source = """
         import oarlock
         def work():
             import heavy
             return heavy.ARGV, sys.path
-        print(*(oarlock.spawn(work, preload=names).results for names in ([], ["heavy"])), sep="\\n")
+        print(oarlock.spawn(work, preload=[]).results)
+        print(oarlock.spawn(work, preload=["heavy"]).results)
     """
-    job = python(sandbox, source).finish(0)
+    job = sandbox.python(source).finish(0)
     fresh, forked = job.out.splitlines()
     assert (forked, job.err) == (fresh, "")
 
@@ -121,24 +139,25 @@ def test_the_scripts_classes_can_be_pickled_and_sent_to_a_ranks_children(sandbox
             return found
         print(oarlock.spawn(work).results)
     """
-    assert python(sandbox, source).finish(0).out == "[[1, 4, 4, 4]]\n"
+    assert sandbox.python(source).finish(0).out == "[[1, 4, 4, 4]]\n"
 
 
-@pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_on_a_terminal_interrupts_each_rank_once(sandbox, presses):
-    terminal = sandbox.terminal(sandbox.script(INTERRUPTIBLE), command=[sys.executable]).expect(
-        "ready", 2
-    )
-    terminal.type("\x03").expect("cleaning", 2)
-    sandbox.open_gate("a") if presses == 1 else terminal.type("\x03")
+@pytest.mark.parametrize(("presses", "cleaned"), [(1, 2), (2, 0)])
+def test_ctrl_c_on_a_terminal_interrupts_each_rank_once(sandbox, presses, cleaned):
+    terminal = sandbox.terminal(sandbox.script(INTERRUPTIBLE), command=[sys.executable])
+    terminal.expect("ready", 2).type("\x03").expect("cleaning", 2)
+    if presses == 1:
+        sandbox.open_gate("a")
+    else:
+        terminal.type("\x03")
     text = terminal.finish(0).text
-    assert text.count("cleaned") == (2 if presses == 1 else 0)
+    assert text.count("cleaned") == cleaned
     assert text.endswith("caller interrupted")
 
 
 def test_an_interrupt_that_reaches_only_the_caller_is_passed_on(sandbox):
     sandbox.open_gate("a")
-    job = python(sandbox, INTERRUPTIBLE).expect("ready", 2).signal(signal.SIGINT).finish(0)
+    job = sandbox.python(INTERRUPTIBLE).expect("ready", 2).signal(signal.SIGINT).finish(0)
     assert job.out.count("cleaned") == 2
 
 
@@ -149,42 +168,51 @@ def test_a_killed_caller_leaves_only_its_own_children(sandbox):
             subprocess.Popen(["sleep", "600"], start_new_session=True)
             print("ready"); forever()
         job = oarlock.spawn(work, nprocs=2, join=False)
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads and fork
-        if not os.fork():  # holds a copy of every descriptor
-            os.close(1), os.close(2), await_gate("a"), os._exit(0)
+        # Python warns of a fork in a process that has threads.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        # This child keeps a copy of the caller's connection to the job.
+        if not os.fork():
+            os.close(1)
+            os.close(2)
+            await_gate("a")
+            os._exit(0)
         print("forked", flush=True)
         job.join()
     """
-    job = (
-        python(sandbox, source)
-        .expect("ready", 2)
-        .expect("forked")
-        .signal(signal.SIGKILL)
-        .finish(-9)
-    )
+    job = sandbox.python(source).expect("ready", 2).expect("forked")
+    job.signal(signal.SIGKILL).finish(-9)
     assert job.err == ""
     assert any(process.cmdline()[1:] == ["job.py"] for process in sandbox.survivors())
     sandbox.open_gate("a")
-    assert sandbox.survivors(within=10) == []
+    assert sandbox.survivors(within=PATIENCE) == []
 
 
 def test_at_exit_a_daemon_is_stopped_and_another_job_is_waited_for(sandbox):
     source = """
         import atexit, oarlock
+        def fail_late():
+            await_gate("a")
+            print("finished")
+            1 / 0
         oarlock.spawn(forever, join=False, daemon=True)
-        oarlock.spawn(lambda: (await_gate("a"), print("finished"), 1 / 0), join=False)
+        oarlock.spawn(fail_late, join=False)
         atexit.register(open_gate, "a")
     """
-    job = python(sandbox, source).finish(1)
+    job = sandbox.python(source).finish(1)
     assert job.out == "[0] finished\n"
     assert "rank 0 raised ZeroDivisionError" in job.err
     assert sandbox.survivors() == []
 
 
 def test_ps_and_breakpoints_work_for_a_spawned_job(sandbox):
-    source = "import oarlock\ndef train():\n    loss = 0.25\n    breakpoint()\noarlock.spawn(train)"
-    terminal = sandbox.terminal(sandbox.script(source), command=[sys.executable]).expect(
-        "(rank 0 Pdb)"
-    )
+    source = """
+        import oarlock
+        def train():
+            loss = 0.25
+            breakpoint()
+        oarlock.spawn(train)
+    """
+    terminal = sandbox.terminal(sandbox.script(source), command=[sys.executable])
+    terminal.expect("(rank 0 Pdb)")
     assert "spawn(train)" in sandbox.oarlock("ps").out
-    terminal.type("p loss * 2\n").expect("0.5").type("c\n").finish(0)
+    terminal.type("p loss * 2\n").expect("0.5").expect("(rank 0 Pdb)", 2).type("c\n").finish(0)

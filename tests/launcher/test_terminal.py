@@ -4,65 +4,73 @@ Each test types keys, and checks what a person would see on the screen.
 """
 
 import shlex
+import time
 
 import psutil
-from harness import OARLOCK
+import pytest
+from harness import ENDLESS_GRACE, OARLOCK, wait_until
 
+CTRL_C = "\x03"
+CTRL_Z = "\x1a"
+
+# Each rank has two children, and all six processes say "ready" once they can handle Ctrl-C.
 SLOW_FINALLY = """
     import multiprocessing
     def child():
-        try: forever()
-        except KeyboardInterrupt: pass
+        try:
+            os.write(1, b"ready\\n")
+            forever()
+        except KeyboardInterrupt:
+            pass
     for _ in range(2):
         multiprocessing.get_context("fork").Process(target=child).start()
     try:
-        print("ready"); forever()
+        os.write(1, b"ready\\n")
+        forever()
     finally:
-        print("cleaning"); await_gate("a"); print("cleaned")
+        print("cleaning")
+        await_gate("a")
+        print("cleaned")
 """
 
-# A script with a short --stall-timeout begins with this. On a busy machine, its imports alone
-# would otherwise look like a stall. pdb is imported here for the same reason.
-TALKS_WHILE_STARTING = """
-    import threading
-    def talk():
-        while not started.wait(0.2): print("starting")
-    started = threading.Event()
-    threading.Thread(target=talk).start()
-    import oarlock, pdb, subprocess
-    oarlock.init().barrier(); started.set()
-"""
-WAITS_FOR_RANK_1 = """
-    subprocess.Popen(["sleep", "600"], start_new_session=True)
-    group = oarlock.init()
-    group.barrier()
-    oarlock.init(timeout=3)
-    print("ready")
-    if rank == 1: await_gate("a")
-    group.barrier()
-    print("finished")
-"""
 BREAKPOINT = """
     import oarlock
     group = oarlock.init()
-    group.barrier()
-    oarlock.init(timeout=2)
     secret = 6 * 7 + rank
     if rank == 1:
         breakpoint()
-    else:
-        print("rank 0 waits")
     group.barrier()
     print("finished", secret)
 """
 
 
 def launch(sandbox, source, *flags, **size):
-    return sandbox.terminal("launch", "-n", "2", *flags, sandbox.script(source), **size)
+    """Start a script on two ranks, and return its `Terminal`."""
+    return sandbox.terminal("launch", "-n", 2, *flags, sandbox.script(source), **size)
+
+
+def launch_from_a_shell(sandbox, source, *flags, suffix=""):
+    """Type the launch command and `suffix` into an interactive Bash, and return its `Terminal`."""
+    command = shlex.join([*OARLOCK, "launch", *flags, sandbox.script(source)])
+    return sandbox.terminal("--norc", "-i", command=["bash"]).type(f"{command}{suffix}\n")
+
+
+def suspend(shell):
+    """Press Ctrl-Z, and wait until all below the agent has stopped. Return the keeper."""
+    (keeper,) = psutil.Process(shell.child.pid).children()
+    (agent,) = keeper.children()
+    shell.type(CTRL_Z).expect("Stopped")
+
+    def all_have_stopped():
+        return all(child.status() == "stopped" for child in agent.children(recursive=True))
+
+    wait_until(all_have_stopped, "the ranks and their children have stopped")
+    return keeper
 
 
 def test_one_ctrl_c_lets_finally_run(sandbox):
-    terminal = launch(sandbox, SLOW_FINALLY).expect("ready", 2).type("\x03").expect("cleaning", 2)
+    terminal = launch(sandbox, SLOW_FINALLY, ENDLESS_GRACE).expect("ready", 6)
+    terminal.type(CTRL_C).expect("cleaning", 2)
     sandbox.open_gate("a")
     text = terminal.finish(130).text
     assert text.count("cleaned") == 2
@@ -72,45 +80,72 @@ def test_one_ctrl_c_lets_finally_run(sandbox):
 
 
 def test_a_second_ctrl_c_kills(sandbox):
-    terminal = launch(sandbox, SLOW_FINALLY, "--grace", "600").expect("ready", 2)
-    terminal.type("\x03").expect("cleaning", 2).type("\x03").finish(130)
+    terminal = launch(sandbox, SLOW_FINALLY, ENDLESS_GRACE).expect("ready", 6)
+    terminal.type(CTRL_C).expect("cleaning", 2).type(CTRL_C).finish(130)
     assert "cleaned" not in terminal.text
     assert sandbox.survivors() == []
 
 
-def test_ctrl_z_stops_the_whole_job_and_its_clock(sandbox):
-    script = sandbox.script(TALKS_WHILE_STARTING + WAITS_FOR_RANK_1)
-    command = shlex.join([*OARLOCK, "launch", "-n", "2", "--stall-timeout", "3", script])
-    shell = sandbox.terminal("--norc", "-i", command=["bash"])
-    shell.type(command + "\n").expect("ready", 2)
-    (keeper,) = psutil.Process(shell.child.pid).children()
-    shell.type("\x1a").expect("Stopped")
+def test_ctrl_z_stops_the_whole_job_and_fg_resumes_it(sandbox):
+    source = """
+        import oarlock, subprocess
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        group = oarlock.init()
+        print("ready")
+        if rank == 1:
+            await_gate("a")
+        group.barrier()
+        child.kill()
+        print("finished")
+    """
+    shell = launch_from_a_shell(sandbox, source, "-n", "2").expect("ready", 2)
+    keeper = suspend(shell)
+    assert len(keeper.children(recursive=True)) == 5  # the agent, two ranks and their children
     sandbox.status(keeper, lambda ranks: ranks[1]["state"] == "suspended")
-    below_agent = keeper.children()[0].children(recursive=True)
-    assert [process.status() for process in below_agent] == ["stopped"] * 4
     sandbox.open_gate("a")
-    # The job stays suspended for longer than either timeout.
-    shell.type("sleep 3.5; fg; exit\n").finish(0)
+    shell.type("fg; exit\n").finish(0)
     assert shell.text.count("finished") == 2
+
+
+def test_no_timeout_fires_while_the_job_is_suspended(sandbox):
+    """The timeout begins during the pause, so it can fire only after the pause, and then must."""
+    source = """
+        print("ready")
+        await_gate("ab"[rank])
+    """
+    shell = launch_from_a_shell(sandbox, source, "-n", "2", "--exit-timeout=0.05")
+    keeper = suspend(shell.expect("ready", 2))
+    # The test wakes rank 0 alone, whose exit starts --exit-timeout.
+    sandbox.open_gate("a")
+    psutil.Process(sandbox.status(keeper)["ranks"][0]["pid"]).resume()
+    sandbox.status(keeper, lambda ranks: ranks[0]["state"] == "exited")
+    # Had the timeout fired, this would be time enough for the agent to give up on rank 1's stack.
+    shell.type("sleep 1.5; echo slept $((6 * 7))\n").expect("slept 42")
+    assert sandbox.status(keeper)["ranks"][1]["state"] == "suspended"
+    shell.type("fg; exit\n").finish(124)
+    assert "rank 1 still ran" in shell.text
+    assert "in <module>" in shell.text  # A rank that is still suspended would have no stack.
 
 
 def test_bars_redraw_in_place_below_the_lines(sandbox):
     source = """
         from tqdm import tqdm
         for step in tqdm(range(100), f"bar{rank}", mininterval=0, miniters=1):
-            if step == 40: await_gate("a"); print("a message")
-            if step == 70: await_gate("b")
+            if step == 40:
+                await_gate("a")
+                print("a message")
+            if step == 70:
+                await_gate("b")
     """
     terminal = launch(sandbox, source).expect("40/100", 2)
     sandbox.open_gate("a")
-    rows = terminal.expect("70/100", 2).expect("a message", 2).expect("70/100", 2).text.splitlines()
+    # The bars are erased to print a line, so they are awaited after both lines.
+    rows = terminal.expect("a message", 2).expect("70/100", 2).text.splitlines()
     assert sorted(rows[:2]) == ["[0] a message", "[1] a message"]
     assert [row[:14] for row in rows[2:]] == ["[0] bar0:  70%", "[1] bar1:  70%"]
     sandbox.open_gate("b")
-    assert sorted(row[:14] for row in terminal.finish(0).text.splitlines()[2:]) == [
-        "[0] bar0: 100%",
-        "[1] bar1: 100%",
-    ]
+    rows = terminal.finish(0).text.splitlines()
+    assert sorted(row[:14] for row in rows[2:]) == ["[0] bar0: 100%", "[1] bar1: 100%"]
 
 
 def test_unfinished_lines_wider_than_the_screen_leave_no_debris(sandbox):
@@ -125,19 +160,45 @@ def test_rank_0_can_prompt(sandbox):
     assert "hello Ada" in terminal.type("Ada\n").finish(0).text
 
 
-def test_a_breakpoint_gets_the_terminal_and_pauses_timeouts(sandbox):
-    source = TALKS_WHILE_STARTING + BREAKPOINT
-    terminal = launch(sandbox, source, "--show-ranks", "0", "--stall-timeout", "2.5")
-    terminal.expect("(rank 1 Pdb)").type("import time; time.sleep(3); print('it is', secret)\n")
+def test_a_breakpoint_gets_the_terminal_even_on_a_rank_that_is_not_shown(sandbox):
+    terminal = launch(sandbox, BREAKPOINT, "--show-ranks=0")
+    terminal.expect("(rank 1 Pdb)").type("print('it is', secret)\n")
     terminal.expect("it is 43").expect("(rank 1 Pdb)", 2).type("continue\n").finish(0)
     assert "[0] finished 42" in terminal.text
     assert "finished 43" not in terminal.text
-    assert "warning" not in terminal.text
+
+
+@pytest.mark.parametrize(
+    ("rank_0_then", "state", "code", "summary"),
+    [
+        ("oarlock.init(timeout=0.05).barrier()", "waiting", 1, "rank 1 kept the others waiting"),
+        ("pass", "exited", 124, "rank 1 still ran"),
+    ],
+    ids=["collective", "exit-timeout"],
+)
+def test_no_timeout_fires_at_a_breakpoint(sandbox, rank_0_then, state, code, summary):
+    """The timeout begins during the pause, so it can fire only after the pause, and then must."""
+    source = f"""
+        import oarlock
+        oarlock.init().barrier()
+        if rank == 1:
+            breakpoint()
+            forever()
+        await_gate("a")
+        {rank_0_then}
+    """
+    terminal = launch(sandbox, source, "--exit-timeout=0.05").expect("(rank 1 Pdb)")
+    sandbox.open_gate("a")
+    sandbox.status(terminal.child, lambda ranks: ranks[0]["state"] == state)
+    # Ten times the timeout passes. A longer delay here cannot make the test fail.
+    time.sleep(0.5)
+    ranks = sandbox.status(terminal.child)["ranks"]
+    assert [rank["state"] for rank in ranks] == [state, "debugging"]
+    assert summary in terminal.type("continue\n").finish(code).text
 
 
 def test_quitting_the_debugger_ends_the_job(sandbox):
-    source = BREAKPOINT.replace("timeout=2", "timeout=600")
-    terminal = launch(sandbox, source, "--max-restarts", "2").expect("(rank 1 Pdb)")
+    terminal = launch(sandbox, BREAKPOINT, "--max-restarts=2").expect("(rank 1 Pdb)")
     assert "rank 1 quit the debugger" in terminal.type("quit\n").finish(1).text
     assert "restart" not in terminal.text
 
@@ -158,9 +219,12 @@ def test_closing_the_terminal_ends_the_job(sandbox):
 
 
 def test_a_background_job_leaves_the_keyboard_to_the_shell(sandbox):
-    source = "print('read', repr(sys.stdin.read()))\nbreakpoint()\nprint('after')"
-    command = shlex.join([*OARLOCK, "launch", sandbox.script(source)])
-    shell = sandbox.terminal("--norc", "-i", command=["bash"]).type(command + " &\n")
+    source = """
+        print("read", repr(sys.stdin.read()))
+        breakpoint()
+        print("after")
+    """
+    shell = launch_from_a_shell(sandbox, source, suffix=" &")
     shell.expect("read ''").expect("at a breakpoint").type("echo $((6 * 7))$?\n").expect("420")
     shell.type("fg; exit\n").expect("Pdb)").type("c\n").finish(0)
     assert "[0] after" in shell.text
