@@ -20,10 +20,6 @@ class Stop(NamedTuple):
     signal: int
 
 
-class Hurry(NamedTuple):
-    """The job is stopping already. Kill the ranks instead of waiting for them."""
-
-
 class GetStatus(NamedTuple):
     """The reply is a JobStatus, with the ranks of all hosts."""
 
@@ -32,7 +28,11 @@ class GetStacks(NamedTuple):
     """The reply is text, with the merged stacks of all hosts' ranks."""
 
 
-# Only other agents send the rest. Each of them concerns the receiver's host alone.
+# The rest are meant for agents to send each other. Each concerns the receiver's host alone.
+
+
+class Hurry(NamedTuple):
+    """The job is stopping already. Kill the ranks instead of waiting for them."""
 
 
 class GetHostStatus(NamedTuple):

@@ -32,9 +32,10 @@ class VersionMismatch(Refusal):
 
 
 def encode(message: object) -> bytes:
-    # Paths and arguments may hold bytes that are not UTF-8, which Python keeps as surrogates.
+    # Python keeps the bytes of a path or an argument that its locale cannot decode as surrogates.
+    # They must arrive as those same surrogates, even if the bytes happen to be valid UTF-8.
     data = msgpack.packb(
-        [VERSION, message], default=_as_plain, strict_types=True, unicode_errors="surrogateescape"
+        [VERSION, message], default=_as_plain, strict_types=True, unicode_errors="surrogatepass"
     )
     return bytes(data)
 
@@ -42,7 +43,7 @@ def encode(message: object) -> bytes:
 def decode(data: bytes, expected: Any) -> Any:
     """Return the message in `data`. `expected` is its type, or a union of the types allowed."""
     try:
-        fields = msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogateescape")
+        fields = msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
     except (ValueError, TypeError, msgpack.UnpackException):
         raise _malformed() from None
     if not isinstance(fields, list) or len(fields) < 2:

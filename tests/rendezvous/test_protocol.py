@@ -39,6 +39,11 @@ def test_a_message_comes_back_with_its_types():
     assert (type(decoded.points[0]), type(decoded.last)) == (Point, Ping)
 
 
+@pytest.mark.parametrize("text", ["café", "caf\udcc3\udca9", "\udcff", "half \ud83d", "\0"])
+def test_any_text_arrives_unchanged(text):
+    assert protocol.decode(protocol.encode(text), str) == text
+
+
 def test_numbers_and_text_of_other_classes_travel_as_plain_ones():
     point = Point(np.str_("a"), (signal.SIGTERM, np.float64(0.5)))
     assert protocol.decode(protocol.encode(point), Point) == ("a", (15, 0.5))

@@ -100,17 +100,20 @@ class Agent:
             self._events.say(f"writing logs to {spec.log_dir}")
 
     def _run_attempts(self) -> Outcome:
-        decision = Decision("restart all", None, 0, "", [])
+        restarts_used = 0
+        returncodes: list[int | None] = []
         failure = None
         earlier_failures: list[Failure] = []
         while not self._stop.signal:
-            peers = self._cluster.next_round(decision.restarts_used)
+            peers = self._cluster.next_round(restarts_used)
             if peers is None:
                 if not self._stop.signal:
                     failure = self._cluster.failure
                 break
             self._attempt = self._new_attempt(peers)
             decision = self._attempt.run()
+            restarts_used = decision.restarts_used
+            returncodes = decision.returncodes
             if decision.action == "stop" or self._stop.signal:
                 failure = decision.failure
                 break
@@ -119,7 +122,7 @@ class Agent:
                 earlier_failures.append(decision.failure)
         self._template.close()
         self._cluster.close()
-        return self._outcome(failure, earlier_failures, decision.returncodes)
+        return self._outcome(failure, earlier_failures, returncodes)
 
     def _new_attempt(self, peers: Peers) -> Attempt:
         loop, events, store = self._loop, self._events, self._store

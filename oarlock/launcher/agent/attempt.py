@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable
+from typing import NamedTuple
 
 from oarlock.errors import UsageError
 from oarlock.launcher.agent.shutdown import LONGEST_WAIT, Shutdown
@@ -34,6 +35,18 @@ _START_HINTS = {
     errno.EAGAIN: "raise the limit on processes (ulimit -u), or start fewer ranks",
     errno.E2BIG: "shorten its arguments or its environment",
 }
+
+
+class _Reason(NamedTuple):
+    """The failure, if any, that made the agent stop the ranks.
+
+    It is fixed before the shutdown, because what goes wrong in ranks that are being stopped is not
+    why the attempt ended.
+    """
+
+    rank_failed: bool = False
+    other_failure: Failure | None = None  # This is one that is no rank's, such as a timeout.
+    suspects_stacks: str = ""
 
 
 class Attempt:
@@ -77,19 +90,14 @@ class Attempt:
         )
         self._cluster.open_store(self._on_waiting)
 
-        # Run the ranks until there is a reason to stop them.
-        failure = self._start_ranks()
-        if failure:
-            self._cluster.withdraw(failure)
-        else:
-            failure = self._supervise()
-        rank_failed = failure is None and peers.rank_failed
-        suspects_stacks = ""
-        if rank_failed and peers.is_leader:
-            suspects_stacks = self._await_cause()
+        reason = self._run_ranks()
 
-        # Decide while the other ranks still live, and then stop them accordingly.
-        decision = peers.halted_by or decide(self._situation(failure, rank_failed, suspects_stacks))
+        # The decision is made while the other ranks still live, and they are stopped accordingly.
+        decision = peers.halted_by or decide(self._situation(reason))
+        if not peers.is_leader:
+            # This agent has seen only its own ranks' evidence. If it comes to make the final
+            # decision after all, as when the leader is lost, it must not blame a rank from that.
+            reason = reason._replace(rank_failed=False)
         peers.begin_shutdown(decision)
         shutdown = Shutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
         shutdown.run(decision, self._store.has_joined)
@@ -97,14 +105,25 @@ class Attempt:
         self._store.close_state()
 
         # The leader completes the decision with how every rank has ended.
-        peers.send_results([rank.evidence for rank in self.ranks], failure)
+        peers.send_results([rank.evidence for rank in self.ranks], reason.other_failure)
         self._loop.run_until(self._can_conclude)
         final = peers.final_decision
         if final is None:
-            final = decide(self._situation(failure, rank_failed, suspects_stacks))
+            final = decide(self._situation(reason))
             peers.publish(final)
         self.ranks.show_other_errors(final.failure)
         return final
+
+    def _run_ranks(self) -> _Reason:
+        """Start the ranks, and let them run until there is a reason to stop them."""
+        if failure := self._start_ranks():
+            self._cluster.withdraw(failure)
+            return _Reason(other_failure=failure)
+        if failure := self._supervise():
+            return _Reason(other_failure=failure)
+        if self.peers.rank_failed and self.peers.is_leader:
+            return _Reason(rank_failed=True, suspects_stacks=self._await_cause())
+        return _Reason(rank_failed=self.peers.rank_failed)
 
     def _start_ranks(self) -> Failure | None:
         spec, peers = self._spec, self.peers
@@ -200,7 +219,7 @@ class Attempt:
     def _evidence(self) -> list[Evidence]:
         return self.peers.evidence(rank.evidence for rank in self.ranks)
 
-    def _situation(self, failure: Failure | None, rank_failed: bool, stacks: str) -> Situation:
+    def _situation(self, reason: _Reason) -> Situation:
         """Put the reason for which the attempt ends together with all that is known by now."""
         spec, peers = self._spec, self.peers
         return Situation(
@@ -209,14 +228,14 @@ class Attempt:
             restarts_used=peers.round.restarts_used,
             max_restarts=spec.max_restarts,
             is_elastic=spec.cluster is not None and spec.cluster.is_elastic,
-            rank_failed=rank_failed,
-            other_failure=failure,
+            rank_failed=reason.rank_failed,
+            other_failure=reason.other_failure,
             losses=peers.losses,
             stop_signal=self._stop.signal,
             regroup=peers.regroup,
             leaving_signal=peers.leaving_signal,
             cut_off=peers.cut_off,
-            suspects_stacks=stacks,
+            suspects_stacks=reason.suspects_stacks,
         )
 
     def _on_waiting(self, number: int, report: Waiting) -> float:

@@ -14,6 +14,7 @@ several hosts is imported only where it is needed, because every job waits for t
 import contextlib
 import os
 import signal
+from typing import TYPE_CHECKING
 
 from oarlock.env.inherited import TOKEN_VARIABLE
 from oarlock.env.ports import reserved
@@ -31,6 +32,11 @@ from oarlock.launcher.ranks.process import ProcessFactory
 from oarlock.launcher.requests import RequestRouter, Signal, StopRequest
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.store.server import StoreServer
+
+if TYPE_CHECKING:
+    from oarlock.launcher.cluster.hub_client import HubClient
+    from oarlock.launcher.cluster.remote_agents import RemoteAgents
+    from oarlock.rendezvous.hub.messages import JobSettings
 
 
 def build_agent(job: JobDescription, cleanup: contextlib.ExitStack) -> Agent:
@@ -87,6 +93,29 @@ class _Builder:
         else:
             self.events.subscribe(reporting.FinalReport(self.console))
 
+    def hub_client(
+        self,
+        token: bytes,
+        settings: "JobSettings",
+        agents: "RemoteAgents | None" = None,
+        started_remotely: bool = False,
+    ) -> "HubClient":
+        from oarlock.launcher.cluster.hub_client import HubClient
+
+        return HubClient(
+            self.loop,
+            self.spec,
+            self.ports,
+            self.store,
+            self.events,
+            self.requests,
+            self.stop,
+            token,
+            settings,
+            agents,
+            started_remotely,
+        )
+
     def finish(self, cluster: ClusterClient) -> Agent:
         return Agent(
             self.job,
@@ -108,30 +137,17 @@ def _alone(parts: _Builder) -> Agent:
 
 
 def _one_of_several(parts: _Builder) -> Agent:
-    from oarlock.launcher.cluster.hub_client import HubClient
     from oarlock.launcher.cluster.registration import job_settings
     from oarlock.rendezvous.keys import find_token
 
     # Hosts may share the log folder, where a refused agent must not write the job's outcome.
     parts.speak_for_the_job(keep_outcome_if_never_joined=False)
-    client = HubClient(
-        parts.loop,
-        parts.spec,
-        parts.ports,
-        parts.store,
-        parts.events,
-        parts.requests,
-        parts.stop,
-        find_token(os.environ),
-        job_settings(parts.spec),
-    )
-    return parts.finish(client)
+    return parts.finish(parts.hub_client(find_token(os.environ), job_settings(parts.spec)))
 
 
 def _remote_launcher(parts: _Builder) -> Agent:
     from oarlock.launcher.cluster.registration import job_settings
     from oarlock.launcher.cluster.remote_agents import RemoteAgents
-    from oarlock.launcher.cluster.remote_launcher import RemoteLauncherClient
     from oarlock.rendezvous.keys import find_token, new_token
 
     # The agents get the token from us, so a new one will do unless the user has set one.
@@ -140,44 +156,21 @@ def _remote_launcher(parts: _Builder) -> Agent:
     else:
         token = new_token().encode()
     parts.speak_for_the_job()
-    client = RemoteLauncherClient(
-        RemoteAgents(parts.loop, parts.processes, parts.stop, parts.spec, parts.job),
-        parts.loop,
-        parts.spec,
-        parts.ports,
-        parts.store,
-        parts.events,
-        parts.requests,
-        parts.stop,
-        token,
-        job_settings(parts.spec),
-    )
-    return parts.finish(client)
+    agents = RemoteAgents(parts.loop, parts.processes, parts.stop, parts.spec, parts.job)
+    return parts.finish(parts.hub_client(token, job_settings(parts.spec), agents=agents))
 
 
 def _started_remotely(
     job: JobDescription, start: RemoteStart, cleanup: contextlib.ExitStack
 ) -> Agent:
     from oarlock.launcher.agent.forwarding import EventForwarder
-    from oarlock.launcher.cluster.hub_client import HubClient
     from oarlock.launcher.cluster.request import LaunchRequest
 
     launch = protocol.decode(start.request, LaunchRequest)
     spec = _make_spec(job, launch.share(os.environ))
     parts = _Builder(job, spec, cleanup, tag=spec.host.name)
-    client = HubClient(
-        parts.loop,
-        parts.spec,
-        parts.ports,
-        parts.store,
-        parts.events,
-        parts.requests,
-        parts.stop,
-        launch.token,
-        launch.settings,
-        started_remotely=True,
-    )
+    client = parts.hub_client(launch.token, launch.settings, started_remotely=True)
     parts.events.subscribe(reporting.HostMessages(parts.console))
-    parts.events.subscribe(EventForwarder(client.tell_leader, job.caller))
+    parts.events.subscribe(EventForwarder(client.send_to_leader, job.caller))
     channels.follow_requests(parts.loop, start.lifeline, parts.requests)
     return parts.finish(client)

@@ -12,11 +12,12 @@ from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster import registration
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.hub_connection import HubConnection, Master
-from oarlock.launcher.cluster.messages import PeerMessage
+from oarlock.launcher.cluster.messages import Ask, PeerMessage
+from oarlock.launcher.cluster.remote_agents import RemoteAgents
 from oarlock.launcher.cluster.remote_peers import RemotePeers
 from oarlock.launcher.events import EventStream
 from oarlock.launcher.failure.outcome import Failure
-from oarlock.launcher.requests import RequestRouter, StopRequest
+from oarlock.launcher.requests import Request, RequestRouter, StopRequest
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub import messages
 from oarlock.rendezvous.hub.messages import FromHub, HostInfo, JobSettings
@@ -34,6 +35,11 @@ _LATER_NOTICES = 30.0
 
 
 class HubClient(ClusterClient):
+    """A remote launcher passes the `agents` that it is to start. Those pass `started_remotely`.
+
+    A remote launcher hosts the hub and comes first in every round, which makes it the leader.
+    """
+
     spans_hosts = True
 
     def __init__(
@@ -47,6 +53,7 @@ class HubClient(ClusterClient):
         stop: StopRequest,
         token: bytes,
         settings: JobSettings,
+        agents: RemoteAgents | None = None,
         started_remotely: bool = False,
     ) -> None:
         super().__init__(loop, spec, ports, store)
@@ -57,6 +64,7 @@ class HubClient(ClusterClient):
         self._stop = stop
         self._token = token
         self._settings = settings
+        self._agents = agents
         self._started_remotely = started_remotely
         hosting = None
         if not started_remotely and spec.cluster.node in (None, 0):
@@ -113,16 +121,22 @@ class HubClient(ClusterClient):
             if self._peers and not self._leaving_ends_job:
                 self._peers.on_host_leaving(self._spec.host.name)
 
+    def pass_to_started_agents(self, request: Request) -> None:
+        if self._agents and self._peers:
+            self._peers.tell("all", Ask(None, request))
+
     def withdraw(self, failure: Failure) -> None:
         if self._is_newcomer and not self._leaving_ends_job:
             self._leave(f"has left ({failure.summary})")
 
-    def tell_leader(self, message: PeerMessage) -> None:
+    def send_to_leader(self, message: PeerMessage) -> None:
         """Send a message to the current round's leader, if there is a round."""
         if self._peers:
             self._peers.tell("leader", message)
 
     def close(self) -> None:
+        if self._agents:
+            self._agents.finish()
         if self._connection.hub and self.failure:
             self._connection.send(messages.Abort(protocol.encode(self.failure)))
         self._connection.close(wait_for_others=not self._stop.kill)
@@ -164,6 +178,12 @@ class HubClient(ClusterClient):
 
     def _connect(self) -> None:
         self._connection.connect()
+        hub = self._connection.hub
+        if self._agents and hub and not self.failure:
+            self._agents.start_all(self._token, self._settings, hub.port, self._note_failure)
+
+    def _note_failure(self, failure: Failure) -> None:
+        self.failure = self.failure or failure
 
     def _ask_to_join(self) -> None:
         assert self._host
@@ -175,7 +195,7 @@ class HubClient(ClusterClient):
             self._peers.on_hub_lost(self._spec.host.name, how)
 
     def _fail(self, failure: Failure, how_we_left: str) -> None:
-        self.failure = self.failure or failure
+        self._note_failure(failure)
         self._leave(how_we_left)
 
     def _wait(self, done: Callable[[], object]) -> bool:
@@ -255,6 +275,8 @@ class HubClient(ClusterClient):
         send = self._connection.send
         self._peers = RemotePeers(round, self._loop, self._requests, self._events, send)
         self.instance = started.instance
+        if self._agents:
+            self._agents.note_job_has_begun()
 
     def _on_store_reply(self, reply: messages.StoreReply) -> None:
         if isinstance(self._store.state, Relay):  # Otherwise the ranks that asked have gone.
@@ -271,7 +293,10 @@ class HubClient(ClusterClient):
             self._peers.on_host_leaving(stopping.name, stopping.signal)
 
     def _on_host_lost(self, lost: messages.HostLost) -> None:
-        self._round().on_host_lost(lost)
+        peers = self._round()
+        peers.on_host_lost(lost)
+        if self._agents:
+            self._agents.drop(peers.round.hosts[lost.position].name)
 
     def _on_job_over(self, over: messages.JobOver) -> None:
         self._job_is_over = True

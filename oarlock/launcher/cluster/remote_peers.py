@@ -120,7 +120,7 @@ class RemotePeers(Peers):
         self.final_decision = protocol.decode(end.decision, Decision)
 
     def on_host_lost(self, lost: hub.HostLost) -> None:
-        was_leader = lost.position < min(self._others - {lost.position} | {self.round.position})
+        was_leader = lost.position == min([self.round.position, *self._others])
         if not lost.had_finished:
             name = self.round.hosts[lost.position].name
             ranks = self._numbers[lost.position]

@@ -121,7 +121,7 @@ def _blaming_log_dir() -> Iterator[None]:
         raise SettingError(
             f"cannot write logs to {error.filename} ({error.strerror})",
             "give --log-dir a folder that you can write to",
-            option="log_dir",
+            option="log-dir",
         ) from None
 
 

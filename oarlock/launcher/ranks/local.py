@@ -88,7 +88,10 @@ class LocalRanks:
         self._events.emit(RankStarted(self._round.number, rank.number, host, process.pid))
 
     def is_alive(self, rank: Rank) -> bool:
-        """This is also true while a rank's wrapper has gone and its script has not."""
+        """Say whether a rank's process still runs, or a script whose wrapper has gone.
+
+        To be exact, this first handles all that the rank's scripts have reported so far.
+        """
         return rank.process.running or bool(self.monitor.connections.of(rank.number))
 
     def notice_exits(self) -> None:

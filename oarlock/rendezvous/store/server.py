@@ -28,8 +28,11 @@ class StoreServer:
         return self._socket.fileno()
 
     def serve(self) -> None:
-        """Answer all that waits. Sending can swallow the descriptor's signal, so call this after
-        anything that makes the state respond."""
+        """Answer every request that has come.
+
+        Sending can swallow the descriptor's signal, so also call this after anything else that
+        makes the state respond.
+        """
         serving.serve(self._socket, Request, self._handle, self._refuse)
 
     def respond(self, requesters: Sequence[Requester], answer: Answer) -> None:
