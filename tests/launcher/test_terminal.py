@@ -124,7 +124,7 @@ def test_no_timeout_fires_while_the_job_is_suspended(sandbox):
     assert sandbox.status(keeper)["ranks"][1]["state"] == "suspended"
     shell.type("fg; exit\n").finish(124)
     assert "rank 1 still ran" in shell.text
-    assert "in <module>" in shell.text  # A rank that is still suspended would have no stack.
+    assert "rank 1:\n  File" in shell.text  # A rank that is still suspended would have no stack.
 
 
 def test_bars_redraw_in_place_below_the_lines(sandbox):
