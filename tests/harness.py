@@ -130,6 +130,11 @@ def set_constant(path, value):
     return f"import {module}; assert hasattr({module}, {name!r}); {path} = {value!r}\n"
 
 
+# However long --grace is, the agent waits only a few seconds for a culprit to show itself, or for
+# a failed script to exit. This setup lifts that limit.
+NO_HURRY = set_constant("oarlock.launcher.agent.shutdown.LONGEST_WAIT", NEVER)
+
+
 def wait_until(condition, what):
     """Poll until `condition()` is true. This is for changes that come with no event."""
     deadline = time.monotonic() + PATIENCE

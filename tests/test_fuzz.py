@@ -1,4 +1,7 @@
-"""Every parser of ours gets damaged input. It must answer, or refuse with one of its own errors."""
+"""Each of oarlock's parsers gets damaged input, which it must accept or refuse with a clear error.
+
+The damage is random, but the seeds are fixed. Set FUZZ_ROUNDS to try more inputs.
+"""
 
 import contextlib
 import os
@@ -28,13 +31,17 @@ from oarlock.rendezvous.store.state import StoreState
 from oarlock.train import static
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 2000))
-SNIPPETS = [
-    *(bytes([byte]) for byte in b'[]():,-=@#.% \t\r\n\0\xff"{}'),
-    *(
-        text.encode()
-        for text in ("9" * 30, "9" * 5000, "-1", "²", "٣", "a" * 3000, "[" * 2000, "1e999")
-    ),
-]
+
+# These are spliced into the samples: single bytes that mean something to a parser, and texts that
+# are too long, too deep, or only look like numbers.
+_SPECIAL_BYTES = b'[]():,-=@#.% \t\r\n\0\xff"{}'
+_AWKWARD_TEXTS = "9" * 30, "9" * 5000, "-1", "²", "٣", "a" * 3000, "[" * 2000, "1e999"
+SNIPPETS = [bytes([byte]) for byte in _SPECIAL_BYTES] + [text.encode() for text in _AWKWARD_TEXTS]
+
+# An error with one of these phrases comes from Python itself, and would tell a user nothing.
+PYTHONS_OWN_PHRASES = "invalid literal", "to unpack", "digits) for"
+
+# These replace the fields of messages.
 ODD = [
     None,
     True,
@@ -57,24 +64,31 @@ ODD = [
 
 
 def damaged(*samples, rounds=ROUNDS):
+    """Yield copies of the samples, each with one to three random edits."""
     chance = random.Random(0)
     for _ in range(rounds):
         data = bytearray(chance.choice(samples))
         for _ in range(chance.randint(1, 3)):
-            start, other = (chance.randint(0, len(data)) for _ in range(2))
-            pieces = [b"", chance.randbytes(1), chance.choice(SNIPPETS), data[other : other + 9]]
-            data[start : start + chance.choice([0, 1, 1, 4])] = chance.choice(pieces)
+            start = chance.randint(0, len(data))
+            elsewhere = chance.randint(0, len(data))
+            excerpt = data[elsewhere : elsewhere + 9]
+            replacement = chance.choice(
+                [b"", chance.randbytes(1), chance.choice(SNIPPETS), excerpt]
+            )
+            length = chance.choice([0, 1, 1, 4])
+            data[start : start + length] = replacement
         yield bytes(data)
 
 
 def damaged_text(*samples, rounds=ROUNDS):
-    """As from a command line or a variable, which cannot hold a zero byte."""
-    encoded = (sample.encode() for sample in samples)
-    return (os.fsdecode(data.replace(b"\0", b"")) for data in damaged(*encoded, rounds=rounds))
+    """Yield damaged texts that a command line or a variable could hold, so without zero bytes."""
+    encoded = [sample.encode() for sample in samples]
+    for data in damaged(*encoded, rounds=rounds):
+        yield os.fsdecode(data.replace(b"\0", b""))
 
 
 def confused(chance, value):
-    """With one part of it, at any depth, of the wrong kind."""
+    """Return a copy of nested lists in which one part, at any depth, is replaced from `ODD`."""
     if not isinstance(value, list) or not value or chance.random() < 0.1:
         return chance.choice(ODD)
     at = chance.randrange(len(value))
@@ -82,7 +96,10 @@ def confused(chance, value):
 
 
 def refusals(parse, inputs, errors=(ValueError,)):
-    """Python's own messages would tell a user nothing."""
+    """Parse each input, and return how many were refused with one of `errors`.
+
+    Any other exception is passed on, and so is an error without a message of oarlock's own.
+    """
     count = 0
     for each in inputs:
         try:
@@ -90,21 +107,27 @@ def refusals(parse, inputs, errors=(ValueError,)):
         except errors as error:
             count += 1
             text = str(error)
-            if not text or any(s in text for s in ("invalid literal", "to unpack", "digits) for")):
+            if not text or any(phrase in text for phrase in PYTHONS_OWN_PHRASES):
                 raise
     return count
 
 
-def test_hostfiles(tmp_path):
-    def parse(data):
-        (tmp_path / "hosts").write_bytes(data)
-        assert all(
-            0 < host.slots <= 1024 for host in hostfile.read_hostfile(str(tmp_path / "hosts"))
-        )
+def rewrite(path, data):
+    """Replace a file. Overwriting it would be far slower, because ext4 then flushes it to disk."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
 
-    assert refusals(
-        parse, damaged(b"a slots=2 max_slots=4\nme@b:3 # c\n[::1]:2\n", "a\n".encode("utf-16"))
-    )
+
+def test_hostfiles(tmp_path):
+    path = tmp_path / "hosts"
+
+    def parse(data):
+        rewrite(path, data)
+        for host in hostfile.read_hostfile(str(path)):
+            assert 0 < host.slots <= 1024
+
+    samples = b"a slots=2 max_slots=4\nme@b:3 # c\n[::1]:2\n", "a\n".encode("utf-16")
+    assert refusals(parse, damaged(*samples))
 
 
 def test_node_lists():
@@ -116,9 +139,11 @@ def test_device_lists():
     gpus = [Gpu("GPU-aa", ("MIG-cc",)), Gpu("GPU-ab")]
     for mask in damaged_text("0,1", "GPU-aa,GPU-ab", "MIG-cc"):
         assert len(devices.read_cuda_mask(mask, gpus)[0]) <= 3
-    assert refusals(
-        lambda mask: devices.find(None, {"MLU_VISIBLE_DEVICES": mask}, 0), damaged_text("0,1,0")
-    )
+
+    def parse(mask):
+        devices.find(None, {"MLU_VISIBLE_DEVICES": mask}, 0)
+
+    assert refusals(parse, damaged_text("0,1,0"))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +186,8 @@ def test_a_ranks_requests(relayed):
         store.EndGeneration(1, "how"),
         store.Waiting("slow", "call", [1], 0.0, 1.0),
     ]
-    chance, answers = random.Random(0), []
+    chance = random.Random(0)
+    answers = []
 
     def respond(requesters, answer):
         answers.extend(protocol.encode(answer) for _ in requesters)
@@ -198,7 +224,8 @@ def test_an_agents_messages():
         hub.EndRound(b"decision", 0, None),
         hub.Abort(b"failure"),
     ]
-    chance, sent = random.Random(0), []
+    chance = random.Random(0)
+    sent = []
     state = HubState(lambda agents, message: sent.append(plain(message)), lambda: 0.0)
 
     def send(message):
@@ -218,10 +245,13 @@ def test_an_agents_messages():
 
 @pytest.fixture
 def model():
-    with static.program_guard(program := static.Program(), static.Program()):
+    """Return a parameter server's model with one dense parameter and one sparse table."""
+    program = static.Program()
+    model = Model()
+    with static.program_guard(program, static.Program()):
         train.create_parameter([3], name="w")
         static.sparse_embedding(static.data("x", [-1], "int64"), [9, 2], param_attr="t")
-        (model := Model()).add(program, train.optimizer.Adam(), {"w", "t"})
+        model.add(program, train.optimizer.Adam(), {"w", "t"})
     return model
 
 
@@ -230,21 +260,23 @@ def test_checkpoint_files(tmp_path):
     whole = repr(train.load(sample, return_numpy=True))
 
     def parse(data):
-        (tmp_path / "file").write_bytes(data)
+        rewrite(tmp_path / "file", data)
         found = repr(train.load(tmp_path / "file", return_numpy=True))
-        # With neither mark, it is some other program's safetensors file.
-        assert found == whole or not (b'"oarlock_format"' in data or b'"tree"' in data)
+        # A file that has lost both of these keys looks like another program's, and is not checked.
+        if b'"oarlock_format"' in data or b'"tree"' in data:
+            assert found == whole
 
     assert refusals(parse, damaged(sample.read_bytes()), (oarlock.Error,))
 
 
 def test_the_list_of_a_servers_files(tmp_path, model):
-    shard, folder = Shard(model, 0, 1), str(tmp_path / "tables")
+    shard = Shard(model, 0, 1)
+    folder = str(tmp_path / "tables")
     shard.step("t", 0.1, np.arange(2), np.ones((2, 2), "float32"))
     checkpoint.save(folder, model, True, lambda place: checkpoint.write_shard(shard, place))
 
     def parse(data):
-        (tmp_path / "tables" / "tables.json").write_bytes(data)
+        rewrite(tmp_path / "tables" / "tables.json", data)
         assert len(checkpoint.load(folder, shard, None, True).shard.sparse["t"]) == 2
 
     sample = (tmp_path / "tables" / "tables.json").read_bytes()

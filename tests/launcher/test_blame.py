@@ -12,15 +12,11 @@ import re
 import signal
 
 import pytest
-from harness import ENDLESS_GRACE, FIRST_LINE, NEVER, set_constant
+from harness import ENDLESS_GRACE, FIRST_LINE, NO_HURRY
 
 heavy = pytest.mark.heavy
 
 WRAPPER = "$PY job.py; code=$?; echo wrapped up; exit $code"
-
-# However long --grace is, the agent waits only a few seconds for a culprit to show itself, or for
-# a failed script to exit. This setup lifts that limit.
-NO_HURRY = set_constant("oarlock.launcher.agent.shutdown.LONGEST_WAIT", NEVER)
 
 # The thread keeps its process alive after the script has ended, until gate "b" opens.
 LIVE_THREAD = "threading.Thread(target=await_gate, args=['b']).start()"

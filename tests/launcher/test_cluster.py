@@ -1,15 +1,19 @@
-"""Three hosts with real sshd, SLURM, MPIs and Kubernetes' API server."""
+"""Jobs on three hosts, with the real sshd, SLURM, MPIs and Kubernetes API server.
+
+Each host is a set of Linux namespaces, which namespaces.py creates. That needs root.
+"""
 
 import json
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 
 import pytest
-from harness import OARLOCK, ROOT
+from harness import ENDLESS_GRACE, OARLOCK, PATIENCE, ROOT
 from namespaces import ADDRESSES, NODES, Hosts, eventually, need
 
 from oarlock.env import slurm
@@ -20,24 +24,31 @@ ALL = f"--hosts={','.join(NODES)}"
 DIGITS = ROOT / "examples" / "digits_layers.py"
 SUITE = ROOT / "tests" / "ranks" / "collectives.py"
 LAUNCH = shlex.join([*OARLOCK, "launch"])
+# Rank 0 prints the backend, and the host of every rank.
 WHERE = """
     import oarlock
     group = oarlock.init()
     hosts = group.all_gather_object(os.uname().nodename)
-    group.rank or print("result", group.backend, *hosts)
+    if group.rank == 0:
+        print("result", group.backend, *hosts)
 """
-# The digits example, which holds still after its fifth checkpoint in the first attempt.
+# This runs the digits example. In attempt 0 it pauses for good after the fifth checkpoint, but goes
+# on calling collectives, as a job that is training would.
 PAUSING = f"""
-    import runpy, oarlock
+    import runpy, time, oarlock
     from oarlock import train
-    place, save = oarlock.ParallelEnv(), train.Checkpoint.save
-    def save_and_tell(self, losses, told=[]):
+    env = oarlock.ParallelEnv()
+    save = train.Checkpoint.save
+    def save_and_tell(self, losses, earlier_saves=[]):
         save(self, losses=losses)
-        if rank == 0 and not told:
-            told.append(print("attempt", place.attempt, "of", place.world_size, "began at epoch", len(losses)))
-        if len(losses) == 5 and not place.attempt:
+        if rank == 0 and not earlier_saves:
+            print("attempt", env.attempt, "of", env.world_size, "began at epoch", len(losses))
+        earlier_saves.append(len(losses))
+        if len(losses) == 5 and env.attempt == 0:
             print("paused")
-            while True: oarlock.init().barrier(); select.select([], [], [], 0.05)
+            while True:
+                oarlock.init().barrier()
+                time.sleep(0.05)
     train.Checkpoint.save = save_and_tell
     sys.argv[1:] = "--epochs=30", "--checkpoint=saved"
     runpy.run_path({str(DIGITS)!r}, run_name="__main__")
@@ -51,12 +62,13 @@ def hosts(sandbox):
     try:
         hosts.open()
         yield hosts
-        assert not sandbox.survivors(within=20)
+        assert not sandbox.survivors(within=PATIENCE)
     finally:
         hosts.close()
 
 
 def accuracy(job):
+    """Return the percentage that the digits example printed."""
     return float(re.search(r"test accuracy: ([\d.]+)%", job.out)[1])
 
 
@@ -70,7 +82,7 @@ def test_digits_over_ssh_from_a_hostfile(sandbox, hosts):
 
 
 def test_the_shared_suite_between_hosts_started_by_hand(sandbox, hosts):
-    """They share a home, where the token appears. The master knows itself as 127.0.1.1."""
+    """The hosts find the token in their shared home. The master's own name gives it 127.0.1.1."""
     flags = "--nnodes=3", "--master=node1"
     jobs = [
         hosts.launch(name, *flags, "-n", n, SUITE, "auto", 100)
@@ -81,7 +93,8 @@ def test_the_shared_suite_between_hosts_started_by_hand(sandbox, hosts):
 
 @pytest.mark.peers
 def test_pytorch_and_paddle_find_each_other(sandbox, hosts):
-    pytest.importorskip("torch"), pytest.importorskip("paddle")
+    pytest.importorskip("torch")
+    pytest.importorskip("paddle")
     hosts.start_ssh()
     source = """
         if sys.argv[1] == "torch":
@@ -90,14 +103,14 @@ def test_pytorch_and_paddle_find_each_other(sandbox, hosts):
         else:
             import paddle as library, paddle.distributed as dist
             dist.init_parallel_env()
-        dist.all_reduce(x := library.ones([1]))
+        x = library.ones([1])
+        dist.all_reduce(x)
         dist.barrier()
         print("result", x.item(), os.environ["MASTER_ADDR"])
     """
+    script = sandbox.script(source)
     for library in "torch", "paddle":
-        job = hosts.launch("node1", "--hosts=node1,node2", sandbox.script(source), library).finish(
-            0
-        )
+        job = hosts.launch("node1", "--hosts=node1,node2", script, library).finish(0)
         assert job.out.count(f"result 2.0 {ADDRESSES['node1']}") == 2
 
 
@@ -105,19 +118,23 @@ def test_pytorch_and_paddle_find_each_other(sandbox, hosts):
 def test_training_goes_on_without_a_lost_host(sandbox, hosts, fault):
     hosts.start_ssh()
     job = hosts.launch("login", ALL, "--nnodes=2:3", sandbox.script(PAUSING)).expect("paused", 3)
-    hosts.kill("node1") if fault == "killed" else hosts.set_link("node1", "down")
+    if fault == "killed":
+        hosts.kill("node1")
+    else:
+        hosts.set_link("node1", "down")
     assert accuracy(job.finish(0)) > 95
     assert "node1 has died, or cannot be reached" in job.err
     assert "node2 [0] attempt 1 of 2 began at epoch 6" in job.out
-    for folder in sandbox.sockets.glob("oarlock-*") if fault == "killed" else ():
-        subprocess.run(["rm", "-r", folder], check=True)  # nothing was left there to do it
+    if fault == "killed":
+        # No process was left on that host to remove its sockets.
+        for folder in sandbox.sockets.glob("oarlock-*"):
+            shutil.rmtree(folder)
 
 
 def test_a_host_that_comes_back_is_taken_in(sandbox, hosts):
     hosts.start_ssh()
-    job = hosts.launch("login", ALL, "--max-restarts=1", sandbox.script(PAUSING)).expect(
-        "paused", 3
-    )
+    job = hosts.launch("login", ALL, "--max-restarts=1", sandbox.script(PAUSING))
+    job.expect("paused", 3)
     hosts.set_link("node2", "down")
     job.expect("restart 1 of 1").expect("waiting for node2")
     hosts.set_link("node2", "up")
@@ -133,7 +150,7 @@ def test_both_sides_of_a_cut_end_with_the_cause(sandbox, hosts):
     assert "this host is cut off" in jobs[2].finish(1).report
 
 
-def test_nothing_is_left_after_the_front_is_killed(sandbox, hosts):
+def test_nothing_is_left_after_the_remote_launcher_is_killed(sandbox, hosts):
     hosts.start_ssh()
     source = """
         import subprocess
@@ -148,6 +165,7 @@ def test_nothing_is_left_after_the_front_is_killed(sandbox, hosts):
     job.signal(signal.SIGKILL).finish()
 
     def names():
+        """Return the first five characters of each command that runs on the hosts."""
         return {" ".join(each.cmdline())[:5] for name in NODES for each in hosts.processes(name)}
 
     eventually(lambda: names() == {"cat", "sshd:"}, "only the hosts' own processes run")
@@ -156,20 +174,23 @@ def test_nothing_is_left_after_the_front_is_killed(sandbox, hosts):
 
 def test_slurm(sandbox, hosts):
     hosts.start_slurm()
-    python, script = sys.executable, sandbox.script(WHERE)
+    python = sys.executable
+    script = sandbox.script(WHERE)
     # Left to choose, SLURM passes over a node that is still clearing up after the last job.
-    one, two = "-N1 -w node1", "-N2 -w node1,node2"
+    one = "-N1 -w node1"
+    two = "-N2 -w node1,node2"
 
     def run(line, code=0):
         return hosts.popen("login", *shlex.split(line)).finish(code)
 
-    for line, expected in {
+    placements = {
         f"salloc -N3 -n5 {LAUNCH} {script}": "shm+tcp node1 node1 node2 node2 node3",
         f"salloc {one} -n2 {LAUNCH} {script}": "shm node1 node1",
         f"srun {two} --ntasks-per-node=1 {LAUNCH} -n 2 {script}": "shm+tcp node1 node1 node2 node2",
         f"srun -N3 -n4 {python} {script}": "shm+tcp node1 node1 node2 node3",
         f"srun {one} -n2 {python} {script}": "shm node1 node1",
-    }.items():
+    }
+    for line, expected in placements.items():
         assert f"result {expected}\n" in run(line).out
     assert "give it --ntasks-per-node=1" in run(f"srun {two} -n4 {LAUNCH} {script}", 2).err
     job = run(f"salloc {two} -c2 {LAUNCH} printenv SLURM_CPUS_PER_TASK SLURM_NNODES SLURM_NODEID")
@@ -180,10 +201,8 @@ def test_slurm(sandbox, hosts):
     assert "cannot start on node2: there is no script here.py" in job.err
     assert accuracy(run(f"salloc -N3 {LAUNCH} {DIGITS}")) > 95
     for text in "n[1,2]", "a,b[001-003,007],c", "gpu[3,1],cpu7", "r[1-2]n[08-10]", "gpu-[9-11]":
-        assert (
-            slurm.expand(text)
-            == hosts.run("login", f"scontrol show hostnames '{text}'").stdout.split()
-        )
+        expected = hosts.run("login", f"scontrol show hostnames '{text}'").stdout.split()
+        assert slurm.expand(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -191,32 +210,34 @@ def test_slurm(sandbox, hosts):
 )
 def test_slurms_signals_reach_the_ranks(sandbox, hosts, line):
     hosts.start_slurm()
-    script = sandbox.script(
-        """
-        import numpy as np, oarlock
-        group, asked = oarlock.init(), np.zeros(1)
-        signal.signal(signal.SIGTERM, lambda *_: asked.fill(1))
+    source = """
+        import numpy as np, oarlock, time
+        group = oarlock.init()
+        was_signalled = np.zeros(1)
+        signal.signal(signal.SIGTERM, lambda *_: was_signalled.fill(1))
         signal.signal(signal.SIGUSR1, lambda *_: open(f"warned-{rank}", "a").write("."))
-        group.barrier(); open_gate("a")
-        while group.all_reduce(asked.copy(), "max") == 0: select.select([], [], [], 0.05)
-        select.select([], [], [], 2)  # saving takes a while
+        group.barrier()
+        open_gate("a")
+        while group.all_reduce(was_signalled.copy(), "max") == 0:
+            time.sleep(0.05)
+        time.sleep(2)  # Saving takes a while, and nothing may kill the ranks meanwhile.
         open(f"saved-{rank}-{os.environ['OARLOCK_ATTEMPT']}", "w")
-        """
-    )
-    wrapped = f"--wrap={line} --max-restarts=1 {script}; true"
-    id = hosts.popen("login", "sbatch", "--parsable", "-N3", wrapped).finish(0).out.strip()
+    """
+    wrapped = f"--wrap={line} --max-restarts=1 {ENDLESS_GRACE} {sandbox.script(source)}; true"
+    job_id = hosts.popen("login", "sbatch", "--parsable", "-N3", wrapped).finish(0).out.strip()
     sandbox.await_gate("a")
-    hosts.run("login", f"scancel --signal=USR1 {id}")
-    eventually(
-        lambda: len(list(sandbox.folder.glob("warned-*"))) == 3, "all ranks have the warning"
-    )
-    hosts.run("login", f"scancel {id}")
+
+    def warnings():
+        return [path.read_text() for path in sandbox.folder.glob("warned-*")]
+
+    hosts.run("login", f"scancel --signal=USR1 {job_id}")
+    eventually(lambda: len(warnings()) == 3, "all ranks have the warning")
+    hosts.run("login", f"scancel {job_id}")
     eventually(lambda: not hosts.run("login", "squeue -h").stdout, "the job has ended")
-    assert [path.read_text() for path in sandbox.folder.glob("warned-*")] == ["."] * 3
+    assert warnings() == ["."] * 3
     saved = sorted(path.name for path in sandbox.folder.glob("saved-*"))
-    assert saved == ["saved-0-0", "saved-1-0", "saved-2-0"], (
-        sandbox.folder / f"slurm-{id}.out"
-    ).read_text()
+    output = sandbox.folder / f"slurm-{job_id}.out"
+    assert saved == ["saved-0-0", "saved-1-0", "saved-2-0"], output.read_text()
 
 
 @pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
@@ -235,24 +256,26 @@ def test_mpirun_on_several_hosts(sandbox, hosts, mpi):
     }[mpi].split()
 
     def mpirun(*words):
-        return hosts.popen(
-            "login", home / "bin/mpiexec", *flags, "-n", 3, home / "bin/python", *words
-        )
+        command = home / "bin/mpiexec", *flags, "-n", 3, home / "bin/python", *words
+        return hosts.popen("login", *command)
 
     assert "result shm+tcp node1 node1 node2" in mpirun(sandbox.script(WHERE)).finish(0).out
     assert mpirun(SUITE, "mpi", 150).finish(0).out.count("all correct on mpi") == 3
     source = """
         import numpy as np, oarlock
         group = oarlock.init("mpi")
+        sizes = [2, 2, 3]
         try:
-            group.all_reduce(np.ones(2 + (group.rank == 2)))
+            group.all_reduce(np.ones(sizes[group.rank]))
         except oarlock.CollectiveMismatch:
             print("mismatch")
-        if group.rank == 1: exec(sys.argv[1])
-        else: group.barrier()
+        if group.rank == 1:
+            exec(sys.argv[1])
+        else:
+            group.barrier()
     """
-    for ending, error in ("1 / 0", "ZeroDivisionError"), ("", "rank 1 has reached the end"):
-        job = mpirun(sandbox.script(source), ending or "pass").finish()
+    for ending, error in ("1 / 0", "ZeroDivisionError"), ("pass", "rank 1 has reached the end"):
+        job = mpirun(sandbox.script(source), ending).finish()
         assert job.code
         assert error in job.err
     assert job.out.count("mismatch") == 3
@@ -260,14 +283,14 @@ def test_mpirun_on_several_hosts(sandbox, hosts, mpi):
 
 def test_kubernetes_accepts_the_manifests(sandbox, hosts):
     kubectl = hosts.start_kubernetes()
+    # YAML would read each of these as something else, unless it is quoted.
     odd = ["1e-3", "y", "no", "0o7", "a: b", "#", "é\n", "", "- x"]
     for flags in (
         "--name=one",
         f"--name={'n' * 57} --nnodes=2:100 --max-restarts=3 --gpus-per-host=8 --env=A=1 --secret=s.t",
     ):
-        text = sandbox.oarlock(
-            "manifest", "--image=a/b:1", *flags.split(), "t.py", "$(HOME)", *odd
-        ).out
+        words = "--image=a/b:1", *flags.split(), "t.py", "$(HOME)", *odd
+        text = sandbox.oarlock("manifest", *words).out
         created = hosts.run("login", f"{kubectl} create --validate=strict -f - -o name", input=text)
         job = hosts.run("login", f"{kubectl} get -o json {created.stdout.split()[1]}").stdout
         (container,) = json.loads(job)["spec"]["template"]["spec"]["containers"]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import ENDLESS_GRACE, NO_HURRY
 
 from oarlock.env.settings import FLAGS, full_name
 
@@ -48,6 +49,7 @@ PADDLE = """
 
 
 def results(job, rank):
+    """Return what a rank printed after the word "result". The frameworks print much else."""
     return [line.removeprefix("result ") for line in job.lines(rank) if line.startswith("result")]
 
 
@@ -62,9 +64,8 @@ def test_a_torchrun_command_line_gives_torchruns_weights(sandbox):
 
 
 def test_a_paddle_command_line_trains_with_paddle(sandbox):
-    job = sandbox.oarlock(
-        "launch", "--nproc_per_node", "2", "--log_dir", "log", sandbox.script(PADDLE)
-    )
+    script = sandbox.script(PADDLE)
+    job = sandbox.launch("--nproc_per_node", "2", "--log_dir", "log", script).finish(0)
     assert results(job, 0) == results(job, 1)
     assert results(job, 0)[0].startswith("2 3.0 [[")
     assert "result" in (sandbox.folder / "log" / "workerlog.1").read_text()
@@ -75,7 +76,8 @@ def test_pytorch_paddle_and_oarlock_share_one_process(sandbox):
         import torch, torch.distributed, paddle, oarlock
         torch.distributed.init_process_group("gloo")
         paddle.distributed.init_parallel_env()
-        first, second = torch.ones(1), paddle.ones([1])
+        first = torch.ones(1)
+        second = paddle.ones([1])
         torch.distributed.all_reduce(first)
         paddle.distributed.all_reduce(second)
         third = oarlock.init().all_reduce(torch.ones(1))
@@ -102,9 +104,8 @@ def test_lightning_uses_our_ranks_even_inside_a_slurm_allocation(sandbox):
         fabric.launch()
         print("result", fabric.global_rank, fabric.all_reduce(torch.ones(1), reduce_op="sum").item())
     """
-    job = sandbox.run(
-        source, env={"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_JOB_NAME": "train"}
-    )
+    allocation = {"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_JOB_NAME": "train"}
+    job = sandbox.run(source, env=allocation)
     assert (results(job, 0), results(job, 1)) == (["0 2.0"], ["1 2.0"])
 
 
@@ -138,9 +139,9 @@ def test_gloos_connection_errors_are_not_the_cause(sandbox, fault, code, summary
         finally:
             dist.destroy_process_group()
             if rank == 1:
-                await_gate("a")  # its peer fails first
+                await_gate("a")  # Rank 0 opens this gate as it exits, so rank 0 fails first.
     """
-    job = sandbox.run(source, code=code)
+    job = sandbox.run(source, ENDLESS_GRACE, code=code, setup=NO_HURRY)
     assert re.search(f"\nrank 1 {summary}", job.report)
     assert "by peer" not in job.err
 
@@ -153,24 +154,29 @@ def test_paddles_connection_errors_are_not_the_cause(sandbox):
         if rank == 0:
             dist.all_reduce(paddle.ones([1]))
     """
-    assert "\nrank 1 exited with code 0 while" in sandbox.run(source, code=1).report
+    job = sandbox.run(source, ENDLESS_GRACE, code=1, setup=NO_HURRY)
+    assert "\nrank 1 exited with code 0 while" in job.report
 
 
 def test_every_flag_of_both_launchers_is_known(sandbox):
     source = """
         import argparse, json
-        flags, add = [], argparse._ActionsContainer.add_argument
         from paddle.distributed.fleet.launch import _parse_args
-        from paddle.distributed.launch.context.args_envs import env_args_mapping, parse_args
+        from paddle.distributed.launch.context.args_envs import parse_args
         from torch.distributed.run import get_args_parser
-        argparse._ActionsContainer.add_argument = lambda self, *a, **k: (flags.extend(a), add(self, *a, **k))[1]
+        names = []
+        add_argument = argparse._ActionsContainer.add_argument
+        def record_and_add(self, *args, **kwargs):
+            names.extend(args)
+            return add_argument(self, *args, **kwargs)
+        argparse._ActionsContainer.add_argument = record_and_add
         sys.argv = ["launch", "train.py"]
-        get_args_parser(), parse_args(), _parse_args()
-        print(json.dumps([flag[2:] for flag in flags if flag.startswith("--") and flag != "--help"]))
+        get_args_parser()
+        parse_args()
+        _parse_args()
+        print(json.dumps([name[2:] for name in names if name.startswith("--") and name != "--help"]))
     """
-    flags = json.loads(
-        sandbox.popen([sys.executable, sandbox.script(source)]).finish(0).out.splitlines()[-1]
-    )
+    flags = json.loads(sandbox.python(source).finish(0).out.splitlines()[-1])
     assert len(flags) > 90
     assert [flag for flag in flags if full_name(flag) not in FLAGS] == []
 
@@ -180,9 +186,16 @@ def test_gloos_timeout_blames_the_rank_that_stayed_away(sandbox):
         import datetime, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         dist.barrier()
-        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
-        def evaluate(): forever()
-        evaluate() if rank == 1 else dist.all_reduce(torch.ones(1), group=group)
+        def evaluate():
+            open_gate("a")
+            forever()
+        if rank == 1:
+            evaluate()
+        await_gate("a")
+        # Only this call has a short timeout. A group's timeout would also limit its connecting.
+        options = dist.AllreduceOptions()
+        options.timeout = datetime.timedelta(seconds=0.2)
+        dist.group.WORLD.allreduce([torch.ones(1)], options).wait()
     """
     report = sandbox.run(source, "--grace", "2", code=1).report
     assert report.index("in evaluate") < report.index("rank 1 kept the others waiting")
@@ -190,7 +203,7 @@ def test_gloos_timeout_blames_the_rank_that_stayed_away(sandbox):
 
 def test_a_victim_that_catches_gloos_error_and_exits_is_still_a_victim(sandbox):
     source = """
-        import torch, torch.distributed as dist
+        import atexit, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         dist.barrier()
         try:
@@ -199,45 +212,57 @@ def test_a_victim_that_catches_gloos_error_and_exits_is_still_a_victim(sandbox):
             dist.all_reduce(torch.ones(1))
         except Exception:
             dist.destroy_process_group()
-            await_gate("a") if rank else __import__("atexit").register(open_gate, "a")
+            if rank == 1:
+                await_gate("a")
+            else:
+                atexit.register(open_gate, "a")
             sys.exit(1)
     """
-    assert "while handling KeyError: 'the cause'" in sandbox.run(source, code=1).report
+    job = sandbox.run(source, ENDLESS_GRACE, code=1, setup=NO_HURRY)
+    assert "while handling KeyError: 'the cause'" in job.report
 
 
 def test_a_crash_under_paddle_has_the_python_line_and_paddles_trace(sandbox):
-    source = "import ctypes, paddle, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)"
+    source = """
+        import ctypes, paddle, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    """
     job = sandbox.run(source, n=1, code=139)
     assert "in string_at" in job.report
     assert "C++ Traceback" in job.out
 
 
 def test_preloaded_pytorch_trains_with_its_own_random_streams(sandbox):
-    source = "    print('result', 'torch' in sys.modules, __import__('torch').rand(1).item())" + DDP
-    job = sandbox.oarlock(
-        "launch",
-        "-n",
-        "2",
-        "--preload",
-        "torch",
-        sandbox.script(source),
-        "out",
-        env={"OMP_NUM_THREADS": "2"},
-    )
-    (first,), (second,) = results(job, 0), results(job, 1)
+    before_training = """
+    was_preloaded = "torch" in sys.modules
+    import torch
+    print("result", was_preloaded, torch.rand(1).item())
+    """
+    words = "-n", 2, "--preload=torch", sandbox.script(before_training + DDP), "out"
+    job = sandbox.launch(*words, env={"OMP_NUM_THREADS": "2"}).finish(0)
+    (first,) = results(job, 0)
+    (second,) = results(job, 1)
     assert first.startswith("True")
     assert first != second
     assert (sandbox.folder / "out-0").read_text() == (sandbox.folder / "out-1").read_text()
 
 
 def test_preloaded_paddle_trains_with_its_own_random_streams(sandbox):
-    first = "    print('result', 'paddle' in sys.modules); import logging, paddle"
-    first += "; print('result', len(logging.getLogger('hapi').handlers), paddle.rand([1]).item())"
-    job = sandbox.run(first + PADDLE, "--preload", "paddle")
-    zero, one = results(job, 0), results(job, 1)
-    assert (zero[0], zero[1][0], one[1][0]) == ("True", "1", "0")
-    assert zero[1][1:] != one[1][1:]
-    assert zero[2] == one[2]
+    # Paddle gives this logger a handler on rank 0 only.
+    before_training = """
+    print("result", "paddle" in sys.modules)
+    import logging, paddle
+    print("result", len(logging.getLogger("hapi").handlers))
+    print("result", paddle.rand([1]).item())
+    """
+    job = sandbox.run(before_training + PADDLE, "--preload", "paddle")
+    # Each of these has a value for each rank.
+    was_preloaded, handlers, random, weights = zip(results(job, 0), results(job, 1), strict=True)
+    assert was_preloaded == ("True", "True")
+    assert handlers == ("1", "0")
+    assert random[0] != random[1]
+    assert weights[0] == weights[1]
 
 
 @pytest.mark.parametrize(
@@ -256,9 +281,8 @@ def test_preloaded_paddle_trains_with_its_own_random_streams(sandbox):
 )
 def test_which_imports_of_the_frameworks_can_be_preloaded(sandbox, source, reason):
     (sandbox.folder / "heavy.py").write_text(source)
-    job = sandbox.run(
-        "print('heavy' in sys.modules)", "--preload", "heavy", env={"OMP_NUM_THREADS": "2"}
-    )
+    script = "print('heavy' in sys.modules)"
+    job = sandbox.run(script, "--preload", "heavy", env={"OMP_NUM_THREADS": "2"})
     assert reason in job.err
     assert job.lines(1) == [str(not reason)], job.err
 
@@ -274,9 +298,7 @@ def test_a_spawned_rank_can_save_and_load_data_with_the_scripts_classes(sandbox)
             torch.save(Net(2, 2), "net.pt")
             loader = torch.utils.data.DataLoader(Squares(), 4, num_workers=1, multiprocessing_context="forkserver")
             return next(iter(loader))
-        print(oarlock.spawn(work).results[0].tolist(), type(torch.load("net.pt", weights_only=False)) is Net)
+        (batch,) = oarlock.spawn(work).results
+        print(batch.tolist(), type(torch.load("net.pt", weights_only=False)) is Net)
     """
-    assert (
-        sandbox.popen([sys.executable, sandbox.script(source)]).finish(0).out
-        == "[0, 1, 4, 9] True\n"
-    )
+    assert sandbox.python(source).finish(0).out == "[0, 1, 4, 9] True\n"

@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import ENDLESS_GRACE, FIRST_LINE, PATIENCE, wait_until
+from harness import ENDLESS_GRACE, FIRST_LINE, NO_HURRY, PATIENCE, wait_until
 from test_bootstrap import SELF_PORTRAIT
 
 from oarlock import linux
@@ -276,7 +276,8 @@ def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_file
         sys.exit(3)
     """
     flags = "--preload", "heavy", "--max-restarts", "1", "--log-dir", "logs"
-    job = sandbox.run(source, ENDLESS_GRACE, *flags, n=1, code=3, env={"PYTHONUNBUFFERED": ""})
+    buffered = {"PYTHONUNBUFFERED": ""}
+    job = sandbox.run(source, ENDLESS_GRACE, *flags, n=1, code=3, env=buffered, setup=NO_HURRY)
     assert job.lines(0) == ["script hook", "module hook"] * 2
     assert (sandbox.folder / "unclosed").read_text() == "01"
     assert (sandbox.folder / "log").read_text() == ".."

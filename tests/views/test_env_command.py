@@ -1,4 +1,4 @@
-"""Checks what `oarlock env` prints, and that ParallelEnv reads the same variables back."""
+"""What `oarlock env` prints, and how ParallelEnv reads the same variables back."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import pytest
 
 import oarlock
 
+# A shell or rich would change this text, or run part of it, if it were not quoted properly.
 HOSTILE = "a b 'c' \"d\" $(touch hacked) `touch hacked` [bold]x[/bold] \\ ; é\nsecond"
 
 
@@ -16,10 +17,8 @@ def test_it_starts_nothing_and_matches_what_ranks_get(sandbox):
     sandbox.script("open('started', 'w')")
     answer = json.loads(sandbox.oarlock("env", "--json", *flags, "job.py").out)
     assert not {"started", "logs"} & set(os.listdir(sandbox.folder))
-    assert [(rank["rank"], rank["host"]) for rank in answer["ranks"]] == [
-        (0, os.uname()[1]),
-        (1, os.uname()[1]),
-    ]
+    host = os.uname().nodename
+    assert [(rank["rank"], rank["host"]) for rank in answer["ranks"]] == [(0, host), (1, host)]
 
     job = sandbox.run("import json; print(json.dumps(dict(os.environ)))", *flags)
     real = json.loads(job.lines(1)[0])
@@ -64,9 +63,11 @@ def test_export_survives_a_shell(sandbox, extra):
 
 def test_ranks_that_are_started_by_hand_from_exports_find_each_other(sandbox):
     sandbox.script("import numpy, oarlock; print(oarlock.init().all_reduce(numpy.ones(1)))")
-    flags = "-n", 2, "--start-port", 6070, "--job-id", sandbox.sockets.name, "--export", "--rank"
-    shells = [f"{sandbox.oarlock('env', *flags, n).out}{sys.executable} job.py" for n in range(2)]
-    jobs = [sandbox.popen(["sh", "-c", lines]) for lines in shells]
+    flags = "-n", 2, "--start-port", 6070, "--job-id", sandbox.sockets.name
+    jobs = []
+    for rank in range(2):
+        exports = sandbox.oarlock("env", *flags, "--export", "--rank", rank).out
+        jobs.append(sandbox.popen(["sh", "-c", f"{exports}{sys.executable} job.py"]))
     assert [job.finish(0).out for job in jobs] == ["[2.]\n"] * 2
 
 
@@ -78,9 +79,9 @@ def test_export_needs_one_rank(sandbox):
 def test_parallel_env_reads_the_variables_back(sandbox):
     source = """
         import oarlock
-        e = oarlock.ParallelEnv()
-        print(e.rank, e.world_size, e.local_rank, e.device_type, e.device_id, e.attempt)
-        print(e.current_endpoint == e.trainer_endpoints[e.rank], e.nranks, e.dev_id)
+        env = oarlock.ParallelEnv()
+        print(env.rank, env.world_size, env.local_rank, env.device_type, env.device_id, env.attempt)
+        print(env.current_endpoint == env.trainer_endpoints[env.rank], env.nranks, env.dev_id)
     """
     job = sandbox.run(source, env={"XPU_VISIBLE_DEVICES": "5,6"})
     assert job.lines(1) == ["1 2 1 xpu 1 0", "True 2 1"]

@@ -5,16 +5,24 @@ import signal
 
 from harness import FIRST_LINE
 
+# Rank 1 holds memory and keeps a core busy until gate "a" opens. The other ranks wait for it.
 BUSY_AND_WAITING = """
     import numpy as np, oarlock
     group = oarlock.init()
     print(f"[bold]step {rank}")
-    def spin():
+    def work():
         ballast = b"x" * 200_000_000
+        gate = os.open("gate-a", os.O_RDWR)
         print("spinning")
-        while True: pass
-    spin() if rank == 1 else group.all_reduce(np.ones(4))
+        while not select.select([gate], [], [], 0)[0]:
+            pass
+        print("resting"); select.select([], [], [])
+    if rank == 1:
+        work()
+    group.all_reduce(np.ones(4))
 """
+
+WAITS_AT_A_GATE = "sh", "-c", "echo ready; head -c 1 gate-a"
 
 
 def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
@@ -23,14 +31,18 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
     job = sandbox.start(BUSY_AND_WAITING, "--job-id", name, n=3).expect("spinning")
 
     def others_wait_for_rank_1(ranks):
-        both_wait = ranks[0]["state"] == ranks[2]["state"] == "waiting"
-        return both_wait and ranks[0]["waiting_for"] == [1]
+        calls = [str(rank["collective"]) for rank in (ranks[0], ranks[2])]
+        both_wait = all(call.startswith("all_reduce") for call in calls)
+        # On a busy machine, rank 1 may get no CPU time between two particular readings.
+        is_busier = ranks[1]["cpu_percent"] > ranks[0]["cpu_percent"]
+        return both_wait and ranks[0]["waiting_for"] == [1] and is_busier
 
-    status = sandbox.status(job, others_wait_for_rank_1)
-    waiting, busy, _ = status["ranks"]
-    assert waiting["collective"] == f"all_reduce(float64[4], op='sum') at job.py:{FIRST_LINE + 7}"
+    waiting, busy, also_waiting = sandbox.status(job, others_wait_for_rank_1)["ranks"]
+    sandbox.open_gate("a")
+    job.expect("resting")
+    assert waiting["state"] == also_waiting["state"] == "waiting"
+    assert waiting["collective"] == f"all_reduce(float64[4], op='sum') at job.py:{FIRST_LINE + 12}"
     assert (busy["state"], busy["last_line"]) == ("running", "spinning")
-    assert busy["cpu_percent"] > waiting["cpu_percent"]
     assert busy["memory_bytes"] > 200e6 > waiting["memory_bytes"]
 
     table = sandbox.oarlock("ps", env=four_gpus | {"FAKE_NVML_PID": str(busy["pid"])}).out
@@ -39,11 +51,11 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
 
     stacks = sandbox.oarlock("stacks", name).out
     assert stacks.startswith("rank 1:")
-    assert stacks.index("in spin") < stacks.index("ranks 0, 2:")
+    assert stacks.index("in work") < stacks.index("ranks 0, 2:")
     assert sandbox.oarlock("stacks", job.pid).out == stacks
     assert f"{name} (pid" in sandbox.oarlock("stacks", "nonesuch", code=2).err
 
-    screen = sandbox.terminal("ps", "--watch", columns=160).expect("spinning")
+    screen = sandbox.terminal("ps", "--watch", columns=160).expect("resting")
     screen.type("\x03").finish(130)
     job.signal(signal.SIGTERM).finish(143)
     running = json.loads(sandbox.oarlock("ps", "--json").out)["jobs"]
@@ -52,12 +64,10 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
 
 def test_jobs_of_one_name_are_told_apart_by_pid(sandbox):
     name = sandbox.sockets.name
-    first, second, other = jobs = [
-        sandbox.launch("--job-id", job_id, "sh", "-c", "echo ready; head -c 1 gate-a").expect(
-            "ready"
-        )
-        for job_id in (name, name, f"{name}-other")
-    ]
+    jobs = []
+    for job_id in name, name, f"{name}-other":
+        jobs.append(sandbox.launch("--job-id", job_id, *WAITS_AT_A_GATE).expect("ready"))
+    first, second, other = jobs
     error = sandbox.oarlock("stacks", name, code=2).err
     assert f"give the pid of one of {name} (pid {first.pid}), {name} (pid {second.pid})" in error
     assert f"(pid {other.pid})" not in error
@@ -67,7 +77,7 @@ def test_jobs_of_one_name_are_told_apart_by_pid(sandbox):
 
 
 def test_asking_for_stacks_harms_no_program(sandbox):
-    job = sandbox.launch("sh", "-c", "echo ready; head -c 1 gate-a").expect("ready")
+    job = sandbox.launch(*WAITS_AT_A_GATE).expect("ready")
     assert "rank 0: no stack" in sandbox.oarlock("stacks", job.pid).out
     sandbox.open_gate("a")
     job.finish(0)
