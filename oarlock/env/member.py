@@ -94,6 +94,7 @@ def this_host(
     )
     if cluster and cluster.starter:
         # A remote launcher may be on a login node with no devices, so each host checks its own.
+        # It runs no ranks either: its `nprocs` only carries -n, which applies to every host.
         if isinstance(settings.get("nprocs"), int):
             return host._replace(nprocs=settings.get("nprocs"))
         return host

@@ -34,3 +34,18 @@ def test_an_agent_that_outlives_its_leader_blames_no_rank_from_its_own_evidence_
     leader_agent.kill()
     leader.finish()
     assert "rank 1 raised" not in other.finish().err
+
+
+def test_the_culprits_traceback_is_not_repeated_by_a_host_that_had_the_same_error(sandbox):
+    sandbox.environ["OARLOCK_TOKEN"] = "a secret of the test"
+    script = sandbox.script(
+        """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        open_gate("ab"[rank])
+        await_gate("ba"[rank])
+        raise KeyError("the same everywhere")
+        """
+    )
+    meet = "--nnodes=2", f"--master=127.0.0.1:{sandbox.port()}", "--grace=1h"
+    jobs = [sandbox.launch(*meet, f"--node-rank={node}", script) for node in (0, 1)]
+    assert [job.finish(1).err.count("Traceback") for job in jobs] == [1, 1]

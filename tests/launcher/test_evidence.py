@@ -48,6 +48,8 @@ def exited(rank, returncode, at=1.0, stderr=()):
 def test_a_script_fails_its_rank_before_the_process_exits():
     evidence = raised(0, "KeyError: 'k'")
     assert (evidence.state, evidence.returncode) == ("failed", None)
+    evidence.script_started(SCRIPT_PID)
+    assert (evidence.state, evidence.raised.summary) == ("failed", "KeyError: 'k'")
 
 
 def test_a_rank_that_was_told_to_stop_cannot_fail():

@@ -30,7 +30,7 @@ def test_a_decision_is_made_while_the_other_ranks_still_run():
 
 
 def test_deciding_changes_nothing_that_it_is_given():
-    situation = failing(other_failure=Failure("stall", "quiet", 124), attempt=2, losses=[LOSS])
+    situation = failing(job_failure=Failure("stall", "quiet", 124), attempt=2, losses=[LOSS])
     before = protocol.encode(copy.deepcopy(situation))
     assert protocol.encode(decide(situation)) == protocol.encode(decide(situation))
     assert protocol.encode(situation) == before
@@ -53,7 +53,7 @@ def test_restarts_run_out():
     ],
 )
 def test_only_some_failures_are_worth_a_restart(kind, action):
-    situation = Situation([running(0)], max_restarts=9, other_failure=Failure(kind, "", 1))
+    situation = Situation([running(0)], max_restarts=9, job_failure=Failure(kind, "", 1))
     assert decide(situation).action == action
 
 

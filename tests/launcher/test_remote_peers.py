@@ -94,13 +94,13 @@ def test_a_slow_message_does_not_move_a_failure_later(job):
 def test_the_leaders_decision_halts_the_others_and_then_ends_the_attempt(job):
     job.peers["a"].begin_shutdown(FAILED)
     job.deliver()
-    assert job.peers["c"].halted_by.failure.summary == "rank 1 raised"
+    assert job.peers["c"].leaders_decision.failure.summary == "rank 1 raised"
     for rank, name in enumerate("abc"):
         assert not job.peers["a"].others_have_ended
         job.peers[name].send_results([exited(rank, 1)], None)
         job.deliver()
     assert job.peers["a"].others_have_ended
-    job.peers["a"].publish(FAILED)
+    job.peers["a"].end_attempt(FAILED)
     job.deliver()
     assert job.peers["b"].final_decision.failure.exit_code == 3
 

@@ -26,7 +26,7 @@ class Ranks:
 
     def __init__(self, evidence, stubborn=(), grace=20):
         self.loop, self.stop, self.said, self.signals = FakeLoop(), StopRequest(), [], []
-        self.plans = self.ranks = [Rank(None, each) for each in evidence]
+        self.ranks = [Rank(None, each) for each in evidence]
         self.alive = {each.rank for each in evidence}
         self.stubborn = stubborn
         self.spec = make_spec([("grace", str(grace)), ("device", "cpu")], None, {})
@@ -69,6 +69,13 @@ def test_after_a_failure_those_that_are_failing_get_time_for_their_exit_hooks():
         (20, 2, "SIGKILL"),
     ]
     assert ranks.said[-1] == "killing rank 2, still running after --grace 20"
+
+
+@pytest.mark.parametrize(("action", "said"), [("stop", "the job"), ("restart all", "to restart")])
+def test_a_slow_shutdown_says_what_has_been_decided(action, said):
+    ranks = Ranks([raised(0, "KeyError")])
+    ranks.shut_down(FAILED._replace(action=action))
+    assert said in ranks.said[0]
 
 
 def test_a_failing_rank_that_exits_by_itself_is_never_signalled():

@@ -60,9 +60,9 @@ class Agent:
         self._started_at = loop.clock.now()
         self._attempt: Attempt | None = None  # This is the latest one.
 
-    def run(self, keeper: int, relayed: Collection[int]) -> int:
+    def run(self, keeper_pipe: int, relayed: Collection[int]) -> int:
         """Run the job and return its exit code. The keeper passes on the `relayed` signals."""
-        self._listen(keeper, relayed)
+        self._listen(keeper_pipe, relayed)
         self._announce_start()
         outcome = self._run_attempts()
         self._events.emit(JobEnded(outcome))
@@ -75,13 +75,13 @@ class Agent:
             return os.EX_IOERR
         return 0
 
-    def _listen(self, keeper: int, relayed: Collection[int]) -> None:
+    def _listen(self, keeper_pipe: int, relayed: Collection[int]) -> None:
         loop, requests = self._loop, self._requests
         loop.watch(self._store.fileno(), self._store.serve)
         self._store.serve()
         ControlServer(loop, self._job.folder, requests)
         StatusService(loop, self._events, requests, lambda: self._attempt)
-        follow_requests(loop, keeper, requests)
+        follow_requests(loop, keeper_pipe, requests)
         signals = SignalHandler(
             loop, self._events, self._stop, self._cluster, self._console, lambda: self._attempt
         )

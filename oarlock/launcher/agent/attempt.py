@@ -44,8 +44,8 @@ class _Reason(NamedTuple):
     why the attempt ended.
     """
 
-    rank_failed: bool = False
-    other_failure: Failure | None = None  # This is one that is no rank's, such as a timeout.
+    blames_a_rank: bool = False  # Only a leader may, as no other agent sees all the evidence.
+    job_failure: Failure | None = None  # No rank is at fault for this, as with a timeout.
     suspects_stacks: str = ""
 
 
@@ -91,26 +91,8 @@ class Attempt:
         self._cluster.open_store(self._on_waiting)
 
         reason = self._run_ranks()
-
-        # The decision is made while the other ranks still live, and they are stopped accordingly.
-        decision = peers.halted_by or decide(self._situation(reason))
-        if not peers.is_leader:
-            # This agent has seen only its own ranks' evidence. If it comes to make the final
-            # decision after all, as when the leader is lost, it must not blame a rank from that.
-            reason = reason._replace(rank_failed=False)
-        peers.begin_shutdown(decision)
-        shutdown = Shutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
-        shutdown.run(decision, self._store.has_joined)
-        self.ranks.close()
-        self._store.close_state()
-
-        # The leader completes the decision with how every rank has ended.
-        peers.send_results([rank.evidence for rank in self.ranks], reason.other_failure)
-        self._loop.run_until(self._can_conclude)
-        final = peers.final_decision
-        if final is None:
-            final = decide(self._situation(reason))
-            peers.publish(final)
+        self._stop_ranks(self._first_decision(reason))
+        final = self._final_decision(reason)
         self.ranks.show_other_errors(final.failure)
         return final
 
@@ -118,12 +100,42 @@ class Attempt:
         """Start the ranks, and let them run until there is a reason to stop them."""
         if failure := self._start_ranks():
             self._cluster.withdraw(failure)
-            return _Reason(other_failure=failure)
+            return _Reason(job_failure=failure)
         if failure := self._supervise():
-            return _Reason(other_failure=failure)
+            return _Reason(job_failure=failure)
         if self.peers.rank_failed and self.peers.is_leader:
-            return _Reason(rank_failed=True, suspects_stacks=self._await_cause())
-        return _Reason(rank_failed=self.peers.rank_failed)
+            return _Reason(blames_a_rank=True, suspects_stacks=self._await_cause())
+        return _Reason()
+
+    def _first_decision(self, reason: _Reason) -> Decision:
+        """Decide, while the ranks still live, whether the attempt has failed and what follows."""
+        peers = self.peers
+        if peers.leaders_decision:
+            return peers.leaders_decision
+        if not peers.is_leader:
+            # This host must stop before the leader has spoken, as when its ranks have all exited.
+            # What it decides from its own evidence is used only to choose how to stop them.
+            reason = reason._replace(blames_a_rank=peers.rank_failed)
+        return decide(self._situation(reason))
+
+    def _stop_ranks(self, decision: Decision) -> None:
+        self.peers.begin_shutdown(decision)
+        shutdown = Shutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
+        shutdown.run(decision, self._store.has_joined)
+        self.ranks.close()
+        self._store.close_state()
+
+    def _final_decision(self, reason: _Reason) -> Decision:
+        """Decide once more when all hosts' ranks are gone, and the evidence is complete."""
+        peers = self.peers
+        peers.send_results([rank.evidence for rank in self.ranks], reason.job_failure)
+        self._loop.run_until(self._can_conclude)
+        if peers.final_decision:  # It has come from the leader.
+            return peers.final_decision
+        # This agent is the leader by now, or is being killed and cannot wait for the leader.
+        decision = decide(self._situation(reason))
+        peers.end_attempt(decision)
+        return decision
 
     def _start_ranks(self) -> Failure | None:
         spec, peers = self._spec, self.peers
@@ -133,7 +145,7 @@ class Attempt:
             return Failure("start", f"{spec.host.name} {error}", 2)
         self._timeouts.note_activity(self._loop.clock.now())  # Preloading is no stall.
         for count, plan in enumerate(self.ranks.plans, 1):
-            if self._stop.signal or peers.rank_failed or peers.halted_by or peers.losses:
+            if self._stop.signal or peers.rank_failed or peers.leaders_decision or peers.losses:
                 break
             try:
                 self.ranks.start(plan)
@@ -151,22 +163,22 @@ class Attempt:
         return Failure("start", f"cannot run {what} ({error.strerror}); {hint}", 126)
 
     def _supervise(self) -> Failure | None:
-        """Return when there is a reason to stop; with a failure, if that is no rank's."""
+        """Return when there is a reason to stop; with the failure, if no rank is at fault."""
         peers = self.peers
 
         def should_stop() -> bool:
             # Only the leader acts on a failure. It then tells the others to halt.
-            has_failure = peers.rank_failed or peers.other_failure is not None
+            has_failure = peers.rank_failed or peers.job_failure is not None
             return self._is_over() or (peers.is_leader and has_failure)
 
         # The first rank to finish brings a new deadline, so the wait is made in two parts.
         timeout = self._wait(lambda: should_stop() or peers.first_finish is not None)
-        return timeout or self._wait(should_stop) or peers.other_failure
+        return timeout or self._wait(should_stop) or peers.job_failure
 
     def _is_over(self) -> bool:
         """Say whether the attempt is ending for any other reason than a rank's failure."""
         peers = self.peers
-        if self._stop.signal or peers.halted_by or peers.regroup or peers.losses:
+        if self._stop.signal or peers.leaders_decision or peers.regroup or peers.losses:
             return True
         # The leader stays until the other hosts' ranks have ended too.
         return not self.ranks.any_running and (peers.others_have_ended or not peers.is_leader)
@@ -204,8 +216,8 @@ class Attempt:
         )
         if self.peers.losses:  # A lost host explains enough.
             return ""
-        culprit, report, certain = blame.find_culprit(self._evidence())
-        was_named = report is not None and report.call != ""
+        culprit, error, certain = blame.find_culprit(self._evidence())
+        was_named = error is not None and error.call != ""
         suspects = self._evidence()
         if certain or was_named:
             suspects = [culprit]
@@ -228,8 +240,8 @@ class Attempt:
             restarts_used=peers.round.restarts_used,
             max_restarts=spec.max_restarts,
             is_elastic=spec.cluster is not None and spec.cluster.is_elastic,
-            rank_failed=reason.rank_failed,
-            other_failure=reason.other_failure,
+            rank_failed=reason.blames_a_rank,
+            job_failure=reason.job_failure,
             losses=peers.losses,
             stop_signal=self._stop.signal,
             regroup=peers.regroup,
@@ -238,14 +250,14 @@ class Attempt:
             suspects_stacks=reason.suspects_stacks,
         )
 
-    def _on_waiting(self, number: int, report: Waiting) -> float:
-        """Take a rank's report from the store, and return how long its wait has lasted."""
-        waited = self._loop.clock.since(report.since)
+    def _on_waiting(self, number: int, waiting: Waiting) -> float:
+        """Take what a rank says of its wait, and return how long that wait has lasted."""
+        waited = self._loop.clock.since(waiting.since)
         if number not in self.ranks:  # A process has joined under a rank that is not this host's.
             return waited
-        self.ranks.monitor.on_waiting(self.ranks[number], report)
-        if report.state == "slow" and waited >= report.warn_after and not self.peers.rank_failed:
-            warning = WarnOfStragglers(number, report.call, report.ranks, waited)
+        self.ranks.monitor.on_waiting(self.ranks[number], waiting)
+        if waiting.state == "slow" and waited >= waiting.warn_after and not self.peers.rank_failed:
+            warning = WarnOfStragglers(number, waiting.call, waiting.ranks, waited)
             if self.peers.is_leader:
                 self._stragglers.warn(warning)
             else:

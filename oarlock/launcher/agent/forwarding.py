@@ -21,7 +21,7 @@ class EventForwarder:
             self._result_files = caller.result_files
 
     def __call__(self, event: Event) -> None:
-        if event.is_remote:  # The remote launcher has gone, and this agent is the leader now.
+        if event.is_remote:  # The remote launcher has gone, and this agent has become the leader.
             return
         change = event.change
         # The caller reads a rank's result when it hears of the rank's exit, so that goes first.

@@ -14,10 +14,10 @@ from oarlock.launcher.events import Event, JobRefused
 from oarlock.rendezvous import protocol
 
 
-def serve(description: bytes, keeper: int, relayed: Collection[int]) -> int:
+def serve(description: bytes, keeper_pipe: int, relayed: Collection[int]) -> int:
     """Run a job and return its exit code.
 
-    `keeper` is the pipe on which the keeper passes on the `relayed` signals, as requests.
+    The keeper passes the `relayed` signals on through its pipe, as requests.
     """
     job = protocol.decode(description, JobDescription)
     with contextlib.ExitStack() as cleanup:
@@ -27,7 +27,7 @@ def serve(description: bytes, keeper: int, relayed: Collection[int]) -> int:
         except UsageError as error:
             _refuse(job, error)
             return 2
-        return agent.run(keeper, relayed)
+        return agent.run(keeper_pipe, relayed)
 
 
 def _refuse(job: JobDescription, error: UsageError) -> None:

@@ -1,14 +1,8 @@
-"""Puts an agent together. This is the only place that asks which role the agent has.
+"""Puts an agent together for its role. docs/architecture.md has a table of the four roles.
 
-| Role             | Started by                            | Ranks | Prints the job's report |
-|------------------|---------------------------------------|-------|-------------------------|
-| Alone            | The user, for a job on this host      | Yes   | Yes                     |
-| One of several   | The user or a scheduler, on each host | Yes   | Yes                     |
-| Remote launcher  | The user, with --hosts or in SLURM    | No    | Yes                     |
-| Started remotely | A remote launcher                     | Yes   | No                      |
-
-The roles differ in their ClusterClient, and in who subscribes to their events. The code for
-several hosts is imported only where it is needed, because every job waits for these imports.
+The roles differ in their ClusterClient and in who subscribes to their events, so Agent and Attempt
+run the same code for all of them. The code for several hosts is imported only where it is needed,
+because every job waits for these imports.
 """
 
 import contextlib

@@ -17,6 +17,7 @@ from oarlock.text import counted
 # However long --grace is, a rank that may be about to exit by itself gets only these many seconds.
 LONGEST_WAIT = 5.0
 _TIME_TO_NOTICE = 0.25  # A process gets this long to notice by itself that another has gone.
+_SAY_WHY_AFTER = 1.0  # If a shutdown takes longer than this, the user is told what is going on.
 
 
 def time_for_exit_hooks(grace: float) -> float:
@@ -38,14 +39,15 @@ class Shutdown:
         self._began = loop.clock.now()
 
     def run(self, decision: Decision, has_joined_store: Callable[[int], bool]) -> None:
+        """Stop the ranks in the way that fits a failure, a request to stop, or success."""
         self._ranks.monitor.terminal.cancel()
-        if not self._ranks.plans:  # A remote launcher's only children are its starters.
+        if self._spec.is_remote_launcher:  # It has no ranks, and its starters must stay.
             return
         stop_signal = self._stop.signal
         if decision.regroup and not stop_signal:
             stop_signal = signal.SIGTERM
         if decision.failure:
-            self._stop_after_failure(has_joined_store)
+            self._stop_after_failure(decision, has_joined_store)
         elif stop_signal:
             self._stop_on_request(stop_signal)
         else:
@@ -58,27 +60,32 @@ class Shutdown:
             patience = self._left_of(self._spec.grace)
         self._end_leftovers(patience)
 
-    def _stop_after_failure(self, has_joined_store: Callable[[int], bool]) -> None:
+    def _stop_after_failure(
+        self, decision: Decision, has_joined_store: Callable[[int], bool]
+    ) -> None:
         """Signal the ranks in three waves, so that those that are failing can finish doing so."""
         hooks_time = time_for_exit_hooks(self._spec.grace)
         # A rank that uses oarlock's collectives is about to get PeerLost, which it may handle.
         self._signal(
-            signal.SIGTERM, lambda rank: _is_leaving(rank) or has_joined_store(rank.number)
+            signal.SIGTERM, spare=lambda rank: _is_leaving(rank) or has_joined_store(rank.number)
         )
         self._ranks_end_by(min(_TIME_TO_NOTICE, hooks_time))
-        self._signal(signal.SIGTERM, _is_leaving)
-        if not self._ranks_end_by(min(1, hooks_time)):
-            self._events.say("a rank has failed; stopping the job (Ctrl-C kills it at once)")
+        self._signal(signal.SIGTERM, spare=_is_leaving)
+        if not self._ranks_end_by(min(_SAY_WHY_AFTER, hooks_time)):
+            if decision.action == "restart all":
+                self._events.say("a rank has failed; stopping the ranks to restart them")
+            else:
+                self._events.say("a rank has failed; stopping the job (Ctrl-C kills it at once)")
         self._ranks_end_by(hooks_time)
         self._signal(signal.SIGTERM)
 
-    def _stop_on_request(self, number: int) -> None:
+    def _stop_on_request(self, signum: int) -> None:
         if self._stop.kill:
             return
-        if number != signal.SIGINT:
-            number = signal.SIGTERM
+        if signum != signal.SIGINT:
+            signum = signal.SIGTERM
         # Trainers may need the parameter servers for a last save. Those then end by themselves.
-        self._signal(number, lambda rank: rank.id.is_server)
+        self._signal(signum, spare=lambda rank: rank.id.is_server)
         trainers = [rank for rank in self._ranks if not rank.id.is_server]
         has_servers = any(rank.id.is_server for rank in self._ranks)
         # On several hosts, some trainers are elsewhere, so servers get the whole grace period.
@@ -109,12 +116,12 @@ class Shutdown:
                 f"ended {counted(killed, 'background task')} that the ranks left running"
             )
 
-    def _signal(self, number: int, spare: Callable[[Rank], bool] = lambda rank: False) -> None:
+    def _signal(self, signum: int, *, spare: Callable[[Rank], bool] = lambda rank: False) -> None:
         """Tell each rank to stop that has not been told yet, except those to `spare`."""
         self._ranks.notice_exits()  # A rank that has just died must not count as stopped by us.
         for rank in self._ranks:
             if not rank.evidence.signalled and self._ranks.is_alive(rank) and not spare(rank):
-                self._ranks.tell_to_stop(rank, number)
+                self._ranks.tell_to_stop(rank, signum)
 
     def _left_of(self, seconds: float) -> float:
         return seconds - self._loop.clock.since(self._began)

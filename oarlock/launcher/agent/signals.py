@@ -43,94 +43,94 @@ class SignalHandler:
         requests.on_command(Signal, lambda request: self._on_signal(request.number))
         requests.on_command(Stop, lambda request: self._stop_job(request.signal))
         requests.on_command(Hurry, lambda request: self._hurry())
-        for number in relayed:
-            self._loop.on_signal(number, partial(self._on_direct_signal, number))
+        for signum in relayed:
+            self._loop.on_signal(signum, partial(self._on_direct_signal, signum))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    def _on_direct_signal(self, number: int) -> None:
+    def _on_direct_signal(self, signum: int) -> None:
         """Handle a signal that came to the agent itself, as when a scheduler signals every process.
 
         The keeper passes the same signal on too. Only a request to end is harmless when it comes
         twice, so any other is just noted.
         """
-        self._received_directly_at[number] = self._loop.clock.now()
-        if number in (signal.SIGTERM, signal.SIGHUP):
-            self._on_signal(number)
+        self._received_directly_at[signum] = self._loop.clock.now()
+        if signum in (signal.SIGTERM, signal.SIGHUP):
+            self._on_signal(signum)
 
-    def _on_signal(self, number: int) -> None:
+    def _on_signal(self, signum: int) -> None:
         attempt = self._latest_attempt()
         debugger_pid = None
         if attempt and not attempt.peers.is_shutting_down:
             debugger_pid = attempt.ranks.monitor.terminal.holder_pid
-        if number in (signal.SIGTSTP, signal.SIGCONT):
-            self._cluster.pass_to_started_agents(Signal(number))
-            self._set_suspended(number == signal.SIGTSTP)
-        elif number in _USER_SIGNALS:
-            self._cluster.pass_to_started_agents(Signal(number))
+        if signum in (signal.SIGTSTP, signal.SIGCONT):
+            self._cluster.pass_to_started_agents(Signal(signum))
+            self._set_suspended(signum == signal.SIGTSTP)
+        elif signum in _USER_SIGNALS:
+            self._cluster.pass_to_started_agents(Signal(signum))
             if "SLURM_STEP_ID" in os.environ:
-                self._loop.after(_SLURM_SPREAD, partial(self._forward_unless_slurm_has, number))
+                self._loop.after(_SLURM_SPREAD, partial(self._forward_unless_slurm_has, signum))
             else:
-                self._forward(number)
-        elif number == signal.SIGINT and debugger_pid:
-            tree.send([debugger_pid], number)  # At a prompt, Ctrl-C only clears the line.
+                self._forward(signum)
+        elif signum == signal.SIGINT and debugger_pid:
+            tree.send([debugger_pid], signum)  # At a prompt, Ctrl-C only clears the line.
         else:
-            self._on_ending_signal(number, attempt)
+            self._on_ending_signal(signum, attempt)
 
-    def _on_ending_signal(self, number: int, attempt: Attempt | None) -> None:
-        if number in _INTERRUPTS and self._interrupt_kills(number, attempt):
+    def _on_ending_signal(self, signum: int, attempt: Attempt | None) -> None:
+        if signum in _INTERRUPTS and self._interrupt_kills(signum, attempt):
             self._stop.kill = True
         elif not self._stop.signal:
-            self._announce(number, attempt)
-        if number == signal.SIGQUIT and attempt and not self._stop.signal and not self._stop.kill:
+            self._announce(signum, attempt)
+        if signum == signal.SIGQUIT and attempt and not self._stop.signal and not self._stop.kill:
             # The stacks come first, before any host stops its ranks.
             attempt.stacks.collect(None, self._show_stacks_and_stop)
         else:
-            self._stop_job(number)
+            self._stop_job(signum)
 
-    def _interrupt_kills(self, number: int, attempt: Attempt | None) -> bool:
+    def _interrupt_kills(self, signum: int, attempt: Attempt | None) -> bool:
         """Count an interrupt. The second kills, and so does one during a shutdown."""
         self._interrupts += 1
         if self._interrupts > 1:
             return True
         # The caller of spawn() gets the same Ctrl-C as the keeper, and may have passed it on first.
-        if attempt is None or not attempt.peers.is_shutting_down or self._stop.signal == number:
+        if attempt is None or not attempt.peers.is_shutting_down or self._stop.signal == signum:
             return False
         # A host whose own ranks have ended is only waiting for the others, which must be told.
         return attempt.ranks.any_running or not self._cluster.spans_hosts
 
-    def _announce(self, number: int, attempt: Attempt | None) -> None:
-        if number == signal.SIGINT and attempt:
+    def _announce(self, signum: int, attempt: Attempt | None) -> None:
+        if signum == signal.SIGINT and attempt:
             self._events.announce("interrupted; Ctrl-C again kills the ranks")
-        elif number == signal.SIGINT:
+        elif signum == signal.SIGINT:
             self._events.announce("interrupted")
-        elif number != signal.SIGPIPE:  # After that one, nobody is reading.
-            self._events.announce(f"stopping the job on {signal.Signals(number).name}")
+        elif signum != signal.SIGPIPE:  # After that one, nobody is reading.
+            self._events.announce(f"stopping the job on {signal.Signals(signum).name}")
 
     def _show_stacks_and_stop(self, stacks: str) -> None:
         self._events.say(f"stacks at SIGQUIT:\n{stacks}")
         self._stop_job(signal.SIGQUIT)
 
-    def _stop_job(self, number: int) -> None:
+    def _stop_job(self, signum: int) -> None:
         self._set_suspended(False)
-        if number == signal.SIGKILL:
+        if signum == signal.SIGKILL:
             self._stop.kill = True
         if self._stop.kill:
             self._cluster.pass_to_started_agents(Hurry())
-        self._cluster.report_stop(number)
-        self._stop.signal = self._stop.signal or number
+        self._cluster.announce_stop(signum)
+        self._stop.signal = self._stop.signal or signum
 
     def _hurry(self) -> None:
         self._stop.kill = True
 
-    def _forward(self, number: int) -> None:
+    def _forward(self, signum: int) -> None:
         if attempt := self._latest_attempt():
-            attempt.ranks.forward(number)
+            attempt.ranks.forward(signum)
 
-    def _forward_unless_slurm_has(self, number: int) -> None:
+    def _forward_unless_slurm_has(self, signum: int) -> None:
         """If the signal has also come to the agent itself, then SLURM sent it to the ranks too."""
-        received_at = self._received_directly_at.get(number)
+        received_at = self._received_directly_at.get(signum)
         if received_at is None or self._loop.clock.now() - received_at > 10 * _SLURM_SPREAD:
-            self._forward(number)
+            self._forward(signum)
 
     def _set_suspended(self, suspended: bool) -> None:
         if suspended == self._is_suspended:

@@ -20,19 +20,19 @@ class StragglerWarnings:
         self._collect_stacks = collect_stacks
         self._named_at: dict[int, float] = {}
 
-    def warn(self, report: WarnOfStragglers) -> None:
+    def warn(self, request: WarnOfStragglers) -> None:
         now = self._loop.clock.now()
-        wait_began = now - report.waited
+        wait_began = now - request.waited
         new = []
-        for rank in report.stragglers:
+        for rank in request.stragglers:
             if rank not in self._named_at or self._named_at[rank] < wait_began:
                 self._named_at[rank] = now
                 new.append(rank)
         if not new:
             return
         heading = (
-            f"warning: {name_rank(report.waiter)} has waited {duration(report.waited)} "
-            f"for {name_ranks(new)} in {report.call}"
+            f"warning: {name_rank(request.waiter)} has waited {duration(request.waited)} "
+            f"for {name_ranks(new)} in {request.call}"
         )
 
         def show(stacks: str) -> None:

@@ -28,8 +28,9 @@ class ClusterClient:
         self._store = store
 
     def next_round(self, restarts_used: int) -> Peers | None:
-        """Wait until the hosts of the next attempt have met. Return None if they never will."""
-        round = Round(restarts_used, restarts_used, self._spec, [self._spec.host], self._ports)
+        """Return the next attempt's hosts once they have met, or None if they never will."""
+        number = restarts_used  # On one host, nothing but a restart begins a new attempt.
+        round = Round(number, restarts_used, self._spec, [self._spec.host], self._ports)
         return Peers(round, self._loop)
 
     def open_store(self, observer: Observer) -> None:
@@ -37,7 +38,7 @@ class ClusterClient:
         size = self._spec.host.nprocs
         self._store.state = StoreState(size, self._spec.job_id, self._store.respond, observer)
 
-    def report_stop(self, number: int) -> None:
+    def announce_stop(self, number: int) -> None:
         """Tell the other hosts that this one was told to stop. Call it before noting the signal."""
 
     def pass_to_started_agents(self, request: Request) -> None:

@@ -35,9 +35,11 @@ _LATER_NOTICES = 30.0
 
 
 class HubClient(ClusterClient):
-    """A remote launcher passes the `agents` that it is to start. Those pass `started_remotely`.
+    """Serves all three kinds of agent that a job on several hosts can have.
 
-    A remote launcher hosts the hub and comes first in every round, which makes it the leader.
+    A remote launcher gives it `agents`, with which it starts the other hosts' agents. That launcher
+    hosts the hub and comes first in every round, which makes it the leader. Each agent that it has
+    started sets `started_remotely`. An agent that the user has started on a host gives neither.
     """
 
     spans_hosts = True
@@ -94,7 +96,7 @@ class HubClient(ClusterClient):
         }
 
     def next_round(self, restarts_used: int) -> RemotePeers | None:
-        """The hub counts the restarts here, since a host may have joined after some of them."""
+        """`restarts_used` is ignored: the hub sends the leader's count, which a newcomer lacks."""
         previous = self._peers
         if previous is None:
             self._connection.find_master()
@@ -113,7 +115,7 @@ class HubClient(ClusterClient):
 
         self._store.state = Relay(self._store.respond, observer, forward, self._connection.send)
 
-    def report_stop(self, number: int) -> None:
+    def announce_stop(self, number: int) -> None:
         if number == signal.SIGKILL:
             self._leave("has lost its launcher")
         elif not self._stop.signal:

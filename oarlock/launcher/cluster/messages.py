@@ -19,7 +19,7 @@ class NewEvidence(NamedTuple):
 class RanksEnded(NamedTuple):
     """To the leader: this host's ranks are gone, and their last evidence has been sent."""
 
-    failure: Failure | None  # This is one that is no rank's, such as a program that cannot run.
+    failure: Failure | None  # No rank is at fault for this, as when the program cannot run.
 
 
 class Halt(NamedTuple):

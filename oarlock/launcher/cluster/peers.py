@@ -1,7 +1,8 @@
 """What an agent knows of all the hosts of one attempt, in the simplest case: it is the only one.
 
-One agent of each attempt is its leader. The leader gets the evidence about every rank, keeps the
-job's timeouts, and decides what happens next. RemotePeers, in remote_peers.py, adds other hosts.
+The peers here are agents, not ranks. One agent of each attempt is its leader. The leader gets the
+evidence about every rank, keeps the job's timeouts, and decides what happens next. RemotePeers, in
+remote_peers.py, adds other hosts.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -26,10 +27,10 @@ class Peers:
         # The leader knows these for all hosts, and any other agent for its own.
         self.rank_failed = False
         self.first_finish: float | None = None  # This is when the first rank succeeded.
-        self.other_failure: Failure | None = None  # This is one that is no rank's.
+        self.job_failure: Failure | None = None  # No rank is at fault for this.
 
         # Only other hosts, or the hub, can bring these about.
-        self.halted_by: Decision | None = None  # The leader has found a failure.
+        self.leaders_decision: Decision | None = None  # It comes with the order to halt.
         self.losses: list[HostLoss] = []
         self.cut_off = False  # The connection to the hub has ended.
         self.regroup = ""  # This says why the job's hosts are about to change.
@@ -64,10 +65,10 @@ class Peers:
         self.is_shutting_down = True
 
     def send_results(self, ranks: Sequence[Evidence], failure: Failure | None) -> None:
-        """Tell the leader that this host's ranks are gone, and how they ended."""
+        """Tell the leader, if that is another agent, how this host's ranks have ended."""
 
-    def publish(self, decision: Decision) -> None:
-        """End the attempt on all hosts."""
+    def end_attempt(self, decision: Decision) -> None:
+        """Make a decision the final one, for all hosts if this agent is their leader."""
         self.final_decision = decision
 
     def gather(self, request: Request, expected: Any, done: Callable[[list[Any]], None]) -> None:

@@ -85,8 +85,8 @@ class RemotePeers(Peers):
         if failure is None and all(evidence.left_cleanly for evidence in ranks):
             self._send(hub.Finished())
 
-    def publish(self, decision: Decision) -> None:
-        super().publish(decision)
+    def end_attempt(self, decision: Decision) -> None:
+        super().end_attempt(decision)
         if not self.is_leader:  # This agent is being killed, and has decided only for itself.
             return
         exit_code = None
@@ -173,10 +173,10 @@ class RemotePeers(Peers):
 
     def _on_ranks_ended(self, sender: int, message: messages.RanksEnded) -> None:
         self._at_work.discard(sender)
-        self.other_failure = self.other_failure or message.failure
+        self.job_failure = self.job_failure or message.failure
 
     def _on_halt(self, sender: int, message: messages.Halt) -> None:
-        self.halted_by = message.decision
+        self.leaders_decision = message.decision
 
     def _on_regroup(self, sender: int, message: messages.Regroup) -> None:
         self.regroup = message.reason

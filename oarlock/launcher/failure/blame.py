@@ -17,7 +17,7 @@ from oarlock.rendezvous.store.messages import Waiting
 
 class Suspicion(NamedTuple):
     culprit: Evidence
-    collective_error: Waiting | None  # This is a victim's report that names the culprit.
+    collective_error: Waiting | None  # This is a victim's error that names the culprit.
     certain: bool  # If this is false, the real cause may still come to light.
 
 
@@ -27,9 +27,9 @@ def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
     failed.sort(key=lambda rank: rank.trouble_at or 0)
     for rank in failed:
         if not rank.is_effect:
-            return Suspicion(rank, _report_that_names(rank, ranks), certain=True)
+            return Suspicion(rank, _error_that_names(rank, ranks), certain=True)
     # Only victims have failed so far.
-    suspicion = _follow_reports(failed[0], ranks)
+    suspicion = _follow_collective_errors(failed[0], ranks)
     if suspicion:
         return suspicion
     return _guess_lost_peer(failed[0], ranks)
@@ -37,8 +37,8 @@ def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
 
 def explain(ranks: Sequence[Evidence]) -> Failure:
     """Describe the failure: its culprit, its cause, and what became of the other ranks."""
-    culprit, report, _ = find_culprit(ranks)
-    cause = causes.describe(culprit, report)
+    culprit, error, _ = find_culprit(ranks)
+    cause = causes.describe(culprit, error)
     summary = f"{name_rank(culprit.rank)} {cause.description}"
     detail = cause.detail
     if culprit.raised_earlier and not culprit.raised:
@@ -54,8 +54,8 @@ def explain(ranks: Sequence[Evidence]) -> Failure:
         log=culprit.log,
         detail=detail,
     )
-    if report and report.call and report.state != "mismatch":
-        failure.call = report.call
+    if error and error.call and error.state != "mismatch":
+        failure.call = error.call
     for rank in ranks:
         if rank is culprit:
             continue
@@ -68,32 +68,32 @@ def explain(ranks: Sequence[Evidence]) -> Failure:
     return failure
 
 
-def _report_that_names(culprit: Evidence, ranks: Sequence[Evidence]) -> Waiting | None:
+def _error_that_names(culprit: Evidence, ranks: Sequence[Evidence]) -> Waiting | None:
     for rank in ranks:
         if rank.collective_error and culprit.rank in rank.collective_error.ranks:
             return rank.collective_error
     return None
 
 
-def _follow_reports(victim: Evidence, ranks: Sequence[Evidence]) -> Suspicion | None:
+def _follow_collective_errors(victim: Evidence, ranks: Sequence[Evidence]) -> Suspicion | None:
     """Go from a victim to the rank that it was waiting for, and on until one waited for nobody.
 
     Only oarlock's own collectives say whom they were waiting for. Without them, return None.
     """
     by_number = {rank.rank: rank for rank in ranks}
     suspect = victim
-    report = None
+    error = None
     visited = set()
     while suspect.rank not in visited:
         if not suspect.collective_error or not suspect.collective_error.ranks:
             break
         visited.add(suspect.rank)
-        report = suspect.collective_error
-        suspect = by_number.get(report.ranks[0], suspect)
-    if report is None:
+        error = suspect.collective_error
+        suspect = by_number.get(error.ranks[0], suspect)
+    if error is None:
         return None
     fate_is_known = suspect.returncode is not None or bool(suspect.raised or suspect.crash)
-    return Suspicion(suspect, report, certain=fate_is_known or report.state == "timeout")
+    return Suspicion(suspect, error, certain=fate_is_known or error.state == "timeout")
 
 
 def _guess_lost_peer(victim: Evidence, ranks: Sequence[Evidence]) -> Suspicion:

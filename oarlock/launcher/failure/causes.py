@@ -32,8 +32,8 @@ def how_it_left(rank: Evidence) -> str:
     return "exited with code 0"
 
 
-def describe(rank: Evidence, report: Waiting | None) -> Cause:
-    """Say what a culprit did. `report` is a victim's account of the collective that failed."""
+def describe(rank: Evidence, collective_error: Waiting | None) -> Cause:
+    """Say what a culprit did. `collective_error` is the one that a victim has had, if any."""
     # If oarlock itself ended the process, its return code says nothing about the cause.
     returncode = rank.returncode
     if rank.signalled or rank.killed_for_lingering:
@@ -45,7 +45,7 @@ def describe(rank: Evidence, report: Waiting | None) -> Cause:
 
     if rank.quit_debugger:
         return Cause("debugger", "quit the debugger", 1)
-    if report and report.state == "mismatch" and rank.is_effect:
+    if collective_error and collective_error.state == "mismatch" and rank.is_effect:
         description = "made a different collective call than the others"
         return Cause("mismatch", description, code, traceback)
     if rank.exit_call and not rank.crash:
@@ -68,7 +68,7 @@ def describe(rank: Evidence, report: Waiting | None) -> Cause:
         return _killed_by(number, rank, code)
     if returncode:
         return _exited_with(returncode, rank)
-    if report and report.state == "timeout":
+    if collective_error and collective_error.state == "timeout":
         return Cause("timeout", "kept the others waiting until they timed out", 1)
     if returncode == 0:
         return Cause("early-exit", "exited with code 0 while others still needed it", 1)

@@ -4,11 +4,13 @@ A rank is the process that the agent started. Its script is usually that same pr
 also be a Python that a wrapper, such as a shell script, has started. A wrapper decides whether
 its rank has failed: `python optional.py || true` is no failure.
 
-    running ──▶ finished                 The script has ended well; its process may linger.
-       │
-       ├──────▶ in trouble ──▶ running   A wrapped script has failed; the wrapper starts another.
-       │            │
-       └────────────┴────────▶ failed    This state is final.
+| State      | Meaning                                                    | May become          |
+|------------|------------------------------------------------------------|---------------------|
+| running    | Nothing has gone wrong so far                              | any other           |
+| finished   | The script has ended well, and its process may linger      | in trouble, failed  |
+| in trouble | A script has crashed, or has failed behind a wrapper. The  | failed; running, if |
+|            | exit of the rank's process will tell what that means       | a new script starts |
+| failed     | The rank has failed by itself, without being told to stop  | nothing             |
 """
 
 import re
@@ -140,6 +142,8 @@ class Evidence:
 
     def script_started(self, pid: int) -> None:
         """Start afresh. A wrapper that starts another script has dealt with the last one's end."""
+        if self.failed or self.returncode is not None:
+            return
         self.state = "running"
         self.trouble_at = None
         self.script_pid = pid
@@ -182,10 +186,10 @@ class Evidence:
         self.quit_debugger = True
         self._get_into_trouble(now, stderr, is_final=True)
 
-    def collective_failed(self, report: Waiting) -> None:
-        # Once the script is in trouble, such a report is about a task that it left behind.
+    def collective_failed(self, error: Waiting) -> None:
+        # Once the script is in trouble, such an error is about a task that it left behind.
         if self.trouble_at is None:
-            self.collective_error = report
+            self.collective_error = error
 
     def collectives_recovered(self) -> None:
         if self.trouble_at is None:

@@ -1,8 +1,10 @@
 """Decides what a job does when an attempt cannot go on: stop, or restart all ranks.
 
-`decide` is pure. The agent calls it before it stops any rank, and stops them as the decision says.
-It calls it once more when they have gone, because only then are their exit codes known, and the
-news of a lost host or of a scheduler's signal may have come in the meantime.
+`decide` is pure, and the agent calls it twice. The first call comes before any rank is stopped. It
+settles whether the attempt has failed, and so how the ranks are stopped and what the user is told.
+The second comes when they have gone, and its result is final. It assigns the blame afresh, because
+only then are the victims and the exit codes known, and because word of a lost host or of a
+scheduler's signal may have come in the meantime.
 """
 
 from collections.abc import Sequence
@@ -35,7 +37,7 @@ class Situation(NamedTuple):
 
     # These are the reasons for which an attempt can end. With none, its ranks have succeeded.
     rank_failed: bool = False
-    other_failure: Failure | None = None  # This is one that is no rank's, such as a timeout.
+    job_failure: Failure | None = None  # No rank is at fault for this, as with a timeout.
     losses: Sequence[HostLoss] = ()
     stop_signal: int = 0  # This host was told to stop with this signal.
     regroup: str = ""  # This says why the job's hosts are about to change.
@@ -77,7 +79,7 @@ def decide(situation: Situation) -> Decision:
 
 
 def _find_failure(situation: Situation) -> Failure | None:
-    failure = situation.other_failure
+    failure = situation.job_failure
     if failure is None and situation.rank_failed:
         failure = _blame_a_rank(situation)
     has_losses = situation.losses and not situation.stop_signal

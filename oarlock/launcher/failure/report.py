@@ -1,4 +1,4 @@
-"""The report that ends the console's output when a job fails.
+"""The report of a failed attempt, which is printed before each restart and at the job's end.
 
 It is plain text with a little colour, because importing rich would take longer than ending the job.
 """

@@ -98,26 +98,26 @@ class LocalRanks:
         """Handle the exits that have already happened, without waiting for the loop to."""
         self._processes.children.reap()
 
-    def tell_to_stop(self, rank: Rank, number: int) -> None:
+    def tell_to_stop(self, rank: Rank, signum: int) -> None:
         """Send a signal that ends the rank. Whatever the rank does from here on is no failure."""
         if not rank.evidence.signalled:
             rank.evidence.was_told_to_stop()
             self._events.emit(RankStateChanged(rank.number, "stopping"))
-        self._send(rank, number)
-        if number != signal.SIGKILL:
+        self._send(rank, signum)
+        if signum != signal.SIGKILL:
             self._send(rank, signal.SIGCONT)  # A stopped process could not act on the signal.
 
-    def forward(self, number: int) -> None:
+    def forward(self, signum: int) -> None:
         """Pass one of the user's signals on to the trainers. A server would only die of it."""
         for rank in self:
             if rank.process.running and not rank.id.is_server:
-                rank.evidence.was_forwarded(number)
-                self._send(rank, number)
+                rank.evidence.was_forwarded(signum)
+                self._send(rank, signum)
 
-    def signal_every_process(self, number: int) -> None:
+    def signal_every_process(self, signum: int) -> None:
         """Signal the ranks and all that they have started, as Ctrl-Z must."""
-        if self.plans:  # A remote launcher's children are ssh or srun, which must keep running.
-            tree.send(tree.descendants(), number)
+        if not self._spec.is_remote_launcher:  # Its children, ssh or srun, must keep running.
+            tree.send(tree.descendants(), signum)
 
     def last_output_at(self) -> float:
         times = [0.0]
@@ -162,13 +162,12 @@ class LocalRanks:
             rank.evidence.attempt_ended(stderr, saw_oom_kill)
 
     def show_other_errors(self, failure: Failure | None) -> None:
-        """Print each different traceback once, except the culprit's, which the report will show."""
-        unshown = self.monitor.unshown
+        """Print each different traceback of this host once, unless the report will show it."""
         seen = set()
-        if failure and failure.rank in unshown:
-            seen.add(unshown[failure.rank].traceback)
-        for number, raised in sorted(unshown.items()):
-            if raised.traceback not in seen:
+        for number, raised in sorted(self.monitor.unshown.items()):
+            # The culprit may be on another host, so its traceback is looked for in the failure.
+            is_in_report = failure is not None and raised.traceback.rstrip("\n") in failure.detail
+            if raised.traceback not in seen and not is_in_report:
                 seen.add(raised.traceback)
                 text = raised.traceback.encode()
                 # This goes straight to the console, whatever --show-ranks says.
@@ -179,8 +178,8 @@ class LocalRanks:
         inherited = {name: environ[name] for name in environ if name not in OF_A_RANK}
         return {**inherited, **plan.env, ADDRESS_VARIABLE: self._store_address}
 
-    def _send(self, rank: Rank, number: int) -> None:
-        rank.send(number, [each.pid for each in self.monitor.connections.of(rank.number)])
+    def _send(self, rank: Rank, signum: int) -> None:
+        rank.send(signum, [each.pid for each in self.monitor.connections.of(rank.number)])
 
     def _is_template(self, process: linux.Process) -> bool:
         return process.pid == self._template.pid

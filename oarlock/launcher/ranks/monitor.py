@@ -41,7 +41,7 @@ class RankMonitor:
         self.connections = RankConnections(loop, os.path.join(folder, "bootstrap"), self._on_report)
         self.terminal = terminal
         self.linger = linger
-        # These exceptions are in the logs, but the console has not shown them.
+        # The console has not shown these exceptions yet, as the report may show them.
         self.unshown: dict[int, Raised] = {}
         self._loop = loop
         self._events = events
@@ -66,30 +66,30 @@ class RankMonitor:
                 "but the wrapper around it exited with code 0"
             )
         # The leader must hear of this rank before it hears from the victims that the store wakes.
-        self._publish(rank)
-        self._tell_store(rank, None)
+        self._evidence_changed(rank)
+        self._tell_store_rank_is_gone(rank)
 
-    def on_waiting(self, rank: Rank, report: Waiting) -> None:
-        """Take a rank's report about one of oarlock's own collectives."""
-        if report.state == "slow":
-            rank.waiting_for = report.ranks
-            self._events.emit(RankWaiting(rank.number, report.call, report.ranks))
+    def on_waiting(self, rank: Rank, waiting: Waiting) -> None:
+        """Take what a rank says about its wait in one of oarlock's own collectives."""
+        if waiting.state == "slow":
+            rank.waiting_for = waiting.ranks
+            self._events.emit(RankWaiting(rank.number, waiting.call, waiting.ranks))
             return
         rank.waiting_for = ()
         self._events.emit(RankWaiting(rank.number, None, []))
-        if report.state == "recovered":
+        if waiting.state == "recovered":
             rank.evidence.collectives_recovered()
-            self._publish(rank)
-        elif report.state != "done":
-            rank.evidence.collective_failed(report)
-            self._publish(rank)
+            self._evidence_changed(rank)
+        elif waiting.state != "done":
+            rank.evidence.collective_failed(waiting)
+            self._evidence_changed(rank)
 
     def _on_report(self, number: int, connection: RankConnection, report: Report) -> None:
         rank = self.ranks[number]
         match report:
             case Hello():
                 # Once any rank has failed, all evidence is kept as it is for the report.
-                if not self._failed and rank.evidence.returncode is None:
+                if not self._failed:
                     rank.evidence.script_started(connection.pid)
             case ScriptFailed():
                 self._on_script_failed(rank, connection, report)
@@ -103,7 +103,7 @@ class RankMonitor:
             case Note.QUIT_DEBUGGER:
                 now = self._loop.clock.now()
                 rank.evidence.user_quit_debugger(now, rank.process.stderr.recent())
-                self._publish(rank)
+                self._evidence_changed(rank)
                 connection.answer()
             case Note.CLOSED:
                 self._on_closed(rank, connection)
@@ -111,26 +111,27 @@ class RankMonitor:
     def _on_script_failed(
         self, rank: Rank, connection: RankConnection, report: ScriptFailed
     ) -> None:
+        # A wrapper may run several scripts at once, so this is asked of the connection.
         is_wrapped = connection.pid != rank.process.pid
         rank.process.drain()
         if report.raised and not report.raised.printed:
-            self._show_traceback(rank, report.raised, is_wrapped)
+            self._route_traceback(rank, report.raised, is_wrapped)
         rank.script_failed_at = self._loop.clock.now()
         stderr = rank.process.stderr.recent()
         rank.evidence.script_failed(
             connection.pid, report.when, stderr, report.raised, report.exit_call
         )
-        self._publish(rank)
+        self._evidence_changed(rank)
         if is_wrapped:
-            self._tell_store(rank, connection.pid)
+            self._tell_store_script_is_gone(rank, connection.pid)
             # The wrapper decides whether the rank has failed, but only once the script has gone.
             self._loop.after(self.linger, partial(self._kill_if_lingering, rank, connection))
         else:
-            self._tell_store(rank, None)
+            self._tell_store_rank_is_gone(rank)
         connection.answer()
 
-    def _show_traceback(self, rank: Rank, raised: Raised, is_wrapped: bool) -> None:
-        """Write a traceback to the rank's log. The console gets it now, later, or never."""
+    def _route_traceback(self, rank: Rank, raised: Raised, is_wrapped: bool) -> None:
+        """Write a traceback to the rank's log, if any. The console gets it now, later, or never."""
         was_interrupted = raised.summary.startswith(("KeyboardInterrupt", "bdb.BdbQuit"))
         is_worth_showing = not raised.is_effect and not was_interrupted
         # A wrapper may carry on and succeed, and then no report would ever show the traceback.
@@ -157,17 +158,22 @@ class RankMonitor:
             rank.process.stderr.add(crash.encode(), console=is_wrapped)
             stderr = rank.process.stderr.recent()
             rank.evidence.script_crashed(connection.pid, crash, self._loop.clock.now(), stderr)
-            self._publish(rank)
+            self._evidence_changed(rank)
         if is_wrapped:
-            self._tell_store(rank, connection.pid)
+            self._tell_store_script_is_gone(rank, connection.pid)
 
-    def _publish(self, rank: Rank) -> None:
+    def _evidence_changed(self, rank: Rank) -> None:
         if rank.evidence.failed and rank.number not in self._failed:
             self._failed.add(rank.number)
             self._events.emit(RankStateChanged(rank.number, "failed"))
         self._on_evidence(rank.evidence)
 
-    def _tell_store(self, rank: Rank, script_pid: int | None) -> None:
-        """Say that one of a rank's scripts has gone; or, with None, that the whole rank has."""
+    def _tell_store_rank_is_gone(self, rank: Rank) -> None:
+        """A rank counts as gone once its own script has failed, even if its process lingers."""
         how = causes.how_it_left(rank.evidence)
-        self._store.add_exit(RankExit(rank.number, script_pid, how, failed=rank.evidence.failed))
+        self._store.add_exit(RankExit(rank.number, None, how, failed=rank.evidence.failed))
+
+    def _tell_store_script_is_gone(self, rank: Rank, pid: int) -> None:
+        """The rank itself stays, because its wrapper may start another script."""
+        how = causes.how_it_left(rank.evidence)
+        self._store.add_exit(RankExit(rank.number, pid, how, failed=rank.evidence.failed))

@@ -108,11 +108,11 @@ class ProcessFactory:
     def new(self, spec: Spec, rank: int, local_rank: int) -> Process:
         """Make a process, not yet started, whose output counts as this rank's."""
 
-        def new_stream(number: int) -> Stream:
+        def new_stream(stream: int) -> Stream:
             outlet = None
-            if spec.shows(rank, local_rank, number):
-                outlet = self.console.outlets[number]
-            return Stream(self._loop, rank, number, outlet, self.logs)
+            if spec.shows(rank, local_rank, stream):
+                outlet = self.console.outlets[stream]
+            return Stream(self._loop, rank, stream, outlet, self.logs)
 
         return Process(self.children, new_stream(STDOUT), new_stream(STDERR))
 

@@ -31,7 +31,7 @@ class Rank:
             return False
         return not (os.isatty(0) and linux.in_background(os.getppid()))
 
-    def send(self, number: int, scripts: Sequence[int]) -> None:
+    def send(self, signum: int, scripts: Sequence[int]) -> None:
         """Send a signal. `scripts` are the pids of the rank's Python processes, if it has any.
 
         Only Ctrl-C goes to the whole process group, as it would from a terminal. Other signals
@@ -42,11 +42,11 @@ class Rank:
         if self.process.running:
             own = [self.process.pid]
             group = [-self.process.pid]
-        if number == signal.SIGINT:
-            tree.send(group or scripts, number)
-        elif number not in (signal.SIGTERM, signal.SIGKILL):
-            tree.send(scripts or own, number)
+        if signum == signal.SIGINT:
+            tree.send(group or scripts, signum)
+        elif signum not in (signal.SIGTERM, signal.SIGKILL):
+            tree.send(scripts or own, signum)
         elif scripts:
-            tree.send({*own, *scripts}, number)
+            tree.send({*own, *scripts}, signum)
         else:
-            tree.send(group, number)
+            tree.send(group, signum)

@@ -17,7 +17,10 @@ class Hello(NamedTuple):
 
 
 class ScriptFailed(NamedTuple):
-    """The script has ended badly. The bootstrap waits for the agent's answer before it goes on."""
+    """The script has ended badly, which the bootstrap says with the word "raised" or "exiting".
+
+    The bootstrap waits for the agent's answer before it lets the process go on.
+    """
 
     when: float
     raised: Raised | None  # Beside an exit call, this is the exception that was being handled.

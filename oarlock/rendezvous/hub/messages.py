@@ -1,7 +1,7 @@
 """The messages between an agent and the hub.
 
-The hub calls each attempt of the job a round. It does not read what agents tell each other, so
-those parts are messages of the launcher's, already encoded as bytes.
+A round is the choice of hosts for one attempt, and lasts as long as that attempt. The hub does not
+read what agents tell each other, so those parts are the launcher's messages, encoded as bytes.
 """
 
 from typing import Literal, NamedTuple

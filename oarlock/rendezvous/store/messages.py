@@ -19,7 +19,10 @@ WaitState = Literal["slow", "done", "lost", "timeout", "mismatch", "recovered"]
 
 
 class RankExit(NamedTuple):
-    """A rank has left the job, or has given up on one of its groups."""
+    """A rank will make no more calls, in the whole job or in one group.
+
+    This is known as soon as its script fails, so its process may still be running.
+    """
 
     rank: int
     # This is None once the whole rank has gone. If only one of its processes has, a wrapper
@@ -27,7 +30,7 @@ class RankExit(NamedTuple):
     pid: int | None
     how: str  # This completes the sentence "rank N ...".
     scope: str = ""  # If the rank has given up on only one group, this is that group's name.
-    failed: bool = False
+    failed: bool = False  # The rank has failed, so the whole job is about to stop.
 
 
 class Join(NamedTuple):
