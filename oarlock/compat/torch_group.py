@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from oarlock.kernels import calls
-from oarlock.kernels.arguments import INVALID
 from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.group import Group
 from oarlock.kernels.p2p import Context
 from oarlock.kernels.tasks import Task
+from oarlock.kernels.validation import INVALID
 
 Tensors = Sequence[Any]
 

@@ -9,14 +9,14 @@ from types import MethodType
 from typing import Any
 
 from oarlock.kernels import arguments, calls, objects, subgroups, uneven
-from oarlock.kernels.arguments import INVALID, check_rank
 from oarlock.kernels.arrays.host import on_gpu
 from oarlock.kernels.calls import Call, Site, caller, root_name
 from oarlock.kernels.generations import GroupRegistry
-from oarlock.kernels.p2p import Context, Envelope, check_tag
+from oarlock.kernels.p2p import Context, Envelope
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.state import GroupState
 from oarlock.kernels.subgroups import SplitChoice
+from oarlock.kernels.validation import INVALID, check_rank, check_tag
 from oarlock.kernels.work_queue import Work
 
 # A backend may replace these methods with faster ones of its own.

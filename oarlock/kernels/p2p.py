@@ -13,7 +13,6 @@ import contextlib
 import enum
 import functools
 import math
-import operator
 import pickle
 import threading
 import time
@@ -25,7 +24,6 @@ import numpy as np
 
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
 from oarlock.kernels import objects
-from oarlock.kernels.arguments import describe
 from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import bytes_of, is_plain, plain
 from oarlock.kernels.backends.transport import Header, Transport
@@ -33,6 +31,7 @@ from oarlock.kernels.calls import Call
 from oarlock.kernels.cancellation import raise_if_cancelled
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.transfer import TICK
+from oarlock.kernels.validation import describe
 from oarlock.kernels.work_queue import Work, WorkQueues
 
 if TYPE_CHECKING:
@@ -297,12 +296,6 @@ class Messages:
             f"a recv does not match its send, and the message was dropped:\n  rank {peer}: {send}"
             f"\n  rank {members.directory.rank}: {call} at {call.place}"
         )
-
-
-def check_tag(tag: Any) -> int:
-    if not hasattr(tag, "__index__") or not -(2**63) <= operator.index(tag) < 2**63:
-        raise ValueError(f"tag must be a 64-bit integer, not {tag!r}")
-    return operator.index(tag)
 
 
 def describe_array(call: Call, memory: Any, array: Any, any_shape: bool) -> Call:

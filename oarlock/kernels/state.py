@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oarlock.kernels.arguments import INVALID
 from oarlock.kernels.arrays.host import on_gpu
 from oarlock.kernels.backends import selection
 from oarlock.kernels.backends.base import Backend, Incomplete
@@ -16,6 +15,7 @@ from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.p2p import Envelope, Messages
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.subgroups import name_for
+from oarlock.kernels.validation import INVALID
 from oarlock.kernels.work_queue import Work, WorkQueue, WorkQueues
 
 if TYPE_CHECKING:
@@ -86,13 +86,16 @@ class GroupState:
         gpu = self.gpu_for(x) or self.gpu
         if gpu is None:
             return self.messages.prepare(call, envelope, x, any_shape)
-        return gpu.prepare_message(self.messages, call, envelope, x, any_shape)
+        from oarlock.kernels import p2p_gpu  # It imports CuPy.
+
+        return p2p_gpu.prepare(gpu, self.messages, call, envelope, x, any_shape)
 
     def prepare_object_message(self, call: Call, envelope: Envelope, value: Any) -> Work:
-        work = self.messages.prepare_object(call, envelope, value)
-        if self.gpu is not None and call.kind == "recv":
-            return self.gpu.as_pending_recv(self.unpickling(work))
-        return work
+        if self.gpu is None:
+            return self.messages.prepare_object(call, envelope, value)
+        from oarlock.kernels import p2p_gpu
+
+        return p2p_gpu.prepare_object(self.gpu, self.messages, call, envelope, value)
 
     def unpickling(self, work: Work) -> Work:
         """Wrap work that unpickles, so that GPU arrays in the objects go to this rank's GPU."""

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.errors import CollectiveMismatch
-from oarlock.kernels.arguments import check_rank
 from oarlock.kernels.calls import Call, compare
 from oarlock.kernels.peers.members import Members
+from oarlock.kernels.validation import check_rank
 
 _LONGEST_DESCRIPTION = 200  # of a call, in characters
 

@@ -25,7 +25,7 @@ from oarlock.graph.program import (
 from oarlock.graph.scope import Scope, global_scope, scope_guard
 from oarlock.graph.sharding.annotation import shard_tensor
 from oarlock.graph.sharding.partition import parallelize
-from oarlock.kernels.arguments import check_op
+from oarlock.kernels.validation import check_op
 from oarlock.train import nn
 from oarlock.train.checkpoint import load_program as load
 from oarlock.train.checkpoint import save_program as save

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import cupy
+import numpy as np
 
 from oarlock.kernels.arrays.host import framework_of, on_gpu
 from oarlock.kernels.backends.nccl import cuda
@@ -115,3 +116,9 @@ def _foreign_stream(pointer: int) -> Any:
     return cupy.cuda.Stream.from_external(
         types.SimpleNamespace(__cuda_stream__=lambda: (0, pointer))
     )
+
+
+def upload(data: Any, array: Any) -> None:
+    """Copy bytes from the host into a plain array."""
+    # cupy.asarray would query an event, which CuPy does while it holds the GIL.
+    array.set(np.ndarray(array.shape, array.dtype, data))

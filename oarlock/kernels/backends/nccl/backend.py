@@ -23,7 +23,7 @@ from oarlock import linux
 from oarlock.env.rank_id import name_ranks
 from oarlock.errors import Error
 from oarlock.kernels import work_queue
-from oarlock.kernels.arrays.host import framework_of, on_gpu
+from oarlock.kernels.arrays.host import framework_of
 from oarlock.kernels.backends.base import Backend, Methods, failure_from
 from oarlock.kernels.backends.nccl import (
     arrays,
@@ -36,7 +36,7 @@ from oarlock.kernels.backends.nccl import (
 )
 from oarlock.kernels.backends.nccl.communicator import FAULTS, Communicator
 from oarlock.kernels.backends.nccl.interrupts import Shield
-from oarlock.kernels.backends.nccl.messages import GpuMessages, NcclTransport
+from oarlock.kernels.backends.nccl.transport import NcclTransport
 from oarlock.kernels.backends.nccl.watchdog import (
     FINISHED,
     GpuTask,
@@ -47,7 +47,6 @@ from oarlock.kernels.backends.nccl.watchdog import (
 from oarlock.kernels.backends.transport import Transport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.cancellation import GroupDropped
-from oarlock.kernels.p2p import Envelope, Messages
 from oarlock.kernels.work_queue import Batch, Work, WorkQueue
 
 if TYPE_CHECKING:
@@ -85,8 +84,7 @@ class Nccl(Backend):
         self._side_has_work = False  # that no call on a caller's stream has waited for
         # This is a failure that came after the script had ended, and is printed at exit.
         self._untold: BaseException | None = None
-        self._transport = NcclTransport(self.members, host.new_transport(), device)
-        self._messages = GpuMessages(self._transport, device, self.check_health)
+        self.transport = NcclTransport(self.members, host.new_transport(), device)
         self._releaser: threading.Thread | None = None
         with cuda.on_device(device):
             self._side = cupy.cuda.Stream(non_blocking=True)
@@ -99,7 +97,7 @@ class Nccl(Backend):
         self.members.directory.track(self)
 
     def new_transport(self) -> Transport:
-        return self._transport
+        return self.transport
 
     def shortcuts(self, general: Methods) -> Methods:
         if self.members.size == 1 or not find_spec("oarlock.kernels.backends.nccl._repeater"):
@@ -130,22 +128,6 @@ class Nccl(Backend):
                 raise
             finally:
                 self._busy.release()
-
-    def prepare_message(
-        self, messages: Messages, call: Call, envelope: Envelope, x: Any, any_shape: bool
-    ) -> Work:
-        """Prepare a send or a recv, whether its array is on the GPU or on the host."""
-        if on_gpu(x):
-            work = self._messages.prepare(messages, call, envelope, x, any_shape)
-            return ordering.count_as_pending(work)
-        work = messages.prepare(call, envelope, x, any_shape)
-        if call.kind == "recv":
-            return self.as_pending_recv(work)
-        return work
-
-    def as_pending_recv(self, work: Work) -> Work:
-        """Wrap a recv on the host, which makes CUDA calls if it meets an array from a GPU."""
-        return ordering.count_as_pending(work)
 
     def on_callers_stream(self, work: Work) -> Work:
         """Wrap work that may make GPU arrays on another thread, as unpickling does."""
@@ -217,7 +199,7 @@ class Nccl(Backend):
         with contextlib.suppress(*FAULTS):
             runtime.setDevice(self.device)
             self._communicator.release()
-            self._transport.release()
+            self.transport.release()
             self._side.synchronize()
 
     def _connect(self, call: Call) -> None:

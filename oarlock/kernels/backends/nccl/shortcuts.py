@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import cupy
 
 from oarlock.kernels import calls
-from oarlock.kernels.arguments import INVALID, check_rank, describe
 from oarlock.kernels.backends.base import Methods
 from oarlock.kernels.backends.nccl import arrays, checks, moves, ordering, watchdog
 from oarlock.kernels.backends.nccl._repeater import Repeater
 from oarlock.kernels.backends.nccl.communicator import Communicator
 from oarlock.kernels.calls import Call
+from oarlock.kernels.validation import INVALID, check_rank, describe
 from oarlock.kernels.work_queue import Batch
 
 

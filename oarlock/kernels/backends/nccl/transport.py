@@ -1,4 +1,4 @@
-"""send and recv of arrays on the GPU, and the transport that carries them.
+"""The transport for the messages of a group that has GPUs.
 
 Every message takes its turn on the CPU backend's transport. So order and errors are the same as on
 the CPU, and the two ends need not both be on a GPU. A small array travels there too. A large one
@@ -9,7 +9,6 @@ communicator would hang.
 import socket
 import struct
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -21,11 +20,9 @@ from oarlock.kernels.backends.nccl.communicator import Communicator
 from oarlock.kernels.backends.nccl.moves import BYTE
 from oarlock.kernels.backends.transport import BufferFor, Header, Transport
 from oarlock.kernels.calls import Call
-from oarlock.kernels.p2p import Envelope, Messages, describe_array
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
 from oarlock.kernels.peers.transfer import Flow, transfer
-from oarlock.kernels.work_queue import Work
 
 _BY_HOST = 64 << 10  # Arrays up to this many bytes go by the host. A send promises to buffer them.
 _LAG = 1.0  # A transfer may go on for this many seconds after its peer has finished and left.
@@ -90,7 +87,7 @@ class NcclTransport:
                 self.break_off(call, error)
             raise
         if staged is not None and not by_nccl:
-            _upload(staged, buffer)
+            arrays.upload(staged, buffer)
 
     def monitor(self, call: Call) -> CallMonitor:
         return self._host.monitor(call)
@@ -203,60 +200,3 @@ class NcclTransport:
             signal()
             await_signal()
         link.communicator.watch(link.stream.synchronize, monitor, peers, _LAG)
-
-
-class GpuMessages:
-    """Prepares messages whose arrays are on the GPU, as `Messages.prepare` does on the host."""
-
-    def __init__(
-        self, transport: NcclTransport, device: int, check_health: Callable[[], None]
-    ) -> None:
-        self._transport = transport
-        self._device = device
-        self._check_health = check_health
-
-    def prepare(
-        self, messages: Messages, call: Call, envelope: Envelope, x: Any, any_shape: bool
-    ) -> Work:
-        with arrays.working_on(self._device, x):
-            array = arrays.as_array(x)
-            call = describe_array(call, arrays, array, any_shape)
-            ready = arrays.mark(cupy.cuda.get_current_stream())
-
-        def work() -> Any:
-            result = None
-            with cuda.on_device(self._device), arrays.using(self._transport.stream_of(call)) as own:
-                ready.synchronize()
-                self._check_health()  # After an abort, the array may hold rubbish.
-                if call.kind == "send":
-                    _send(messages, call, envelope, array)
-                else:
-                    _recv(messages, call, envelope, array)
-                    result = x
-                own.synchronize()
-            return result
-
-        return work
-
-
-def _send(messages: Messages, call: Call, envelope: Envelope, array: Any) -> None:
-    data = arrays.plain(array)
-    if call.root == messages.members.rank:  # A message to oneself is stored on the host.
-        data = bytes_of(data.get()).data
-    messages.post(call, envelope, data)
-
-
-def _recv(messages: Messages, call: Call, envelope: Envelope, array: Any) -> None:
-    staged = array
-    if not arrays.is_plain(array):
-        staged = cupy.empty(array.shape, call.dtype)
-    arrived = messages.take(call, envelope, lambda _: staged)
-    if arrived is not staged:
-        _upload(arrived, staged)
-    if staged is not array:
-        array[...] = staged
-
-
-def _upload(data: Any, array: Any) -> None:
-    # cupy.asarray would query an event, which CuPy does while it holds the GIL.
-    array.set(np.ndarray(array.shape, array.dtype, data))
