@@ -294,7 +294,7 @@ class Messages:
         send = header.note[_SIGNATURE_BYTES:].decode(errors="replace")
         raise CollectiveMismatch(
             f"a recv does not match its send, and the message was dropped:\n  rank {peer}: {send}"
-            f"\n  rank {members.directory.rank}: {call} at {call.place}"
+            f"\n  rank {members.directory.rank}: {_describe_message(call)}"
         )
 
 
@@ -309,8 +309,8 @@ def describe_array(call: Call, memory: Any, array: Any, any_shape: bool) -> Call
     described = describe(call.kind, call.site, array.dtype, shape, root=call.root)
     if call.kind == "recv":
         memory.check_writable(array)
-    if call.detail:
-        return described._replace(detail=call.detail)
+    if call.detail or call.whole:
+        return described._replace(detail=call.detail, whole=call.whole)
     return described
 
 
@@ -319,6 +319,13 @@ def _queue_key(call: Call, envelope: Envelope) -> object:
     if call.kind == "send":
         return call.root
     return call.root, envelope
+
+
+def _describe_message(call: Call) -> str:
+    """Describe the send or recv itself, even if it is only a part of a collective."""
+    if call.whole is None:
+        return f"{call} at {call.place}"
+    return f"{call._replace(whole=None)} in {call.whole.kind} at {call.place}"
 
 
 @functools.lru_cache(1024)
@@ -331,7 +338,7 @@ def _signature_of(call: Call) -> bytes:
 
 @functools.lru_cache(1024)
 def _note_of(call: Call) -> bytes:
-    description = f"{call} at {call.place}"
+    description = _describe_message(call)
     if call.invalid:
         description += f": {call.detail}"
     return _signature_of(call) + description.encode(errors="replace")[:_LONGEST_DESCRIPTION]

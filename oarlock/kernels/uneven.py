@@ -25,12 +25,13 @@ def prepare_all_to_all(
     size = state.members.size
     if not len(blocks) == len(out) == size:
         raise ValueError(f"all_to_all needs {size} arrays to send and {size} to fill")
-    sends = _prepare_messages(state, "send", blocks, any_shape, site)
-    recvs = _prepare_messages(state, "recv", out, any_shape, site)
+    call = Call("all_to_all_v", site)
+    sends = _prepare_messages(state, call, "send", blocks, any_shape)
+    recvs = _prepare_messages(state, call, "recv", out, any_shape)
 
     def work() -> Sequence[Any]:
         # A rank that has made another call, or an invalid one, is found before any block moves.
-        state.backend.run(Call("all_to_all_v", site).part("barrier"))
+        state.backend.run(call.part("barrier"))
         try:
             mismatches = _exchange(state, sends, recvs)
         except BaseException as error:
@@ -44,11 +45,11 @@ def prepare_all_to_all(
 
 
 def _prepare_messages(
-    state: GroupState, kind: str, arrays: Sequence[Any], any_shape: bool, site: Site
+    state: GroupState, whole: Call, kind: str, arrays: Sequence[Any], any_shape: bool
 ) -> list[_Prepared]:
     prepared = []
     for rank, array in enumerate(arrays):
-        call = Call(kind, site, root=rank, detail="in all_to_all_v")
+        call = Call(kind, whole.site, root=rank, whole=whole)
         prepared.append(_Prepared(call, state.prepare_message(call, _ENVELOPE, array, any_shape)))
     return prepared
 

@@ -101,7 +101,7 @@ def mistakes_are_named_and_leave_the_group_usable():
 
     blocks = [xp.empty(1) for _ in range(size)]
     if rank == 0:
-        with pytest.raises(oarlock.CollectiveMismatch, match=r"float64\[2\], src=0, in all_to_all"):
+        with pytest.raises(oarlock.CollectiveMismatch, match=r"\[2\], src=0\) in all_to_all_v"):
             group._all_to_all_v(blocks, out=[xp.empty(2) for _ in range(size)])
         with pytest.raises(ValueError, match=f"needs {size} arrays"):
             group._all_to_all_v(blocks, out=[])

@@ -156,6 +156,21 @@ def one_rank_raises():
         fails(oarlock.PeerLost, "rank 0 raised ValueError", waiting_call)
 
 
+def the_others_wait_in_a_collective():
+    """On a GPU they are reading its result, and the error reaches them there."""
+
+    def reduce_and_read():
+        return [world.all_reduce(xp.ones(4)).tolist() for _ in range(2)]
+
+    if rank == 0:
+        for other in range(1, size):
+            store.get(f"waiting {other}")
+        drop_groups("was stopped")
+    else:
+        when_waiting(lambda: store.set(f"waiting {rank}", ""))
+        fails(oarlock.PeerLost, "rank 0 was stopped", reduce_and_read)
+
+
 def all_ranks_are_interrupted():
     """Each waits for something else, so that all are sure to be waiting."""
     when_waiting(interrupt)
@@ -249,6 +264,7 @@ SCENARIOS = [
     an_abandoned_call_pairs_with_no_later_one,
     a_call_that_was_queued_behind_a_task_is_abandoned_too,
     one_rank_raises,
+    the_others_wait_in_a_collective,
     all_ranks_are_interrupted,
     a_call_times_out,
     the_ranks_disagree,

@@ -103,11 +103,11 @@ class _Channel:
         self.lock = threading.Lock()  # A thread holds it while it uses the stream.
         self.stream: Stream | None = None
         self.is_broken = False  # It stopped inside a message, so no later message can be found.
-        self.scopes: tuple[str, ...]
+        # A rank that breaks off a message gives up this scope. Both ends arrive at the same name.
         if call.kind == "send":
-            self.scopes = (f"{members.name} from {members.rank} to {call.root}", EXITING)
+            self.scope = f"{members.name} from {members.rank} to {call.root}"
         else:
-            self.scopes = (f"{members.name} from {call.root} to {members.rank}",)
+            self.scope = f"{members.name} from {call.root} to {members.rank}"
 
 
 class SocketTransport:
@@ -187,12 +187,19 @@ class SocketTransport:
 
     def _monitor(self, call: Call, channel: _Channel) -> CallMonitor:
         members = self.members
-        return CallMonitor(members.directory.monitor, call, members.timeout, channel.scopes)
+        scopes = [channel.scope]
+        if call.whole is not None:
+            # The message is part of a collective. A peer finishes those even after its script has
+            # ended, unless it has given up on the group.
+            scopes.append(members.name)
+        elif call.kind == "send":
+            scopes.append(EXITING)
+        return CallMonitor(members.directory.monitor, call, members.timeout, scopes)
 
     def _check_receiver(self, channel: _Channel, monitor: CallMonitor) -> None:
         """Refuse a send that nobody will receive, even though the stream would buffer it."""
         peers = self.members.directory.monitor
-        deserter = peers.first_to_give_up(channel.scopes[0])
+        deserter = peers.first_to_give_up(channel.scope)
         has_broken_off = deserter is not None and deserter != self.members.directory.rank
         if has_broken_off or peers.gave_up(channel.peer, WHOLE_JOB):
             monitor.refuse_to_start(channel.peer, _BROKE_OFF)
@@ -212,7 +219,7 @@ class SocketTransport:
             channel.stream.close()
         directory = self.members.directory
         if directory.dropped is None and not isinstance(error, PeerLost):
-            directory.give_up(channel.scopes[0], _BROKE_OFF)
+            directory.give_up(channel.scope, _BROKE_OFF)
             directory.monitor.wait_to_be_heard()
 
 
