@@ -1,4 +1,4 @@
-"""Runs all that needs a real GPU, and ends with a table. `make gpu-check` sets it up."""
+"""Runs everything that needs a real GPU, and ends with a table. `make gpu-check` sets it up."""
 
 import argparse
 import json
@@ -73,7 +73,7 @@ def checks(gpus, has_torch):
     if has_torch:
         yield Check("PyTorch's streams", 2, 40, [RANKS / "gpu_streams.py", "torch"], "all in order")
     yield Check("messages and kernel loads", 2, 40, [RANKS / "gpu_messages.py"], "no deadlock")
-    yield Check("dropping and forming groups", 2, 60, [RANKS / "regroup.py", "nccl"], "regrouped")
+    yield Check("groups formed anew", 2, 60, [RANKS / "regroup.py", "nccl"], "regrouped")
     yield Check("ops and steps", 1, 90, [RANKS / "gpu_training.py"], "the same as on the CPU")
     if gpus > 1:
         yield Check("tensors on two GPUs", 1, 40, [RANKS / "gpu_places.py"], "in their places")
@@ -86,10 +86,13 @@ def checks(gpus, has_torch):
 
 
 def timings(ranks, seconds, largest, has_torch):
-    """Lines of the table, and whether the program ran."""
+    """Return lines for the table, and whether the program that makes them ran."""
     with tempfile.TemporaryDirectory() as folder:
         program = ROOT / "benchmarks" / "programs" / "nccl.py"
-        done = launch(ranks, seconds, program, largest, *["torch"] * has_torch, cwd=folder)
+        arguments = [largest]
+        if has_torch:
+            arguments.append("torch")
+        done = launch(ranks, seconds, program, *arguments, cwd=folder)
         if done.returncode:
             print(done.stdout[-4000:])
             return ["timings: FAILED"], False
@@ -103,7 +106,10 @@ def timings(ranks, seconds, largest, has_torch):
         peers = (f"{name} {t:10,.1f} ({ours / t:.2f}x)" for name, t in times.items())
         large = size in ("16 MiB", "256 MiB")
         missed = ours > times.get("PyTorch", ours) or (large and ours > 1.05 * times["bare"])
-        lines.append(f"{size:>10}  oarlock {ours:10,.1f}  {'  '.join(peers)}{'  missed' * missed}")
+        line = f"{size:>10}  oarlock {ours:10,.1f}  {'  '.join(peers)}"
+        if missed:
+            line += "  missed"
+        lines.append(line)
     if not has_torch:
         lines.append("PyTorch is missing or has no CUDA, so it was left out.")
     return lines, True
@@ -123,17 +129,20 @@ def main():
     # Every rank makes such imports again, so a slow disk gets more time for each check.
     for_imports = round(2 * (time.monotonic() - began))
 
-    table, passed = [machine], True
+    table = [machine]
+    passed = True
     for check in checks(int(count), has_torch):
         began = time.monotonic()
         done = launch(check.ranks, check.seconds * options.patience + for_imports, *check.program)
         acted = re.search(r"\] acted on it$", done.stdout, re.MULTILINE)
         fine = done.returncode == check.code and check.proof in done.stdout and not acted
         passed &= fine
-        verdict, seconds = "ok" if fine else "FAILED", time.monotonic() - began
-        table.append(f"{check.title:<26} {check.ranks} ranks  {verdict:<6} {seconds:4.0f} s")
+        seconds = time.monotonic() - began
+        verdict = "ok"
         if not fine:
+            verdict = "FAILED"
             print(done.stdout[-4000:])
+        table.append(f"{check.title:<26} {check.ranks} ranks  {verdict:<6} {seconds:4.0f} s")
         print(table[-1], flush=True)
     seconds = 90 * options.patience + for_imports
     lines, ran = timings(max(2, int(count)), seconds, options.largest, has_torch)
@@ -141,7 +150,8 @@ def main():
         lines.append("The ranks shared one GPU and spoke over sockets, so these times show little.")
         lines.append("Placing tensors on a second GPU was not checked.")
     print("", *table, *lines, sep="\n")
-    sys.exit(0 if passed and ran else 1)
+    if not (passed and ran):
+        sys.exit(1)
 
 
 main()

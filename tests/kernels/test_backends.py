@@ -1,4 +1,4 @@
-"""The shared suite on every backend, and each backend's own limits."""
+"""Runs the suite in ranks/collectives.py on each CPU backend, and checks each one's own limits."""
 
 import shutil
 import subprocess
@@ -16,8 +16,9 @@ pytestmark = pytest.mark.timeout(180)
 
 
 def digest(sandbox, ranks, backend, *flags, cases=300, name=None):
+    """Run the suite, and return the digest of its results, which all ranks must share."""
     job = sandbox.oarlock("launch", "-n", ranks, *flags, SUITE, backend, cases, ranks)
-    (line,) = {line for rank in range(ranks) for line in job.lines(rank)}  # the same on all
+    (line,) = {line for rank in range(ranks) for line in job.lines(rank)}
     assert line.startswith(f"all correct on {name or backend} ")
     assert not job.err
     return line.split()[-1]
@@ -30,7 +31,7 @@ def test_shm_and_tcp_give_numpys_answers_and_the_same_bits(sandbox, ranks):
 
 @pytest.mark.heavy
 def test_every_instruction_set_gives_the_same_bits(sandbox):
-    levels = "portable", "avx2", "avx512"  # each is an upper limit
+    levels = "portable", "avx2", "avx512"  # Each is an upper limit.
     found = {
         digest(sandbox, 3, "shm", "--env", f"OARLOCK_SIMD={level}", cases=0) for level in levels
     }
@@ -62,7 +63,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     variables = {
         "LD_PRELOAD": runtime,
-        "ASAN_OPTIONS": "detect_leaks=0",  # the interpreter never frees everything
+        "ASAN_OPTIONS": "detect_leaks=0",  # The interpreter never frees everything.
         "PYTHONMALLOC": "malloc",
         "PYTHONPATH": package.parent,
     }
@@ -182,18 +183,18 @@ def test_ranks_that_ask_for_different_backends_are_told(sandbox):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "title"),
     [
-        ["--op", "all_reduce", "--shared"],
-        ["--op", "broadcast", "--backend", "tcp"],
-        ["--op", "all-gather"],
-        ["--op", "reduce_scatter", "-n", "3"],
-        ["--op", "all_to_all", "-n", "3"],
+        (["--op", "all_reduce", "--shared"], "2 ranks on shm"),
+        (["--op", "broadcast", "--backend", "tcp"], "2 ranks on tcp"),
+        (["--op", "all-gather"], "2 ranks on shm"),
+        (["--op", "reduce_scatter", "-n", "3"], "3 ranks on shm"),
+        (["--op", "all_to_all", "-n", "3"], "3 ranks on shm"),
     ],
 )
-def test_bench_prints_a_row_for_each_size(sandbox, flags):
+def test_bench_prints_a_row_for_each_size(sandbox, flags, title):
     lines = sandbox.oarlock("bench", *flags, "--smallest", "3KiB", "--largest", "24k").lines(0)
-    assert f"{3 if '-n' in flags else 2} ranks on {'tcp' if 'tcp' in flags else 'shm'}" in lines[0]
+    assert title in lines[0]
     assert [line.split()[:2] for line in lines[2:-1]] == [[n, "KiB"] for n in ("3", "12", "24")]
     assert lines[-1] == "every result was correct"
 
@@ -224,7 +225,7 @@ def test_bench_names_a_bad_flag(sandbox, flags, message):
 
 def test_shm_on_a_python_without_memfd_create(sandbox):
     source = """
-        vars(os).pop("memfd_create", None)  # as in conda's
+        vars(os).pop("memfd_create", None)  # conda's Pythons lack it.
         import numpy as np, oarlock
         print(oarlock.init("shm").all_reduce(np.ones(1)))
     """

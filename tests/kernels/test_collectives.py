@@ -1,3 +1,5 @@
+"""What collectives do when something is wrong: bad arguments, mismatches, lost and late ranks."""
+
 import os
 import signal
 
@@ -207,7 +209,7 @@ STARTS = {
 
 @pytest.fixture(params=STARTS.values(), ids=STARTS)
 def five(request, sandbox):
-    """Runs a script on 5 ranks, where most wait for the others only by way of a third."""
+    """Run a script on 5 ranks. Over TCP, most then wait for the others only by way of a third."""
 
     def run(source, code):
         start = f"        import numpy as np, oarlock\n        {request.param}; group.barrier()"

@@ -1,4 +1,4 @@
-"""wait=False, send and recv, and groups within groups."""
+"""Calls with `wait=False`, the promises of send and recv, and groups that are made from groups."""
 
 import pytest
 
@@ -40,7 +40,7 @@ def test_a_script_that_ends_still_does_its_part(sandbox):
         if rank == 0:
             group.all_reduce(x, wait=False)
             group.send(np.arange(10**6), 1, wait=False)
-            group.recv(np.ones(1), 1, wait=False)  # nobody needs this one
+            group.recv(np.ones(1), 1, wait=False)  # No other rank needs this one.
         else:
             print(group.all_reduce(x)[-1], group.recv(np.empty(10**6, int), 0)[-1])
     """
@@ -56,11 +56,11 @@ def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(sandbox):
     source = """
         other, sizes = 1 - rank, [3, 5_000_000, 0, 70_000, 1]
         sends = [group.send(np.full(size, rank + size), other, wait=False) for size in sizes]
-        group.barrier()  # they hold up no collective
+        group.barrier()  # The pending sends hold up no collective.
         for size in sizes:
             assert (group.recv(np.empty(size, int), other) == other + size).all()
         assert [send.wait() for send in sends] == [None] * 5
-        for count in 1, 32:  # as much as the manual says that a send need not wait for
+        for count in 1, 32:  # The manual says that a send buffers this much.
             for _ in range(count): group.send(np.zeros(65536 // count, "B"), other)
             for _ in range(count): group.recv(np.zeros(65536 // count, "B"), other)
             group.barrier()
@@ -121,12 +121,12 @@ def test_a_recv_that_timed_out_can_be_tried_again(sandbox):
 
 def test_split_orders_by_key_and_nests(sandbox):
     source = """
-        team = group.split(None if rank == 2 else "even" if rank % 2 == 0 else 1, key=-rank)
-        if team:
-            again = team.split(0, wait=False).wait()
-            print(team.rank, team.ranks, again.all_gather(np.array(rank)), team.subgroup([team.rank]).size)
+        part = group.split(None if rank == 2 else "even" if rank % 2 == 0 else 1, key=-rank)
+        if part:
+            again = part.split(0, wait=False).wait()
+            print(part.rank, part.ranks, again.all_gather(np.array(rank)), part.subgroup([part.rank]).size)
         else:
-            print(team)
+            print(part)
     """
     job = run(sandbox, source, n=5)
     assert [job.lines(rank)[0] for rank in (0, 2, 3)] == [
@@ -167,10 +167,10 @@ def test_groups_that_are_dropped_leave_nothing(sandbox):
         import gc, psutil
         def use(times):
             for _ in range(times):
-                team = group.split(0)
-                team.all_reduce(team.empty(1000))
-                team.recv(np.ones(1), 1) if rank == 0 else team.send(np.ones(1), 0)
-            del team
+                part = group.split(0)
+                part.all_reduce(part.empty(1000))
+                part.recv(np.ones(1), 1) if rank == 0 else part.send(np.ones(1), 0)
+            del part
             gc.collect()
             group.barrier()
             return psutil.Process().num_fds(), open("/proc/self/maps").read().count("memfd:oarlock")

@@ -24,13 +24,25 @@ def _unaligned(a):
     return np.frombuffer(bytearray(b"." + a.tobytes()), a.dtype, offset=1).reshape(a.shape)
 
 
-# Each makes a copy with the same values.
+def _reversed(a):
+    if not a.ndim:
+        return np.array(a)
+    return np.flip(np.flip(a).copy())
+
+
+def _swapped(a):
+    if a.dtype == BFLOAT16:  # It has only one byte order.
+        return np.array(a)
+    return np.array(a, a.dtype.newbyteorder())
+
+
+# Each of these makes a copy with the same values, laid out in another way.
 LAYOUTS = {
     "plain": np.array,
     "fortran": lambda a: np.array(a, order="F"),
     "strided": lambda a: np.stack([a, a], axis=-1)[..., 0],
-    "reversed": lambda a: np.flip(np.flip(a).copy()) if a.ndim else np.array(a),
-    "swapped": lambda a: np.array(a, a.dtype if a.dtype == BFLOAT16 else a.dtype.newbyteorder()),
+    "reversed": _reversed,
+    "swapped": _swapped,
     "unaligned": _unaligned,
 }
 
@@ -61,10 +73,13 @@ def pick(random, options):
 
 
 def draw_shape(random, dtype):
-    """Often next to a power of two of bytes, where a backend may change its method."""
+    """Draw a shape, often of about a power of two of bytes, where a backend may change method."""
     if random.random() < 0.2:
         return pick(random, [(), (0,), (2, 0, 3), (1,), (1, 1)])
-    size = 2 ** random.integers(3, 21 if random.random() < 0.3 else 15) // dtype.itemsize
+    exponent_limit = 15
+    if random.random() < 0.3:
+        exponent_limit = 21
+    size = 2 ** random.integers(3, exponent_limit) // dtype.itemsize
     size = max(1, int(size + random.integers(-2, 3)))
     return pick(random, [(size,), (size,), (3, size // 2), (size // 6, 2, 3)])
 
@@ -86,16 +101,22 @@ def draw_values(random, dtype, shape, extremes=True):
 
 
 def reduced(everyones, op, hosts=None):
-    """In rank order; with `hosts`, the ranks of each first."""
+    """Reduce the rows in rank order. With `hosts`, first reduce the ranks of each host."""
     dtype = everyones.dtype
-    wide = everyones.astype("float32") if dtype in ("float16", BFLOAT16) else everyones
+    if dtype in ("float16", BFLOAT16):
+        everyones = everyones.astype("float32")
     fold = functools.partial(functools.reduce, UFUNCS[op])
-    total = fold([fold(wide[ranks]) for ranks in hosts]) if hosts else fold(wide)
-    return np.asarray(total / len(everyones) if op == "avg" else total).astype(dtype)
+    if hosts:
+        total = fold([fold(everyones[ranks]) for ranks in hosts])
+    else:
+        total = fold(everyones)
+    if op == "avg":
+        total = total / len(everyones)
+    return np.asarray(total).astype(dtype)
 
 
 def rounds(dtype, op):
-    """Whether the order of combining matters."""
+    """Say whether the order of combining matters."""
     return dtype.kind not in "biu" and op in ("sum", "prod", "avg")
 
 

@@ -1,11 +1,12 @@
-"""The suite that holds every backend to NumPy's answers: collectives.py BACKEND [CASES [SEED]]
+"""collectives.py BACKEND [CASES [SEED]]: the suite that holds every backend to NumPy's answers.
 
-It ends with a digest of all that all_reduce gave, for comparing ranks, runs and backends.
+It ends by printing a digest of all results of all_reduce, to compare ranks, runs and backends by.
 """
 
 import array
 import ctypes
 import hashlib
+import math
 import os
 import sys
 import warnings
@@ -29,39 +30,47 @@ from cases import (
 
 import oarlock
 
-backend, count, seed = [*sys.argv[1:], *["auto", 600, 0][len(sys.argv) - 1 :]]
+DEFAULTS = "auto", 600, 0
+given = sys.argv[1:]
+backend, count, seed = *given, *DEFAULTS[len(given) :]
 # HOSTS=0,0,1 has the ranks behave as if they were on those hosts.
-HOSTS = os.environ["HOSTS"].split(",") if "HOSTS" in os.environ else []
-if HOSTS:
-    os.environ["GROUP_RANK"] = HOSTS[int(os.environ["RANK"])]
+if "HOSTS" in os.environ:
+    os.environ["GROUP_RANK"] = os.environ["HOSTS"].split(",")[int(os.environ["RANK"])]
 world = oarlock.init(backend)
 HOSTS = world.all_gather_object(os.environ.get("GROUP_RANK"))
 ON_GPU = world.backend == "nccl"
-cupy = __import__("cupy") if ON_GPU else None
+if ON_GPU:
+    import cupy
 digest = hashlib.sha256()
 warnings.simplefilter("ignore", RuntimeWarning)
 
 REDUCING = "all_reduce", "reduce", "reduce_scatter"
-DEALING = "reduce_scatter", "scatter", "all_to_all"
+SPLITTING = "reduce_scatter", "scatter", "all_to_all"
 IN_PLACE = "all_reduce", "reduce", "broadcast"
-KINDS = sorted({*REDUCING, *DEALING, *IN_PLACE, "all_gather", "gather", "send"})
+KINDS = sorted({*REDUCING, *SPLITTING, *IN_PLACE, "all_gather", "gather", "send"})
 
 
 def answer(group, kind, everyones, op, root):
+    """Return what a call must give on this rank. `everyones` has a row for each rank's input."""
+
     def block(whole):
         return np.split(whole, group.size)[group.rank]
 
     if kind == "all_reduce":
         hosts = {}
-        for rank, member in enumerate(group.ranks if group.backend == "shm+tcp" else ()):
-            hosts.setdefault(HOSTS[member], []).append(rank)
+        if group.backend == "shm+tcp":
+            for rank, member in enumerate(group.ranks):
+                hosts.setdefault(HOSTS[member], []).append(rank)
         return reduced(everyones, op, list(hosts.values()))
-    mine, is_root = everyones[group.rank], group.rank == root
+    if kind == "reduce" and group.rank != root:
+        return everyones[group.rank]
+    if kind == "gather" and group.rank != root:
+        return None
     return {
-        "reduce": lambda: reduced(everyones, op) if is_root else mine,
+        "reduce": lambda: reduced(everyones, op),
         "broadcast": lambda: everyones[root, ...],
         "all_gather": lambda: everyones,
-        "gather": lambda: everyones if is_root else None,
+        "gather": lambda: everyones,
         "reduce_scatter": lambda: block(reduced(everyones, op)),
         "scatter": lambda: block(everyones[root]),
         "all_to_all": lambda: np.concatenate([block(theirs) for theirs in everyones]),
@@ -70,21 +79,37 @@ def answer(group, kind, everyones, op, root):
 
 
 def start(group, kind, everyones, op, root, own, on_gpu):
-    """Makes the call, and returns its check. Ranks need not agree on what `own` draws."""
-    wanted, mine = answer(group, kind, everyones, op, root), everyones[group.rank, ...]
+    """Make a call, and return a function that checks its result.
+
+    `own` is a random generator for the choices that the ranks need not agree on. For a send, `root`
+    is the distance to the receiver.
+    """
+    wanted = answer(group, kind, everyones, op, root)
+    mine = everyones[group.rank, ...]
 
     def laid_out(values):
-        layouts = gpu_layouts(cupy) if on_gpu else LAYOUTS
-        return (pick(own, layouts.values()) if own.random() < 0.4 else layouts["plain"])(values)
+        layouts = LAYOUTS
+        if on_gpu:
+            layouts = gpu_layouts(cupy)
+        if own.random() < 0.4:
+            return pick(own, layouts.values())(values)
+        return layouts["plain"](values)
 
     def on_host(array):
-        return array.get() if on_gpu else array
+        if on_gpu:
+            return array.get()
+        return array
 
-    x, wait, options, sending = laid_out(mine), bool(own.random() < 0.7), {}, None
+    x = laid_out(mine)
+    wait = bool(own.random() < 0.7)
+    options = {}
+    sending = None
     if kind in REDUCING:
         options["op"] = op
-    if kind in ("reduce", "gather", "broadcast", "scatter"):
-        options["dst" if kind in ("reduce", "gather") else "src"] = root
+    if kind in ("reduce", "gather"):
+        options["dst"] = root
+    if kind in ("broadcast", "scatter"):
+        options["src"] = root
     if kind not in IN_PLACE and wanted is not None and (kind == "send" or own.random() < 0.5):
         options["out"] = laid_out(np.zeros_like(wanted))
     if kind == "send":
@@ -94,18 +119,22 @@ def start(group, kind, everyones, op, root, own, on_gpu):
         returned = getattr(group, kind)(x, **options, wait=wait)
 
     def check():
-        result = returned if wait else returned.wait()
+        result = returned
+        if not wait:
+            result = returned.wait()
         assert not sending or sending.wait() is None
         if wanted is None:
             assert result is None
         else:
-            assert_same(on_host(result), wanted, op, group.size * any_order(on_gpu))
-            assert result is options.get("out", x if kind in IN_PLACE else result)
-        if kind not in IN_PLACE:
+            assert_same(on_host(result), wanted, op, ranks_in_any_order(group, on_gpu))
+            assert result is options.get("out", result)
+        if kind in IN_PLACE:
+            assert result is x
+        else:
             assert_same(on_host(x), mine)
         if kind == "all_reduce" and group is world:
             bits = np.array(on_host(result), wanted.dtype)
-            digest.update(bits[bits == bits].tobytes())  # no standard says which NaN wins
+            digest.update(bits[bits == bits].tobytes())  # No standard says which NaN wins.
 
     return check
 
@@ -115,33 +144,40 @@ def any_order(on_gpu):
     return on_gpu or world.backend == "mpi"
 
 
+def ranks_in_any_order(group, on_gpu):
+    """Return how many ranks' rounding a result may differ by."""
+    if any_order(on_gpu):
+        return group.size
+    return 0
+
+
 def goes_on_gpu(dtype):
     return ON_GPU and dtype in OPS and (dtype != BFLOAT16 or has_bfloat16(cupy))
 
 
 def random_case(number, groups):
+    """Return a title for a failure, and the arguments of `start`."""
     shared = np.random.default_rng([int(seed), number])
     own = np.random.default_rng([int(seed), number, world.rank])
-    group, kind = pick(shared, groups), pick(shared, [*KINDS, "all_reduce", "all_reduce"])
-    dtype = pick(shared, OPS if kind in REDUCING else [*OPS, *OPAQUE])
-    op = pick(shared, OPS[dtype]) if kind in REDUCING else None
+    group = pick(shared, groups)
+    kind = pick(shared, [*KINDS, "all_reduce", "all_reduce"])
+    if kind in REDUCING:
+        dtype = pick(shared, OPS)
+        op = pick(shared, OPS[dtype])
+    else:
+        dtype = pick(shared, [*OPS, *OPAQUE])
+        op = None
     shape = draw_shape(shared, dtype)
-    if kind in DEALING:
-        shape = (-(-shape[0] // group.size) * group.size, *shape[1:]) if shape else (group.size,)
+    if kind in SPLITTING:
+        rows, *rest = shape or (1,)
+        shape = (math.ceil(rows / group.size) * group.size, *rest)
     on_gpu = shared.random() < 0.8 and goes_on_gpu(dtype)
     everyones = draw_values(
         shared, dtype, (group.size, *shape), not (any_order(on_gpu) and rounds(dtype, op))
     )
     root = int(shared.integers(group.size))
-    return f"case {number}: {kind} {dtype}{shape} {op} {root} in {group}", (
-        group,
-        kind,
-        everyones,
-        op,
-        root,
-        own,
-        on_gpu,
-    )
+    title = f"case {number}: {kind} {dtype}{shape} {op} {root} in {group}"
+    return title, (group, kind, everyones, op, root, own, on_gpu)
 
 
 def random_cases():
@@ -153,7 +189,8 @@ def random_cases():
     for number in range(int(count)):
         title, case = random_case(number, [world, world, world, backwards, alternate])
         checks.append((title, start(*case)))
-        while checks and (len(checks) > 4 or number == int(count) - 1):  # so that calls overlap
+        # The checks lag behind, so that several calls are in progress at once.
+        while checks and (len(checks) > 4 or number == int(count) - 1):
             title, check = checks.pop(0)
             try:
                 check()
@@ -187,15 +224,20 @@ def shared_arrays():
     random = np.random.default_rng(2)
     for number in range(40):
         dtype = pick(random, OPS)
-        op, shape = pick(random, OPS[dtype]), draw_shape(random, dtype)
+        op = pick(random, OPS[dtype])
+        shape = draw_shape(random, dtype)
         everyones = draw_values(
             random, dtype, (world.size, *shape), not (any_order(False) and rounds(dtype, op))
         )
-        x = world.empty((world.size + 1, *shape), dtype)[world.rank if number % 2 else 0, ...]
-        x = np.empty_like(x) if number % 5 == world.rank else x  # one rank brings a plain array
+        row = 0
+        if number % 2:  # The ranks' arrays are then at different offsets.
+            row = world.rank
+        x = world.empty((world.size + 1, *shape), dtype)[row, ...]
+        if number % 5 == world.rank:  # One rank brings a plain array.
+            x = np.empty_like(x)
         x[...] = everyones[world.rank]
         wanted = answer(world, "all_reduce", everyones, op, 0)
-        assert_same(world.all_reduce(x, op), wanted, op, world.size * any_order(False))
+        assert_same(world.all_reduce(x, op), wanted, op, ranks_in_any_order(world, False))
 
 
 def objects():
@@ -214,7 +256,10 @@ def other_buffers():
     assert world.broadcast(x=bytearray([world.rank + 7]), src=np.int64(0)) == bytes([7])
     assert world.all_gather(b"ab").tolist() == [[97, 98]] * world.size
     assert world.all_gather(np.float32(world.rank)).tolist() == list(world.ranks)
-    assert world.scatter(None if world.rank else np.arange(world.size)) == [world.rank]
+    source = None
+    if world.rank == 0:
+        source = np.arange(world.size)
+    assert world.scatter(source) == [world.rank]
 
 
 def some_fields():
@@ -233,9 +278,9 @@ def overlapping_arguments():
 
 
 def back_to_back():
-    for step in range(1000):  # so that a rank running ahead would show
+    for step in range(1000):  # A rank that ran ahead would show here.
         assert world.all_reduce(np.full(1 + step % 40, step + world.rank), "min")[-1] == step
-    chained = np.ones(20)[::2]  # each call must read what the one before it wrote
+    chained = np.ones(20)[::2]  # Each call must read what the one before it wrote.
     tasks = [world.all_reduce(chained, wait=False) for _ in range(5)]
     assert (world.all_reduce(chained) == world.size**6).all()
     assert all(task.done() for task in tasks)

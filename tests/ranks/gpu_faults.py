@@ -14,7 +14,10 @@ from gpu_tools import compiled_kernel, hold_stream, load_a_kernel
 
 import oarlock
 
-fault, use = sys.argv[1], sys.argv[2] if sys.argv[2:] else "read"
+fault = sys.argv[1]
+use = "read"
+if len(sys.argv) > 2:
+    use = sys.argv[2]
 group = oarlock.init("nccl")
 x = cupy.full(group.size << 18, 1.0)
 first = x[0]
@@ -41,7 +44,7 @@ def branch():
 
 def await_task():
     group.all_reduce(x, wait=False).result()
-    os.write(1, b"acted on it\n")
+    act()
 
 
 def connect():

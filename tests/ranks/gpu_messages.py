@@ -34,13 +34,16 @@ def overtake(start, finish, collectives, wait):
     """Rank 0 starts a message and goes on, while rank 1 takes the message first."""
     arrays = [cupy.ones(4) for _ in collectives]
     arrive_late()
-    message = start() if rank == 0 else None
+    message = None
+    if rank == 0:
+        message = start()
     if rank == 1:
         finish()
     results = [each.all_reduce(y, wait=wait) for each, y in zip(collectives, arrays, strict=True)]
     load_a_kernel()
-    for task in () if wait else results:
-        task.wait()
+    if not wait:
+        for task in results:
+            task.wait()
     for y in arrays:
         check(y, size)
     if message:
@@ -50,7 +53,10 @@ def overtake(start, finish, collectives, wait):
 def a_collective_overtakes_a_send(length, collectives, wait):
     x = cupy.full(length, rank + 5.0)
     overtake(lambda: group.send(x, 1, wait=False), lambda: group.recv(x, 0), collectives, wait)
-    check(x, 5 if rank < 2 else rank + 5)
+    if rank < 2:
+        check(x, 5)
+    else:
+        check(x, rank + 5)
 
 
 def a_collective_overtakes_a_recv(room, wait):
@@ -62,7 +68,9 @@ def a_collective_overtakes_a_recv(room, wait):
 
 def a_task_does_not_wait_for_the_peers():
     """Rank 1 reaches the all-reduce only after rank 0 has gone past it."""
-    y, room, note = cupy.ones(2 * LARGE)[::2], cupy.empty(LARGE), np.ones(1)
+    y = cupy.ones(2 * LARGE)[::2]
+    room = cupy.empty(LARGE)
+    note = np.ones(1)
     if rank == 0:
         receiving = group.recv(room, 1, wait=False)
         tasks = [group.all_reduce(y, wait=False), group.barrier(wait=False)]

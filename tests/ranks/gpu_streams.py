@@ -22,10 +22,12 @@ def check(x, value):
 def on_a_stream_of_its_own():
     with cupy.cuda.Stream(non_blocking=True):
         for wait in True, False:
-            x = cupy.full(2 * length, 1.0)[::2]  # strided, so that copies must be ordered too
+            x = cupy.full(2 * length, 1.0)[::2]  # It is strided, so copies must be in order too.
             x[...] = x + 1
             result = group.all_reduce(x, wait=wait)
-            check((result if wait else result.wait()) * 2, 4 * size)
+            if not wait:
+                result = result.wait()
+            check(result * 2, 4 * size)
 
 
 def on_a_stream_that_is_in_use():
@@ -56,7 +58,7 @@ def with_an_output_that_overlaps():
 
 def with_arrays_that_the_caller_drops():
     tasks = [group.all_gather(cupy.full(length, step), wait=False) for step in range(4)]
-    cupy.full(length, -1).get()  # by now, whatever was freed has been reused
+    cupy.full(length, -1).get()  # By now, whatever was freed has been used again.
     for step, task in enumerate(tasks):
         check(task.result(), step)
 
@@ -94,7 +96,10 @@ def between_the_host_and_the_gpu():
             sending.wait()
         else:
             raise AssertionError("a recv of another shape passed")
-    check(group.scatter(None if group.rank else cupy.full(size, 7.0)), 7)
+    source = None
+    if group.rank == 0:
+        source = cupy.full(size, 7.0)
+    check(group.scatter(source), 7)
 
 
 def repeated_from_one_line():
@@ -109,7 +114,10 @@ def repeated_from_one_line():
             for root in range(size):
                 x[...] = group.rank
                 check(group.broadcast(x, src=root), root)
-                check(group.reduce(x, root, "sum"), root * (size if group.rank == root else 1))
+                expected = root
+                if group.rank == root:
+                    expected = root * size
+                check(group.reduce(x, root, "sum"), expected)
         x = arrays[0]
         x[...] = 1
         for wait in True, True, False, True, True:
@@ -142,7 +150,10 @@ def with_pytorchs_tensors():
 
     torch.cuda.set_device(cupy.cuda.runtime.getDevice())
     with torch.cuda.stream(torch.cuda.Stream()):
-        for dtype in [torch.float32, *[torch.bfloat16] * has_bfloat16(cupy)]:
+        dtypes = [torch.float32]
+        if has_bfloat16(cupy):
+            dtypes.append(torch.bfloat16)
+        for dtype in dtypes:
             x = torch.ones(length, dtype=dtype, device="cuda") + 1
             assert group.all_reduce(x) is x
             everyones = group.all_gather(x, wait=False).wait()

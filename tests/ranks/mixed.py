@@ -1,4 +1,8 @@
-"""Collectives of every kind, each checked: mixed.py COUNT BACKEND, or as a job under faults."""
+"""Collectives of every kind, each of which is checked. The soak runs this in two ways.
+
+mixed.py COUNT BACKEND    makes that many calls, and checks that nothing grows
+mixed.py BACKEND TIMEOUT  makes calls and saves checkpoints, while the soak injects faults
+"""
 
 import os
 import select
@@ -13,17 +17,27 @@ LENGTHS = 1, 7, 300, 2, 5000, 16, 40, 3
 
 
 def eight_calls(group, step):
-    """False if any gave a wrong value. Each depends on the step, so a stale one would show."""
-    rank, size, length = group.rank, group.size, LENGTHS[step % 8] * (1 + 99 * (step % 997 == 4))
-    ranks, root, wait = np.arange(size), step % size, step % 50 > 0
+    """Say whether all calls gave the right values. They depend on the step, so stale ones show."""
+    rank, size = group.rank, group.size
+    length = LENGTHS[step % 8]
+    if step % 997 == 4:
+        length *= 100
+    ranks = np.arange(size)
+    root = step % size
+    wait = step % 50 > 0
 
     def mine(rows=1):
         return np.full((rows, length), step + rank, float)
 
     def done(result):
-        return result if wait else result.wait()
+        if wait:
+            return result
+        return result.wait()
 
     total = step * size + ranks.sum()
+    after_reduce = step + rank
+    if rank == root:
+        after_reduce = total
     results = [
         (done(group.all_reduce(mine(), wait=wait)), total),
         (group.all_reduce(mine(), "max"), step + size - 1),
@@ -31,7 +45,7 @@ def eight_calls(group, step):
         (done(group.all_gather(mine(), wait=wait)).T, step + ranks),
         (group.reduce_scatter(mine(size)), total),
         (group.all_to_all(mine(size)).T, step + ranks),
-        (group.reduce(mine(), root), total if rank == root else step + rank),
+        (group.reduce(mine(), root), after_reduce),
         (group.scatter(mine(size), root), step + root),
     ]
     if step % 100 == 0:
@@ -45,14 +59,12 @@ def eight_calls(group, step):
 
 
 def under_faults(backend, timeout):
-    """Until gate a opens."""
+    """Make calls and save checkpoints until gate a opens."""
     from oarlock import train
 
-    group, layer, gate = (
-        oarlock.init(backend, timeout),
-        train.nn.Linear(99, 99),
-        os.open("gate-a", os.O_RDWR),
-    )
+    group = oarlock.init(backend, timeout)
+    layer = train.nn.Linear(99, 99)
+    gate = os.open("gate-a", os.O_RDWR)
     checkpoint = train.Checkpoint("checkpoint", layer=layer)
     for step in range(10**9):
         if not eight_calls(group, step):
@@ -62,14 +74,18 @@ def under_faults(backend, timeout):
             layer.weight.set_value(np.full((99, 99), step, "float32"))
             checkpoint.save(step=step)
             Path("saved").touch()
-        if group.all_reduce(np.array(len(select.select([gate], [], [], 0.002)[0]))):
+        open_gates, _, _ = select.select([gate], [], [], 0.002)
+        if group.all_reduce(np.array(len(open_gates))):
             return
 
 
 def endure(count, backend):
     import psutil
 
-    group, process, steps, marks = oarlock.init(backend), psutil.Process(), count // 8, []
+    group = oarlock.init(backend)
+    process = psutil.Process()
+    steps = count // 8
+    marks = []
     for step in range(steps):
         assert eight_calls(group, step), f"a wrong value in step {step}"
         if step in (steps // 10, steps - 1):

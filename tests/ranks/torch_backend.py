@@ -21,11 +21,19 @@ def numbers(*shape, dtype=torch.float32):
 
 
 def collectives(group, asynchronous):
+    """Yield the result of each kind of collective."""
+
     def call(name, result, *args, **options):
-        if work := getattr(dist, name)(*args, group=group, async_op=asynchronous, **options):
+        work = getattr(dist, name)(*args, group=group, async_op=asynchronous, **options)
+        if work:
             work.wait()
             assert work.is_completed() or dist.get_backend(group) == "gloo"
         return result
+
+    def on_root(tensors):
+        if rank == 1:
+            return tensors
+        return None
 
     def parts():
         return [numbers(2) + 10 * each for each in range(size)]
@@ -34,12 +42,12 @@ def collectives(group, asynchronous):
         for dtype in torch.float32, torch.int32, torch.bfloat16:
             yield call("all_reduce", x := numbers(2, 2, dtype=dtype), x, op)
     yield call("all_reduce", x := numbers(2, dtype=torch.complex64), x)
-    yield call("reduce", x := numbers(3), x, 1) * (rank == 1)
+    yield on_root(call("reduce", x := numbers(3), x, 1))  # Gloo changes the other ranks' tensors.
     yield call("broadcast", x := numbers(3), x, 1)
     yield call("all_gather", out := parts(), out, numbers(2))
     yield call("all_gather_single", out := numbers(2 * size), out, numbers(2))
-    yield call("gather", out := parts(), numbers(2), out if rank == 1 else None, 1)
-    yield call("scatter", out := numbers(2), out, parts() if rank == 1 else None, 1)
+    yield call("gather", out := parts(), numbers(2), on_root(out), 1)
+    yield call("scatter", out := numbers(2), out, on_root(parts()), 1)
     yield call("reduce_scatter", out := numbers(2), out, parts())
     yield call("reduce_scatter_single", out := numbers(2, 2), out, numbers(2 * size, 2))
     yield call("all_to_all_single", out := numbers(size, 2), out, numbers(size, 2))
@@ -82,7 +90,9 @@ def gradients(wrap):
 
 
 def with_hook(group):
-    def hook(_, bucket):  # as PowerSGD does, it waits for a call inside a callback
+    def hook(_, bucket):
+        """Wait for a call inside a callback, as PowerSGD does."""
+
         def reduce():
             return dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
 
@@ -104,7 +114,9 @@ def uneven_inputs(group):
     with model.join():
         for _ in range(1 + rank):
             model(numbers(2, 4)).sum().backward()
-    return model.module.weight.grad * (rank == size - 1)
+    if rank < size - 1:  # Only the rank with the most inputs has the last gradient.
+        return None
+    return model.module.weight.grad
 
 
 def results(group):
@@ -157,11 +169,17 @@ dist.all_reduce(x := numbers(1))
 assert x == sum(range(size))
 assert messages(dist.group.WORLD)[0][0] == before + 1
 
+# Rank 0's arguments are invalid, and the other ranks are told.
+extra = 0
+error = oarlock.CollectiveMismatch
+if rank == 0:
+    extra = 1
+    error = ValueError
 for call in (
-    lambda: dist.all_gather_single(numbers(size + (rank == 0)), numbers(1)),
-    lambda: dist.all_to_all_single(numbers(size), numbers(size), [1 + (rank == 0)] * size),
+    lambda: dist.all_gather_single(numbers(size + extra), numbers(1)),
+    lambda: dist.all_to_all_single(numbers(size), numbers(size), [1 + extra] * size),
 ):
-    with pytest.raises(oarlock.CollectiveMismatch if rank else ValueError):
+    with pytest.raises(error):
         call()
 dist.destroy_process_group()
 del pair
