@@ -57,7 +57,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
     )
     shm = package / "kernels" / "backends" / "shm"
     flags = "-shared -fPIC -O1 -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover"
-    for folder, name in (shm, "_native.so"), (shm.with_name("fused"), "_steps.so"):
+    for folder, name in (shm, "_native.so"), (package / "kernels" / "fused", "_steps.so"):
         sources = "-I", sysconfig.get_path("include"), *folder.rglob("*.c")
         subprocess.run(["gcc", *flags.split(), *sources, "-o", folder / name], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
@@ -75,6 +75,8 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
     for ranks in 2, 3:
         digest(sandbox, ranks, "shm", *flags)
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
+    for program in "messages.py", "regroup.py":  # They use rings, and close ports that are in use.
+        sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name(program), "shm")
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
