@@ -55,8 +55,10 @@ class Communicator:
         def create(_: None) -> None:
             try:
                 self.handle = nccl.NcclCommunicator(size, id, rank)
-            except TypeError:  # CuPy 13 takes C chars
-                char = "b" if platform.machine() == "x86_64" else "B"
+            except TypeError:  # CuPy 13 takes the id as C chars.
+                char = "B"
+                if platform.machine() == "x86_64":  # A char is signed there.
+                    char = "b"
                 chars = struct.unpack(f"{len(id)}{char}", id)
                 self.handle = nccl.NcclCommunicator(size, chars, rank)
 

@@ -211,7 +211,9 @@ class Watchdog:
         while self._next(skip=False):
             with self._changed:
                 finished = self.finished
-                newest = self._launches[-1].number if self._launches else 0
+                newest = 0
+                if self._launches:
+                    newest = self._launches[-1].number
             self._failed.wait(_STALL)
             if self.finished > finished:
                 continue
@@ -271,7 +273,9 @@ class Watchdog:
     def _event_of(self, launch: Launch) -> Iterator[int | None]:
         """Keep the launch's event from being used again. It is None if the launch has finished."""
         with self._changed:
-            event = launch.event if self.finished < launch.number else None
+            event = None
+            if self.finished < launch.number:
+                event = launch.event
             if event:
                 launch.waiters += 1
         yield event
