@@ -62,7 +62,7 @@ def _find_registry(everyones: list[_Introduction], rank: int, timeout: Timeout) 
     if len(everyones) == 1:
         return generations.private_registry(None, 0)
     if all(each.is_job_rank for each in everyones):
-        return generations.job_registry()
+        return generations.job_registry(anew_in_child=True)
     if len({each.host for each in everyones}) > 1:
         raise Error(
             "the oarlock backend connects several hosts only if a launcher has numbered the ranks"

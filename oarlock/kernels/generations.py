@@ -121,14 +121,16 @@ _job: GroupRegistry | None = None
 _private: GroupRegistry | None = None
 
 
-def job_registry(*, from_the_start: bool = False) -> GroupRegistry:
+def job_registry(*, from_the_start: bool = False, anew_in_child: bool = False) -> GroupRegistry:
     """Return the registry for the ranks of this process's job, joining its store if need be.
 
     A process joins in the job's present generation, or with `from_the_start` in its first.
+    A forked child inherits its parent's registry, which refuses all use. With `anew_in_child` it
+    gets one of its own instead, to take the parent's place in a framework's new default group.
     """
     global _job
     with _lock:
-        if _job is None:
+        if _job is None or (anew_in_child and _job.directory.pid != os.getpid()):
             place = ParallelEnv()
             if place.world_size == 1:
                 _job = GroupRegistry(None, Location(0))

@@ -12,7 +12,8 @@ from oarlock.kernels import arguments, calls, objects, subgroups, uneven
 from oarlock.kernels.arrays.host import on_gpu
 from oarlock.kernels.calls import Call, Site, caller, root_name
 from oarlock.kernels.generations import GroupRegistry
-from oarlock.kernels.p2p import Context, Envelope
+from oarlock.kernels.inbox import Envelope
+from oarlock.kernels.p2p import Context
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.state import GroupState
 from oarlock.kernels.subgroups import SplitChoice
@@ -156,8 +157,8 @@ class Group:
     def __reduce__(self) -> Any:
         raise TypeError("a Group belongs to its process; call oarlock.init() in each rank")
 
-    # The adapters for PyTorch and Paddle use the next five methods. Each adapter passes a `context`
-    # of its own. With `any_shape`, the two ends of a message need only agree on its size.
+    # The adapters for PyTorch and Paddle use the next five methods. A `context` keeps messages
+    # apart from the user's. With `any_shape`, a message's two ends need only agree on its size.
 
     def _send(
         self,

@@ -8,17 +8,15 @@ A message's note holds a signature of its dtype and shape, which the recv must s
 description of the send for the error if it does not.
 """
 
-import collections
 import contextlib
 import enum
 import functools
 import math
 import pickle
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -29,6 +27,7 @@ from oarlock.kernels.arrays.host import bytes_of, is_plain, plain
 from oarlock.kernels.backends.transport import Header, Transport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.cancellation import raise_if_cancelled
+from oarlock.kernels.inbox import Envelope, Inbox, Message, Recv
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.transfer import TICK
 from oarlock.kernels.validation import describe
@@ -39,6 +38,9 @@ if TYPE_CHECKING:
 
 _SIGNATURE_BYTES = 8
 _LONGEST_DESCRIPTION = 1000  # in bytes, so that 32 headers take little of a transport's buffer
+# A recv that waits behind another is woken when it can go on. So it needs to look only this many
+# seconds apart for its deadline and for an interrupt, and hundreds of them cost little.
+_WAITER_TICK = 0.25
 
 # This is given a message's length in bytes, and returns the buffer that the message is to fill.
 Allocate = Callable[[int], Any]
@@ -50,66 +52,6 @@ class Context(enum.IntEnum):
     USER = 0
     COLLECTIVE = 1
     TORCH = 2
-    PADDLE = 3
-
-
-class Envelope(NamedTuple):
-    context: int
-    tag: int
-
-
-class _Message(NamedTuple):
-    header: Header
-    data: Any  # None if the message was thrown away
-
-
-class _Inbox:
-    """The messages from one rank that have arrived before their recvs.
-
-    Several recvs may wait at once, each on its own thread. The one that holds `reading` reads from
-    the transport, and stores the messages that are for the others.
-    """
-
-    def __init__(self) -> None:
-        self.reading = threading.Lock()
-        self._stored: dict[Envelope, collections.deque[_Message]] = {}
-        self._changed = threading.Condition()
-        self._waiters = 0
-
-    def has(self, envelope: Envelope) -> bool:
-        return envelope in self._stored
-
-    def put(self, message: _Message) -> None:
-        envelope = Envelope(message.header.context, message.header.tag)
-        with self._changed:
-            self._stored.setdefault(envelope, collections.deque()).append(message)
-            self._changed.notify_all()
-
-    def pop(self, envelope: Envelope) -> _Message | None:
-        if envelope not in self._stored:
-            return None
-        with self._changed:
-            messages = self._stored.get(envelope)
-            if not messages:
-                return None
-            if len(messages) == 1:
-                del self._stored[envelope]
-            return messages.popleft()
-
-    def stop_reading(self) -> None:
-        self.reading.release()
-        if self._waiters:
-            with self._changed:
-                self._changed.notify_all()
-
-    def wait(self, is_over: Callable[[], bool]) -> bool:
-        """Wait for up to one tick, and return what `is_over` says then."""
-        with self._changed:
-            self._waiters += 1
-            try:
-                return self._changed.wait_for(is_over, TICK)
-            finally:
-                self._waiters -= 1
 
 
 class Messages:
@@ -123,7 +65,7 @@ class Messages:
         self.members = members
         self._transport = transport
         self._queues = WorkQueues()
-        self._inboxes: dict[int, _Inbox] = {}
+        self._inboxes: dict[int, Inbox] = {}
 
     def prepare(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
         """Prepare the send or recv of an array on the host."""
@@ -186,7 +128,7 @@ class Messages:
         header = Header(envelope.context, envelope.tag, length, _note_of(call))
         if call.root == self.members.rank:
             self.members.directory.raise_if_dropped()
-            self._inbox_of(call.root).put(_Message(header, bytes(data)))
+            self._inbox_of(call.root).put(Message(header, bytes(data)))
         else:
             self._transport.send(call, header, data)
 
@@ -215,50 +157,55 @@ class Messages:
     def join(self, deadline: float) -> None:
         self._queues.join(deadline)
 
-    def _inbox_of(self, rank: int) -> _Inbox:
+    def _inbox_of(self, rank: int) -> Inbox:
         inbox = self._inboxes.get(rank)
         if inbox is None:
-            inbox = self._inboxes.setdefault(rank, _Inbox())
+            inbox = self._inboxes.setdefault(rank, Inbox())
         return inbox
 
     def _await_message(
         self, call: Call, envelope: Envelope, buffer_for: Callable[[Header], Any]
-    ) -> _Message:
+    ) -> Message:
         inbox = self._inbox_of(call.root)
-        while True:
-            message = inbox.pop(envelope)
-            if message is not None:
-                return message
-            if call.root == self.members.rank:
-                self._await_own_send(call, envelope, inbox)
-            elif inbox.reading.acquire(blocking=False):
-                try:
-                    if not inbox.has(envelope):  # The last reader may have stored it just now.
-                        message = self._read_next(call, envelope, buffer_for, inbox)
-                finally:
-                    inbox.stop_reading()
-                if message is not None:
-                    return message
-            else:
-                self._await_reader(call, envelope, inbox)
+        recv = Recv(envelope)
+        try:
+            message = self._read_or_wait(call, recv, buffer_for, inbox)
+            inbox.leave(recv)
+        except BaseException:
+            inbox.leave(recv)  # Unlike a `finally`, this also covers an interrupt while leaving.
+            raise
+        return message
+
+    def _read_or_wait(
+        self, call: Call, recv: Recv, buffer_for: Callable[[Header], Any], inbox: Inbox
+    ) -> Message:
+        if call.root == self.members.rank:
+            return self._await_own_send(call, recv, inbox)
+        message = inbox.take_or_join(recv, may_read=True)
+        if message is None and not inbox.is_reader(recv):
+            message = self._await_reader(call, recv, inbox)
+        while message is None:
+            message = self._read_next(call, recv.envelope, buffer_for, inbox)
+        return message
 
     def _read_next(
-        self, call: Call, envelope: Envelope, buffer_for: Callable[[Header], Any], inbox: _Inbox
-    ) -> _Message | None:
+        self, call: Call, envelope: Envelope, buffer_for: Callable[[Header], Any], inbox: Inbox
+    ) -> Message | None:
         """Read one message. Return it if it has this envelope, and otherwise store it."""
-        own: _Message | None = None
-        other: _Message | None = None
+        own: Message | None = None
+        other: Message | None = None
 
         def choose_buffer(header: Header) -> Any:
             nonlocal own, other
             if (header.context, header.tag) == envelope:
-                own = _Message(header, buffer_for(header))
+                own = Message(header, buffer_for(header))
                 return own.data
-            other = _Message(header, np.empty(header.length, np.uint8).data)
+            other = Message(header, np.empty(header.length, np.uint8).data)
             return other.data
 
         try:
             self._transport.recv(call, choose_buffer)
+            inbox.arrivals += 1
             if other is not None:
                 inbox.put(other)
         except BaseException as error:
@@ -267,24 +214,34 @@ class Messages:
             raise
         return own
 
-    def _await_reader(self, call: Call, envelope: Envelope, inbox: _Inbox) -> None:
-        """Wait until the thread that is reading has stored the message, or has stopped reading."""
+    def _await_reader(self, call: Call, recv: Recv, inbox: Inbox) -> Message | None:
+        """Return the message once the reader has stored it, or None on becoming the reader."""
         monitor = self._transport.monitor(call)
         peer = self.members.ranks[call.root]
+        arrivals = inbox.arrivals
         try:
-            while not inbox.wait(lambda: inbox.has(envelope) or not inbox.reading.locked()):
+            while True:
+                inbox.wait(recv, _WAITER_TICK)
+                message = inbox.take_or_join(recv, may_read=True)
+                if message is not None or inbox.is_reader(recv):
+                    return message
+                if inbox.arrivals != arrivals:  # A rank that is still sending is not absent.
+                    arrivals = inbox.arrivals
+                    monitor.finish()
                 # Only the reader can tell whether a rank that has exited left messages behind.
                 monitor.tick(lambda: [peer], quiet_since=-math.inf)
         finally:
             monitor.finish()
 
-    def _await_own_send(self, call: Call, envelope: Envelope, inbox: _Inbox) -> None:
+    def _await_own_send(self, call: Call, recv: Recv, inbox: Inbox) -> Message:
         deadline = time.monotonic() + self.members.timeout.seconds
-        while not inbox.wait(lambda: inbox.has(envelope)):
+        while (message := inbox.take_or_join(recv, may_read=False)) is None:
             raise_if_cancelled()
             self.members.directory.raise_if_dropped()
             if time.monotonic() > deadline:
                 raise CollectiveTimeout(f"{call} timed out: this rank sent itself nothing")
+            inbox.wait(recv, TICK)
+        return message
 
     def _raise_mismatch(self, call: Call, header: Header) -> NoReturn:
         members = self.members

@@ -11,7 +11,8 @@ from oarlock.kernels.arrays.host import bytes_of, on_gpu
 from oarlock.kernels.backends.nccl import arrays, cuda, ordering
 from oarlock.kernels.backends.nccl.backend import Nccl
 from oarlock.kernels.calls import Call
-from oarlock.kernels.p2p import Envelope, Messages, describe_array
+from oarlock.kernels.inbox import Envelope
+from oarlock.kernels.p2p import Messages, describe_array
 from oarlock.kernels.work_queue import Work
 
 

@@ -12,7 +12,8 @@ from oarlock.kernels.backends.base import Backend, Incomplete
 from oarlock.kernels.backends.selection import TransportOptions
 from oarlock.kernels.calls import Call, Site, caller
 from oarlock.kernels.cancellation import GroupDropped
-from oarlock.kernels.p2p import Envelope, Messages
+from oarlock.kernels.inbox import Envelope
+from oarlock.kernels.p2p import Messages
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.subgroups import name_for
 from oarlock.kernels.validation import INVALID

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from oarlock.errors import CollectiveMismatch
+from oarlock.kernels.arrays import host
 from oarlock.kernels.calls import Call, Site
-from oarlock.kernels.p2p import Context, Envelope
+from oarlock.kernels.inbox import Envelope
+from oarlock.kernels.p2p import Context
 from oarlock.kernels.state import GroupState
 from oarlock.kernels.work_queue import Work
 
@@ -26,13 +30,18 @@ def prepare_all_to_all(
     if not len(blocks) == len(out) == size:
         raise ValueError(f"all_to_all needs {size} arrays to send and {size} to fill")
     call = Call("all_to_all_v", site)
-    sends = _prepare_messages(state, call, "send", blocks, any_shape)
+    # The blocks are sent from copies, because `out` may overlap them and is filled meanwhile.
+    copies = [_prepare_copy(block) for block in blocks]
+    sends = _prepare_messages(state, call, "send", copies, any_shape)
     recvs = _prepare_messages(state, call, "recv", out, any_shape)
 
     def work() -> Sequence[Any]:
         # A rank that has made another call, or an invalid one, is found before any block moves.
         state.backend.run(call.part("barrier"))
         try:
+            for block, copy in zip(blocks, copies, strict=True):
+                if not host.on_gpu(block):
+                    copy[...] = host.as_array(block)
             mismatches = _exchange(state, sends, recvs)
         except BaseException as error:
             state.backend.abandon(error)
@@ -42,6 +51,18 @@ def prepare_all_to_all(
         return out
 
     return work
+
+
+def _prepare_copy(block: Any) -> Any:
+    """Return an array to send in place of a block.
+
+    A GPU's copy is made at once, in the order of the caller's stream. On the host an earlier call
+    may still be writing the block, so the copy is filled only when this call's turn has come.
+    """
+    if host.on_gpu(block):
+        return block.copy()
+    array = host.as_array(block)
+    return np.empty(array.shape, array.dtype)
 
 
 def _prepare_messages(

@@ -48,6 +48,24 @@ def test_torch_distributed_gives_gloos_results(sandbox):
 
 
 @needs_peers
+def test_a_forked_child_can_make_a_default_group_after_its_parent(sandbox):
+    source = """
+        import multiprocessing, torch, torch.distributed as dist
+        def reduce_once(name):
+            meeting = f"file://{os.path.abspath(name)}"
+            dist.init_process_group("oarlock", init_method=meeting, rank=rank, world_size=2)
+            dist.all_reduce(x := torch.ones(1))
+            dist.destroy_process_group()
+            print(name, x.item())
+        reduce_once("parent")
+        child = multiprocessing.get_context("fork").Process(target=reduce_once, args=["child"])
+        child.start()
+        child.join()
+    """
+    assert sandbox.run(source).lines(0) == ["parent 2.0", "child 2.0"]
+
+
+@needs_peers
 def test_a_rank_that_leaves_ddp_early_is_blamed(sandbox):
     source = """
         import torch, torch.distributed as dist

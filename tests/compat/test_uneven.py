@@ -36,3 +36,12 @@ def test_it_does_not_wait_without_sync_op(sandbox):
         print(task.wait(), out.tolist())
     """
     assert run(sandbox, source).lines(0) == ["False", "True [1, 11]"]
+
+
+def test_paddles_send_pairs_with_oarlocks_recv(sandbox):
+    source = """
+        import numpy as np, oarlock
+        if rank == 0: dist.send(given, 1)
+        if rank == 1: print(oarlock.init().recv(np.zeros(2, "int64"), 0))
+    """
+    assert run(sandbox, source).lines(1) == ["[1 2]"]

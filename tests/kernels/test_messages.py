@@ -48,7 +48,7 @@ def test_shm_makes_a_ring_for_a_pairs_first_message_and_keeps_no_socket(sandbox)
 def test_a_send_fails_once_its_receiver_has_given_up_inside_a_message(sandbox, backend):
     source = """
         import numpy as np, oarlock
-        from oarlock.kernels.p2p import Envelope
+        from oarlock.kernels.inbox import Envelope
         from oarlock.kernels.calls import Call
         group = oarlock.init(os.environ["BACKEND"])
         def interrupt(length): raise KeyboardInterrupt
@@ -133,3 +133,83 @@ def test_a_rank_that_is_interrupted_inside_an_all_to_all_fails_its_peers(sandbox
             open_gate("a")
     """
     assert sandbox.run(source).lines(1) == ["all_to_all_v() rank 0 gave up on an earlier call"]
+
+
+def test_an_all_to_all_may_overwrite_its_own_blocks(sandbox, backend):
+    source = """
+        import numpy as np, oarlock
+        group = oarlock.init(os.environ["BACKEND"])
+        for length in [4, 10**6] * 5:
+            blocks = [np.full(length, 10 * rank + other) for other in range(2)]
+            group._all_to_all_v(blocks, out=blocks[::-1])
+            assert [set(block) for block in blocks[::-1]] == [{rank}, {10 + rank}]
+    """
+    sandbox.run(source)
+
+
+def test_messages_go_over_the_socket_if_a_ring_cannot_be_handed_over(sandbox):
+    source = """
+        import errno, socket, numpy as np, oarlock
+        group = oarlock.init("shm")
+        def refuse(*_):  # Linux says this when too many descriptors are in flight, but not to root.
+            raise OSError(errno.ETOOMANYREFS, "Too many references")
+        if rank == 0: socket.send_fds = refuse
+        for length in 1, 10**6:
+            sending = group.send(np.full(length, rank + 5), 1 - rank, wait=False)
+            print(set(group.recv(np.empty(length, int), 1 - rank).tolist()))
+            sending.wait()
+    """
+    job = sandbox.run(source)
+    assert [job.lines(0), job.lines(1)] == [["{6}", "{6}"], ["{5}", "{5}"]]
+
+
+def test_a_recv_that_is_interrupted_at_any_line_holds_up_no_later_one(sandbox, backend):
+    source = """
+        import itertools, numpy as np, oarlock
+        group, x = oarlock.init(os.environ["BACKEND"]), np.zeros(1)
+        if rank == 1:
+            group.send(x, 0)
+            await_gate("a")
+            group.send(x + 7, 0)
+            sys.exit()
+        group.recv(x, 1)
+        for lines_before in range(100):
+            lines = itertools.count()
+            def interrupt(frame, event, argument):
+                if frame.f_code.co_name == "tick": raise KeyboardInterrupt  # It is waiting by now.
+                is_matching = frame.f_code.co_filename.endswith(("p2p.py", "inbox.py"))
+                if is_matching and event == "line" and next(lines) == lines_before:
+                    raise KeyboardInterrupt
+                return interrupt
+            try:
+                sys.settrace(interrupt)
+                group.recv(x, 1)
+            except KeyboardInterrupt:
+                pass
+        open_gate("a")
+        print(group.recv(x, 1))
+    """
+    assert sandbox.run(source).lines(0) == ["[7.]"]
+
+
+def test_a_recv_that_waits_behind_others_begins_its_timeout_anew_with_each_message(sandbox):
+    source = """
+        import numpy as np, oarlock
+        from oarlock.kernels.peers.monitor import CallMonitor
+        group = oarlock.init()
+        if rank == 1:
+            for tag, gate in enumerate("abc"):
+                await_gate(gate)
+                group._send(np.full(1, tag), 0, tag)
+            sys.exit()
+        waits, tick = set(), CallMonitor.tick
+        def tick_and_tell(monitor, *arguments, **keywords):
+            tick(monitor, *arguments, **keywords)
+            if "tag=2" in monitor.title:
+                waits.add(monitor._wait)
+                open_gate("abc"[min(len(waits), 3) - 1])
+        CallMonitor.tick = tick_and_tell
+        tasks = [group._recv(np.zeros(1, int), 1, tag, wait=False) for tag in range(3)]
+        print([int(task.wait()[0]) for task in tasks], len(waits) >= 3)
+    """
+    assert sandbox.run(source).lines(0) == ["[0, 1, 2] True"]

@@ -55,7 +55,7 @@ def a_waiting_recv_holds_up_no_other_tag(length):
 
 
 def contexts_stay_apart(length):
-    contexts = Context.USER, Context.TORCH, Context.PADDLE
+    contexts = Context.USER, Context.TORCH
     sends = [
         group._send(numbers(length, int(context)), after, wait=False, context=context)
         for context in contexts

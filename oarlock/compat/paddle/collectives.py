@@ -14,7 +14,6 @@ from oarlock.compat.paddle.groups import Group, get_group
 from oarlock.graph.program import Variable
 from oarlock.graph.tensor import Tensor
 from oarlock.kernels.calls import OPS
-from oarlock.kernels.p2p import Context
 from oarlock.train import static
 
 __all__ = [
@@ -219,13 +218,13 @@ def alltoall_single(
 @_collective
 def send(tensor: Any, dst: int = 0, group: Any = None, sync_op: bool = True) -> Any:
     peer = _rank_in(group, dst)
-    return _start(group.oarlock._send, sync_op, _array(tensor), peer, context=Context.PADDLE)
+    return _start(group.oarlock.send, sync_op, _array(tensor), peer)
 
 
 @_collective
 def recv(tensor: Any, src: int = 0, group: Any = None, sync_op: bool = True) -> Any:
     peer = _rank_in(group, src)
-    return _start(group.oarlock._recv, sync_op, _array(tensor), peer, context=Context.PADDLE)
+    return _start(group.oarlock.recv, sync_op, _array(tensor), peer)
 
 
 def isend(tensor: Any, dst: int, group: Any = None) -> Any:

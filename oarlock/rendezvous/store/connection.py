@@ -1,5 +1,6 @@
 """Sends requests to the store and receives its replies, from any thread and after a fork."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -40,7 +41,8 @@ class ClientSocket:
         self._answers: dict[int, messages.Answer | None] = {}  # None while it is awaited
 
     def __del__(self) -> None:
-        self.close()
+        with contextlib.suppress(AttributeError):  # An interrupt may have cut `__init__` short.
+            self.close()
 
     def close(self) -> None:
         self.socket.close()

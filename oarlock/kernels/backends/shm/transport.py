@@ -1,7 +1,9 @@
 """Messages through shared memory, with a ring buffer for each direction between two ranks.
 
 A sender makes its ring for its first message, so only the pairs that talk use any memory. A socket
-carries the ring's descriptor to the receiver, and is then closed.
+carries the ring's descriptor to the receiver, and is then closed. If the sender cannot make or pass
+a ring, the messages go over that socket instead. That happens when many receivers have yet to take
+their descriptors, because Linux limits those in flight to a user's `ulimit -n`.
 """
 
 import contextlib
@@ -13,15 +15,18 @@ from typing import Any
 
 from oarlock import linux
 from oarlock.kernels.backends.shm import _native, descriptors
-from oarlock.kernels.backends.transport import SocketTransport, Stream
+from oarlock.kernels.backends.transport import SocketStream, SocketTransport, Stream
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
-from oarlock.kernels.peers.transfer import CLOSED, EXIT_KNOWN_WITHIN
+from oarlock.kernels.peers.transfer import CLOSED, EXIT_KNOWN_WITHIN, await_bytes
 
 # A ring holds this many bytes, which must be a power of two. It must have room for all that a send
 # promises to buffer, with the headers.
 _CAPACITY = 256 << 10
+
+# The first byte on the socket says which way the messages come.
+_BY_RING, _BY_SOCKET = b"r", b"s"
 
 
 class SharedMemoryTransport(SocketTransport):
@@ -30,42 +35,92 @@ class SharedMemoryTransport(SocketTransport):
     def open_stream(self, call: Call, connection: socket.socket) -> Stream:
         if not self.members.directory.is_on_this_host(self.members.ranks[call.root]):
             return super().open_stream(call, connection)
-        return _RingStream(self.members, call, connection)
+        return _LocalStream(self.members, call, connection)
 
 
-class _RingStream:
+class _LocalStream:
+    """Becomes a ring or a plain socket when it is first used."""
+
     def __init__(self, members: Members, call: Call, connection: socket.socket) -> None:
         self._connection = connection
         self._call = call
         self._peer = members.ranks[call.root]
         self._is_crowded = members.directory.is_crowded
-        self._ring: _native.Ring | None = None
+        self._stream: Stream | None = None
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError):  # An interrupt may have cut `__init__` short.
             self._connection.close()
 
     def move(self, buffers: Iterable[Any], monitor: CallMonitor) -> None:
-        ring = self._ring or self._create_ring()
+        if self._stream is None:  # A receiver has always called `await_bytes` before this.
+            self._stream = self._open_for_sending()
+        self._stream.move(buffers, monitor)
+
+    def await_bytes(self, monitor: CallMonitor) -> None:
+        if self._stream is None:
+            self._stream = self._open_for_receiving(monitor)
+        self._stream.await_bytes(monitor)
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._connection.close()
+
+    def _open_for_sending(self) -> Stream:
+        try:
+            descriptor = linux.anonymous_memory(_native.ring_size(_CAPACITY))
+            try:
+                ring = _native.Ring(descriptor, _CAPACITY, True, self._is_crowded)
+                socket.send_fds(self._connection, [_BY_RING], [descriptor])
+            finally:
+                os.close(descriptor)
+        except OSError:
+            with contextlib.suppress(ConnectionError):  # A later wait names the rank that is gone.
+                self._connection.send(_BY_SOCKET)
+            return SocketStream(self._peer, self._connection, sending=True)
+        self._connection.close()
+        return _RingStream(self._peer, ring)
+
+    def _open_for_receiving(self, monitor: CallMonitor) -> Stream:
+        await_bytes(self._peer, self._connection, monitor)
+        way, received, _, _ = socket.recv_fds(self._connection, 1, 1)
+        if way == _BY_SOCKET:
+            return SocketStream(self._peer, self._connection, sending=False)
+        if not received:
+            raise descriptors.no_memory(self._call, "its descriptor did not arrive")
+        try:
+            ring = _native.Ring(received[0], _CAPACITY, False, self._is_crowded)
+        finally:
+            os.close(received[0])
+        self._connection.close()
+        return _RingStream(self._peer, ring)
+
+
+class _RingStream:
+    def __init__(self, peer: int, ring: _native.Ring) -> None:
+        self._peer = peer
+        self._ring = ring
+
+    def move(self, buffers: Iterable[Any], monitor: CallMonitor) -> None:
+        ring = self._ring
         for buffer in buffers:
             done = 0
             while done < len(buffer):
                 count = ring.move(buffer, done)
                 if not count:
-                    self._wait(ring, monitor)
+                    self._wait(monitor)
                 done += count
 
     def await_bytes(self, monitor: CallMonitor) -> None:
-        ring = self._ring or self._receive_ring(monitor)
-        self._wait(ring, monitor)
+        self._wait(monitor)
 
     def close(self) -> None:
-        self._connection.close()
-        if self._ring is not None:
-            self._ring.close()
+        self._ring.close()
 
-    def _wait(self, ring: _native.Ring, monitor: CallMonitor) -> None:
+    def _wait(self, monitor: CallMonitor) -> None:
         """Wait until the ring has room for its sender, or bytes for its receiver."""
+        ring = self._ring
 
         def awaited() -> list[int]:
             if ring.is_ready():
@@ -82,27 +137,3 @@ class _RingStream:
                         monitor.lose(self._peer, CLOSED)
         finally:
             monitor.finish()
-
-    def _create_ring(self) -> _native.Ring:
-        with self._connection:
-            try:
-                descriptor = linux.anonymous_memory(_native.ring_size(_CAPACITY))
-            except OSError as error:
-                raise descriptors.no_memory(self._call, error.strerror) from None
-            try:
-                self._ring = _native.Ring(descriptor, _CAPACITY, True, self._is_crowded)
-                descriptors.send(self._connection, [descriptor])
-            finally:
-                os.close(descriptor)
-        return self._ring
-
-    def _receive_ring(self, monitor: CallMonitor) -> _native.Ring:
-        received = descriptors.receive(self._peer, self._connection, monitor)
-        if not received:
-            raise descriptors.no_memory(self._call, "its descriptor did not arrive")
-        try:
-            self._ring = _native.Ring(received[0], _CAPACITY, False, self._is_crowded)
-        finally:
-            os.close(received[0])
-        self._connection.close()
-        return self._ring
