@@ -51,7 +51,8 @@ $(BIN)/pip:
 $(VENV)/cupy13: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --target $@ cupy-cuda13x==13.6.0 fastrlock
 
-# One stamp for each extra of pyproject.toml that is installed.
+# One stamp for each extra of pyproject.toml that is installed. The compat mode only adds this folder
+# to the path. The default mode's import hook would cost every process of every job 10 ms.
 $(VENV)/has-%: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --config-settings editable_mode=compat --editable ".[$*]"
 	touch $@

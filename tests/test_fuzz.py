@@ -182,6 +182,7 @@ def test_a_ranks_requests(relayed):
         store.Reached(0, "scope", 1),
         store.FindBehind(0, "scope", 1, [(0, 2, 1)]),
         store.FindMissing("b"),
+        store.Ping(),
         store.Cancel(1, "b"),
         store.EndGeneration(1, "how"),
         store.Waiting("slow", "call", [1], 0.0, 1.0),

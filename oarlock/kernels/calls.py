@@ -48,7 +48,7 @@ class Call(NamedTuple):
     shape: tuple[int, ...] = ()
     op: str = "sum"
     root: int = 0  # the call's `src` or `dst`
-    tag: int = 0  # a number for anything else that the ranks must agree on
+    extra: int = 0  # a number for anything else that the ranks must agree on
     detail: str = ""  # extra text for messages, on which the ranks must also agree
     whole: "Call | None" = None  # the user's call, if this call is only one step of it
     invalid: bool = False  # true if the arguments were rejected; `detail` then gives the reason
@@ -57,7 +57,7 @@ class Call(NamedTuple):
         """Return the description of one internal step of this call.
 
         For example, an `all_reduce` over several hosts starts with a `reduce` inside each host.
-        The step carries this call's signature as its tag, so it matches only the same step of
+        The step carries this call's signature as its `extra`, so it matches only the same step of
         the same call on another rank. Messages about the step describe the user's call.
         """
         dtype = None
@@ -69,8 +69,13 @@ class Call(NamedTuple):
 
     @property
     def signature(self) -> int:
-        """Return a 64-bit hash that is equal on all ranks that make the same call, and never 0."""
-        return _digest(self.kind, self.dtype, self.shape, self.op, self.root, self.tag, self.detail)
+        """Return a 64-bit hash that is equal on all ranks that make the same call, and never 0.
+
+        The shm backend computes a hash of its own in C, from the same fields but `detail`.
+        """
+        return _digest(
+            self.kind, self.dtype, self.shape, self.op, self.root, self.extra, self.detail
+        )
 
     @property
     def place(self) -> str:

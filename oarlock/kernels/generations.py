@@ -3,8 +3,8 @@
 After an error or an interrupt the ranks are out of step: one is in the middle of a call that
 another has not begun. Nothing can be trusted then, so everything is replaced. A *generation* is the
 time from one `form_groups` to the next `drop_groups`. Each generation has its own PeerDirectory,
-sockets, shared memory and communicators, and the store refuses requests from an earlier one. So no
-call can pair with a call of another generation.
+sockets, shared memory and communicators, and the store answers a group's requests from an earlier
+one with Outdated. So no call can pair with a call of another generation. Users' keys are kept.
 
     try:
         train(group)
@@ -12,7 +12,8 @@ call can pair with a call of another generation.
         drop_groups("failed in training")  # The other ranks' calls raise PeerLost, and come here.
         form_groups()                      # `group` works again.
 
-The Group objects stay the same, and each is given a new GroupState.
+The Group objects stay the same, and each is given a new GroupState. `oarlock.init()` also forms the
+groups if they have been dropped. Nothing drops them automatically: that is up to the caller.
 """
 
 import os
@@ -99,7 +100,7 @@ class GroupRegistry:
         with self._groups_lock:
             groups = {group._state.members.name: group for group in self._groups}
         used_tcp = any(group._state.members.directory.uses_tcp for group in groups.values())
-        directory.connect(self.timeout, list(groups), used_tcp)
+        directory.connect(self.timeout, list(groups), used_tcp, "form_groups()")
         if any(peer.used_tcp for peer in directory.peers):
             directory.open_tcp(self.timeout)
         held_by_rank = [set(peer.groups) for peer in directory.peers]
@@ -156,9 +157,10 @@ def private_registry(store: RendezvousClient | None, rank: int) -> GroupRegistry
 def drop_groups(how: str) -> None:
     """End the present generation. This waits for no other rank, and any thread may call it.
 
-    On the other ranks, each wait in any group raises PeerLost with the words "rank N `how`". On
-    this rank, calls in progress, queued tasks and new calls raise GroupDropped until `form_groups`.
-    Dropping again before that changes nothing, so an interrupted drop can simply be repeated.
+    On the other ranks, each wait in any group raises PeerLost. Its message has the words
+    "rank N `how`", unless the rank sees shared memory or a socket close before the store tells it.
+    On this rank, calls in progress, queued tasks and new calls raise GroupDropped until
+    `form_groups`. Dropping again before that changes nothing, so a drop can safely be repeated.
     """
     # Peers may be waiting in `oarlock.init()` for a rank that has failed before it got there. Such
     # a rank belongs to the first generation, and must not end one that they have moved on to.

@@ -39,6 +39,9 @@ class Group:
         self._registry = registry
         self._attach(state)
 
+    # On shm and nccl, the array methods below run only for calls that the backend's own, faster
+    # versions pass on. `_attach` puts those in front of them.
+
     def all_reduce(self, x: Any, op: str = "sum", *, wait: bool = True) -> Any:
         """Combine `x` over all ranks, in place, and return it. `op`: sum, max, min, prod or avg."""
         return self._on_array("all_reduce", wait, x, op)

@@ -11,7 +11,6 @@ description of the send for the error if it does not.
 import contextlib
 import enum
 import functools
-import math
 import pickle
 import time
 from collections.abc import Callable
@@ -29,6 +28,7 @@ from oarlock.kernels.calls import Call
 from oarlock.kernels.cancellation import raise_if_cancelled
 from oarlock.kernels.inbox import Envelope, Inbox, Message, Recv
 from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.monitor import IGNORE_EXITS
 from oarlock.kernels.peers.transfer import TICK
 from oarlock.kernels.validation import describe
 from oarlock.kernels.work_queue import Work, WorkQueues
@@ -229,7 +229,7 @@ class Messages:
                     arrivals = inbox.arrivals
                     monitor.finish()
                 # Only the reader can tell whether a rank that has exited left messages behind.
-                monitor.tick(lambda: [peer], quiet_since=-math.inf)
+                monitor.tick(lambda: [peer], drained_at=IGNORE_EXITS)
         finally:
             monitor.finish()
 

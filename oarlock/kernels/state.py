@@ -47,7 +47,8 @@ class GroupState:
             self.backend = selection.connect(members, options, call)
         else:
             self.backend = Incomplete(members, missing_rank)
-        self.queue = WorkQueue(self.backend.divert)  # for the collectives
+        # While collectives are queued, the shortcuts are diverted, so that they cannot overtake.
+        self.queue = WorkQueue(on_queued=self.backend.divert)
         self.other_queues = WorkQueues()  # for work that must not hold up the collectives
         self.gpu: Nccl | None = None
         if options.gpu is not None and missing_rank is None:
@@ -61,7 +62,7 @@ class GroupState:
         return self.gpu or self.backend
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether the group belongs to the present generation, with all of its members."""
         return self.members.directory.dropped is None and not isinstance(self.backend, Incomplete)
 

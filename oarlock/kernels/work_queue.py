@@ -26,7 +26,7 @@ _IDLE = 0.2  # After this long without work a queue's thread ends, so that its g
 _TIME_TO_CANCEL = 1.0  # An interrupted caller waits at most this long for its call to stop.
 
 
-class _Job(NamedTuple):
+class _Item(NamedTuple):
     task: "Task[Any]"
     work: Work
     key: object  # its key in `_needed_at_exit`
@@ -40,7 +40,7 @@ class _Needed(NamedTuple):
 
 
 _needed_at_exit: dict[object, _Needed] = {}
-_job_finished = threading.Condition()
+_work_finished = threading.Condition()
 
 
 class WorkQueue:
@@ -60,7 +60,7 @@ class WorkQueue:
         self._is_closed = False
         self._on_queued = on_queued
         self._lock = threading.RLock()
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()  # None only wakes.
+        self._items: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()  # None only wakes.
         self._pending = 0
         self._on_next: Callable[[], None] | None = None
         self._thread: threading.Thread | None = None
@@ -95,12 +95,12 @@ class WorkQueue:
         """Have the queue's thread do the work, and return its task.
 
         With `at_exit`, a script that ends normally calls that function and then waits for the work.
-        `on_next` is called as soon as other work is submitted behind this work.
+        `on_next`, which is for a Batch, is called as soon as other work is submitted behind this.
         """
         # Few scripts need this module, and importing it takes 10 ms.
         from oarlock.kernels.tasks import Task
 
-        job = _Job(Task(self.step_aside), work, key=object())
+        item = _Item(Task(self.step_aside), work, key=object())
         with self._lock:
             self._on_queued(True)
             if self._on_next:
@@ -108,10 +108,10 @@ class WorkQueue:
             self._on_next = on_next
             self._pending += 1
             if at_exit and not self._is_closed:
-                _needed_at_exit[job.key] = _Needed(self, at_exit)
-            self._jobs.put(job)
+                _needed_at_exit[item.key] = _Needed(self, at_exit)
+            self._items.put(item)
             self._start_thread_if_needed()
-        return job.task
+        return item.task
 
     def step_aside(self) -> None:
         """Hand the queue to a new thread, so that this one can run a task's callback.
@@ -130,7 +130,7 @@ class WorkQueue:
         with self._lock:
             self._is_closed = True
             self._is_lasting = False
-            self._jobs.put(None)
+            self._items.put(None)
             self._start_thread_if_needed()
         for key, needed in _needed_at_exit.copy().items():
             if needed.queue is self:
@@ -157,30 +157,30 @@ class WorkQueue:
     def _serve(self) -> None:
         this_thread = threading.current_thread()
         while True:
-            did_work = self._do_next_job()
+            did_work = self._do_next_item()
             with self._lock:
                 if self._thread is None:  # It stepped aside, and no other thread has taken over.
                     self._thread = this_thread
                 if self._thread is not this_thread:
                     return
-                if (self._is_closed or not did_work) and self._jobs.empty():
+                if (self._is_closed or not did_work) and self._items.empty():
                     self._thread = None
                     return
 
-    def _do_next_job(self) -> bool:
-        """Wait for a job and do it. Return False if none came."""
+    def _do_next_item(self) -> bool:
+        """Wait for an item and do it. Return False if none came."""
         timeout: float | None = _IDLE
         if self._is_lasting:
             timeout = None
         try:
-            job = self._jobs.get(timeout=timeout)
+            item = self._items.get(timeout=timeout)
         except queue.Empty:
             return False
-        if job is None:
+        if item is None:
             return False
         result = failure = None
         try:
-            result = job.work()
+            result = item.work()
         except BaseException as error:
             failure = error
         # This comes before the task is done, so that the task's waiter finds the queue free.
@@ -188,16 +188,16 @@ class WorkQueue:
             self._pending -= 1
             self._on_queued(bool(self._pending))
         if failure:
-            job.task.set_exception(failure)
+            item.task.set_exception(failure)
         else:
-            job.task.set_result(result)
+            item.task.set_result(result)
         # A framework's destructors must not run on this thread once the interpreter shuts down. So
-        # the job's objects are let go before the exit hook stops waiting for it.
-        key = job.key
-        del job, result, failure
-        with _job_finished:
+        # the item's objects are let go before the exit hook stops waiting for it.
+        key = item.key
+        del item, result, failure
+        with _work_finished:
             _needed_at_exit.pop(key, None)
-            _job_finished.notify_all()
+            _work_finished.notify_all()
         return True
 
 
@@ -246,7 +246,7 @@ class WorkQueues:
 
 
 class Batch:
-    """Many small jobs that keep their order among a queue's other work.
+    """Many small jobs that keep their order among a queue's other work. Only NCCL needs this.
 
     Waking a thread for each job would cost the caller more than the job is worth. So a batch is one
     piece of the queue's work, which takes on jobs until they stop coming or other work is
@@ -305,8 +305,8 @@ def finish() -> bool:
         return False
     for announce_exit in {needed.announce_exit for needed in _needed_at_exit.copy().values()}:
         announce_exit()
-    with contextlib.suppress(KeyboardInterrupt), _job_finished:
-        _job_finished.wait_for(lambda: not _needed_at_exit)
+    with contextlib.suppress(KeyboardInterrupt), _work_finished:
+        _work_finished.wait_for(lambda: not _needed_at_exit)
     return not _needed_at_exit
 
 

@@ -47,11 +47,17 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
             registry.timeout.seconds = timeout
         directory = registry.open(registry.timeout)
         # After an interrupt, only some ranks may have finished making a world. All make it again.
-        _worlds = {key: world for key, world in _worlds.items() if world._state.is_whole}
+        _worlds = {key: world for key, world in _worlds.items() if world._state.is_complete}
         if backend not in _worlds:
-            name = f"world {directory.generation} {len(set(_worlds.values()))}"
+            worlds_so_far = len(set(_worlds.values()))
+            name = f"world {directory.generation} {worlds_so_far}"
             world = connect(registry, backend, name, registry.timeout)
-            _worlds = {"auto": world, world.backend: world, **_worlds, backend: world}
+            # The first world also serves "auto", and the name of the backend that it really got.
+            worlds = dict(_worlds)
+            worlds[backend] = world
+            worlds.setdefault("auto", world)
+            worlds.setdefault(world.backend, world)
+            _worlds = worlds  # With one assignment, an interrupt cannot leave half of the names.
             registry.add(world)
         return _worlds[backend]
 

@@ -178,13 +178,16 @@ def test_a_waiting_agent_times_out(sandbox, cluster):
 
 
 def test_agents_that_wait_share_the_masters_cause(sandbox, cluster):
-    # The master's clock jumps past its --join-timeout once the test has created a file.
+    # The master's clock jumps past its --join-timeout once the test has created a file. Waits that
+    # begin after the jump, such as that for the other agent to hear of it, take their usual time.
     jumping_clock = f"""
         import os
         from oarlock.launcher.base.clock import Clock
-        since = Clock.since
+        since, jumped_at = Clock.since, []
         def since_with_jump(clock, start):
-            if os.path.exists("jump"):
+            if not jumped_at and os.path.exists("jump"):
+                jumped_at.append(clock.now())
+            if jumped_at and start < jumped_at[0]:
                 return since(clock, start) + {NEVER}
             return since(clock, start)
         Clock.since = since_with_jump

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.errors import CollectiveMismatch, Error, PeerLost
 from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import Array
-from oarlock.kernels.backends.transport import SocketTransport, Transport
+from oarlock.kernels.backends.transport import StreamTransport, Transport
 from oarlock.kernels.calls import Call, compare
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.peers.members import GAVE_UP, Members
@@ -64,7 +64,7 @@ class Backend:
 
     def new_transport(self) -> Transport:
         """Make the transport for the group's messages. This must not wait for other ranks."""
-        return SocketTransport(self.members)
+        return StreamTransport(self.members)
 
     def shortcuts(self, general: Methods) -> Methods:
         """Return faster versions of Group's methods, which pass hard cases on to `general`."""
@@ -78,9 +78,12 @@ class Backend:
         return np.empty(size, np.uint8)
 
     def release(self) -> None:
-        """Free sockets and shared memory. No step is in progress, and none will follow."""
+        """Free sockets and shared memory. No step will follow, and none is in progress.
 
-    def find_deserter(self) -> int | None:
+        The exception is shm, whose steps bypass our lock. Its C code delays the release itself.
+        """
+
+    def abandoned_by(self) -> int | None:
         """Return the job's rank of a member that has abandoned a call on the group, if any has.
 
         That member's half of the call may still be lying in a buffer, so no new step may start.
@@ -93,16 +96,20 @@ class Backend:
             self.explain(call)
 
     def step(self, call: Call, source: Array | None, target: Array | None) -> bool:
-        """Call `try_run` if the group can still be used. Any error ends its use."""
+        """Call `try_run` if the group can still be used. Any error ends its use.
+
+        The shm backend replaces this. It makes the same checks in C, in `port_run`, because its
+        shortcuts never come through here.
+        """
         if not self._busy.acquire(blocking=False):
             self.check_usable()
             self.refuse("busy")
         try:
             self.check_usable()
             self.members.steps += 1
-            deserter = self.find_deserter()
-            if deserter is not None:
-                self.members.monitor(call).refuse_to_start(deserter, GAVE_UP)
+            peer = self.abandoned_by()
+            if peer is not None:
+                self.members.monitor(call).refuse_to_start(peer, GAVE_UP)
             return self.try_run(call, source, target)
         except BaseException as error:
             self.abandon(error)
@@ -115,7 +122,8 @@ class Backend:
     def decline(self, call: Call, reason: str) -> None:
         """Take the turn of a call that was invalid, so that the peers' matching calls fail."""
         invalid = Call(call.kind, call.site, detail=reason, invalid=True)
-        unlike_any_other = Call("barrier", call.site, tag=self.members.rank + 1, whole=invalid)
+        # This forces a disagreement, even if the calls of all ranks were invalid.
+        unlike_any_other = Call("barrier", call.site, extra=self.members.rank + 1, whole=invalid)
         with contextlib.suppress(Error):  # The caller gets the reason instead.
             if not self.step(unlike_any_other, None, None):
                 self._gather_descriptions(invalid)
@@ -216,7 +224,7 @@ class Alone(Backend):
             target[...] = source
         return True
 
-    def find_deserter(self) -> None:
+    def abandoned_by(self) -> None:
         return None
 
 

@@ -76,7 +76,7 @@ class HierarchicalBackend(Backend):
         for stage in self._inside, self._between, self._inside:
             if stage is not None and not stage.try_run(barrier, None, None):
                 agreed = False
-                barrier = barrier._replace(tag=self.members.rank)
+                barrier = barrier._replace(extra=self.members.rank)
         return agreed
 
     def _all_reduce(self, call: Call, data: Array) -> None:

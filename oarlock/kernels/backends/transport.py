@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from oarlock.errors import Error, PeerLost
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import EXITING, Members
-from oarlock.kernels.peers.monitor import WHOLE_JOB, CallMonitor
+from oarlock.kernels.peers.monitor import CallMonitor
 from oarlock.kernels.peers.transfer import Flow, await_bytes, transfer
 
 _WIRE_HEADER = struct.Struct("<IqQI")  # the context, the tag, the length, and the note's length
@@ -30,7 +30,7 @@ class Header(NamedTuple):
     context: int
     tag: int
     length: int  # in bytes
-    note: bytes  # The layer above describes the message here, in at most a few hundred bytes.
+    note: bytes  # The layer above describes the message here, in at most about a kilobyte.
 
 
 # This returns a flat buffer of `header.length` bytes, or None to have the message thrown away.
@@ -110,8 +110,11 @@ class _Channel:
             self.scope = f"{members.name} from {call.root} to {members.rank}"
 
 
-class SocketTransport:
-    """Uses a socket for each direction: a Unix socket within a host, and TCP between hosts."""
+class StreamTransport:
+    """Uses a stream of bytes for each direction between two ranks.
+
+    The streams are Unix sockets within a host and TCP between hosts, unless a subclass chooses.
+    """
 
     def __init__(self, members: Members) -> None:
         self.members = members
@@ -199,9 +202,9 @@ class SocketTransport:
     def _check_receiver(self, channel: _Channel, monitor: CallMonitor) -> None:
         """Refuse a send that nobody will receive, even though the stream would buffer it."""
         peers = self.members.directory.monitor
-        deserter = peers.first_to_give_up(channel.scope)
-        has_broken_off = deserter is not None and deserter != self.members.directory.rank
-        if has_broken_off or peers.gave_up(channel.peer, WHOLE_JOB):
+        broken_off_by = peers.first_to_give_up(channel.scope)
+        has_broken_off = broken_off_by not in (None, self.members.directory.rank)
+        if has_broken_off or peers.has_exited(channel.peer):
             monitor.refuse_to_start(channel.peer, _BROKE_OFF)
 
     def _check_unbroken(self, call: Call, channel: _Channel) -> None:

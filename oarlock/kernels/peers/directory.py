@@ -90,13 +90,19 @@ class PeerDirectory:
     def uses_tcp(self) -> bool:
         return bool(self._tcp_addresses)
 
-    def connect(self, timeout: Timeout, groups: Sequence[str] = (), used_tcp: bool = False) -> None:
+    def connect(
+        self,
+        timeout: Timeout,
+        groups: Sequence[str] = (),
+        used_tcp: bool = False,
+        title: str = INIT,
+    ) -> None:
         """Wait for all ranks of the job to call this, and learn their PeerInfo."""
         if self._store is None:
             self.peers = [self._describe_self("", groups, used_tcp)]
             return
         mine = self._describe_self(self._start_listening(self._store), groups, used_tcp)
-        by_rank = self.exchange(INIT, mine, timeout, PeerInfo)
+        by_rank = self.exchange(title, mine, timeout, PeerInfo, name=INIT)
         peers = [by_rank[rank] for rank in range(len(by_rank))]
         neighbours = [peer for peer in peers if peer.host == mine.host]
         self.spans_hosts = len(neighbours) < len(peers)

@@ -1,7 +1,12 @@
 """Turns a call that cannot finish into an error that says why. Every backend uses it.
 
-A rank can leave the whole job, or it can give up on one *scope*, such as a group or the messages
-between two ranks. The store passes both on to the other ranks, as a RankExit.
+A rank can leave the whole job, or it can give up on one *scope*. The store passes both on to the
+other ranks, as a RankExit. A scope is one of these:
+
+- a group's name, when the rank has abandoned one of that group's collectives;
+- one direction between two ranks, when it has stopped in the middle of a message;
+- EXITING, when its script has ended and so will make no new recv;
+- the nccl backend's FINISHED, when all of its work on the GPU is done.
 """
 
 import contextlib
@@ -23,6 +28,10 @@ from oarlock.rendezvous.store.ranges import Ranges, from_ranges, to_ranges
 from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
 
 WHOLE_JOB = ""  # This is the scope of a rank that has exited.
+
+# These are values for `drained_at`; see CallMonitor.tick.
+TRUST_EXITS = math.inf
+IGNORE_EXITS = -math.inf
 
 # Reading the store's socket costs as much as a small call. So a call that starts reads it only if
 # the last reading is this many seconds old. In return, a rank that has abandoned a call lets
@@ -91,21 +100,24 @@ class PeerMonitor:
         time.sleep(max(0.0, since + _TIME_TO_BE_HEARD - time.monotonic()))
 
     def exits_of(
-        self, ranks: Sequence[int], scopes: Sequence[str] = (), by: float = math.inf
+        self, ranks: Sequence[int], scopes: Sequence[str] = (), drained_at: float = TRUST_EXITS
     ) -> list[RankExit]:
         """Return the exits of those `ranks` that have left the job, or one of the scopes.
 
-        An exit counts only if the rank's last bytes must have arrived `by` that time.
+        An exit counts only if the rank's last bytes were due before `drained_at`.
         """
         found = []
         for rank in ranks:
             for scope in WHOLE_JOB, *scopes:
                 heard = self._exits.get((rank, scope))
                 if heard is not None:
-                    if heard.heard_at + self._lag_of(heard.exit) <= by:
+                    if heard.heard_at + self._lag_of(heard.exit) <= drained_at:
                         found.append(heard.exit)
                     break
         return found
+
+    def has_exited(self, rank: int) -> bool:
+        return (rank, WHOLE_JOB) in self._exits
 
     def gave_up(self, rank: int, scope: str) -> bool:
         return (rank, scope) in self._exits
@@ -142,8 +154,7 @@ class PeerMonitor:
         """Take in every exit that the store knows of, which takes a round trip. Hold the lock."""
         self.listen()
         while True:
-            # Any request would do, because the store answers it after the request for exits.
-            self.socket.ask(messages.Reached(self.generation, WHOLE_JOB, 0))
+            self.socket.ask(messages.Ping())  # The store answers this after the request for exits.
             if not self.listen():
                 return
 
@@ -186,46 +197,51 @@ class CallMonitor:
         self._scopes = scopes
         self._members = members
         self._step = step
+        self._asks_who_is_behind = step > 0  # shm needs no store for this, and gives no step.
         self._wait: Wait | None = None
 
     @property
     def title(self) -> str:
         return f"{self._call} at {self._call.place}"
 
-    def tick(self, awaited: Callable[[], Sequence[int]], quiet_since: float = math.inf) -> None:
+    def tick(self, awaited: Callable[[], Sequence[int]], drained_at: float = TRUST_EXITS) -> None:
         """Raise an error if the wait is hopeless or has timed out. Call this often while waiting.
 
-        `awaited` returns the ranks that the call is waiting for. No byte has come from them since
-        the time `quiet_since`.
+        `awaited` returns the ranks that the call is waiting for. A rank that has exited may have
+        sent its part first, so its exit counts only if its last bytes were due before `drained_at`,
+        the time at which the caller last found nothing to read.
         """
         raise_if_cancelled()
         peers = self._peers
         with peers.lock:
             # This comes before `awaited`, because a rank may arrive and then leave.
             peers.listen()
-            if self._wait is None and self._step:
+            if self._wait is None and self._asks_who_is_behind:
                 peers.socket.notify(messages.Reached(peers.generation, self._scopes[0], self._step))
             wait = self._start_waiting()
             ranks = awaited()
             if not ranks:
                 return
-            if peers.ended_by is not None:
-                raise wait.lost(self._failed_members() or [peers.ended_by])
-            gone = peers.exits_of(ranks, self._scopes, quiet_since)
-            # A failure stops the job, so there is no time for each waiter to fail the next in turn.
-            is_doomed = bool(gone or (self._step and self._failed_members(quiet_since)))
-            if wait.until_check() and not is_doomed:
-                return
-            absent = self._find_absent(ranks)
-            if is_doomed:
-                # A rank that merely gave up may have done so because of an absent one. The absent
-                # one is then the rank to name.
-                exited = [exit for exit in gone if exit.scope == WHOLE_JOB]
-                causes = peers.exits_of(absent, self._scopes) or exited
-                if causes:
-                    raise wait.lost(causes)
-            if not wait.until_check():
-                wait.check(absent, self.problem)
+            self._raise_if_lost(wait, ranks, drained_at)
+            if wait.is_due():
+                wait.check(self._find_absent(ranks), self.problem)
+
+    def _raise_if_lost(self, wait: Wait, awaited: Sequence[int], drained_at: float) -> None:
+        peers = self._peers
+        if peers.ended_by is not None:
+            raise wait.lost(self._failed_members() or [peers.ended_by])
+        left = peers.exits_of(awaited, self._scopes, drained_at)
+        # A failure stops the job, so there is no time for each waiter to fail the next in turn.
+        any_has_failed = self._asks_who_is_behind and self._failed_members(drained_at)
+        if not left and not any_has_failed:
+            return
+        # A rank that merely gave up may have done so because of an absent one, which is then the
+        # rank to name. If that one is still alive, the wait goes on until its own timeout.
+        causes = peers.exits_of(self._find_absent(awaited), self._scopes)
+        if not causes:
+            causes = [exit for exit in left if exit.scope == WHOLE_JOB]
+        if causes:
+            raise wait.lost(causes)
 
     def lose(self, rank: int, how: str) -> NoReturn:
         """Raise PeerLost for a rank that cannot do its part, whatever the store knows of it."""
@@ -267,12 +283,13 @@ class CallMonitor:
             self._wait = Wait(self._peers.socket, self.title, self._timeout.seconds)
         return self._wait
 
-    def _failed_members(self, by: float = math.inf) -> list[RankExit]:
-        return [exit for exit in self._peers.exits_of(self._members, by=by) if exit.failed]
+    def _failed_members(self, drained_at: float = TRUST_EXITS) -> list[RankExit]:
+        exits = self._peers.exits_of(self._members, drained_at=drained_at)
+        return [exit for exit in exits if exit.failed]
 
     def _find_absent(self, awaited: Sequence[int]) -> list[int]:
         """Return the ranks that hold up the call. They may not be the ones that it waits for."""
-        if not self._step:
+        if not self._asks_who_is_behind:
             return list(awaited)
         peers = self._peers
         members = to_ranges(self._members)

@@ -21,12 +21,14 @@ if __name__ == "__main__":
 
     if role == "keeper":
         from oarlock.launcher.keeper import Keeper
+
+        os.set_inheritable(header["channel"], False)  # The ranks must not hold it open.
+        keeper = Keeper()  # This forks the agent, which loads while we go on.
+
         from oarlock.launcher.spawn.payloads import caller_in
 
-        caller = caller_in(header)
-        os.set_inheritable(header["channel"], False)  # The ranks must not hold it open.
         words = [__file__, "rank", str(payload)]
-        os._exit(Keeper().run(header["flags"], words, caller))
+        os._exit(keeper.run(header["flags"], words, caller_in(header)))
 
     from oarlock.launcher.spawn import payloads, worker
 

@@ -103,7 +103,11 @@ def _await_answer(
 
 
 class ExitFeed:
-    """Follows the exits of a job's ranks, from one generation into the next."""
+    """Follows the exits of a job's ranks.
+
+    Groups use a feed for one generation only. It carries on into the next for the parameter server
+    and its trainers, whose connections outlast the groups.
+    """
 
     def __init__(self, socket: ClientSocket, generation: int) -> None:
         self.socket = socket

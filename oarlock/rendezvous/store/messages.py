@@ -19,17 +19,17 @@ WaitState = Literal["slow", "done", "lost", "timeout", "mismatch", "recovered"]
 
 
 class RankExit(NamedTuple):
-    """A rank will make no more calls, in the whole job or in one group.
+    """A rank will make no more calls, in the whole job or in one scope, such as a group.
 
     This is known as soon as its script fails, so its process may still be running.
     """
 
     rank: int
-    # This is None once the whole rank has gone. If only one of its processes has, a wrapper
-    # script may yet start another.
+    # This is None if the exit holds for the whole rank. If only one of its processes has gone, a
+    # wrapper script may yet start another.
     pid: int | None
     how: str  # This completes the sentence "rank N ...".
-    scope: str = ""  # If the rank has given up on only one group, this is that group's name.
+    scope: str = ""  # This names what the rank has given up on, if that is not the whole job.
     failed: bool = False  # The rank has failed, so the whole job is about to stop.
 
 
@@ -126,6 +126,10 @@ class EndGeneration(NamedTuple):
     how: str
 
 
+class Ping(NamedTuple):
+    """Ask for an answer, and so for all that the store had to say before it."""
+
+
 class Waiting(NamedTuple):
     """A rank's report to its agent about a call that other ranks keep from finishing.
 
@@ -154,6 +158,7 @@ Operation = (
     | WatchExits
     | GiveUp
     | EndGeneration
+    | Ping
     | Waiting
 )
 

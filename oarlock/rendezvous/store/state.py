@@ -53,6 +53,7 @@ class StoreState:
             messages.WatchExits: self._watch_exits,
             messages.GiveUp: self._give_up,
             messages.EndGeneration: self._end_generation,
+            messages.Ping: lambda requester, ping: self._done(requester),
             messages.Waiting: self._waiting,
         }
 

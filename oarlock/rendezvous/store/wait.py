@@ -38,6 +38,10 @@ class Wait:
         """Return how many seconds the caller may wait before it must call `check`."""
         return max(0.0, self._next_check - time.monotonic())
 
+    def is_due(self) -> bool:
+        """Say whether the caller must call `check` now."""
+        return time.monotonic() >= self._next_check
+
     def check(self, missing: Sequence[int], problem: str = "") -> None:
         """Report the ranks that are missing, and raise CollectiveTimeout at the deadline."""
         waited = self.report("slow", missing)

@@ -330,7 +330,7 @@ class Nccl(Backend):
         launch = self._launch
         # A member that has abandoned a call may have left a kernel on its GPU, which this launch
         # would pair with. The check then fails, before anything is launched.
-        if ordering.pending or self._host.find_deserter() is not None:
+        if ordering.pending or self._host.abandoned_by() is not None:
             self._check_now(launch)
             self._watchdog.follow([launch])
         elif not (self._checks and self._checks.add(launch)):

@@ -15,7 +15,7 @@ from oarlock.kernels.calls import Call
 
 MOST_CALLS = 255  # in one step
 
-_TAG = 1  # This keeps a step apart from a script's own all-reduce of the same shape.
+_EXTRA = 1  # This keeps a step apart from a script's own all-reduce of the same shape.
 
 
 @functools.lru_cache(1024)
@@ -32,7 +32,9 @@ def compare(host: Backend, first: Call, signatures: Sequence[int]) -> int:
     table = np.zeros((2, 1 + MOST_CALLS), np.uint64)
     table[0, : 1 + len(signatures)] = len(signatures), *signatures
     table[1] = ~table[0]
-    step = Call("all_reduce", first.site, table.dtype, table.shape, "max", tag=_TAG, whole=first)
+    step = Call(
+        "all_reduce", first.site, table.dtype, table.shape, "max", extra=_EXTRA, whole=first
+    )
     host.run(step, table, table)
     count, *smallest = (~table[1, : 1 + len(signatures)]).tolist()
     largest = table[0, 1 : 1 + count].tolist()

@@ -73,7 +73,7 @@ typedef struct {
     long long launched, limit;
 } Repeater;
 
-/* Each of these takes over the reference to its first argument, which may be NULL after an error. */
+/* Each of these takes over the reference to its first argument, which is NULL after an error. */
 
 static PyObject *attribute_of(PyObject *object, PyObject *name) {
     PyObject *value = object ? PyObject_GetAttr(object, name) : NULL;
@@ -111,7 +111,8 @@ static PyObject *key_of(PyObject *frame, PyObject *code, PyObject *const *args, 
         Py_NewRef(keywords ? keywords : Py_None),
     };
     for (Py_ssize_t index = 0; index < FIXED + others; index++)
-        PyTuple_SET_ITEM(key, index, index < FIXED ? fixed[index] : Py_NewRef(args[2 + index - FIXED]));
+        PyTuple_SET_ITEM(key, index,
+                         index < FIXED ? fixed[index] : Py_NewRef(args[2 + index - FIXED]));
     if (PyErr_Occurred())
         Py_CLEAR(key);
     return key;
@@ -184,7 +185,8 @@ static bool call_nccl(PyObject *plan, PyObject *memory, PyObject *stream) {
     PyObject *middle = PyTuple_GET_ITEM(plan, PLAN_ARGUMENTS);
     PyObject *arguments[MAX_ARGUMENTS] = {address, address};
     size_t count = 2;
-    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(middle) && count < MAX_ARGUMENTS - 1; index++)
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(middle) && count < MAX_ARGUMENTS - 1;
+         index++)
         arguments[count++] = PyTuple_GET_ITEM(middle, index);
     arguments[count++] = stream;
     PyObject *method = PyTuple_GET_ITEM(plan, PLAN_METHOD);
@@ -197,7 +199,8 @@ static bool mark_queued(const Parts *parts, Launch *launch) {
     PyObject *event = PyList_GET_SIZE(parts->spare_events)
                           ? PyObject_CallMethodNoArgs(parts->spare_events, names.pop)
                           : PyObject_CallNoArgs(parts->new_event);
-    if (event && !succeeded(PyObject_CallFunctionObjArgs(parts->record_event, event, launch->stream, NULL)))
+    if (event &&
+        !succeeded(PyObject_CallFunctionObjArgs(parts->record_event, event, launch->stream, NULL)))
         Py_CLEAR(event);
     launch->event = event;
     return event != NULL;
@@ -263,7 +266,9 @@ static PyObject *repeater_call(Repeater *self, PyObject *const *args, Py_ssize_t
             return NULL;
     }
     PyObject *general = PyObject_GetItem(self->parts.general, args[0]);
-    PyObject *result = general ? PyObject_Vectorcall(general, args + 1, (size_t)count - 1, keywords) : NULL;
+    PyObject *result = NULL;
+    if (general)
+        result = PyObject_Vectorcall(general, args + 1, (size_t)count - 1, keywords);
     Py_XDECREF(general);
     return result;
 }

@@ -18,7 +18,7 @@ class _Owner(Protocol):
     def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
         """The ranks disagree on a direct call."""
 
-    def on_deserted(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
+    def on_peer_abandoned(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
         """The call cannot start, because another rank has abandoned an earlier one."""
 
     def on_abandoned(self, error: BaseException) -> None:
@@ -60,11 +60,11 @@ class Port:
         target: Any,
         op: str,
         root: int,
-        tag: int,
+        extra: int,
         bfloat16: bool,
         /,
     ) -> bool:
-        """Do a checked call. Return False if the ranks disagree on it or on `tag`."""
+        """Do a checked call. Return False if the ranks disagree on it or on `extra`."""
 
     def map(self, descriptor: int, stride: int, number: int, /) -> Mapping:
         """Map a file that has `stride` bytes for each rank. All ranks give the same `number`."""
@@ -72,7 +72,7 @@ class Port:
     def absent(self) -> list[int]:
         """Return the ranks that have not posted the latest step."""
 
-    def deserter(self) -> int | None:
+    def abandoned_by(self) -> int | None:
         """Return the first rank that has abandoned a call, if any has."""
 
     def abandon(self) -> None:

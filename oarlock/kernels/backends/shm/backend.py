@@ -49,18 +49,20 @@ class SharedMemory(Backend):
     def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
         # The buffer protocol cannot name some dtypes, so the kernel sees those under an alias.
         alias = None
-        tag = call.tag
+        extra = call.extra
         is_bfloat16 = call.dtype is not None and dtypes.is_bfloat16(call.dtype)
         if is_bfloat16:
             alias = np.dtype(np.uint16)
         elif call.dtype is not None and not dtypes.ops_for(call.dtype):
             alias = np.dtype(f"V{call.dtype.itemsize}")
-            tag = call.signature  # The ranks must still agree on the real dtype.
+            extra = call.signature  # The ranks must still agree on the real dtype.
         if alias is not None and source is not None:
             source = source.view(alias)
         if alias is not None and target is not None:
             target = target.view(alias)
-        return self._port.run(call, call.kind, source, target, call.op, call.root, tag, is_bfloat16)
+        return self._port.run(
+            call, call.kind, source, target, call.op, call.root, extra, is_bfloat16
+        )
 
     def step(self, call: Call, source: Array | None, target: Array | None) -> bool:
         # The port makes the other checks itself, because the shortcuts do not come through here.
@@ -75,8 +77,8 @@ class SharedMemory(Backend):
         with self._share_memory(call, create) as descriptor:
             return self._port.map(descriptor, stride, self._region_count)
 
-    def find_deserter(self) -> int | None:
-        rank = self._port.deserter()
+    def abandoned_by(self) -> int | None:
+        rank = self._port.abandoned_by()
         if rank is None:
             return None
         return self.members.ranks[rank]
@@ -102,10 +104,10 @@ class SharedMemory(Backend):
     def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
         self.explain(_call_of(kind, subject, op, root))
 
-    def on_deserted(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
-        deserter = self.find_deserter()
-        assert deserter is not None
-        self.members.monitor(_call_of(kind, subject, op, root)).refuse_to_start(deserter, GAVE_UP)
+    def on_peer_abandoned(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
+        peer = self.abandoned_by()
+        assert peer is not None
+        self.members.monitor(_call_of(kind, subject, op, root)).refuse_to_start(peer, GAVE_UP)
 
     def on_abandoned(self, error: BaseException) -> None:
         self.abandon(error)

@@ -15,7 +15,7 @@ from typing import Any
 
 from oarlock import linux
 from oarlock.kernels.backends.shm import _native, descriptors
-from oarlock.kernels.backends.transport import SocketStream, SocketTransport, Stream
+from oarlock.kernels.backends.transport import SocketStream, Stream, StreamTransport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
@@ -29,7 +29,7 @@ _CAPACITY = 256 << 10
 _BY_RING, _BY_SOCKET = b"r", b"s"
 
 
-class SharedMemoryTransport(SocketTransport):
+class SharedMemoryTransport(StreamTransport):
     """Uses rings for the members on this host, and sockets for any on other hosts."""
 
     def open_stream(self, call: Call, connection: socket.socket) -> Stream:

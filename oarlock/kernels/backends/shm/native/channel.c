@@ -15,7 +15,7 @@ static size_t slot_bytes(int size) {
     return smaller(MAX_SLOT, ALL_SLOTS / SLOTS / (size_t)size / APART * APART);
 }
 
-/* A segment holds the mailboxes, the slots, the trays, and last a line for the deserter. */
+/* A segment holds the mailboxes, the slots, the trays, and last a line for `abandoned_by`. */
 size_t segment_bytes(int size) {
     return (size_t)size * (sizeof(Mailbox) + SLOTS * slot_bytes(size)) + APART;
 }
@@ -25,7 +25,7 @@ void channel_attach(Channel *channel, void *segment, int rank, int size) {
     channel->slots = (char *)(channel->mailboxes + size);
     channel->slot_bytes = slot_bytes(size);
     channel->trays = channel->slots + 2 * (size_t)size * channel->slot_bytes;
-    channel->deserter = (_Atomic uint32_t *)((char *)segment + segment_bytes(size) - APART);
+    channel->abandoned_by = (_Atomic uint32_t *)((char *)segment + segment_bytes(size) - APART);
     /* A tray holds whole elements, and whole cache lines if it is large enough. */
     size_t tray = smaller(MAX_TRAY, channel->slot_bytes / (size_t)size), unit = LINE;
     if (tray < LINE)

@@ -3,7 +3,8 @@
  * In a step, each rank copies its data into the segment, posts the step's number together with the
  * signature of its call, and waits for every other rank's post. So no rank is ever more than one
  * step ahead. Two alternating places for each thing are therefore enough, and all ranks see a
- * disagreement in the same step.
+ * disagreement in the same step. These steps are finer than those of backends/base.py: one of
+ * those is one whole collective here, which may take many of ours.
  *
  * Data passes through one of three places:
  *   a post   holds a few bytes, in the cache line that announces them;
@@ -56,7 +57,7 @@ struct Channel {
     /* This is 0 until a rank abandons a call, and then that rank plus 1. The abandoned call's post
      * is still there, so no later call may start. The word is written at most once, so reading it
      * hits the cache. */
-    _Atomic uint32_t *deserter;
+    _Atomic uint32_t *abandoned_by;
     size_t slot_bytes, tray_bytes;
     int rank, size;
     uint32_t step;

@@ -40,7 +40,8 @@ static Result exchange(Channel *channel, const Collective *call) {
     const Pattern pattern = PATTERNS[call->kind];
     const bool splits = pattern.splits;
     const int me = channel->rank, size = channel->size;
-    const bool is_sender = sends(call->kind, me, call->root) && !(pattern.to_root && me == call->root);
+    const bool is_sender =
+        sends(call->kind, me, call->root) && !(pattern.to_root && me == call->root);
     int first_sender = 0, senders = size;
     if (pattern.from_root) {
         first_sender = call->root;

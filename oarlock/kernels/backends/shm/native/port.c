@@ -5,7 +5,7 @@
 #include <structmember.h>
 #include <sys/mman.h>
 
-/* This counts the forks between the first process and this one. It is quicker to read than a pid. */
+/* This counts the forks between the first process and this one. It is cheaper than getpid. */
 static unsigned long forks;
 static void count_fork(void) { forks++; }
 void port_watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
@@ -47,11 +47,12 @@ static bool tick(Channel *channel) {
 }
 
 /* Refuse all further calls on this rank, and have the other ranks refuse those that they start. */
-static void desert(Port *self) {
+static void mark_abandoned(Port *self) {
     uint32_t nobody = 0;
     self->closed = true;
     if (self->channel.mailboxes && self->forks == forks)
-        atomic_compare_exchange_strong(self->channel.deserter, &nobody, self->channel.rank + 1u);
+        atomic_compare_exchange_strong(self->channel.abandoned_by, &nobody,
+                                       self->channel.rank + 1u);
 }
 
 static void unmap(Port *self) {
@@ -61,9 +62,9 @@ static void unmap(Port *self) {
 }
 
 /* Give up on the call in progress, because of the exception that is set. It stays set. */
-static void abandon(Port *self) {
+static void abandon_for_exception(Port *self) {
     PyObject *type, *error, *traceback;
-    desert(self);
+    mark_abandoned(self);
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     succeeded(PyObject_CallMethod(self->owner, "on_abandoned", "(O)", error));
@@ -91,15 +92,15 @@ Outcome port_run(Port *self, const Request *request, const Collective *call) {
     self->ticked = false;
     self->request = request;
     Result result = ABANDONED;
-    if (atomic_load_explicit(self->channel.deserter, memory_order_acquire))
-        tell_owner(self, "on_deserted", request); /* The owner raises the error. */
+    if (atomic_load_explicit(self->channel.abandoned_by, memory_order_acquire))
+        tell_owner(self, "on_peer_abandoned", request); /* The owner raises the error. */
     else
         result = run_collective(&self->channel, call);
     take_gil(self);
 
     bool has_failed = result == ABANDONED;
     if (has_failed)
-        abandon(self);
+        abandon_for_exception(self);
     else if (self->ticked)
         has_failed = !succeeded(PyObject_CallMethod(self->owner, "on_wait_over", NULL));
     self->busy = false;
@@ -128,19 +129,19 @@ static PyObject *absent(Port *self, PyObject *Py_UNUSED(unused)) {
     return list;
 }
 
-static PyObject *deserter(Port *self, PyObject *Py_UNUSED(unused)) {
-    if (!self->channel.mailboxes || !atomic_load(self->channel.deserter))
+static PyObject *port_abandoned_by(Port *self, PyObject *Py_UNUSED(unused)) {
+    if (!self->channel.mailboxes || !atomic_load(self->channel.abandoned_by))
         Py_RETURN_NONE;
-    return PyLong_FromUnsignedLong(atomic_load(self->channel.deserter) - 1);
+    return PyLong_FromUnsignedLong(atomic_load(self->channel.abandoned_by) - 1);
 }
 
 static PyObject *port_abandon(Port *self, PyObject *Py_UNUSED(unused)) {
-    desert(self);
+    mark_abandoned(self);
     Py_RETURN_NONE;
 }
 
 static PyObject *port_close(Port *self, PyObject *Py_UNUSED(unused)) {
-    desert(self);
+    mark_abandoned(self);
     self->must_unmap = true;
     if (!self->busy)
         unmap(self);
@@ -175,7 +176,8 @@ static PyObject *port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     };
     void *segment = MAP_FAILED;
     if (self->channel.inputs)
-        segment = mmap(NULL, segment_bytes(size), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+        segment =
+            mmap(NULL, segment_bytes(size), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (segment == MAP_FAILED) {
         PyErr_SetFromErrno(PyExc_OSError);
         Py_DECREF(self);
@@ -226,7 +228,7 @@ static PyMethodDef methods[] = {
     METHOD("run", call_checked, METH_VARARGS, NULL),
     METHOD("map", map_region, METH_VARARGS, NULL),
     METHOD("absent", absent, METH_NOARGS, NULL),
-    METHOD("deserter", deserter, METH_NOARGS, NULL),
+    METHOD("abandoned_by", port_abandoned_by, METH_NOARGS, NULL),
     METHOD("abandon", port_abandon, METH_NOARGS, NULL),
     METHOD("close", port_close, METH_NOARGS, NULL),
     METHOD("set_fallbacks", set_fallbacks, METH_O, NULL),

@@ -10,7 +10,7 @@
 typedef struct {
     Kind kind;
     int op, root;      /* Each is 0 if the kind has none. */
-    uint64_t tag;      /* whatever else the ranks must agree on */
+    uint64_t extra;    /* whatever else the ranks must agree on */
     bool bfloat16;     /* The buffer protocol has no format for it, so it comes as uint16. */
     bool checked;      /* Group has checked the arguments. Otherwise this is a direct call. */
     PyObject *subject; /* Error messages describe this: the Call if checked, or else the array. */

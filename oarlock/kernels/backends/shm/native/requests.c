@@ -1,8 +1,9 @@
 /* Turns Python's arguments into a Collective.
  *
- * A direct call comes straight from the user. Unless its arguments are plainly right, it is passed
- * on to Group's general method. That method either says what is wrong, or converts the arguments
- * and comes back here with a checked call.
+ * A direct call comes straight from the user, through one of the methods that Python calls the
+ * backend's shortcuts. Unless its arguments are plainly right and it is to be waited for, it is
+ * passed on to Group's general method. That method either says what is wrong, or converts the
+ * arguments and comes back here with a checked call.
  */
 #include "port.h"
 
@@ -51,7 +52,9 @@ static int find_word(PyObject *const *words, int count, PyObject *word) {
     return -1;
 }
 
-static bool in_place(Kind kind) { return kind == ALL_REDUCE || kind == REDUCE || kind == BROADCAST; }
+static bool in_place(Kind kind) {
+    return kind == ALL_REDUCE || kind == REDUCE || kind == BROADCAST;
+}
 
 typedef struct {
     int axes;
@@ -121,7 +124,7 @@ static Outcome run(Port *self, const Request *request, const Py_buffer *source,
     const Kind kind = request->kind;
     const int rank = self->channel.rank, size = self->channel.size;
     uint64_t what = (uint64_t)request->root << 16 | (uint64_t)request->op << 8 | (kind + 1u);
-    Collective call = {kind, request->root, .signature = mix(mix(0, what), request->tag)};
+    Collective call = {kind, request->root, .signature = mix(mix(0, what), request->extra)};
     if (kind == BARRIER)
         return port_run(self, request, &call);
 
@@ -281,15 +284,15 @@ PyObject *call_direct(Port *self, Kind kind, PyObject *const *args, Py_ssize_t c
 PyObject *call_checked(Port *self, PyObject *args) {
     Request request = {.checked = true};
     PyObject *kind, *op, *from, *to;
-    unsigned long long tag;
+    unsigned long long extra;
     int bfloat16;
     if (!PyArg_ParseTuple(args, "OOOOOiKp", &request.subject, &kind, &from, &to, &op, &request.root,
-                          &tag, &bfloat16))
+                          &extra, &bfloat16))
         return NULL;
     int number = find_word(kind_words, KIND_COUNT, kind);
     request.kind = (Kind)number;
     request.op = find_word(op_words, OP_COUNT, op);
-    request.tag = tag;
+    request.extra = extra;
     request.bfloat16 = bfloat16;
 
     Py_buffer source = {0}, target = {0};

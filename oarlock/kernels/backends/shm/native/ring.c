@@ -87,7 +87,8 @@ static void sleep_for_a_tick(Ring *self) {
 static size_t move_piece(Ring *self, char *buffer, size_t length) {
     uint32_t count = atomic_load_explicit(&self->mine->count, memory_order_relaxed);
     size_t offset = count & (self->capacity - 1);
-    length = smaller(smaller(length, PIECE_BYTES), smaller(available(self), self->capacity - offset));
+    length = smaller(length, PIECE_BYTES);
+    length = smaller(length, smaller(available(self), self->capacity - offset));
     if (self->sending)
         memcpy(self->shared->data + offset, buffer, length);
     else
