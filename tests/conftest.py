@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,19 @@ def pytest_xdist_auto_num_workers(config):
     if "not heavy" in selection and "not peers" in selection:
         return min(2 * cores, 8)
     return min(cores, 4)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Apply `heavy_after(n)`, which keeps only a test's first n cases in `make test`."""
+    cases_seen = Counter()
+    for item in items:
+        marker = item.get_closest_marker("heavy_after")
+        if marker:
+            test = item.path, item.originalname
+            cases_seen[test] += 1
+            if cases_seen[test] > marker.args[0]:
+                item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture

@@ -81,6 +81,7 @@ def anchors(path):
 
 
 @pytest.mark.parametrize("page", pages_with_snippets())
+@pytest.mark.heavy
 def test_snippets(sandbox, page):
     setup = SETUPS[page]
     script = sandbox.script("\n".join([setup.prelude, *code_blocks(page, "python")]))
@@ -93,6 +94,7 @@ def test_snippets(sandbox, page):
 
 @pytest.mark.timeout(180)  # One command loads PyTorch for eight ranks.
 @pytest.mark.parametrize("command", shown_commands())
+@pytest.mark.heavy_after(5)
 def test_commands(sandbox, command):
     # The fixed ports of the manual may be in use, so replace them with free ones.
     command = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda _: str(sandbox.port()), command)

@@ -149,6 +149,7 @@ def test_device_lists():
 @pytest.mark.parametrize(
     "sample", ["2", "1:2", "0,1", "0-1", "1.5m", "127.0.0.1:80,[::1]:81", "A=b"]
 )
+@pytest.mark.heavy_after(2)
 def test_every_option(sample, monkeypatch, tmp_path):
     def no_such_name(*_, **__):
         raise socket.gaierror(socket.EAI_NONAME, "unknown")

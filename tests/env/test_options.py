@@ -89,6 +89,7 @@ def test_a_bad_option_is_named_with_its_fix(flags, error, message):
         (["--numa_binding=node", "job.py"], "--numa-binding node: launch a wrapper"),
     ],
 )
+@pytest.mark.heavy_after(2)
 def test_a_refused_command_starts_nothing(sandbox, words, message):
     sandbox.script(LEAVES_A_FILE)
     (sandbox.folder / "plain.sh").write_text("touch started")

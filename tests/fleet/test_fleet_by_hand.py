@@ -51,6 +51,7 @@ def test_processes_may_start_in_any_order(sandbox, start):
     assert (sandbox.folder / ".config/oarlock/token").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.heavy
 def test_a_wrong_token_and_a_second_id_are_refused(start):
     server = start("SERVER", 0)
     wrong_token = start("WORKER", 1, OARLOCK_TOKEN="another")

@@ -9,6 +9,7 @@ from fleet_scripts import assert_alike
 @pytest.mark.parametrize(
     ("saving_servers", "loading_servers", "trainers"), [(2, 3, 2), (3, 0, 1), (0, 2, 2)]
 )
+@pytest.mark.heavy_after(1)
 def test_training_goes_on_from_a_checkpoint_on_other_servers(
     sandbox, quick_job, saving_servers, loading_servers, trainers
 ):
@@ -88,6 +89,7 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(sandbox, quick_job):
 @pytest.mark.parametrize(
     ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGUSR1, 0)]
 )
+@pytest.mark.heavy_after(1)
 def test_trainers_can_still_save_after_a_signal(sandbox, quick_job, number, code):
     source = f"""
         model = Model("async").start()
@@ -127,6 +129,7 @@ def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(sandbox, quick
     assert done.err.count("was set after init_worker") == 2
 
 
+@pytest.mark.heavy
 def test_a_load_never_mixes_two_saves(sandbox, quick_job):
     """Every save has one value in all elements, and two servers each load half of them."""
     model = """

@@ -11,6 +11,7 @@ from harness import ROOT
     ("optimizer", "servers", "trainers"),
     [("sgd", 1, 2), ("nesterov", 3, 2), ("adamw", 2, 3), ("adamw", 0, 2)],
 )
+@pytest.mark.heavy_after(2)
 def test_sync_and_collective_training_equal_one_process(
     sandbox, quick_job, run_alone, optimizer, servers, trainers
 ):
@@ -31,6 +32,7 @@ def test_sync_and_collective_training_equal_one_process(
 
 
 @pytest.mark.parametrize("mode", ["async", "geo"])
+@pytest.mark.heavy_after(1)
 def test_a_lone_trainer_equals_one_process_in_any_mode(sandbox, quick_job, run_alone, mode):
     source = f"""
         model = Model({mode!r}).start()
@@ -77,6 +79,7 @@ def test_samples_are_counted_where_the_loss_takes_its_mean(sandbox, quick_job, r
 
 
 @pytest.mark.parametrize(("k_steps", "total"), [(0, 120), (7, 40)])
+@pytest.mark.heavy_after(1)
 def test_no_update_is_lost_to_a_slow_server_or_a_missing_stop(sandbox, quick_job, k_steps, total):
     """Every gradient is 1. Geo mode averages over the three trainers."""
     running = quick_job(

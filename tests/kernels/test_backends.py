@@ -119,6 +119,7 @@ def test_shared_memory_is_anonymous_and_fixed(sandbox):
     assert sandbox.run(source).lines(0) == ["/memfd:oarlock (deleted)"]
 
 
+@pytest.mark.heavy
 def test_a_small_dev_shm_is_no_limit(sandbox):
     script = sandbox.script("""
         import numpy as np, oarlock
@@ -194,6 +195,7 @@ def test_ranks_that_ask_for_different_backends_are_told(sandbox):
         (["--op", "all_to_all", "-n", "3"], "3 ranks on shm"),
     ],
 )
+@pytest.mark.heavy_after(1)
 def test_bench_prints_a_row_for_each_size(sandbox, flags, title):
     lines = sandbox.oarlock("bench", *flags, "--smallest", "3KiB", "--largest", "24k").lines(0)
     assert title in lines[0]

@@ -10,6 +10,7 @@ from harness import FIRST_LINE
 import oarlock
 
 
+@pytest.mark.heavy_after(1)
 def test_a_barrier_holds_every_rank(sandbox, backend):
     source = """
         import oarlock
@@ -55,6 +56,7 @@ def test_bad_arguments_are_named(call, error, message):
         call(oarlock.init())
 
 
+@pytest.mark.heavy_after(1)
 def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(sandbox, backend):
     source = """
         import numpy as np, oarlock
@@ -218,6 +220,7 @@ def five(request, sandbox):
     return run
 
 
+@pytest.mark.heavy_after(1)
 def test_a_rank_that_is_killed_in_a_transfer_is_blamed(five):
     source = """
         x = np.ones(10**7)
@@ -227,6 +230,7 @@ def test_a_rank_that_is_killed_in_a_transfer_is_blamed(five):
     assert "rank 3 was killed by SIGALRM" in five(source, 142).report
 
 
+@pytest.mark.heavy_after(2)
 def test_every_waiter_names_the_rank_that_left(five):
     source = """
         if rank != 3:
@@ -239,6 +243,7 @@ def test_every_waiter_names_the_rank_that_left(five):
     assert all(job.lines(rank)[0].startswith("rank 3 exited with code 0") for rank in (0, 1, 2, 4))
 
 
+@pytest.mark.heavy_after(1)
 def test_every_waiter_names_the_rank_that_is_late(five):
     source = """
         oarlock.init(timeout=2)
@@ -251,6 +256,7 @@ def test_every_waiter_names_the_rank_that_is_late(five):
     assert five(source, 0).out.count("] rank 3 did not arrive\n") == 4
 
 
+@pytest.mark.heavy_after(1)
 def test_the_odd_one_out_is_blamed(five):
     report = five("\n        group.all_reduce(np.ones(3 if rank == 3 else 10**5))", 1).report
     assert "rank 3 made a different collective call" in report

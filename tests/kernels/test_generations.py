@@ -59,6 +59,7 @@ def check_for_leaks(sandbox, backend, generations):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.heavy_after(2)
 def test_every_group_works_again_after_each_way_of_getting_out_of_step(sandbox, setup):
     backend, flags, name = SETUPS[setup]
     job = sandbox.oarlock("launch", "-n", 3, *flags, RANKS / "regroup.py", backend)
@@ -93,6 +94,7 @@ def test_every_group_works_again_on_mpi(sandbox, mpi):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.heavy_after(1)
 def test_interrupts_at_random_moments_give_no_wrong_value(sandbox, setup):
     backend, flags, _ = SETUPS[setup]
     job = sandbox.oarlock("launch", "-n", 3, *flags, RANKS / "random_interrupts.py", backend, 30, 1)
@@ -100,6 +102,7 @@ def test_interrupts_at_random_moments_give_no_wrong_value(sandbox, setup):
 
 
 @pytest.mark.parametrize("generations", [15, pytest.param(200, marks=pytest.mark.heavy)])
+@pytest.mark.heavy_after(1)
 def test_generations_leave_no_descriptors_threads_or_mappings(sandbox, backend, generations):
     check_for_leaks(sandbox, backend, generations)
 

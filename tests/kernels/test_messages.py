@@ -15,6 +15,7 @@ def test_messages_match_by_context_and_tag(sandbox, backend):
     assert not job.err
 
 
+@pytest.mark.heavy
 def test_messages_match_between_hosts(sandbox):
     job = sandbox.oarlock("launch", "-n", 3, "--env", "HOSTS=0,0,1", PROGRAM, "auto")
     assert job.out.count("all matched on shm+tcp") == 3
@@ -91,6 +92,7 @@ def test_a_send_to_a_rank_that_has_exited_fails(sandbox, backend):
     assert sandbox.run(source).lines(0) == ["rank 1 exited with code 0"] * 2
 
 
+@pytest.mark.heavy_after(1)
 def test_a_script_that_ends_still_receives_its_blocks_of_an_all_to_all(sandbox, backend):
     source = """
         import numpy as np, oarlock
@@ -135,6 +137,7 @@ def test_a_rank_that_is_interrupted_inside_an_all_to_all_fails_its_peers(sandbox
     assert sandbox.run(source).lines(1) == ["all_to_all_v() rank 0 gave up on an earlier call"]
 
 
+@pytest.mark.heavy_after(1)
 def test_an_all_to_all_may_overwrite_its_own_blocks(sandbox, backend):
     source = """
         import numpy as np, oarlock

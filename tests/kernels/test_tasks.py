@@ -119,6 +119,7 @@ def test_a_recv_that_timed_out_can_be_tried_again(sandbox):
     assert run(sandbox, source).lines(0) == ["rank 1 did not arrive", "3"]
 
 
+@pytest.mark.heavy_after(1)
 def test_split_orders_by_key_and_nests(sandbox):
     source = """
         part = group.split(None if rank == 2 else "even" if rank % 2 == 0 else 1, key=-rank)
@@ -136,6 +137,7 @@ def test_split_orders_by_key_and_nests(sandbox):
     ]
 
 
+@pytest.mark.heavy_after(1)
 def test_a_subgroup_needs_only_its_members(sandbox):
     source = """
         if rank == 1: sys.exit()
@@ -162,6 +164,7 @@ def test_a_subgroup_needs_only_its_members(sandbox):
     ]
 
 
+@pytest.mark.heavy_after(1)
 def test_groups_that_are_dropped_leave_nothing(sandbox):
     source = """
         import gc, psutil
@@ -179,6 +182,7 @@ def test_groups_that_are_dropped_leave_nothing(sandbox):
     run(sandbox, source)
 
 
+@pytest.mark.heavy_after(1)
 def test_a_callback_may_wait_for_a_later_call(sandbox):
     source = """
         def callback(task):
@@ -192,6 +196,7 @@ def test_a_callback_may_wait_for_a_later_call(sandbox):
     assert run(sandbox, source).lines(0) == ["[4.]"]
 
 
+@pytest.mark.heavy_after(1)
 def test_an_exit_with_a_task_left_behind_keeps_its_code(sandbox):
     source = """
         if rank == 0:

@@ -108,6 +108,7 @@ def test_uneven_hosts_meet_in_any_order(sandbox, cluster):
     ],
     ids=["torchrun", "torchrun-c10d", "paddle-ips", "paddle-variables", "kubeflow"],
 )
+@pytest.mark.heavy_after(1)
 def test_other_launchers_ways_to_join(sandbox, cluster, line):
     script = sandbox.script(SUM)
     jobs = []

@@ -66,6 +66,7 @@ def test_closed_standard_streams_do_no_harm(sandbox):
     assert (sandbox.folder / "ran1").exists()
 
 
+@pytest.mark.heavy
 def test_a_job_can_run_inside_a_rank(sandbox):
     sandbox.script("import oarlock; print(oarlock.init().size)", "inner.py")
     source = """
@@ -119,6 +120,7 @@ def test_importing_oarlock_loads_nothing(sandbox):
     assert job.out == "{'oarlock'}\n"
 
 
+@pytest.mark.heavy
 def test_the_digits_example_learns_and_matches_one_rank(sandbox):
     example = ROOT / "examples" / "digits.py"
     job = sandbox.launch("-n", 2, "--device", "cpu", example, "--epochs", 30).finish(0)

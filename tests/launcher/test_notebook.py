@@ -76,6 +76,7 @@ def test_cells_can_be_spawned_edited_and_spawned_again(options):
     assert printed(cells[7]) == "[('look():', None, None)]\n"
 
 
+@pytest.mark.heavy
 def test_errors_show_the_cells_source(options):
     cells = run_cells(
         options,
@@ -99,6 +100,7 @@ def test_errors_show_the_cells_source(options):
     assert "locked's variable guard, a lock" in cells[4].outputs[-1].evalue
 
 
+@pytest.mark.heavy
 def test_the_example_notebook_runs(options):
     cells = execute(options, nbformat.read(ROOT / "examples" / "spawn.ipynb", as_version=4))
     assert "3.14" in "".join(printed(cell) for cell in cells if cell.cell_type == "code")

@@ -65,6 +65,7 @@ def before_report(job):
 
 
 @pytest.mark.parametrize("patch", BLOCKERS)
+@pytest.mark.heavy_after(2)
 def test_a_blocked_patch_is_the_only_one_that_is_missing(sandbox, monkeypatch, patch):
     harden(sandbox, BLOCKERS[patch])
     monkeypatch.setenv("PYTHONPATH", str(sandbox.folder / "site"))

@@ -23,6 +23,7 @@ def module(sandbox, source, name="heavy.py"):
 
 
 @pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
+@pytest.mark.heavy_after(1)
 def test_a_preloaded_rank_looks_like_plain_python(sandbox, program):
     module(sandbox, "")
     sandbox.script(SELF_PORTRAIT)
@@ -142,6 +143,7 @@ def test_an_attribute_loads_a_lazy_module(sandbox):
         ("assert sys.modules['__main__'].__file__", "raised AttributeError"),
     ],
 )
+@pytest.mark.heavy_after(5)
 def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(sandbox, source, reason):
     module(sandbox, source)
     job = sandbox.run(WAS_PRELOADED, "--preload", "heavy")
@@ -162,6 +164,7 @@ def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(sandbox, sou
         ("MINE = {k: v for k, v in os.environ.items() if k.startswith('HEAVY_')}", ""),
     ],
 )
+@pytest.mark.heavy_after(2)
 def test_a_library_is_refused_only_for_what_it_keeps_or_uses(sandbox, source, reason):
     module(sandbox, source, "site-packages/heavy.py")
     job = sandbox.run(WAS_PRELOADED, "--preload", "heavy", "--env", "PYTHONPATH=site-packages")

@@ -56,6 +56,7 @@ def test_large_arguments_and_results_do_not_deadlock():
     assert np.array_equal(results[1], data + 1)
 
 
+@pytest.mark.heavy
 def test_from_threads_and_inside_an_event_loop():
     async def main():
         return oarlock.spawn(total, (1,), 2).results
@@ -118,6 +119,7 @@ def test_a_job_that_nobody_waits_for_is_not_held_up_by_its_output(sandbox, capsy
     ],
     ids=["KeyError", "FileNotFoundError", "NeedsTwo", "Reworded"],
 )
+@pytest.mark.heavy_after(2)
 def test_a_failure_has_its_rank_its_cause_and_its_traceback(make, text):
     def work():
         store = oarlock.Store()

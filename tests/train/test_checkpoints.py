@@ -78,6 +78,7 @@ def test_a_parameter_with_a_zero_gradient_still_takes_steps_after_a_restore(tmp_
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.heavy
 def test_a_job_that_is_killed_at_any_moment_ends_with_the_same_weights(sandbox):
     source = """
         import oarlock, random, zlib

@@ -7,6 +7,7 @@ from harness import ROOT
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.heavy_after(2)
 def test_ranks_equal_one_process(sandbox, ranks):
     job = sandbox.oarlock("launch", "-n", ranks, ROOT / "tests" / "ranks" / "data_parallel.py")
     assert job.out.count("the same as one process") == ranks
@@ -54,6 +55,7 @@ def test_a_difference_between_the_ranks_models_is_named(sandbox):
     assert "rank 0 has weight: float32[2, 2], where rank 1 has weight: float32[2, 3]" in report
 
 
+@pytest.mark.heavy
 def test_the_digits_example_learns_and_draws_its_curve(sandbox):
     out = sandbox.oarlock("launch", "-n", 2, ROOT / "examples" / "digits_layers.py").out
     assert float(re.search(r"accuracy: (.*)%", out)[1]) >= 95
