@@ -34,7 +34,11 @@ def forbid_assignment(owner, attribute):
 
 # For each patch of the bootstrap, this is a line of start-up code that blocks it.
 BLOCKERS = {
-    "os.register_at_fork": "os.register_at_fork = forbidden",
+    # The standard library registers hooks too, in modules that the debugger imports.
+    "os.register_at_fork": (
+        "os.register_at_fork = lambda real=os.register_at_fork, **hooks: forbidden() "
+        "if '/bootstrap/' in sys._getframe(1).f_code.co_filename else real(**hooks)"
+    ),
     "faulthandler.enable": "faulthandler.enable = forbidden",
     "SIGURG": "_signal.signal = forbidden",
     "SIGWINCH": "del faulthandler.register",
