@@ -26,19 +26,82 @@ class Process(NamedTuple):
 
 
 def children_by_parent() -> defaultdict[int, list[Process]]:
-    """List every process on this host, under the pid of its parent."""
+    """List every process that this one can see, under the pid of its parent."""
     children = defaultdict(list)
+    for process in _processes().values():
+        children[process.parent].append(process)
+    return children
+
+
+def can_list_processes() -> bool:
+    return os.path.exists("/proc/self/stat")
+
+
+def pid_in_proc(pid: int) -> int:
+    """Return the number under which /proc has a process, or 0 if it has none.
+
+    That is its pid, unless /proc belongs to an outer PID namespace, as after `unshare -pf`.
+    """
+    if not _namespace_depth():
+        return pid
+    for number, process in _processes().items():
+        if process.pid == pid:
+            return number
+    return 0
+
+
+def _processes() -> dict[int, Process]:
+    """Return the processes of this PID namespace and of those in it, by their numbers in /proc."""
+    if not can_list_processes():
+        return {}
+    processes = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         fields = _stat_fields(name)
         if fields:
-            parent, group, session = map(int, fields[1:4])
-            children[parent].append(Process(int(name), parent, group, session))
-    return children
+            processes[int(name)] = Process(int(name), *map(int, fields[1:4]))
+    if depth := _namespace_depth():
+        return _seen_from_inside(processes, depth)
+    return processes
+
+
+def _seen_from_inside(outer: dict[int, Process], depth: int) -> dict[int, Process]:
+    """Keep what belongs to our PID namespace, `depth` levels below that of /proc, with our ids."""
+    ours = _pid_namespace("self")
+    members = [number for number in outer if _pid_namespace(number) == ours]
+    for number in members:  # The list grows by the processes of the namespaces inside ours.
+        members += [n for n in outer if outer[n].parent == number and n not in members]
+    ids = {}
+    for number in members:
+        status = _status(number)
+        with contextlib.suppress(KeyError, IndexError):  # The process has just gone.
+            ids[number] = [int(status[name][depth]) for name in ("NSpid", "NSpgid", "NSsid")]
+    inside = {}
+    for number, (pid, group, session) in ids.items():
+        parent, *_ = ids.get(outer[number].parent, [0])
+        inside[number] = Process(pid, parent, group, session)
+    return inside
+
+
+def _namespace_depth() -> int:
+    """Return by how many levels this process's PID namespace lies below that of /proc."""
+    return len(_status("self").get("NSpid", [""])) - 1
+
+
+def _pid_namespace(pid: int | str) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/pid")
+    return ""
+
+
+def _status(pid: int | str) -> dict[str, list[str]]:
+    """Return the words of each line of /proc/PID/status, or nothing if the process has gone."""
+    lines = [line.partition(":") for line in _read(f"/proc/{pid}/status").splitlines()]
+    return {name: words.split() for name, _, words in lines}
 
 
 def in_background(pid: int) -> bool:
     """Say whether a process has a terminal on which another process group is in the foreground."""
-    fields = _stat_fields(pid)
+    fields = _stat_fields(pid_in_proc(pid))
     if not fields:
         return False
     _state, _parent, group, _session, _terminal, foreground_group = fields[:6]
@@ -98,6 +161,14 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
 def fileless_address(name: str) -> str:
     """Return the address of a Unix socket that has no file, and so cannot leave one behind."""
     return f"\0{name}"
+
+
+def is_own_folder(path: str) -> bool:
+    """Say whether a folder exists and is this user's. Anyone may take a name that /tmp has lost."""
+    try:
+        return os.lstat(path).st_uid == os.geteuid()
+    except OSError:
+        return False
 
 
 def host_identity() -> str:
@@ -178,6 +249,7 @@ def replace_file(path: str, data: bytes) -> None:
 def _write_draft(folder_descriptor: int, folder: str, draft: str, data: bytes) -> None:
     """Write `data` through to the disk, as the new file `draft` in `folder`."""
     try:
+        os.stat(reopen(folder_descriptor))  # Without /proc, the file could not be given a name.
         # The file has no name until it is whole, so a process that is killed leaves nothing.
         descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
         has_name = False
@@ -195,6 +267,8 @@ def _write_draft(folder_descriptor: int, folder: str, draft: str, data: bytes) -
 
 def reopen(descriptor: int, pid: int | str = "self") -> str:
     """Return a path that opens a process's open file again, with a file position of its own."""
+    if isinstance(pid, int):
+        pid = pid_in_proc(pid)
     return f"/proc/{pid}/fd/{descriptor}"
 
 
@@ -218,6 +292,15 @@ def thread_count() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
+def thread_exists(native_id: int) -> bool:
+    """Say whether the kernel still knows a thread, which it does for a moment after its end."""
+    try:
+        os.getpriority(os.PRIO_PROCESS, native_id)
+    except OSError:
+        return False
+    return True
+
+
 def allow_descriptors(count: int) -> None:
     """Raise the soft limit on open files to `count`, or as far as the hard limit allows.
 
@@ -228,6 +311,22 @@ def allow_descriptors(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))
+
+
+@contextlib.contextmanager
+def all_descriptors() -> Iterator[None]:
+    """Raise the soft limit on open files to the hard limit for a while."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # The hard limit may be above fs.nr_open.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        yield
+    finally:
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Another process may have changed it.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, hard), hard))
 
 
 def physical_memory() -> int:
@@ -258,6 +357,12 @@ def cpu_quota(proc: str = "/proc") -> float | None:
             quota, period = map(int, fields)
             quotas.append(quota / period)
     return min(quotas, default=None)
+
+
+def task_quota(proc: str = "/proc") -> int | None:
+    """Return how many processes and threads this process's cgroups allow, or None for any."""
+    quotas = [_read(f"{folder}/pids.max").strip() for folder in _cgroup_folders("pids", proc)]
+    return min((int(quota) for quota in quotas if quota.isdigit()), default=None)
 
 
 def oom_kills(proc: str = "/proc") -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
+from oarlock import paths
 from oarlock.env.inherited import TOKEN_VARIABLE
 from oarlock.errors import SettingError
 
@@ -47,8 +48,12 @@ def find_token(environ: Mapping[str, str]) -> bytes:
     from_variable = environ.get(TOKEN_VARIABLE, "").strip()
     if from_variable:
         return os.fsencode(from_variable)
-    home = environ.get("HOME") or os.path.expanduser("~")
-    config = environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+    config = paths.user_folder(environ, "XDG_CONFIG_HOME", "~/.config")
+    if config is None:
+        raise SettingError(
+            "there is no home folder in which to keep the job's token",
+            f"set the same {TOKEN_VARIABLE} on every host",
+        )
     path = os.path.join(config, "oarlock", "token")
     try:
         if not os.path.lexists(path):
@@ -82,6 +87,7 @@ def _create_token_file(path: str) -> None:
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with open(descriptor, "w") as file:
+            os.fchmod(descriptor, 0o600)  # The umask may have taken the owner's rights too.
             file.write(new_token() + "\n")
         with contextlib.suppress(FileExistsError):
             os.link(draft, path)
