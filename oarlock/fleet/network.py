@@ -2,6 +2,7 @@
 
 import os
 
+from oarlock import linux
 from oarlock.env import values
 from oarlock.fleet.roles import SERVERS_VARIABLE, RoleInfo
 from oarlock.rendezvous import api
@@ -29,7 +30,10 @@ class Network:
             store = api.connect()
             self.keys = keys_from(store.token)
             self.exit_feed = store.exits()
-            self.unix_addresses = _unix_addresses(os.path.dirname(store_address))
+            # Once the temporary folder has been cleaned, all servers are reached over TCP.
+            store_file = store_address.removeprefix("ipc://")
+            if os.path.exists(store_file) and linux.is_own_folder(os.path.dirname(store_file)):
+                self.unix_addresses = _unix_addresses(os.path.dirname(store_address))
         else:
             self.keys = keys_from(find_token(os.environ))
 

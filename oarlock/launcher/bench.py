@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from oarlock import paths
 from oarlock.env import values
 from oarlock.env.kinds import BACKENDS
 from oarlock.env.spec import make_spec
@@ -14,7 +15,7 @@ _BACKENDS = tuple(name for name in BACKENDS if name != "mpi")
 
 
 def words(op: str, backend: str, smallest: str, largest: str, shared: bool) -> list[str]:
-    """Check the benchmark's own options, and return its module followed by its arguments."""
+    """Check the benchmark's own options, and return its script followed by its arguments."""
     op = op.replace("-", "_")
     _check_choice("op", op, _OPERATIONS)
     _check_choice("backend", backend, _BACKENDS)
@@ -23,13 +24,13 @@ def words(op: str, backend: str, smallest: str, largest: str, shared: bool) -> l
     if low > high:
         problem = f"--smallest {smallest} is more than --largest {largest}"
         raise SettingError(problem, option="smallest")
-    return ["oarlock.kernels.programs.bench", op, backend, str(low), str(high), str(shared)]
+    return [paths.rank_program("bench"), op, backend, str(low), str(high), str(shared)]
 
 
 def flags(given: list[tuple[str, str]]) -> list[tuple[str, str]]:
     """Complete the user's flags. One rank would have nothing to measure, so the default is two."""
     spec = make_spec(given, None, os.environ)
-    completed = [*given, ("module", "true")]
+    completed = [(name, text) for name, text in given if name != "module"]
     if spec.host.nprocs == 1 and "nprocs" not in spec.sources and not spec.cluster:
         completed.append(("nprocs", "2"))
     return completed

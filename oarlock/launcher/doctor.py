@@ -6,10 +6,10 @@ import json
 import os
 import platform
 import resource
+import shlex
 import shutil
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import oarlock
-from oarlock import linux
+from oarlock import limits, linux, paths
 from oarlock.env import devices, ports
 from oarlock.env.cluster import read_cluster
 from oarlock.env.inherited import stale_names
@@ -50,9 +50,10 @@ _FRAMEWORKS = (
 _GIB = 1 << 30
 _ENOUGH_RANKS = 64  # on one host
 _LONGEST_NCCL_ERROR = 600  # characters
-_SELF_TEST = (
-    "launch --standalone -n 2 --device cpu --stall-timeout 30 -m oarlock.kernels.programs.selftest"
-)
+_SELF_TEST = [
+    *("launch", "--standalone", "-n", "2", "--device", "cpu", "--stall-timeout", "30"),
+    paths.rank_program("selftest"),
+]
 _PATCH_FIX = "use CPython, and look for a sitecustomize module or a .pth file that interferes"
 
 
@@ -98,7 +99,9 @@ def _run_check(check: Callable[[], Result]) -> Result:
         return check()
     except UsageError as error:
         return Result(PROBLEM, error.problem, error.fix)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, OSError, ImportError, MemoryError) as error:
+        if cause := limits.explain(error):
+            return Result(PROBLEM, cause.problem, cause.fix)
         return Result(PROBLEM, str(error))
 
 
@@ -160,7 +163,7 @@ def _check_nccl() -> Result:
     if not has_gpu and not find_spec("cupy"):
         return Result(OK, "not needed: there is no GPU")
     # Another process loads CuPy and the driver, because either of them may crash.
-    command = [sys.executable, "-m", "oarlock.kernels.backends.nccl.cuda"]
+    command = paths.python_command("oarlock.kernels.backends.nccl.cuda")
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     diagnosis = _last_json_object(done.stdout)
     if "problem" in diagnosis:
@@ -215,6 +218,9 @@ def _check_sockets() -> Result:
                 socket.create_connection(server.getsockname(), timeout=5).close()
         except OSError as error:
             return Result(PROBLEM, f"loopback does not work: {error}", "ip link set lo up")
+        if not os.path.isdir(folder):
+            text = "loopback works, but a rank in a container cannot reach the launcher"
+            return Result(WARNING, text, "set TMPDIR to a short, writable path")
         return Result(OK, f"loopback works, and Unix sockets go in {os.path.dirname(folder)}")
 
 
@@ -252,7 +258,7 @@ def _run_self_test() -> Result:
     environ = {name: value for name, value in os.environ.items() if name not in VARIABLES}
     began = time.monotonic()
     done = subprocess.run(
-        [sys.executable, "-m", "oarlock", *_SELF_TEST.split()],
+        [*paths.python_command("oarlock"), *_SELF_TEST],
         env=environ,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -266,5 +272,7 @@ def _run_self_test() -> Result:
     for line in done.stderr.splitlines():
         if line.startswith(("rank ", "oarlock:")):
             reason = line
-    fix = f"mend the problems above; to see it fail, run: oarlock {_SELF_TEST}"
+    if cause := limits.explain_output(done.stderr):
+        return Result(PROBLEM, cause.problem, cause.fix)
+    fix = f"mend the problems above; to see it fail, run: oarlock {shlex.join(_SELF_TEST)}"
     return Result(PROBLEM, reason, fix)

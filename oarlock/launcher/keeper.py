@@ -9,13 +9,12 @@ import contextlib
 import gc
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from oarlock import linux
-from oarlock.launcher.base import sockets, tree
+from oarlock.launcher.base import program, sockets, tree
 
 if TYPE_CHECKING:
     from oarlock.launcher.description import Caller, RemoteStart
@@ -38,8 +37,7 @@ class Keeper:
     """The agent is forked before the job is known, so that it can load while that is worked out."""
 
     def __init__(self) -> None:
-        _fill_standard_descriptors()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        program.prepare()
         # A signal that our parent has us ignore, as nohup does with SIGHUP, stays ignored.
         self._relayed = {each for each in _RELAYED if signal.getsignal(each) != signal.SIG_IGN}
         # A shell that execs us hands over its children, which are not the job's to end.
@@ -79,9 +77,7 @@ class Keeper:
             self._end_leftovers()
         if returncode >= 0:
             return returncode
-        message = f"oarlock: the agent was killed by signal {-returncode}, so the job was ended\n"
-        with contextlib.suppress(OSError):
-            os.write(2, message.encode())
+        program.say(f"the agent was killed by signal {-returncode}, so the job was ended")
         return 128 - returncode
 
     def close(self) -> None:
@@ -135,28 +131,24 @@ def _become_agent(job_pipe: int, request_pipe: int, relayed: set[signal.Signals]
     code = os.EX_SOFTWARE
     try:
         os.setsid()
-        gc.disable()  # Imports make no garbage, and searching for it would slow the start.
-        from oarlock.launcher.agent import main
+        try:
+            gc.disable()  # Imports make no garbage, and searching for it would slow the start.
+            from oarlock.launcher.agent import main
 
-        gc.freeze()
-        gc.enable()
-        linux.adopt_orphans()
-        with open(job_pipe, "rb") as pipe:
-            description = pipe.read()
-        if description:
-            code = main.serve(description, request_pipe, relayed)
-    except BaseException:
-        print("oarlock: internal error; please report it", file=sys.stderr)
-        sys.excepthook(*sys.exc_info())
+            gc.freeze()
+            gc.enable()
+            linux.adopt_orphans()
+        finally:
+            # A failure is told only if there is a job. The keeper may have met the same limit.
+            with open(job_pipe, "rb") as pipe:
+                description = pipe.read()
+            if not description:
+                os._exit(code)
+        code = main.serve(description, request_pipe, relayed)
+    except BaseException as error:
+        code = program.report(error)
     finally:
         os._exit(code)
-
-
-def _fill_standard_descriptors() -> None:
-    """Open /dev/null for any of 0, 1 and 2 that is closed, or our next file would become it."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
 
 
 def _suspend() -> None:

@@ -8,6 +8,7 @@ import select
 import sys
 
 from oarlock.errors import UsageError
+from oarlock.launcher.base import program
 from oarlock.launcher.cluster import request
 from oarlock.launcher.description import RemoteStart
 from oarlock.launcher.keeper import Keeper
@@ -20,8 +21,8 @@ def main() -> int:
         launch, payload = request.read(sys.stdin.buffer)
         os.chdir(launch.folder)
     except (UsageError, protocol.Refusal, OSError) as error:
-        print(f"oarlock: error: {error}", file=sys.stderr)
-        return 2
+        program.say(f"error: {error}")
+        return program.REFUSED
     lifeline = os.dup(0)
     launcher_has_gone, _, _ = select.select([lifeline], [], [], 0)
     if launcher_has_gone:  # Start nothing that would then need cleaning up.
@@ -39,4 +40,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main())
+    try:
+        os._exit(main())
+    except Exception as error:
+        os._exit(program.report(error))

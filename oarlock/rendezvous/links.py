@@ -16,7 +16,7 @@ import zmq
 from zmq.utils import z85
 
 from oarlock.rendezvous.keys import Keys
-from oarlock.rendezvous.sockets import Socket, is_readable, send_frames, shared_context
+from oarlock.rendezvous.sockets import Socket, is_readable, new_context, send_frames, shared_context
 
 _PEER_TIMEOUT = 5  # A peer counts as gone after this many seconds without an answer.
 # For this many seconds, a handshake may fail only because a proxy's target is not up yet.
@@ -48,7 +48,7 @@ class _MonitoredSocket:
         self._own_context = own_context
         context: zmq.Context[Socket]
         if own_context:
-            context = zmq.Context()
+            context = new_context()
         else:
             context = shared_context()
 

@@ -1,17 +1,34 @@
 """Small helpers for any ZeroMQ socket."""
 
+import contextlib
 import functools
 import os
+import socket as plain_sockets
+import struct
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import zmq
+
+from oarlock import limits, linux
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
 # pyzmq's flags are enums, and each operation on one costs about as much as a system call.
 _POLLIN = int(zmq.POLLIN)
 _SNDMORE = int(zmq.SNDMORE)
+
+# A context starts this many threads, and with its first connection opens about this many files.
+_THREADS = 2
+_DESCRIPTORS = 8
+
+
+def new_context() -> "zmq.Context[Socket]":
+    """Return a context whose threads run. Raises MachineError where ZeroMQ would abort."""
+    limits.check_room(_THREADS, _DESCRIPTORS)
+    context: zmq.Context[Socket] = zmq.Context()
+    context.socket(zmq.PAIR).close()  # The first socket starts the threads.
+    return context
 
 
 @functools.cache
@@ -21,11 +38,43 @@ def _context_of(pid: int) -> "zmq.Context[Socket]":
     The cache keeps every context alive, because one that the garbage collector freed would wait
     for ever for sockets that are freed after it.
     """
-    return zmq.Context()
+    return new_context()
 
 
 def shared_context() -> "zmq.Context[Socket]":
     return _context_of(os.getpid())
+
+
+def bind_unix(socket: Socket, address: str) -> None:
+    """Bind "ipc://PATH" as a file if that is possible, and always as an abstract address.
+
+    The second has no file that a cleaner of /tmp could remove. No folder protects it either, so
+    only this user and root are let in.
+    """
+    path = address.removeprefix("ipc://")
+    if linux.is_own_folder(os.path.dirname(path)):
+        with contextlib.suppress(zmq.ZMQError):
+            socket.bind(address)
+    for uid in os.geteuid(), 0:
+        (as_signed,) = struct.unpack("i", struct.pack("I", uid))  # pyzmq takes only a C int.
+        socket.setsockopt(zmq.IPC_FILTER_UID, as_signed)
+    socket.bind(f"ipc://@{path}")
+
+
+def find_unix(address: str) -> str | None:
+    """Return the address at which a server that has bound "ipc://..." listens, if it still does."""
+    path = address.removeprefix("ipc://").removeprefix("@")
+    for ours, theirs in (linux.fileless_address(path), f"ipc://@{path}"), (path, address):
+        with plain_sockets.socket(plain_sockets.AF_UNIX) as probe:
+            probe.setblocking(False)
+            try:
+                probe.connect(ours)
+            except BlockingIOError:  # The server is there, but busy or suspended.
+                pass
+            except OSError:
+                continue
+            return theirs
+    return None
 
 
 def is_readable(socket: Socket) -> bool:

@@ -1,8 +1,10 @@
 """Runs a job on this host: one attempt after another, until the job has an outcome."""
 
+import contextlib
 import os
 from collections.abc import Collection, Sequence
 
+from oarlock import paths
 from oarlock.env.spec import Spec
 from oarlock.launcher.agent import shutdown
 from oarlock.launcher.agent.attempt import Attempt
@@ -57,6 +59,7 @@ class Agent:
         self._writers = writers
         self._console = processes.console
         self._template = Template(loop, processes, events, stop, job.caller)
+        self._folder = paths.working_folder()
         self._started_at = loop.clock.now()
         self._attempt: Attempt | None = None  # This is the latest one.
 
@@ -110,6 +113,7 @@ class Agent:
                 if not self._stop.signal:
                     failure = self._cluster.failure
                 break
+            self._follow_working_folder()
             self._attempt = self._new_attempt(peers)
             decision = self._attempt.run()
             restarts_used = decision.restarts_used
@@ -123,6 +127,17 @@ class Agent:
         self._template.close()
         self._cluster.close()
         return self._outcome(failure, earlier_failures, returncodes)
+
+    def _follow_working_folder(self) -> None:
+        """If the working folder has been deleted, move to the one that has taken its place."""
+        if self._folder and not paths.working_folder():
+            with contextlib.suppress(OSError):
+                os.chdir(self._folder)
+            if paths.working_folder():
+                self._template.discard()  # It would fork the ranks in the old folder.
+            else:
+                self._events.say(f"warning: the working folder {self._folder} has been deleted")
+        self._folder = paths.working_folder() or self._folder
 
     def _new_attempt(self, peers: Peers) -> Attempt:
         loop, events, store = self._loop, self._events, self._store

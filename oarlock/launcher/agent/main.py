@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Collection
 
 from oarlock.errors import UsageError
 from oarlock.launcher.agent import roles
-from oarlock.launcher.base import sockets
+from oarlock.launcher.base import program, sockets
 from oarlock.launcher.description import JobDescription
 from oarlock.launcher.events import Event, JobRefused
 from oarlock.rendezvous import protocol
@@ -24,10 +23,16 @@ def serve(description: bytes, keeper_pipe: int, relayed: Collection[int]) -> int
         cleanup.callback(sockets.remove_folder, job.folder)  # The keeper may have been killed.
         try:
             agent = roles.build_agent(job, cleanup)
-        except UsageError as error:
-            _refuse(job, error)
-            return 2
-        return agent.run(keeper_pipe, relayed)
+        except Exception as error:
+            cause = program.cause_of(error)
+            if cause is None:
+                raise
+            _refuse(job, cause)
+            return program.REFUSED
+        try:
+            return agent.run(keeper_pipe, relayed)
+        except Exception as error:
+            return program.report(error, os.EX_OSERR)
 
 
 def _refuse(job: JobDescription, error: UsageError) -> None:
@@ -35,4 +40,4 @@ def _refuse(job: JobDescription, error: UsageError) -> None:
         refused = JobRefused(error.problem, error.fix, error.option, error.flags)
         os.write(job.caller.channel, protocol.frame(Event(time.time(), refused)))
     else:
-        print(f"oarlock: error: {error}", file=sys.stderr, flush=True)
+        program.say(f"error: {error}")

@@ -1,5 +1,6 @@
 """Answers the requests of `oarlock ps`, on this host and from others."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from functools import cached_property
@@ -49,10 +50,15 @@ class StatusService:
         ranks = self._own_ranks()
 
         def measure() -> None:
-            self._meter.measure(ranks)
+            # At a limit of the machine, the ranks are listed without their figures.
+            with contextlib.suppress(OSError, ImportError, MemoryError):
+                self._meter.measure(ranks)
             self._loop.soon(lambda: reply(ranks))
 
-        threading.Thread(target=measure, daemon=True).start()
+        try:
+            threading.Thread(target=measure, daemon=True).start()
+        except RuntimeError:  # The ranks have used up the limit on threads.
+            measure()
 
     def _own_ranks(self) -> list[RankStatus]:
         ranks = self._tracker.ranks()

@@ -41,6 +41,29 @@ class Loop:
         with contextlib.suppress(KeyError):
             self._selector.unregister(descriptor)
 
+    def write_and_close(self, descriptor: int, data: bytes) -> None:
+        """Write to a pipe or a socket as fast as its reader allows, and then close the descriptor.
+
+        It is made non-blocking, so it must not be one that another program writes to.
+        """
+        rest = memoryview(data)
+
+        def write() -> None:
+            nonlocal rest
+            try:
+                rest = rest[os.write(descriptor, rest) :]
+            except BlockingIOError:
+                return
+            except OSError:  # The reader has gone.
+                rest = rest[:0]
+            if not rest:
+                self.unwatch(descriptor)
+                os.close(descriptor)
+
+        os.set_blocking(descriptor, False)
+        self._selector.register(descriptor, selectors.EVENT_WRITE, write)
+        write()
+
     def on_signal(self, number: int, callback: Callback) -> None:
         signal.signal(number, lambda *_: self.soon(callback))
 

@@ -3,15 +3,13 @@
 It passes their output on, and starts a lost host's agent again.
 """
 
-import contextlib
 import os
 import signal
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from oarlock import linux
+from oarlock import limits, linux, paths
 from oarlock.env.spec import STDERR, STDOUT, Spec
 from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
@@ -57,6 +55,7 @@ class RemoteAgents:
         self._spec = spec
         self._cluster = spec.cluster
         self._job = job
+        self._folder = os.getcwd()
         self._slots = [spec.host.nprocs or host.slots for host in spec.cluster.hosts]
         self._open: dict[int, _Starter] = {}  # These are by pid, while their pipes are open.
         self._alive: set[int] = set()
@@ -82,7 +81,6 @@ class RemoteAgents:
             master=self._cluster.master,
             port=port,
             starter=self._cluster.starter,
-            folder=os.getcwdb(),
             flags=[(name, os.fsencode(text)) for name, text in self._job.flags],
             words=[os.fsencode(word) for word in self._job.words],
         )
@@ -122,23 +120,26 @@ class RemoteAgents:
         if not self._may_start:
             return
         host = self._cluster.hosts[node_rank]
-        command = STARTERS[self._cluster.starter](self._spec, node_rank, host.name)
+        self._folder = paths.working_folder() or self._folder  # It may have been renamed.
+        command = STARTERS[self._cluster.starter](self._spec, node_rank, host.name, self._folder)
         try:
             starter = self._execute(node_rank, command)
         except OSError as error:
             summary = f"cannot run {command.words[0]} ({error.strerror}) to start on {host.label}"
+            if cause := limits.explain(error):
+                summary += f": {cause}"
             self._fail(Failure("start", summary, _CANNOT_RUN))
             return
         request = self._new_request(
             node_rank=node_rank,
             name=host.label,
+            folder=os.fsencode(self._folder),
             slots=self._slots[node_rank],
             first_rank=sum(self._slots[:node_rank]),
             environ={os.fsencode(k): os.fsencode(v) for k, v in command.agent_environ.items()},
         )
         # A pipe holds little, and ssh may be slow to read it.
-        arguments = os.dup(starter.stdin), request.encode(self._payload)
-        threading.Thread(target=_write_and_close, args=arguments, daemon=True).start()
+        self._loop.write_and_close(os.dup(starter.stdin), request.encode(self._payload))
 
     def _execute(self, node_rank: int, command: Command) -> _Starter:
         outlets = self._processes.console.outlets
@@ -210,8 +211,3 @@ class RemoteAgents:
             stream.drain()
             stream.close()
         return starter
-
-
-def _write_and_close(descriptor: int, data: bytes) -> None:
-    with contextlib.suppress(BrokenPipeError), open(descriptor, "wb") as pipe:
-        pipe.write(data)

@@ -5,14 +5,14 @@ Each command reads its LaunchRequest from stdin.
 
 import os
 import shlex
-import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from oarlock import paths
 from oarlock.env.kinds import ACCELERATORS
 from oarlock.env.spec import Spec
 
-AGENT = sys.executable, "-m", "oarlock.launcher.remote_entry"
+AGENT = paths.python_command("oarlock.launcher.remote_entry")
 
 # These variables describe one host, or one login on it, so they do not travel over ssh.
 _ACCOUNT = "HOME HOSTNAME LOGNAME USER SHELL MAIL DISPLAY XAUTHORITY KRB5CCNAME TMPDIR SHLVL _"
@@ -33,7 +33,7 @@ class Command(NamedTuple):
     agent_environ: Mapping[str, str]
 
 
-def _ssh(spec: Spec, node_rank: int, host: str) -> Command:
+def _ssh(spec: Spec, node_rank: int, host: str, folder: str) -> Command:
     environ = spec.environ
     if host in ("localhost", os.uname().nodename):
         # From SSH_CONNECTION the agent would conclude that the hub is where the user logged in.
@@ -45,13 +45,13 @@ def _ssh(spec: Spec, node_rank: int, host: str) -> Command:
             carried[name] = value
     # Only what Python needs to start passes through the remote shell. The rest comes on stdin.
     needed = [f"{k}={environ[k]}" for k in ("PYTHONPATH", "LD_LIBRARY_PATH") if k in environ]
-    line = f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['env', *needed, *AGENT])}"
+    line = f"cd {shlex.quote(folder)} && exec {shlex.join(['env', *needed, *AGENT])}"
     # BatchMode turns a prompt, which nobody could answer, into an error.
     options = "-T", "-oBatchMode=yes", "-oServerAliveInterval=5"
     return Command([*spec.ssh, *options, host, line], environ, carried)
 
 
-def _slurm(spec: Spec, node_rank: int, host: str) -> Command:
+def _slurm(spec: Spec, node_rank: int, host: str, folder: str) -> Command:
     """Each node gets a step of its own, so that it can fail and be started again by itself."""
     for_srun = {}
     carried = {}
@@ -70,4 +70,4 @@ def _slurm(spec: Spec, node_rank: int, host: str) -> Command:
     return Command(words, for_srun, carried)
 
 
-STARTERS: dict[str, Callable[[Spec, int, str], Command]] = {"ssh": _ssh, "slurm": _slurm}
+STARTERS: dict[str, Callable[[Spec, int, str, str], Command]] = {"ssh": _ssh, "slurm": _slurm}

@@ -1,13 +1,10 @@
 """The control socket, over which a command sends a running agent one request and gets one reply."""
 
-import contextlib
 import os
 import socket
-import threading
 from functools import partial
 from typing import Any
 
-from oarlock import linux
 from oarlock.launcher.base import sockets
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.requests import Request, RequestRouter
@@ -35,33 +32,22 @@ class ControlServer:
         try:
             request = protocol.decode(connection.recv(4096), Request)
         except (OSError, protocol.Refusal):
-            _reply(connection, None)
+            self._reply(connection, None)
         else:
-            self._requests.submit(request, partial(_reply, connection))
+            self._requests.submit(request, partial(self._reply, connection))
 
-
-def _reply(connection: socket.socket, value: Any) -> None:
-    data = protocol.encode(value)
-
-    def send() -> None:
-        with connection, contextlib.suppress(OSError):
-            connection.settimeout(_TIMEOUT)
-            connection.sendall(data)
-
-    # The command may be slow to read, and that must not hold up the agent's loop.
-    threading.Thread(target=send, daemon=True).start()
+    def _reply(self, connection: socket.socket, value: Any) -> None:
+        self._loop.write_and_close(connection.detach(), protocol.encode(value))
 
 
 def find_agents() -> list[str]:
     """Return the control sockets of this user's running jobs, wherever their TMPDIR is."""
     found = []
-    for path in linux.unix_socket_paths():
-        folder, name = os.path.split(path)
-        if name == _NAME and os.path.basename(folder).startswith(sockets.PREFIX):
-            with contextlib.suppress(OSError):
-                if os.stat(folder).st_uid == os.geteuid():
-                    found.append(path)
-    return sorted(found)
+    for path in sorted(sockets.find(_NAME)):
+        if connection := sockets.connect(path):
+            connection.close()
+            found.append(path)
+    return found
 
 
 def ask(path: str, request: Request, expected: Any, timeout: float = _TIMEOUT) -> Any:
@@ -69,10 +55,12 @@ def ask(path: str, request: Request, expected: Any, timeout: float = _TIMEOUT) -
 
     Raises protocol.VersionMismatch if another release of oarlock started the job.
     """
+    agent = sockets.connect(path)
+    if agent is None:
+        return None
     try:
-        with socket.socket(socket.AF_UNIX) as agent:
+        with agent:
             agent.settimeout(timeout)
-            agent.connect(path)
             agent.sendall(protocol.encode(request))
             with agent.makefile("rb") as stream:
                 return protocol.decode(stream.read(), expected)

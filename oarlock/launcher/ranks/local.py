@@ -1,11 +1,13 @@
 """The ranks of one attempt on this host: starts them, signals them, and releases them."""
 
+import contextlib
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from oarlock import linux
+from oarlock import limits, linux
 from oarlock.env.plan import OF_A_RANK, RankPlan
+from oarlock.env.rank_id import name_ranks
 from oarlock.env.spec import STDERR
 from oarlock.launcher.base import tree
 from oarlock.launcher.events import EventStream, RankExited, RankStarted, RankStateChanged
@@ -45,6 +47,7 @@ class LocalRanks:
         self._store_address = store_address
         self._running: set[int] = set()
         self._oom_kills_before = linux.oom_kills()
+        self._while_running = contextlib.ExitStack()
 
     def __iter__(self) -> Iterator[Rank]:
         return iter(list(self.monitor.ranks.values()))
@@ -86,6 +89,9 @@ class LocalRanks:
         rank.evidence.process_started(process.pid)
         self._running.add(rank.number)
         self._events.emit(RankStarted(self._round.number, rank.number, host, process.pid))
+        if plan is self.plans[-1]:
+            # Each thread of a rank may connect to us. No rank is left to inherit the higher limit.
+            self._while_running.enter_context(linux.all_descriptors())
 
     def is_alive(self, rank: Rank) -> bool:
         """Say whether a rank's process still runs, or a script whose wrapper has gone.
@@ -117,7 +123,8 @@ class LocalRanks:
     def signal_every_process(self, signum: int) -> None:
         """Signal the ranks and all that they have started, as Ctrl-Z must."""
         if not self._spec.is_remote_launcher:  # Its children, ssh or srun, must keep running.
-            tree.send(tree.descendants(), signum)
+            groups = [-rank.process.pid for rank in self if rank.process.running]
+            tree.send(tree.descendants() or groups, signum)  # Without /proc, none can be listed.
 
     def last_output_at(self) -> float:
         times = [0.0]
@@ -160,6 +167,8 @@ class LocalRanks:
             rank.process.close()
             stderr = rank.process.stderr.recent()[-_STDERR_LINES:]
             rank.evidence.attempt_ended(stderr, saw_oom_kill)
+        self._while_running.close()
+        self._name_limits()
 
     def show_other_errors(self, failure: Failure | None) -> None:
         """Print each different traceback of this host once, unless the report will show it."""
@@ -172,6 +181,20 @@ class LocalRanks:
                 text = raised.traceback.encode()
                 # This goes straight to the console, whatever --show-ranks says.
                 self._processes.console.outlets[STDERR].write_lines(number, Block(text, text))
+
+    def _name_limits(self) -> None:
+        """Say which limit of the machine each failed rank has run into, if its last words tell."""
+        ranks_by_cause: dict[str, list[int]] = {}
+        for rank in self:
+            if not rank.evidence.failed:
+                continue
+            words = rank.process.stderr.recent()[-_STDERR_LINES:]
+            if rank.evidence.raised:
+                words.append(rank.evidence.raised.traceback)
+            if cause := limits.explain_output("\n".join(words)):
+                ranks_by_cause.setdefault(str(cause), []).append(rank.number)
+        for text, numbers in ranks_by_cause.items():
+            self._events.say(f"in {name_ranks(numbers)}, {text}")
 
     def _environment(self, plan: RankPlan) -> dict[str, str]:
         environ = self._spec.environ

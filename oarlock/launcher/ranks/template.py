@@ -9,6 +9,7 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 
+from oarlock import limits
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.description import Caller
 from oarlock.launcher.events import EventStream
@@ -66,7 +67,11 @@ class Template:
             variables = bootstrap_variables(f"template:{theirs.fileno()}", environ)
             # What the imports print appears once, as the first rank's output.
             self._process = self._processes.new(spec, first_rank, local_rank=0)
-            self._process.execute(spec.command, {**environ, **variables}, has_stdin=False)
+            try:
+                self._process.execute(spec.command, {**environ, **variables}, has_stdin=False)
+            except OSError as error:
+                self._give_up(limits.explain(error) or error.strerror)
+                return
         path_and_argv = None
         if self._caller:
             path_and_argv = self._caller.path, self._caller.argv
@@ -104,6 +109,11 @@ class Template:
             self._process.close()
             self._process = None
             self._socket.close()
+
+    def discard(self) -> None:
+        """End the template, and have the next attempt start a new one."""
+        self.close()
+        self._made_for = None
 
     def _ask(self, request: object, descriptors: Sequence[int], timeout: float | None) -> object:
         """Return the template's answer, or None if there is none."""

@@ -10,14 +10,16 @@ import hashlib
 import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 import weakref
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from oarlock import linux
+import msgpack
+import zmq
+
+from oarlock import limits, linux, paths
 from oarlock.env import addresses, values
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
@@ -231,19 +233,32 @@ def _start_server(request: messages.ServeOneHost | messages.ServeSeveralHosts) -
     descriptors = []
     if isinstance(request, messages.ServeOneHost):
         descriptors.append(request.descriptor)
-    started = subprocess.run(
-        [sys.executable, "-m", _SERVER_MODULE],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        cwd="/",
-        input=protocol.encode(request),
-        capture_output=True,
-        pass_fds=descriptors,
-        start_new_session=True,
-    )
+    try:
+        started = subprocess.run(
+            paths.python_command(_SERVER_MODULE),
+            env=os.environ | {"PYTHONPATH": _path_of_server()},
+            cwd="/",
+            input=protocol.encode(request),
+            capture_output=True,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+    except OSError as error:
+        reason = str(limits.explain(error) or error)
+        raise Error(f"the job's rendezvous does not start: {reason}") from None
     if started.returncode != 0 or not started.stdout:
-        reason = started.stderr.decode(errors="replace")
-        raise Error(f"the job's rendezvous does not start:\n{reason}")
+        reason = started.stderr.decode(errors="replace").strip()
+        raise Error(
+            f"the job's rendezvous does not start: {limits.explain_output(reason) or reason}"
+        )
     return started.stdout
+
+
+def _path_of_server() -> str:
+    """Return a PYTHONPATH with the packages that this rank has loaded, and not the user's files."""
+    folders = [os.path.dirname(os.__file__), paths.INSTALL_FOLDER]
+    folders += [os.path.dirname(package.__path__[0]) for package in (zmq, msgpack)]
+    return os.pathsep.join(map(os.path.abspath, folders))
 
 
 def _drop_lifelines() -> None:

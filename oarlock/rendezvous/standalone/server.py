@@ -10,7 +10,7 @@ from typing import Any
 
 import zmq
 
-from oarlock import linux
+from oarlock import limits, linux
 from oarlock.rendezvous import protocol, serving
 from oarlock.rendezvous.keys import keys_from
 from oarlock.rendezvous.links import Listener
@@ -216,9 +216,14 @@ class Server:
 def _main() -> None:
     expected = messages.ServeOneHost | messages.ServeSeveralHosts
     request = protocol.decode(sys.stdin.buffer.read(), expected)
-    if os.fork():  # The server must be no child of a rank, which might wait for it or kill it.
-        os._exit(0)
-    server = Server(request)
+    try:
+        if os.fork():  # The server must be no child of a rank, which might wait for it or kill it.
+            os._exit(0)
+        server = Server(request)
+    except Exception as error:
+        if cause := limits.explain(error):
+            sys.exit(str(cause))
+        raise
     sys.stdout.buffer.write(protocol.encode(messages.Listening(server.address)))
     sys.stdout.buffer.flush()
     # The rank that has started this process reads both streams until they close.

@@ -1,0 +1,47 @@
+"""How a process of the launcher begins and ends, whatever state its parent has left it in."""
+
+import contextlib
+import os
+import signal
+import sys
+
+from oarlock import limits
+from oarlock.errors import UsageError
+
+REFUSED = 2  # This is the exit code of a command that could not begin.
+
+
+def prepare(null_mode: int = os.O_RDWR) -> None:
+    """Undo what a parent may pass on and nothing else here expects.
+
+    Any of the descriptors 0, 1 and 2 that is closed becomes /dev/null, opened in `null_mode`.
+    Otherwise our next file would get that number.
+    """
+    while (descriptor := os.open(os.devnull, null_mode)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, exit codes are lost.
+
+
+def say(message: str) -> None:
+    """Print a line on stderr, if that is possible."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"oarlock: {message}\n".encode(errors="backslashreplace"))
+
+
+def cause_of(error: BaseException) -> UsageError | None:
+    """Return what the user can do about an error, or None if it is a fault of oarlock's."""
+    if isinstance(error, UsageError):
+        return error
+    return limits.explain(error)
+
+
+def report(error: BaseException, code: int = REFUSED) -> int:
+    """Print the error that ends this process. Return `code`, unless oarlock is at fault."""
+    cause = cause_of(error)
+    if cause:
+        say(f"error: {cause}")
+        return code
+    say("internal error; please report it")
+    sys.excepthook(type(error), error, error.__traceback__)
+    return os.EX_SOFTWARE
