@@ -8,7 +8,6 @@ would, and this module listens in place of the agent.
 import contextlib
 import os
 import select
-import socket
 import subprocess
 import sys
 from typing import NamedTuple, NoReturn
@@ -20,6 +19,7 @@ from oarlock.launcher.ranks.connections import bootstrap_variables
 _TIMEOUT = 30.0  # seconds for which a program may be silent
 # With these set, a program would show the user's choice instead of the patch's effect.
 _MISLEADING_VARIABLES = ("PYTHONBREAKPOINT", "PYTHONDEVMODE", "PYTHONFAULTHANDLER")
+_HIDE_WORKING_FOLDER = "import sys; sys.path[:] = filter(None, sys.path)\n"
 
 
 class Trial(NamedTuple):
@@ -40,9 +40,10 @@ _CONNECTION = Trial(
 
 _FORK_PROGRAM = """
 import os
-inherited = len(os.listdir("/proc/self/fd"))
+count_open = lambda: sum(map(os.path.exists, range(64)))
+inherited = count_open()
 if os.fork() == 0:
-    os._exit(len(os.listdir("/proc/self/fd")) == inherited)
+    os._exit(count_open() == inherited)
 assert os.wait()[1] == 0
 """
 
@@ -153,7 +154,7 @@ def _run_as_rank(program: str, socket_path: str) -> tuple[int | None, bytes]:
         with open(held_by_program, "wb"):
             listener = cleanup.enter_context(sockets.listen(socket_path))
             process = subprocess.Popen(
-                [sys.executable, "-c", program],
+                [sys.executable, "-c", _HIDE_WORKING_FOLDER + program],
                 env=environ,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -172,7 +173,7 @@ def _run_as_rank(program: str, socket_path: str) -> tuple[int | None, bytes]:
         return process.returncode, received
 
 
-def _act_as_agent(listener: socket.socket) -> bytes:
+def _act_as_agent(listener: sockets.Listener) -> bytes:
     """Accept the program's connection, and return all that arrives until it closes."""
     received = b""
     connection, _ = listener.accept()

@@ -20,7 +20,9 @@ class AgentConnection:
 
     def __init__(self, rank: str, stderr_inode: str, path: str) -> None:
         unix_socket = _socket.socket(_socket.AF_UNIX)
-        unix_socket.connect(path)
+        # The abstract address outlasts a cleaning of /tmp. A container may see only the file.
+        if unix_socket.connect_ex("\0" + path):
+            unix_socket.connect(path)
         self.descriptor = unix_socket.detach()
         self.rank = rank
         self._pid = getpid()

@@ -44,7 +44,7 @@ class Meter:
             for pid in pids:  # The list grows as the loop goes down the tree.
                 pids.extend(child.pid for child in children[pid])
                 with contextlib.suppress(psutil.Error):
-                    process = earlier.get(pid) or psutil.Process(pid)
+                    process = earlier.get(pid) or psutil.Process(linux.pid_in_proc(pid))
                     self._processes[pid] = process
                     cpu += process.cpu_percent()
                     memory += process.memory_info().rss

@@ -8,12 +8,11 @@ from typing import Any
 
 import zmq
 
-from oarlock import linux
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN, Keys
 from oarlock.rendezvous.links import Link
-from oarlock.rendezvous.sockets import Socket, shared_context
+from oarlock.rendezvous.sockets import Socket, find_unix, shared_context
 from oarlock.rendezvous.store import messages
 from oarlock.rendezvous.store.messages import Done, Lost, Operation, Outdated, Refused
 
@@ -33,7 +32,7 @@ class ClientSocket:
             self.socket = shared_context().socket(zmq.DEALER)
             self.socket.linger = 0
             self.socket.reconnect_ivl = 10
-            self.socket.connect(address)
+            self.socket.connect(find_unix(address) or address)
         else:
             self._link = Link(address, keys, protocol.MAX_MESSAGE)
             self.socket = self._link.socket
@@ -113,10 +112,7 @@ class ClientSocket:
                     f"whatever is at {self._address} refuses this job's token; {SAME_TOKEN}"
                 )
             return self._link.state != "lost"
-        path = self._address.removeprefix("ipc://")
-        if self.has_agent:
-            return os.path.exists(path)
-        return path in linux.unix_socket_paths()
+        return find_unix(self._address) is not None
 
 
 class Connection:

@@ -6,6 +6,7 @@ from typing import Any
 import zmq
 
 from oarlock.rendezvous import protocol, serving
+from oarlock.rendezvous.sockets import bind_unix, new_context
 from oarlock.rendezvous.store.messages import Answer, RankExit, Refused, Reply, Request, Requester
 from oarlock.rendezvous.store.relay import Relay
 from oarlock.rendezvous.store.state import StoreState
@@ -17,12 +18,12 @@ class StoreServer:
     def __init__(self, address: str) -> None:
         self.address = address
         self.state: StoreState | Relay | None = None
-        self._context = zmq.Context()
+        self._context = new_context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE)
         self._socket.setsockopt(zmq.BACKLOG, 4096)
-        self._socket.bind(address)
+        bind_unix(self._socket, address)
 
     def fileno(self) -> int:
         return self._socket.fileno()
