@@ -1,5 +1,6 @@
 """Puts into words what happened to one rank, and chooses the job's exit code for that."""
 
+import re
 import signal
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _CRASH_SIGNALS = {
     "error: Illegal": signal.SIGILL,
     "error: Floating": signal.SIGFPE,
 }
+_FAILED_IMPORT = r"(ImportError|ModuleNotFoundError|PackageNotFoundError)\b|No module named"
 
 
 class Cause(NamedTuple):
@@ -73,6 +75,16 @@ def describe(rank: Evidence, collective_error: Waiting | None) -> Cause:
     if returncode == 0:
         return Cause("early-exit", "exited with code 0 while others still needed it", 1)
     return Cause("early-exit", "left the group while others still needed it", 1)
+
+
+def which_python(rank: Evidence) -> str:
+    """Say which Python a rank ran on, if it has failed to import a module. Otherwise return ''."""
+    errors = rank.stderr[-3:]
+    if rank.raised:
+        errors = [rank.raised.summary, rank.raised.origin]
+    if rank.python and any(re.search(_FAILED_IMPORT, error) for error in errors):
+        return f"It ran on {rank.python}.\n{rank.python_advice}"
+    return ""
 
 
 def _as_exit_code(returncode: int | None) -> int:

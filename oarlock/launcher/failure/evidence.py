@@ -95,6 +95,8 @@ class Evidence:
 
     # These are about its latest script.
     script_pid: int = 0
+    python: str = ""  # This is the path of the Python that runs it.
+    python_advice: str = ""  # This says how to choose another, should it lack a module.
     raised: Raised | None = None
     exit_call: ExitCall | None = None
     crash: str = ""  # This is what faulthandler wrote at a fatal signal.
@@ -140,13 +142,15 @@ class Evidence:
         self.process_pid = pid
         self.script_pid = pid
 
-    def script_started(self, pid: int) -> None:
+    def script_started(self, pid: int, python: str = "", python_advice: str = "") -> None:
         """Start afresh. A wrapper that starts another script has dealt with the last one's end."""
         if self.failed or self.returncode is not None:
             return
         self.state = "running"
         self.trouble_at = None
         self.script_pid = pid
+        self.python = python
+        self.python_advice = python_advice
         self.raised_earlier = self.raised or self.raised_earlier
         self.raised = None
         self.exit_call = None

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from oarlock.launcher.failure import blame
+from oarlock.launcher.failure import blame, causes
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 
@@ -116,6 +116,8 @@ def _blame_a_rank(situation: Situation) -> Failure | None:
     elif culprit.stderr and not has_own_detail and not needs_no_detail:
         parts.append("Its last lines on stderr:")
         parts.extend(f"  {line}" for line in culprit.stderr)
+    if python := causes.which_python(culprit):
+        parts.append(python)
     failure.detail = "\n".join(parts)
     return failure
 
