@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from oarlock.env import scheduler, slurm, values
 from oarlock.env.hostfile import Host, read_hostfile
+from oarlock.env.options import NO_ETCD
 from oarlock.env.settings import Settings
 from oarlock.errors import SettingError
 from oarlock.text import counted
@@ -31,6 +32,16 @@ class Cluster(NamedTuple):
     starter: str = ""  # "ssh" or "slurm"
     hosts: tuple[Host, ...] = ()  # empty unless the hosts are known beforehand
     job_id: str | None = None  # the id that the scheduler has given the job
+    # These follow torchrun's rendezvous.
+    is_dynamic: bool = False  # With c10d, `node` is only a wish, and any host may have the hub.
+    is_host: bool | None = None  # whether this host has the hub, if the user has said so
+
+    @property
+    def may_host(self) -> bool:
+        """True if this host's agent should try to host the hub."""
+        if self.is_host is not None:
+            return self.is_host
+        return self.is_dynamic or self.node in (None, 0)
 
     @property
     def is_elastic(self) -> bool:
@@ -49,6 +60,13 @@ def read_cluster(settings: Settings, environ: Mapping[str, str]) -> Cluster | No
 
     The user's settings come first. A scheduler's variables fill in what they leave open.
     """
+    cluster = _find_hosts(settings, environ)
+    if cluster and settings.get("rdzv_backend", "").startswith("etcd"):
+        raise settings.sources["rdzv_backend"].error(NO_ETCD.problem, NO_ETCD.fix, NO_ETCD.flags)
+    return cluster
+
+
+def _find_hosts(settings: Settings, environ: Mapping[str, str]) -> Cluster | None:
     if _flags_ask_for_this_host(settings):
         return None
     hosts = _ssh_hosts(settings)
@@ -200,24 +218,50 @@ def _from_master(settings: Settings, hints: scheduler.SchedulerHints) -> Cluster
     if most == 1:
         _refuse_node_rank(settings)
         return None
+    master = _master(settings, hints)
+    port = settings.get("master_port") or hints.port or DEFAULT_PORT
+    node = settings.get("node_rank", hints.node)
+    cluster = Cluster(least, most, master, port, node, job_id=hints.job_id)
+    if settings.is_dynamic:
+        return _as_dynamic(cluster, settings, hints)
+    _check_node(node, most)
+    return cluster
+
+
+def _master(settings: Settings, hints: scheduler.SchedulerHints) -> str:
     master = settings.get("master_addr", hints.master)
-    if not master:
-        raise settings.sources["nnodes"].error(
+    if master:
+        return str(master)
+    source = settings.sources["nnodes"]
+    if not settings.is_dynamic and "node_rank" not in settings.sources:
+        raise source.error(
             "the hosts need a place to meet",
             "give each of them the same --master HOST:PORT, or start all from here with --hosts",
             flags=("--master", "--hosts"),
         )
-    port = settings.get("master_port") or hints.port or DEFAULT_PORT
-    node = settings.get("node_rank", hints.node)
-    _check_node(node, most)
-    return Cluster(least, most, master, port, node, job_id=hints.job_id)
+    settings.note(source, "without --master, all nodes must be on this host, as in torchrun")
+    return values.LOOPBACK
+
+
+def _as_dynamic(cluster: Cluster, settings: Settings, hints: scheduler.SchedulerHints) -> Cluster:
+    """Follow c10d, which ignores node ranks. Those that make sense still put the hosts in order."""
+    node = cluster.node
+    # Every node is told 0 if sbatch's shell has filled in $SLURM_NODEID, so srun knows better.
+    if node == 0 and hints.node:
+        node = hints.node
+    if node is not None and node >= cluster.most:
+        node = None
+    return cluster._replace(node=node, is_dynamic=True, is_host=settings.get("is_host"))
 
 
 def _refuse_node_rank(settings: Settings) -> None:
-    """Refuse any node rank but 0, for a job that has one host."""
-    if settings.get("node_rank"):
-        source = settings.sources["node_rank"]
+    """Refuse any node rank but 0 for a job that has one host, unless torchrun would ignore it."""
+    if not settings.get("node_rank"):
+        return
+    source = settings.sources["node_rank"]
+    if not settings.is_dynamic:
         raise source.error("the job has one host", "pass --nnodes", flags=("--nnodes",))
+    settings.note(source, "the job has one host, unless you pass --nnodes")
 
 
 def _check_node(node: int | None, hosts: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ def resolve(
     target, *args = words
     python = environ.get("PYTHON_EXEC") or sys.executable
     no_python = settings.get("no_python")
-    if settings.get("module"):
+    if settings.get("module") and not settings.get("run_path"):
         if no_python:
             problem = "-m runs a Python module, so it cannot go with --no-python"
             raise SettingError(problem, "drop one", "no-python", ("-m", "--no-python"))
@@ -29,11 +30,15 @@ def resolve(
             if target.endswith(".py") and os.path.exists(target):
                 problem = f"-m takes a module, but {target} is a file"
                 raise SettingError(problem, "drop -m", "module", ("-m",))
-            _check_module(target, environ, [os.getcwd()])
-        return (_find_program(python, environ), "-m", target, *args)
-    if not no_python and (settings.get("run_path") or _is_script(target, environ)):
+            if not _has_module(target, environ, [os.getcwd()]):
+                fix = "check the name, or install it"
+                if advice := python_advice(python, environ):
+                    fix += f". {advice}"
+                raise SettingError(f"{python} has no module {target!r}", fix)
+        return (_find_python(python, environ), "-m", target, *args)
+    if settings.get("run_path") or (not no_python and _is_script(target, environ)):
         _check_script(target)
-        return (_find_program(python, environ), target, *args)
+        return (_find_python(python, environ), target, *args)
     return (_find_program(target, environ), *args)
 
 
@@ -66,10 +71,34 @@ def check_preload(
         path = [os.path.dirname(os.path.realpath(target))]
     for item in settings.get("preload"):
         module = item.partition(":")[0]
-        try:
-            _check_module(module, environ, path)
-        except SettingError as error:
-            raise source.error(error.problem, error.fix) from None
+        if not _has_module(module, environ, path):
+            fix = "check the name, or install it"
+            if other := _active_python(sys.executable, environ):
+                fix += f". The active environment has another Python: run oarlock on {other}"
+            raise source.error(f"{sys.executable} has no module {module!r}", fix)
+
+
+def python_advice(python: str, environ: Mapping[str, str]) -> str:
+    """Advise a user whose `python` lacks a module, or return '' if no other Python is in sight."""
+    other = _active_python(python, environ)
+    if not other:
+        return ""
+    return (
+        "The active environment has another Python: "
+        f"to launch a script on that, set PYTHON_EXEC={shlex.quote(other)}"
+    )
+
+
+def _active_python(python: str, environ: Mapping[str, str]) -> str:
+    """Return the Python of the active venv or conda environment, unless `python` is from there."""
+    active = environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX", "")
+    other = os.path.join(active, "bin", "python")
+    if not active or not os.path.exists(other):
+        return ""
+    # Only the folders are resolved, because the Pythons of all venvs link to the same program.
+    if os.path.realpath(os.path.dirname(other)) == os.path.realpath(os.path.dirname(python)):
+        return ""
+    return other
 
 
 def _can_be_forked(command: Sequence[str]) -> bool:
@@ -105,13 +134,20 @@ def _check_script(path: str) -> None:
         raise SettingError(f"the script {path} is not readable", "check its permissions")
 
 
-def _check_module(name: str, environ: Mapping[str, str], path: Sequence[str]) -> None:
+def _has_module(name: str, environ: Mapping[str, str], path: Sequence[str]) -> bool:
     # Looking deeper than the top package would import that package, which can take seconds.
     top = name.partition(".")[0]
     folders = [*path, *environ.get("PYTHONPATH", "").split(os.pathsep)]
-    if top and (top in sys.modules or PathFinder.find_spec(top, folders) or find_spec(top)):
-        return
-    raise SettingError(f"{sys.executable} has no module {name!r}", "check the name, or install it")
+    if not top:
+        return False
+    return bool(top in sys.modules or PathFinder.find_spec(top, folders) or find_spec(top))
+
+
+def _find_python(python: str, environ: Mapping[str, str]) -> str:
+    if not os.path.isfile(python) and not shutil.which(python, path=environ.get("PATH")):
+        problem = f"PYTHON_EXEC={shlex.quote(python)}: there is no such program"
+        raise SettingError(problem, "give the path of a Python, such as .venv/bin/python")
+    return _find_program(python, environ)
 
 
 def _find_program(name: str, environ: Mapping[str, str]) -> str:

@@ -60,4 +60,6 @@ def stale_names(environ: Mapping[str, str]) -> frozenset[str]:
             names.add("PADDLE_DISTRI_BACKEND")
     if "PADDLE_CURRENT_ENDPOINT" in environ and PLANNED not in environ:
         names |= {"PADDLE_MASTER", "PADDLE_NNODES", "PADDLE_LOG_DIR"}
+    if "TRAINING_ROLE" in environ and PLANNED not in environ:
+        names |= {"PADDLE_GLOO_HTTP_ENDPOINT", "PADDLE_GLOO_FS_PATH"}
     return frozenset(names & environ.keys())

@@ -1,14 +1,16 @@
 """Lists the options of torchrun, Paddle's launcher and mpirun.
 
-Each is translated into oarlock's settings, or refused with advice on what to use instead.
+Each is translated into oarlock's settings if it can be. Otherwise it is ignored if the job computes
+the same without it, with a note if the user would miss something. Only the rest are refused.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from oarlock.env import values
 from oarlock.env.kinds import ACCELERATORS, CPU, KINDS, Kind
-from oarlock.env.options import NO_ETCD, Option, Reader, read_master, read_node_rank, sets
+from oarlock.env.options import NO_ETCD, NOTE, Option, Reader, read_master, read_node_rank, sets
 from oarlock.errors import SettingError
 
 _TWO_ROLES = SettingError(
@@ -21,15 +23,17 @@ _NO_PLANNER = SettingError(
     "choose one with -n and --devices",
     flags=("-n", "--devices"),
 )
-_NO_LEVELS = SettingError(
-    "drop it",
-    "--max-restarts recovers from failures, and --nnodes MIN:MAX from lost hosts",
-    flags=("--max-restarts", "--nnodes"),
-)
-_NO_LOG_LEVEL = SettingError("drop it", "oarlock env --explain shows the plan")
 _NO_MPIRUN_ENV = SettingError(
     "use --env KEY=VALUE", "exported variables need nothing", flags=("--env",)
 )
+_HANDLED_SIGNALS = {"SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"}
+# These keys of --rdzv-conf are durations. Of two with one setting, the later one wins.
+_SETTING_FOR_TIMEOUT = {
+    "timeout": "join_timeout",
+    "join_timeout": "join_timeout",
+    "read_timeout": "least_join_timeout",  # torchrun waits this long for the master to appear.
+    "last_call_timeout": "last_call",
+}
 
 
 def _refused_with(error: SettingError, unless: tuple[str, ...] = ()) -> Reader:
@@ -49,6 +53,28 @@ def _refused_with(error: SettingError, unless: tuple[str, ...] = ()) -> Reader:
 def _refused(advice: str, *flags: str, unless: tuple[str, ...] = ()) -> Reader:
     """Return a reader that refuses with one line of advice, which names `flags`."""
     return _refused_with(SettingError(advice, flags=flags), unless)
+
+
+def _ignored(note: str = "", unless: tuple[str, ...] = ()) -> Reader:
+    """Return a reader that sets nothing. It gives the `note`, except for the values in `unless`."""
+
+    def read(text: str) -> dict[str, Any]:
+        if note and text.strip().lower() not in unless:
+            return {NOTE: note}
+        return {}
+
+    return read
+
+
+def _unless_empty(read: Reader) -> Reader:
+    """Let an option be empty, as it is when a shell script fills it from an unset variable."""
+
+    def read_if_given(text: str) -> dict[str, Any]:
+        if not text.strip():
+            return {}
+        return read(text)
+
+    return read_if_given
 
 
 def _nproc_per_node(text: str) -> dict[str, Any]:
@@ -89,29 +115,51 @@ def _hosts_of_endpoints(text: str) -> dict[str, Any]:
     return {"ips": hosts}
 
 
+def _rdzv_backend(text: str) -> dict[str, Any]:
+    if text not in ("static", "c10d", "etcd", "etcd-v2"):
+        raise SettingError("expected static or c10d")
+    return {"rdzv_backend": text}
+
+
 def _rdzv_endpoint(text: str) -> dict[str, Any]:
-    if not text:
-        return {}
+    # torchrun takes what follows the last colon for the port, so IPv6 needs no brackets.
+    if re.fullmatch(r"[0-9A-Fa-f]*:[0-9A-Fa-f:]*:[0-9]+", text):
+        address, _, port = text.rpartition(":")
+        text = f"[{address}]:{port}"
     return read_master(text)
 
 
 def _rdzv_conf(text: str) -> dict[str, Any]:
-    if not text:
-        return {}
-    found = {}
+    """Read the keys that have a meaning here, and note any others."""
+    given = {}
     for item in values.words(text):
-        key, _, value = item.partition("=")
-        if key not in ("timeout", "join_timeout"):
-            problem = f"oarlock's rendezvous has no {key}"
-            raise SettingError(problem, "only its join_timeout can be set")
-        found["join_timeout"] = values.positive_seconds(value)
+        key, _, value = map(str.strip, item.partition("="))
+        if not key or not value:
+            raise SettingError("expected KEY=VALUE pairs, such as join_timeout=900")
+        given[key] = value
+    found: dict[str, Any] = {}
+    for key, setting in _SETTING_FOR_TIMEOUT.items():
+        if key in given:
+            found[setting] = _rdzv_seconds(given.pop(key))
+    if "is_host" in given:
+        found["is_host"] = values.boolean(given.pop("is_host"))
+    if given:
+        found[NOTE] = f"oarlock's rendezvous has no {' or '.join(given)}"
     return found
 
 
-def _local_ranks_filter(text: str) -> dict[str, Any]:
-    if not text:
-        return {}
-    return {"show_local": values.ranks(text)}
+def _rdzv_seconds(text: str) -> float:
+    # People write a row of nines to say "for ever".
+    if re.fullmatch(r"[0-9]+", text) and float(text) > values.LONGEST_DURATION:
+        return values.LONGEST_DURATION
+    return values.positive_seconds(text)
+
+
+def _signals_to_handle(text: str) -> dict[str, Any]:
+    others = [name for name in values.words(text) if name not in _HANDLED_SIGNALS]
+    if others:
+        return {NOTE: f"oarlock does not pass {' or '.join(others)} on to the ranks"}
+    return {}
 
 
 def _standalone(text: str) -> dict[str, Any]:
@@ -121,8 +169,8 @@ def _standalone(text: str) -> dict[str, Any]:
 
 
 def _run_mode(text: str) -> dict[str, Any]:
-    if text.lower() not in ("collective", "ps"):
-        raise SettingError("expected collective or ps")
+    if text.lower() not in ("collective", "ps", "rpc"):
+        raise SettingError("expected collective, ps or rpc")
     return {"run_mode": text.lower()}
 
 
@@ -189,11 +237,18 @@ def _alias(
     return build(name, sets(setting, parse), setting, **more)
 
 
+def _optional_alias(
+    build: Callable[..., Option], name: str, setting: str, parse: Callable[[str], Any], **more: Any
+) -> Option:
+    """Build an alias whose value may be empty, which leaves the setting at its default."""
+    return build(name, _unless_empty(sets(setting, parse)), setting, **more)
+
+
 def _paddle_device_lists() -> Iterator[Option]:
     """Yield --gpus and --selected-gpus, and the like for every other accelerator."""
     for kind in ACCELERATORS:
         for name in (f"{kind.name}s", f"selected-{kind.name}s"):
-            yield _paddle(name, _devices_of(kind), "devices")
+            yield _paddle(name, _unless_empty(_devices_of(kind)), "devices")
 
 
 def _each(names: str, read: Reader, metavar: str | None = "VALUE") -> list[Option]:
@@ -201,9 +256,8 @@ def _each(names: str, read: Reader, metavar: str | None = "VALUE") -> list[Optio
     return [Option(name, name, read, metavar=metavar) for name in names.split()]
 
 
-_no_filters = _refused(
-    "every line is tagged with its rank, so pipe the output through grep", unless=("",)
-)
+_no_filters = _ignored("oarlock writes no filtered logs, so use grep on its output", unless=("",))
+_no_elastic = _ignored("oarlock recovers by --max-restarts and --nnodes MIN:MAX", unless=("-1",))
 
 TORCHRUN = (
     _alias(_torchrun, "nnodes", "nnodes", values.host_counts),
@@ -211,41 +265,31 @@ TORCHRUN = (
     _torchrun("nproc-per-node", _nproc_per_node, "nprocs"),
     _torchrun("node-rank", read_node_rank, "node_rank"),
     _torchrun("standalone", _standalone, "nnodes", metavar=None),
-    _torchrun("rdzv-backend", _refused_with(NO_ETCD, unless=("static", "c10d"))),
-    _torchrun("rdzv-endpoint", _rdzv_endpoint),
-    _torchrun("rdzv-conf", _rdzv_conf),
-    _torchrun(
-        "monitor-interval", _refused("drop it: oarlock notices an exit at once, without polling")
+    _torchrun("rdzv-backend", _unless_empty(_rdzv_backend), "rdzv_backend"),
+    _torchrun("rdzv-endpoint", _unless_empty(_rdzv_endpoint))._replace(
+        overrides=("master-addr", "master-port")
     ),
-    _torchrun(
-        "signals-to-handle",
-        _refused("drop it: INT, TERM, HUP, QUIT, USR1 and USR2 are all handled"),
-    ),
-    _torchrun(
-        "start-method", _refused("drop it: ranks start as new interpreters", unless=("spawn",))
-    ),
-    _torchrun(
-        "numa-binding", _refused("launch a wrapper script that calls numactl with $LOCAL_RANK")
-    ),
-    _torchrun(
-        "logs-specs",
-        _refused("choose where logs go with --log-dir", "--log-dir", unless=("default",)),
-    ),
+    _torchrun("rdzv-conf", _unless_empty(_rdzv_conf)),
+    _torchrun("monitor-interval", _ignored()),  # oarlock notices an exit at once.
+    _torchrun("start-method", _ignored()),  # torchrun itself uses it only with --run-path.
+    _torchrun("signals-to-handle", _unless_empty(_signals_to_handle)),
+    _torchrun("numa-binding", _ignored("oarlock binds no rank; a wrapper can call numactl")),
+    _torchrun("logs-specs", _ignored("oarlock's logs go to --log-dir", unless=("default",))),
     _torchrun(
         "event-log-handler",
-        _refused("use --log-dir, and read outcome.json there", "--log-dir", unless=("null",)),
+        _ignored("oarlock has no such handlers, but --log-dir keeps an outcome", unless=("null",)),
     ),
     _torchrun("duplicate-stdout-filters", _no_filters),
     _torchrun("duplicate-stderr-filters", _no_filters),
-    _alias(_torchrun, "master-addr", "master_addr", values.host),
+    _optional_alias(_torchrun, "master-addr", "master_addr", values.host),
     _alias(_torchrun, "master-port", "master_port", values.port_or_any),
-    _alias(_torchrun, "local-addr", "address", values.host),
-    _alias(_torchrun, "rdzv-id", "job_id", values.name),
-    _alias(_torchrun, "role", "role", values.name),
+    _optional_alias(_torchrun, "local-addr", "address", values.host),
+    _optional_alias(_torchrun, "rdzv-id", "job_id", values.name),
+    _optional_alias(_torchrun, "role", "role", values.name),
     _alias(_torchrun, "max-restarts", "max_restarts", values.restart_count),
     _alias(_torchrun, "shutdown-timeout", "grace", values.seconds),
-    _alias(_torchrun, "log-dir", "log_dir", values.path),
-    _torchrun("local-ranks-filter", _local_ranks_filter, "show_local"),
+    _optional_alias(_torchrun, "log-dir", "log_dir", values.path),
+    _optional_alias(_torchrun, "local-ranks-filter", "show_local", values.ranks),
     _alias(_torchrun, "redirects", "redirects", _streams, short="-r"),
     _alias(_torchrun, "tee", "tee", _streams, short="-t"),
     _alias(_torchrun, "no-python", "no_python", values.boolean, metavar=None),
@@ -253,35 +297,38 @@ TORCHRUN = (
     _alias(_torchrun, "virtual-local-rank", "isolate_devices", values.boolean, metavar=None),
     # This one is from torch.distributed.launch. Ranks always have LOCAL_RANK as a variable.
     Option("use-env", "use-env", _refused("", unless=("true",)), metavar=None),
+    Option(
+        "shutdown-timeout",
+        "grace",
+        sets("grace", values.seconds),
+        ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT",),
+    ),
 )
+
+# torchrun does not look at these if it has --standalone.
+IGNORED_IF_STANDALONE = ("rdzv-backend", "rdzv-endpoint", "master-addr", "node-rank")
 
 PADDLE = (
     _alias(_paddle, "nnodes", "nnodes", values.host_counts, variable="NNODES"),
     _paddle("nproc-per-node", _nproc_per_node, "nprocs", "NPROC_PER_NODE"),
     _paddle("rank", read_node_rank, "node_rank", "RANK"),
     _paddle("master", read_master, variable="MASTER"),
-    _paddle("ips", _ips, "ips", "IPS"),
+    _paddle("ips", _unless_empty(_ips), "ips", "IPS"),
     _paddle("backend", _backend),
     _paddle("run-mode", _run_mode, "run_mode", "RUN_MODE"),
-    _paddle("log-level", _refused_with(_NO_LOG_LEVEL, unless=("info",)), variable="LOG_LEVEL"),
+    _paddle("log-level", _ignored(), variable="LOG_LEVEL"),  # It is for the launcher's own log.
+    _paddle("legacy", _ignored()),
     _paddle(
         "sort-ip",
-        _refused("give each host its place with --node-rank", "--node-rank", unless=values.OFF),
+        _ignored("the hosts are in order of --node-rank, or else of arrival", unless=values.OFF),
         variable="SORT_IP",
     ),
     _paddle(
-        "enable-gpu-log", _refused("watch GPU memory with oarlock ps --watch", unless=values.OFF)
+        "enable-gpu-log",
+        _ignored("oarlock writes no such log, but oarlock ps shows GPU memory", unless=values.OFF),
     ),
-    _paddle(
-        "legacy",
-        _refused("drop it: the legacy launcher's flags work without it", unless=values.OFF),
-    ),
-    _paddle("elastic-level", _refused_with(_NO_LEVELS, unless=("-1",)), variable="ELASTIC_LEVEL"),
-    _paddle(
-        "elastic-timeout",
-        _refused("the wait for hosts is --join-timeout", "--join-timeout"),
-        variable="ELASTIC_TIMEOUT",
-    ),
+    _paddle("elastic-level", _no_elastic, variable="ELASTIC_LEVEL"),
+    _paddle("elastic-timeout", _no_elastic, variable="ELASTIC_TIMEOUT"),
     _paddle("auto-parallel-config", _refused_with(_NO_PLANNER), variable="AUTO_PARALLEL_CONFIG"),
     _paddle(
         "auto-cluster-config",
@@ -289,18 +336,19 @@ PADDLE = (
         variable="AUTO_CLUSTER",
     ),
     _paddle("enable-auto-mapping", _refused_with(_NO_PLANNER, unless=values.OFF)),
-    _paddle(
-        "with-gloo",
-        _refused("drop it: trainers can always use collectives", unless=("0", "1", "2")),
-    ),
+    _alias(_paddle, "with-gloo", "with_gloo", values.integer(0, 2)),
+    _alias(_paddle, "gloo-port", "gloo_port", values.port_or_any, variable="GLOO_PORT"),
+    _alias(_paddle, "http-port", "gloo_port", values.port_or_any),
     _alias(_paddle, "server-num", "server_num", values.role_count, variable="SERVER_NUM"),
     _paddle("trainer-num", _trainer_num, "nprocs", "TRAINER_NUM"),
     _paddle("worker-num", _trainer_num, "nprocs"),
-    _alias(_paddle, "servers", "servers", values.endpoints, variable="SERVERS_ENDPOINTS"),
-    _alias(_paddle, "trainers", "trainers", values.endpoints, variable="TRAINERS_ENDPOINTS"),
-    _alias(_paddle, "workers", "trainers", values.endpoints),
+    _optional_alias(_paddle, "servers", "servers", values.endpoints, variable="SERVERS_ENDPOINTS"),
+    _optional_alias(
+        _paddle, "trainers", "trainers", values.endpoints, variable="TRAINERS_ENDPOINTS"
+    ),
+    _optional_alias(_paddle, "workers", "trainers", values.endpoints),
     _alias(_paddle, "host", "address", _own_address),
-    _alias(_paddle, "devices", "devices", values.words, variable="DEVICES"),
+    _optional_alias(_paddle, "devices", "devices", values.words, variable="DEVICES"),
     _alias(_paddle, "job-id", "job_id", values.name, variable="JOB_ID"),
     _alias(_paddle, "log-dir", "log_dir", values.path, variable="LOG_DIR"),
     _alias(_paddle, "log-overwrite", "log_overwrite", values.boolean, variable="LOG_OVERWRITE"),
@@ -310,18 +358,11 @@ PADDLE = (
     *_paddle_device_lists(),
     *_each(
         "heter-workers heter-worker-num heter-devices coordinators coordinator-num",
-        _refused_with(_TWO_ROLES),
-    ),
-    *_each(
-        "http-port gloo-port", _refused("drop it: the trainers' collectives need no port of yours")
+        _refused_with(_TWO_ROLES, unless=("", "0")),
     ),
     *_each("elastic-server elastic-pre-hook scale force", _refused_with(NO_ETCD)),
-    _paddle(
-        "np",
-        _refused(
-            "for the number of ranks use -n, and for that of hosts --nnodes", "-n", "--nnodes"
-        ),
-    ),
+    # Both launchers take this for --nproc-per-node cut short, unless there is an --elastic-server.
+    _paddle("np", _nproc_per_node, "nprocs"),
     *_each("auto-tuner-json cluster-topo-path rank-mapping-path", _refused_with(_NO_PLANNER)),
 )
 

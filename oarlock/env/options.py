@@ -9,6 +9,8 @@ from oarlock.errors import SettingError
 
 # A reader turns an option's text into settings by name, or raises SettingError.
 Reader = Callable[[str], dict[str, Any]]
+# Under this name a reader gives no setting, but says what oarlock will not do for the option.
+NOTE = "note"
 
 
 class Option(NamedTuple):
@@ -22,6 +24,7 @@ class Option(NamedTuple):
     short: str = ""  # a second flag, such as "-n"
     help: str = ""  # empty to leave the option out of --help
     repeatable: bool = False
+    overrides: tuple[str, ...] = ()  # the flags that give way to this one if they disagree with it
 
     @property
     def flag(self) -> str:
@@ -174,7 +177,7 @@ OPTIONS = (
     ),
     _own(
         "join-timeout", values.positive_seconds, "TIME", "How long to wait for hosts. Default: 10m."
-    ),
+    )._replace(overrides=("rdzv-conf",)),
     _own("master-port", values.port_or_any, "PORT", "MASTER_PORT. Default: a free port."),
     _own("job-id", values.name, "NAME", "The job's name in oarlock ps. Default: random."),
 )

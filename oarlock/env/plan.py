@@ -77,8 +77,11 @@ def plan(
             continue
         shared = job_variables | _variables(_host_rows(spec, member, node))
         if servers:
-            shared |= _variables(_server_list_rows(servers, processes))
+            shared |= _variables(_server_list_rows(spec, servers, processes))
         defaults = _variables(_default_rows(spec, member, len(members)))
+        if servers:
+            first_server = next(process for process in everyone if process.id.is_server)
+            defaults |= _variables(_gloo_rows(spec, first_server.address, ports.gloo, attempt))
         ranks += _plan_host(spec, member, processes, shared, defaults, has_servers=bool(servers))
     return ranks
 
@@ -200,13 +203,18 @@ def _master_rows(spec: Spec, ports: Ports) -> Iterator[Row]:
     if spec.cluster:
         yield address, "rank 0's host", "MASTER_ADDR"
     else:
-        yield address, _why(spec, "master_addr", "address", otherwise="loopback"), "MASTER_ADDR"
+        why_address = _why(spec, "address", otherwise="loopback")
+        if address != spec.host.address:
+            why_address = _why(spec, "master_addr", otherwise=why_address)
+        yield address, why_address, "MASTER_ADDR"
     why_port = _why(spec, "start_port", otherwise="a free port, chosen at each launch")
     if spec.master_port:
         yield ports.master, str(spec.sources["master_port"]), "MASTER_PORT"
     else:
         yield ports.master, why_port, "MASTER_PORT"
     yield join_endpoint(address, ports.paddle), why_port, "PADDLE_MASTER"
+    if spec.run_mode == "rpc":
+        yield join_endpoint(address, ports.paddle), why_port, "PADDLE_MASTER_ENDPOINT"
     jax_names = "JAX_COORDINATOR_ADDRESS JAX_COORDINATOR_BIND_ADDRESS"
     yield join_endpoint(address, ports.jax), why_port, jax_names
 
@@ -230,6 +238,7 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
     yield threads, f"{cores}, shared by {counted(member.size, 'rank')}", "OMP_NUM_THREADS"
     why_kind = _why(spec, "device", otherwise=member.inventory.why)
     yield kind.backend, why_kind, "PADDLE_DISTRI_BACKEND"
+    yield member.name, "Paddle's to_static sets up fleet only if it finds this", "POD_NAME"
     yield 1, "so that prints appear at once", "PYTHONUNBUFFERED"
     yield 1, "so that a failed NCCL call ends its rank", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     if hosts == 1 and member.address == LOOPBACK:
@@ -245,11 +254,27 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
         yield "true", "on CPU, Accelerate would run unconnected copies", "ACCELERATE_USE_CPU"
 
 
-def _server_list_rows(endpoints: list[str], on_this_host: list[_Process]) -> Iterator[Row]:
+def _server_list_rows(
+    spec: Spec, endpoints: list[str], on_this_host: list[_Process]
+) -> Iterator[Row]:
     """Yield the variables that tell one host's processes where the parameter servers are."""
     yield ",".join(endpoints), "every server's endpoint", "PADDLE_PSERVERS_IP_PORT_LIST"
     indexes = [str(process.id.index) for process in on_this_host if process.id.is_server]
     yield ",".join(indexes), "the servers that a Unix socket reaches", "OARLOCK_LOCAL_SERVERS"
+    if spec.with_gloo is not None:
+        yield spec.with_gloo, str(spec.sources["with_gloo"]), "PADDLE_WITH_GLOO"
+
+
+def _gloo_rows(spec: Spec, first_server: str, port: int, attempt: int) -> Iterator[Row]:
+    """Yield the defaults that connect real Paddle's trainers, as for `fleet.util.all_reduce`."""
+    if spec.with_gloo is None:
+        yield 1, "so that Paddle's trainers communicate", "PADDLE_WITH_GLOO"
+    yield 3, "Paddle's trainers meet by HTTP", "PADDLE_GLOO_RENDEZVOUS"
+    why_port = _why(spec, "gloo_port", "start_port", otherwise="a free port of server 0's host")
+    yield join_endpoint(first_server, port), why_port, "PADDLE_GLOO_HTTP_ENDPOINT"
+    if spec.folder:  # Each attempt has its own, as older files would name ranks that have gone.
+        why_folder = "in case the script has its trainers meet by files"
+        yield f"{spec.folder}/gloo-{attempt}", why_folder, "PADDLE_GLOO_FS_PATH"
 
 
 def _role_rows(process: _Process) -> Iterator[Row]:
@@ -272,6 +297,8 @@ def _rank_rows(spec: Spec, trainer: _Process, local: int) -> Iterator[Row]:
         yield 0, str(spec.sources["isolate_devices"]), "LOCAL_RANK"
     why_port = _why(spec, "start_port", otherwise="a free port of its own")
     yield trainer.endpoint, why_port, "PADDLE_CURRENT_ENDPOINT"
+    if spec.run_mode == "rpc":
+        yield trainer.endpoint, why_port, "PADDLE_WORKER_ENDPOINT"
 
 
 def _device_rows(spec: Spec, member: Member, local: int) -> Iterator[Row]:

@@ -30,6 +30,7 @@ class Ports(NamedTuple):
     paddle: int
     jax: int
     endpoints: tuple[int, ...]  # host by host: one for each rank, then one for each server
+    gloo: int = 0  # where real Paddle's first server lets the trainers meet; 0 without servers
 
 
 class _ChosenPort(NamedTuple):
@@ -37,6 +38,7 @@ class _ChosenPort(NamedTuple):
 
     number: int
     source: Source
+    is_optional: bool = False  # If it is busy, a free port takes its place.
 
 
 @contextlib.contextmanager
@@ -47,21 +49,27 @@ def reserved(spec: Spec, *, check: bool = True) -> Iterator[Ports]:
         processes = 0
     _allow_descriptors(processes)
     wanted = _wanted_ports(spec, processes)
+    if spec.host.roles.servers:
+        wanted.append(_gloo_port(spec, after=len(wanted)))
     with contextlib.ExitStack() as held:
         if check:
             _check_addresses(spec)
             # The chosen ports come first, or a free port could turn out to be one of them.
-            sources = {port.number: port.source for port in wanted if port}
+            sources = {port.number: port.source for port in wanted if port and not port.is_optional}
             for number, source in sources.items():
                 _hold_chosen(held, number, source)
+            wanted = [_if_free(held, port) for port in wanted]
         numbers = []
         for port in wanted:
             if port:
                 numbers.append(port.number)
             else:
                 numbers.append(_hold(held, 0))
+        gloo = 0
+        if spec.host.roles.servers:
+            gloo = numbers.pop()
         *endpoints, jax, paddle, master = numbers
-        yield Ports(master, paddle, jax, tuple(endpoints))
+        yield Ports(master, paddle, jax, tuple(endpoints), gloo)
 
 
 def ranks_within(open_files: int) -> int:
@@ -88,8 +96,20 @@ def _wanted_ports(spec: Spec, processes: int) -> list[_ChosenPort | None]:
                 problem = f"{source} is among the ports from {port.source}"
                 flags = source.flags + port.source.flags
                 raise SettingError(problem, "change one", source.option, flags)
-        wanted[-1] = _ChosenPort(spec.master_port, source)
+        wanted[-1] = _ChosenPort(spec.master_port, source, spec.may_change_master_port)
     return wanted
+
+
+def _gloo_port(spec: Spec, after: int) -> _ChosenPort | None:
+    """Return --gloo-port, or the one that follows `after` ports from --start-port.
+
+    Paddle learns this port only from a variable, so any other will do as well.
+    """
+    if spec.gloo_port:
+        return _ChosenPort(spec.gloo_port, spec.sources["gloo_port"], is_optional=True)
+    if spec.start_port and spec.start_port + after <= 65535:
+        return _ChosenPort(spec.start_port + after, spec.sources["start_port"], is_optional=True)
+    return None
 
 
 def _list_source(spec: Spec, position: int) -> Source:
@@ -109,6 +129,16 @@ def _allow_descriptors(ranks: int) -> None:
             "raise it (ulimit -Hn), or start fewer ranks",
         )
     linux.allow_descriptors(needed)
+
+
+def _if_free(held: contextlib.ExitStack, port: _ChosenPort | None) -> _ChosenPort | None:
+    """Hold an optional port, or return None if it is busy. Any other is returned as it is."""
+    if port and port.is_optional:
+        try:
+            _hold_chosen(held, port.number, port.source)
+        except SettingError:
+            return None
+    return port
 
 
 def _hold_chosen(held: contextlib.ExitStack, port: int, source: Source) -> None:

@@ -16,7 +16,7 @@ def preview(spec: Spec, only: int | None = None) -> tuple[list[Member], list[Ran
     members = _expected_members(spec)
     node = None
     if only is not None:
-        node = _node_of(only, members)
+        node = node_of(only, members)
     elif spec.cluster:
         node = spec.cluster.node
     # A chosen port is not checked: another rank, started by hand, may rightly be using it.
@@ -32,7 +32,8 @@ def preview(spec: Spec, only: int | None = None) -> tuple[list[Member], list[Ran
     return members, ranks
 
 
-def _node_of(rank: int, members: list[Member]) -> int:
+def node_of(rank: int, members: list[Member]) -> int:
+    """Return the index of the host that runs a rank."""
     count = sum(member.nprocs for member in members)
     if not 0 <= rank < count:
         problem = f"--rank {rank}: the job has ranks 0 to {count - 1}"

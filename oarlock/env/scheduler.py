@@ -46,7 +46,7 @@ def _from_srun(settings: Settings, environ: Mapping[str, str]) -> SchedulerHints
             "allocation by itself",
         )
     node = _read(environ, "SLURM_NODEID", _node_rank)
-    if settings.get("node_rank") == 0 and node:
+    if settings.get("node_rank") == 0 and node and not settings.is_dynamic:
         raise SettingError(
             "every node has --node-rank 0, as the shell filled in $SLURM_NODEID before srun ran",
             "drop the flag",

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.env import command
+from oarlock.env import command, inner_launchers
 from oarlock.env.cluster import Cluster, read_cluster
 from oarlock.env.inherited import TOKEN_VARIABLE, stale_names
 from oarlock.env.member import Member as Member
@@ -18,6 +18,8 @@ from oarlock.errors import SettingError
 # These are bits, as in the values of torchrun's --redirects and --tee.
 STDOUT = 1
 STDERR = 2
+
+_JOIN_TIMEOUT = 600.0
 
 # Scripts and frameworks must agree with the launcher on the variables in the next two tables, so
 # --env cannot change them.
@@ -54,6 +56,9 @@ class Spec(NamedTuple):
     env: Mapping[str, str]  # the assignments of --env
     sources: Mapping[str, Source]  # the flag or variable behind each setting that the user gave
     cluster: Cluster | None = None  # None for a job on this host alone
+    notes: Sequence[str] = ()  # The user is told these when the job starts.
+    may_change_master_port: bool = False  # If `master_port` is busy, a free port will do.
+    folder: str = ""  # the agent's private folder, which ends with the job; a preview has none
     show_ranks: Collection[int] | None = None
     show_local: Collection[int] | None = None
     redirects: Mapping[int | None, int] = {}  # streams by local rank; the key None is for all
@@ -63,6 +68,9 @@ class Spec(NamedTuple):
     master_addr: str = LOOPBACK
     master_port: int | None = None
     start_port: int | None = None
+    run_mode: str = ""
+    with_gloo: int | None = None
+    gloo_port: int | None = None
     role: str = "default"
     isolate_devices: bool = False
     preload: tuple[str, ...] = ()
@@ -71,7 +79,8 @@ class Spec(NamedTuple):
     timeout: float | None = None
     stall_timeout: float | None = None
     exit_timeout: float | None = None
-    join_timeout: float = 600.0
+    join_timeout: float = _JOIN_TIMEOUT
+    last_call: float | None = None
     ssh: Sequence[str] = ("ssh",)
     interface: str | None = None
 
@@ -126,6 +135,7 @@ def make_spec(
     fields = _fields_from(settings)
     fields["job_id"] = _job_id(settings, cluster, share)
     fields["log_dir"] = _log_dir(settings, own_environ)
+    fields.setdefault("join_timeout", max(_JOIN_TIMEOUT, settings.get("least_join_timeout", 0)))
     if cluster:
         # The user's master is the hub. The frameworks' stores get an address and port later.
         fields["master_addr"] = LOOPBACK
@@ -133,6 +143,10 @@ def make_spec(
         # Ranks have no use for the token, and some frameworks write all their variables to logs.
         own_environ.pop(TOKEN_VARIABLE, None)
     else:
+        if settings.is_dynamic:
+            # torchrun would not give these to the ranks, so the job must not fail because of them.
+            fields.pop("master_addr", None)
+            fields["may_change_master_port"] = True
         fields.setdefault("master_addr", host.address)
         _check_shown_ranks(settings, host)
 
@@ -141,6 +155,10 @@ def make_spec(
         rank_command = command.resolve(words, settings, rank_environ)
         if settings.get("preload"):
             command.check_preload(rank_command, settings, rank_environ, import_path)
+
+    notes = settings.notes + inner_launchers.warnings(rank_command, rank_environ, host, cluster)
+    if share:  # The remote launcher has shown them.
+        notes = []
     return Spec(
         command=rank_command,
         host=host,
@@ -149,6 +167,7 @@ def make_spec(
         env=settings.env,
         sources=settings.sources,
         cluster=cluster,
+        notes=notes,
         **fields,
     )
 
@@ -171,11 +190,14 @@ def _check_env(assignments: Mapping[str, str]) -> None:
 
 
 def _check_shown_ranks(settings: Settings, host: Member) -> None:
-    for setting in ("show_ranks", "show_local"):
-        highest = max(settings.get(setting, ()), default=0)
-        if setting in settings.sources and highest >= host.nprocs:
-            source = settings.sources[setting]
-            raise source.error(f"there is no rank {highest}", f"the last is {host.nprocs - 1}")
+    last = host.nprocs - 1
+    highest = max(settings.get("show_ranks", ()), default=0)
+    if highest > last:
+        source = settings.sources["show_ranks"]
+        raise source.error(f"there is no rank {highest}", f"the last is {last}")
+    # torchrun accepts a filter with ranks that the job lacks.
+    if min(settings.get("show_local", ()), default=0) > last:
+        settings.note(settings.sources["show_local"], f"the last rank is {last}, so none is shown")
 
 
 def _job_id(settings: Settings, cluster: Cluster | None, share: Share | None) -> str:
@@ -190,6 +212,8 @@ def _job_id(settings: Settings, cluster: Cluster | None, share: Share | None) ->
 
 
 def _log_dir(settings: Settings, environ: Mapping[str, str]) -> str | None:
+    if settings.get("log_dir") == os.devnull:  # This is how to tell torchrun to keep no logs.
+        return None
     if settings.get("log_dir"):
         return os.path.abspath(str(settings.get("log_dir")))
     # Like torchrun, find a place for the files that --tee and --redirects ask for.

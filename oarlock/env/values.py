@@ -23,7 +23,7 @@ OFF = ("0", "false", "f", "no", "n", "off")
 Endpoint = tuple[str, int | None]  # an address, and a port unless any free port will do
 
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_LONGEST_DURATION = 365 * 86400
+LONGEST_DURATION = 365 * 86400
 _BYTES_PER_UNIT = {None: 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _LARGEST_SIZE = 64 << 30
 
@@ -64,7 +64,7 @@ def seconds(text: str) -> float:
     if match:
         with contextlib.suppress(ValueError):  # The pattern lets "1.2.3" through.
             value = float(match[1]) * _SECONDS_PER_UNIT[match[2]]
-            if value <= _LONGEST_DURATION:
+            if value <= LONGEST_DURATION:
                 return value
     raise SettingError("expected a duration of up to a year, such as 30, 90s, 5m, 2h or 3d")
 

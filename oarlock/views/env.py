@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from oarlock.env.plan import RankPlan, Variable
-from oarlock.env.preview import preview
+from oarlock.env.preview import node_of, preview
 from oarlock.env.rank_id import name_ranks
 from oarlock.env.spec import Member, Spec
 from oarlock.errors import SettingError
@@ -27,11 +27,15 @@ def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: 
         raise SettingError("--export and --json are different formats", "give only one", "export")
     if only == -1:  # In a command line for Paddle's launcher, `--rank -1` means any rank.
         only = None
+    if only == -1:  # To Paddle's launcher, --rank -1 means any node.
+        only = None
     members, ranks = preview(spec, only)
     if not ranks:
         raise SettingError("the job would run nothing", "give it a trainer or a server")
     if export and only is None and sum(member.size for member in members) > 1:
         raise SettingError("--export sets up one rank's shell", "say which with --rank N", "export")
+    for note in (*spec.notes, *_notes_on_rank(spec, members, only)):
+        print(f"oarlock: {note}", file=sys.stderr)
     if as_json:
         print(json.dumps({"ranks": [_as_json(rank, explain) for rank in ranks]}, indent=2))
     elif export:
@@ -39,6 +43,20 @@ def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: 
         sys.stdout.buffer.write(lines.encode(errors="surrogateescape"))
     else:
         _print_tables(spec, members, ranks, explain)
+
+
+def _notes_on_rank(spec: Spec, members: list[Member], only: int | None) -> Iterator[str]:
+    """Warn if --rank shows another host than it names in a line for Paddle's launcher."""
+    cluster = spec.cluster
+    if only is None or not cluster or cluster.starter or only >= cluster.most:
+        return
+    has_node_rank = "node_rank" in spec.sources and spec.sources["node_rank"].kind == "flag"
+    node = node_of(only, members)
+    if node != only and not has_node_rank:
+        yield (
+            f"warning: this shows rank {only}, which is on node {node}. For oarlock launch and "
+            f"Paddle, --rank {only} means node {only}; to see that node, use --node-rank {only}"
+        )
 
 
 def _as_json(rank: RankPlan, explain: bool) -> dict[str, Any]:

@@ -55,7 +55,10 @@ def spec_of(flags, environ=(), gpus=0):
         ("hosts=a,b node-rank=1", ValueError, "is about one host"),
         ("hosts=-oProxyCommand=x", ValueError, "expected HOST"),
         ("env=OARLOCK_TOKEN=x", ValueError, "export it instead"),
-        ("monitor-interval=5", ValueError, "--monitor-interval 5: drop it"),
+        ("rdzv-conf=join_timeout", ValueError, "expected KEY=VALUE pairs"),
+        ("rdzv-backend=c1od", ValueError, "expected static or c10d"),
+        ("rdzv-backend=etcd nnodes=2 rdzv-endpoint=a:2379", ValueError, "needs no etcd"),
+        ("standalone=true nnodes=2", ValueError, "--nnodes 2 disagrees with --standalone"),
         ("heter-worker-num=2", ValueError, "only --server-num servers and -n trainers"),
         ("server-num=0", ValueError, "from 1 to 1024"),
         ("server-num=2 run-mode=collective", ValueError, "disagrees with --run-mode"),
@@ -86,7 +89,7 @@ def test_a_bad_option_is_named_with_its_fix(flags, error, message):
         (["plain.sh"], "chmod +x"),
         ([], "nothing to run"),
         (["--log-dir", "job.py/logs", "job.py"], "cannot write logs to"),
-        (["--numa_binding=node", "job.py"], "--numa-binding node: launch a wrapper"),
+        (["--auto_tuner_json=a", "job.py"], "--auto-tuner-json a: oarlock does not search"),
     ],
 )
 @pytest.mark.heavy_after(2)

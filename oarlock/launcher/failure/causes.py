@@ -83,7 +83,7 @@ def which_python(rank: Evidence) -> str:
     if rank.raised:
         errors = [rank.raised.summary, rank.raised.origin]
     if rank.python and any(re.search(_FAILED_IMPORT, error) for error in errors):
-        return f"It ran on {rank.python}.\n{rank.python_advice}"
+        return f"It ran on {rank.python}.\n{rank.python_advice}".rstrip()
     return ""
 
 
