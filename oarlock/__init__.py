@@ -60,7 +60,14 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
-        module = __import__(f"oarlock.{_MODULE_OF[name]}", fromlist=[name])
+        path = f"oarlock.{_MODULE_OF[name]}"
+        if name in ("init", "Store"):
+            # These look like a part of the call, and NumPy's import does not survive an interrupt.
+            from oarlock.interrupts import defer
+
+            module = defer(__import__)(path, fromlist=[name])
+        else:
+            module = __import__(path, fromlist=[name])
         value = getattr(module, name)
         globals()[name] = value
         return value

@@ -1,13 +1,14 @@
 """A trainer's connections to the servers. It asks several at once, and waits for all of them."""
 
 import itertools
-import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import zmq
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.env.rank_id import RankId
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
@@ -59,7 +60,10 @@ class _OpenRequest:
 
 
 class Client:
-    """Holds one connection to each server. Threads take turns, one request at a time."""
+    """Holds one connection to each server. Threads take turns, one request at a time.
+
+    A signal handler runs only between requests or in a long wait, where it may make its own.
+    """
 
     def __init__(self, role_info: RoleInfo) -> None:
         self.servers = range(len(role_info.server_endpoints))
@@ -78,7 +82,9 @@ class Client:
             for socket in link.sockets:
                 self._poller.register(socket, zmq.POLLIN)
         self._ids = itertools.count(1)
-        self._lock = threading.Lock()
+        self._lock = interrupts.DeferringLock(patient=True)
+        self._open_requests: list[_OpenRequest] = []  # All but the first are a signal handler's.
+        self._frames_in_use: list[tuple[weakref.ref[Any], zmq.Frame]] = []
 
     def ask_all(self, call: str, operation: messages.Operation) -> dict[int, Message]:
         """Make the same request of every server."""
@@ -91,15 +97,17 @@ class Client:
         if a server refuses.
         """
         with self._lock:
-            if self.closed:
-                raise Error(f"{call} needs the servers, and this trainer has left them")
+            self._check_open(call)
+            self._frames_in_use = [each for each in self._frames_in_use if each[0]() is not None]
             request = _OpenRequest(next(self._ids), next(self._ids), requests)
             for server, message in requests.items():
                 self._send(server, request.id, message)
             wait = Wait(self._agent, call, self.timeout)
+            self._open_requests.append(request)
             try:
-                self._await_answers(request, wait)
+                self._await_answers(call, request, wait)
             finally:
+                self._open_requests.pop()
                 wait.done()
         answers = dict(sorted(request.answers.items()))
         for server, answer in answers.items():
@@ -107,10 +115,15 @@ class Client:
                 raise Error(f"server {server} refused {call}: {answer.body.reason}")
         return answers
 
+    @interrupts.defer
     def close(self) -> None:
         self.closed = True
         for link in self._links:
             link.close()
+
+    def _check_open(self, call: str) -> None:
+        if self.closed:
+            raise Error(f"{call} needs the servers, and this trainer has left them")
 
     def _connect(self, server: int) -> Link:
         network = self._network
@@ -124,10 +137,13 @@ class Client:
         socket = self._links[server].socket
         send_frames(socket, [header, *message.frames], copy=self.copies_arrays)
 
-    def _await_answers(self, request: _OpenRequest, wait: Wait) -> None:
+    def _await_answers(self, call: str, request: _OpenRequest, wait: Wait) -> None:
         has_asked_who_is_late = False
         while True:
-            self._receive(request, wait.until_check())
+            self._receive(wait.until_delivery())
+            if request.awaited:
+                interrupts.deliver()
+                self._check_open(call)
             if not request.awaited:
                 return
             for server in sorted(request.awaited):
@@ -143,7 +159,7 @@ class Client:
             request.late_trainers = []
             has_asked_who_is_late = False
 
-    def _receive(self, request: _OpenRequest, timeout: float) -> None:
+    def _receive(self, timeout: float) -> None:
         """Wait until something arrives or a connection changes, and take in all that has."""
         ready = dict(self._poller.poll(round(timeout * 1000)))
         for server, link in enumerate(self._links):
@@ -153,8 +169,22 @@ class Client:
                 continue
             while is_readable(link.socket):
                 header, *frames = link.socket.recv_multipart(copy=False)
-                if len(header):  # An empty message only tests whether the connection is open.
-                    request.add_reply(server, protocol.decode(header.bytes, messages.Reply), frames)
+                if not len(header):  # An empty message only tests whether the connection is open.
+                    continue
+                reply = protocol.decode(header.bytes, messages.Reply)
+                arrays = [self._lend(frame) for frame in frames]
+                for request in self._open_requests:
+                    request.add_reply(server, reply, arrays)
+
+    def _lend(self, frame: Any) -> Any:
+        """Return a frame's bytes as an array, without a copy.
+
+        A frame's destructor runs signal handlers and discards their exceptions. So the frame is
+        kept until a later request finds the array gone, and frees it with signals deferred.
+        """
+        array = np.frombuffer(frame, np.uint8)
+        self._frames_in_use.append((weakref.ref(array), frame))
+        return array
 
     def _ask_who_is_late(self, request: _OpenRequest) -> bool:
         """Ask the silent servers whom they wait for. Return whether anything came back in time."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.fleet.client import Message
 from oarlock.fleet.config import TrainingConfig
 from oarlock.fleet.worker import RemoteTable, TableUpdate, Worker
@@ -27,6 +28,7 @@ class CachedTable(RemoteTable):
         self._trained = Table(worker.model[name].variable.table)
         self._as_pulled = Table(self._trained.kind)
 
+    @interrupts.defer
     def pull(self, ids: Any) -> Any:
         new_ids = ids[~self._as_pulled.has(ids)]
         if len(new_ids):
@@ -35,6 +37,7 @@ class CachedTable(RemoteTable):
             self._trained.write(new_ids, [rows])
         return self._trained.pull(ids)
 
+    @interrupts.defer
     def step(self, ids: Any, gradients: Any, optimizer: str, scalars: Scalars) -> None:
         self._trained.step(ids, gradients, optimizer, scalars)
 
@@ -64,12 +67,14 @@ class GeoWorker(Worker):
         if self._unsent_steps >= self._period:
             self.flush()
 
+    @interrupts.defer
     def flush(self) -> None:
         if not self._unsent_steps:
             return
         trained = [name for name, entry in self.model.items() if entry.optimizer is not None]
         updates = {name: self._changes(name) for name in trained}
         self._unsent_steps = 0
+        interrupts.postpone()  # Changes whose answer was missed would be sent again.
         self.push(1, updates)
 
     def _changes(self, name: str) -> TableUpdate:

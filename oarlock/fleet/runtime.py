@@ -2,10 +2,10 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Sequence
+from functools import partial
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.fleet import checkpoint, local, messages
@@ -21,11 +21,14 @@ from oarlock.fleet.worker import Worker
 from oarlock.graph.program import Program, default_main_program
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.kernels.group import Group
+from oarlock.kernels.work_queue import script_has_failed
 from oarlock.kernels.world import init
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
 # A trainer that exits before it has connected waits only this many seconds for its servers.
 _CONNECT_TIMEOUT_AT_EXIT = 30.0
+_SAVE = "fleet.save_persistables()"
+_LOAD = "fleet.load_model()"
 
 
 class Runtime:
@@ -39,6 +42,7 @@ class Runtime:
         self._worker: Worker | None = None
         self._server: Server | None = None
         self._pid = os.getpid()
+        self._using_folder = interrupts.OneAtATime()  # A save or a load holds its folder's lock.
 
     @property
     def has_begun(self) -> bool:
@@ -90,6 +94,7 @@ class Runtime:
         self._server = None  # A server runs only once.
         server.run()
 
+    @interrupts.defer
     def init_worker(self, scope: Scope) -> None:
         self._require_role(Role.WORKER, "fleet.init_worker()")
         if not self.has_servers:
@@ -122,38 +127,45 @@ class Runtime:
             self.group().barrier()
 
     def save(self, folder: str, program: Program | None) -> None:
-        if not self.has_servers:
-            if self.role_info.number == 0:  # All ranks have the same values.
-                local.save(folder, self._local_model(program), global_scope())
-            return
-        call = "fleet.save_persistables()"
-        client = self._flushed_worker(call).client
-
-        def write(subfolder: str) -> list[str]:
-            names = []
-            for answer in client.ask_all(call, messages.Save(subfolder)).values():
-                names += answer.body.files
-            return names
-
-        checkpoint.save(folder, self.model, has_state=self.strategy._mode != GEO, write=write)
+        self._using_folder.run(_SAVE, partial(self._save, folder, program))
 
     def load(self, folder: str) -> None:
         """Replace all tables with a checkpoint's. If any server cannot read it, none uses it."""
         if not self.has_servers:
             self.barrier()  # Rank 0 may still be saving.
+        self._using_folder.run(_LOAD, partial(self._load, folder))
+
+    def _save(self, folder: str, program: Program | None) -> None:
+        if not self.has_servers:
+            if self.role_info.number == 0:  # All ranks have the same values.
+                local.save(folder, self._local_model(program), global_scope())
+            return
+        client = self._flushed_worker(_SAVE).client
+
+        def write(subfolder: str) -> list[str]:
+            names = []
+            interrupts.postpone()
+            for answer in client.ask_all(_SAVE, messages.Save(subfolder)).values():
+                names += answer.body.files
+            return names
+
+        checkpoint.save(folder, self.model, has_state=self.strategy._mode != GEO, write=write)
+
+    def _load(self, folder: str) -> None:
+        if not self.has_servers:
             local.load(folder, self._local_model(None), global_scope())
             return
-        call = "fleet.load_model()"
-        worker = self._flushed_worker(call)
+        worker = self._flushed_worker(_LOAD)
+        interrupts.postpone()
         try:
             # The trainer holds the lock for all servers, so that they all read the same save.
             with checkpoint.locked(folder, writing=False):
-                worker.client.ask_all(call, messages.PrepareLoad(folder))
+                worker.client.ask_all(_LOAD, messages.PrepareLoad(folder))
         except Error:
-            worker.client.ask_all(call, messages.FinishLoad(commit=False))
+            worker.client.ask_all(_LOAD, messages.FinishLoad(commit=False))
             raise
-        worker.client.ask_all(call, messages.FinishLoad(commit=True))
-        worker.fetch(call)
+        worker.client.ask_all(_LOAD, messages.FinishLoad(commit=True))
+        worker.fetch(_LOAD)
 
     def _flushed_worker(self, call: str) -> Worker:
         """Return the Worker, once the servers have all of its steps."""
@@ -188,8 +200,7 @@ class Runtime:
         A trainer that has failed just exits, and the servers notice that by themselves.
         """
         is_forked_child = os.getpid() != self._pid
-        has_failed = hasattr(sys, "last_value")  # Python sets this for an uncaught exception.
-        if is_forked_child or has_failed:
+        if is_forked_child or script_has_failed():
             return
         worker = self.worker()
         if not worker.connected:  # Its servers may never come.

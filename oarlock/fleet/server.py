@@ -7,7 +7,7 @@ from typing import Any
 
 import zmq
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
 from oarlock.fleet import messages
@@ -50,11 +50,12 @@ class Server:
         until_probe = None
         try:
             while True:
-                self._serve()  # What a trainer sent before it went still counts.
-                for trainer in self._service.present & gone:
-                    self._service.leave(trainer)
-                    if agent_socket is None:
-                        print(f"oarlock: warning: trainer {trainer} has died", file=sys.stderr)
+                with interrupts.deferred:
+                    self._serve()  # What a trainer sent before it went still counts.
+                    for trainer in self._service.present & gone:
+                        self._service.leave(trainer)
+                        if agent_socket is None:
+                            print(f"oarlock: warning: trainer {trainer} has died", file=sys.stderr)
                 if not self._service.present:
                     return
                 ready = dict(poller.poll(poll_timeout(until_probe)))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.fleet import messages
 from oarlock.fleet.client import Client, Message
@@ -62,6 +63,7 @@ class Worker:
         self._blocks_by_server = [dict(self.model.blocks(each, len(servers))) for each in servers]
         scope._before_run = self.attach
 
+    @interrupts.defer
     def connect(self) -> None:
         """Introduce this trainer to every server, unless that has been done already."""
         if self.connected:
@@ -90,8 +92,12 @@ class Worker:
             ]
             if not replaced:
                 return
-        if not self.model.keys() <= scope.keys():
-            return
+        if self.model.keys() <= scope.keys():
+            self._take_servers_values(replaced)
+
+    @interrupts.defer
+    def _take_servers_values(self, replaced: list[str]) -> None:
+        scope = self.scope
         if replaced:
             print(
                 f"oarlock: warning: {replaced[0]} was set after init_worker, and takes the "
@@ -112,10 +118,12 @@ class Worker:
         if self._attached is None:
             raise Error(f"{call} needs the parameters; run the startup program first")
 
+    @interrupts.defer
     def fetch(self, call: str) -> None:
         """Bring all dense parameters up to date."""
         self._store_dense(self.client.ask_all(call, messages.Fetch()))
 
+    @interrupts.defer
     def barrier(self) -> None:
         """Wait for the other trainers, and then take the servers' dense values."""
         call = "fleet.barrier_worker()"
@@ -130,6 +138,7 @@ class Worker:
     def flush(self) -> None:
         """Send whatever the servers lack. Only geo mode holds anything back."""
 
+    @interrupts.defer
     def stop(self) -> None:
         """Leave the servers. Even a trainer that took no step connects, as they wait for it."""
         try:
@@ -160,6 +169,7 @@ class Worker:
         order[np.concatenate(selections)] = np.arange(len(ids))
         return np.concatenate(parts).take(order, axis=0)
 
+    @interrupts.defer
     def push(self, samples: int, updates: Mapping[str, TableUpdate]) -> None:
         """Have the servers apply one step's updates, and put their dense values into the scope."""
         servers = self.client.servers

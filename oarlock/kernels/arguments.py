@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.kernels import calls, objects
 from oarlock.kernels.arrays import dtypes
 from oarlock.kernels.arrays.host import Array, on_gpu
@@ -71,7 +71,8 @@ def prepare_scatter(backend: Backend, x: Any, src: Any, out: Any, site: Site) ->
         try:
             move_blocks = prepare_scatter_blocks(backend, layout, x, src, out, site)
         except INVALID as error:
-            backend.decline(Call("scatter", site), str(error))
+            if not interrupts.is_interrupt(error):
+                backend.decline(Call("scatter", site), str(error))
             raise
         return move_blocks()
 

@@ -103,7 +103,7 @@ def place_of(site: Site) -> str:
     """Format a site as `path:line`. A path inside the working directory is made relative."""
     path, line = site
     # `os.getcwd` fails if the working directory has been removed.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FileNotFoundError, PermissionError):
         path = path.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{path}:{line}"
 

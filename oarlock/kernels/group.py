@@ -8,6 +8,8 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+from oarlock import interrupts
+from oarlock.errors import CollectiveMismatch
 from oarlock.kernels import arguments, calls, objects, subgroups, uneven
 from oarlock.kernels.arrays.host import on_gpu
 from oarlock.kernels.calls import Call, Site, caller, root_name
@@ -132,6 +134,7 @@ class Group:
 
         return state.collective("split", wait, prepare)
 
+    @interrupts.defer
     def subgroup(self, ranks: Iterable[int], *, wait: bool = True) -> Any:
         """Return the group of these ranks, in this order. Only they call it."""
         state = self._state
@@ -141,7 +144,12 @@ class Group:
         members = state.members_of_child(state.name_child(*sorted(job_ranks)), job_ranks)
 
         def work() -> Group:
-            subgroups.await_same_call(members, call, members.name)
+            try:
+                subgroups.await_same_call(members, call, members.name)
+            except BaseException as error:
+                if wait and not isinstance(error, CollectiveMismatch):
+                    state.withdraw_child(*sorted(job_ranks))
+                raise
             return self._make_child(members, call)
 
         if wait:
@@ -249,8 +257,12 @@ class Group:
         prepare = partial(arguments.prepare, gpu or state.backend, kind, x, op, root, out)
         return state.collective(kind, wait, prepare, gpu, x)
 
+    @interrupts.defer
     def _split(self, state: GroupState, call: Call, color: Any, choice: bytes) -> "Group | None":
         choices: list[SplitChoice] = objects.all_gather(state.backend, call, choice)
+        # A rank may have given up after it sent its choice. Only those that go on join the barrier.
+        interrupts.postpone()
+        state.backend.run(call.part("barrier"))
         name = state.name_child("split")
         if color is None:
             return None
@@ -258,7 +270,12 @@ class Group:
         return self._make_child(state.members_of_child(f"{name} {job_ranks[0]}", job_ranks), call)
 
     def _make_child(self, members: Members, call: Call) -> "Group":
-        state = GroupState(members, self._state.options, call)
+        try:
+            state = GroupState(members, self._state.options, call)
+        except BaseException as error:
+            if interrupts.is_interrupt(error):
+                members.give_up()
+            raise
         child = Group(state, self._registry, self.local_rank)
         self._registry.add(child)
         return child
@@ -283,7 +300,8 @@ def _message(
     try:
         work = prepare(call, envelope)
     except INVALID as error:
-        state.messages.decline(call, envelope, str(error))
+        if not interrupts.is_interrupt(error):
+            state.messages.decline(call, envelope, str(error))
         raise
     if wait:
         return state.messages.run(call, envelope, work)

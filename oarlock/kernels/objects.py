@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.kernels.arrays.host import Array
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call
@@ -28,12 +29,17 @@ def dumps(value: Any) -> bytes:
     """Pickle a value, or raise TypeError."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except Exception:
+    except Exception as error:
+        if interrupts.is_interrupt(error):
+            raise
+    with interrupts.deferred:
         import cloudpickle  # It is slower, but it takes lambdas and a notebook's classes.
 
     try:
         return bytes(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
     except Exception as error:
+        if interrupts.is_interrupt(error):
+            raise
         raise TypeError(f"cannot pickle this {type(value).__name__}: {error}") from error
 
 

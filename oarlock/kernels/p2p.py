@@ -12,6 +12,7 @@ import contextlib
 import enum
 import functools
 import pickle
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
 from oarlock.kernels import objects
 from oarlock.kernels.arrays import host
@@ -44,6 +46,7 @@ _WAITER_TICK = 0.25
 
 # This is given a message's length in bytes, and returns the buffer that the message is to fill.
 Allocate = Callable[[int], Any]
+_Direction = tuple[int, str, int]  # a thread, a call's kind, and its root
 
 
 class Context(enum.IntEnum):
@@ -66,6 +69,8 @@ class Messages:
         self._transport = transport
         self._queues = WorkQueues()
         self._inboxes: dict[int, Inbox] = {}
+        # The messages that threads are moving. A signal handler must not wait for its own thread.
+        self._in_progress: set[_Direction] = set()
 
     def prepare(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
         """Prepare the send or recv of an array on the host."""
@@ -99,13 +104,17 @@ class Messages:
         return lambda: pickle.loads(self.take(call, envelope, bytearray))
 
     def run(self, call: Call, envelope: Envelope, work: Work) -> Any:
+        self._refuse_if_inside(call)
         return self._queues.run(_queue_key(call, envelope), work)
 
     def submit(self, call: Call, envelope: Envelope, work: Work) -> "Task[Any]":
         at_exit = None
         if call.kind == "send":  # Another rank may be waiting for a send, but never for a recv.
             at_exit = self.members.announce_exit
-        return self._queues.submit(_queue_key(call, envelope), work, at_exit)
+        task = self._queues.submit(_queue_key(call, envelope), work, at_exit)
+        if _direction_of(call) in self._in_progress:
+            task._check_waiter = partial(self._refuse_if_inside, call)
+        return task
 
     def decline(self, call: Call, envelope: Envelope, reason: str) -> None:
         """Take the turn of an invalid call, so that its peer does not wait for it."""
@@ -128,9 +137,15 @@ class Messages:
         header = Header(envelope.context, envelope.tag, length, _note_of(call))
         if call.root == self.members.rank:
             self.members.directory.raise_if_dropped()
-            self._inbox_of(call.root).put(Message(header, bytes(data)))
-        else:
+            with interrupts.deferred:
+                self._inbox_of(call.root).put(Message(header, bytes(data)))
+            return
+        direction = _direction_of(call)
+        try:
+            self._in_progress.add(direction)
             self._transport.send(call, header, data)
+        finally:
+            self._in_progress.discard(direction)
 
     def take(self, call: Call, envelope: Envelope, allocate: Allocate) -> Any:
         """Receive a message, and return the buffer that holds it.
@@ -157,6 +172,11 @@ class Messages:
     def join(self, deadline: float) -> None:
         self._queues.join(deadline)
 
+    def _refuse_if_inside(self, call: Call) -> None:
+        if self._in_progress and _direction_of(call) in self._in_progress:
+            peer = self.members.ranks[call.root]
+            raise interrupts.reentry_error(call.kind, f"another {call.kind} with rank {peer}")
+
     def _inbox_of(self, rank: int) -> Inbox:
         inbox = self._inboxes.get(rank)
         if inbox is None:
@@ -168,11 +188,17 @@ class Messages:
     ) -> Message:
         inbox = self._inbox_of(call.root)
         recv = Recv(envelope)
+        direction = _direction_of(call)
         try:
-            message = self._read_or_wait(call, recv, buffer_for, inbox)
-            inbox.leave(recv)
+            try:
+                self._in_progress.add(direction)
+                message = self._read_or_wait(call, recv, buffer_for, inbox)
+            finally:
+                inbox.leave(recv)
+            self._in_progress.discard(direction)
         except BaseException:
-            inbox.leave(recv)  # Unlike a `finally`, this also covers an interrupt while leaving.
+            self._in_progress.discard(direction)
+            inbox.leave(recv)  # The interrupt may have come while it was leaving.
             raise
         return message
 
@@ -236,6 +262,7 @@ class Messages:
     def _await_own_send(self, call: Call, recv: Recv, inbox: Inbox) -> Message:
         deadline = time.monotonic() + self.members.timeout.seconds
         while (message := inbox.take_or_join(recv, may_read=False)) is None:
+            interrupts.deliver()
             raise_if_cancelled()
             self.members.directory.raise_if_dropped()
             if time.monotonic() > deadline:
@@ -269,6 +296,10 @@ def describe_array(call: Call, memory: Any, array: Any, any_shape: bool) -> Call
     if call.detail or call.whole:
         return described._replace(detail=call.detail, whole=call.whole)
     return described
+
+
+def _direction_of(call: Call) -> _Direction:
+    return threading.get_ident(), call.kind, call.root
 
 
 def _queue_key(call: Call, envelope: Envelope) -> object:

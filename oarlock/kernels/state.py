@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from oarlock import interrupts
 from oarlock.kernels.arrays.host import on_gpu
 from oarlock.kernels.backends import selection
 from oarlock.kernels.backends.base import Backend, Incomplete
@@ -33,6 +34,7 @@ class GroupState:
     then, and the group can only pass messages.
     """
 
+    @interrupts.defer
     def __init__(
         self,
         members: Members,
@@ -124,6 +126,10 @@ class GroupState:
         generation = self.members.directory.generation
         return name_for(self.members.name, generation, how, self._child_counts[how])
 
+    def withdraw_child(self, *how: object) -> None:
+        """Undo `name_child`, for a call that no other member has met."""
+        self._child_counts[how] -= 1
+
     def members_of_child(self, name: str, ranks: Sequence[int]) -> Members:
         return Members(self.members.directory, name, ranks, self.members.timeout)
 
@@ -153,14 +159,15 @@ class GroupState:
         try:
             return prepare(site)
         except INVALID as error:
-            self.decline(Call(kind, site), str(error))
+            if not interrupts.is_interrupt(error):
+                self.decline(Call(kind, site), str(error))
             raise
 
     def _abandon_if_interrupted(self, work: Work) -> Any:
         """Do a call's work. An interrupt between two of its steps puts this rank out of step."""
         try:
             return work()
-        except KeyboardInterrupt as interrupt:
-            if self.members.size > 1:
-                self.backend.abandon(interrupt)
+        except BaseException as error:
+            if self.members.size > 1 and interrupts.is_interrupt(error):
+                self.backend.abandon(error)
             raise

@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from oarlock import interrupts
+from oarlock.kernels import unseen_errors
 from oarlock.kernels.cancellation import CancellableWork
 
 if TYPE_CHECKING:
@@ -59,12 +61,13 @@ class WorkQueue:
         self._is_lasting = lasting
         self._is_closed = False
         self._on_queued = on_queued
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # Callers defer signals while they hold it.
         self._items: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()  # None only wakes.
         self._pending = 0
         self._on_next: Callable[[], None] | None = None
         self._thread: threading.Thread | None = None
-        self._start_thread_if_needed()
+        with self._lock:
+            self._start_thread_if_needed()
 
     def run(self, work: Work) -> Any:
         """Do the work and return its result, on the calling thread unless earlier work is pending.
@@ -77,15 +80,16 @@ class WorkQueue:
         cancellable = CancellableWork(work)
         task = None
         try:
-            task = self.submit(cancellable)
+            with interrupts.deferred:
+                task = self.submit(cancellable)
             return task.wait()
         except BaseException:
             cancellable.is_cancelled = True
             if task is not None and cancellable.has_started:
-                with contextlib.suppress(Exception):
-                    task.exception(_TIME_TO_CANCEL)
+                task._await_end(_TIME_TO_CANCEL)
             raise
 
+    @interrupts.defer
     def submit(
         self,
         work: Work,
@@ -118,13 +122,14 @@ class WorkQueue:
 
         A callback may wait for a later task, which would otherwise never get its turn.
         """
-        with self._lock:
-            if self._thread is threading.current_thread():
+        if self._is_own_thread():
+            with self._lock:
                 self._thread = None
                 # If no thread can be started, this one goes on serving after the callback.
                 with contextlib.suppress(RuntimeError):
                     self._start_thread_if_needed()
 
+    @interrupts.defer
     def close(self) -> None:
         """Let the thread end as soon as it runs out of work, and wait for none of that at exit."""
         with self._lock:
@@ -145,14 +150,16 @@ class WorkQueue:
             thread.join(_IDLE)
 
     def _is_own_thread(self) -> bool:
-        with self._lock:
-            return self._thread is threading.current_thread()
+        return self._thread is threading.current_thread()
 
     def _start_thread_if_needed(self) -> None:
         if (self._pending or self._is_lasting) and not self._thread:
-            thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
+            try:
+                self._thread.start()
+            except BaseException:
+                self._thread = None
+                raise
 
     def _serve(self) -> None:
         this_thread = threading.current_thread()
@@ -195,6 +202,7 @@ class WorkQueue:
         # the item's objects are let go before the exit hook stops waiting for it.
         key = item.key
         del item, result, failure
+        unseen_errors.warn()
         with _work_finished:
             _needed_at_exit.pop(key, None)
             _work_finished.notify_all()
@@ -210,23 +218,24 @@ class WorkQueues:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._is_closed = False
-        self._queues: weakref.WeakValueDictionary[Hashable, WorkQueue] = (
-            weakref.WeakValueDictionary()
-        )
+        self._queues: dict[Hashable, weakref.ref[WorkQueue]] = {}
 
     def run(self, key: Hashable, work: Work) -> Any:
         """Do what `WorkQueue.run` does, on the key's queue."""
-        work_queue = self._queues.get(key)
+        work_queue = self._find(key)
         if work_queue is None:
             return work()
         return work_queue.run(work)
 
+    @interrupts.defer
     def submit(self, key: Hashable, work: Work, at_exit: Callable[[], None] | None) -> "Task[Any]":
         """Do what `WorkQueue.submit` does, on the key's queue."""
         with self._lock:
-            work_queue = self._queues.get(key)
+            work_queue = self._find(key)
             if work_queue is None:
-                work_queue = self._queues[key] = WorkQueue()
+                work_queue = WorkQueue()
+                self._queues = {each: queue for each, queue in self._queues.items() if queue()}
+                self._queues[key] = weakref.ref(work_queue)
                 if self._is_closed:
                     work_queue.close()
         return work_queue.submit(work, at_exit)
@@ -240,9 +249,15 @@ class WorkQueues:
         for work_queue in self._list():
             work_queue.join(deadline)
 
+    def _find(self, key: Hashable) -> WorkQueue | None:
+        reference = self._queues.get(key)
+        if reference is None:
+            return None
+        return reference()
+
     def _list(self) -> list[WorkQueue]:
         with self._lock:
-            return list(self._queues.values())
+            return list(filter(None, map(self._find, self._queues)))
 
 
 class Batch:
@@ -291,11 +306,28 @@ class Batch:
 
 
 def script_has_failed() -> bool:
-    """At exit, say whether the script has ended with an exception."""
-    return hasattr(sys, "last_value")
+    """At exit, say whether the script has ended with an exception.
+
+    Python then sets `sys.last_traceback`. But so do prompts, debuggers and test runners, for an
+    error that they have handled. What counts is whether that error ended the outermost frame.
+    """
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or sys.flags.inspect:
+        return False
+    frame = traceback.tb_frame
+    code = frame.f_code
+    if frame.f_back is not None or code.co_name not in ("<module>", "_run_module_as_main"):
+        return False
+    if hasattr(sys, "ps1") and code.co_filename.startswith("<stdin"):  # Python's own prompt
+        return False
+    from opcode import opname
+
+    # A frame that an error ends stops where that was raised, or where a handler passed it on.
+    instruction = opname[code.co_code[frame.f_lasti]], code.co_code[frame.f_lasti + 1]
+    was_passed_on = instruction[0] == "RERAISE" or instruction == ("RAISE_VARARGS", 0)
+    return was_passed_on or frame.f_lasti == traceback.tb_lasti
 
 
-@atexit.register
 def finish() -> bool:
     """At exit, wait for the work that other ranks depend on, and say whether all of it was done.
 
@@ -305,9 +337,18 @@ def finish() -> bool:
         return False
     for announce_exit in {needed.announce_exit for needed in _needed_at_exit.copy().values()}:
         announce_exit()
-    with contextlib.suppress(KeyboardInterrupt), _work_finished:
-        _work_finished.wait_for(lambda: not _needed_at_exit)
+    with contextlib.suppress(KeyboardInterrupt), interrupts.deferred:
+        while _needed_at_exit:
+            interrupts.deliver()
+            with _work_finished:
+                _work_finished.wait_for(lambda: not _needed_at_exit, interrupts.DELIVERY_INTERVAL)
     return not _needed_at_exit
+
+
+@atexit.register
+def _finish_and_warn() -> None:
+    finish()
+    unseen_errors.warn(at_exit=True)
 
 
 def forget() -> None:

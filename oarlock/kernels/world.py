@@ -2,8 +2,9 @@
 
 import os
 import sys
-import threading
+from functools import partial
 
+from oarlock import interrupts
 from oarlock.env.inherited import CONNECTED
 from oarlock.env.kinds import BACKENDS
 from oarlock.env.parallel import ParallelEnv
@@ -15,13 +16,13 @@ from oarlock.kernels.backends.selection import TransportOptions
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.generations import GroupRegistry
 from oarlock.kernels.group import Group
-from oarlock.kernels.peers.directory import PeerDirectory
+from oarlock.kernels.peers.directory import INIT, PeerDirectory
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import Timeout
 from oarlock.kernels.state import GroupState
 from oarlock.rendezvous.store.wait import check_timeout
 
-_lock = threading.Lock()
+_initializing = interrupts.OneAtATime()
 _worlds: dict[str, Group] = {}  # by each name of a backend that `init` returns the group for
 
 
@@ -32,36 +33,40 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
     minutes. A second call returns the same group, with the new timeout if it gives one. If it names
     another backend, it returns another group.
     """
-    global _worlds
     if backend not in BACKENDS:
         raise ValueError(
             f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}"
         )
     if timeout is not None:
         timeout = check_timeout(timeout)
-    with _lock:
-        if not _worlds:
-            _check_role(ParallelEnv())
-        registry = generations.job_registry()
-        if timeout is not None:
-            registry.timeout.seconds = timeout
-        directory = registry.open(registry.timeout)
-        # After an interrupt, only some ranks may have finished making a world. All make it again.
-        _worlds = {key: world for key, world in _worlds.items() if world._state.is_complete}
-        if backend not in _worlds:
-            worlds_so_far = len(set(_worlds.values()))
-            name = f"world {directory.generation} {worlds_so_far}"
-            world = connect(registry, backend, name, registry.timeout)
-            # The first world also serves "auto", and the name of the backend that it really got.
-            worlds = dict(_worlds)
-            worlds[backend] = world
-            worlds.setdefault("auto", world)
-            worlds.setdefault(world.backend, world)
-            _worlds = worlds  # With one assignment, an interrupt cannot leave half of the names.
-            registry.add(world)
-        return _worlds[backend]
+    return _initializing.run(INIT, partial(_find_or_make_world, backend, timeout))
 
 
+def _find_or_make_world(backend: str, timeout: float | None) -> Group:
+    global _worlds
+    if not _worlds:
+        _check_role(ParallelEnv())
+    registry = generations.job_registry()
+    if timeout is not None:
+        registry.timeout.seconds = timeout
+    directory = registry.open(registry.timeout)
+    # After an interrupt, only some ranks may have finished making a world. All make it again.
+    _worlds = {key: world for key, world in _worlds.items() if world._state.is_complete}
+    if backend not in _worlds:
+        worlds_so_far = len(set(_worlds.values()))
+        name = f"world {directory.generation} {worlds_so_far}"
+        world = connect(registry, backend, name, registry.timeout)
+        # The first world also serves "auto", and the name of the backend that it really got.
+        worlds = dict(_worlds)
+        worlds[backend] = world
+        worlds.setdefault("auto", world)
+        worlds.setdefault(world.backend, world)
+        _worlds = worlds  # With one assignment, an interrupt cannot leave half of the names.
+        registry.add(world)
+    return _worlds[backend]
+
+
+@interrupts.defer
 def connect(registry: GroupRegistry, backend: str, name: str, timeout: Timeout) -> Group:
     """Make a group of all the registry's ranks. The caller adds it to the registry."""
     directory = registry.open(timeout)

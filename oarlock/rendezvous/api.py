@@ -2,6 +2,7 @@
 
 import os
 
+from oarlock import interrupts
 from oarlock.env.parallel import ParallelEnv
 from oarlock.env.rank_id import RankId
 from oarlock.rendezvous.store import messages
@@ -53,6 +54,7 @@ class Store:
         return check_timeout(timeout)
 
 
+@interrupts.defer
 def connect(timeout: float = DEFAULT_TIMEOUT) -> RendezvousClient:
     """Join the store of this process's job: its agent's, or else one that the ranks host."""
     place = ParallelEnv()

@@ -9,14 +9,14 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import zmq
 from zmq.utils import z85
 
 from oarlock.rendezvous.keys import Keys
-from oarlock.rendezvous.sockets import Socket, is_readable, new_context, send_frames, shared_context
+from oarlock.rendezvous.sockets import Socket, is_readable, new_context, send_frames, shared_socket
 
 _PEER_TIMEOUT = 5  # A peer counts as gone after this many seconds without an answer.
 # For this many seconds, a handshake may fail only because a proxy's target is not up yet.
@@ -46,13 +46,11 @@ class _MonitoredSocket:
 
     def __init__(self, kind: int, largest: int, heartbeats: bool, own_context: bool) -> None:
         self._own_context = own_context
-        context: zmq.Context[Socket]
+        new_socket: Callable[[int], Socket] = shared_socket
         if own_context:
-            context = new_context()
-        else:
-            context = shared_context()
+            new_socket = new_context().socket
 
-        self.socket = context.socket(kind)
+        self.socket = new_socket(kind)
         self.socket.linger = 0
         self.socket.maxmsgsize = largest
         self.socket.sndhwm = 0  # A high-water mark of 0 makes a queue unlimited.
@@ -68,7 +66,7 @@ class _MonitoredSocket:
 
         monitor_address = f"inproc://{os.urandom(8).hex()}"
         self.socket.monitor(monitor_address, _MONITORED_EVENTS)
-        self.monitor = context.socket(zmq.PAIR)
+        self.monitor = new_socket(zmq.PAIR)
         self.monitor.linger = 0
         self.monitor.rcvhwm = 0  # If this queue were ever full, all of ZeroMQ would stop.
         self.monitor.connect(monitor_address)

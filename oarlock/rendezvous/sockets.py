@@ -45,6 +45,16 @@ def shared_context() -> "zmq.Context[Socket]":
     return _context_of(os.getpid())
 
 
+class _SharedSocket(zmq.Socket):  # type: ignore[type-arg]
+    # pyzmq's own destructor is written in Python, and so could swallow an interrupt.
+    __del__ = zmq.backend.Socket.close
+
+
+def shared_socket(kind: int) -> Socket:
+    """Make a socket in the shared context, which closes quietly when it is freed."""
+    return _SharedSocket(shared_context(), kind)
+
+
 def bind_unix(socket: Socket, address: str) -> None:
     """Bind "ipc://PATH" as a file if that is possible, and always as an abstract address.
 

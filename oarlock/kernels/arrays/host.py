@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock import interrupts
 from oarlock.kernels.arrays import dtypes
 
 Array = NDArray[Any]
@@ -34,7 +35,9 @@ def on_gpu(x: Any) -> bool:
         return False
     try:
         return x.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES
-    except (AttributeError, TypeError, ValueError, BufferError, RuntimeError):
+    except (AttributeError, TypeError, ValueError, BufferError, RuntimeError) as error:
+        if interrupts.is_interrupt(error):
+            raise
         return False
 
 
@@ -55,6 +58,8 @@ def as_array(x: Any) -> Array:
             return _from_dlpack(x)
         return np.asarray(memoryview(x))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        if interrupts.is_interrupt(error):
+            raise
         if on_gpu(x):
             raise TypeError(
                 f"this {type(x).__name__} is on a GPU, and the call runs on CPU; keep all of its "

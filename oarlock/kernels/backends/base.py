@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.errors import CollectiveMismatch, Error, PeerLost
 from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import Array
@@ -51,7 +51,7 @@ class Backend:
 
     def __init__(self, members: Members) -> None:
         self.members = members
-        self._busy = threading.Lock()
+        self._turn: dict[None, object] = {}  # This has an item while a step is in progress.
         self._failure: BaseException | None = None
 
     def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
@@ -80,7 +80,7 @@ class Backend:
     def release(self) -> None:
         """Free sockets and shared memory. No step will follow, and none is in progress.
 
-        The exception is shm, whose steps bypass our lock. Its C code delays the release itself.
+        The exception is shm, whose steps take no turn here. Its C code delays the release itself.
         """
 
     def abandoned_by(self) -> int | None:
@@ -101,21 +101,23 @@ class Backend:
         The shm backend replaces this. It makes the same checks in C, in `port_run`, because its
         shortcuts never come through here.
         """
-        if not self._busy.acquire(blocking=False):
-            self.check_usable()
-            self.refuse("busy")
+        token = object()
         try:
+            if not self._take_turn(token):
+                self.check_usable()
+                self.refuse("busy")
             self.check_usable()
             self.members.steps += 1
             peer = self.abandoned_by()
             if peer is not None:
                 self.members.monitor(call).refuse_to_start(peer, GAVE_UP)
-            return self.try_run(call, source, target)
+            agreed = self.try_run(call, source, target)
+            self._turn.clear()
+            return agreed
         except BaseException as error:
-            self.abandon(error)
+            self._end_failed_step(token, error)
             raise
         finally:
-            self._busy.release()
             if isinstance(self._failure, GroupDropped):
                 self._release_if_idle()
 
@@ -144,6 +146,7 @@ class Backend:
         self.members.monitor(call).report_mismatch(at_fault)
         raise CollectiveMismatch(problem)
 
+    @interrupts.defer
     def abandon(self, error: BaseException) -> None:
         """Mark this rank as out of step for good, so that no peer waits for it or pairs with it."""
         if self._failure:
@@ -174,13 +177,27 @@ class Backend:
             raise type(self._failure)(f"an earlier call on this group failed: {self._failure}")
         raise Error(_OBSTACLES[obstacle])
 
+    def _take_turn(self, token: object) -> bool:
+        """Say whether the call with this token may go on. It then clears `_turn` when it is done.
+
+        With a lock, an interrupt just after `acquire` would hide whether the call had got it.
+        """
+        return self._turn.setdefault(None, token) is token
+
+    @interrupts.defer
+    def _end_failed_step(self, token: object, error: BaseException) -> None:
+        if self._turn.get(None) is token:
+            self.abandon(error)
+            self._turn.clear()
+
+    @interrupts.defer
     def _release_if_idle(self) -> bool:
-        if not self._busy.acquire(blocking=False):
+        if not self._take_turn(object()):
             return False  # The step that is in progress comes here again when it ends.
         try:
             self.release()
         finally:
-            self._busy.release()
+            self._turn.clear()
         return True
 
     def _gather_descriptions(self, call: Call) -> list[_Description]:

@@ -40,17 +40,13 @@ class Tcp(Backend):
     name = "tcp"
 
     def __init__(self, members: Members) -> None:
-        self._connections: dict[int, socket.socket] = {}
         super().__init__(members)
+        self._connections: dict[int, socket.socket] = {}
         self._peers = [(members.rank + offset) % members.size for offset in range(1, members.size)]
         self._scratch = np.empty((0, 0), np.uint8)
         # The table is a header followed by a row from each rank, starting with this rank's own.
         # The message of each round is a prefix of it.
         self._table = np.empty(_HEADER.size + 2 * _SMALL, np.uint8).data
-
-    def __del__(self) -> None:
-        if hasattr(self, "_connections"):  # An interrupt may have cut `__init__` short.
-            self.release()
 
     def release(self) -> None:
         while self._connections:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from oarlock import interrupts
 from oarlock.errors import Error, PeerLost
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import EXITING, Members
@@ -90,10 +91,6 @@ class SocketStream:
             self._connection.shutdown(socket.SHUT_RDWR)
         self._connection.close()
 
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):  # An interrupt may have cut `__init__` short.
-            self._connection.close()
-
 
 class _Channel:
     """One direction between this rank and one other. Its stream is made for the first message."""
@@ -103,6 +100,7 @@ class _Channel:
         self.lock = threading.Lock()  # A thread holds it while it uses the stream.
         self.stream: Stream | None = None
         self.is_broken = False  # It stopped inside a message, so no later message can be found.
+        self.is_in_message = False
         # A rank that breaks off a message gives up this scope. Both ends arrive at the same name.
         if call.kind == "send":
             self.scope = f"{members.name} from {members.rank} to {call.root}"
@@ -137,10 +135,12 @@ class StreamTransport:
             self._check_receiver(channel, monitor)
             self._check_unbroken(call, channel)
             try:
+                channel.is_in_message = True
                 if channel.stream is None:
                     connection = self.members.dial(call.root, "messages", monitor)
                     channel.stream = self.open_stream(call, connection)
                 channel.stream.move(buffers, monitor)
+                channel.is_in_message = False
             except BaseException as error:
                 self._break_off(channel, error)
                 raise
@@ -151,12 +151,15 @@ class StreamTransport:
         with channel.lock:
             self._check_unbroken(call, channel)
             if channel.stream is None:
-                connection = self.members.accept(call.root, "messages", monitor)
-                channel.stream = self.open_stream(call, connection)
+                with interrupts.deferred:
+                    connection = self.members.accept(call.root, "messages", monitor)
+                    channel.stream = self.open_stream(call, connection)
             # Until a message comes, an interrupt or a timeout does no harm.
             channel.stream.await_bytes(monitor)
             try:
+                channel.is_in_message = True
                 channel.stream.move(_buffers_of_message(buffer_for), monitor)
+                channel.is_in_message = False
             except BaseException as error:
                 self._break_off(channel, error)
                 raise
@@ -209,11 +212,14 @@ class StreamTransport:
 
     def _check_unbroken(self, call: Call, channel: _Channel) -> None:
         self.members.directory.raise_if_dropped()
+        if channel.is_in_message:  # An interrupt has kept the last call from breaking off.
+            self._break_off(channel, KeyboardInterrupt())
         if channel.is_broken:
             raise Error(
                 f"an earlier {call.kind} with rank {channel.peer} stopped in the middle of an array"
             )
 
+    @interrupts.defer
     def _break_off(self, channel: _Channel, error: BaseException) -> None:
         if channel.is_broken:
             return

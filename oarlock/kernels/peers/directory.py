@@ -4,14 +4,13 @@ import copy
 import hashlib
 import os
 import socket
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.env.values import LOOPBACK
 from oarlock.errors import Error
 from oarlock.kernels.cancellation import GroupDropped
@@ -82,14 +81,16 @@ class PeerDirectory:
         self._location = location
         self._how_dropped = ""
         self._listener: PeerListener | None = None
+        self._finalizer: weakref.finalize[[], PeerDirectory] | None = None
         self._tcp_addresses: dict[int, tuple[str, int]] = {}
-        self._lock = threading.RLock()
-        self._resources: weakref.WeakSet[Resource] = weakref.WeakSet()
+        self._lock = interrupts.DeferringLock()
+        self._resources: interrupts.WeakList[Resource] = interrupts.WeakList()
 
     @property
     def uses_tcp(self) -> bool:
         return bool(self._tcp_addresses)
 
+    @interrupts.defer
     def connect(
         self,
         timeout: Timeout,
@@ -192,6 +193,7 @@ class PeerDirectory:
         if self.dropped is not None:
             raise copy.copy(self.dropped)
 
+    @interrupts.defer
     def drop(self, how: str) -> None:
         """End the generation, here and at the store. Doing so again is harmless."""
         with self._lock:
@@ -212,9 +214,12 @@ class PeerDirectory:
         with self._lock:
             if self._listener is not None:
                 self._listener.close()
+            if self._finalizer is not None:
+                self._finalizer.detach()
             if hasattr(self, "monitor"):
                 self.monitor.close(error)
 
+    @interrupts.defer
     def join(self, deadline: float) -> None:
         """After `drop`, wait for the generation's threads to end."""
         with self._lock:
@@ -253,7 +258,8 @@ class PeerDirectory:
                 self._listener = PeerListener(store.token, self.rank)
             except OSError as error:
                 raise Error(f"{INIT} cannot open a socket: {error.strerror}") from None
-            weakref.finalize(self, self._listener.close).atexit = False
+            self._finalizer = weakref.finalize(self, self._listener.close)
+            self._finalizer.atexit = False
             self._listener.start()
             self.monitor = PeerMonitor(store)
             return self._listener.address

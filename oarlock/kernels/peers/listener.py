@@ -8,6 +8,7 @@ The token itself never travels, and nothing more is read from a client until it 
 A connection's *purpose* is a name by which the code that expects the connection can ask for it.
 """
 
+import _socket
 import contextlib
 import hashlib
 import hmac
@@ -17,11 +18,12 @@ import socket
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.errors import Error
 
 _CHALLENGE_BYTES = 16
@@ -43,18 +45,24 @@ class _Client:
     received: bytes = b""
 
 
+class _Connection(socket.socket):
+    """A socket that closes without a warning when it is freed, and runs no Python code for that."""
+
+    __del__ = _socket.socket.close
+
+
 def connect(address: str | tuple[str, int]) -> socket.socket:
     """Start connecting to a listener's Unix socket, or to its host and port.
 
     A failure shows only at the first read, like that of a rank that dies a moment later.
     """
     if isinstance(address, str):
-        connection = socket.socket(socket.AF_UNIX)
+        connection: socket.socket = _Connection(socket.AF_UNIX)
         # This connects while the socket still blocks. Otherwise a full backlog would make it fail.
         connection.connect_ex(address)
         return _configure(connection)
     family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-    connection = _configure(socket.socket(family))
+    connection = _configure(_Connection(family))
     connection.connect_ex(resolved)
     return connection
 
@@ -81,10 +89,13 @@ class PeerListener:
         self._is_open = True
         self._pid = os.getpid()
         self._listen(socket.AF_UNIX, self.address)
-        self._thread = threading.Thread(target=self._serve, name="oarlock-listener", daemon=True)
+        # Freeing a Thread runs Python code. Held weakly, it is freed by the thread itself.
+        self._thread: weakref.ref[threading.Thread] | None = None
 
     def start(self) -> None:
-        self._thread.start()
+        thread = threading.Thread(target=self._serve, name="oarlock-listener", daemon=True)
+        thread.start()
+        self._thread = weakref.ref(thread)
 
     def close(self) -> None:
         """Have the thread close all sockets that nobody has taken, and end."""
@@ -93,8 +104,8 @@ class PeerListener:
             connect(self.address).close()
 
     def join(self, deadline: float) -> None:
-        if self._thread.is_alive():
-            self._thread.join(max(0, deadline - time.monotonic()))
+        if self._thread is not None and (thread := self._thread()) is not None:
+            thread.join(max(0, deadline - time.monotonic()))
 
     def listen_on(self, host: str) -> int:
         """Accept clients over TCP as well, and return the port."""
@@ -104,6 +115,7 @@ class PeerListener:
         except OSError as error:
             raise Error(f"cannot listen for other ranks on {host!r}: {error.strerror}") from None
 
+    @interrupts.defer
     def take(self, rank: int, purpose: str, timeout: float) -> socket.socket | None:
         """Return a rank's connection for a purpose, or None if it does not come in time."""
         key = rank, _hash_of(purpose)
@@ -150,7 +162,7 @@ class PeerListener:
 
     def _accept(self, listening: socket.socket) -> None:
         try:
-            connection = _configure(listening.accept()[0])
+            connection = _configure(_Connection(fileno=listening.accept()[0].detach()))
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:

@@ -13,11 +13,11 @@ import contextlib
 import copy
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.kernels.calls import Call
 from oarlock.kernels.cancellation import GroupDropped, raise_if_cancelled
@@ -58,7 +58,7 @@ class PeerMonitor:
     """Knows which ranks have exited or given up in one generation, for all groups and threads."""
 
     def __init__(self, store: RendezvousClient) -> None:
-        self.lock = threading.RLock()  # It guards the socket, which threads share.
+        self.lock = interrupts.DeferringLock()  # It guards the socket, which threads share.
         self.generation = store.generation
         self.closed_by: GroupDropped | None = None
         self._feed: ExitFeed = store.exits()
@@ -211,6 +211,7 @@ class CallMonitor:
         sent its part first, so its exit counts only if its last bytes were due before `drained_at`,
         the time at which the caller last found nothing to read.
         """
+        interrupts.deliver()
         raise_if_cancelled()
         peers = self._peers
         with peers.lock:
@@ -271,8 +272,8 @@ class CallMonitor:
         """Report that the wait is over. The next tick begins a new wait, with a new deadline."""
         wait = self._wait
         if wait is not None:
-            self._wait = None
             with self._peers.lock:
+                self._wait = None
                 if self._peers.closed_by is None:
                     wait.done()
 

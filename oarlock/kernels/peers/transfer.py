@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from oarlock import interrupts
 from oarlock.kernels.peers.monitor import CallMonitor
 
 # All of these are in seconds.
@@ -53,7 +54,7 @@ class Flow:
             except BlockingIOError:
                 return False
             except OSError as error:
-                if error.errno is None:  # A signal handler raised it, as one may a TimeoutError.
+                if interrupts.is_interrupt(error):  # An alarm's TimeoutError is an OSError too.
                     raise
                 count = 0
             if not count:

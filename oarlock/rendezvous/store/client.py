@@ -1,10 +1,13 @@
 """A rank's side of the store, as oarlock's own code uses it. Users get the Store in api.py."""
 
+import contextlib
 import time
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from oarlock import interrupts
 from oarlock.env.rank_id import name_ranks
+from oarlock.errors import CollectiveTimeout
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.store import messages
 from oarlock.rendezvous.store.connection import ClientSocket, Connection
@@ -13,6 +16,8 @@ from oarlock.rendezvous.store.ranges import Ranges, from_ranges, to_ranges
 from oarlock.rendezvous.store.wait import Wait, check_timeout
 
 T = TypeVar("T")
+
+_TIME_TO_CANCEL = 1.0  # A store that has stalled holds up an interrupt for this many seconds.
 
 
 class RendezvousClient:
@@ -33,18 +38,22 @@ class RendezvousClient:
         The values are checked against the `expected` type, and None is left out. `call` is what
         errors say was waiting, and it also names the exchange unless `name` does. Without
         `members`, all of the job's ranks take part.
+
+        The members count on each other afterwards, so signals that the caller defers are postponed.
         """
         # The leading zero byte keeps our names apart from those of users' barriers.
         barrier = messages.Barrier(self.generation, f"\0{name or call}", value, to_ranges(members))
         values: dict[int, T] = protocol.convert(
             self.wait_for(call, barrier, self.timeout), dict[int, expected]
         )
+        interrupts.postpone()
         return values
 
     def exits(self) -> "ExitFeed":
         """Begin to follow the exits of other ranks, on a socket of its own."""
         return ExitFeed(self.connection.new_socket(), self.generation)
 
+    @interrupts.defer
     def end_generation(self, how: str) -> None:
         """End this client's generation on all ranks, and move on to the one that follows.
 
@@ -56,6 +65,7 @@ class RendezvousClient:
         if socket.has_agent:
             socket.ask(messages.Waiting("recovered", "", [], time.monotonic(), 0), float)
 
+    @interrupts.defer
     def wait_for(
         self, call: str, operation: messages.Get | messages.Barrier, timeout: float
     ) -> Any:
@@ -69,10 +79,14 @@ class RendezvousClient:
         id = socket.send(operation)
         try:
             answer = _await_answer(socket, id, operation, wait)
-        except BaseException:
-            socket.forget(id)
-            socket.notify(messages.Cancel(id, name))
-            raise
+        except BaseException as error:
+            last_answer = _withdraw(socket, id, name, error)
+            if not isinstance(last_answer, Done):
+                raise
+            # The other ranks have passed the barrier, so this one must pass it too.
+            answer = last_answer
+            if not isinstance(error, CollectiveTimeout):
+                interrupts.put_back(error)
         finally:
             wait.done()
         if isinstance(answer, Lost):
@@ -82,6 +96,22 @@ class RendezvousClient:
         return answer.value
 
 
+def _withdraw(
+    socket: ClientSocket, id: int, name: str, error: BaseException
+) -> Done | Lost | Outdated | None:
+    """Cancel a request after an interrupt or a timeout. Return its answer if that came first."""
+    cancellation = socket.send(messages.Cancel(id, name))
+    try:
+        if isinstance(error, CollectiveTimeout) or interrupts.is_interrupt(error):
+            with contextlib.suppress(ValueError):  # A refusal does not matter here.
+                socket.receive(cancellation, _TIME_TO_CANCEL)
+                return socket.receive(id, 0)
+        return None
+    finally:
+        socket.forget(cancellation)
+        socket.forget(id)
+
+
 def _await_answer(
     socket: ClientSocket, id: int, operation: messages.Get | messages.Barrier, wait: Wait
 ) -> Done | Lost | Outdated:
@@ -89,7 +119,10 @@ def _await_answer(
     barrier = None
     if isinstance(operation, messages.Barrier):
         barrier = operation.name
-    while (answer := socket.receive(id, wait.until_check())) is None:
+    while (answer := socket.receive(id, wait.until_delivery())) is None:
+        interrupts.deliver()
+        if not wait.is_due():
+            continue
         missing = from_ranges(socket.ask(messages.FindMissing(barrier), Ranges))
         if (answer := socket.receive(id, 0)) is not None:
             break

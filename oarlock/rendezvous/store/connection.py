@@ -1,6 +1,5 @@
 """Sends requests to the store and receives its replies, from any thread and after a fork."""
 
-import contextlib
 import itertools
 import os
 import threading
@@ -8,11 +7,12 @@ from typing import Any
 
 import zmq
 
+from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN, Keys
 from oarlock.rendezvous.links import Link
-from oarlock.rendezvous.sockets import Socket, find_unix, shared_context
+from oarlock.rendezvous.sockets import Socket, find_unix, shared_socket
 from oarlock.rendezvous.store import messages
 from oarlock.rendezvous.store.messages import Done, Lost, Operation, Outdated, Refused
 
@@ -21,7 +21,10 @@ _PATIENCE = 300  # A live server may take this many seconds over a request that 
 
 
 class ClientSocket:
-    """One socket to the store. Only one thread may use it at a time."""
+    """One socket to the store. Only one thread may use it at a time.
+
+    A signal handler may use it too, so callers defer signals from a request until its answer.
+    """
 
     def __init__(self, address: str, keys: Keys | None = None) -> None:
         self.has_agent = keys is None and not address.startswith(_ABSTRACT_ADDRESS)
@@ -29,7 +32,7 @@ class ClientSocket:
         self._link: Link | None = None
         self.socket: Socket
         if keys is None:
-            self.socket = shared_context().socket(zmq.DEALER)
+            self.socket = shared_socket(zmq.DEALER)
             self.socket.linger = 0
             self.socket.reconnect_ivl = 10
             self.socket.connect(find_unix(address) or address)
@@ -38,10 +41,6 @@ class ClientSocket:
             self.socket = self._link.socket
         self._ids = itertools.count(1)
         self._answers: dict[int, messages.Answer | None] = {}  # None while it is awaited
-
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):  # An interrupt may have cut `__init__` short.
-            self.close()
 
     def close(self) -> None:
         self.socket.close()
@@ -85,6 +84,7 @@ class ClientSocket:
     def forget(self, id: int) -> None:
         self._answers.pop(id, None)
 
+    @interrupts.defer
     def ask(self, operation: Operation, expected: Any = None) -> Any:
         """Make a request that needs no waiting, and return its value, of the `expected` type.
 
@@ -101,7 +101,8 @@ class ClientSocket:
                 return protocol.convert(answer.value, expected)
             if answer is not None:
                 return None
-            if not self._may_still_answer():
+            interrupts.deliver()
+            if self.socket.closed or not self._may_still_answer():
                 break
         raise Error(f"the rendezvous at {self._address} does not answer; has its job ended?")
 
@@ -148,6 +149,7 @@ class Connection:
         socket: ClientSocket = self._local.socket
         return socket
 
+    @interrupts.defer
     def new_socket(self) -> ClientSocket:
         """Open another socket, and join the job on it."""
         socket = ClientSocket(self._address, self._keys)

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from oarlock import interrupts
 from oarlock.env.rank_id import name_rank, name_ranks
 from oarlock.errors import CollectiveTimeout, PeerLost
 from oarlock.rendezvous.store.connection import ClientSocket
@@ -38,6 +39,10 @@ class Wait:
         """Return how many seconds the caller may wait before it must call `check`."""
         return max(0.0, self._next_check - time.monotonic())
 
+    def until_delivery(self) -> float:
+        """Do what `until_check` does, for a caller that must also deliver deferred signals."""
+        return min(self.until_check(), interrupts.DELIVERY_INTERVAL)
+
     def is_due(self) -> bool:
         """Say whether the caller must call `check` now."""
         return time.monotonic() >= self._next_check
@@ -71,8 +76,10 @@ class Wait:
         return PeerLost(message)
 
     def done(self) -> None:
-        if self._reported_as_slow:
-            self.report("done", [])
+        """Report that the wait is over. This often follows an error, so it awaits no answer."""
+        if self._agent is not None and self._reported_as_slow:
+            self._reported_as_slow = False
+            self._agent.notify(Waiting("done", self._call, [], self._since, self._warn_after))
 
     def report(self, state: WaitState, ranks: Sequence[int]) -> float:
         """Tell the agent how the wait stands, and return for how many seconds it has lasted."""

@@ -116,7 +116,7 @@ class Nccl(Backend):
         with Shield(), arrays.working_on(self.device, x):
             work = prepare()
             self.check_health()
-            if not self._busy.acquire(blocking=False):
+            if not self._take_turn(object()):
                 self.refuse("busy")
             try:
                 self._close_shortcuts()
@@ -127,7 +127,7 @@ class Nccl(Backend):
                 self._fail_to_launch(error, self._launch.call)
                 raise
             finally:
-                self._busy.release()
+                self._turn.clear()
 
     def on_callers_stream(self, work: Work) -> Work:
         """Wrap work that may make GPU arrays on another thread, as unpickling does."""

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.kernels.arrays import dtypes
 from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.backends.base import Backend, Methods
@@ -69,6 +69,7 @@ class SharedMemory(Backend):
         self.check_usable()
         return self.try_run(call, source, target)
 
+    @interrupts.defer
     def allocate(self, call: Call, size: int) -> Any:
         self._region_count += 1
         pages = (max(size, 1) + mmap.PAGESIZE - 1) // mmap.PAGESIZE
@@ -83,6 +84,7 @@ class SharedMemory(Backend):
             return None
         return self.members.ranks[rank]
 
+    @interrupts.defer
     def abandon(self, error: BaseException) -> None:
         self._port.abandon()
         super().abandon(error)
@@ -109,6 +111,7 @@ class SharedMemory(Backend):
         assert peer is not None
         self.members.monitor(_call_of(kind, subject, op, root)).refuse_to_start(peer, GAVE_UP)
 
+    @interrupts.defer
     def on_abandoned(self, error: BaseException) -> None:
         self.abandon(error)
         self.on_wait_over()

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from oarlock import linux
+from oarlock import interrupts, linux
 from oarlock.kernels.backends.shm import _native, descriptors
 from oarlock.kernels.backends.transport import SocketStream, Stream, StreamTransport
 from oarlock.kernels.calls import Call
@@ -48,18 +48,16 @@ class _LocalStream:
         self._is_crowded = members.directory.is_crowded
         self._stream: Stream | None = None
 
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):  # An interrupt may have cut `__init__` short.
-            self._connection.close()
-
     def move(self, buffers: Iterable[Any], monitor: CallMonitor) -> None:
         if self._stream is None:  # A receiver has always called `await_bytes` before this.
-            self._stream = self._open_for_sending()
+            with interrupts.deferred:
+                self._stream = self._open_for_sending()
         self._stream.move(buffers, monitor)
 
     def await_bytes(self, monitor: CallMonitor) -> None:
         if self._stream is None:
-            self._stream = self._open_for_receiving(monitor)
+            with interrupts.deferred:
+                self._stream = self._open_for_receiving(monitor)
         self._stream.await_bytes(monitor)
 
     def close(self) -> None:

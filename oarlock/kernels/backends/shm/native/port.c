@@ -61,14 +61,22 @@ static void unmap(Port *self) {
     self->channel.mailboxes = NULL;
 }
 
-/* Give up on the call in progress, because of the exception that is set. It stays set. */
-static void abandon_for_exception(Port *self) {
+/* Give up on the call in progress, because of the exception that is set. It stays set, unless an
+ * interrupt comes while the owner is told. That takes its place, and the owner is told again. */
+static void abandon_for_exception(Port *self, int tries) {
     PyObject *type, *error, *traceback;
     mark_abandoned(self);
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
-    succeeded(PyObject_CallMethod(self->owner, "on_abandoned", "(O)", error));
-    PyErr_Restore(type, error, traceback);
+    if (succeeded(PyObject_CallMethod(self->owner, "on_abandoned", "(O)", error))) {
+        PyErr_Restore(type, error, traceback);
+        return;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    if (tries > 1)
+        abandon_for_exception(self, tries - 1);
 }
 
 /* Return the reason why no call can start on this rank, or NULL. */
@@ -99,10 +107,10 @@ Outcome port_run(Port *self, const Request *request, const Collective *call) {
     take_gil(self);
 
     bool has_failed = result == ABANDONED;
-    if (has_failed)
-        abandon_for_exception(self);
-    else if (self->ticked)
+    if (!has_failed && self->ticked)
         has_failed = !succeeded(PyObject_CallMethod(self->owner, "on_wait_over", NULL));
+    if (has_failed)
+        abandon_for_exception(self, 3);
     self->busy = false;
     if (self->must_unmap)
         unmap(self);
