@@ -45,7 +45,7 @@ def spawn(
     flags = list(as_flags(nprocs, options))
     environ = rank_environment()
     if not {"hosts", "hostfile", "ips", "nnodes", "standalone"} & dict(flags).keys():
-        flags.append(("standalone", "true"))  # A scheduler's variables must not add hosts.
+        flags.append(("nnodes", "1"))  # A scheduler's variables must not add hosts.
     try:
         spec = make_spec(flags, None, environ)
     except UsageError as error:
