@@ -99,6 +99,8 @@ class Agent:
         keeper_pid = os.getppid()
         started = JobStarted(spec.job_id, instance, spec.host.name, keeper_pid, command)
         self._events.emit(started)
+        for note in spec.notes:
+            self._events.say(note)
         if spec.log_dir and "log_dir" not in spec.sources:
             self._events.say(f"writing logs to {spec.log_dir}")
 

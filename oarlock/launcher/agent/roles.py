@@ -51,7 +51,8 @@ def _make_spec(job: JobDescription, share: Share | None) -> Spec:
     import_path = []
     if job.caller:
         import_path = job.caller.path
-    return make_spec(job.flags, job.words, os.environ, import_path=import_path, share=share)
+    spec = make_spec(job.flags, job.words, os.environ, import_path=import_path, share=share)
+    return spec._replace(folder=job.folder)
 
 
 class _Builder:

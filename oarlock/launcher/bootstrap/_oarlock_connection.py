@@ -1,8 +1,8 @@
 """A rank's connection to its agent. The other end is in `launcher/ranks/connections.py`.
 
 A message is one line: an @, a word, and then the fields, each as the hexadecimal of its UTF-8.
-For example, "@hello 3132" says that this is rank 12. All other lines on the socket are stacks,
-which faulthandler writes to it directly.
+For example, "@hello 3132 2f7079" says that this is rank 12, run by /py. All other lines on the
+socket are stacks, which faulthandler writes to it directly.
 """
 
 import _io
@@ -29,7 +29,7 @@ class AgentConnection:
         self._inode = os.fstat(self.descriptor).st_ino
         self._stderr_inode = int(stderr_inode)
         self._sending = threading.Lock()
-        self.send("hello", rank)
+        self.send("hello", rank, sys.executable)
 
     def is_inherited(self) -> bool:
         """Return whether this process is a forked child, which must not speak for the rank."""

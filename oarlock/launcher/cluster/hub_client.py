@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock import linux
+from oarlock.env import addresses
 from oarlock.env.ports import Ports
 from oarlock.env.spec import Spec
 from oarlock.errors import SettingError
@@ -69,7 +70,7 @@ class HubClient(ClusterClient):
         self._agents = agents
         self._started_remotely = started_remotely
         hosting = None
-        if not started_remotely and spec.cluster.node in (None, 0):
+        if not started_remotely and spec.cluster.may_host:
             hosting = settings
             linux.allow_descriptors(4 * spec.cluster.most + 10 * spec.host.size + 256)
         keys = keys_from(token)
@@ -254,7 +255,10 @@ class HubClient(ClusterClient):
         needed = str(cluster.most)
         if cluster.is_elastic:
             needed = f"{cluster.least} to {cluster.most}"
-        return f"{who} ({attendance.hosts} of {needed} hosts are here)"
+        awaited = f"{who} ({attendance.hosts} of {needed} hosts are here)"
+        if self._connection.hub and not self._agents and addresses.is_loopback(cluster.master):
+            awaited += f"; no other machine can reach {place}"
+        return awaited
 
     def _on_refused(self, refused: messages.Refused) -> None:
         name = self._spec.host.name

@@ -149,7 +149,8 @@ class HubConnection:
         while self.master is None:  # A pod's name may take a while to appear.
             try:
                 address = addresses.resolve(name or LOOPBACK)
-                if name:
+                # With is_host, the name may be a service's or a NAT's, which leads to this host.
+                if name and (addresses.is_local(name) or not self._cluster.is_host):
                     listen_on = addresses.to_listen_on(name)
                 else:
                     listen_on = addresses.everywhere()

@@ -37,7 +37,7 @@ def job_settings(spec: Spec) -> JobSettings:
         "--stall-timeout": spec.stall_timeout,
         "--exit-timeout": spec.exit_timeout,
     }
-    return JobSettings(least, most, options)
+    return JobSettings(least, most, options, spec.last_call)
 
 
 def _script_name(command: tuple[str, ...]) -> str:
@@ -61,14 +61,19 @@ def describe_host(spec: Spec, ports: Ports, master: Master, has_hub: bool) -> Ho
     hub_address = ""
     if not chosen_address:
         hub_address = master.address
+    node_rank = spec.cluster.node
+    if spec.cluster.is_dynamic and node_rank == 0 and not has_hub:
+        node_rank = None  # All hosts may have asked for 0, and then the master should get it.
     return HostInfo(
         host.name,
-        spec.cluster.node,
+        node_rank,
         ranks=endpoints[: host.nprocs],
         servers=endpoints[host.nprocs :],
         store_ports=(ports.master, ports.paddle, ports.jax),
         has_hub=has_hub,
         hub_address=hub_address,
+        accepts_any_place=spec.cluster.is_dynamic,
+        gloo_port=ports.gloo,
     )
 
 
@@ -88,7 +93,7 @@ def _chosen_address(spec: Spec) -> str:
 
 def read_round(spec: Spec, started: RoundStarted) -> Round:
     """Complete this host's spec with what the hub says. Raises SettingError if it cannot run."""
-    hosts, store_ports = roster.unpack(started.hosts)
+    hosts, store_ports, gloo_port = roster.unpack(started.hosts)
     members = [_as_member(spec.host, host) for host in hosts]
     with_trainers = [member for member in members if member.nprocs]
     if not with_trainers:
@@ -99,7 +104,7 @@ def read_round(spec: Spec, started: RoundStarted) -> Round:
     members[started.position] = own
     spec = spec._replace(job_id=started.job_id, host=own, master_addr=with_trainers[0].address)
     endpoint_ports = tuple(port for host in hosts for _, port in host.ranks + host.servers)
-    ports = Ports(*store_ports, endpoint_ports)
+    ports = Ports(*store_ports, endpoint_ports, gloo_port)
     return Round(started.number, started.restarts_used, spec, members, ports, started.position)
 
 

@@ -19,6 +19,7 @@ from oarlock.launcher.ranks.monitor import RankMonitor
 from oarlock.launcher.ranks.process import ProcessFactory
 from oarlock.launcher.ranks.rank import Rank
 from oarlock.launcher.ranks.template import Template
+from oarlock.launcher.ranks.wrappers import WrapperWatcher
 from oarlock.launcher.round import Round
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
@@ -48,6 +49,8 @@ class LocalRanks:
         self._running: set[int] = set()
         self._oom_kills_before = linux.oom_kills()
         self._while_running = contextlib.ExitStack()
+        if round.number == 0:
+            monitor.on_python_started = WrapperWatcher(round.spec, events.say).on_python_started
 
     def __iter__(self) -> Iterator[Rank]:
         return iter(list(self.monitor.ranks.values()))

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
+from oarlock.env.command import python_advice
 from oarlock.env.rank_id import name_rank
 from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
@@ -40,6 +41,8 @@ class RankMonitor:
         self.ranks: dict[int, Rank] = {}
         self.connections = RankConnections(loop, os.path.join(folder, "bootstrap"), self._on_report)
         self.terminal = terminal
+        # This is called with a rank and a pid, whenever a Python starts as part of that rank.
+        self.on_python_started: Callable[[Rank, int], None] = lambda rank, pid: None
         self.linger = linger
         # The console has not shown these exceptions yet, as the report may show them.
         self.unshown: dict[int, Raised] = {}
@@ -88,9 +91,7 @@ class RankMonitor:
         rank = self.ranks[number]
         match report:
             case Hello():
-                # Once any rank has failed, all evidence is kept as it is for the report.
-                if not self._failed:
-                    rank.evidence.script_started(connection.pid)
+                self._on_hello(rank, connection, report)
             case ScriptFailed():
                 self._on_script_failed(rank, connection, report)
             case Note.SCRIPT_FINISHED:
@@ -107,6 +108,15 @@ class RankMonitor:
                 connection.answer()
             case Note.CLOSED:
                 self._on_closed(rank, connection)
+
+    def _on_hello(self, rank: Rank, connection: RankConnection, hello: Hello) -> None:
+        advice = ""
+        if connection.pid == rank.process.pid:  # Otherwise a wrapper has chosen the Python.
+            advice = python_advice(hello.python, os.environ)
+        # Once any rank has failed, all evidence is kept as it is for the report.
+        if not self._failed:
+            rank.evidence.script_started(connection.pid, hello.python, advice)
+        self.on_python_started(rank, connection.pid)
 
     def _on_script_failed(
         self, rank: Rank, connection: RankConnection, report: ScriptFailed

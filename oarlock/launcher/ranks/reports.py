@@ -14,6 +14,7 @@ class Hello(NamedTuple):
     """A Python process has started as part of a rank."""
 
     rank: int
+    python: str  # This is its sys.executable.
 
 
 class ScriptFailed(NamedTuple):
@@ -48,8 +49,8 @@ def parse(line: str) -> Report | None:
     try:
         fields = [bytes.fromhex(field).decode() for field in encoded]
         match word, fields:
-            case "hello", [rank]:
-                return Hello(int(rank))
+            case "hello", [rank, python]:
+                return Hello(int(rank), python)
             case "raised", [when, summary, origin, traceback, printed]:
                 raised = Raised(summary, origin, traceback, printed == "1")
                 return ScriptFailed(float(when), raised, None)

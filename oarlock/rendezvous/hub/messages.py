@@ -17,6 +17,7 @@ class JobSettings(NamedTuple):
     least: int  # The job needs at least this many hosts.
     most: int
     options: dict[str, str | int | float | None]  # Each key is what an error calls the option.
+    last_call: float | None = None  # An elastic job with room waits this long for more hosts.
 
 
 class HostInfo(NamedTuple):
@@ -29,6 +30,8 @@ class HostInfo(NamedTuple):
     store_ports: tuple[int, int, int]  # The frameworks' stores use these, if it gets rank 0.
     has_hub: bool
     hub_address: str  # This is as the host sees it, or empty if its user chose its own address.
+    accepts_any_place: bool = False  # If its node rank is taken, another will do.
+    gloo_port: int = 0  # Paddle's trainers meet at this port, if it gets server 0.
 
     @property
     def is_remote_launcher(self) -> bool:
@@ -46,6 +49,7 @@ class RoundHost(NamedTuple):
 class RoundHosts(NamedTuple):
     hosts: list[RoundHost]
     store_ports: tuple[int, int, int]
+    gloo_port: int
 
 
 # An agent sends these.

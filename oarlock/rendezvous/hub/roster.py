@@ -23,6 +23,8 @@ class Roster:
     def admit(self, agent: bytes, settings: JobSettings, host: HostInfo) -> None:
         """Let an agent wait for the next round, or raise Refusal with the reason why not."""
         if agent not in self.agents:
+            if host.accepts_any_place and host.node_rank in self._names_by_node_rank:
+                host = host._replace(node_rank=None)
             self._check_newcomer(settings, host)
             self.agents[agent] = host
             if not host.is_remote_launcher:
@@ -88,7 +90,9 @@ class Roster:
                 servers = [(outside_address, port) for _, port in servers]
             described.append(RoundHost(host.name, ranks, servers))
         with_rank_0 = next((host for host in hosts if host.ranks), hosts[0])
-        return zlib.compress(protocol.encode(RoundHosts(described, with_rank_0.store_ports)))
+        with_server_0 = next((host for host in hosts if host.servers), hosts[0])
+        round_hosts = RoundHosts(described, with_rank_0.store_ports, with_server_0.gloo_port)
+        return zlib.compress(protocol.encode(round_hosts))
 
     def _check_newcomer(self, settings: JobSettings, host: HostInfo) -> None:
         for name, ours in self.settings.options.items():

@@ -97,7 +97,7 @@ class _Job:
         if not roster.waiting or self._ending:
             return None
         if roster.host_count < roster.settings.most and self._last_arrival is not None:
-            left = self._last_arrival + WAIT_FOR_MORE - self._now()
+            left = self._last_arrival + (roster.settings.last_call or WAIT_FOR_MORE) - self._now()
             if left > 0:
                 return left
         if self._round:
