@@ -1,6 +1,7 @@
 """How a process of the launcher begins and ends, whatever state its parent has left it in."""
 
 import contextlib
+import marshal
 import os
 import signal
 import sys
@@ -9,6 +10,8 @@ from oarlock import limits
 from oarlock.errors import UsageError
 
 REFUSED = 2  # This is the exit code of a command that could not begin.
+
+_error_file: int | None = None
 
 
 def prepare(null_mode: int = os.O_RDWR) -> None:
@@ -36,9 +39,20 @@ def cause_of(error: BaseException) -> UsageError | None:
     return limits.explain(error)
 
 
+def report_to(descriptor: int) -> None:
+    """Have `report` write a cause's marshalled `args` to this file, for spawn() to raise."""
+    global _error_file
+    os.set_inheritable(descriptor, False)
+    _error_file = descriptor
+
+
 def report(error: BaseException, code: int = REFUSED) -> int:
     """Print the error that ends this process. Return `code`, unless oarlock is at fault."""
     cause = cause_of(error)
+    if cause and _error_file is not None:
+        with contextlib.suppress(OSError):
+            os.pwrite(_error_file, marshal.dumps(cause.args), 0)
+            return code
     if cause:
         say(f"error: {cause}")
         return code
