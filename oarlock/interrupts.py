@@ -150,18 +150,34 @@ def put_back(interrupt: BaseException) -> None:
 
 def is_interrupt(error: BaseException) -> bool:
     """Say whether an exception is an interrupt, and not a failure of the code that it came from."""
-    if not isinstance(error, Exception):
-        return True
+    return not isinstance(error, Exception) or came_from_handler(error)
+
+
+def came_from_handler(error: BaseException) -> bool:
+    """Say whether a signal handler that is written in Python has raised an exception."""
     traceback = error.__traceback__
     while traceback is not None:
-        # A handler is known by its argument, which is the frame that it was called from.
-        frame = traceback.tb_frame
-        values = list(frame.f_locals.values())
-        values += [each[-1] for each in values if type(each) is tuple and each]
-        if frame.f_back is not None and any(each is frame.f_back for each in values):
+        if _is_handler(traceback.tb_frame):
             return True
         traceback = traceback.tb_next
     return False
+
+
+def is_in_handler() -> bool:
+    """Say whether the caller is a signal handler, or has been called by one."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if _is_handler(frame):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """A handler is known by its argument, which is the frame that it was called from."""
+    values = list(frame.f_locals.values())
+    values += [each[-1] for each in values if type(each) is tuple and each]
+    return frame.f_back is not None and any(each is frame.f_back for each in values)
 
 
 class DeferringLock:
