@@ -28,7 +28,8 @@ _NO_THREAD = (
     "Cannot fork",
 )
 _NO_MEMORY = (
-    "MemoryError",
+    "\nMemoryError",  # PyTorch's OutOfMemoryError is about a GPU.
+    "ArrayMemoryError",
     "Cannot allocate memory",
     "can't allocate memory",
     "Memory allocation still failed",
@@ -55,6 +56,8 @@ def explain(error: BaseException) -> MachineError | None:
         return _out_of_memory()
     if number == errno.EAGAIN or _mentions(str(error), _NO_THREAD):
         return _no_thread_here()
+    if number == errno.ENOENT and "/proc/" in str(error) and not linux.can_list_processes():
+        return MachineError("/proc is not mounted", "run: mount -t proc proc /proc")
     if number == errno.ENOENT and paths.working_folder() is None:
         return MachineError("the working folder has been deleted", "cd to one that exists")
     return None
@@ -67,7 +70,7 @@ def explain_output(text: str) -> MachineError | None:
         return _out_of_files()
     if os.strerror(errno.EFBIG) in text and _limit(resource.RLIMIT_FSIZE) is not None:
         return _file_too_large()
-    if has_memory_limit and _mentions(text, _NO_MEMORY):
+    if has_memory_limit and _mentions(f"\n{text}", _NO_MEMORY):
         return _out_of_memory()
     could_not_fork = "BlockingIOError" in text and _mentions(text, ("fork", "_execute_child"))
     if not could_not_fork and not _mentions(text, _NO_THREAD):

@@ -66,14 +66,20 @@ def working_folder() -> str | None:
 def hide_working_folder() -> None:
     """Take the working folder off sys.path, so that a queue.py there is not taken for Python's.
 
-    `python -m` puts it there, and so may PYTHONPATH. If oarlock itself lies in that folder, its
-    dependencies may too, so the folder is then searched last.
+    `python -m` puts it there, and so may PYTHONPATH. It stays if packages are installed in it. The
+    standard library is then moved to the front, ahead of any other folder in PYTHONPATH.
     """
     here = working_folder()
-    others = [entry for entry in sys.path if entry and os.path.realpath(entry) != here]
-    if os.path.realpath(INSTALL_FOLDER) == here:
+    library = os.path.dirname(os.__file__)
+    standard = [library, os.path.join(library, "lib-dynload")]
+    others = []
+    for entry in sys.path:
+        holds_packages = entry == INSTALL_FOLDER or entry.endswith("-packages")
+        if holds_packages or (entry and os.path.realpath(entry) != here):
+            others.append(entry)
+    if INSTALL_FOLDER not in others:
         others.append(INSTALL_FOLDER)
-    sys.path[:] = others
+    sys.path[:] = dict.fromkeys([*standard, *others])
 
 
 def python_command(module: str) -> list[str]:

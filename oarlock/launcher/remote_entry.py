@@ -23,11 +23,11 @@ def main() -> int:
     except (UsageError, protocol.Refusal, OSError) as error:
         program.say(f"error: {error}")
         return program.REFUSED
-    lifeline = os.dup(0)
-    launcher_has_gone, _, _ = select.select([lifeline], [], [], 0)
+    launcher_has_gone, _, _ = select.select([0], [], [], 0)
     if launcher_has_gone:  # Start nothing that would then need cleaning up.
         return 1
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    lifeline = os.dup(0)
+    os.dup2(program.open_null(os.O_RDONLY), 0)
     os.environb.update(launch.environ)
     flags = [(name, os.fsdecode(text)) for name, text in launch.flags]
     words = [os.fsdecode(word) for word in launch.words]

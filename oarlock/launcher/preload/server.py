@@ -8,7 +8,8 @@ The agent's side is in `template.py`. The two exchange marshalled values, one in
 1. The agent sends a dict with the keys "modules", "varying", "caller" and "restart_can_follow".
    The template answers "" once it has imported the modules, or else its reason for refusing.
 2. For each rank, the agent sends `(variables, address, restart_can_follow)`, along with the rank's
-   stdin, stdout and stderr and the pipe that lets it start. The template answers with the pid.
+   stdin, stdout and stderr and the pipe that lets it start. The template answers with the pid, or
+   else with the reason why it cannot fork.
 """
 
 import atexit
@@ -25,6 +26,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from oarlock import limits
 from oarlock.launcher.preload.audit import Audit, script_before_import
 
 MAX_MESSAGE = 1 << 20
@@ -50,7 +52,7 @@ def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
     """
     exit_hook = _LastExitHook(exit_code)
     atexit.register(exit_hook.run)  # The first hook to be registered is the last to run.
-    with socket.socket(fileno=descriptor) as agent:
+    with socket.socket(fileno=descriptor) as agent, _refusing_on_errors(agent):
         agent.set_inheritable(False)
         settings: dict[str, Any] = marshal.loads(agent.recv(MAX_MESSAGE))
         before_imports = {name: os.environ.get(name) for name in settings["varying"]}
@@ -81,8 +83,18 @@ def _answer(agent: socket.socket, refusal: str) -> None:
 
 
 def _refuse(agent: socket.socket, reason: str) -> NoReturn:
-    _answer(agent, reason[:_LONGEST_REFUSAL])
+    with contextlib.suppress(OSError):  # The agent may have stopped waiting.
+        _answer(agent, reason[:_LONGEST_REFUSAL])
     os._exit(1)
+
+
+@contextlib.contextmanager
+def _refusing_on_errors(agent: socket.socket) -> Iterator[None]:
+    """Tell the agent why the machine does not let the template work, as when it cannot fork."""
+    try:
+        yield
+    except OSError as error:
+        _refuse(agent, str(limits.explain(error) or error))
 
 
 @contextlib.contextmanager

@@ -99,7 +99,7 @@ class Template:
         pid = self._ask(request, (stdin, *rank.process.descriptors), None)
         os.close(stdin)
         if not isinstance(pid, int):
-            self._give_up(None)
+            self._give_up(pid)
             return False
         rank.process.adopt(pid)
         return True

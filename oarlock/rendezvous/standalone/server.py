@@ -219,16 +219,15 @@ def _main() -> None:
     try:
         if os.fork():  # The server must be no child of a rank, which might wait for it or kill it.
             os._exit(0)
+        null = os.open(os.devnull, os.O_WRONLY)
         server = Server(request)
     except Exception as error:
-        if cause := limits.explain(error):
-            sys.exit(str(cause))
-        raise
+        sys.exit(str(limits.explain(error) or error))
     sys.stdout.buffer.write(protocol.encode(messages.Listening(server.address)))
     sys.stdout.buffer.flush()
     # The rank that has started this process reads both streams until they close.
     for stream in sys.stdout, sys.stderr:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        os.dup2(null, stream.fileno())
     server.run()
     os._exit(0)
 
