@@ -115,7 +115,7 @@ def _is_script(target: str, environ: Mapping[str, str]) -> bool:
     if os.path.isfile(target):
         # A program's first bytes say how it is run. Like torchrun, give other files to Python.
         with contextlib.suppress(OSError), open(target, "rb") as file:
-            is_program = os.access(target, os.X_OK) and file.read(4).startswith((b"#!", b"\x7fELF"))
+            is_program = _may(os.X_OK, target) and file.read(4).startswith((b"#!", b"\x7fELF"))
             return not is_program and not target.endswith((".sh", ".bash"))
     if shutil.which(target, path=environ.get("PATH")):
         return False
@@ -130,8 +130,13 @@ def _check_script(path: str) -> None:
             neighbours = os.listdir(folder)
         fix = did_you_mean(name, neighbours) or "check its path"
         raise SettingError(f"there is no script {name} in {folder}", fix)
-    if not os.access(path, os.R_OK):
+    if not _may(os.R_OK, path):
         raise SettingError(f"the script {path} is not readable", "check its permissions")
+
+
+def _may(mode: int, path: str) -> bool:
+    """Do what `os.access` does, but with this process's capabilities, which the ranks will have."""
+    return os.access(path, mode, effective_ids=True)
 
 
 def _has_module(name: str, environ: Mapping[str, str], path: Sequence[str]) -> bool:
@@ -158,7 +163,7 @@ def _find_program(name: str, environ: Mapping[str, str]) -> str:
         raise SettingError(f"{name!r} is neither a file nor a program on PATH", "check its name")
     if os.path.isdir(name):
         raise SettingError(f"{name} is a folder with no __main__.py", "name the script inside it")
-    if not os.access(name, os.X_OK):
+    if not _may(os.X_OK, name):
         fix = "chmod +x it, or put its interpreter before it"
         raise SettingError(f"{name} is not executable", fix)
     return os.path.join(os.curdir, name)

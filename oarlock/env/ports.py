@@ -125,7 +125,7 @@ def _allow_descriptors(ranks: int) -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < needed:
         raise MachineError(
-            f"{ranks} ranks need {needed} open files and the limit is {hard}",
+            f"the job needs {needed} open files and the limit is {hard}",
             "raise it (ulimit -Hn), or start fewer ranks",
         )
     linux.allow_descriptors(needed)
