@@ -51,9 +51,12 @@ def warnings(
 ) -> list[str]:
     """Return the warning for a job whose own command is such a launcher, or an empty list."""
     hosts = 1
+    ranks_per_host = host.nprocs
     if cluster:
         hosts = cluster.most
-    if hosts == 1 and host.nprocs < 2:
+        if cluster.hosts and not ranks_per_host:  # Without -n, a remote launcher goes by slots.
+            ranks_per_host = cluster.hosts[0].slots
+    if hosts == 1 and ranks_per_host < 2:
         return []
     name = unconnected_by(command, {**environ, "PADDLE_NNODES": str(hosts)}, host)
     if not name:
