@@ -9,21 +9,23 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from oarlock import linux
+from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.fleet.model import Entry, Model
 from oarlock.fleet.shard import PIECE_BYTES, Piece, Shard
 from oarlock.text import suggestion
 from oarlock.train import files
+from oarlock.writing import copy_attributes, write_file
 
 VERSION = 1
 _MANIFEST = "tables.json"
 _SUBFOLDER_PATTERN = r"tables-[0-9a-f]{12}"
+_FILE_PATTERN = r"\d+-\d+\.safetensors"  # The numbers are those of the server and of its file.
+_DRAFT_PATTERN = rf"\.{_FILE_PATTERN}\.[0-9a-f]{{12}}"
 _LARGEST_MANIFEST = 64 << 20
 
 
@@ -54,24 +56,60 @@ def save(folder: str, model: Model, has_state: bool, write: Callable[[str], list
     with locked(folder, writing=True):
         save_id = f"tables-{os.urandom(6).hex()}"
         subfolder = os.path.join(folder, save_id)
-        os.mkdir(subfolder)
+        previous = _subfolder_in_use(folder)
         try:
+            os.mkdir(subfolder)
+            if previous:
+                _inherit_attributes(previous, subfolder)
             names = write(subfolder)
             if not set(names) <= set(os.listdir(subfolder)):
                 raise Error(f"the servers see another {folder}; save where all hosts share files")
+            if previous:
+                for name in names:
+                    _inherit_attributes(os.path.join(previous, name), os.path.join(subfolder, name))
+            manifest = {
+                "format": VERSION,
+                "tables": {name: _describe(entry, has_state) for name, entry in model.items()},
+                "files": [f"{save_id}/{name}" for name in names],
+            }
+            text = json.dumps(manifest, indent=1) + "\n"
+            write_file(os.path.join(folder, _MANIFEST), text.encode())
         except BaseException:
-            shutil.rmtree(subfolder, ignore_errors=True)
+            # An interrupt may have come just after the manifest was replaced.
+            if _subfolder_in_use(folder) != subfolder:
+                _remove_subfolder(subfolder)
             raise
-        manifest = {
-            "format": VERSION,
-            "tables": {name: _describe(entry, has_state) for name, entry in model.items()},
-            "files": [f"{save_id}/{name}" for name in names],
-        }
-        text = json.dumps(manifest, indent=1) + "\n"
-        linux.replace_file(os.path.join(folder, _MANIFEST), text.encode())
         for name in os.listdir(folder):
             if re.fullmatch(_SUBFOLDER_PATTERN, name) and name != save_id:
-                shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
+                _remove_subfolder(os.path.join(folder, name))
+
+
+def _subfolder_in_use(folder: str) -> str | None:
+    """Return the path of the subfolder that the manifest names, if there is a manifest to read."""
+    path = os.path.join(folder, _MANIFEST)
+    if os.path.isfile(path):
+        with contextlib.suppress(PermissionError), open(path, errors="replace") as file:
+            if found := re.search(rf'"({_SUBFOLDER_PATTERN})/', file.read(_LARGEST_MANIFEST)):
+                return os.path.join(folder, found[1])
+    return None
+
+
+def _inherit_attributes(old: str, new: str) -> None:
+    # The old file may be another user's, or may be missing if there were fewer servers.
+    with contextlib.suppress(OSError):
+        copy_attributes(old, new)
+
+
+@interrupts.defer
+def _remove_subfolder(subfolder: str) -> None:
+    """Remove the files of a save, and then their folder unless the user has put others there."""
+    if os.path.islink(subfolder):
+        return
+    with contextlib.suppress(OSError):
+        for name in os.listdir(subfolder):
+            if re.fullmatch(_FILE_PATTERN, name) or re.fullmatch(_DRAFT_PATTERN, name):
+                os.unlink(os.path.join(subfolder, name))
+        os.rmdir(subfolder)
 
 
 def write_shard(shard: Shard, subfolder: str) -> list[str]:
@@ -121,7 +159,7 @@ def locked(folder: str, *, writing: bool) -> Iterator[None]:
     """Lock a folder, so that no save removes files that another process is writing or reading."""
     if writing:
         os.makedirs(folder, exist_ok=True)
-        mode = "w"
+        mode = "a"
         operation = fcntl.LOCK_EX
     else:
         mode = "r"
@@ -189,12 +227,16 @@ def _read_pieces(path: str) -> list[Piece]:
 
 def _read_manifest(folder: str) -> _Manifest:
     path = os.path.join(folder, _MANIFEST)
-    if not os.path.exists(path):
-        raise Error(f"{folder} has no {_MANIFEST}; give a folder that save_persistables wrote")
     try:
         with open(path, "rb") as file:
-            # Python's own error for a number with thousands of digits would mislead the user.
-            stored = json.loads(file.read(_LARGEST_MANIFEST), parse_int=lambda text: int(text[:20]))
+            data = file.read(_LARGEST_MANIFEST)
+    except (FileNotFoundError, NotADirectoryError):
+        raise Error(
+            f"{folder} has no {_MANIFEST}; give a folder that save_persistables wrote"
+        ) from None
+    try:
+        # Python's own error for a number with thousands of digits would mislead the user.
+        stored = json.loads(data, parse_int=lambda text: int(text[:20]))
         version = stored["format"]
         if version > VERSION:
             raise Error(f"{path} has format {version}, from a later release; upgrade oarlock")
@@ -203,7 +245,9 @@ def _read_manifest(folder: str) -> _Manifest:
             for name, table in stored["tables"].items()
         }
         return _Manifest(tables, _checked_paths(folder, stored["files"]))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OSError) as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise _damaged(path, f"it names {error.filename}, which is missing") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         # The file may hold any JSON at all, so reading it can fail in each of these ways.
         raise _damaged(path, str(error)) from None
 
@@ -214,8 +258,8 @@ def _checked_paths(folder: str, names: list[str]) -> list[str]:
         raise ValueError("it names a file outside its folder")
     paths = [os.path.join(folder, name) for name in names]
     listed = {os.path.basename(path) for path in paths}
-    # The name of a shard's file begins with its server's index.
-    on_disk = {name for name in os.listdir(os.path.dirname(paths[0])) if name[0].isdigit()}
+    in_subfolder = os.listdir(os.path.dirname(paths[0]))
+    on_disk = {name for name in in_subfolder if re.fullmatch(_FILE_PATTERN, name)}
     if listed != on_disk:
         raise ValueError(f"it and its folder disagree about {min(listed ^ on_disk)}")
     return paths
