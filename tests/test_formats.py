@@ -2,7 +2,8 @@
 
 Each version of the format has sample files in data/format-N, and those must never change. To make
 the samples of a new version, launch ranks/stored.py with the argument `write` twice: once alone,
-and once with two parameter servers.
+and once with two parameter servers. Format 2 differs only in where a file keeps its tree, so it has
+just the sample of plain values.
 """
 
 import shutil
@@ -17,6 +18,9 @@ from oarlock.train import files, nn, static
 SAMPLES = sorted((ROOT / "tests" / "data").glob("format-*"))
 STORED = ROOT / "tests" / "ranks" / "stored.py"
 each_format = pytest.mark.parametrize("samples", SAMPLES, ids=lambda path: path.name)
+each_format_of_training = pytest.mark.parametrize(
+    "samples", [each for each in SAMPLES if (each / "tables").exists()], ids=lambda path: path.name
+)
 
 
 def test_the_current_format_has_samples():
@@ -31,12 +35,12 @@ def test_plain_values_load_with_their_types(samples):
     assert repr(loaded) == repr({"model": model, "w": [np.array(True), "é\n", 2**100]})
 
 
-@each_format
+@each_format_of_training
 def test_training_goes_on_from_a_checkpoint_and_from_a_program(sandbox, samples):
     assert sandbox.oarlock("launch", STORED, "check", samples).lines(0) == ["eager", "program"]
 
 
-@each_format
+@each_format_of_training
 def test_training_goes_on_from_tables_with_another_number_of_servers(sandbox, samples):
     shutil.copytree(samples, sandbox.folder / "copy")
     job = sandbox.oarlock("launch", "--server-num", 3, STORED, "check", "copy")

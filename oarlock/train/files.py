@@ -10,6 +10,9 @@ For {"model": {"weight": array}, "size": (2, 3)}, the tree is
 
     {"dict": [["model", {"dict": [["weight", {"tensor": "model/weight"}]]}],
               ["size", {"tuple": [2, 3]}]]}
+
+That is format 1, which is written whenever it fits. But safetensors limits the size of the
+metadata. In format 2 the JSON is therefore stored as an array of bytes, and `tree` is its name.
 """
 
 import json
@@ -19,15 +22,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from oarlock import linux
+from oarlock import writing
 from oarlock.errors import Error
 from oarlock.graph import devices
 from oarlock.graph.tensor import Tensor, as_array
+from oarlock.kernels.arrays.dtypes import is_bfloat16
+from oarlock.train import safetensors_io
+from oarlock.train.safetensors_io import Header, damaged
 
-VERSION = 1
+VERSION = 2  # This is the latest format.
 
 Path = str | os.PathLike[str]
 
@@ -35,12 +39,10 @@ Path = str | os.PathLike[str]
 def save(obj: Any, path: Path) -> None:
     """Save tensors, arrays, numbers, text and None, nested in dictionaries, lists and tuples.
 
-    The save is atomic: whatever happens, the path holds either all of `obj` or what it held before.
+    If the save fails, the path holds what it held before. A file that is there already keeps its
+    links, owner and permissions.
     """
-    arrays: dict[str, Any] = {}
-    tree = json.dumps(_encode(obj, "", arrays))
-    metadata = {"oarlock_format": str(VERSION), "tree": tree, "crc32": _checksum(tree, arrays)}
-    linux.replace_file(os.fspath(path), safetensors.numpy.save(arrays, metadata))
+    writing.write_file(os.fsdecode(path), _serialize(obj))
 
 
 def load(path: Path, *, return_numpy: bool = False) -> Any:
@@ -48,41 +50,67 @@ def load(path: Path, *, return_numpy: bool = False) -> Any:
 
     A safetensors file from another program gives a flat dictionary.
     """
-    metadata, arrays = _read(path)
-    is_ours = "oarlock_format" in metadata or "tree" in metadata
-    if is_ours:
-        _check(path, metadata, arrays)
+    path = os.fsdecode(path)
+    with safetensors_io.opened(path) as file:
+        header = safetensors_io.read_header(file, path)
+        version = _check_header(path, header)
+        arrays = safetensors_io.read_arrays(file, path, header)
+    tree = header.metadata.get("tree", "")
+    if version is not None and header.metadata.get("crc32") != _checksum(tree, arrays):
+        raise damaged(path, "its checksum is wrong")
+    if version == 2:
+        if tree not in arrays:
+            raise damaged(path, "it lacks its tree")
+        tree = str(arrays.pop(tree), "ascii")
     if not return_numpy:
         arrays = {name: Tensor(devices.current().hold(array)) for name, array in arrays.items()}
-    if is_ours:
-        return _decode(json.loads(metadata["tree"]), arrays)
-    return arrays
+    if version is None:
+        return arrays
+    return _decode(json.loads(tree), arrays)
 
 
-def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
-    """Return a safetensors file's metadata and its arrays."""
-    with open(path, "rb"):  # This raises Python's usual errors if the path cannot be read.
-        pass
+def _serialize(obj: Any) -> bytes:
+    arrays: dict[str, Any] = {}
     try:
-        with safetensors.safe_open(path, "np") as file:
-            names = file.keys()
-            return file.metadata() or {}, {name: file.get_tensor(name) for name in names}
-    except (safetensors.SafetensorError, TypeError, ValueError) as error:
-        raise _damaged(path, str(error)) from None
+        tree = json.dumps(_encode(obj, "", arrays))
+    except RecursionError:
+        raise ValueError("cannot save a value that contains itself, or is nested so deep") from None
+    data = _serialize_as(1, tree, arrays)
+    if data is None:
+        name = _unused_name("__tree__", arrays)
+        data = _serialize_as(2, name, arrays | {name: np.frombuffer(tree.encode(), np.uint8)})
+    if data is None:
+        raise ValueError(
+            f"cannot save {len(arrays):,} arrays in one file, because their names and shapes take "
+            f"more than {safetensors_io.HEADER_LIMIT // 10**6} MB; stack them into fewer arrays"
+        )
+    return data
 
 
-def _check(path: Path, metadata: Mapping[str, str], arrays: Mapping[str, Any]) -> None:
-    """Raise an error if the file has another version, or does not match its checksum."""
-    version = metadata.get("oarlock_format", "")
+def _serialize_as(version: int, tree: str, arrays: dict[str, Any]) -> bytes | None:
+    metadata = {"oarlock_format": str(version), "tree": tree, "crc32": _checksum(tree, arrays)}
+    return safetensors_io.serialize(arrays, metadata)
+
+
+def _check_header(path: str, header: Header) -> int | None:
+    """Check that the file can be loaded. Return its format, or None if it is another program's."""
+    metadata = header.metadata
+    unsupported = safetensors_io.unsupported_dtypes(header)
+    # A file of ours in which one key is damaged must not pass for another program's.
+    if "oarlock_format" not in metadata and not {"tree", "crc32"} <= metadata.keys():
+        if unsupported:
+            name, dtype = min(unsupported.items())
+            raise Error(
+                f"{path} has {name!r} as {dtype}, which oarlock's tensors cannot hold; "
+                "convert it with the program that wrote it"
+            )
+        return None
+    version = metadata.get("oarlock_format", "")[:20]
     if version.isdecimal() and int(version) > VERSION:
         raise Error(f"{path} has format {version}, from a later release; upgrade oarlock")
-    checksum = _checksum(metadata.get("tree", ""), arrays)
-    if version != str(VERSION) or metadata.get("crc32") != checksum:
-        raise _damaged(path, "its checksum is wrong")
-
-
-def _damaged(path: Path, reason: str) -> Error:
-    return Error(f"{path} is damaged, or is no checkpoint ({reason}); restore it from a copy")
+    if version not in ("1", "2") or unsupported:
+        raise damaged(path, "its header is invalid")
+    return int(version)
 
 
 def _checksum(tree: str, arrays: Mapping[str, Any]) -> str:
@@ -115,10 +143,16 @@ def _encode(value: Any, where: str, arrays: dict[str, Any]) -> Any:
             return {"tuple": items}
         return items
     array = as_array(value)
-    if not devices.is_array(array) or array.dtype.kind not in "biuf":
+    if not devices.is_array(array):
         raise TypeError(
             f"cannot save the {type(value).__name__} at {where or 'the top'}; "
             "pass its state_dict(), or arrays and plain values"
+        )
+    is_plain_number = array.dtype.kind in "biuf" and array.dtype.itemsize <= 8
+    if not is_plain_number and not is_bfloat16(array.dtype):
+        raise TypeError(
+            f"cannot save the array of {array.dtype} at {where or 'the top'}; "
+            "convert it with astype"
         )
     name = _unused_name(where, arrays)
     host = devices.to_host(array)
