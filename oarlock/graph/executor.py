@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from oarlock import interrupts
 from oarlock.graph import devices
 from oarlock.graph.compiled import CompiledProgram
 from oarlock.graph.devices import Place
@@ -85,12 +86,15 @@ class Executor:
         layout = program.layout
         run = Run(self.place, scope, _own_feed(program, feed))
         run.load_inputs(operators, fetches)
-        if layout:
-            layout.prepare_run(any(operator.op.random for operator in operators))
-        run.execute(operators)
-        if layout:
-            return [layout.whole(each.name, run.values[each.name]) for each in fetches]
-        return [run.values[each.name] for each in fetches]
+        if not layout:
+            run.execute(operators)
+            return [run.values[each.name] for each in fetches]
+        layout.prepare_run(any(operator.op.random for operator in operators))
+        # An interrupt then comes only while this rank waits for another. Otherwise it could stop
+        # one rank after the last collective, and the others would update their parts alone.
+        with interrupts.deferred:
+            run.execute(operators)
+        return [layout.whole(each.name, run.values[each.name]) for each in fetches]
 
 
 def _own_feed(program: Program, feed: Feed) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.graph.devices import CPU, Place
-from oarlock.graph.program import Block, Operator, Variable, name_of
+from oarlock.graph.program import OPTIMIZE, Block, Operator, Variable, name_of
 from oarlock.graph.rules import UNKNOWN, Shape
 from oarlock.graph.scope import Scope, value_in
 from oarlock.graph.tensor import as_array
@@ -92,7 +93,21 @@ class Run:
                 self._load(each)
 
     def execute(self, operators: Sequence[Operator]) -> None:
-        """Run the operators in order."""
+        """Run the operators in order.
+
+        From the optimizer's first one on, signals are deferred. So a checkpoint after an interrupt
+        never has a step of only some parameters.
+        """
+        roles = [operator.role for operator in operators]
+        if OPTIMIZE not in roles:
+            self._execute(operators)
+            return
+        first = roles.index(OPTIMIZE)
+        self._execute(operators[:first])
+        with interrupts.deferred:
+            self._execute(operators[first:])
+
+    def _execute(self, operators: Sequence[Operator]) -> None:
         xp = self.place.library
         values = self.values
         with self.place.entered():

@@ -16,10 +16,12 @@ The Group objects stay the same, and each is given a new GroupState. `oarlock.in
 groups if they have been dropped. Nothing drops them automatically: that is up to the caller.
 """
 
+import contextlib
 import os
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 from oarlock.env.parallel import ParallelEnv
@@ -167,6 +169,26 @@ def drop_groups(how: str) -> None:
     job_registry(from_the_start=True).drop(how)
     if _private is not None:
         _private.drop(how)
+
+
+def has_lost_a_rank() -> bool:
+    """Say whether a rank is known to have left the job, so that `form_groups` cannot succeed."""
+    directory = job_registry().directory
+    if len(directory.peers) < 2:
+        return False
+    return bool(directory.monitor.exits_of(range(len(directory.peers))))
+
+
+@contextlib.contextmanager
+def limited_timeout(seconds: float) -> Iterator[None]:
+    """In a block, have `form_groups` and the groups of `oarlock.init` wait at most this long."""
+    timeout = job_registry().timeout
+    before = timeout.seconds
+    try:
+        timeout.seconds = min(before, seconds)
+        yield
+    finally:
+        timeout.seconds = before
 
 
 def form_groups() -> None:

@@ -1,9 +1,16 @@
 """Checkpoints, which hold all that a restarted job needs to go on as if it had never stopped."""
 
+import contextlib
+import hashlib
 import os
+import stat
+import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from oarlock import interrupts
+from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.graph import devices, randomness
 from oarlock.graph.program import Program, Variable
@@ -11,7 +18,9 @@ from oarlock.graph.rules import UNKNOWN
 from oarlock.graph.scope import global_scope, value_in
 from oarlock.kernels.fused import ids
 from oarlock.kernels.world import init
-from oarlock.train import files
+from oarlock.rendezvous.api import Store
+from oarlock.train import files, lockstep
+from oarlock.train.lockstep import Meeting
 from oarlock.train.sparse.table import Table
 
 
@@ -19,11 +28,14 @@ class Checkpoint:
     """Saves and restores the named parts of a job, in one file.
 
     A part is a layer, an optimizer, a sampler, a program, or anything else that has `state_dict`
-    and `set_state_dict`. Every rank makes each call, but only rank 0 touches the file.
+    and `set_state_dict`. Every rank makes each call, but only rank 0 touches the file. If a call
+    fails, it raises the same error on every rank.
     """
 
     def __init__(self, path: files.Path, **parts: Any) -> None:
         self.path = path
+        self._is_restoring = False  # This stays true if an interrupt stops `restore`.
+        self._saves_alone = 0
         self._parts = {}
         for name, part in parts.items():
             if isinstance(part, Program):
@@ -33,30 +45,82 @@ class Checkpoint:
             self._parts[name] = part
 
     def save(self, **values: Any) -> None:
-        """Save the parts, each rank's random generator, and the given values, such as the step."""
-        group = init()
-        # A bad id on any rank's GPU has reached every rank's weights, which must not be saved then.
-        ids.finish_checks()
-        generators = group.all_gather_object(randomness.generator().bit_generator.state)
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
-        if group.rank == 0:
-            files.save({"parts": parts, "values": values, "generators": generators}, self.path)
-        group.barrier()
+        """Save the parts, each rank's random generator, and the given values, such as the step.
+
+        It also works after an interrupt and in a signal handler, wherever each rank was stopped.
+        """
+        if self._is_restoring and lockstep.is_interrupted():
+            raise Error(f"{self.path} is left as it was, because restore() has not finished")
+        together = partial(self._save_together, values)
+        if any(isinstance(part, _ProgramState) and part.layout for part in self._parts.values()):
+            lockstep.meet(together, alone=None)  # No rank has the whole of a sharded program.
+        else:
+            lockstep.meet(together, alone=partial(self._save_alone, values))
 
     def restore(self) -> dict[str, Any]:
         """Restore the parts and the generators, and return the values that `save` was given.
 
         If there is no file yet, change nothing and return {}.
         """
+        self._is_restoring = True
+        try:
+            values = self._restore()
+        except Exception as error:
+            self._is_restoring = interrupts.is_interrupt(error)
+            raise
+        self._is_restoring = False
+        return values
+
+    def _save_together(self, values: dict[str, Any], meeting: Meeting) -> None:
+        generators = meeting.gather(randomness.generator().bit_generator.state)
+        # A bad id on any rank's GPU has reached every rank's weights, which must not be saved then.
+        meeting.do(ids.finish_checks)
+        parts = {name: meeting.do(part.state_dict) for name, part in self._parts.items()}
+
+        def write() -> None:
+            if meeting.group.rank == 0:
+                self._write(parts, values, generators)
+
+        meeting.do(write)
+
+    def _save_alone(self, values: dict[str, Any], reason: Error) -> None:
+        """Save without the other ranks. Rank 0 may be gone, so the first rank to come saves too."""
+        rank = ParallelEnv().rank
+        self._saves_alone += 1
+        digest = hashlib.sha256(os.fsencode(self.path)).hexdigest()
+        is_first = True
+        with contextlib.suppress(Error):  # The store may have gone with another rank's host.
+            is_first = Store().add(f"\0checkpoint {digest} {self._saves_alone}") == 1
+        if rank != 0 and not is_first:
+            return
+        ids.finish_checks()
+        self._write({name: part.state_dict() for name, part in self._parts.items()}, values, [])
+        print(
+            f"oarlock: warning: rank {rank} has saved {self.path} alone, "
+            f"without the random generators: {reason}",
+            file=sys.stderr,
+        )
+
+    def _write(self, parts: dict[str, Any], values: dict[str, Any], generators: list[Any]) -> None:
+        files.save({"parts": parts, "values": values, "generators": generators}, self.path)
+
+    def _restore(self) -> dict[str, Any]:
         group = init()
-        saved = None
-        if group.rank == 0 and os.path.lexists(self.path):
-            saved = self._read()
-        saved = group.broadcast_object(saved)
+
+        def read() -> dict[str, Any] | None:
+            if group.rank == 0 and _may_hold_a_checkpoint(self.path):
+                return self._read()
+            return None
+
+        saved = group.broadcast_object(lockstep.on_all_ranks(group, read))
         if saved is None:
             return {}
-        for name, part in self._parts.items():
-            part.set_state_dict(saved["parts"][name])
+
+        def set_parts() -> None:
+            for name, part in self._parts.items():
+                part.set_state_dict(saved["parts"][name])
+
+        lockstep.on_all_ranks(group, set_parts)
         if group.rank < len(saved["generators"]):  # The job may have more ranks than it had.
             randomness.generator().bit_generator.state = saved["generators"][group.rank]
         return dict(saved["values"])
@@ -72,6 +136,20 @@ class Checkpoint:
         return saved
 
 
+def _may_hold_a_checkpoint(path: files.Path) -> bool:
+    """Say whether there is a file to load. One that is out of reach raises an error instead.
+
+    A job that took such a file for missing would start from nothing, and later save over it.
+    """
+    try:
+        return not stat.S_ISCHR(os.stat(path).st_mode)  # A job may save to /dev/null.
+    except FileNotFoundError:
+        # A link into a folder that is missing suggests a disk that is not mounted.
+        if os.path.islink(path) and not os.path.isdir(os.path.dirname(os.path.realpath(path))):
+            raise
+        return False
+
+
 class _ProgramState:
     """Gives `state_dict` and `set_state_dict` to a program's persistable values in the scope.
 
@@ -79,7 +157,7 @@ class _ProgramState:
     """
 
     def __init__(self, program: Program) -> None:
-        self._layout = program.layout
+        self.layout = program.layout
         self._variables = [each for each in program.list_vars() if each.persistable]
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,8 +168,8 @@ class _ProgramState:
             name = variable.name
             if variable.table:
                 tables[name] = values[name].state_dict()
-            elif self._layout:
-                arrays[name] = self._layout.whole(name, values[name])
+            elif self.layout:
+                arrays[name] = self.layout.whole(name, values[name])
             else:
                 arrays[name] = values[name]
         return tables | arrays
@@ -104,16 +182,16 @@ class _ProgramState:
     def _restored(self, variable: Variable, saved: Any) -> Any:
         """Check a variable's saved value, and return it in the form that the scope holds."""
         shape = variable._shape
-        if self._layout:
-            shape = self._layout.shapes[variable.name]
+        if self.layout:
+            shape = self.layout.shapes[variable.name]
         if _shape_of(saved) != shape:
             raise ValueError(
                 f"the state is another program's: it lacks {variable.name} {list(shape)}"
             )
         if variable.table:
             return Table.from_state_dict(variable.table, saved)
-        if self._layout:
-            saved = self._layout.own_part(variable.name, saved)
+        if self.layout:
+            saved = self.layout.own_part(variable.name, saved)
         return devices.current().copy(saved, variable.dtype)
 
 
@@ -131,10 +209,15 @@ def save_program(program: Program, model_path: files.Path) -> None:
     """
     state = _ProgramState(program).state_dict()
     layout = program.layout
-    if not layout or layout.rank == layout.mesh.process_ids[0]:
+    if not layout:
         files.save(state, model_path)
-    if layout:
-        layout.group.barrier()
+        return
+
+    def write() -> None:
+        if layout.rank == layout.mesh.process_ids[0]:
+            files.save(state, model_path)
+
+    lockstep.on_all_ranks(layout.group, write)
 
 
 def load_program(program: Program, model_path: files.Path, executor: object = None) -> None:

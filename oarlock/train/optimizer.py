@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from oarlock import interrupts
 from oarlock.graph import program
 from oarlock.graph.backward import append_backward
 from oarlock.graph.devices import library_of, to_host, working_on
@@ -137,6 +138,7 @@ class Optimizer:
                 self._append_dense_step(block, weight, gradient)
         return block.ops[before:]
 
+    @interrupts.defer
     def state_dict(self) -> dict[str, Any]:
         """Return the state of an eager optimizer. The tensors in it share the optimizer's memory.
 
@@ -155,6 +157,7 @@ class Optimizer:
                 state[f"{index}.{name}"] = Tensor(moment)
         return state
 
+    @interrupts.defer
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. A state that does not fit changes nothing."""
         own = self.state_dict()
@@ -208,10 +211,12 @@ class Optimizer:
             if each.name in names and each._grad_state != GRAD_NONE
         ]
 
+    @interrupts.defer
     def _step(self, left_out: Collection[int]) -> None:
         """Step all parameters but those at the given positions.
 
         Neighbours in a buffer that take the same step share a kernel call. Usually that is all.
+        Signals are deferred, so that a checkpoint after an interrupt never has half of a step.
         """
         self._lay_out_state()
         segments: list[_Segment] = []

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from oarlock import interrupts
 from oarlock.graph.program import Variable, unique_name
 from oarlock.train.initializers import Constant, XavierUniform
 from oarlock.train.parameter import Initializer, Parameter, make_parameter
@@ -162,6 +163,7 @@ class Layer:
         """Return the parameters themselves, not copies, by their paths."""
         return dict(self.named_parameters())
 
+    @interrupts.defer
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy values into the parameters. Nothing changes unless all names and shapes agree."""
         own = self.state_dict()

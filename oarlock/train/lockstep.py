@@ -1,0 +1,170 @@
+"""Lets the ranks save together, even after an interrupt has stopped each at a different line."""
+
+import contextlib
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from oarlock import interrupts
+from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
+from oarlock.kernels import generations
+from oarlock.kernels.group import Group
+from oarlock.kernels.world import init
+
+T = TypeVar("T")
+
+PATIENCE = 5.0  # After an interrupt, the ranks wait this many seconds for one that is late.
+_TRIES = 4  # Each rank's own interrupt may spoil a try of the others.
+
+
+class _OutOfStep(Exception):
+    """The ranks could not meet. This keeps the group's error apart from any error of the work."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+class _Report(NamedTuple):
+    """How one rank has fared with a piece of work."""
+
+    value: Any = None
+    problem: str = ""  # This describes the error, if there was one.
+    pickled_error: bytes = b""
+
+
+def on_all_ranks(group: Group, work: Callable[[], T]) -> T:
+    """Do the work and return its result. If it fails on any rank, raise that error on all."""
+    try:
+        return Meeting(group).do(work)
+    except _OutOfStep as failure:
+        raise failure.error from None
+
+
+class Meeting:
+    """Has all ranks do pieces of work. If a piece fails on one rank, all raise its error."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def gather(self, value: Any) -> list[Any]:
+        return [report.value for report in self._exchange(_Report(value))]
+
+    def do(self, work: Callable[[], T]) -> T:
+        try:
+            result = work()
+        except Exception as error:
+            if interrupts.is_interrupt(error):
+                raise
+            self._exchange(_describe(error))
+            raise
+        for rank, report in zip(self.group.ranks, self._exchange(_Report()), strict=True):
+            if report.problem:
+                raise _rebuild(report) from Error(f"this error comes from rank {rank}")
+        return result
+
+    def _exchange(self, own: _Report) -> list[_Report]:
+        with _out_of_step_on_error():
+            reports: list[_Report] = self.group.all_gather_object(own)
+            if not all(isinstance(each, _Report) for each in reports):
+                raise CollectiveMismatch("some ranks use a checkpoint, and others gather objects")
+        interrupts.postpone()  # The other ranks now count on this one.
+        return reports
+
+
+def is_interrupted() -> bool:
+    """Say whether the caller is a signal handler, or is dealing with the exception of one."""
+    return interrupts.is_in_handler() or _is_unwinding()
+
+
+def meet(together: Callable[[Meeting], None], alone: Callable[[Error], None] | None) -> None:
+    """Have all ranks call `together`, with signals deferred except while they wait for each other.
+
+    If the groups are broken, they are dropped and formed anew, and `together` is called again. If
+    the ranks still cannot meet, each raises the group's error. But a rank that has been interrupted
+    calls `alone` with that error instead, if it can.
+    """
+    was_interrupted = is_interrupted()
+    is_unwinding = _is_unwinding()
+    with contextlib.ExitStack() as stack:
+        if was_interrupted or sys.exc_info()[1] is not None:
+            # This may be the script's last chance. Its own signal may still be on the way, if it
+            # has so far seen only the effect of another rank's.
+            stack.enter_context(interrupts.deferred)
+            interrupts.postpone()
+        if is_unwinding and alone is not None:
+            stack.enter_context(generations.limited_timeout(PATIENCE))
+        # An interrupt may have left any group out of step. But a signal handler may return to a
+        # call that is in progress, so there the groups are kept for as long as they work.
+        error = _try_to_meet(together, is_unwinding, was_interrupted)
+        if error is None:
+            return
+        if alone is None or not was_interrupted:
+            raise error
+        alone(error)
+
+
+def _try_to_meet(
+    together: Callable[[Meeting], None], must_regroup: bool, was_interrupted: bool
+) -> Error | None:
+    """Return None once `together` has succeeded, and otherwise the group's first error."""
+    errors = []
+    for _ in range(_TRIES):
+        try:
+            with interrupts.deferred:
+                together(Meeting(_world(must_regroup)))
+            return None
+        except _OutOfStep as failure:
+            errors.append(failure.error)
+        if not _can_be_mended(errors[-1], was_interrupted):
+            break
+        must_regroup = True
+    return errors[0]
+
+
+def _world(must_regroup: bool) -> Group:
+    with _out_of_step_on_error():
+        if must_regroup:
+            generations.drop_groups("has stopped to save a checkpoint")
+            generations.form_groups()
+        return init()
+
+
+def _can_be_mended(error: Error, was_interrupted: bool) -> bool:
+    if isinstance(error, CollectiveTimeout) or generations.has_lost_a_rank():
+        return False
+    # Without an interrupt, a mismatch is a mistake in the script.
+    return was_interrupted or not isinstance(error, CollectiveMismatch)
+
+
+def _is_unwinding() -> bool:
+    """Say whether the caller is dealing with an interrupt, or with an error that followed one."""
+    error = sys.exc_info()[1]
+    while error is not None:
+        if isinstance(error, KeyboardInterrupt) or interrupts.came_from_handler(error):
+            return True
+        error = error.__context__
+    return False
+
+
+@contextlib.contextmanager
+def _out_of_step_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise _OutOfStep(error) from None
+
+
+def _describe(error: Exception) -> _Report:
+    pickled = b""
+    with contextlib.suppress(Exception):  # The other ranks then get the description alone.
+        pickled = pickle.dumps(error)
+    return _Report(problem=f"{type(error).__name__}: {error}", pickled_error=pickled)
+
+
+def _rebuild(report: _Report) -> Exception:
+    try:
+        error: Exception = pickle.loads(report.pickled_error)
+    except Exception:
+        return Error(report.problem)
+    return error
