@@ -31,6 +31,8 @@ class Writer:
         # Each thread changes only one of these two totals, so they need no lock.
         self._bytes_queued = 0
         self._bytes_written = 0
+        # The thread starts now, because the ranks may later use up the limit on threads.
+        threading.Thread(target=self._run_tasks, daemon=True).start()
 
     @property
     def full(self) -> bool:
@@ -49,8 +51,6 @@ class Writer:
 
     def submit(self, job: Callback, size: int = 0) -> None:
         """Queue any function that may block. `size` is the number of bytes that it holds on to."""
-        if not self._bytes_queued:  # This is the first task.
-            threading.Thread(target=self._run_tasks, daemon=True).start()
         cost = size + _BYTES_PER_TASK
         self._bytes_queued += cost
         self._queue.put((job, cost))
