@@ -7,9 +7,9 @@ would, and this module listens in place of the agent.
 
 import contextlib
 import os
-import select
 import subprocess
 import sys
+from multiprocessing.connection import wait
 from typing import NamedTuple, NoReturn
 
 from oarlock.launcher.base import sockets
@@ -165,7 +165,7 @@ def _run_as_rank(program: str, socket_path: str) -> tuple[int | None, bytes]:
         cleanup.callback(process.kill)
 
         received = b""
-        ready, _, _ = select.select([listener.fileno(), has_exited], [], [], _TIMEOUT)
+        ready = wait([listener.fileno(), has_exited], _TIMEOUT)
         if listener.fileno() in ready:
             received = _act_as_agent(listener)
         with contextlib.suppress(subprocess.TimeoutExpired):

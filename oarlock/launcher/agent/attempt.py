@@ -4,6 +4,7 @@ import errno
 from collections.abc import Callable
 from typing import NamedTuple
 
+from oarlock import limits
 from oarlock.errors import UsageError
 from oarlock.launcher.agent.shutdown import LONGEST_WAIT, Shutdown
 from oarlock.launcher.agent.stack_collector import StackCollector
@@ -32,7 +33,6 @@ from oarlock.rendezvous.store.server import StoreServer
 _START_HINTS = {
     errno.ENOEXEC: "a script needs a first line such as #!/bin/sh",
     errno.ENOENT: "check its #! line, which must not end in a Windows line break",
-    errno.EAGAIN: "raise the limit on processes (ulimit -u), or start fewer ranks",
     errno.E2BIG: "shorten its arguments or its environment",
 }
 
@@ -159,7 +159,8 @@ class Attempt:
         what = self._spec.command[0]
         if self._cluster.spans_hosts:
             what += f" on {self._spec.host.name}"
-        hint = _START_HINTS.get(error.errno or 0, "check that it runs on its own")
+        hint = _START_HINTS.get(error.errno or 0) or limits.explain(error)
+        hint = hint or "check that it runs on its own"
         return Failure("start", f"cannot run {what} ({error.strerror}); {hint}", 126)
 
     def _supervise(self) -> Failure | None:
