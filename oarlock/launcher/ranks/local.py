@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from oarlock import limits, linux
+from oarlock import linux
 from oarlock.env.plan import OF_A_RANK, RankPlan
 from oarlock.env.rank_id import name_ranks
 from oarlock.env.spec import STDERR
@@ -14,6 +14,7 @@ from oarlock.launcher.events import EventStream, RankExited, RankStarted, RankSt
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.output.lines import Block
+from oarlock.launcher.ranks import last_words
 from oarlock.launcher.ranks.connections import Dumps, bootstrap_variables
 from oarlock.launcher.ranks.monitor import RankMonitor
 from oarlock.launcher.ranks.process import ProcessFactory
@@ -171,7 +172,7 @@ class LocalRanks:
             stderr = rank.process.stderr.recent()[-_STDERR_LINES:]
             rank.evidence.attempt_ended(stderr, saw_oom_kill)
         self._while_running.close()
-        self._name_limits()
+        self._explain_last_words()
 
     def show_other_errors(self, failure: Failure | None) -> None:
         """Print each different traceback of this host once, unless the report will show it."""
@@ -185,8 +186,8 @@ class LocalRanks:
                 # This goes straight to the console, whatever --show-ranks says.
                 self._processes.console.outlets[STDERR].write_lines(number, Block(text, text))
 
-    def _name_limits(self) -> None:
-        """Say which limit of the machine each failed rank has run into, if its last words tell."""
+    def _explain_last_words(self) -> None:
+        """Say what each failed rank has run into on this machine, such as one of its limits."""
         ranks_by_cause: dict[str, list[int]] = {}
         for rank in self:
             if not rank.evidence.failed:
@@ -194,8 +195,8 @@ class LocalRanks:
             words = rank.process.stderr.recent()[-_STDERR_LINES:]
             if rank.evidence.raised:
                 words.append(rank.evidence.raised.traceback)
-            if cause := limits.explain_output("\n".join(words)):
-                ranks_by_cause.setdefault(str(cause), []).append(rank.number)
+            if cause := last_words.explain("\n".join(words), self._spec.command):
+                ranks_by_cause.setdefault(cause, []).append(rank.number)
         for text, numbers in ranks_by_cause.items():
             self._events.say(f"in {name_ranks(numbers)}, {text}")
 
