@@ -8,18 +8,17 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import oarlock
 from oarlock.env.values import MAX_RANKS
-from oarlock.errors import UsageError
+from oarlock.errors import SettingError, UsageError
 from oarlock.flags import JOB_COMMAND, given_flags, takes_job_options
 from oarlock.launcher.keeper import Keeper
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -27,6 +26,31 @@ app = typer.Typer(
 )
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)]
+
+
+def _all_jobs() -> list[str]:
+    from oarlock.launcher.jobs import completion
+
+    return completion.job_names(with_ended=True)
+
+
+def _running_jobs() -> list[str]:
+    from oarlock.launcher.jobs import completion
+
+    return completion.job_names(with_ended=False)
+
+
+_JOB_HELP = "Its id, its record or its launcher's pid."
+AnyJob = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=_all_jobs)]
+RunningJob = Annotated[
+    str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=_running_jobs)
+]
+JobOrLatest = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[JOB]", help=f"{_JOB_HELP} Default: the latest.", autocompletion=_all_jobs
+    ),
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -56,7 +80,17 @@ def _reporting_usage_errors() -> Iterator[None]:
 
 @app.command(context_settings=JOB_COMMAND)
 @takes_job_options()
-def launch(context: typer.Context, words: Words = None, **options: Any) -> None:
+def launch(
+    context: typer.Context,
+    words: Words = None,
+    detach: Annotated[
+        bool,
+        typer.Option(
+            "--detach", help="Print the job's id once its ranks have started, and return."
+        ),
+    ] = False,
+    **options: Any,
+) -> None:
     """Run a script, a module or a program on several ranks.
 
     Whatever follows the script reaches it untouched. The options of torchrun and of
@@ -64,8 +98,23 @@ def launch(context: typer.Context, words: Words = None, **options: Any) -> None:
     """
     with _reporting_usage_errors():
         keeper = context.obj or Keeper()  # `__main__` has usually started one already.
+        if detach:
+            keeper.close()  # It belongs to this terminal's session.
+            _launch_detached(list(given_flags(options)), words or [])
         code = keeper.run(given_flags(options), words or [])
     os._exit(code)  # Nothing is buffered, and shutting down the interpreter would take 10 ms.
+
+
+def _launch_detached(flags: list[tuple[str, str]], words: list[str]) -> NoReturn:
+    from oarlock.launcher import detach
+    from oarlock.text import printable
+
+    job_id, code = detach.start(flags, words)
+    if job_id is not None and sys.stdout.isatty():
+        print(printable(job_id))
+    elif job_id is not None:  # A script gets the very id, to give it to the next command.
+        print(job_id)
+    raise typer.Exit(code)
 
 
 @app.command(context_settings=JOB_COMMAND)
@@ -84,6 +133,8 @@ def env(
         int | None,
         typer.Option(min=0, max=MAX_RANKS, metavar="N", help="Plan as if this host had N GPUs."),
     ] = None,
+    # This changes no plan, but a pasted command line may have it.
+    detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False,
     **options: Any,
 ) -> None:
     """Show what each rank would get, starting nothing."""
@@ -97,6 +148,9 @@ def env(
 
 @app.command()
 def ps(
+    with_ended: Annotated[
+        bool, typer.Option("--all", "-a", help="List ended jobs too, with a line for each job.")
+    ] = False,
     watch: Annotated[
         bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")
     ] = False,
@@ -107,7 +161,84 @@ def ps(
     """List your running jobs and what each rank is doing."""
     from oarlock.views import ps as ps_view
 
-    ps_view.show(watch=watch, as_json=as_json)
+    with _reporting_usage_errors():
+        ps_view.show(watch=watch, as_json=as_json, with_ended=with_ended)
+
+
+@app.command()
+def logs(
+    job: JobOrLatest = None,
+    rank: Annotated[
+        str | None,
+        typer.Option(metavar="RANKS", help="Only these ranks, such as 3 or 0,4-7, or server s0."),
+    ] = None,
+    tail: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Only the last N lines.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the job ends. Ctrl-C leaves it be.")
+    ] = False,
+    timestamps: Annotated[
+        bool, typer.Option("--timestamps", "-t", help="Put its time before each line.")
+    ] = False,
+) -> None:
+    """Print the output of a running or ended job."""
+    from oarlock.records import jobs
+    from oarlock.views import logs as logs_view
+
+    with _reporting_usage_errors():
+        ranks = logs_view.parse_ranks(rank)
+        logs_view.show(jobs.find(job), ranks=ranks, tail=tail, follow=follow, timestamps=timestamps)
+
+
+@app.command()
+def report(
+    job: JobOrLatest = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a web page with plots.")
+    ] = None,
+) -> None:
+    """Say how a job has fared, why, and what its ranks have used."""
+    from oarlock.records import jobs
+    from oarlock.views import report as report_view
+    from oarlock.views import report_page
+
+    with _reporting_usage_errors():
+        if as_json and html is not None:
+            raise SettingError("--json and --html conflict", "give only one")
+        found = report_view.Report(jobs.find(job))
+        if html is not None:
+            report_page.write(found, html)
+        elif as_json:
+            report_view.show_json(found)
+        else:
+            report_view.show_text(found)
+
+
+@app.command()
+def stop(job: RunningJob) -> None:
+    """Stop a job as SIGTERM does, and wait until it is gone."""
+    from oarlock.launcher.jobs import ending
+    from oarlock.text import printable
+
+    with _reporting_usage_errors():
+        was_running = ending.stop(job)
+    if not was_running:
+        print(f"oarlock: job {printable(job)} has ended already", file=sys.stderr)
+
+
+@app.command()
+def wait(job: AnyJob) -> None:
+    """Wait until a job has ended, and exit with its code."""
+    from oarlock.launcher.jobs import ending
+    from oarlock.views import wording
+
+    with _reporting_usage_errors():
+        code, recorded = ending.wait(job)
+    if recorded and recorded.cause:
+        print(f"oarlock: {wording.outcome(recorded)}", file=sys.stderr)
+    raise typer.Exit(code)
 
 
 @app.command()
@@ -115,7 +246,9 @@ def stacks(
     job: Annotated[
         str | None,
         typer.Argument(
-            metavar="[JOB]", help="Its id or its launcher's pid, if several are running."
+            metavar="[JOB]",
+            help="Its id or its launcher's pid, if several are running.",
+            autocompletion=_running_jobs,
         ),
     ] = None,
 ) -> None:

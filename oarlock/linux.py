@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,15 +15,28 @@ if TYPE_CHECKING:
 _PR_SET_CHILD_SUBREAPER = 36
 _MEMFD_CREATE_BY_MACHINE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}  # system call numbers
 _MFD_CLOEXEC = 1
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
 class Process(NamedTuple):
-    """A process's id, and the ids of its parent, its process group and its session."""
+    """A process's id, the ids of its parent, its process group and its session, and its use."""
 
     pid: int
     parent: int
     group: int
     session: int
+    started: float  # This is in seconds since the machine's start.
+    cpu_seconds: float  # This includes the children that it has waited for.
+    memory_bytes: int  # This is what is resident.
+
+
+class Machine(NamedTuple):
+    """Where a process runs. A field is empty if this machine does not tell it."""
+
+    machine: str  # This stays the same when the machine restarts.
+    boot: str
+    pid_namespace: str
 
 
 def children_by_parent() -> defaultdict[int, list[Process]]:
@@ -58,10 +72,39 @@ def _processes() -> dict[int, Process]:
     for name in filter(str.isdigit, os.listdir("/proc")):
         fields = _stat_fields(name)
         if fields:
-            processes[int(name)] = Process(int(name), *map(int, fields[1:4]))
+            processes[int(name)] = _describe(int(name), fields)
     if depth := _namespace_depth():
         return _seen_from_inside(processes, depth)
     return processes
+
+
+def _describe(pid: int, stat_fields: list[str]) -> Process:
+    parent, group, session = map(int, stat_fields[1:4])
+    cpu_seconds = sum(map(int, stat_fields[11:15])) / _TICKS_PER_SECOND
+    started = int(stat_fields[19]) / _TICKS_PER_SECOND
+    memory_bytes = int(stat_fields[21]) * _PAGE_SIZE
+    return Process(pid, parent, group, session, started, cpu_seconds, memory_bytes)
+
+
+def seconds_since_boot() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def start_of(pid: int) -> float | None:
+    """Return when a process started, which tells it from a later one with the same pid.
+
+    None is returned if it has exited, even if nobody has reaped it.
+    """
+    fields = _stat_fields(pid_in_proc(pid))
+    if not fields or fields[0] == "Z":
+        return None
+    return _describe(pid, fields).started
+
+
+def this_machine() -> Machine:
+    # Hosts that were cloned from one image share the id, and two clusters may share a name.
+    name = f"{os.uname().nodename} {_read('/etc/machine-id')[:8]}".strip()
+    return Machine(name, _read("/proc/sys/kernel/random/boot_id").strip(), _pid_namespace("self"))
 
 
 def _seen_from_inside(outer: dict[int, Process], depth: int) -> dict[int, Process]:
@@ -78,7 +121,9 @@ def _seen_from_inside(outer: dict[int, Process], depth: int) -> dict[int, Proces
     inside = {}
     for number, (pid, group, session) in ids.items():
         parent, *_ = ids.get(outer[number].parent, [0])
-        inside[number] = Process(pid, parent, group, session)
+        inside[number] = outer[number]._replace(
+            pid=pid, parent=parent, group=group, session=session
+        )
     return inside
 
 
@@ -331,7 +376,7 @@ def all_descriptors() -> Iterator[None]:
 
 def physical_memory() -> int:
     """Return the size of this host's memory in bytes."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return os.sysconf("SC_PHYS_PAGES") * _PAGE_SIZE
 
 
 def allowed_core_ids() -> set[int]:

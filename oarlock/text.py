@@ -18,7 +18,9 @@ def duration(seconds: float) -> str:
         return f"{seconds:.3g} s"
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h"
+    if seconds < 3 * 86400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:.1f} days"
 
 
 def size_in_bytes(count: int) -> str:
@@ -51,6 +53,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """Escape control characters and undecodable bytes, so that the text stays on one line."""
+    if text.isprintable():
+        return text
     return "".join(map(_escaped, text))
 
 

@@ -43,6 +43,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.heavy)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_records(tmp_path_factory):
+    """Keep the records of jobs that run outside a sandbox out of the developer's home folder."""
+    os.environ["OARLOCK_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def sandbox(tmp_path, request):
     """Give the test a `Sandbox`, and check afterwards that its jobs left no process or socket."""

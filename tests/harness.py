@@ -65,7 +65,7 @@ import pyte
 
 from oarlock.env.kinds import ACCELERATORS
 from oarlock.launcher.jobs import control
-from oarlock.launcher.jobs.usage import Meter
+from oarlock.launcher.jobs.listing import Lister
 
 ROOT = Path(__file__).parent.parent
 OARLOCK = [sys.executable, "-m", "oarlock"]
@@ -114,6 +114,8 @@ def clean_environment():
         if not name.startswith(_UNWANTED) and name not in device_masks
     }
     environ["CUDA_VISIBLE_DEVICES"] = ""
+    # The records of a test's jobs must not push out the developer's own. See conftest.py.
+    environ["OARLOCK_STATE_DIR"] = os.environ.get("OARLOCK_STATE_DIR", "")
     # When NumPy is imported, OpenBLAS starts threads that spin for 50 ms of CPU time each before
     # they sleep. With this setting the threads still exist, but they sleep at once.
     environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
@@ -310,6 +312,8 @@ class Sandbox:
         self.folder = folder
         self.sockets = sockets
         self.environ = clean_environment() | {"TMPDIR": str(sockets), "TERM": "xterm"}
+        self.state = folder.with_name(f"{folder.name}-state")  # The jobs' records are below it.
+        self.environ["OARLOCK_STATE_DIR"] = str(self.state)
         self._reserved_ports = []
         # The sandbox keeps each FIFO open, because a FIFO that nobody has open loses its bytes.
         self.gates = {}
@@ -414,13 +418,13 @@ class Sandbox:
         The status is the job's entry in `oarlock ps --json`. This method calls the code behind
         that command directly, which saves starting a process and waiting a second for each line.
         """
-        meter = Meter()
+        lister = Lister()
         deadline = time.monotonic() + PATIENCE
         while True:
             # Only this sandbox's agents are asked. Another test may have suspended its own agent,
             # and asking that agent would block for seconds.
             with mock.patch.object(control, "find_agents", return_value=self.control_sockets()):
-                entries = json.loads(json.dumps(meter.read()))
+                entries = json.loads(json.dumps(lister.running()))
             for entry in entries:
                 if job.pid in entry["pids"] and until(entry["ranks"]):
                     return entry

@@ -54,6 +54,15 @@ def _read_device(text: str) -> dict[str, Any]:
     return {"device": values.kind(text)}
 
 
+def _record_size(text: str) -> int:
+    size = values.size(text)
+    if not 16 << 10 <= size <= 1 << 30:
+        raise SettingError(
+            "expected 16K to 1G", "--log-dir keeps logs of any size", flags=("--log-dir",)
+        )
+    return size
+
+
 NO_ETCD = SettingError(
     "oarlock needs no etcd",
     "give --master HOST:PORT, and --nnodes MIN:MAX to be elastic",
@@ -114,6 +123,8 @@ OPTIONS = (
         repeatable=True,
     ),
     _own("log-dir", values.path, "DIR", "Also write workerlog.N and outcome.json there."),
+    _own("no-record", values.boolean, None, "Keep no record for oarlock logs and oarlock report."),
+    _own("record-size", _record_size, "SIZE", "The most output that is recorded. Default: 40M."),
     _own("show-ranks", values.ranks, "RANKS", "Print only these ranks' output, such as 0,4-7."),
     _own(
         "preload",

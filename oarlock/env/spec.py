@@ -65,6 +65,8 @@ class Spec(NamedTuple):
     tee: Mapping[int | None, int] = {}
     log_dir: str | None = None
     log_overwrite: bool = False
+    no_record: bool = False
+    record_size: int = 40 << 20
     master_addr: str = LOOPBACK
     master_port: int | None = None
     start_port: int | None = None

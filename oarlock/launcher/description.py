@@ -29,6 +29,7 @@ class JobDescription(NamedTuple):
     folder: str  # The job's Unix sockets go here.
     caller: Caller | None
     remote_start: RemoteStart | None
+    detach_channel: int | None  # With --detach, the command waits on this socket for the job's id.
 
 
 def register_sources(sources: dict[str, list[str]]) -> None:

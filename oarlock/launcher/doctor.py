@@ -52,6 +52,7 @@ _ENOUGH_RANKS = 64  # on one host
 _LONGEST_NCCL_ERROR = 600  # characters
 _SELF_TEST = [
     *("launch", "--standalone", "-n", "2", "--device", "cpu", "--stall-timeout", "30"),
+    "--no-record",
     paths.rank_program("selftest"),
 ]
 _PATCH_FIX = "use CPython, and look for a sitecustomize module or a .pth file that interferes"

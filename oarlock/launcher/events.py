@@ -1,8 +1,8 @@
 """The one stream of events that comes out of an agent.
 
-The agent says what happens, and knows nothing of who listens. The console, outcome.json,
-`oarlock ps` and the caller of spawn() are all subscribers. Only the ranks' output takes another
-way, through the `output` package, because there can be so much of it.
+The agent says what happens, and knows nothing of who listens. The console's messages,
+outcome.json, the job's record, `oarlock ps` and the caller of spawn() are all subscribers. The
+ranks' output and their use of the machine go only to those who ask, because there is so much.
 """
 
 import time
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from oarlock.launcher.failure.outcome import Failure, Outcome
+from oarlock.records import folders
 
 
 class JobStarted(NamedTuple):
@@ -25,6 +26,8 @@ class AttemptStarted(NamedTuple):
     # On several hosts, these two are known for certain only once the hosts have met.
     job_id: str
     instance: str
+    hosts: list[str]  # These are the hosts that have ranks.
+    size: int  # This counts their ranks, parameter servers included.
 
 
 class RankStarted(NamedTuple):
@@ -51,6 +54,45 @@ class RankExited(NamedTuple):
     attempt: int
     rank: int
     returncode: int
+
+
+class RankOutput(NamedTuple):
+    """A rank has printed whole lines, on either of its streams. They are as in its log."""
+
+    rank: int
+    data: bytes
+    bytes_cut: int = 0  # So much came before them that another host had no time to send.
+
+
+class RankUsage(NamedTuple):
+    """What a rank and its children use."""
+
+    rank: int
+    seconds: float  # The CPU use is the mean of the last so many seconds.
+    cpu_percent: float
+    memory_bytes: int
+    gpu_memory_bytes: int
+
+
+class UsageMeasured(NamedTuple):
+    ranks: list[RankUsage]
+
+
+class RanksClosed(NamedTuple):
+    """This host's ranks of an attempt have exited, and the last of their output has been read."""
+
+
+class Recording(NamedTuple):
+    """The job is being recorded in this folder. None says that the record has failed."""
+
+    folder: str | None
+
+    @property
+    def key(self) -> str | None:
+        """This names the record in a command such as `oarlock logs`."""
+        if self.folder is None:
+            return None
+        return folders.key_of(self.folder)
 
 
 class Suspended(NamedTuple):
@@ -97,6 +139,10 @@ Change = (
     | RankStateChanged
     | RankWaiting
     | RankExited
+    | RankOutput
+    | UsageMeasured
+    | RanksClosed
+    | Recording
     | Suspended
     | Notice
     | Restarting
@@ -116,9 +162,13 @@ class EventStream:
 
     def __init__(self) -> None:
         self._subscribers: list[Callable[[Event], None]] = []
+        self._bulk_subscribers: list[Callable[[Event], None]] = []
 
-    def subscribe(self, subscriber: Callable[[Event], None]) -> None:
+    def subscribe(self, subscriber: Callable[[Event], None], *, bulk: bool = False) -> None:
+        """With `bulk`, the subscriber also gets RankOutput and UsageMeasured."""
         self._subscribers.append(subscriber)
+        if bulk:
+            self._bulk_subscribers.append(subscriber)
 
     def emit(self, change: Change) -> None:
         self.publish(Event(time.time(), change))
@@ -132,5 +182,8 @@ class EventStream:
         self.emit(Notice(text, is_job_wide=True))
 
     def publish(self, event: Event) -> None:
-        for subscriber in self._subscribers:
+        subscribers = self._subscribers
+        if isinstance(event.change, (RankOutput, UsageMeasured)):
+            subscribers = self._bulk_subscribers
+        for subscriber in subscribers:
             subscriber(event)

@@ -60,6 +60,7 @@ class Keeper:
         words: Sequence[str],
         caller: "Caller | None" = None,
         remote_start: "RemoteStart | None" = None,
+        detach_channel: int | None = None,
     ) -> int:
         """Run the job and return its exit code. This takes over the process's signals."""
         # The agent's start waits for whatever is imported before the fork, so these load after it.
@@ -69,7 +70,9 @@ class Keeper:
         signal.pthread_sigmask(signal.SIG_BLOCK, {*self._relayed, signal.SIGCHLD})
         linux.adopt_orphans()
         with sockets.private_folder() as folder:
-            job = JobDescription(list(flags), list(words), folder, caller, remote_start)
+            job = JobDescription(
+                list(flags), list(words), folder, caller, remote_start, detach_channel
+            )
             with contextlib.suppress(BrokenPipeError), open(self._job_pipe, "wb") as pipe:
                 pipe.write(protocol.encode(job))
             returncode = self._relay_signals_until_exit()
@@ -85,6 +88,9 @@ class Keeper:
         if self._agent:
             os.kill(self._agent, signal.SIGKILL)
             os.waitpid(self._agent, 0)
+            os.close(self._job_pipe)
+            os.close(self._request_pipe)
+            self._agent = 0
 
     def _relay_signals_until_exit(self) -> int:
         """Return the agent's return code."""

@@ -28,6 +28,10 @@ class GetStacks(NamedTuple):
     """The reply is text, with the merged stacks of all hosts' ranks."""
 
 
+class AwaitEnd(NamedTuple):
+    """The reply is the job's exit code, and comes when the job has ended."""
+
+
 # The rest are meant for agents to send each other. Each concerns the receiver's host alone.
 
 
@@ -66,17 +70,23 @@ class StoreResult(NamedTuple):
     data: bytes
 
 
+class SendMoreOutput(NamedTuple):
+    """The remote launcher has taken the last piece of output, and is ready for the next."""
+
+
 Request = (
     Signal
     | Stop
     | Hurry
     | GetStatus
     | GetStacks
+    | AwaitEnd
     | GetHostStatus
     | GetDumps
     | GetQuietTime
     | WarnOfStragglers
     | StoreResult
+    | SendMoreOutput
 )
 
 Reply = Callable[[Any], None]

@@ -1,22 +1,20 @@
 """Prints the running jobs for `oarlock ps`, as tables or as JSON."""
 
 import json
-import os
 import re
-import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.filesize import decimal
 from rich.live import Live
 from rich.text import Text
 
 from oarlock.env.rank_id import RankId, name_ranks
-from oarlock.launcher.jobs.usage import Meter
+from oarlock.launcher.jobs.listing import Lister
 from oarlock.text import duration, printable
-from oarlock.views.tables import Cell, console, table
+from oarlock.views import history, wording
+from oarlock.views.tables import Cell, console, memory, percent, table
 
 # This is a job or a rank, with the keys that `oarlock ps --json` shows.
 Status = dict[str, Any]
@@ -26,27 +24,37 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LAST_LINE = 120
 
 
-def show(*, watch: bool, as_json: bool) -> None:
+def show(*, watch: bool, as_json: bool, with_ended: bool) -> None:
     """Print the user's jobs once, or with `watch`, every second until the user interrupts."""
+    lister = Lister()
+    readings = _readings(lister.running, watch)
+    if with_ended:
+        readings = _readings(lister.all, watch)
     out = console()
     if as_json:
-        for jobs in _readings(watch):
+        for jobs in readings:
             print(json.dumps({"jobs": jobs}), flush=True)
     elif watch and out.is_terminal:
         with Live(console=out, auto_refresh=False) as live:
-            for jobs in _readings(watch):
-                live.update(_render(jobs), refresh=True)
+            for jobs in readings:
+                if with_ended:  # Only the latest jobs fit on the screen.
+                    live.update(Text.from_ansi(history.render(jobs[2 - out.height :])))
+                else:
+                    live.update(_render(jobs))
+                live.refresh()
+    elif with_ended:
+        for jobs in readings:
+            print(history.render(jobs), flush=True)
     else:
-        for jobs in _readings(watch):
+        for jobs in readings:
             out.print(_render(jobs))
 
 
-def _readings(watch: bool) -> Iterator[list[Status]]:
-    meter = Meter()
-    yield meter.read()
+def _readings(read: Callable[[], list[Status]], watch: bool) -> Iterator[list[Status]]:
+    yield read()
     while watch:
         time.sleep(1)
-        yield meter.read()
+        yield read()
 
 
 def _render(jobs: list[Status]) -> RenderableType:
@@ -64,8 +72,7 @@ def _heading(job: Status) -> Text:
     heading.append(f"  pid {job['pid']}  up {duration(time.time() - job['started'])}")
     if job["attempt"]:
         heading.append(f"  restart {job['attempt']}")
-    program, *args = job["command"]
-    heading.append(printable(f"  {os.path.basename(program)} {shlex.join(args)}"), style="dim")
+    heading.append(f"  {wording.short_command(job['command'])}", style="dim")
     return heading
 
 
@@ -87,26 +94,12 @@ def _cells(rank: Status) -> dict[str, Cell]:
         "host": rank["host"],
         "pid": str(rank["pid"]),
         "state": Text(rank["state"], _STYLES.get(rank["state"], "cyan")),
-        "cpu": _percent(rank["cpu_percent"]),
-        "memory": _size(rank["memory_bytes"]),
-        "gpu memory": _size(rank["gpu_memory_bytes"]),
+        "cpu": percent(rank["cpu_percent"]),
+        "memory": memory(rank["memory_bytes"]),
+        "gpu memory": memory(rank["gpu_memory_bytes"]),
         "collective": _collective(rank),
         "last line": _ESCAPE_SEQUENCE.sub("", rank["last_line"])[:_LONGEST_LAST_LINE],
     }
-
-
-def _percent(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:.0f}%"
-
-
-def _size(count: int | None) -> str:
-    if not count:
-        return ""
-    if count >= 10**9:
-        return decimal(count, precision=1)
-    return decimal(count, precision=0)
 
 
 def _collective(rank: Status) -> str:

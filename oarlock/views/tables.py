@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -29,6 +30,20 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
     for row in rows:
         result.add_row(*map(_as_text, row))
     return result
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.0f}%"
+
+
+def memory(count: int | None) -> str:
+    if not count:
+        return ""
+    if count >= 10**9:
+        return decimal(count, precision=1)
+    return decimal(count, precision=0)
 
 
 def _as_text(cell: Cell) -> Text:

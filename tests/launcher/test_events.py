@@ -27,9 +27,11 @@ def test_a_job_tells_its_whole_story_in_order(sandbox):
     story, facts = (
         sandbox.popen([sys.executable, sandbox.script(source)]).finish(0).out.splitlines()
     )
+    assert story.count(" Recording") == 1
+    story = story.replace(" Recording", "")
     assert story.replace(" RankStateChanged", "").split() == [
-        *("JobStarted", "AttemptStarted", "RankStarted", "RankExited", "Restarting"),
-        *("AttemptStarted", "RankStarted", "RankExited", "JobEnded"),
+        *("JobStarted", "AttemptStarted", "RankStarted", "RankExited", "RanksClosed", "Restarting"),
+        *("AttemptStarted", "RankStarted", "RankExited", "RanksClosed", "JobEnded"),
     ]
     assert "RankStarted RankStateChanged" in story
     assert facts == "True 2"
@@ -47,7 +49,7 @@ def test_a_ranks_status_follows_from_its_events():
     stream, tracker = events.EventStream(), StatusTracker()
     stream.subscribe(tracker)
     stream.emit(events.JobStarted("id", "instance", "a", 7, ["train.py"]))
-    stream.emit(events.AttemptStarted(0, "id", "instance"))
+    stream.emit(events.AttemptStarted(0, "id", "instance", ["a"], 1))
     steps = [
         (events.RankStarted(0, 0, "a", 8), "running"),
         (events.RankWaiting(0, "barrier()", [1]), "waiting"),
@@ -62,7 +64,7 @@ def test_a_ranks_status_follows_from_its_events():
     for change, state in steps:
         stream.emit(change)
         assert [rank.state for rank in tracker.ranks()] == [state]
-    stream.emit(events.AttemptStarted(1, "the hub's id", "instance"))
+    stream.emit(events.AttemptStarted(1, "the hub's id", "instance", ["a", "b"], 6))
     stream.publish(events.Event(0, events.RankStarted(1, 5, "b", 9), is_remote=True))
     status = tracker.job(tracker.ranks())
     assert (status.job_id, status.attempt, status.pid, status.ranks) == ("the hub's id", 1, 7, [])

@@ -9,6 +9,7 @@ from oarlock.env.spec import Spec
 from oarlock.launcher.agent import shutdown
 from oarlock.launcher.agent.attempt import Attempt
 from oarlock.launcher.agent.channels import follow_requests
+from oarlock.launcher.agent.recording import Recorder
 from oarlock.launcher.agent.signals import SignalHandler
 from oarlock.launcher.agent.status_service import StatusService
 from oarlock.launcher.base.loop import Loop
@@ -46,6 +47,7 @@ class Agent:
         store: StoreServer,
         cluster: ClusterClient,
         writers: Sequence[Writer],
+        recorder: Recorder | None,
     ) -> None:
         self._job = job
         self._spec = spec
@@ -57,6 +59,7 @@ class Agent:
         self._store = store
         self._cluster = cluster
         self._writers = writers
+        self._recorder = recorder
         self._console = processes.console
         self._template = Template(loop, processes, events, stop, job.caller)
         self._folder = paths.working_folder()
@@ -69,6 +72,8 @@ class Agent:
         self._announce_start()
         outcome = self._run_attempts()
         self._events.emit(JobEnded(outcome))
+        if self._recorder:
+            self._recorder.close()
         self._flush()
         if outcome.exit_code:
             return outcome.exit_code

@@ -13,7 +13,7 @@ from oarlock.launcher.agent.timeouts import Timeouts
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Peers
-from oarlock.launcher.events import AttemptStarted, EventStream
+from oarlock.launcher.events import AttemptStarted, EventStream, RanksClosed
 from oarlock.launcher.failure import blame
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
@@ -84,10 +84,11 @@ class Attempt:
 
     def run(self) -> Decision:
         """Run the attempt, and return the decision that all hosts share."""
-        peers = self.peers
-        self._events.emit(
-            AttemptStarted(peers.round.number, self._spec.job_id, self._cluster.instance)
-        )
+        round = self.peers.round
+        hosts = [host.name for host in round.hosts if host.size]
+        size = sum(host.size for host in round.hosts)
+        instance = self._cluster.instance
+        self._events.emit(AttemptStarted(round.number, self._spec.job_id, instance, hosts, size))
         self._cluster.open_store(self._on_waiting)
 
         reason = self._run_ranks()
@@ -123,6 +124,7 @@ class Attempt:
         shutdown = Shutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
         shutdown.run(decision, self._store.has_joined)
         self.ranks.close()
+        self._events.emit(RanksClosed())
         self._store.close_state()
 
     def _final_decision(self, reason: _Reason) -> Decision:

@@ -11,19 +11,22 @@ import signal
 from typing import TYPE_CHECKING
 
 from oarlock.env.inherited import TOKEN_VARIABLE
+from oarlock.env.kinds import CPU
 from oarlock.env.ports import reserved
 from oarlock.env.spec import Share, Spec, make_spec
 from oarlock.launcher.agent import caller, channels, reporting
 from oarlock.launcher.agent.agent import Agent
+from oarlock.launcher.agent.recording import Recorder
+from oarlock.launcher.agent.sampling import Sampler
 from oarlock.launcher.base.children import Children
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.description import JobDescription, RemoteStart, register_sources
-from oarlock.launcher.events import EventStream
-from oarlock.launcher.output.console import Console
+from oarlock.launcher.events import EventStream, RankOutput
+from oarlock.launcher.output.console import UNTAGGED, Console
 from oarlock.launcher.output.logs import Logs, prepare_logs
 from oarlock.launcher.ranks.process import ProcessFactory
-from oarlock.launcher.requests import RequestRouter, Signal, StopRequest
+from oarlock.launcher.requests import RequestRouter, SendMoreOutput, Signal, StopRequest
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.store.server import StoreServer
 
@@ -69,13 +72,25 @@ class _Builder:
         self.requests = RequestRouter()
         self.stop = StopRequest()
         self.console = Console(self.loop, lambda: self.requests.submit(Signal(signal.SIGPIPE)), tag)
-        self.logs = Logs(self.loop, prepare_logs(spec), self.events.say)
+        self.logs = Logs(self.loop, prepare_logs(spec), self.events.say, self._on_lines)
+        self.recorder: Recorder | None = None
         self.processes = ProcessFactory(self.loop, Children(self.loop), self.console, self.logs)
         self.store = StoreServer(f"ipc://{job.folder}/rendezvous")
         self._writers = [self.logs.writer, *(each.writer for each in self.console.outlets.values())]
 
-    def speak_for_the_job(self, keep_outcome_if_never_joined: bool = True) -> None:
-        """Report the job's course and its end to whoever started it."""
+    def _on_lines(self, rank: int, data: bytes) -> None:
+        if data and rank != UNTAGGED and not self.spec.no_record:
+            self.events.emit(RankOutput(rank, data))
+
+    def measure_ranks(self) -> None:
+        has_gpus = self.spec.host.inventory.kind != CPU
+        self.events.subscribe(Sampler(self.loop, self.events, has_gpus))
+
+    def speak_for_the_job(self, keep_outcome_if_never_joined: bool = True, hosts: int = 1) -> None:
+        """Report the job's course and its end to whoever started it, and keep its record.
+
+        `hosts` is how many agents do so for this job.
+        """
         self.events.subscribe(reporting.Progress(self.console))
         if self.spec.log_dir:
             self.events.subscribe(
@@ -87,6 +102,21 @@ class _Builder:
             self._writers.append(channel.writer)
         else:
             self.events.subscribe(reporting.FinalReport(self.console))
+        if not self.spec.no_record:
+            self.recorder = Recorder(self.loop, self.events, self.job, self.spec, hosts)
+            self.events.subscribe(self.recorder, bulk=True)
+            self.measure_ranks()
+        if self.job.detach_channel is not None:
+            self._detach_when_started(self.job.detach_channel)
+
+    def _detach_when_started(self, channel: int) -> None:
+        from oarlock.launcher.agent.detaching import Detacher
+
+        if self.spec.no_record and not self.spec.log_dir:
+            self.events.say("warning: with --no-record and no --log-dir, the output goes nowhere")
+        self.events.subscribe(
+            Detacher(self.loop, self.requests, self.console, self.spec, self.recorder, channel)
+        )
 
     def hub_client(
         self,
@@ -123,6 +153,7 @@ class _Builder:
             self.store,
             cluster,
             self._writers,
+            self.recorder,
         )
 
 
@@ -136,7 +167,8 @@ def _one_of_several(parts: _Builder) -> Agent:
     from oarlock.rendezvous.keys import find_token
 
     # Hosts may share the log folder, where a refused agent must not write the job's outcome.
-    parts.speak_for_the_job(keep_outcome_if_never_joined=False)
+    assert parts.spec.cluster
+    parts.speak_for_the_job(keep_outcome_if_never_joined=False, hosts=parts.spec.cluster.most)
     return parts.finish(parts.hub_client(find_token(os.environ), job_settings(parts.spec)))
 
 
@@ -166,6 +198,10 @@ def _started_remotely(
     parts = _Builder(job, spec, cleanup, tag=spec.host.name)
     client = parts.hub_client(launch.token, launch.settings, started_remotely=True)
     parts.events.subscribe(reporting.HostMessages(parts.console))
-    parts.events.subscribe(EventForwarder(client.send_to_leader, job.caller))
+    forwarder = EventForwarder(parts.loop, client.send_to_leader, job.caller)
+    parts.events.subscribe(forwarder, bulk=True)
+    parts.requests.on_command(SendMoreOutput, forwarder.on_receipt)
+    if not spec.no_record:
+        parts.measure_ranks()
     channels.follow_requests(parts.loop, start.lifeline, parts.requests)
     return parts.finish(client)

@@ -1,19 +1,22 @@
-"""Answers the requests of `oarlock ps`, on this host and from others."""
+"""Answers the requests of `oarlock ps` and `oarlock wait`, on this host and from others."""
 
 import contextlib
 import threading
 from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from oarlock.launcher.agent.attempt import Attempt
 from oarlock.launcher.base.loop import Loop
-from oarlock.launcher.events import EventStream
+from oarlock.launcher.events import Event, EventStream, JobEnded
 from oarlock.launcher.jobs.status import RankStatus, StatusTracker
-from oarlock.launcher.requests import GetHostStatus, GetStacks, GetStatus, Reply, RequestRouter
-
-if TYPE_CHECKING:
-    from oarlock.launcher.jobs.usage import Meter
+from oarlock.launcher.jobs.usage import Meter
+from oarlock.launcher.requests import (
+    AwaitEnd,
+    GetHostStatus,
+    GetStacks,
+    GetStatus,
+    Reply,
+    RequestRouter,
+)
 
 
 class StatusService:
@@ -27,11 +30,28 @@ class StatusService:
         self._loop = loop
         self._latest_attempt = latest_attempt
         self._tracker = StatusTracker()
+        self._meter = Meter()
+        self._exit_code: int | None = None
+        self._awaiting_end: list[Reply] = []
         events.subscribe(self._tracker)
+        events.subscribe(self._on_event)
+        requests.on_query(AwaitEnd, self._await_end)
         requests.on_query(GetStatus, self._describe_job)
         requests.on_query(GetHostStatus, self._describe_host)
         # Each attempt replaces this handler with its own.
         requests.on_query(GetStacks, lambda _, reply: reply("no rank has started yet"))
+
+    def _await_end(self, _: AwaitEnd, reply: Reply) -> None:
+        if self._exit_code is None:
+            self._awaiting_end.append(reply)
+        else:
+            reply(self._exit_code)
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event.change, JobEnded):
+            self._exit_code = event.change.outcome.exit_code
+            for reply in self._awaiting_end:
+                reply(self._exit_code)
 
     def _describe_job(self, _: GetStatus, reply: Reply) -> None:
         def finish(other_hosts: list[list[RankStatus]]) -> None:
@@ -66,9 +86,3 @@ class StatusService:
             for rank in ranks:
                 rank.last_line = attempt.ranks.last_line(rank.rank)
         return ranks
-
-    @cached_property
-    def _meter(self) -> "Meter":
-        from oarlock.launcher.jobs.usage import Meter  # It loads psutil, which few jobs need.
-
-        return Meter()

@@ -46,5 +46,12 @@ class Answer(NamedTuple):
     value: Any
 
 
-# An Event goes from an agent to the remote launcher that started it.
-PeerMessage = NewEvidence | RanksEnded | Halt | Regroup | Ask | Answer | Event
+class Events(NamedTuple):
+    """To the remote launcher, from an agent that it has started."""
+
+    events: list[Event]
+    sent_at: float  # With this, the launcher can move the events' times to its own clock.
+    wants_receipt: bool  # The launcher is to answer with the request SendMoreOutput.
+
+
+PeerMessage = NewEvidence | RanksEnded | Halt | Regroup | Ask | Answer | Events

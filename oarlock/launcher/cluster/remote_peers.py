@@ -5,6 +5,7 @@ messages go out through `send`, and HubClient passes in those that arrive.
 """
 
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -17,7 +18,7 @@ from oarlock.launcher.events import Event, EventStream
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import Decision, HostLoss
-from oarlock.launcher.requests import Request, RequestRouter
+from oarlock.launcher.requests import Request, RequestRouter, SendMoreOutput
 from oarlock.launcher.round import Round
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub import messages as hub
@@ -58,7 +59,7 @@ class RemotePeers(Peers):
             messages.Regroup: self._on_regroup,
             messages.Ask: self._on_ask,
             messages.Answer: self._on_answer,
-            Event: self._on_event,
+            messages.Events: self._on_events,
         }
 
     @property
@@ -198,5 +199,9 @@ class RemotePeers(Peers):
         if not question.awaited:
             self._close_question(message.id)
 
-    def _on_event(self, sender: int, event: Event) -> None:
-        self._events.publish(event._replace(is_remote=True))
+    def _on_events(self, sender: int, message: messages.Events) -> None:
+        clock_offset = time.time() - message.sent_at
+        for event in message.events:
+            self._events.publish(Event(event.time + clock_offset, event.change, is_remote=True))
+        if message.wants_receipt:
+            self.tell(sender, messages.Ask(None, SendMoreOutput()))

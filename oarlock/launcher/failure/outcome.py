@@ -39,6 +39,7 @@ class Outcome(NamedTuple):
     failure: Failure | None
     earlier_failures: list[Failure]
 
-    def to_json(self) -> str:
-        fields: dict[str, Any] = {"format": FORMAT, **self._asdict()}
+    def to_json(self, about_job: dict[str, object]) -> str:
+        """`about_job` has the further keys of outcome.json, such as the command."""
+        fields: dict[str, Any] = {"format": FORMAT, **self._asdict(), **about_job}
         return json.dumps(fields, indent=2, default=vars) + "\n"

@@ -5,8 +5,9 @@ It is plain text with a little colour, because importing rich would take longer 
 
 from collections.abc import Callable
 
-from oarlock.env.rank_id import name_ranks
+from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.launcher.failure.outcome import Failure
+from oarlock.text import printable
 
 _WIDTH = 72
 _RED, _BOLD_RED, _DIM = "31", "1;31", "2"
@@ -15,29 +16,35 @@ _RED, _BOLD_RED, _DIM = "31", "1;31", "2"
 Paint = Callable[[str, str], str]
 
 
-def render(failure: Failure, job_id: str, result: str, paint: Paint) -> str:
-    """Write the report for the console. `result` is its last row, such as "exit code 1"."""
-    lines = ["", paint(f"── oarlock: job {job_id} failed ".ljust(_WIDTH, "─"), _RED)]
+def render(failure: Failure, job_id: str, result: str, record: str | None, paint: Paint) -> str:
+    """Write the report for the console. `result` is its last row, such as "exit code 1".
+
+    `record` is the key of the job's record, if it has one.
+    """
+    lines = ["", paint(f"── oarlock: job {printable(job_id)} failed ".ljust(_WIDTH, "─"), _RED)]
     if failure.detail:
         lines += [failure.detail, ""]
     lines.append(paint(failure.summary, _BOLD_RED))
-    lines += _align(_facts(failure) | {"result": result}, paint)
+    lines += _align(facts(failure, record) | {"result": result}, paint)
     return "\n".join(lines)
 
 
-def render_for_exception(failure: Failure) -> str:
+def render_for_exception(failure: Failure, record: str | None) -> str:
     """Write the report with its summary first, where it follows the exception's name."""
-    lines = [failure.summary, *_align(_facts(failure), lambda text, style: text)]
+    lines = [failure.summary, *_align(facts(failure, record), lambda text, style: text)]
     if failure.detail:
         lines += ["", failure.detail]
     return "\n".join(lines)
 
 
-def _facts(failure: Failure) -> dict[str, str]:
+def facts(failure: Failure, record: str | None) -> dict[str, str]:
+    """Return the rows below a report's summary, by their labels."""
     facts = {}
     if failure.rank is not None:
         facts["process"] = f"pid {failure.pid} on {failure.host}"
         facts["log"] = failure.log or "none was kept; --log-dir keeps one for each rank"
+        if record and not failure.log:
+            facts["log"] = f"oarlock logs {record} --rank {RankId.from_number(failure.rank).tag}"
     if failure.victims:
         facts["victims"] = name_ranks(failure.victims)
         if failure.call:

@@ -20,7 +20,7 @@ class ControlServer:
     def __init__(self, loop: Loop, folder: str, requests: RequestRouter) -> None:
         self._loop = loop
         self._requests = requests
-        self._listener = sockets.listen(os.path.join(folder, _NAME))
+        self._listener = sockets.listen(socket_path(folder))
         loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
@@ -40,6 +40,10 @@ class ControlServer:
         self._loop.write_and_close(connection.detach(), protocol.encode(value))
 
 
+def socket_path(folder: str) -> str:
+    return os.path.join(folder, _NAME)
+
+
 def find_agents() -> list[str]:
     """Return the control sockets of this user's running jobs, wherever their TMPDIR is."""
     found = []
@@ -50,7 +54,7 @@ def find_agents() -> list[str]:
     return found
 
 
-def ask(path: str, request: Request, expected: Any, timeout: float = _TIMEOUT) -> Any:
+def ask(path: str, request: Request, expected: Any, timeout: float | None = _TIMEOUT) -> Any:
     """Return an agent's reply, or None if its job has just ended or it does not answer.
 
     Raises protocol.VersionMismatch if another release of oarlock started the job.

@@ -9,6 +9,7 @@ from oarlock.launcher.jobs import control
 from oarlock.launcher.jobs.status import JobStatus
 from oarlock.launcher.requests import GetStacks, GetStatus
 from oarlock.rendezvous.protocol import VersionMismatch
+from oarlock.text import printable
 
 
 def running() -> dict[str, JobStatus]:
@@ -38,16 +39,36 @@ def find(name: str | None) -> str:
     jobs = running()
     if not jobs:
         raise SettingError("you have no running jobs on this host")
-    matches = {path: job for path, job in jobs.items() if name in (None, job.job_id, str(job.pid))}
     # One job may have several agents on this host, and any of them can speak for it.
-    if len({job.instance for job in matches.values()}) == 1:
-        return next(iter(matches))
-    choices = ", ".join(f"{job.job_id} (pid {job.pid})" for job in (matches or jobs).values())
-    if not matches:
-        raise SettingError(f"there is no job {name}", f"name one of {choices}")
+    for path in _choose(jobs, name):
+        return path
+    raise SettingError(f"there is no job {printable(str(name))}", f"name one of {_list(jobs)}")
+
+
+def agents_called(name: str) -> dict[str, JobStatus]:
+    """Return this host's agents of the job with this id or pid, as `running` does."""
+    return _choose(running(), name)
+
+
+def agents_of(instance: str) -> dict[str, JobStatus]:
+    return {path: job for path, job in running().items() if job.instance == instance}
+
+
+def _choose(jobs: dict[str, JobStatus], name: str | None) -> dict[str, JobStatus]:
+    """Raises SettingError if more than one job has the name."""
+    matches = {path: job for path, job in jobs.items() if name in (None, job.job_id)}
+    if not matches:  # An id may be a number, as SLURM's are, and then it comes before a pid.
+        matches = {path: job for path, job in jobs.items() if name == str(job.pid)}
+    if len({job.instance for job in matches.values()}) <= 1:
+        return matches
     if name:
-        raise SettingError(f"several jobs are called {name}", f"give the pid of one of {choices}")
-    raise SettingError("several jobs are running", f"name one of {choices}")
+        problem = f"several jobs are called {printable(name)}"
+        raise SettingError(problem, f"give the pid of one of {_list(matches)}")
+    raise SettingError("several jobs are running", f"name one of {_list(matches)}")
+
+
+def _list(jobs: dict[str, JobStatus]) -> str:
+    return ", ".join(f"{printable(job.job_id)} (pid {job.pid})" for job in jobs.values())
 
 
 @functools.cache  # `ps --watch` asks every second, and should warn only once.

@@ -1,69 +1,66 @@
-"""Measures the CPU time and memory that each rank and all of its children use."""
+"""Measures the CPU time and memory that a process and all of its children use."""
 
-import contextlib
-import time
-from typing import Any
-
-import psutil
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from oarlock import linux
 from oarlock.env import nvidia
-from oarlock.launcher.jobs import registry
 from oarlock.launcher.jobs.status import RankStatus, Usage
 
-_FIRST_INTERVAL = 0.2
+
+class Reading(NamedTuple):
+    seconds: float  # The CPU use is the mean of so long: since the last reading, or the start.
+    cpu_percent: float
+    memory_bytes: int
+    gpu_memory_bytes: int
+
+
+class _Totals(NamedTuple):
+    age: float
+    cpu_seconds: float
 
 
 class Meter:
     """Keep one for repeated readings, because CPU use is measured from one reading to the next."""
 
-    def __init__(self) -> None:
-        self._processes: dict[int, psutil.Process] = {}
+    def __init__(self, has_gpus: bool = True) -> None:
+        self._has_gpus = has_gpus
+        self._earlier: dict[int, _Totals] = {}
 
-    def read(self) -> list[dict[str, Any]]:
-        """Return all of this user's jobs, in the form that `oarlock ps --json` prints."""
-        if not self._processes and self._read_jobs():
-            time.sleep(_FIRST_INTERVAL)
-        return self._read_jobs()
+    def read(self, pids: Iterable[int]) -> dict[int, Reading]:
+        """Return a reading for each of these processes that still runs, by its pid."""
+        wanted = set(pids)
+        earlier, self._earlier = self._earlier, {}
+        if not wanted:
+            return {}
+        gpu_memory: dict[int, int] = {}
+        if self._has_gpus:
+            gpu_memory = nvidia.memory_by_pid()
+        children = linux.children_by_parent()
+        now = linux.seconds_since_boot()
+        readings = {}
+        for root in [each for group in children.values() for each in group if each.pid in wanted]:
+            family = [root]
+            for process in family:  # The list grows as the loop goes down the tree.
+                family += children[process.pid]
+            memory = sum(process.memory_bytes for process in family)
+            if not memory:  # The process has exited, and is only waiting to be reaped.
+                continue
+            totals = _Totals(now - root.started, sum(process.cpu_seconds for process in family))
+            self._earlier[root.pid] = totals
+            before = earlier.get(root.pid, _Totals(0, 0))
+            seconds = max(totals.age - before.age, 0.01)
+            # The total falls when a child has left the tree, as a daemon does.
+            cpu_percent = 100 * max(totals.cpu_seconds - before.cpu_seconds, 0) / seconds
+            on_gpus = sum(gpu_memory.get(process.pid, 0) for process in family)
+            readings[root.pid] = Reading(seconds, float(cpu_percent), memory, on_gpus)
+        return readings
 
     def measure(self, ranks: list[RankStatus]) -> None:
         """Fill in the `usage` of ranks that are on this host."""
-        earlier = self._processes
-        self._processes = {}
-        if not ranks:
-            return
-        children = linux.children_by_parent()
-        gpu_memory = nvidia.memory_by_pid()
+        readings = self.read(rank.pid for rank in ranks if rank.returncode is None)
         for rank in ranks:
-            if rank.returncode is not None:
-                rank.usage = Usage(None, None, None)
-                continue
-            cpu = 0.0
-            memory = 0
-            pids = [rank.pid]
-            for pid in pids:  # The list grows as the loop goes down the tree.
-                pids.extend(child.pid for child in children[pid])
-                with contextlib.suppress(psutil.Error):
-                    process = earlier.get(pid) or psutil.Process(linux.pid_in_proc(pid))
-                    self._processes[pid] = process
-                    cpu += process.cpu_percent()
-                    memory += process.memory_info().rss
-            on_gpus = sum(gpu_memory.get(pid, 0) for pid in pids)
-            rank.usage = Usage(round(cpu, 1), memory, on_gpus or None)
-
-    def _read_jobs(self) -> list[dict[str, Any]]:
-        # A job may have several agents on this host. It is listed once, with all their pids.
-        jobs = {}
-        pids: dict[str, list[int]] = {}
-        for job in registry.running().values():
-            if job.instance not in jobs:
-                jobs[job.instance] = job
-                pids[job.instance] = []
-            pids[job.instance].append(job.pid)
-        # The agents on other hosts have measured their own ranks.
-        self.measure([rank for job in jobs.values() for rank in job.ranks if rank.usage is None])
-        listed = []
-        for job in jobs.values():
-            ranks = [rank.to_dict() for rank in job.ranks]
-            listed.append(job._asdict() | {"ranks": ranks, "pids": pids[job.instance]})
-        return listed
+            rank.usage = Usage(None, None, None)
+            if reading := readings.get(rank.pid):
+                _, cpu_percent, memory, gpu_memory = reading
+                rank.usage = Usage(round(cpu_percent, 1), memory, gpu_memory or None)

@@ -46,14 +46,22 @@ def prepare_logs(spec: Spec) -> dict[int, LogFile]:
 class Logs:
     """The ranks' logs. Without --log-dir there are none, and writing to one does nothing.
 
-    `say` tells the user of a write that has failed. The job goes on regardless.
+    `say` tells the user of a write that has failed. The job goes on regardless. `on_lines` gets
+    each rank's lines too, whether or not it has a log.
     """
 
-    def __init__(self, loop: Loop, files: dict[int, LogFile], say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        files: dict[int, LogFile],
+        say: Callable[[str], None],
+        on_lines: Callable[[int, bytes], None],
+    ) -> None:
         self.writer = Writer(loop, self._on_write_error)
         self._loop = loop
         self._files = files
         self._say = say
+        self._on_lines = on_lines
         self._has_warned = False
 
     def begin(self, spec: Spec, ranks: Iterable[int], attempt: int) -> None:
@@ -66,7 +74,7 @@ class Logs:
         self._files |= _open_logs(spec, missing, truncate=spec.log_overwrite and attempt == 0)
         if attempt > 0:
             for rank in ranks:
-                self.write(rank, b"--- oarlock: attempt %d ---\n" % attempt)
+                self._append(rank, b"--- oarlock: attempt %d ---\n" % attempt)
 
     def path(self, rank: int) -> str | None:
         """Return the path of a rank's log, or None if it has no log."""
@@ -75,6 +83,10 @@ class Logs:
         return self._files[rank].path
 
     def write(self, rank: int, data: bytes) -> None:
+        self._on_lines(rank, data)
+        self._append(rank, data)
+
+    def _append(self, rank: int, data: bytes) -> None:
         if rank in self._files:
             self.writer.write(self._files[rank].descriptor, data)
 

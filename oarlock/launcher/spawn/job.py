@@ -63,7 +63,7 @@ class Job(Generic[T]):
             return False
         self._reported = True
         if failure := self._failure():
-            message = report.render_for_exception(failure)
+            message = report.render_for_exception(failure, self._session.recording.key)
             error = RankFailed(message)
             if failure.kind in HANGS:
                 error = JobTimeout(message)
@@ -97,7 +97,7 @@ class Job(Generic[T]):
         return job_table.as_text(self._table())
 
     def _repr_html_(self) -> str:
-        return job_table.as_html(self._table())
+        return job_table.as_html(self._table(), self._session.recording.folder)
 
     @property
     def _ranks(self) -> range:

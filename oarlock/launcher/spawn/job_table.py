@@ -1,5 +1,6 @@
 """How a Job shows itself: as text at a prompt, and as HTML in a notebook."""
 
+import contextlib
 import html
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -26,9 +27,29 @@ def as_text(table: Table) -> str:
     return "\n".join([table.title, *lines])
 
 
-def as_html(table: Table) -> str:
+def as_html(table: Table, record: str | None) -> str:
+    """Below the table come the plots of the record in this folder, if the job has one."""
     body = _html_row("th", Row._fields) + "".join(_html_row("td", row) for row in table.rows)
-    return f"<table><caption>{html.escape(table.title)}</caption>{body}</table>"
+    text = f"<table><caption>{html.escape(table.title)}</caption>{body}</table>"
+    if record:
+        text += _plots(record)
+    return text
+
+
+def _plots(record: str) -> str:
+    # Only a notebook needs these, and every spawn() would wait for their import.
+    from xml.etree.ElementTree import tostring
+
+    from oarlock import plots
+    from oarlock.records.jobs import open_jobs
+
+    text = ""
+    with contextlib.suppress(OSError):
+        for job in open_jobs([record]):
+            samples = job.samples()
+            usage = plots.Usage(samples, job.start["time"], job.known_until(samples))
+            text += tostring(plots.draw(job, job.attempts(), usage, "h4"), "unicode", "html")
+    return text
 
 
 def _html_row(tag: str, cells: Iterable[str]) -> str:

@@ -44,6 +44,7 @@ class Session:
         self.returncodes: list[int | None] = [None] * size
         self.pickled_results = [b""] * size
         self.outcome: Outcome | None = None
+        self.recording = events.Recording(None)
         self.refusal: SettingError | None = None
         self.ended = False  # The keeper has exited.
         self.result_files: list[int] = []
@@ -171,6 +172,8 @@ class Session:
                     with open(linux.reopen(self.result_files[rank]), "rb") as file:
                         self.pickled_results[rank] = file.read()
                     self.returncodes[rank] = returncode
+                case events.Recording() as recording:
+                    self.recording = recording
                 case events.JobEnded(outcome):
                     self.outcome = outcome
                 case events.JobRefused(problem, fix, option, flags):
