@@ -150,7 +150,7 @@ def test_the_join_timeout_says_what_was_awaited_and_spares_a_spare(
 ):
     loop, events, stop = FakeLoop(), EventStream(), StopRequest()
     said = notices(events)
-    connection = mock.Mock(place="a:1", lookup_problem="", is_up=attendance is not None)
+    connection = mock.Mock(place="a:1", hub=None, lookup_problem="", is_up=attendance is not None)
     connection.send = lambda message: client.on_message(attendance)
     monkeypatch.setattr(hub_client, "HubConnection", lambda *_: connection)
     flags = {"nnodes": "3", "node-rank": "2", "master": "127.0.0.1:1", "join-timeout": "100"}

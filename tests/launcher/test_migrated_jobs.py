@@ -1,6 +1,7 @@
 """Runs jobs as they were written for other launchers. tests/env/test_migration.py has the rules."""
 
 import importlib.util
+import signal
 import sys
 import venv
 
@@ -59,6 +60,12 @@ def test_last_call_timeout_ends_the_wait_for_more_hosts(sandbox, node):
     patient = set_constant("oarlock.rendezvous.hub.state.WAIT_FOR_MORE", NEVER)
     job = node("--nnodes=1:2", "--rdzv_conf=last_call_timeout=0.1", setup=patient)
     assert job.finish(0).lines(0) == ["1"]
+
+
+@heavy
+def test_a_master_on_loopback_says_that_others_cannot_reach_it(sandbox, node):
+    sandbox.script("")
+    node().expect("no other machine can reach 127.0.0.1").signal(signal.SIGTERM).finish(143)
 
 
 def test_a_note_is_shown_once(sandbox):
