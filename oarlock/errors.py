@@ -4,6 +4,12 @@ The public ones set `__module__`, so that a traceback shows the name under which
 them, such as `oarlock.PeerLost`.
 """
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    _Usage = TypeVar("_Usage", bound="UsageError")
+
 
 class Error(Exception):
     """The base of oarlock's own errors."""
@@ -35,6 +41,12 @@ class RankFailed(Error):
     __module__ = "oarlock"
     rank: int | None = None  # None if no single rank is at fault
     exit_code: int = 1
+    job: "Any" = None  # This is the Job that has failed. A pickled copy of the error has None.
+
+    def __reduce__(self) -> "tuple[Any, ...]":
+        """Leave the job behind, since it means nothing in another process."""
+        attributes = {name: value for name, value in vars(self).items() if name != "job"}
+        return type(self), self.args, attributes
 
 
 class JobTimeout(RankFailed, TimeoutError):
@@ -72,13 +84,13 @@ class UsageError(Exception):
             return f"{self.problem}; {self.fix}"
         return self.problem
 
+    def within(self: "_Usage", context: str) -> "_Usage":
+        """Return this error with `context` before it, such as the file and line of a bad value."""
+        return type(self)(f"{context}: {self.problem}", self.fix, self.option, self.flags)
+
 
 class SettingError(UsageError, ValueError):
     """A flag, a variable or a file that the user gave is wrong."""
-
-    def within(self, context: str) -> "SettingError":
-        """Return this error with `context` before it, such as the file and line of a bad value."""
-        return SettingError(f"{context}: {self.problem}", self.fix, self.option, self.flags)
 
 
 class MachineError(UsageError, RuntimeError):

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import dataclasses
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -48,6 +49,11 @@ def test_closures_local_classes_coroutines_and_exits():
         return Point(point.x + offset)
 
     assert oarlock.spawn(work, [Point(1)], 2).results == [Point(6), None]
+
+
+def test_keyword_arguments_are_passed():
+    job = oarlock.spawn(lambda a, nprocs: (a, nprocs), [1], kwargs={"nprocs": 2})
+    assert job.results == [(1, 2)]
 
 
 def test_large_arguments_and_results_do_not_deadlock():
@@ -142,6 +148,24 @@ def test_a_killed_rank_has_no_cause():
     assert (caught.value.exit_code, caught.value.__cause__) == (137, None)
 
 
+def test_a_failure_has_its_job_and_can_still_be_pickled():
+    def work():
+        if rank() == 1:
+            await_gate("a")
+            raise KeyError
+        return "fine"
+
+    job = oarlock.spawn(work, nprocs=2, join=False)
+    job.processes[0].join()
+    open_gate("a")
+    with pytest.raises(oarlock.RankFailed) as caught:
+        job.join()
+    assert caught.value.job is job
+    assert job.return_queues[0].get() == "fine"
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.rank, copy.job) == (str(caught.value), 1, None)
+
+
 def test_an_unpicklable_capture_is_named_before_anything_starts(sandbox, monkeypatch):
     monkeypatch.setattr("subprocess.Popen", None)
     lock = threading.Lock()
@@ -190,6 +214,8 @@ def test_a_result_that_cannot_be_unpickled_here_is_a_clear_error():
         ({"env": ["A=1"]}, ValueError, "must map names"),
         ({"env": {"A": None}}, ValueError, "is None"),
         ({"preload": ["troch"]}, ValueError, "no module 'troch'"),
+        ({"kwargs": [1]}, TypeError, "kwargs must map names"),
+        ({"kwargs": {1: 2}}, TypeError, "kwargs must map names"),
         ({"args": "text"}, TypeError, r"args=\(value,\)"),
     ],
 )

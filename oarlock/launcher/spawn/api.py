@@ -1,21 +1,22 @@
 """spawn(), which starts the same keeper and agent as `oarlock launch` does, to run a function."""
 
 import atexit
-import io
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from oarlock import linux
+from oarlock import interrupts, limits, linux, paths
 from oarlock.env.spec import Spec, make_spec
 from oarlock.errors import Error, SettingError, UsageError
 from oarlock.launcher.description import Caller
-from oarlock.launcher.spawn import payloads
+from oarlock.launcher.spawn import pickling
+from oarlock.launcher.spawn.descriptors import DescriptorServer
 from oarlock.launcher.spawn.job import Job
 from oarlock.launcher.spawn.options import as_flags, with_keywords
-from oarlock.launcher.spawn.pickling import Outbound
-from oarlock.launcher.spawn.session import Session, rank_environment
+from oarlock.launcher.spawn.session import Launch, Session
 
 T = TypeVar("T")
 
@@ -29,9 +30,11 @@ def spawn(
     nprocs: int = -1,
     join: bool = True,
     daemon: bool = False,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Job[T]:
-    """Run `func(*args)` on `nprocs` ranks: by default one per accelerator, else 1.
+    """Run `func(*args, **kwargs)` on `nprocs` ranks: by default one per accelerator, else 1.
 
     With `join`, wait for them, and raise RankFailed if one fails. Without it, a job that is still
     running when Python exits is waited for, or stopped if it is a `daemon`. `options` are those of
@@ -41,78 +44,111 @@ def spawn(
         raise TypeError(f"spawn() needs a function, not {type(func).__name__}; pass it uncalled")
     if isinstance(args, str | bytes | dict) or not isinstance(args, Iterable):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
+    if kwargs is None:
+        kwargs = {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise TypeError('kwargs must map names to values; write kwargs={"name": value}')
     print_config = options.pop("print_config", False)
     flags = list(as_flags(nprocs, options))
-    environ = rank_environment()
+    environ = _rank_environment()
     if not {"hosts", "hostfile", "ips", "nnodes", "standalone"} & dict(flags).keys():
         flags.append(("nnodes", "1"))  # A scheduler's variables must not add hosts.
+    job: Job[T] | None = None
     try:
-        spec = make_spec(flags, None, environ)
+        spec = _make_spec(flags, environ)
+        if print_config:
+            print_settings(spec)
+        job, launch = _prepare(pickling.Call(func, tuple(args), dict(kwargs)), spec, flags, environ)
+        _unfinished[job] = daemon
+        session = job._session
+        session.start(launch)
+        del launch  # The pickles, which may be large, are not needed while the job runs.
+        job._wait(lambda: session.attempt >= 0)
+        if join or session.error:
+            job.join()
+        _forget_ended_jobs()
+        return job
+    except BaseException as error:
+        if job:
+            job._reported = True
+            job.terminate()  # The caller gets no job with which to do that.
+            _forget_ended_jobs()
+        if isinstance(error, Error | UsageError) or interrupts.is_interrupt(error):
+            raise
+        if cause := limits.explain(error):
+            raise cause from error
+        raise
+
+
+@interrupts.defer
+def _make_spec(flags: list[tuple[str, str]], environ: dict[str, str]) -> Spec:
+    try:
+        return make_spec(flags, None, environ)
     except UsageError as error:
         raise with_keywords(error) from None
+
+
+def _prepare(
+    call: pickling.Call, spec: Spec, flags: list[tuple[str, str]], environ: dict[str, str]
+) -> tuple[Job[Any], Launch]:
+    """Pickle the call, and return a job with what starts it. Nothing is opened or started yet."""
     size = _size(spec)
-    if print_config:
-        print_settings(spec)
     # The agent works out the spec again, and must come to the same id and the same size.
-    flags.append(("job-id", spec.job_id))
+    flags = [*flags, ("job-id", spec.job_id)]
     if not spec.cluster:
         flags.append(("nprocs", str(size)))
 
-    job: Job[T] = _start(func, tuple(args), spec, size, flags, environ, daemon)
-    session = job._session
-    try:
-        job._wait(lambda: session.attempt >= 0)
-        if session.refusal:
-            raise with_keywords(session.refusal)
-        if join:
-            job.join()
-    except BaseException:
-        job.terminate()  # The caller gets no job with which to do that.
-        job._reported = True
-        raise
-    finally:
-        _forget_ended_jobs()
-    return job
-
-
-def _start(
-    func: Callable[..., T],
-    args: tuple[Any, ...],
-    spec: Spec,
-    size: int,
-    flags: list[tuple[str, str]],
-    environ: dict[str, str],
-    daemon: bool,
-) -> Job[T]:
-    """Pickle the work and start the keeper. The pickle, which may be large, is freed on return."""
-    work = io.BytesIO()
-    pickler = Outbound(work)
-    pickler.ship(func, args)
-    session = Session(size, is_local=not spec.cluster)
-    job: Job[T] = Job(session, spec.job_id, pickler.definitions, spec.max_restarts)
-    _unfinished[job] = daemon
-    try:
-        caller = Caller(
-            channel=session.agent_end.fileno(),
-            title=f"spawn({getattr(func, '__qualname__', type(func).__name__)})",
-            path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
-            argv=list(map(str, sys.argv)),
-            sources=pickler.sources,
-            result_files=dict(enumerate(session.result_files)),
+    pickled = pickling.dump_call(call, local=not spec.cluster)
+    for warning in pickled.warnings:
+        warnings.warn(warning, stacklevel=3)
+    server = None
+    if setup := pickled.sharing:
+        clients = size + spec.host.roles.servers
+        server = DescriptorServer(
+            setup.address, pickled.descriptors, setup.streams, clients, spec.max_restarts
         )
-        with open(payloads.write(flags, caller, work.getbuffer()), "rb") as payload:
-            session.start(payload.fileno(), environ)
-    except BaseException:
-        del _unfinished[job]
-        session.release()
-        raise
-    return job
+        # Our exit hook must run before multiprocessing's, which removes what the ranks share.
+        with interrupts.deferred:
+            atexit.unregister(_finish_all)
+            atexit.register(_finish_all)
+    caller = Caller(
+        channel=None,
+        title=f"spawn({getattr(call.func, '__qualname__', type(call.func).__name__)})",
+        path=_import_path(),
+        argv=list(map(str, sys.argv)),
+        sources=pickled.sources,
+        result_files={},
+    )
+    session = Session(size, is_local=not spec.cluster)
+    job: Job[Any] = Job(session, spec.job_id, pickled.originals, spec.max_restarts)
+    return job, Launch(flags, caller, pickled.pickles, environ, server)
+
+
+def _import_path() -> list[str]:
+    """Return sys.path in absolute form. A relative entry leads nowhere from a deleted folder."""
+    entries = [entry for entry in sys.path if isinstance(entry, str)]
+    if paths.working_folder() is None:
+        return list(filter(os.path.isabs, entries))
+    return list(map(os.path.abspath, entries))
+
+
+def _rank_environment() -> dict[str, str]:
+    """Return our environment, without what a notebook's kernel has set for itself."""
+    environ = dict(os.environ)
+    environ.pop("PYTHON_EXEC", None)  # Pickled code runs only on this version of Python.
+    if "inline" in environ.get("MPLBACKEND", ""):
+        del environ["MPLBACKEND"]
+    if "ipykernel" in sys.modules:
+        for name in "FORCE_COLOR", "CLICOLOR_FORCE":
+            environ.pop(name, None)
+    return environ
 
 
 def _forget_ended_jobs() -> None:
     """A job that has failed unseen stays, so that its failure is reported when Python exits."""
     for job in list(_unfinished):
-        if job._reported or (job._session.ended and not job._failure()):
+        has_failed = job._failure() or job._session.error
+        if job._session.ended and (job._reported or not has_failed):
             _unfinished.pop(job, None)
 
 
@@ -152,9 +188,10 @@ def _finish_all() -> None:
                 job.terminate()
             if not job._reported:
                 job.join()
-        except Error as error:
-            print(f"oarlock: {error}", file=sys.stderr)
+        except (Error, UsageError) as error:
             linux.override_exit_code(getattr(error, "exit_code", 1))
+            with contextlib.suppress(OSError, ValueError):  # The stream may be closed or full.
+                print(f"oarlock: {error}", file=sys.stderr)
 
 
 def _disown_all() -> None:

@@ -14,10 +14,10 @@ def __getattr__(name: str) -> object:
     global _has_loaded
     main = _sys.modules["__main__"]
     if not _has_loaded and not name.startswith("__"):
-        from oarlock.launcher.spawn import worker
+        from oarlock.launcher.spawn import descriptors, worker
 
         _has_loaded = True
-        worker.load(main)
+        worker.load(main, descriptors.NO_ATTEMPT)
     if name not in vars(main):
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
     return vars(main)[name]

@@ -1,7 +1,9 @@
-"""The script that spawn() starts, as `entry.py keeper PAYLOAD`. Ranks run `entry.py rank PAYLOAD`.
+"""The script that spawn() starts, as `entry.py keeper PAYLOAD ERRORS`, and that its ranks run, as
+`entry.py rank PAYLOAD`.
 
 PAYLOAD is the descriptor of the file that payloads.py describes. Nothing of oarlock can be imported
-until the caller's sys.path, which is in that file, has been put in place.
+until the caller's sys.path, which is in that file, has been put in place. ERRORS is that of a file
+in which the launcher tells the caller why it could not go on.
 """
 
 import marshal
@@ -13,22 +15,37 @@ if __name__ == "__main__":
     payload = int(sys.argv[2])
     header_size = int.from_bytes(os.pread(payload, 8, 0), "big")
     header = marshal.loads(os.pread(payload, header_size, 8))
+    own_folder = os.path.dirname(os.path.realpath(__file__))
+    default_path = [entry for entry in sys.path if entry != own_folder]
     was_forked_from_template = "oarlock.launcher.preload.server" in sys.modules
     if not was_forked_from_template:
         sys.path[:] = header["path"]
-    elif sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+    elif sys.path[0] == own_folder:
         del sys.path[0]  # The rest is the caller's already, as the preloaded modules have left it.
 
     if role == "keeper":
-        from oarlock.launcher.keeper import Keeper
+        from oarlock import paths
 
-        os.set_inheritable(header["channel"], False)  # The ranks must not hold it open.
-        keeper = Keeper()  # This forks the agent, which loads while we go on.
+        # That was the caller's oarlock. But a queue.py of the caller's must not replace Python's.
+        sys.path[:0] = default_path
+        paths.hide_working_folder()
+        from oarlock.launcher.base import program
 
-        from oarlock.launcher.spawn.payloads import caller_in
+        program.report_to(int(sys.argv[3]))
+        try:
+            from oarlock.launcher.keeper import Keeper
 
-        words = [__file__, "rank", str(payload)]
-        os._exit(keeper.run(header["flags"], words, caller_in(header)))
+            os.set_inheritable(header["channel"], False)  # The ranks must not hold it open.
+            keeper = Keeper()  # This forks the agent, which loads while we go on.
+
+            from oarlock.launcher.spawn.payloads import caller_in
+
+            words = [__file__, "rank", str(payload)]
+            os._exit(keeper.run(header["flags"], words, caller_in(header)))
+        except KeyboardInterrupt:
+            os._exit(130)
+        except Exception as error:
+            os._exit(program.report(error))
 
     from oarlock.launcher.spawn import payloads, worker
 

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from oarlock import interrupts, limits
 from oarlock.errors import Error, JobTimeout, RankFailed
 from oarlock.launcher.failure import report
 from oarlock.launcher.failure.outcome import HANGS, Failure
@@ -24,18 +25,18 @@ class Job(Generic[T]):
     """A function running on several ranks. As a context manager, it ends with its block."""
 
     def __init__(
-        self, session: Session, job_id: str, definitions: Sequence[Any], max_restarts: int
+        self, session: Session, job_id: str, originals: Sequence[Any], max_restarts: int
     ) -> None:
         self.job_id = job_id
         self._session = session
-        self._definitions = definitions
+        self._originals = originals
         self._max_restarts = max_restarts
         self._terminated = False  # The caller itself has stopped the job.
         self._reported = False  # The caller has been told how the job ended.
         # Both of these are by rank and by kind, which is RETURNED or RAISED.
         self._values: dict[tuple[int, str], Any] = {}
         self._taken: set[tuple[int, str]] = set()  # A queue has handed these out.
-        self._unpacking = threading.Lock()
+        self._unpacking = threading.RLock()  # A signal handler may ask for a result too.
 
     @property
     def results(self) -> list[T]:
@@ -69,7 +70,10 @@ class Job(Generic[T]):
                 error = JobTimeout(message)
             error.rank = failure.rank
             error.exit_code = failure.exit_code
+            error.job = self
             raise error from self._cause(failure)
+        if self._session.error:
+            raise self._session.error
         outcome = self._session.outcome
         if outcome is None and not self._terminated:
             raise Error(f"job {self.job_id} was stopped by the death of its agent")
@@ -109,8 +113,8 @@ class Job(Generic[T]):
             return self._session.wait(done, timeout)
         except KeyboardInterrupt:
             self._terminated = True
-            self._session.stop(signal.SIGINT)
             try:
+                self._session.stop(signal.SIGINT)
                 self._session.wait(lambda: False)
             except KeyboardInterrupt:
                 self._session.stop(signal.SIGKILL)
@@ -139,14 +143,19 @@ class Job(Generic[T]):
         try:
             return self._unpack(rank, RETURNED)
         except Exception as error:
+            if interrupts.is_interrupt(error):
+                raise
+            if cause := limits.explain(error):
+                raise cause.within(f"the result of rank {rank} cannot be read") from error
             raise Error(
                 f"what rank {rank} returned cannot be unpickled here ({error!r})"
             ) from error
 
+    @interrupts.defer
     def _cause(self, failure: Failure) -> BaseException | None:
         with contextlib.suppress(Exception):  # The exception's text is in the message anyway.
             if failure.rank is not None and (described := self._unpack(failure.rank, RAISED)):
-                return pickling.rebuild_error(described[0], described[1], self._definitions)
+                return pickling.rebuild_error(described[0], described[1], self._originals)
         return None
 
     def _unpack(self, rank: int, kind: str) -> Any:
@@ -154,7 +163,7 @@ class Job(Generic[T]):
         with self._unpacking:
             file = io.BytesIO(self._session.pickled_results[rank])
             if file.getvalue() and pickle.load(file) == (self._session.attempt, kind):
-                self._values[rank, kind] = pickling.receive(file, self._definitions)
+                self._values[rank, kind] = pickling.receive(file, self._originals)
                 self._session.pickled_results[rank] = b""
             return self._values.get((rank, kind))
 
@@ -249,12 +258,14 @@ class Queue:
             if not self._is_ready() and self._kind == RETURNED:
                 job.join()  # If the job has failed, this raises the reason.
             raise Error(f"this queue of rank {self._rank} is empty, and will stay so")
-        job._taken.add((self._rank, self._kind))
         if self._kind == RETURNED:
-            return job._result(self._rank)
-        failure = job._failure()
-        assert failure
-        return failure.detail or failure.summary
+            item = job._result(self._rank)
+        else:
+            failure = job._failure()
+            assert failure
+            item = failure.detail or failure.summary
+        job._taken.add((self._rank, self._kind))
+        return item
 
     def _is_ready(self) -> bool:
         if self._kind == RETURNED:

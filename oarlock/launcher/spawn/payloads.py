@@ -14,12 +14,16 @@ from oarlock import linux
 from oarlock.launcher.description import Caller
 
 
-def write(flags: list[tuple[str, str]], caller: Caller, work: Any) -> int:
-    """Make a payload, and return its descriptor. `work` is any buffer."""
+def write(flags: list[tuple[str, str]], caller: Caller, work: Iterable[Any]) -> int:
+    """Make a payload, and return its descriptor. `work` may hold any buffers."""
     header = marshal.dumps({"flags": flags, **caller._asdict()})
     descriptor = linux.anonymous_memory()
-    with open(descriptor, "wb", closefd=False) as file:
-        file.writelines([len(header).to_bytes(8, "big"), header, work])
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            file.writelines([len(header).to_bytes(8, "big"), header, *work])
+    except BaseException:
+        os.close(descriptor)
+        raise
     return descriptor
 
 
@@ -33,7 +37,7 @@ def copy_to_this_host(payload: bytes, ranks: Iterable[int]) -> tuple[int, Caller
     header = marshal.loads(payload[8:header_end])
     result_files = {rank: linux.anonymous_memory() for rank in ranks}
     caller = caller_in(header)._replace(channel=None, result_files=result_files)
-    descriptor = write(header["flags"], caller, memoryview(payload)[header_end:])
+    descriptor = write(header["flags"], caller, [memoryview(payload)[header_end:]])
     for each in descriptor, *result_files.values():
         os.set_inheritable(each, True)
     return descriptor, caller

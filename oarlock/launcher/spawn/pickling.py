@@ -1,8 +1,12 @@
 """Pickles the function that spawn() sends to the ranks, and what the ranks send back.
 
 Pickle usually stores a class or a function by name. Those that a rank cannot import, such as a
-notebook's, are stored by value instead, and are called definitions here. On the way back, a
-definition is stored only as its number, because a copy would overwrite the caller's own class.
+notebook's, are stored by value instead, and are called definitions here.
+
+The definitions and the objects that are shared with the ranks are the caller's *originals*. On the
+way back, each is stored only as its number, so that the caller gets its own class or queue again.
+
+The objects that need more than cloudpickle are in reducers.py and sharing.py.
 """
 
 import contextlib
@@ -14,52 +18,97 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any, NamedTuple, NewType
 
 import cloudpickle
 
-from oarlock.launcher.preload.frames import is_user_file
-
-_DEEPEST_SEARCH = 50  # levels, in the search for what cannot be pickled
-# Methods and partials keep their parts in these attributes, which are not in their __dict__.
-_HIDDEN_ATTRIBUTES = ("__self__", "__func__", "func", "args", "keywords")
-# Classes have these attributes, which cannot be pickled alone and never need to be.
-_IGNORED_ATTRIBUTES = ("__dict__", "__weakref__", "_abc_impl")
+from oarlock.launcher.spawn import sharing, unpicklable
+from oarlock.launcher.spawn.reducers import Reducers, class_names
 
 # cloudpickle's registry of the modules that go by value is shared by all threads.
 _registry_lock = threading.RLock()
 
 
-class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
+class Call(NamedTuple):
+    """What each rank is to run."""
+
+    func: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class PickledCall(NamedTuple):
+    """A pickled call, and what goes with it."""
+
+    pickles: list[bytes]  # `load_call` reads these, one after the other, from one file.
+    originals: list[Any]
+    sources: dict[str, list[str]]  # the lines of code that has no file, by its name
+    sharing: sharing.SharingSetup | None  # None if nothing is shared
+    descriptors: list[int]  # the caller's own, which a DescriptorServer must pass to the ranks
+    warnings: list[str]
+
+
+def dump_call(call: Call, *, local: bool) -> PickledCall:
+    """Pickle a call for ranks that are `local` or on other hosts.
+
+    Raises TypeError, which names the part that cannot be sent.
+    """
+    file = io.BytesIO()
+    pickler = _Outbound(file, local)
+    try:
+        pickler.write(call)
+    except Exception as error:
+        if isinstance(error, MemoryError) or _is_interrupt(error):
+            raise
+        name = getattr(call.func, "__name__", "func")
+        parts = {name: call.func, "args": call.args, "kwargs": call.kwargs}
+        trial = functools.partial(_trial, lambda value, file: _Outbound(file, local).write(value))
+        if message := unpicklable.explain_call(parts, trial):
+            raise TypeError(message) from error
+        raise
+    reducers = pickler.reducers
+    setup = reducers.setup()
+    return PickledCall(
+        [pickle.dumps(setup), file.getvalue()],
+        pickler.definitions + reducers.shared,
+        pickler.sources,
+        setup,
+        reducers.descriptors,
+        sorted(reducers.warnings),
+    )
+
+
+class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     """The pickler for what goes to the ranks."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], local: bool) -> None:
         super().__init__(file)
-        self.definitions: list[Any] = []  # all that was pickled by value
-        self.sources: dict[str, list[str]] = {}  # the lines of code that has no file, by its name
+        self.definitions: list[Any] = []
+        self.sources: dict[str, list[str]] = {}
+        self.reducers = sharing.SharingReducers(local)
         self._goes_by_value = {"__main__": True}  # by module
-        self._registrations = contextlib.ExitStack()
+        self._registered: list[ModuleType] = []  # We have told cloudpickle to send these by value.
 
-    def ship(self, func: Any, args: Sequence[Any]) -> None:
-        """Write the function with its arguments, and then the definitions. `unship` reads both."""
-        with _registry_lock, self._registrations:
+    def write(self, value: Any) -> None:
+        """Write a value, and then the originals that it holds."""
+        with _registry_lock:
+            # Unlike `finally`, this also cleans up if an interrupt comes during the clean-up.
             try:
-                self.dump((func, args))
-            except Exception as error:
-                name = getattr(func, "__name__", "func")
-                culprit = find_unpicklable({name: func, "args": args})
-                raise TypeError(
-                    f"{culprit} cannot be sent to the ranks ({error}); "
-                    "create it inside the function instead"
-                ) from error
-            self.dump(list(self.definitions))
+                self.reducers.begin()
+                self.dump(value)
+                self.dump((list(self.definitions), list(self.reducers.shared)))
+                self._clean_up()
+            except BaseException:
+                self._clean_up()
+                raise
 
-    def try_out(self, value: Any) -> None:
-        """Pickle one value as `ship` would, and let any error through."""
-        with _registry_lock, self._registrations:
-            self.dump(value)
+    def _clean_up(self) -> None:
+        self.reducers.end()
+        for module in self._registered:
+            if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.unregister_pickle_by_value(module)
 
     def reducer_override(self, obj: Any) -> Any:
         """Return how to pickle an object, or NotImplemented for the usual way."""
@@ -67,6 +116,9 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_code(obj)
         if isinstance(obj, functools.cached_property):
             return _reduce_cached_property(obj)
+        reduced = self.reducers.reduce(obj)
+        if reduced is not NotImplemented:
+            return reduced
 
         if isinstance(obj, ModuleType):
             self._register_if_needed(obj.__name__)
@@ -81,6 +133,8 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(obj)
         if reduced is not NotImplemented:
             self.definitions.append(obj)
+            if isinstance(obj, type) and "_ctypes._CData" in class_names(obj):
+                _drop_c_fields(reduced)
         return reduced
 
     def _reduce_code(self, code: CodeType) -> Any:
@@ -104,8 +158,8 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         if not by_value and type(module) is ModuleType and module.__name__ == name:
             by_value = not _is_importable(module)
             if by_value:
+                self._registered.append(module)
                 cloudpickle.register_pickle_by_value(module)
-                self._registrations.callback(cloudpickle.unregister_pickle_by_value, module)
         self._goes_by_value[name] = by_value
         return by_value
 
@@ -157,62 +211,105 @@ def _rebuild_lru_cache(func: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(func)
 
 
-def unship(file: IO[bytes], main: ModuleType) -> tuple[Any, Sequence[Any], list[Any]]:
-    """In a rank, read and return the function, its arguments and the definitions.
+def _drop_c_fields(reduced: Any) -> None:
+    """Leave the fields out of a pickled C structure's class, since `_fields_` makes them anew."""
+    attributes = reduced[2][0]
+    for name, value in list(attributes.items()):
+        if type(value).__name__ == "CField":
+            del attributes[name]
+    if "_fields_" in attributes:  # It must be set after the attributes that affect the layout.
+        attributes["_fields_"] = attributes.pop("_fields_")
+
+
+class LoadedCall(NamedTuple):
+    call: Call
+    originals: list[Any]
+    has_locks: bool  # The caller shares a lock, or something that has one, such as a queue.
+
+
+def load_call(file: IO[bytes], main: ModuleType, attempt: int) -> LoadedCall:
+    """In a rank, read what `dump_call` has written. `attempt` is for `sharing.prepare_process`.
 
     The definitions from the caller's __main__ are also put into `main`, because plain pickle, as in
     torch.save, looks classes up by name.
     """
-    unpickler = pickle.Unpickler(file)
-    func, args = unpickler.load()
-    definitions = unpickler.load()
+    setup = pickle.load(file)
+    descriptors = []
+    if setup:
+        descriptors = sharing.prepare_process(setup, attempt)
+    unpickler = _Unpickler(file, sharing.received_descriptor, descriptors)
+    call = unpickler.load()
+    definitions, shared = unpickler.load()
     for item in definitions:
         is_top_level = item.__module__ == "__main__" and item.__qualname__.isidentifier()
         if is_top_level:
             vars(main).setdefault(item.__qualname__, item)
-    return func, args, definitions
+    return LoadedCall(call, definitions + shared, bool(setup and setup.has_locks))
 
 
-def definition(number: int) -> Any:
-    """Stand in a pickle for one of the caller's definitions. `receive` puts the real one there."""
-    raise pickle.UnpicklingError("only the job that sent a definition can resolve it")
+class _Unpickler(pickle.Unpickler):
+    """Wherever the pickle calls `stand_in(number)`, this puts `values[number]`."""
+
+    def __init__(self, file: IO[bytes], stand_in: object, values: Sequence[Any]) -> None:
+        super().__init__(file)
+        self._stand_in = stand_in
+        self._values = values
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if found is self._stand_in:
+            return self._values.__getitem__
+        return found
 
 
-def send_back(value: Any, file: IO[bytes], definitions: Sequence[Any]) -> None:
-    """In a rank, pickle a value for the caller, with each definition replaced by its number."""
-    numbers = {id(item): number for number, item in enumerate(definitions)}
+def original(number: int) -> Any:
+    """Stand in a pickle for one of the caller's originals. `receive` puts the real one there."""
+    raise pickle.UnpicklingError("only the job that sent an original can resolve it")
 
-    class Inbound(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, obj: Any) -> Any:
-            if id(obj) in numbers:
-                return definition, (numbers[id(obj)],)
+
+def send_back(value: Any, file: IO[bytes], originals: Sequence[Any]) -> None:
+    """In a rank, pickle a value for the caller, with each original replaced by its number."""
+    _Inbound(file, originals).dump(value)
+
+
+def explain_result(result: Any, originals: Sequence[Any]) -> str | None:
+    """Say which part of a result `send_back` cannot pickle, or return None if there is none."""
+    write = functools.partial(send_back, originals=originals)
+    return unpicklable.explain_result(result, functools.partial(_trial, write))
+
+
+class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
+    """The pickler for what goes to the caller."""
+
+    def __init__(self, file: IO[bytes], originals: Sequence[Any]) -> None:
+        super().__init__(file)
+        self._numbers = {id(item): number for number, item in enumerate(originals)}
+        self._reducers = Reducers()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._numbers:
+            return original, (self._numbers[id(obj)],)
+        reduced = self._reducers.reduce(obj)
+        if reduced is NotImplemented:
             return super().reducer_override(obj)
+        return reduced
 
-    Inbound(file).dump(value)
 
-
-def receive(file: IO[bytes], definitions: Sequence[Any]) -> Any:
+def receive(file: IO[bytes], originals: Sequence[Any]) -> Any:
     """In the caller, read a value that `send_back` has written."""
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            if found is definition:
-                return definitions.__getitem__
-            return found
-
-    return Unpickler(file).load()
+    return _Unpickler(file, original, originals).load()
 
 
-def describe_error(error: BaseException, definitions: Sequence[Any]) -> tuple[str, list[bytes]]:
+def describe_error(error: BaseException, originals: Sequence[Any]) -> tuple[str, list[bytes]]:
     """In a rank, return an exception's text and up to two pickles of it, for `rebuild_error`.
 
     The first pickle is the usual one. It calls the constructor with `args`, which fails or garbles
     the message if the constructor takes other things. The second has the exception's parts instead.
     """
-    attributes = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+    write = functools.partial(send_back, originals=originals)
+    attributes = {name: value for name, value in vars(error).items() if not _trial(write, value)}
     args = error.args
-    if not _can_pickle(args):
+    if _trial(write, args):
         args = (str(error),)
     parts = type(error), args, attributes
 
@@ -220,13 +317,13 @@ def describe_error(error: BaseException, definitions: Sequence[Any]) -> tuple[st
     for form in error, parts:
         buffer = io.BytesIO()
         with contextlib.suppress(Exception):
-            send_back(form, buffer, definitions)
+            send_back(form, buffer, originals)
             pickles.append(buffer.getvalue())
     return str(error), pickles
 
 
 def rebuild_error(
-    text: str, pickles: list[bytes], definitions: Sequence[Any]
+    text: str, pickles: list[bytes], originals: Sequence[Any]
 ) -> BaseException | None:
     """In the caller, rebuild a rank's exception, or return None if no pickle of it loads.
 
@@ -235,7 +332,7 @@ def rebuild_error(
     rebuilt = None
     for data in pickles:
         with contextlib.suppress(Exception):
-            form = receive(io.BytesIO(data), definitions)
+            form = receive(io.BytesIO(data), originals)
             if isinstance(form, tuple):
                 form = _error_from_parts(*form)
             rebuilt = form
@@ -254,98 +351,19 @@ def _error_from_parts(
     return error
 
 
-class _Part(NamedTuple):
-    """Something inside a value that is to be pickled."""
-
-    place: str  # how the user would refer to it, such as "args[0].lock"
-    value: Any
-
-
-def find_unpicklable(roots: dict[str, Any]) -> str:
-    """Name the innermost part of these values that cannot be pickled.
-
-    The result is the subject of a sentence, such as "args[0].lock, a lock,".
-    """
-    culprit = _Part("something", None)
-    parts: Iterable[_Part] = [_Part(name, value) for name, value in roots.items()]
-    seen: set[int] = set()
-    for _ in range(_DEEPEST_SEARCH):
-        inner = _first_unpicklable(parts, seen)
-        if inner is None:
-            break
-        culprit = inner
-        seen.add(id(culprit.value))
-        if _is_library_function(culprit.value):  # The user cannot change what it has captured.
-            break
-        parts = _parts_of(culprit)
-    return f"{culprit.place}, a {type(culprit.value).__name__},"
-
-
-def _first_unpicklable(parts: Iterable[_Part], seen: set[int]) -> _Part | None:
-    for part in parts:
-        if id(part.value) not in seen and not _can_pickle(part.value):
-            return part
+def _trial(write: Callable[[Any, IO[bytes]], None], value: Any) -> Exception | None:
+    """Return the error that `write` raises for this value, if any."""
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            write(value, nowhere)
+    except Exception as error:
+        if _is_interrupt(error):
+            raise
+        return error
     return None
 
 
-def _is_library_function(value: Any) -> bool:
-    file = getattr(value, "__globals__", {}).get("__file__")
-    return bool(file) and not is_user_file(file)
+def _is_interrupt(error: Exception) -> bool:
+    from oarlock import interrupts  # A rank would start later if this were imported at the top.
 
-
-def _parts_of(whole: _Part) -> Iterator[_Part]:
-    """Yield what pickling this value would pickle next."""
-    place, value = whole
-    if isinstance(value, FunctionType):
-        yield from _parts_of_function(value)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield _Part(f"{place}[{key!r}]", item)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield _Part(f"{place}[{index}]", item)
-    else:
-        attributes = dict(getattr(value, "__dict__", {}))
-        for name in _HIDDEN_ATTRIBUTES:
-            attributes[name] = getattr(value, name, None)
-        for name, item in attributes.items():
-            if name not in _IGNORED_ATTRIBUTES:
-                yield _Part(f"{place}.{name}", item)
-        yield _Part(type(value).__name__, type(value))
-
-
-def _parts_of_function(function: FunctionType) -> Iterator[_Part]:
-    """Yield the globals that a function uses, the variables of its closure, and its defaults."""
-    variables = {
-        name: function.__globals__[name]
-        for name in _names_used(function.__code__)
-        if name in function.__globals__
-    }
-    cells = function.__closure__ or ()
-    for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-        with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
-            variables[name] = cell.cell_contents
-    for name, item in variables.items():
-        yield _Part(f"{function.__qualname__}'s variable {name}", item)
-
-    positional_defaults = function.__defaults__ or ()
-    keyword_defaults = function.__kwdefaults__ or {}
-    for item in *positional_defaults, *keyword_defaults.values():
-        yield _Part(f"a default of {function.__qualname__}", item)
-
-
-def _names_used(code: CodeType) -> Iterator[str]:
-    """Yield the global and attribute names in this code, and in the functions nested in it."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_used(constant)
-
-
-def _can_pickle(value: Any) -> bool:
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            Outbound(nowhere).try_out(value)
-    except Exception:
-        return False
-    return True
+    return interrupts.is_interrupt(error)

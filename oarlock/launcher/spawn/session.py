@@ -1,8 +1,15 @@
-"""The caller's side of a running job: the keeper, and a thread that follows the job's events."""
+"""The caller's side of a running job: a thread that starts the keeper, and follows the job.
 
-import codecs
+An interrupt, such as Ctrl-C's KeyboardInterrupt, may be raised at any line that the caller's thread
+runs. So the session's own thread, where no signal handler runs, opens and closes everything. The
+caller's thread uses only `_thread` and plain locks, each of whose calls is atomic. A Thread or a
+Condition is written in Python, and an interrupt can leave it locked.
+"""
+
+import _thread
 import contextlib
 import contextvars
+import marshal
 import math
 import os
 import selectors
@@ -11,33 +18,41 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TextIO
+from typing import Any, NamedTuple
 
-from oarlock import linux
+from oarlock import limits, linux
 from oarlock.env.rank_id import RankId
-from oarlock.errors import SettingError
+from oarlock.errors import MachineError, SettingError
 from oarlock.launcher import events
+from oarlock.launcher.description import Caller
 from oarlock.launcher.failure.outcome import Outcome
 from oarlock.launcher.requests import Stop
+from oarlock.launcher.spawn import descriptors, output, payloads
+from oarlock.launcher.spawn.options import with_keywords
 from oarlock.rendezvous import protocol
 
 _ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
-_MOST_HELD = 1 << 20  # Past this many characters, output is printed although nobody is waiting.
+# A signal that the kernel hands to another thread does not end a wait for a lock. Its handler runs
+# when the wait ends by itself, after this many seconds.
+_LONGEST_WAIT = 0.1
+
+
+class Launch(NamedTuple):
+    """All that is needed to start a job."""
+
+    flags: list[tuple[str, str]]
+    caller: Caller  # The session fills in its descriptors.
+    pickles: list[bytes]
+    environ: Mapping[str, str]
+    server: descriptors.DescriptorServer | None  # None if nothing is shared
 
 
 class Session:
-    """Knows how a job of `size` ranks stands, from its agent's events.
-
-    In a terminal the job writes straight to our stdout and stderr. Elsewhere, as in a notebook, its
-    output is read from pipes and held until a thread calls `wait`, so that it appears in the cell
-    that is waiting.
-    """
+    """Knows how a job of `size` ranks stands, from its agent's events."""
 
     def __init__(self, size: int, *, is_local: bool) -> None:
-        linux.allow_descriptors(size + 256)
         self.is_local = is_local
         self.attempt = -1  # It stays at this until the first attempt starts.
         self.pids: list[int | None] = [None] * size
@@ -45,47 +60,32 @@ class Session:
         self.pickled_results = [b""] * size
         self.outcome: Outcome | None = None
         self.recording = events.Recording(None)
-        self.refusal: SettingError | None = None
-        self.ended = False  # The keeper has exited.
-        self.result_files: list[int] = []
-        self._changed = threading.Condition()
-        self._output: deque[tuple[str, str]] = deque()  # Each has a stream's name and its text.
-        self._held = 0
-        self._printing = threading.RLock()
-        with contextlib.ExitStack() as undo:
-            self._channel, self.agent_end = map(undo.enter_context, socket.socketpair())
-            for _ in range(size):
-                self.result_files.append(linux.anonymous_memory())
-                undo.callback(os.close, self.result_files[-1])
-            self._resources = undo.pop_all()
+        self.error: Exception | None = None  # This kept the job from starting, or from going on.
+        self.ended = False  # The keeper has exited, or will never start.
+        self._output = output.HeldOutput()
+        self._resources = contextlib.ExitStack()
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._changed = _locked()  # Each change releases this, and puts a new one in its place.
+        self._guard = threading.RLock()  # This guards the next two.
+        self._has_begun = False
+        self._channel: socket.socket | None = None
 
-    def start(self, payload: int, environ: Mapping[str, str]) -> None:
-        stdin = output = None
-        if _writes_to(sys.stdout, 1) and _writes_to(sys.stderr, 2):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        else:
-            stdin, output = subprocess.DEVNULL, subprocess.PIPE
-        # The keeper stays in our process group, where the terminal's Ctrl-C and Ctrl-Z reach it.
-        self._keeper = subprocess.Popen(
-            [sys.executable, _ENTRY, "keeper", str(payload)],
-            env=environ,
-            pass_fds=(payload, self.agent_end.fileno(), *self.result_files),
-            stdin=stdin,
-            stdout=output,
-            stderr=output,
-        )
-        self.agent_end.close()
+    def start(self, launch: Launch) -> None:
+        """Start the job in the background. If that fails, `error` will say why."""
+        self._launch = launch
+        self._inherits_streams = output.hand_over_streams()
         # A notebook finds the cell that output belongs to through the context.
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._follow,), name="oarlock", daemon=True
-        )
-        self._thread.start()
+        _thread.start_new_thread(contextvars.copy_context().run, (self._run,))
 
     def stop(self, signal: int) -> None:
-        """Ask the agent to stop the job as that signal would."""
-        with self._changed, contextlib.suppress(OSError):
-            self._channel.send(protocol.frame(Stop(signal)), socket.MSG_NOSIGNAL)
+        """Ask the agent to stop the job as that signal would. This may come at any time."""
+        request = protocol.frame(Stop(signal))
+        with self._guard:
+            if not self._has_begun:
+                self.ended = True
+            elif self._channel:
+                with contextlib.suppress(ConnectionError):
+                    self._channel.send(request, socket.MSG_NOSIGNAL)
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
         """Print output until `done()` is true or the job ends. Return False at the timeout."""
@@ -93,72 +93,103 @@ class Session:
         if timeout is not None:
             deadline = time.monotonic() + timeout
         while True:
-            left = min(deadline - time.monotonic(), 86400)  # Locks refuse endless timeouts.
-            with self._changed:
-                self._changed.wait_for(lambda: self._output or self.ended or done(), left)
-                finished = bool(self.ended or done())
-            self._print()
-            if self.ended:
-                self._thread.join()
+            changed = self._changed
+            finished = bool(self.ended or done())
+            self._output.print()
+            left = deadline - time.monotonic()
             if finished or left <= 0:
                 return finished
+            if changed.acquire(timeout=min(_LONGEST_WAIT, left)):
+                changed.release()  # Other threads may be waiting too.
 
     def release(self) -> None:
         """Close our descriptors. A forked child must too, or the agent would miss our death."""
+        self._channel = None
         self._resources.close()
 
-    def _follow(self) -> None:
+    # The rest runs on the session's thread.
+
+    def _run(self) -> None:
         try:
-            self._read_until_closed()
+            with selectors.PollSelector() as selector:
+                with self._guard:
+                    if self.ended:
+                        return
+                    self._has_begun = True
+                    self._start_keeper(selector)
+                self._follow(selector)
+            self._note_launchers_error()
+        except Exception as error:
+            self.error = limits.explain(error) or error
         finally:
-            with self._changed:
+            self._finish()
+
+    def _start_keeper(self, selector: selectors.BaseSelector) -> None:
+        launch = self._launch
+        del self._launch  # The pickles may be large.
+        linux.allow_descriptors(len(self.pids) + 256)
+        ours = self._resources
+        if launch.server:
+            ours.callback(launch.server.close)
+            launch.server.open(selector)
+        self._result_files = [_hold(linux.anonymous_memory(), ours) for _ in self.pids]
+        self._error_file = _hold(linux.anonymous_memory(), ours)
+
+        with ours.enter_context(contextlib.ExitStack()) as keepers:
+            our_end, agent_end = map(keepers.enter_context, socket.socketpair())
+            agent_end.settimeout(None)
+            channel = _hold(agent_end.detach(), keepers)
+            self._channel = ours.enter_context(descriptors.move_socket(our_end))
+            on_events = partial(self._on_events, protocol.FrameReader(events.Event))
+            _watch(selector, self._channel.fileno(), on_events)
+
+            streams: dict[str, Any] = {}
+            if not self._inherits_streams:
+                streams["stdin"] = subprocess.DEVNULL
+                for name in output.STREAMS:
+                    reader, streams[name] = _pipe(ours, keepers)
+                    _watch(selector, reader, partial(self._output.add, name))
+
+            result_files = dict(enumerate(self._result_files))
+            caller = launch.caller._replace(channel=channel, result_files=result_files)
+            payload = _hold(payloads.write(launch.flags, caller, launch.pickles), keepers)
+            # The keeper stays in our process group, where Ctrl-C and Ctrl-Z reach it.
+            self._keeper = subprocess.Popen(
+                [sys.executable, _ENTRY, "keeper", str(payload), str(self._error_file)],
+                env=launch.environ,
+                pass_fds=(payload, channel, self._error_file, *self._result_files),
+                **streams,
+            )
+
+    def _follow(self, selector: selectors.BaseSelector) -> None:
+        assert self._channel
+        timeout = None
+        while ready := selector.select(timeout):
+            for key, _ in ready:
+                key.data()
+            self._notify()
+            if self._channel.fileno() not in selector.get_map():
+                timeout = 0  # The launcher has gone, so all output is already in the pipes.
+
+    def _note_launchers_error(self) -> None:
+        """The keeper or the agent leaves a cause in this file, if the machine has ended it."""
+        if data := _read(self._error_file):
+            self.error = MachineError(*marshal.loads(data))
+
+    def _finish(self) -> None:
+        try:
+            with self._guard:
                 self.release()  # If this thread has failed, that ends the job.
-            self._keeper.communicate()
-            with self._changed:
-                self.ended = True
-                self._changed.notify_all()
+            if self._keeper:
+                self._keeper.wait()
+                self._keeper = None  # Its destructor could swallow an interrupt on another thread.
+        finally:
+            self.ended = True
+            self._notify()
 
-    def _read_until_closed(self) -> None:
-        with selectors.PollSelector() as selector:
-            reader = protocol.FrameReader(events.Event)
-            selector.register(self._channel, selectors.EVENT_READ, partial(self._on_events, reader))
-            for name, pipe in ("stdout", self._keeper.stdout), ("stderr", self._keeper.stderr):
-                if pipe:
-                    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-                    on_data = partial(self._on_output, name, decoder)
-                    selector.register(pipe, selectors.EVENT_READ, on_data)
-            timeout = None
-            while ready := selector.select(timeout):
-                for key, _ in ready:
-                    data = b""
-                    with contextlib.suppress(ConnectionError):
-                        data = os.read(key.fd, 1 << 16)
-                    if not data:
-                        selector.unregister(key.fd)
-                    if not data and key.fileobj is self._channel:
-                        timeout = 0  # The agent has gone, so all output is already in the pipes.
-                    with self._changed:
-                        key.data(data)
-                        self._changed.notify_all()
-                if self._held > _MOST_HELD:
-                    with contextlib.suppress(Exception):
-                        self._print()
-
-    def _on_output(self, stream: str, decoder: codecs.IncrementalDecoder, data: bytes) -> None:
-        if text := decoder.decode(data, final=not data):
-            self._output.append((stream, text))
-            self._held += len(text)
-
-    def _print(self) -> None:
-        with self._printing:
-            with self._changed:
-                output = self._output
-                self._output = deque()
-                self._held = 0
-            for name, text in output:
-                print(text, end="", file=getattr(sys, name))
-            for name in {name for name, _ in output}:
-                print(end="", file=getattr(sys, name), flush=True)
+    def _notify(self) -> None:
+        changed, self._changed = self._changed, _locked()
+        changed.release()
 
     def _on_events(self, reader: protocol.FrameReader, data: bytes) -> None:
         for event in reader.feed(data):
@@ -169,42 +200,69 @@ class Session:
                     self._enter(attempt)
                     self.pids[rank] = pid
                 case events.RankExited(_, rank, returncode) if _is_trainer(rank):
-                    with open(linux.reopen(self.result_files[rank]), "rb") as file:
-                        self.pickled_results[rank] = file.read()
+                    self.pickled_results[rank] = _read(self._result_files[rank])
                     self.returncodes[rank] = returncode
                 case events.Recording() as recording:
                     self.recording = recording
                 case events.JobEnded(outcome):
                     self.outcome = outcome
-                case events.JobRefused(problem, fix, option, flags):
-                    self.refusal = SettingError(problem, fix, option, flags)
+                case events.JobRefused(problem, fix, option, flags) if option or flags:
+                    self.error = with_keywords(SettingError(problem, fix, option, flags))
+                case events.JobRefused(problem, fix):
+                    self.error = MachineError(problem, fix)
 
     def _enter(self, attempt: int) -> None:
         """Forget the last attempt. A rank on another host may be heard of before its attempt is."""
         if attempt > self.attempt:
-            self.attempt = attempt
             self.pids = [None] * len(self.pids)
             self.returncodes = [None] * len(self.pids)
+            self.attempt = attempt
+
+
+def _locked() -> _thread.LockType:
+    lock = _thread.allocate_lock()
+    lock.acquire()
+    return lock
+
+
+def _hold(descriptor: int, stack: contextlib.ExitStack) -> int:
+    """Move a new descriptor past the standard streams, and have the stack close it."""
+    moved = descriptors.move(descriptor)
+    stack.callback(os.close, moved)
+    return moved
+
+
+def _pipe(readers: contextlib.ExitStack, writers: contextlib.ExitStack) -> tuple[int, int]:
+    """Make a pipe, and `_hold` each of its ends in a stack."""
+    reader, writer = os.pipe()
+    try:
+        reader = _hold(reader, readers)
+    finally:
+        writer = _hold(writer, writers)
+    return reader, writer
+
+
+def _watch(
+    selector: selectors.BaseSelector, descriptor: int, on_data: Callable[[bytes], None]
+) -> None:
+    """Have all that comes on a descriptor passed to `on_data`, which gets b"" at the end."""
+
+    def read() -> None:
+        data = b""
+        with contextlib.suppress(ConnectionError):
+            data = os.read(descriptor, 1 << 16)
+        if not data:
+            selector.unregister(descriptor)
+        on_data(data)
+
+    selector.register(descriptor, selectors.EVENT_READ, read)
+
+
+def _read(descriptor: int) -> bytes:
+    with open(descriptor, "rb", closefd=False) as file:
+        file.seek(0)
+        return file.read()
 
 
 def _is_trainer(number: int) -> bool:
     return not RankId.from_number(number).is_server
-
-
-def _writes_to(stream: TextIO, descriptor: int) -> bool:
-    """Say whether ranks can write where this stream does. A notebook's is not even a file."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        return stream in (sys.__stdout__, sys.__stderr__) and stream.fileno() == descriptor
-    return False
-
-
-def rank_environment() -> dict[str, str]:
-    """Return our environment, without what a notebook's kernel has set for itself."""
-    environ = dict(os.environ)
-    environ.pop("PYTHON_EXEC", None)  # Pickled code runs only on this version of Python.
-    if "inline" in environ.get("MPLBACKEND", ""):
-        del environ["MPLBACKEND"]
-    if "ipykernel" in sys.modules:
-        for name in "FORCE_COLOR", "CLICOLOR_FORCE":
-            environ.pop(name, None)
-    return environ

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import pickle
+import signal
 import sys
 from importlib.machinery import ModuleSpec
 from types import CoroutineType, ModuleType
 from typing import Any
 
-from oarlock import linux
+from oarlock import limits, linux
 from oarlock.launcher.description import Caller, register_sources
 from oarlock.launcher.spawn import pickling
 
@@ -37,17 +38,19 @@ def run(payload: int, caller: Caller) -> None:
     os.environ[PAYLOAD_VARIABLE] = linux.reopen(payload, os.getpid())
 
     pid = os.getpid()
-    definitions: list[Any] = []
+    originals: list[Any] = []
 
     def write_result(kind: str, value: Any) -> None:
         if os.getpid() == pid:  # A child that the function has forked may come this way too.
             with open(linux.reopen(result_file), "wb") as file:
                 pickle.dump((attempt, kind), file)
-                pickling.send_back(value, file, definitions)
+                pickling.send_back(value, file, originals)
 
     try:
-        func, args, definitions = load(main)
-        result = func(*args)
+        call, originals, has_locks = load(main, attempt)
+        if has_locks and attempt < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+            _release_locks_when_stopped()
+        result = call.func(*call.args, **call.kwargs)
         if isinstance(result, CoroutineType):
             import asyncio
 
@@ -55,17 +58,28 @@ def run(payload: int, caller: Caller) -> None:
         try:
             write_result(RETURNED, result)
         except Exception as error:
-            culprit = pickling.find_unpicklable({"result": result})
-            raise TypeError(f"{culprit} cannot be sent back ({error}); return plain data") from None
+            if cause := limits.explain(error):
+                raise cause.within("the result cannot be sent back") from None
+            if message := pickling.explain_result(result, originals):
+                raise TypeError(message) from None
+            raise
     except BaseException as error:
         if not isinstance(error, SystemExit):
             with contextlib.suppress(Exception):
-                write_result(RAISED, pickling.describe_error(error, definitions))
+                write_result(RAISED, pickling.describe_error(error, originals))
         raise
 
 
-def load(main: ModuleType) -> tuple[Any, Any, list[Any]]:
-    """Return the function, its arguments, and the definitions that were sent by value."""
+def load(main: ModuleType, attempt: int) -> pickling.LoadedCall:
     with open(os.environ[PAYLOAD_VARIABLE], "rb") as file:
         file.seek(int.from_bytes(file.read(8), "big"), os.SEEK_CUR)
-        return pickling.unship(file, main)
+        return pickling.load_call(file, main, attempt)
+
+
+def _release_locks_when_stopped() -> None:
+    """Have SIGTERM unwind the stack, because the next attempt will use the same locks.
+
+    A rank that only waits, as in a queue's `get` or at a barrier, would otherwise block that one.
+    """
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
