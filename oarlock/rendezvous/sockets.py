@@ -83,6 +83,10 @@ def find_unix(address: str) -> str | None:
                 pass
             except OSError:
                 continue
+            else:
+                _, owner = linux.peer_of(probe)
+                if ours != path and os.geteuid() not in (owner, 0):
+                    continue  # The server would silently refuse us at its abstract address.
             return theirs
     return None
 
