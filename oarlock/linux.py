@@ -273,43 +273,6 @@ def prefer_huge_pages(memory: "mmap.mmap") -> None:
         memory.madvise(mmap.MADV_HUGEPAGE)
 
 
-def replace_file(path: str, data: bytes) -> None:
-    """Write a file atomically: whenever this process or its host dies, it is whole, old or new."""
-    folder, name = os.path.split(os.path.realpath(path))
-    os.makedirs(folder, exist_ok=True)
-    draft = f".{name[:50]}.{os.urandom(6).hex()}"
-    folder_descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        _write_draft(folder_descriptor, folder, draft, data)
-        os.replace(os.path.join(folder, draft), os.path.join(folder, name))
-        os.fsync(folder_descriptor)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(draft, dir_fd=folder_descriptor)
-        raise
-    finally:
-        os.close(folder_descriptor)
-
-
-def _write_draft(folder_descriptor: int, folder: str, draft: str, data: bytes) -> None:
-    """Write `data` through to the disk, as the new file `draft` in `folder`."""
-    try:
-        os.stat(reopen(folder_descriptor))  # Without /proc, the file could not be given a name.
-        # The file has no name until it is whole, so a process that is killed leaves nothing.
-        descriptor = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
-        has_name = False
-    except OSError:  # Some file systems, such as NFS, have no O_TMPFILE.
-        flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
-        descriptor = os.open(os.path.join(folder, draft), flags, 0o666)
-        has_name = True
-    with open(descriptor, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(descriptor)
-        if not has_name:
-            os.link(reopen(descriptor), draft, dst_dir_fd=folder_descriptor)
-
-
 def reopen(descriptor: int, pid: int | str = "self") -> str:
     """Return a path that opens a process's open file again, with a file position of its own."""
     if isinstance(pid, int):

@@ -210,3 +210,15 @@ def test_clearing_removes_a_file_only_if_nothing_was_set_up(file):
     file.chmod(0o710)
     writing.clear_file(str(file))
     assert (file.read_bytes(), stat.S_IMODE(file.stat().st_mode)) == (b"", 0o710)
+
+
+def test_a_job_keeps_what_is_set_up_at_its_outcome(sandbox):
+    kept = sandbox.folder / "kept.json"
+    kept.write_text("an earlier job's")
+    kept.chmod(0o710)
+    (sandbox.folder / "logs").mkdir()
+    (sandbox.folder / "logs" / "outcome.json").symlink_to(kept)
+    job = sandbox.run("print(len(open('kept.json').read()))", "--log-dir", "logs", n=1)
+    assert job.lines(0) == ["0"]
+    assert "succeeded" in kept.read_text()
+    assert stat.S_IMODE(kept.stat().st_mode) == 0o710

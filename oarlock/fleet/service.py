@@ -256,5 +256,5 @@ def _refusing_bad_files() -> Iterator[None]:
     """Refuse a request whose path cannot be used, or whose checkpoint does not fit the model."""
     try:
         yield
-    except (OSError, ValueError, Error) as error:
+    except (OSError, MemoryError, ValueError, Error) as error:
         raise Refusal(str(error)) from None

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from oarlock import linux
 from oarlock.env.plan import numbering
 from oarlock.env.rank_id import RankId
 from oarlock.env.spec import Spec
@@ -32,11 +31,12 @@ def prepare_logs(spec: Spec) -> dict[int, LogFile]:
     """
     if not spec.log_dir:
         return {}
+    from oarlock import writing  # A job without --log-dir starts sooner without it.
+
     with _blaming_log_dir():
         os.makedirs(spec.log_dir, exist_ok=True)
         # An earlier job's outcome would pass for this job's.
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(spec.log_dir, OUTCOME))
+        writing.clear_file(os.path.join(spec.log_dir, OUTCOME))
     if spec.cluster:
         return {}
     (ranks,) = numbering([spec.host])
@@ -91,12 +91,14 @@ class Logs:
             self.writer.write(self._files[rank].descriptor, data)
 
     def write_outcome(self, folder: str, text: str) -> None:
-        """Write outcome.json atomically, after all that has been queued for the logs."""
-        self.writer.submit(partial(self._replace_file, os.path.join(folder, OUTCOME), text))
+        """Write outcome.json, after all that has been queued for the logs."""
+        self.writer.submit(partial(self._write_file, os.path.join(folder, OUTCOME), text))
 
-    def _replace_file(self, path: str, text: str) -> None:
+    def _write_file(self, path: str, text: str) -> None:
+        from oarlock import writing
+
         try:
-            linux.replace_file(path, text.encode())
+            writing.write_file(path, text.encode(), wait_for_reader=False)
         except OSError as error:  # This is the writer's thread, and only the loop's may speak.
             self._loop.soon(partial(self._say, f"cannot write {path} ({error.strerror})"))
 
