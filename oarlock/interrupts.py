@@ -97,6 +97,8 @@ class _Deferred:
             self.depth = 0
             _restore_handlers(stand_ins)
         finally:
+            if stand_ins:  # An interrupt has cut that short.
+                _restore_handlers(stand_ins)
             if self.pending:
                 _run_pending()
 
@@ -259,17 +261,13 @@ def _replace_handlers(stand_ins: list[_StandIn]) -> None:
 
 
 def _restore_handlers(stand_ins: list[_StandIn]) -> None:
-    """Undo `_replace_handlers` completely, even if a handler raises meanwhile."""
-    try:
-        while stand_ins:
-            stand_in = stand_ins[-1]
-            _exchange(stand_in.number, stand_in, stand_in.handler)
-            if _signal.getsignal(stand_in.number) is stand_in.handler:
-                _sigaction(stand_in.number, stand_in.action, None)
-            stand_ins.pop()
-    except BaseException:
-        _restore_handlers(stand_ins)
-        raise
+    """Undo `_replace_handlers`, and empty the list."""
+    while stand_ins:
+        stand_in = stand_ins[-1]
+        _exchange(stand_in.number, stand_in, stand_in.handler)
+        if _signal.getsignal(stand_in.number) is stand_in.handler:
+            _sigaction(stand_in.number, stand_in.action, None)
+        stand_ins.pop()
 
 
 def _exchange(number: int, old: object, new: object) -> None:

@@ -19,6 +19,7 @@ from oarlock.graph.scope import Scope
 # A received frame of at least this many bytes becomes the parameter itself, to spare a copy.
 _ADOPT_FRAMES_FROM = 1 << 20
 _INIT_CALL = "fleet.init_worker()"
+_BARRIER_CALL = "fleet.barrier_worker()"
 
 
 class TableUpdate(NamedTuple):
@@ -56,6 +57,7 @@ class Worker:
         self.client = Client(config.role_info)
         self.connected = False
         self._config = config
+        self._at_barrier = interrupts.OneAtATime()  # A server keeps one place for each trainer.
         self._uninitialized_servers: list[int] = []
         # Once attached, the worker remembers what it put into the scope, to notice replacements.
         self._attached: dict[str, Any] | None = None
@@ -123,17 +125,18 @@ class Worker:
         """Bring all dense parameters up to date."""
         self._store_dense(self.client.ask_all(call, messages.Fetch()))
 
-    @interrupts.defer
     def barrier(self) -> None:
         """Wait for the other trainers, and then take the servers' dense values."""
-        call = "fleet.barrier_worker()"
+        self._at_barrier.run(_BARRIER_CALL, self._pass_barrier)
+
+    def _pass_barrier(self) -> None:
         self.attach()
         self.connect()
         if self._attached is None:  # The scope has no parameters to update yet.
-            self.client.ask_all(call, messages.Barrier())
+            self.client.ask_all(_BARRIER_CALL, messages.Barrier())
         else:
             self.flush()
-            self._store_dense(self.client.ask_all(call, messages.Barrier()))
+            self._store_dense(self.client.ask_all(_BARRIER_CALL, messages.Barrier()))
 
     def flush(self) -> None:
         """Send whatever the servers lack. Only geo mode holds anything back."""
