@@ -316,7 +316,15 @@ def _report_missed_exception(agent: "AgentConnection") -> None:
         return
     # Debuggers and test runners also set sys.last_traceback, for exceptions that were caught.
     outermost = traceback.tb_frame
-    if outermost.f_back is None and outermost.f_code.co_name in _MAIN_FRAME_NAMES:
+    if outermost.f_back is not None or outermost.f_code.co_name not in _MAIN_FRAME_NAMES:
+        return
+    from opcode import opname
+
+    # A frame that an error ends stops where that was raised, or where a handler passed it on.
+    code, stop = outermost.f_code.co_code, outermost.f_lasti
+    instruction = opname[code[stop]], code[stop + 1]
+    was_passed_on = instruction[0] == "RERAISE" or instruction == ("RAISE_VARARGS", 0)
+    if was_passed_on or stop == traceback.tb_lasti:
         _report_exception(agent, sys.last_value or BaseException(), printed=True)
 
 
