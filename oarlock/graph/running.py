@@ -119,6 +119,8 @@ class Run:
                     if not output.table:
                         result = xp.asarray(result)
                 except (ValueError, IndexError) as error:
+                    if interrupts.is_interrupt(error):
+                        raise
                     shapes = ", ".join(str(list(array.shape)) for array in arrays)
                     raise ValueError(
                         f"{operator!r} failed on the shapes {shapes}: {error}"

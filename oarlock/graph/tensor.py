@@ -27,7 +27,7 @@ class GradientListener(Protocol):
     def on_end(self) -> None:
         """Handle the end of a backward pass that has reached at least one of the leaves."""
 
-    def on_failure(self) -> None:
+    def on_failure(self, error: BaseException) -> None:
         """Handle an exception in a backward pass that has reached at least one of the leaves."""
 
 
@@ -237,10 +237,10 @@ def _backward(loss: Tensor, seed: Any, retain_graph: bool) -> None:
             elif not retain_graph:
                 value._origin = None
                 value._origin_freed = True
-    except BaseException:
+        # Listeners make collective calls here, so every rank must call them in the same order.
+        for listener in sorted(listeners, key=lambda each: each.order):
+            listener.on_end()
+    except BaseException as error:
         for listener in listeners:
-            listener.on_failure()
+            listener.on_failure(error)
         raise
-    # Listeners make collective calls here, so every rank must call them in the same order.
-    for listener in sorted(listeners, key=lambda each: each.order):
-        listener.on_end()

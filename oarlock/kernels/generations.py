@@ -18,12 +18,11 @@ groups if they have been dropped. Nothing drops them automatically: that is up t
 
 import contextlib
 import os
-import threading
 import time
-import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
+from oarlock import interrupts
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.kernels.calls import Call, caller
@@ -53,10 +52,10 @@ class GroupRegistry:
         self.directory = PeerDirectory(store, location)
         self.timeout = Timeout()  # for forming the groups, and for those of `oarlock.init`
         self._has_begun = False  # to connect `directory`
-        self._groups: weakref.WeakSet[Renewable] = weakref.WeakSet()
-        self._groups_lock = threading.RLock()
+        self._groups: interrupts.WeakList[Renewable] = interrupts.WeakList()
+        self._groups_lock = interrupts.DeferringLock()
         # `drop` never takes this lock, so it can free a thread that is waiting with the lock held.
-        self._forming = threading.RLock()
+        self._forming = interrupts.DeferringLock(patient=True)
 
     def add(self, group: Renewable) -> None:
         """Have a group formed again in later generations, for as long as somebody holds it."""
@@ -119,7 +118,7 @@ class GroupRegistry:
             raise Error("a forked child cannot drop or form its parent's groups")
 
 
-_lock = threading.RLock()
+_lock = interrupts.DeferringLock(patient=True)
 _job: GroupRegistry | None = None
 _private: GroupRegistry | None = None
 
@@ -156,6 +155,7 @@ def private_registry(store: RendezvousClient | None, rank: int) -> GroupRegistry
     return _private
 
 
+@interrupts.defer
 def drop_groups(how: str) -> None:
     """End the present generation. This waits for no other rank, and any thread may call it.
 

@@ -9,9 +9,7 @@ a set of variables in the scope.
 """
 
 import functools
-import itertools
 import math
-import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,14 +38,13 @@ from oarlock.train.sparse.lookup import ids_of
 __all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
 
 _MOMENT_NAMES = ("moment1", "moment2")
-_serial_numbers = itertools.count()
-_alive: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
+_alive: "interrupts.WeakList[Optimizer]" = interrupts.WeakList()
 
 
 def optimizers_of(parameters: Iterable[Parameter]) -> list["Optimizer"]:
     """Return every optimizer that trains any of these parameters, the oldest first."""
     ids = set(map(id, parameters))
-    return [each for each in list(_alive.values()) if not ids.isdisjoint(map(id, each._parameters))]
+    return [each for each in _alive if not ids.isdisjoint(map(id, each._parameters))]
 
 
 @dataclass(slots=True)
@@ -84,7 +81,7 @@ class Optimizer:
         self._steps = [0] * len(self._parameters)
         self._buffers: list[FlatBuffer | None] = [None] * len(self._parameters)
         self._moments: list[list[Any]] = [[] for _ in self._parameters]
-        _alive[next(_serial_numbers)] = self
+        _alive.add(self)
 
     def get_lr(self) -> float:
         """Return the learning rate."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.graph.tensor import Tensor
 from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
@@ -29,6 +30,7 @@ class DataParallel(Layer):
     effect. Nor does `strategy`.
     """
 
+    @interrupts.defer
     def __init__(
         self,
         layers: Layer,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.graph.devices import CPU, working_on
 from oarlock.kernels.group import Group
@@ -157,7 +158,12 @@ class Reducer:
         if unused:
             raise Error(f"with strict=True, every parameter needs a gradient: {', '.join(unused)}")
 
-    def on_failure(self) -> None:
+    def on_failure(self, error: BaseException) -> None:
+        # The other ranks would take the next pass's first bucket for the rest of this one.
+        if self._buckets_sent and interrupts.is_interrupt(error):
+            for task in self._tasks:
+                task._needs_no_warning = True
+            self._group._state.main_backend.abandon(error)
         self._reset()
 
     def take_empty_step(self) -> bool:
@@ -233,8 +239,10 @@ class Reducer:
                         buffer.gradients *= self._group.size / self._active_ranks
             if self._lacking:  # Otherwise every flag is set, whatever the other ranks have.
                 self._read_flags()
-        finally:
-            self._reset()
+        except BaseException as error:
+            self.on_failure(error)
+            raise
+        self._reset()
 
     def _read_flags(self) -> None:
         """Remove the gradient of each parameter that had one on no rank."""
