@@ -78,7 +78,7 @@ def explain_output(text: str) -> MachineError | None:
     no_thread = _out_of_threads()
     if has_memory_limit:  # A thread without room for its stack fails with the same words.
         memory = _out_of_memory()
-        return MachineError(f"{no_thread.problem}, or {memory.problem}", "raise that limit")
+        return MachineError(f"{memory.problem}, or {no_thread.problem}", "raise that limit")
     return no_thread
 
 

@@ -59,6 +59,7 @@ def _end_command(error: OSError) -> None:
 
 def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
     """Write bytes that were never decoded as they came, and escape what the locale lacks."""
+    assert isinstance(error, UnicodeEncodeError)
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
