@@ -133,7 +133,7 @@ def test_bars_redraw_in_place_below_the_lines(sandbox):
         for step in tqdm(range(100), f"bar{rank}", mininterval=0, miniters=1):
             if step == 40:
                 await_gate("a")
-                print("a message")
+                tqdm.write("a message")
             if step == 70:
                 await_gate("b")
     """

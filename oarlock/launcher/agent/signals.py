@@ -62,7 +62,10 @@ class SignalHandler:
         debugger_pid = None
         if attempt and not attempt.peers.is_shutting_down:
             debugger_pid = attempt.ranks.monitor.terminal.holder_pid
-        if signum in (signal.SIGTSTP, signal.SIGCONT):
+        if signum == signal.SIGWINCH:
+            # The ranks are not sent it, because it makes their bootstrap take stacks.
+            self._console.follow_resize()
+        elif signum in (signal.SIGTSTP, signal.SIGCONT):
             self._cluster.pass_to_started_agents(Signal(signum))
             self._set_suspended(signum == signal.SIGTSTP)
         elif signum in _USER_SIGNALS:

@@ -1,15 +1,23 @@
 """The launcher's own stdout and stderr, where the ranks' lines appear behind a tag such as [0]."""
 
+import contextlib
 import errno
+import fcntl
 import os
-import re
+import struct
+import termios
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from oarlock.env.rank_id import RankId
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.base.loop import Callback, Loop
-from oarlock.launcher.output.lines import Block
+from oarlock.launcher.output.lines import Block, Unfinished
+from oarlock.launcher.output.rows import expand_tabs
 from oarlock.launcher.output.writer import Writer
+
+if TYPE_CHECKING:
+    from oarlock.launcher.output.display import Display
 
 UNTAGGED = -1  # This stands in for the rank of lines that another agent has tagged already.
 
@@ -17,25 +25,16 @@ UNTAGGED = -1  # This stands in for the rank of lines that another agent has tag
 Paint = Callable[[str, str], str]
 
 _REDRAW_INTERVAL = 0.03  # seconds
-_USUAL_HEIGHT = 24  # rows, for a terminal that does not know its size
-_SPARE_ROWS = 2  # which unfinished lines leave free
+_USUAL_SIZE = 80, 24  # columns and rows, for a terminal that does not know its size
 
 _BOLD = "1"
 _RANK_COLOURS = (36, 32, 33, 35, 34)
-_CURSOR_UP = b"\x1b[A"
-_ERASE_BELOW = b"\x1b[J"
-_RESET_STYLE = b"\x1b[0m"
-_WRAPPING_OFF = b"\x1b[?7l"
-_WRAPPING_ON = b"\x1b[?7h"
-# This matches whatever could move the cursor: control characters, and escapes other than colours.
-_CURSOR_MOVES = r"\x1b\[[0-9;?]*[A-Za-ln-z]|\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0a-\x1a\x1c-\x1f]"
 
 
 class Outlet:
     """The launcher's stdout or its stderr, or both if they lead to the same place.
 
-    A terminal also shows each rank's unfinished line, such as a progress bar or a prompt. Those
-    are drawn below the finished lines, erased before each write, and drawn again a moment later.
+    A terminal also shows each rank's unfinished rows, such as progress bars or a prompt.
     """
 
     def __init__(self, loop: Loop, descriptor: int, writer: Writer, host: str) -> None:
@@ -45,95 +44,112 @@ class Outlet:
         self._loop = loop
         self._descriptor = descriptor
         self._host = host
-        self._unfinished: dict[tuple[int, int], bytes] = {}  # by rank and stream
-        self._rows_drawn = 0
+        self._size = self._measure()
+        self._ptys: dict[int, int] = {}  # This maps our end of each pseudo-terminal to its rank.
         self._redraw_is_scheduled = False
-        self._is_frozen = False
+        self._display: Display | None = None
+        if self.is_terminal:
+            from oarlock.launcher.output import display
+
+            self._display = display.Display(self._size)
 
     def write(self, data: bytes) -> None:
-        """Write bytes as they are, above any unfinished lines."""
-        self.writer.write(self._descriptor, self._erase_rows() + data)
-        self._schedule_redraw()
+        """Write whole lines as they are, above any unfinished rows."""
+        if self._display:
+            data = self._display.update(None, data)
+        self.writer.write(self._descriptor, data)
 
     def write_lines(self, rank: int, block: Block) -> None:
         """Write a rank's whole lines, each behind its tag."""
-        lines = block.file
-        if self.is_terminal:
-            lines = block.terminal
-        if not lines:
-            return
-        tag = self._tag(rank)
-        if tag:
-            # One replacement tags a whole block quickly, but leaves a tag after the last newline.
-            lines = tag + lines.replace(b"\n", b"\n" + tag)[: -len(tag)]
-        self.write(lines)
+        if not self._display:
+            self.write(self._tagged(rank, block.file))
+        elif block.terminal or block.taken_back:
+            taken_back = [self._tag(rank) + expand_tabs(line) for line in block.taken_back]
+            lines = self._tagged(rank, expand_tabs(block.terminal))
+            self.writer.write(self._descriptor, self._display.update(rank, lines, taken_back))
 
-    def show_unfinished(self, rank: int, stream: int, text: bytes) -> None:
-        """Show this as the unfinished line of a rank's stream. Blank text removes the line."""
-        key = rank, stream
-        if text.strip():
-            self._unfinished[key] = text
-            self._schedule_redraw()
-        elif key in self._unfinished:
-            del self._unfinished[key]
-            self._schedule_redraw()
+    def show_unfinished(self, rank: int, stream: int, source: Callable[[], Unfinished]) -> None:
+        """Have a terminal show what `source` returns, with the next lines or in a moment."""
+        if not self._display:
+            return
+        self._display.set_unfinished((rank, stream), self._tag(rank), source)
+        if not self._redraw_is_scheduled:
+            self._redraw_is_scheduled = True
+            self._loop.after(_REDRAW_INTERVAL, self._redraw)
 
     def freeze(self, frozen: bool) -> None:
-        """Stop or resume drawing unfinished lines, while a shell or a debugger has the terminal."""
-        self._is_frozen = frozen
-        self.write(b"")
+        """Stop or resume drawing unfinished rows, while a shell or a debugger has the terminal."""
+        if self._display:
+            self._display.freeze(frozen)
+            self.write(b"")
+
+    def open_pty(self, rank: int) -> tuple[int, int] | None:
+        """Return our end and the rank's end of a pseudo-terminal, or None if a pipe must do."""
+        if not self.is_terminal:
+            return None
+        try:
+            ours, theirs = os.openpty()
+        except OSError:  # The host has run out of them, or a container has no /dev/pts.
+            return None
+        modes = termios.tcgetattr(theirs)
+        modes[1] &= ~termios.OPOST  # Otherwise each newline would get a carriage return.
+        termios.tcsetattr(theirs, termios.TCSANOW, modes)
+        self._ptys[ours] = rank
+        self._set_size(ours)
+        return ours, theirs
+
+    def forget_pty(self, ours: int) -> None:
+        self._ptys.pop(ours, None)
+
+    def size_for(self, rank: int) -> os.terminal_size:
+        """Return the room that a rank has beside its tag."""
+        columns = self._size.columns - len(self._name(rank)) - 1
+        return os.terminal_size((max(1, columns), self._size.lines))
+
+    def follow_resize(self) -> None:
+        """If the terminal has a new size, give it to the ranks' pseudo-terminals."""
+        size = self._measure()
+        if self._display and size != self._size:
+            self._size = size
+            self._display.resize(size)
+            for ours in self._ptys:
+                self._set_size(ours)
+
+    def _measure(self) -> os.terminal_size:
+        columns = lines = 0
+        with contextlib.suppress(OSError):  # It is no terminal, or has hung up.
+            columns, lines = os.get_terminal_size(self._descriptor)
+        return os.terminal_size((columns or _USUAL_SIZE[0], lines or _USUAL_SIZE[1]))
+
+    def _set_size(self, ours: int) -> None:
+        columns, lines = self.size_for(self._ptys[ours])
+        fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("HHHH", lines, columns, 0, 0))
+
+    def _name(self, rank: int) -> str:
+        return f"{self._host} [{RankId.from_number(rank).tag}]".lstrip()
 
     def _tag(self, rank: int) -> bytes:
         if rank == UNTAGGED:
             return b""
-        name = f"[{RankId.from_number(rank).tag}]"
-        if self._host:
-            name = f"{self._host} {name}"
-        tag = name.encode(errors="replace")
+        tag = self._name(rank).encode(errors="replace")
         if self.colour:
             colour = _RANK_COLOURS[rank % len(_RANK_COLOURS)]
             return b"\x1b[%dm%s\x1b[39m " % (colour, tag)
         return tag + b" "
 
-    def _erase_rows(self) -> bytes:
-        """Return the bytes that erase the unfinished lines. The caller must write them."""
-        rows = self._rows_drawn
-        if not rows:
-            return b""
-        self._rows_drawn = 0
-        return b"\r" + _CURSOR_UP * (rows - 1) + _ERASE_BELOW
-
-    def _schedule_redraw(self) -> None:
-        if (self._unfinished or self._rows_drawn) and not self._redraw_is_scheduled:
-            self._redraw_is_scheduled = True
-            self._loop.after(_REDRAW_INTERVAL, self._redraw)
+    def _tagged(self, rank: int, lines: bytes) -> bytes:
+        tag = self._tag(rank)
+        if not lines or not tag:
+            return lines
+        # One replacement tags a whole block quickly, but leaves a tag after the last newline.
+        return tag + lines.replace(b"\n", b"\n" + tag)[: -len(tag)]
 
     def _redraw(self) -> None:
         if self.writer.full:
             self.writer.when_idle(self._redraw)
             return
         self._redraw_is_scheduled = False
-        try:
-            height = os.get_terminal_size(self._descriptor).lines or _USUAL_HEIGHT
-        except OSError:  # The terminal has hung up.
-            return
-        rows = self._unfinished_rows(limit=max(1, height - _SPARE_ROWS))
-        output = self._erase_rows()
-        if rows:
-            # Without wrapping, each row takes one line of the screen, so it can be erased again.
-            output += _WRAPPING_OFF + b"\n".join(rows) + _WRAPPING_ON
-        self._rows_drawn = len(rows)
-        self.writer.write(self._descriptor, output)
-
-    def _unfinished_rows(self, limit: int) -> list[bytes]:
-        """Return the unfinished lines of the lowest ranks, tagged and safe to draw."""
-        if self._is_frozen:
-            return []
-        rows = []
-        for (rank, _), text in sorted(self._unfinished.items())[:limit]:
-            safe_text = re.sub(_CURSOR_MOVES, "", text.decode(errors="ignore"))
-            rows.append(self._tag(rank) + safe_text.encode() + _RESET_STYLE)
-        return rows
+        self.write(b"")
 
 
 class Console:
@@ -167,9 +183,14 @@ class Console:
         self._print(compose(self._paint))
 
     def freeze(self, frozen: bool) -> None:
-        """Stop or resume drawing unfinished lines, while a shell or a debugger has the terminal."""
+        """Stop or resume drawing unfinished rows, while a shell or a debugger has the terminal."""
         for outlet in self.outlets.values():
+            outlet.follow_resize()  # A job that is suspended is not told of a new size.
             outlet.freeze(frozen)
+
+    def follow_resize(self) -> None:
+        for outlet in self.outlets.values():
+            outlet.follow_resize()
 
     def _print(self, text: str) -> None:
         self.outlets[STDERR].write(text.encode(errors="backslashreplace") + b"\n")

@@ -9,7 +9,7 @@ first frames, an occasional snapshot, and the last frame.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # These sizes are in bytes.
@@ -22,7 +22,10 @@ _OPENING_FRAMES = 2  # Of a longer bar, it gets this many from the start.
 _CLOSING_FRAMES = 3  # This many are kept at the end when a bar is shortened.
 _MOST_RETURNS_BY_CHANCE = 64  # A line of binary data has no more carriage returns than this.
 
-_CURSOR_UP = b"\x1b[A"
+# Only a `Screen` can follow a backspace, a move to an earlier line, or the hiding of the cursor.
+_DRAWING = rb"\x08|\x1b\[(\d*[AF]|\?25l)"
+# This matches whatever could move the cursor: control characters, and escapes other than colours.
+_CURSOR_MOVES = r"\x1b\[[0-9;?]*[A-Za-ln-z]|\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0a-\x1a\x1c-\x1f]"
 _BINARY_BYTES = rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]"  # control characters that text does not use
 
 
@@ -31,6 +34,15 @@ class Block(NamedTuple):
 
     terminal: bytes = b""
     file: bytes = b""
+    taken_back: Sequence[bytes] = ()  # A terminal first erases these lines, which were the last.
+
+
+class Unfinished(NamedTuple):
+    """What a terminal shows of a stream below its finished lines."""
+
+    rows: Sequence[bytes] = ()  # They have only text and styles, and leave no style in force.
+    cursor_left: int = 0  # The cursor is so many columns before the end of the last row.
+    hides_cursor: bool = False
 
 
 _NO_LINES = Block()
@@ -49,11 +61,9 @@ class Lines:
         self._pending += data
         block = _NO_LINES
         if b"\n" in data:
-            self._merge_stacked_bars()
             finished = self._take(self._pending.rfind(b"\n") + 1)
-            if finished:
-                block = self._render(finished)
-        if b"\r" in data and len(self._pending) > _LONGEST_BAR and self.in_bar():
+            block = self._render(finished)
+        if b"\r" in data and len(self._pending) > _LONGEST_BAR and self.is_drawing():
             self._shorten_bar()
         if len(self._pending) > MAX_LINE:
             piece = self._take(_character_boundary(self._pending, MAX_LINE)) + b"\n"
@@ -66,12 +76,34 @@ class Lines:
             return _NO_LINES
         return self._render(self._take(len(self._pending)) + b"\n")
 
-    def in_bar(self) -> bool:
+    def is_drawing(self) -> bool:
         """Return whether the unfinished line is a progress bar."""
         return self._is_known_bar or _is_bar(self._pending)
 
-    def unfinished(self) -> bytes:
+    def needs_screen(self, data: bytes) -> bool:
+        """Return whether these next bytes move the cursor in ways that `feed` cannot follow."""
+        # Looking for single bytes first is much faster, and most output has neither.
+        if b"\x1b" not in data and b"\b" not in data:
+            return False
+        text = self._pending[-_LONGEST_BAR:] + data
+        return bool(re.search(_DRAWING, text)) and not re.search(_BINARY_BYTES, text)
+
+    def hand_over(self) -> bytes:
+        """Remove the unfinished line, and return it for a `Screen` to go on with."""
+        self._is_known_bar = False
+        self._last_snapshot = None
+        return self._take(len(self._pending))
+
+    def unfinished(self) -> Unfinished:
         """Return what a terminal would now show of the unfinished line."""
+        text = re.sub(_CURSOR_MOVES, "", self._current_frame().decode(errors="ignore"))
+        if not text.strip():
+            return Unfinished()
+        if "\x1b" in text:
+            text += "\x1b[0m"
+        return Unfinished([text.encode()])
+
+    def _current_frame(self) -> bytes:
         tail = bytes(self._pending[-_LONGEST_BAR:])
         if b"\r" in tail:
             return _last_frame(tail.split(b"\r"))
@@ -79,8 +111,8 @@ class Lines:
 
     def snapshot(self) -> bytes:
         """Return the lines that bring a file up to date with a running bar, if it has moved."""
-        current = self.unfinished()
-        if not self.in_bar() or not current.strip() or current == self._last_snapshot:
+        current = self._current_frame()
+        if not self.is_drawing() or not current.strip() or current == self._last_snapshot:
             return b""
         frames = self._frames_for_files(bytes(self._pending).split(b"\r"))
         self._last_snapshot = current
@@ -91,12 +123,6 @@ class Lines:
         taken = bytes(memoryview(self._pending)[:length])
         del self._pending[:length]
         return taken
-
-    def _merge_stacked_bars(self) -> None:
-        """Treat stacked bars as one line. They keep moving the cursor up and down again."""
-        # Looking for one byte first is much faster, and most output has no escape sequence.
-        while b"\x1b" in self._pending and _CURSOR_UP + b"\n" in self._pending:
-            self._pending = self._pending.replace(_CURSOR_UP + b"\n", b"")
 
     def _shorten_bar(self) -> None:
         """Drop the frames in the middle of the running bar, which nobody will be shown."""
@@ -161,16 +187,15 @@ def _is_bar(line: bytes | bytearray) -> bool:
 
 
 def _visible(frames: Iterable[bytes | bytearray]) -> list[bytes]:
-    """Return the frames that are not blank, without their movements of the cursor."""
-    texts = [bytes(frame).replace(_CURSOR_UP, b"") for frame in frames]
-    return [text for text in texts if text.strip()]
+    """Return the frames that are not blank."""
+    return [bytes(frame) for frame in frames if frame.strip()]
 
 
 def _last_frame(frames: list[bytes]) -> bytes:
     """Return the last frame that is not empty. It may be blank, which is how a bar is erased."""
     for frame in reversed(frames):
         if frame:
-            return frame.replace(_CURSOR_UP, b"")
+            return frame
     return b""
 
 

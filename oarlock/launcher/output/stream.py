@@ -1,32 +1,48 @@
-"""The pipe from one rank's stdout or stderr."""
+"""The pipe or pseudo-terminal from one rank's stdout or stderr."""
 
+import errno
 import os
 import time
+from functools import partial
+from typing import TYPE_CHECKING
 
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.output.console import Outlet
 from oarlock.launcher.output.lines import Block, Lines
 from oarlock.launcher.output.logs import Logs
+from oarlock.launcher.output.rows import plain
+
+if TYPE_CHECKING:
+    from oarlock.launcher.output.screen import Screen
 
 # These sizes are in bytes.
 _READ_SIZE = 64 << 10
 _LARGEST_PIPE = 1 << 20
 _RECENT_SIZE = 4096
 
-# A running progress bar is written to files after this many seconds, and then at intervals.
-_FIRST_SNAPSHOT_DELAY = 1.0
-_SNAPSHOT_INTERVAL = 10.0
+# While a rank draws, its stream is looked at every second. The drawing is written to files the
+# first time, and then every tenth time.
+_TICK = 1.0
+_TICKS_PER_SNAPSHOT = 10
+
+_SIZE_OF_A_PIPE = os.terminal_size((10_000, 200))  # This is for a rank that draws into one.
 
 
 class Stream:
-    """Reads a pipe from a rank, and passes whole lines on to the console and the rank's log.
+    """Reads a rank's output, and passes whole lines on to the console and the rank's log.
 
     The rank gets `write_end`. `number` is STDOUT or STDERR. `outlet` is None for a stream that is
-    kept off the console.
+    kept off the console. With `pty`, the rank gets a pseudo-terminal if the outlet is a terminal.
     """
 
     def __init__(
-        self, loop: Loop, rank: int, number: int, outlet: Outlet | None, logs: Logs
+        self,
+        loop: Loop,
+        rank: int,
+        number: int,
+        outlet: Outlet | None,
+        logs: Logs,
+        pty: bool = False,
     ) -> None:
         self._loop = loop
         self._rank = rank
@@ -36,13 +52,19 @@ class Stream:
         self._writers = [logs.writer]
         if outlet:
             self._writers.append(outlet.writer)
-        self._lines = Lines()
+        self._lines: Lines | Screen = Lines()
         self._recent = b""  # the end of the finished lines
-        self._snapshot_is_scheduled = False
+        self._is_ticking = False
         self._is_open = True
         self._is_paused = False  # because a writer is full
         self._last_read_at = 0.0
-        self._read_end, self.write_end = os.pipe()
+        ends = None
+        if pty and outlet and (ends := outlet.open_pty(rank)):
+            from oarlock.launcher.output import screen
+
+            self._lines = screen.Screen(partial(outlet.size_for, rank))
+        self.is_pty = ends is not None
+        self._read_end, self.write_end = ends or os.pipe()
         os.set_blocking(self._read_end, False)
         loop.watch(self._read_end, self._on_readable)
 
@@ -55,7 +77,8 @@ class Stream:
 
     def recent(self) -> list[str]:
         """Return the last few lines, including the unfinished one."""
-        text = (self._recent + self._lines.unfinished()).decode(errors="replace")
+        unfinished = b"\n".join(self._lines.unfinished().rows)
+        text = plain(self._recent + unfinished).decode(errors="replace")
         lines = text.splitlines()
         first_line_may_be_cut = len(self._recent) == _RECENT_SIZE
         if first_line_may_be_cut and text.count("\n") > 1:
@@ -65,15 +88,17 @@ class Stream:
     def drain(self) -> None:
         """Read all that is in the pipe now, however far behind the console is."""
         # The bound matters, because the rank may write as fast as this reads.
-        for _ in range(_LARGEST_PIPE // _READ_SIZE):
-            if not self._is_open or self._read() < _READ_SIZE:
-                return
+        total = 0
+        while self._is_open and total < _LARGEST_PIPE and (count := self._read()):
+            total += count
 
     def add(self, text: bytes, *, console: bool) -> None:
         """Log whole lines that came from the rank by another way, such as its traceback.
 
         With `console`, they are shown too.
         """
+        if not isinstance(self._lines, Lines):  # What the rank has drawn came before this text.
+            self._pass_on(self._lines.end_display())
         self._logs.write(self._rank, text)
         if console and self._outlet:
             self._outlet.write_lines(self._rank, Block(text, text))
@@ -83,6 +108,8 @@ class Stream:
         if self._is_open:
             self._is_open = False
             self._loop.unwatch(self._read_end)
+            if self._outlet:
+                self._outlet.forget_pty(self._read_end)
             os.close(self._read_end)
             self._pass_on(self._lines.finish())
 
@@ -109,27 +136,48 @@ class Stream:
             data = os.read(self._read_end, _READ_SIZE)
         except BlockingIOError:
             return 0
+        except OSError as error:
+            if error.errno != errno.EIO:  # That is how a pseudo-terminal ends.
+                raise
+            data = b""
         if not data:
             self.close()
             return 0
         self._last_read_at = time.monotonic()
-        self._pass_on(self._lines.feed(data))
-        if b"\r" in data and not self._snapshot_is_scheduled:
-            self._snapshot_is_scheduled = True
-            self._loop.after(_FIRST_SNAPSHOT_DELAY, self._write_snapshot)
+        self._pass_on(self._feed(data))
+        may_draw = b"\r" in data or not isinstance(self._lines, Lines)
+        if may_draw and not self._is_ticking:
+            self._is_ticking = True
+            self._loop.after(_TICK, partial(self._tick, 0))
         return len(data)
 
+    def _feed(self, data: bytes) -> Block:
+        if isinstance(self._lines, Lines) and self._lines.needs_screen(data):
+            from oarlock.launcher.output import screen
+
+            data = self._lines.hand_over() + data
+            self._lines = screen.Screen(lambda: _SIZE_OF_A_PIPE, keep_styles=True)
+        return self._lines.feed(data)
+
     def _pass_on(self, block: Block) -> None:
+        for line in reversed(block.taken_back):
+            self._recent = self._recent.removesuffix(line + b"\n")
         self._recent = (self._recent + block.terminal[-_RECENT_SIZE:])[-_RECENT_SIZE:]
         self._logs.write(self._rank, block.file)
         if self._outlet:
+            self._outlet.show_unfinished(self._rank, self._number, self._lines.unfinished)
             self._outlet.write_lines(self._rank, block)
-            if self._outlet.is_terminal:
-                self._outlet.show_unfinished(self._rank, self._number, self._lines.unfinished())
 
-    def _write_snapshot(self) -> None:
-        """Write a running progress bar to files, so that whoever follows one sees it move."""
-        self._snapshot_is_scheduled = self._lines.in_bar()
-        if self._snapshot_is_scheduled:
-            self._pass_on(Block(file=self._lines.snapshot()))
-            self._loop.after(_SNAPSHOT_INTERVAL, self._write_snapshot)
+    def _tick(self, count: int) -> None:
+        """Write what the rank is drawing to files, so that whoever follows one sees it move."""
+        if not self._is_open:
+            return
+        if not isinstance(self._lines, Lines):
+            self._pass_on(self._lines.tick())
+            if self._lines.is_idle() and not self.is_pty:
+                self._lines = Lines()  # It leaves a pipe's bytes as they are.
+        self._is_ticking = self._lines.is_drawing()
+        if self._is_ticking:
+            if count % _TICKS_PER_SNAPSHOT == 0:
+                self._pass_on(Block(file=self._lines.snapshot()))
+            self._loop.after(_TICK, partial(self._tick, count + 1))

@@ -1,4 +1,4 @@
-"""Lends the terminal to one rank at a time that has reached breakpoint()."""
+"""Lends the terminal to one rank at a time that has stopped in a debugger."""
 
 import contextlib
 import os

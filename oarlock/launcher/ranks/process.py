@@ -10,13 +10,19 @@ from oarlock import linux
 from oarlock.env.spec import STDERR, STDOUT, Spec
 from oarlock.launcher.base.children import Children
 from oarlock.launcher.base.loop import Loop
-from oarlock.launcher.output.console import Console
+from oarlock.launcher.output.console import Console, Outlet
 from oarlock.launcher.output.logs import Logs
 from oarlock.launcher.output.stream import Stream
 
+# A pager would wait for keys on the pseudo-terminal, where none ever come.
+_NO_PAGER = {"PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat"}
+
 
 class Process:
-    """It is made first and started afterwards, by `execute` or by `adopt`."""
+    """It is made first and started afterwards, by `execute` or by `adopt`.
+
+    `stdout` and `stderr` are the same stream if both lead to one terminal.
+    """
 
     def __init__(self, children: Children, stdout: Stream, stderr: Stream) -> None:
         self.stdout = stdout
@@ -50,6 +56,8 @@ class Process:
         ]
         if not has_stdin:
             actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+        if self.stdout.is_pty:
+            environ = {**environ, **_NO_PAGER}
         os.set_inheritable(self._lifeline_reader, True)
         pid = os.posix_spawn(
             _locate(command[0], environ),
@@ -71,7 +79,7 @@ class Process:
         os.write(self._lifeline, b".")
         with contextlib.suppress(ProcessLookupError):
             linux.kill_group_on_hangup(self._lifeline_reader, pid)
-        for descriptor in self.descriptors:
+        for descriptor in set(self.descriptors):
             os.close(descriptor)
 
     def drain(self) -> None:
@@ -87,7 +95,7 @@ class Process:
         self.stderr.close()
         os.close(self._lifeline)
         if not self.pid:
-            for descriptor in self.descriptors:
+            for descriptor in set(self.descriptors):
                 os.close(descriptor)
 
     def _exited(self, returncode: int) -> None:
@@ -107,14 +115,16 @@ class ProcessFactory:
 
     def new(self, spec: Spec, rank: int, local_rank: int) -> Process:
         """Make a process, not yet started, whose output counts as this rank's."""
-
-        def new_stream(stream: int) -> Stream:
-            outlet = None
+        outlets: dict[int, Outlet | None] = {STDOUT: None, STDERR: None}
+        for stream in outlets:
             if spec.shows(rank, local_rank, stream):
-                outlet = self.console.outlets[stream]
-            return Stream(self._loop, rank, stream, outlet, self.logs)
-
-        return Process(self.children, new_stream(STDOUT), new_stream(STDERR))
+                outlets[stream] = self.console.outlets[stream]
+        stdout = Stream(self._loop, rank, STDOUT, outlets[STDOUT], self.logs, pty=True)
+        if stdout.is_pty and outlets[STDERR] is outlets[STDOUT]:
+            # Both move the same cursor, so their order matters, and two streams would lose it.
+            return Process(self.children, stdout, stdout)
+        stderr = Stream(self._loop, rank, STDERR, outlets[STDERR], self.logs, pty=True)
+        return Process(self.children, stdout, stderr)
 
 
 def _locate(program: str, environ: Mapping[str, str]) -> str:

@@ -1,0 +1,118 @@
+"""Real ranks that draw on a real terminal, and what logs and pipes get of it."""
+
+import sys
+
+import pytest
+from harness import OARLOCK
+
+DISPLAY = """
+    from rich.live import Live
+    from rich.panel import Panel
+    if rank == 0:
+        with Live(auto_refresh=False) as live:
+            for step in range(20):
+                live.update(Panel(f"[green]step {step}\\nsecond row"), refresh=True)
+                if step == 10:
+                    print("halfway")
+                    await_gate("b")
+    else:
+        await_gate("a")
+        print("from the other rank")
+"""
+
+
+def launch(sandbox, source, *flags, n=2, **size):
+    return sandbox.terminal("launch", "-n", n, *flags, sandbox.script(source), **size)
+
+
+def panel(step, width):
+    inside = [f"│ {text:{width - 4}} │" for text in (f"step {step}", "second row")]
+    return [f"╭{'─' * (width - 2)}╮", *inside, f"╰{'─' * (width - 2)}╯"]
+
+
+def test_a_display_moves_while_another_rank_prints_above_it(sandbox):
+    terminal = launch(sandbox, DISPLAY, "--log-dir=logs", "--env=COLUMNS=36", columns=40)
+    terminal.expect("halfway").expect("step 10")
+    assert terminal.screen.cursor.hidden
+    sandbox.open_gate("a")
+    terminal.expect("from the other rank")
+    sandbox.open_gate("b")
+    shown = terminal.finish(0).text.splitlines()
+    assert sorted(shown[:2]) == ["[0] halfway", "[1] from the other rank"]
+    assert shown[2:] == [f"[0] {row}" for row in panel(19, 36)]
+    assert terminal.screen.buffer[3][6].fg == "green"
+    assert not terminal.screen.cursor.hidden
+    log = (sandbox.folder / "logs" / "workerlog.0").read_text()
+    assert "step 19" in log
+    assert log.count("step") <= 3  # A busy machine may add a snapshot or two.
+    assert log.replace("\n", "").isprintable()
+
+
+def test_a_display_that_is_forced_into_a_pipe_leaves_lines(sandbox):
+    sandbox.open_gate("b")
+    job = sandbox.run(DISPLAY, n=1, env={"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "36"})
+    assert job.lines(0) == ["halfway", *panel(19, 36)]
+
+
+def test_stdout_and_stderr_keep_their_order(sandbox):
+    source = "for n in range(30): print(n, file=[sys.stdout, sys.stderr][n % 2])"
+    shown = launch(sandbox, source, n=1).finish(0).text
+    assert shown.splitlines() == [f"[0] {n}" for n in range(30)]
+
+
+def test_only_a_stream_that_leads_to_a_terminal_is_one(sandbox):
+    script = sandbox.script("print(os.isatty(1), os.isatty(2), file=sys.stderr)")
+    command = ["sh", "-c", '"$@" > out', "sh", *OARLOCK, "launch", script]
+    assert sandbox.terminal(command=command).finish(0).text == "[0] False True"
+
+
+def test_ranks_get_pipes_if_there_is_no_pseudo_terminal(sandbox):
+    setup = "import os; os.openpty = lambda: os.open('/no/such/folder', 0)"
+    command = [sys.executable, "-c", f"{setup}\nfrom oarlock.__main__ import main; main()"]
+    script = sandbox.script("print('first', end='\\r'); print('terminal:', os.isatty(1))")
+    shown = sandbox.terminal("launch", script, command=command).finish(0).text
+    assert shown == "[0] terminal: False"
+
+
+def test_the_cursor_comes_back_when_a_rank_is_killed_while_it_draws(sandbox):
+    source = (
+        "print('\\x1b[?25l\\x1b[31mone\\ntwo', end=''); await_gate('a'); os.kill(os.getpid(), 9)"
+    )
+    terminal = launch(sandbox, source, n=1).expect("two")
+    sandbox.open_gate("a")
+    assert terminal.finish(137).text.startswith("[0] one\n[0] two\n")
+    assert not terminal.screen.cursor.hidden
+    assert terminal.screen.cursor.attrs.fg == "default"
+
+
+def test_an_answer_stays_behind_its_prompt(sandbox):
+    terminal = launch(sandbox, "print('hello', input('name? '))", n=1).expect("name?")
+    assert terminal.type("Ada\n").finish(0).text == "[0] name? Ada\nhello Ada"
+
+
+def test_no_pager_waits_for_keys(sandbox):
+    sandbox.environ["PAGER"] = "sleep 600"
+    terminal = launch(sandbox, "import pydoc; pydoc.pager('the help')", n=1)
+    assert "the help" in terminal.finish(0).text
+
+
+@pytest.mark.peers
+def test_lightnings_bar_moves(sandbox):
+    source = """
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 1)
+            def training_step(self, batch, index):
+                if index == 3: await_gate("a")
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(7, 2)))
+    """
+    terminal = launch(sandbox, source, n=1).expect("3/7")
+    sandbox.open_gate("a")
+    shown = terminal.finish(0).text
+    assert (shown.count("/7 "), shown.count("7/7 ")) == (1, 1)
