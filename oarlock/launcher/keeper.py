@@ -27,6 +27,7 @@ _RELAYED = (
     signal.SIGUSR1,
     signal.SIGUSR2,
     signal.SIGTSTP,
+    signal.SIGWINCH,
 )
 # `timeout` and its like signal us and then our process group. Two equal signals within this many
 # seconds therefore count as one.

@@ -93,8 +93,8 @@ _PATCHES = (
         b"@exiting",
     ),
     Trial(
-        "sys.breakpointhook",
-        "breakpoint() does not get the terminal",
+        "bdb.Bdb",
+        "breakpoint() and other debuggers do not get the terminal",
         "breakpoint(); pass",
         b"@debug",
     ),

@@ -45,7 +45,10 @@ BLOCKERS = {
     "sys.excepthook": "forbid_assignment(sys, 'excepthook')",
     "threading._shutdown": "forbid_assignment(threading, '_shutdown')",
     "SystemExit.code": "forbid_event('gc.get_referents')",
-    "sys.breakpointhook": "forbid_assignment(sys, 'breakpointhook')",
+    "bdb.Bdb": (
+        "sys.addaudithook(lambda event, args: "
+        "event == 'exec' and '_oarlock_debugger' in repr(args) and forbidden())"
+    ),
     "sys.meta_path": "sys.meta_path = tuple(sys.meta_path)",
     "the connection to the agent": "forbid_event('socket.connect')",
 }
@@ -76,6 +79,8 @@ def test_a_blocked_patch_is_the_only_one_that_is_missing(sandbox, monkeypatch, p
     expected = [patch]
     if patch == "os.register_at_fork":  # A forked child's crash must not pass for the rank's.
         expected.append("faulthandler.enable")
+    if patch == "sys.meta_path":  # Debuggers are patched when they are imported.
+        expected.insert(0, "bdb.Bdb")
     assert [trial.name for trial in patch_checks.failing_bootstrap_patches()] == expected
 
 

@@ -53,7 +53,8 @@ def install_all(agent: "AgentConnection") -> None:
         _patch_excepthook,
         _patch_threading_shutdown,
         _patch_system_exit,
-        _patch_breakpointhook,
+        _patch_terminal_size,
+        _patch_debuggers,
         _patch_meta_path,
     ):
         try:
@@ -220,27 +221,57 @@ def _replace_sys_exit() -> None:
     sys.exit = exit  # type: ignore[assignment]
 
 
-def _patch_breakpointhook(agent: "AgentConnection") -> None:
-    """Make breakpoint() borrow the launcher's terminal, unless the user has chosen a debugger."""
-    previous_hook = sys.breakpointhook
-    if previous_hook is not sys.__breakpointhook__:
+def _patch_terminal_size(agent: "AgentConnection") -> None:
+    """Make stdin as wide as stdout, which leaves room for the rank's tag.
+
+    Rank 0's stdin is the launcher's own terminal, and rich asks stdin for the width first.
+    """
+    size_of = os.get_terminal_size
+
+    def get_terminal_size(descriptor: int = 1) -> os.terminal_size:
+        size = size_of(descriptor)
+        if descriptor == 0:
+            for output in 1, 2:
+                if os.isatty(output):
+                    return size_of(output)
+        return size
+
+    if os.isatty(0):
+        # With the original's names, the function can still be pickled.
+        get_terminal_size.__module__ = "os"
+        get_terminal_size.__qualname__ = "get_terminal_size"
+        os.get_terminal_size = get_terminal_size  # type: ignore[assignment]
+
+
+def _patch_debuggers(agent: "AgentConnection") -> None:
+    """Make debuggers borrow the launcher's terminal, if `bdb` has been imported by now."""
+    if "bdb" not in sys.modules:
         return
+    import importlib.util
 
-    def breakpointhook(*args: "Any", **keywords: "Any") -> "Any":
-        if os.environ.get("PYTHONBREAKPOINT") or agent.is_inherited():
-            return previous_hook(*args, **keywords)
+    path = os.path.join(_FOLDER, "_oarlock_debugger.py")
+    spec: Any = importlib.util.spec_from_file_location("_oarlock_debugger", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.install(agent, sys.modules["bdb"].Bdb)
+
+
+def _find_bdb(agent: "AgentConnection") -> "Any":
+    """Return the usual spec of `bdb`, with a loader that patches the debuggers afterwards."""
+    from importlib.machinery import PathFinder
+
+    spec: Any = PathFinder.find_spec("bdb")
+
+    def exec_module(module: "Any") -> None:
+        del spec.loader.exec_module
+        spec.loader.exec_module(module)
         try:
-            import runpy
-
-            names = runpy.run_path(os.path.join(_FOLDER, "_oarlock_debugger.py"))
-            debugger = names["Debugger"](agent)
-            caller = sys._getframe().f_back
+            _patch_debuggers(agent)
         except Exception as error:
-            _log_failure(_patch_breakpointhook, error)
-            return previous_hook(*args, **keywords)
-        return debugger.set_trace(caller)
+            _log_failure(_patch_debuggers, error)
 
-    sys.breakpointhook = breakpointhook
+    spec.loader.exec_module = exec_module
+    return spec
 
 
 def _patch_meta_path(agent: "AgentConnection") -> None:
@@ -249,12 +280,12 @@ def _patch_meta_path(agent: "AgentConnection") -> None:
 
 
 class _ImportWatcher:
-    """An import finder that finds nothing. It only learns what is about to be imported."""
+    """An import finder that learns what is about to be imported. It finds only `bdb`."""
 
     def __init__(self, agent: "AgentConnection") -> None:
         self._agent = agent
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
         try:
             # Paddle replaces faulthandler's signal handlers as it loads. So remove ours first and
             # install them again afterwards: a crash then gets both the Python line and Paddle's
@@ -265,8 +296,11 @@ class _ImportWatcher:
                 faulthandler.enable(self._agent.descriptor)
             elif name == "mpi4py" and self._agent.rank == "0":
                 _warn_about_mpi4py()
+            elif name == "bdb":
+                return _find_bdb(self._agent)
         except Exception as error:
             _log_failure(_patch_meta_path, error)
+        return None
 
 
 def _warn_about_mpi4py() -> None:
