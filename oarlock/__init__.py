@@ -61,13 +61,19 @@ if not TYPE_CHECKING:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
         path = f"oarlock.{_MODULE_OF[name]}"
-        if name in ("init", "Store"):
-            # These look like a part of the call, and NumPy's import does not survive an interrupt.
-            from oarlock.interrupts import defer
+        try:
+            if name in ("init", "Store", "spawn"):
+                # These look like a part of the call, and some imports do not survive an interrupt.
+                from oarlock.interrupts import defer
 
-            module = defer(__import__)(path, fromlist=[name])
-        else:
-            module = __import__(path, fromlist=[name])
+                module = defer(__import__)(path, fromlist=[name])
+            else:
+                module = __import__(path, fromlist=[name])
+        except Exception as error:
+            from oarlock.paths import blame_shadowing_file
+
+            blame_shadowing_file(error)
+            raise
         value = getattr(module, name)
         globals()[name] = value
         return value

@@ -82,6 +82,25 @@ def hide_working_folder() -> None:
     sys.path[:] = dict.fromkeys([*standard, *others])
 
 
+def blame_shadowing_file(error: BaseException) -> None:
+    """Raise ImportError if this error comes from a file that has replaced a standard module."""
+    # The suspects are the modules that the error has passed through, and those that it names.
+    suspects = []
+    traceback = error.__traceback__
+    while traceback:
+        suspects.append(traceback.tb_frame.f_globals)
+        traceback = traceback.tb_next
+    for word in str(error).split("'"):
+        suspects.append(getattr(sys.modules.get(word), "__dict__", {}))
+    standard_library = os.path.dirname(os.__file__) + os.sep
+    for module in suspects:
+        file = str(module.get("__file__"))
+        is_elsewhere = file.endswith(".py") and not file.startswith(standard_library)
+        if is_elsewhere and module.get("__name__") in sys.stdlib_module_names:
+            problem = f"{file} hides Python's own module of that name"
+            raise ImportError(f"{problem}; rename it") from error
+
+
 def python_command(module: str) -> list[str]:
     """Return a command that runs one of our modules as `python -m` would, but from any folder."""
     return [sys.executable, "-c", _RUN_MODULE, INSTALL_FOLDER, module]
