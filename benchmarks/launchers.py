@@ -20,6 +20,8 @@ ENVIRON = {name: value for name, value in os.environ.items() if not name.startsw
 ENVIRON |= {
     # A BLAS takes time to start its threads, so all launchers must use the same number.
     "OMP_NUM_THREADS": "1",
+    # The records of the benchmarks' jobs must not push out the developer's own.
+    "OARLOCK_STATE_DIR": str(VENVS / "state"),
     "GLOO_SOCKET_IFNAME": "lo",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -7,12 +7,13 @@ from benchmarks.harness import run, show, take_turns
 from benchmarks.launchers import MPIS, OARLOCK, PADDLE, TORCHRUN, Launcher
 
 
-def empty_job() -> None:
-    def measure(launcher: Launcher) -> float:
-        job = run(launcher.command(2, "empty.py"))
-        return 1000 * (job.ended - job.began)
+def time_for_empty_job(launcher: Launcher) -> float:
+    job = run(launcher.command(2, "empty.py"))
+    return 1000 * (job.ended - job.began)
 
-    samples = take_turns([OARLOCK, TORCHRUN, PADDLE, *MPIS], measure, rounds=9)
+
+def empty_job() -> None:
+    samples = take_turns([OARLOCK, TORCHRUN, PADDLE, *MPIS], time_for_empty_job, rounds=9)
     show("An empty job of 2 ranks", "ms", samples, "at most 0.1x torchrun")
 
 

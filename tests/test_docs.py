@@ -103,6 +103,8 @@ def test_commands(sandbox, command):
     if subcommand == "launch" and "--hosts" in arguments:
         # `oarlock env` takes the same options, and does not contact the hosts.
         subcommand = "env"
+    if subcommand in ("logs", "report", "stop", "wait"):
+        sandbox.launch("--job-id=a1b2c3", "true").finish(0)
     if subcommand in ("rendezvous", "bench"):
         # These two would run for a long time, and they have their own tests.
         arguments.append("--help")

@@ -42,10 +42,10 @@ def _cells(job: Listed) -> tuple[str, ...]:
         status += f" ({job['exit_code']})"
     return (
         printable(job["job_id"]),
-        job.get("record", ""),
+        job["record"] or "",
         status,
         wording.local_time(job["started"]),
-        duration(max((job.get("ended") or time.time()) - job["started"], 0)),
+        duration(max((job["ended"] or time.time()) - job["started"], 0)),
         str(len(job["ranks"])),
         printable(job["host"]),
         wording.short_command(job["command"]),

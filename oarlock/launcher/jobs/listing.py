@@ -29,7 +29,8 @@ class Lister:
 
     def all(self) -> list[Listed]:
         """Return those jobs and all recorded ones, the oldest first."""
-        running = {job["instance"]: job for job in self.running()}
+        unknown = {"record": None, "folder": None, "ended": None, "cause": ""}
+        running = {job["instance"]: job | unknown for job in self.running()}
         others = []
         for recorded in all_jobs():
             job = running.get(recorded.latest.instance)
