@@ -3,11 +3,12 @@
 import contextlib
 import pickle
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from oarlock import interrupts
-from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
+from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error, PeerLost
 from oarlock.kernels import generations
 from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
@@ -15,6 +16,7 @@ from oarlock.kernels.world import init
 T = TypeVar("T")
 
 PATIENCE = 5.0  # After an interrupt, the ranks wait this many seconds for one that is late.
+_SIGNAL_LAG = 0.2  # A signal to the job reaches all of its hosts within this many seconds.
 _TRIES = 4  # Each rank's own interrupt may spoil a try of the others.
 
 
@@ -38,7 +40,8 @@ def on_all_ranks(group: Group, work: Callable[[], T]) -> T:
     try:
         return Meeting(group).do(work)
     except _OutOfStep as failure:
-        raise failure.error from None
+        error = failure.error
+    raise error  # The launcher assigns blame by an error's chain, so _OutOfStep must not be in it.
 
 
 class Meeting:
@@ -60,7 +63,8 @@ class Meeting:
             raise
         for rank, report in zip(self.group.ranks, self._exchange(_Report()), strict=True):
             if report.problem:
-                raise _rebuild(report) from Error(f"this error comes from rank {rank}")
+                # With this cause, the launcher blames that rank and not this one.
+                raise _rebuild(report) from PeerLost(f"rank {rank} has failed with the error below")
         return result
 
     def _exchange(self, own: _Report) -> list[_Report]:
@@ -92,6 +96,8 @@ def meet(together: Callable[[Meeting], None], alone: Callable[[Error], None] | N
             # has so far seen only the effect of another rank's.
             stack.enter_context(interrupts.deferred)
             interrupts.postpone()
+        if was_interrupted and generations.job_registry().directory.spans_hosts:
+            time.sleep(_SIGNAL_LAG)  # A rank whose call failed before its signal would not save.
         if is_unwinding and alone is not None:
             stack.enter_context(generations.limited_timeout(PATIENCE))
         # An interrupt may have left any group out of step. But a signal handler may return to a

@@ -68,6 +68,22 @@ def test_a_failed_save_or_restore_raises_on_all_ranks_and_the_job_goes_on(sandbo
     assert len(job.lines(1)) == len(starts)
 
 
+def test_the_rank_that_failed_is_blamed_although_the_others_raise_first(sandbox):
+    source = """
+        try:
+            checkpoint.save(step=object())
+        except TypeError:
+            if rank == 0:
+                try:
+                    group.barrier()  # This lasts until rank 1 has failed.
+                except oarlock.PeerLost:
+                    pass
+            raise
+    """
+    assert "rank 0 raised TypeError" in sandbox.run(SETUP + source, code=1).report
+
+
+@pytest.mark.heavy
 def test_a_save_on_one_rank_only_is_still_a_mismatch(sandbox):
     source = """
         if rank == 0:
@@ -108,7 +124,7 @@ ENDINGS = {
 }
 
 
-@pytest.mark.heavy_after(2)
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
     ("ending", "backend"), [(ending, backend) for backend in ("shm", "tcp") for ending in ENDINGS]
 )
@@ -161,6 +177,7 @@ def test_interrupts_at_random_moments_always_save_and_training_can_go_on(sandbox
     assert "alone" not in sandbox.run(SETUP + source, env={"BACKEND": backend}).err
 
 
+@pytest.mark.heavy
 def test_a_handler_can_save_and_return_to_a_backward_pass(sandbox):
     source = """
         def save(number, frame):
