@@ -195,7 +195,9 @@ class Reducer:
         if wait:
             self._group.all_reduce(bucket.array, "avg")
         else:
-            self._tasks.append(self._group.all_reduce(bucket.array, "avg", wait=False))
+            task = self._group.all_reduce(bucket.array, "avg", wait=False)
+            task._needs_no_warning = True  # Only a pass that has failed does not wait for it.
+            self._tasks.append(task)
         if bucket.has_flags and bucket.owner.on_gpu:
             task = self._group.all_reduce(bucket.owner.flags, "max", wait=False)
             task._needs_no_warning = True  # Whatever fails it also fails the gradients' call.
