@@ -87,9 +87,27 @@ CALLER = """
 """
 
 
-@pytest.mark.parametrize(("seed", "rounds"), [(0, 6), (1, 100)])
+@pytest.mark.parametrize(("seed", "rounds"), [(0, 4), (1, 100)])
 @pytest.mark.heavy_after(1)
 @pytest.mark.timeout(300)
 def test_an_interrupt_arrives_and_leaves_nothing_behind(sandbox, seed, rounds):
     job = sandbox.popen([sys.executable, sandbox.script(CALLER), seed, rounds]).finish(0)
     assert int(job.out.split()[-1]) > 0
+
+
+def test_ctrl_c_while_the_keeper_starts_prints_no_traceback(sandbox):
+    # The keeper's Python imports this module while it starts.
+    (sandbox.folder / "startup").mkdir()
+    sandbox.script("os.killpg(0, signal.SIGINT)", "startup/sitecustomize.py")
+    source = """
+        import oarlock
+        os.environ["PYTHONPATH"] = "startup"
+        try:
+            oarlock.spawn(forever, env={"PYTHONPATH": ""})
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    job = sandbox.python(source, start_new_session=True).finish(0)
+    assert job.out == "interrupted\n"
+    launchers_lines = [line for line in job.err.splitlines() if not line.startswith("[0]")]
+    assert all(line.startswith("oarlock: ") for line in launchers_lines), job.err

@@ -77,6 +77,7 @@ def spawn(
             raise
         if cause := limits.explain(error):
             raise cause from error
+        paths.blame_shadowing_file(error)
         raise
 
 

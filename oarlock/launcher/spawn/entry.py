@@ -42,8 +42,6 @@ if __name__ == "__main__":
 
             words = [__file__, "rank", str(payload)]
             os._exit(keeper.run(header["flags"], words, caller_in(header)))
-        except KeyboardInterrupt:
-            os._exit(130)
         except Exception as error:
             os._exit(program.report(error))
 

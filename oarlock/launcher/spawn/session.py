@@ -10,9 +10,9 @@ import _thread
 import contextlib
 import contextvars
 import marshal
-import math
 import os
 import selectors
+import signal
 import socket
 import subprocess
 import sys
@@ -77,9 +77,9 @@ class Session:
         # A notebook finds the cell that output belongs to through the context.
         _thread.start_new_thread(contextvars.copy_context().run, (self._run,))
 
-    def stop(self, signal: int) -> None:
+    def stop(self, number: int) -> None:
         """Ask the agent to stop the job as that signal would. This may come at any time."""
-        request = protocol.frame(Stop(signal))
+        request = protocol.frame(Stop(number))
         with self._guard:
             if not self._has_begun:
                 self.ended = True
@@ -89,7 +89,7 @@ class Session:
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
         """Print output until `done()` is true or the job ends. Return False at the timeout."""
-        deadline = math.inf
+        deadline = float("inf")
         if timeout is not None:
             deadline = time.monotonic() + timeout
         while True:
@@ -153,8 +153,7 @@ class Session:
             result_files = dict(enumerate(self._result_files))
             caller = launch.caller._replace(channel=channel, result_files=result_files)
             payload = _hold(payloads.write(launch.flags, caller, launch.pickles), keepers)
-            # The keeper stays in our process group, where Ctrl-C and Ctrl-Z reach it.
-            self._keeper = subprocess.Popen(
+            self._keeper = _start_process(
                 [sys.executable, _ENTRY, "keeper", str(payload), str(self._error_file)],
                 env=launch.environ,
                 pass_fds=(payload, channel, self._error_file, *self._result_files),
@@ -217,6 +216,18 @@ class Session:
             self.pids = [None] * len(self.pids)
             self.returncodes = [None] * len(self.pids)
             self.attempt = attempt
+
+
+def _start_process(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start the keeper in our process group, where the terminal's Ctrl-C and Ctrl-Z reach it.
+
+    It begins with SIGINT blocked, since a Python that is still starting would print a traceback.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        return subprocess.Popen(command, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _locked() -> _thread.LockType:
