@@ -1,6 +1,7 @@
 """One attempt from beginning to end: start the ranks, supervise them, decide, and shut down."""
 
 import errno
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -162,6 +163,8 @@ class Attempt:
         if self._cluster.spans_hosts:
             what += f" on {self._spec.host.name}"
         hint = _START_HINTS.get(error.errno or 0) or limits.explain(error)
+        if error.errno == errno.ENOENT and not os.path.exists(error.filename):
+            hint = "it has been deleted or moved since the job began"
         hint = hint or "check that it runs on its own"
         return Failure("start", f"cannot run {what} ({error.strerror}); {hint}", 126)
 
