@@ -6,7 +6,8 @@ import fcntl
 import os
 import struct
 import termios
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oarlock.env.rank_id import RankId
@@ -14,7 +15,7 @@ from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.base.loop import Callback, Loop
 from oarlock.launcher.output.lines import Block, Unfinished
 from oarlock.launcher.output.rows import expand_tabs
-from oarlock.launcher.output.writer import Writer
+from oarlock.launcher.output.writer import Writer, advice
 
 if TYPE_CHECKING:
     from oarlock.launcher.output.display import Display
@@ -25,6 +26,8 @@ UNTAGGED = -1  # This stands in for the rank of lines that another agent has tag
 Paint = Callable[[str, str], str]
 
 _REDRAW_INTERVAL = 0.03  # seconds
+_LAST_FLUSH = 2.0  # Once the job's time is up, its readers get this many seconds more.
+_LAST_WORDS = 0.5  # After that, stderr gets this many to say what has been lost.
 _USUAL_SIZE = 80, 24  # columns and rows, for a terminal that does not know its size
 
 _BOLD = "1"
@@ -163,12 +166,15 @@ class Console:
         self.lost_output = False  # whether some of stdout could not be written
         self._on_closed = on_closed
         self._prefix = f"{host} oarlock:".lstrip()
-        stdout = Outlet(loop, STDOUT, Writer(loop, self._on_write_error), host)
+        self._loop = loop
+        self._time_limit: tuple[float, float] | None = None  # when it began, and its length
+        new_writer = partial(Writer, loop, self._on_write_error, of_lines=True)
+        stdout = Outlet(loop, STDOUT, new_writer(), host)
         if os.path.sameopenfile(STDOUT, STDERR):
             # One queue for one destination keeps the order, and keeps long lines whole.
             stderr = stdout
         else:
-            stderr = Outlet(loop, STDERR, Writer(loop, self._on_write_error), host)
+            stderr = Outlet(loop, STDERR, new_writer(), host)
         self.outlets = {STDOUT: stdout, STDERR: stderr}
 
     def say(self, message: str) -> None:
@@ -192,6 +198,41 @@ class Console:
         for outlet in self.outlets.values():
             outlet.follow_resize()
 
+    def limit_waiting(self, seconds: float) -> None:
+        """Let readers hold the launcher up only for so much more of the job's time."""
+        self._time_limit = self._loop.clock.now(), seconds
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._time_left() == 0
+
+    def flush(self, writers: Sequence[Writer], is_stopped: Callable[[], object]) -> bool:
+        """Wait until the writers are done, however slow they are, unless the job is stopped.
+
+        Return False if some output had to be left unwritten.
+        """
+        self.freeze(True)
+        loop = self._loop
+        for _ in range(2):  # A write that fails prints a message, which must be flushed in turn.
+            loop.run_until(lambda: _are_idle(writers) or is_stopped(), self._time_left())
+            loop.turn(0)
+        if loop.run_until(partial(_are_idle, writers), _LAST_FLUSH):
+            return True
+        stderr = self.outlets[STDERR].writer
+        if stderr.idle:
+            if self.outlets[STDOUT].writer.idle:
+                self.say("the end of the logs may be missing, as writing it took too long")
+            else:
+                self.say("the end of stdout is missing, as its reader did not take it in time")
+            loop.run_until(partial(_are_idle, [stderr]), _LAST_WORDS)
+        return False
+
+    def _time_left(self) -> float | None:
+        if self._time_limit is None:
+            return None
+        began, seconds = self._time_limit
+        return max(0, seconds - self._loop.clock.since(began))
+
     def _print(self, text: str) -> None:
         self.outlets[STDERR].write(text.encode(errors="backslashreplace") + b"\n")
 
@@ -206,4 +247,15 @@ class Console:
         elif descriptor == STDOUT:
             # A terminal that has hung up was not keeping the output anyway.
             self.lost_output = not self.outlets[STDOUT].is_terminal
-            self.say(f"cannot write to stdout ({error.strerror}); the job goes on without it")
+            self.say(
+                f"cannot write to stdout ({error.strerror}), so the job goes on without it; "
+                f"{advice(error)}"
+            )
+
+
+def _are_idle(writers: Sequence[Writer]) -> bool:
+    """Return whether all writers are idle. If they are not, the loop will turn when they are."""
+    busy = [writer for writer in writers if not writer.idle]
+    for writer in busy:
+        writer.wake_when_idle()
+    return not busy

@@ -1,17 +1,22 @@
 """The files under --log-dir: a log for each rank, and the job's outcome."""
 
 import contextlib
+import errno
 import os
-from collections.abc import Callable, Iterable, Iterator
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from oarlock import limits, linux
 from oarlock.env.plan import numbering
 from oarlock.env.rank_id import RankId
 from oarlock.env.spec import Spec
 from oarlock.errors import SettingError
 from oarlock.launcher.base.loop import Loop
-from oarlock.launcher.output.writer import Writer
+from oarlock.launcher.output.writer import Writer, advice
 
 OUTCOME = "outcome.json"
 
@@ -57,7 +62,8 @@ class Logs:
         say: Callable[[str], None],
         on_lines: Callable[[int, bytes], None],
     ) -> None:
-        self.writer = Writer(loop, self._on_write_error)
+        self.writer = Writer(loop, self._on_write_error, of_lines=True)
+        self.command: Sequence[str] = ()  # This names the job in a log that it appends to.
         self._loop = loop
         self._files = files
         self._say = say
@@ -65,7 +71,7 @@ class Logs:
         self._has_warned = False
 
     def begin(self, spec: Spec, ranks: Iterable[int], attempt: int) -> None:
-        """Open any log that an attempt's ranks lack, and mark the start of a later attempt.
+        """Open any log that an attempt's ranks lack, and mark where it begins after earlier ones.
 
         Raises SettingError, which is a ValueError, if a log cannot be opened.
         """
@@ -73,8 +79,12 @@ class Logs:
         missing = [rank for rank in ranks if rank not in self._files]
         self._files |= _open_logs(spec, missing, truncate=spec.log_overwrite and attempt == 0)
         if attempt > 0:
-            for rank in ranks:
+            self.restore()
+        for rank in ranks:
+            if attempt > 0:
                 self._append(rank, b"--- oarlock: attempt %d ---\n" % attempt)
+            elif rank in self._files:
+                self.writer.submit(partial(_write_separator, self._files[rank], self.command))
 
     def path(self, rank: int) -> str | None:
         """Return the path of a rank's log, or None if it has no log."""
@@ -90,40 +100,100 @@ class Logs:
         if rank in self._files:
             self.writer.write(self._files[rank].descriptor, data)
 
+    def restore(self) -> None:
+        """Write any log again that has been deleted. Call this only while no rank runs.
+
+        A script may be emptying its output folder, and would fail if a file came back meanwhile.
+        """
+        if self._files:
+            self.writer.submit(partial(self._restore_files, list(self._files.values())))
+
     def write_outcome(self, folder: str, text: str) -> None:
         """Write outcome.json, after all that has been queued for the logs."""
         self.writer.submit(partial(self._write_file, os.path.join(folder, OUTCOME), text))
+
+    def _on_write_error(self, descriptor: int, error: OSError) -> None:
+        path = next(file.path for file in self._files.values() if file.descriptor == descriptor)
+        self._warn(path, error)
+
+    def _warn(self, path: str, error: OSError) -> None:
+        if not self._has_warned:  # A full disk makes every rank's log fail.
+            self._has_warned = True
+            self._say(
+                f"cannot write {path} ({error.strerror}); "
+                f"the job goes on, but its logs are incomplete; {advice(error)}"
+            )
+
+    # The methods below run on the writer's thread, and only the loop's may speak.
 
     def _write_file(self, path: str, text: str) -> None:
         from oarlock import writing
 
         try:
             writing.write_file(path, text.encode(), wait_for_reader=False)
-        except OSError as error:  # This is the writer's thread, and only the loop's may speak.
-            self._loop.soon(partial(self._say, f"cannot write {path} ({error.strerror})"))
+        except OSError as error:
+            message = f"cannot write {path} ({error.strerror}); {advice(error)}"
+            self._loop.soon(partial(self._say, message))
 
-    def _on_write_error(self, descriptor: int, error: OSError) -> None:
-        if self._has_warned:  # A full disk makes every rank's log fail.
-            return
-        self._has_warned = True
-        path = next(file.path for file in self._files.values() if file.descriptor == descriptor)
-        self._say(
-            f"cannot write {path} ({error.strerror}); the job goes on, but its logs are incomplete"
-        )
+    def _restore_files(self, files: list[LogFile]) -> None:
+        folder = None
+        for file in files:
+            try:
+                if os.fstat(file.descriptor).st_nlink == 0:
+                    _restore(file)
+                    folder = os.path.dirname(file.path)
+            except OSError as error:
+                self._loop.soon(partial(self._warn, file.path, error))
+        if folder is not None:
+            message = f"logs in {folder} were deleted while the job ran, and have been restored"
+            self._loop.soon(partial(self._say, message))
 
 
 def _open_logs(spec: Spec, ranks: Iterable[int], truncate: bool) -> dict[int, LogFile]:
     if not spec.log_dir:
         return {}
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    if truncate:
-        flags |= os.O_TRUNC
     files = {}
     with _blaming_log_dir():
         for rank in ranks:
             path = os.path.join(spec.log_dir, _file_name(rank))
-            files[rank] = LogFile(path, os.open(path, flags, 0o666))
+            files[rank] = LogFile(path, _open(path, truncate))
     return files
+
+
+def _open(path: str, truncate: bool = False) -> int:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    # Opening a FIFO that nobody reads would otherwise wait for ever.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
+    if truncate:
+        flags |= os.O_TRUNC
+    return os.open(path, flags, 0o666)
+
+
+def _write_separator(file: LogFile, command: Sequence[str]) -> None:
+    """Mark where this job begins, if an earlier one has left something in the log."""
+    words = shlex.join(command).replace("\n", "\\n").replace("\r", "\\r")
+    now = time.strftime("%Y-%m-%d %H:%M:%S %z")
+    line = f"--- oarlock: new job at {now}: {words} ---\n".encode(errors="backslashreplace")
+    with contextlib.suppress(OSError):  # If the disk is full, the first line of output will say so.
+        if not os.fstat(file.descriptor).st_size:
+            return
+        if not _ends_with_newline(file.path):
+            line = b"\n" + line
+        os.write(file.descriptor, line)
+
+
+def _ends_with_newline(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) == b"\n"
+    return True
+
+
+def _restore(file: LogFile) -> None:
+    """Copy a deleted log, which is still open, to its path, and go on writing there."""
+    with open(linux.reopen(file.descriptor), "rb") as old, open(_open(file.path), "ab") as new:
+        shutil.copyfileobj(old, new)
+        os.dup2(new.fileno(), file.descriptor, inheritable=False)
 
 
 @contextlib.contextmanager
@@ -132,6 +202,8 @@ def _blaming_log_dir() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # No other folder would help.
+            raise limits.explain(error) or error from None
         raise SettingError(
             f"cannot write logs to {error.filename} ({error.strerror})",
             "give --log-dir a folder that you can write to",

@@ -3,6 +3,7 @@
 The console cannot be made non-blocking instead, because that mode is shared with other programs.
 """
 
+import errno
 import os
 import queue
 import select
@@ -20,13 +21,20 @@ class Writer:
     """A queue of writes, and the thread that does them in order.
 
     Call its methods only from the loop's thread. Its callbacks, `on_error` included, run there too.
+
+    After an error, a descriptor's later data is dropped. With `of_lines` it is tried all the same,
+    because a full disk may get room again, and lines make sense without those before them.
     """
 
-    def __init__(self, loop: Loop, on_error: Callable[[int, OSError], None]) -> None:
+    def __init__(
+        self, loop: Loop, on_error: Callable[[int, OSError], None], of_lines: bool = False
+    ) -> None:
+        self._of_lines = of_lines
         self._loop = loop
         self._on_error = on_error
         self._queue: queue.SimpleQueue[tuple[Callback, int]] = queue.SimpleQueue()
         self._failed_descriptors: set[int] = set()
+        self._torn_descriptors: set[int] = set()  # An error has cut their last line short.
         self._idle_callbacks: list[Callback] = []
         # Each thread changes only one of these two totals, so they need no lock.
         self._bytes_queued = 0
@@ -45,7 +53,7 @@ class Writer:
         return self._bytes_queued == self._bytes_written
 
     def write(self, descriptor: int, data: bytes) -> None:
-        """Queue a write. A descriptor's first error is reported, and its later data is dropped."""
+        """Queue a write. Only a descriptor's first error is reported."""
         if data:
             self.submit(partial(self._write_all, descriptor, data), len(data))
 
@@ -81,13 +89,40 @@ class Writer:
                 self._loop.soon(self._run_idle_callbacks)
 
     def _write_all(self, descriptor: int, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest and descriptor not in self._failed_descriptors:
-            try:
-                written = os.write(descriptor, rest)
-                rest = rest[written:]
-            except BlockingIOError:  # Another program has made the descriptor non-blocking.
-                select.select([], [descriptor], [])
-            except OSError as error:
+        has_failed = descriptor in self._failed_descriptors
+        if has_failed and not self._of_lines:
+            return
+        if descriptor in self._torn_descriptors:
+            data = b"\n" + data
+        done = 0
+        try:
+            while done < len(data):
+                done += _write_some(descriptor, memoryview(data)[done:])
+        except OSError as error:
+            if done and not data.endswith(b"\n", 0, done):
+                self._torn_descriptors.add(descriptor)
+                done = 0
+            if not has_failed:
                 self._failed_descriptors.add(descriptor)
                 self._loop.soon(partial(self._on_error, descriptor, error))
+        if done:
+            self._torn_descriptors.discard(descriptor)
+
+
+def advice(error: OSError) -> str:
+    """Return what the user can do about a write that has failed."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "make room on that disk"
+    if error.errno == errno.EFBIG:
+        return "raise the limit on a file's size (ulimit -f)"
+    return "check that it can be written"
+
+
+def _write_some(descriptor: int, data: memoryview) -> int:
+    try:
+        return os.write(descriptor, data)
+    except BlockingIOError:  # The descriptor is non-blocking, perhaps because of another program.
+        writable = select.poll()
+        writable.register(descriptor, select.POLLOUT)
+        writable.poll()
+        return 0
