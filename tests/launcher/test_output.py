@@ -1,16 +1,21 @@
 """How the ranks' output reaches pipes and log files, also when those are slow, full or closed."""
 
+import errno
+import fcntl
 import os
+import re
+import resource
 import signal
 import subprocess
 import time
 from unittest import mock
 
 import pytest
-from harness import OARLOCK
+from harness import OARLOCK, wait_until
 
 from oarlock.env.spec import STDOUT
 from oarlock.launcher.output.stream import Stream
+from oarlock.launcher.output.writer import Writer
 
 # This rank opens gate "a", and then writes without end.
 FLOOD = "sh", "-c", f"echo > gate-a; exec yes {'x' * 999}"
@@ -150,3 +155,109 @@ def test_output_that_could_not_be_written_is_no_success(sandbox):
     with open("/dev/full", "w") as full:
         job = sandbox.oarlock("launch", "echo", "result", stdout=full, code=74)
     assert "No space left" in job.err
+
+
+# This much is more than a pipe holds, and less than the launcher queues.
+BACKLOG = "print(('x' * 999 + '\\n') * 500, flush=True)"
+
+
+@pytest.mark.parametrize(
+    ("flags", "then"),
+    [
+        (["--timeout=0.2"], "while True: print('x' * 999)"),
+        (["--exit-timeout=0.05"], "rank and forever()"),
+        (["--timeout=3"], "pass"),
+        (["--timeout=3", "--hosts=localhost,localhost"], "while True: print('x' * 999)"),
+    ],
+    ids=["running", "exit-timeout", "finished", "remote"],
+)
+@pytest.mark.heavy_after(1)
+def test_a_stuck_reader_does_not_outlast_a_timeout(sandbox, flags, then):
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    os.write(writer, bytes(4096))
+    job = sandbox.start(f"{BACKLOG}\n{then}", *flags, stdout=writer).finish(124)
+    # On a busy machine, the time may be up before any rank has printed.
+    assert "the end of stdout is missing" in job.err or "(--timeout)" in job.err
+    os.close(reader)
+    os.close(writer)
+
+
+@pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", "2>/dev/full", "2</dev/null"])
+@pytest.mark.heavy_after(1)
+def test_a_job_runs_with_unusable_standard_streams(sandbox, redirection):
+    script = sandbox.script("print('out'); print('err', file=sys.stderr)")
+    command = [*OARLOCK, "launch", "--log-dir=logs", script]
+    sandbox.popen(["sh", "-c", f'exec "$@" {redirection}', "sh", *command]).finish(0)
+    assert sorted((sandbox.folder / "logs" / "workerlog.0").read_text().split()) == ["err", "out"]
+
+
+def test_lines_are_written_again_once_there_is_room():
+    """The disk takes a part of the first write, none of the second, and all that follows."""
+    full = OSError(errno.ENOSPC, "full")
+    room = [6, full, full, 99, 99]
+    written = bytearray()
+
+    def write(descriptor, data):
+        if isinstance(count := room.pop(0), OSError):
+            raise count
+        written.extend(data[:count])
+        return len(data[:count])
+
+    loop = mock.Mock()
+    writer = Writer(loop, mock.Mock(), of_lines=True)
+    with mock.patch("oarlock.launcher.output.writer._write_some", write):
+        for lines in b"one\ntwo\n", b"three\n", b"four\n", b"five\n":
+            writer.write(7, lines)
+        wait_until(lambda: writer.idle, "the writer is idle")
+    assert written == b"one\ntw\nfour\nfive\n"
+    assert loop.soon.call_count == 1
+
+
+def test_a_log_that_reaches_the_limit_on_file_size_names_it(sandbox):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    job = sandbox.run(BACKLOG, "--log-dir=logs", "--no-record", preexec_fn=limit)
+    assert job.err.count("ulimit -f") == 1
+    assert len(job.lines(1)) == 501
+
+
+def test_deleted_logs_come_back(sandbox):
+    source = """
+        import shutil
+        print("attempt", os.environ["TORCHELASTIC_RESTART_COUNT"])
+        shutil.rmtree("logs", ignore_errors=True)
+        sys.exit(3)
+    """
+    job = sandbox.run(source, "--log-dir=logs", "--max-restarts=1", n=1, code=3)
+    log = (sandbox.folder / "logs" / "workerlog.0").read_text()
+    assert log == "attempt 0\n--- oarlock: attempt 1 ---\nattempt 1\n"
+    assert "logs in logs were deleted" in job.err.replace(f"{sandbox.folder}/", "")
+    assert sandbox.outcome()["exit_code"] == 3
+
+
+def test_a_log_folder_that_has_become_a_file_does_not_fail_the_job(sandbox):
+    source = "import shutil; shutil.rmtree('logs'); open('logs', 'w'); print('done')"
+    job = sandbox.run(source, "--log-dir=logs", n=1)
+    assert "workerlog.0 (File exists)" in job.err
+    assert job.lines(0) == ["done"]
+
+
+def test_a_log_that_cannot_be_opened_is_refused_at_once(sandbox):
+    (sandbox.folder / "logs").mkdir()
+    os.mkfifo(sandbox.folder / "logs" / "workerlog.0")  # Nobody has it open.
+    job = sandbox.oarlock("launch", "--log-dir=logs", "true", code=2)
+    assert "workerlog.0" in job.err
+    assert "give --log-dir a folder" in job.err
+
+
+def test_a_later_job_is_set_apart_in_a_log(sandbox):
+    (sandbox.folder / "logs").mkdir()
+    (sandbox.folder / "logs" / "workerlog.0").write_text("cut sho")
+    sandbox.oarlock("launch", "-n", 2, "--log-dir=logs", "echo", "a b\nc")
+    old, separator, *new = (sandbox.folder / "logs" / "workerlog.0").read_text().splitlines()
+    assert (old, new) == ("cut sho", ["a b", "c"])
+    when = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d [+-]\d{4}"
+    assert re.fullmatch(rf"--- oarlock: new job at {when}: \S*echo 'a b\\nc' ---", separator)
+    assert (sandbox.folder / "logs" / "workerlog.1").read_text() == "a b\nc\n"

@@ -3,10 +3,11 @@
 import contextlib
 import os
 from collections.abc import Collection, Sequence
+from typing import get_args
 
 from oarlock import paths
 from oarlock.env.spec import Spec
-from oarlock.launcher.agent import shutdown
+from oarlock.launcher.agent import shutdown, timeouts
 from oarlock.launcher.agent.attempt import Attempt
 from oarlock.launcher.agent.channels import follow_requests
 from oarlock.launcher.agent.recording import Recorder
@@ -28,8 +29,6 @@ from oarlock.launcher.ranks.process import ProcessFactory
 from oarlock.launcher.ranks.template import Template
 from oarlock.launcher.requests import RequestRouter, StopRequest
 from oarlock.rendezvous.store.server import StoreServer
-
-_LAST_FLUSH = 2.0  # A job that was told to stop waits this many seconds for its output's readers.
 
 
 class Agent:
@@ -70,15 +69,19 @@ class Agent:
         """Run the job and return its exit code. The keeper passes on the `relayed` signals."""
         self._listen(keeper_pipe, relayed)
         self._announce_start()
+        if self._spec.timeout:
+            self._console.limit_waiting(self._spec.timeout)
         outcome = self._run_attempts()
         self._events.emit(JobEnded(outcome))
         if self._recorder:
             self._recorder.close()
-        self._flush()
+        is_flushed = self._console.flush(self._writers, lambda: self._stop.signal)
         if outcome.exit_code:
             return outcome.exit_code
         if self._stop.signal:  # The signal came while the last output was being written.
             return 128 + self._stop.signal
+        if not is_flushed:
+            return timeouts.TIMED_OUT
         if self._console.lost_output:
             return os.EX_IOERR
         return 0
@@ -100,6 +103,7 @@ class Agent:
         command = list(spec.command)
         if self._job.caller:
             command = [self._job.caller.title]
+        self._processes.logs.command = command
         instance = self._cluster.instance
         keeper_pid = os.getppid()
         started = JobStarted(spec.job_id, instance, spec.host.name, keeper_pid, command)
@@ -131,6 +135,9 @@ class Agent:
             self._announce_restart(decision, peers)
             if decision.failure:
                 earlier_failures.append(decision.failure)
+        if failure and failure.kind in get_args(timeouts.Kind):
+            self._console.limit_waiting(0)
+        self._processes.logs.restore()
         self._template.close()
         self._cluster.close()
         return self._outcome(failure, earlier_failures, returncodes)
@@ -186,18 +193,3 @@ class Agent:
             job_id = self._attempt.peers.round.spec.job_id
             attempts = self._attempt.peers.round.number + 1
         return Outcome(job_id, status, exit_code, attempts, returncodes, failure, earlier)
-
-    def _flush(self) -> None:
-        """Wait until all output has been written, however slow its reader, unless told to stop."""
-        self._console.freeze(True)
-
-        def is_flushed() -> bool:
-            busy = [writer for writer in self._writers if not writer.idle]
-            for writer in busy:
-                writer.wake_when_idle()
-            return not busy
-
-        for _ in range(2):  # A write that fails prints a message, which must be flushed in turn.
-            self._loop.run_until(lambda: is_flushed() or self._stop.signal)
-            self._loop.turn(0)
-        self._loop.run_until(is_flushed, _LAST_FLUSH)

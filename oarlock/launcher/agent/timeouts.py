@@ -11,7 +11,7 @@ from oarlock.text import duration
 
 Kind = Literal["time-limit", "stall", "exit-timeout"]
 
-_TIMED_OUT = 124  # timeout(1) exits with the same code.
+TIMED_OUT = 124  # timeout(1) exits with the same code.
 
 
 class Timeouts:
@@ -60,7 +60,7 @@ class Timeouts:
         else:
             late = f"{name_ranks(stuck)} still ran {duration(spec.exit_timeout or 0)}"
             summary = f"{late} after the first had finished (--exit-timeout)"
-        return Failure(kind, summary, _TIMED_OUT, detail=stacks, stopped=stuck)
+        return Failure(kind, summary, TIMED_OUT, detail=stacks, stopped=stuck)
 
     def _left(self) -> dict[Kind, float]:
         spec = self._spec

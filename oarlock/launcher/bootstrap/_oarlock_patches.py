@@ -240,7 +240,7 @@ def _patch_terminal_size(agent: "AgentConnection") -> None:
         # With the original's names, the function can still be pickled.
         get_terminal_size.__module__ = "os"
         get_terminal_size.__qualname__ = "get_terminal_size"
-        os.get_terminal_size = get_terminal_size  # type: ignore[assignment]
+        os.get_terminal_size = get_terminal_size
 
 
 def _patch_debuggers(agent: "AgentConnection") -> None:

@@ -105,8 +105,11 @@ class RemoteAgents:
         began = clock.now()
         while self._open and self._job_has_begun and not self._stop.kill:
             last_output = began
-            for starter in self._open.values():
-                last_output = max(last_output, starter.stdout.active_at, starter.stderr.active_at)
+            # A starter counts as active while our own reader holds it up, which may be for ever.
+            if not self._stop.signal and not self._processes.console.is_out_of_time:
+                for starter in self._open.values():
+                    streams = starter.stdout, starter.stderr
+                    last_output = max(last_output, *(stream.active_at for stream in streams))
             left = last_output + _QUIET - clock.now()
             if left <= 0:
                 break
