@@ -1,4 +1,4 @@
-"""Recognises the errors that come from a limit of the machine, and says how to lift that limit.
+"""Recognises the errors that come from the machine, such as from a limit, and says what to do.
 
 Its callers may have no memory or descriptor left with which to import anything, so they import
 this module before they need it.
@@ -56,11 +56,7 @@ def explain(error: BaseException) -> MachineError | None:
         return _out_of_memory()
     if number == errno.EAGAIN or _mentions(str(error), _NO_THREAD):
         return _no_thread_here()
-    if number == errno.ENOENT and "/proc/" in str(error) and not linux.can_list_processes():
-        return MachineError("/proc is not mounted", "run: mount -t proc proc /proc")
-    if number == errno.ENOENT and paths.working_folder() is None:
-        return MachineError("the working folder has been deleted", "cd to one that exists")
-    return None
+    return _missing_file(error)
 
 
 def explain_output(text: str) -> MachineError | None:
@@ -124,6 +120,22 @@ def _try_threads(count: int) -> None:
     deadline = time.monotonic() + _THREAD_PATIENCE
     while any(map(linux.thread_exists, ids)) and time.monotonic() < deadline:
         time.sleep(0.00001)
+
+
+def _missing_file(error: BaseException) -> MachineError | None:
+    if isinstance(error, OSError) and error.filename == os.devnull:
+        problem = f"cannot open {os.devnull} ({error.strerror})"
+        return MachineError(problem, "mount /dev, or run: mknod -m 666 /dev/null c 1 3")
+    if isinstance(error, ImportError) and not os.path.exists(__file__):
+        problem = f"oarlock has been deleted from {paths.INSTALL_FOLDER} while it ran"
+        return MachineError(problem, "install it in a folder that lasts")
+    if not isinstance(error, FileNotFoundError):
+        return None
+    if "/proc/" in str(error) and not linux.can_list_processes():
+        return MachineError("/proc is not mounted", "run: mount -t proc proc /proc")
+    if paths.working_folder() is None:
+        return MachineError("the working folder has been deleted", "cd to one that exists")
+    return None
 
 
 def _no_thread_here() -> MachineError:

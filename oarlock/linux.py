@@ -309,6 +309,13 @@ def thread_exists(native_id: int) -> bool:
     return True
 
 
+def fill_standard_descriptors(mode: int = os.O_RDWR) -> None:
+    """Open /dev/null for any of 0, 1 and 2 that is closed, or our next file would become it."""
+    while (descriptor := os.open(os.devnull, mode)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def allow_descriptors(count: int) -> None:
     """Raise the soft limit on open files to `count`, or as far as the hard limit allows.
 

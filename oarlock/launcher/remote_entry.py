@@ -27,7 +27,7 @@ def main() -> int:
     if launcher_has_gone:  # Start nothing that would then need cleaning up.
         return 1
     lifeline = os.dup(0)
-    os.dup2(program.open_null(os.O_RDONLY), 0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.environb.update(launch.environ)
     flags = [(name, os.fsdecode(text)) for name, text in launch.flags]
     words = [os.fsdecode(word) for word in launch.words]

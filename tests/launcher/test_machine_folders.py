@@ -7,7 +7,7 @@ import sysconfig
 
 import machine
 import pytest
-from harness import OARLOCK
+from harness import OARLOCK, ROOT
 from machine import SUM, needs_root
 
 from oarlock import paths
@@ -198,3 +198,18 @@ def test_a_user_without_a_home_is_asked_for_a_token_only_on_several_hosts(sandbo
     assert "no home folder" in job.err
     assert "OARLOCK_TOKEN" in job.err
     assert not (sandbox.folder / "~").exists()
+
+
+@pytest.mark.heavy
+def test_a_restart_says_that_the_program_has_been_deleted(sandbox):
+    job = sandbox.launch("--max-restarts=1", sandbox.shell("rm job.sh; exit 3")).finish(126)
+    assert "it has been deleted or moved since the job began" in job.report
+
+
+@pytest.mark.heavy
+def test_a_job_whose_oarlock_is_deleted_gives_no_internal_error(sandbox):
+    shutil.copytree(ROOT / "oarlock", sandbox.folder / "lib" / "oarlock")
+    script = sandbox.script("import shutil; shutil.rmtree('lib'); raise KeyError(7)")
+    sandbox.environ["PYTHONPATH"] = str(sandbox.folder / "lib")
+    job = sandbox.launch("--log-dir=logs", script).finish(1)
+    assert "rank 0 raised KeyError: 7" in job.report

@@ -61,6 +61,13 @@ def test_an_error_is_traced_to_its_limit(set_limits, error, expected):
     assert expected in str(limits.explain(error))
 
 
+def test_a_failed_import_is_traced_to_a_deleted_package(monkeypatch, tmp_path):
+    error = ModuleNotFoundError("No module named 'oarlock.views'")
+    assert limits.explain(error) is None
+    monkeypatch.setattr(limits, "__file__", str(tmp_path / "limits.py"))
+    assert "oarlock has been deleted" in str(limits.explain(error))
+
+
 @pytest.mark.parametrize("error", [KeyError("x"), OSError(errno.ENOENT, ""), RuntimeError()])
 def test_other_errors_are_not_laid_on_the_machine(error):
     assert limits.explain(error) is None

@@ -118,3 +118,19 @@ def test_another_user_is_not_let_in_at_an_abstract_address(sandbox):
         with sockets.connect(path):
             (ours,) = sockets.accept_all(listener)
             ours.close()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("redirections", ["<&- >&-", ">&- 2>&-", "<&- >&- 2>&-"])
+def test_init_needs_neither_the_launcher_nor_standard_streams(sandbox, redirections):
+    source = """
+        import oarlock
+        store = oarlock.Store()
+        store.set("key", b"value")
+        os.write(1, b"This must not go into one of the store's sockets.")
+        with open("result", "wb") as file:
+            file.write(store.get("key"))
+    """
+    closed = machine.shell(f"exec {redirections}")
+    sandbox.popen([*closed, sys.executable, sandbox.script(source)]).finish(0)
+    assert (sandbox.folder / "result").read_bytes() == b"value"

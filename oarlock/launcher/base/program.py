@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 
-from oarlock import limits
-from oarlock.errors import MachineError, UsageError
+from oarlock import limits, linux
+from oarlock.errors import UsageError
 
 REFUSED = 2  # This is the exit code of a command that could not begin.
 
@@ -17,22 +17,10 @@ _error_file: int | None = None
 def prepare(null_mode: int = os.O_RDWR) -> None:
     """Undo what a parent may pass on and nothing else here expects.
 
-    Any of the descriptors 0, 1 and 2 that is closed becomes /dev/null, opened in `null_mode`.
-    Otherwise our next file would get that number.
+    A closed standard stream becomes /dev/null, opened in `null_mode`.
     """
-    while (descriptor := open_null(null_mode)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
+    linux.fill_standard_descriptors(null_mode)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, exit codes are lost.
-
-
-def open_null(mode: int) -> int:
-    """Open /dev/null, which a bare chroot lacks and a careless program may have replaced."""
-    try:
-        return os.open(os.devnull, mode)
-    except (FileNotFoundError, PermissionError) as error:
-        problem = f"cannot open {os.devnull} ({error.strerror})"
-        raise MachineError(problem, "mount /dev, or run: mknod -m 666 /dev/null c 1 3") from None
 
 
 def say(message: str) -> None:

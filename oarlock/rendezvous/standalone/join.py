@@ -68,6 +68,7 @@ def join_own_job(env: ParallelEnv) -> Connection:
 
 def join_on_one_host(job_name: str, rank: int, size: int) -> Connection:
     """Join the processes of this user on this host that give the same `job_name`."""
+    linux.fill_standard_descriptors()
     identity = os.fsencode(f"{os.geteuid()} {job_name}")
     digest = hashlib.blake2b(identity, digest_size=16).hexdigest()
     address = linux.fileless_address(f"oarlock-job-{digest}")
@@ -151,6 +152,7 @@ def _ask_for_admission(lifeline: socket.socket, rank: int, size: int) -> message
 
 
 def _join_on_several_hosts(env: ParallelEnv) -> Connection:
+    linux.fill_standard_descriptors()
     started_by_mpi = "OMPI_COMM_WORLD_RANK" in os.environ or "MPI_LOCALRANKID" in os.environ
     if started_by_mpi and find_spec("mpi4py"):
         point = _meet_over_mpi(env)
