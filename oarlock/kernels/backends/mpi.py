@@ -13,11 +13,13 @@ import functools
 import os
 import time
 import zlib
+from array import array
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.kernels import calls, work_queue
 from oarlock.kernels.arrays import reduction
@@ -32,6 +34,7 @@ from oarlock.kernels.peers.transfer import TICK
 _LARGEST_COUNT = 1 << 30  # Before MPI 4 a count is an int, so no count is of more bytes than this.
 _SCRATCH_BYTES = 32 << 20
 _IN_FLIGHT = 2.0  # A call may go on here for this many seconds after a rank has finished and left.
+_LAST_CHANCE = 0.25  # An abandoned call is still finished if all arrive in this many seconds.
 _TAG_LIMIT = 32768  # Every MPI has this many tags.
 
 # MPI reduces only these dtype codes with each op. MPIs lack the other combinations, or differ on
@@ -39,7 +42,7 @@ _TAG_LIMIT = 32768  # Every MPI has this many tags.
 _NATIVE = {"sum": "ilqILQfdFD", "avg": "fdFD", "prod": "ilqILQfd", "max": "ilq", "min": "ilq"}
 
 # MPI cannot withdraw a collective, and may write to the buffer of an abandoned one at any time.
-_abandoned_buffers: list[Array] = []
+_abandoned_buffers: list[object] = []
 
 
 def load(directory: PeerDirectory) -> None:
@@ -85,6 +88,7 @@ class Mpi(Backend):
 
         super().__init__(members)
         self._mpi: Any = MPI
+        self._others = [rank for rank in members.ranks if rank != members.directory.rank]
         # Nothing can free a rank from Create_group, so the members first meet where something can.
         members.exchange(call, None, f"{members.name} mpi")
         identity = f"{members.name} {members.directory.generation}"
@@ -95,45 +99,57 @@ class Mpi(Backend):
         self._comm: Any = MPI.COMM_WORLD.Create_group(group, tag)
         group.Free()
 
+    @interrupts.defer
     def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
-        if not self._agree(call):
+        # All ranks have made the same call if the largest signature is also the smallest.
+        signature = call.signature >> 1
+        extremes = array("q", (signature, -signature))
+        request = self._comm.Iallreduce(self._mpi.IN_PLACE, extremes, self._mpi.MAX)
+        try:
+            self._await(call, request)
+        except BaseException as error:
+            _abandoned_buffers.append(extremes)
+            self.abandon(error)
+            # Ranks that arrive before they hear of this will go on to the blocking call. Nothing
+            # could free them from it, so this rank must make it too.
+            if _completes_soon(request) and extremes[0] == -extremes[1]:
+                self._move(call, source, target)
+            raise
+        if extremes[0] != -extremes[1]:
             return False
-        if not any(array is not None and array.nbytes for array in (source, target)):
-            return True
-        if call.kind in calls.REDUCING:
+        self._move(call, source, target)
+        return True
+
+    def _move(self, call: Call, source: Array | None, target: Array | None) -> None:
+        data = source
+        if data is None:
+            data = target
+        if data is None or not data.nbytes:
+            return
+        if call.kind == "all_reduce" and data.nbytes <= _LARGEST_COUNT and _is_native(call, data):
+            self._reduce_in_mpi(call, data, data)
+        elif call.kind in calls.REDUCING:
             self._reduce(call, source, target)
         else:
             self._copy(call, source, target)
-        return True
-
-    def _agree(self, call: Call) -> bool:
-        """Say whether all ranks have made the same call: is the largest signature the smallest?"""
-        signature = call.signature >> 1
-        extremes = np.array([signature, -signature], np.int64)
-        try:
-            self._await(call, self._comm.Iallreduce(self._mpi.IN_PLACE, extremes, self._mpi.MAX))
-        except BaseException:
-            _abandoned_buffers.append(extremes)
-            raise
-        return bool(extremes[0] == -extremes[1])
 
     def _await(self, call: Call, request: Any) -> None:
-        members = self.members
-        others = [rank for rank in members.ranks if rank != members.directory.rank]
-        monitor = members.monitor(call)
+        monitor = None  # Most waits are over before they need one.
         began = last_tick = time.monotonic()
         try:
             while not request.Test():
                 now = time.monotonic()
                 if now - last_tick > TICK:
                     last_tick = now
-                    monitor.tick(lambda: others, now - _IN_FLIGHT)
+                    monitor = monitor or self.members.monitor(call)
+                    monitor.tick(lambda: self._others, now - _IN_FLIGHT)
                 if now - began > TICK:
                     time.sleep(0.0005)
                 else:
                     os.sched_yield()
         finally:
-            monitor.finish()
+            if monitor is not None:
+                monitor.finish()
 
     def _copy(self, call: Call, source: Array | None, target: Array | None) -> None:
         if source is None:
@@ -142,12 +158,15 @@ class Mpi(Backend):
             block_bytes = source.nbytes // self.members.size
         else:
             block_bytes = source.nbytes
-        block_type = self._type_of_length(block_bytes)
+        count, unit = block_bytes, self._mpi.BYTE
+        is_large = block_bytes * self.members.size > _LARGEST_COUNT
+        if is_large:
+            count, unit = 1, self._type_of_length(block_bytes)
         sent = received = None
         if source is not None:
-            sent = [bytes_of(source), 1, block_type]
+            sent = [bytes_of(source), count, unit]
         if target is not None:
-            received = [bytes_of(target), 1, block_type]
+            received = [bytes_of(target), count, unit]
         try:
             if call.kind == "broadcast":
                 self._comm.Bcast(sent, call.root)
@@ -160,7 +179,8 @@ class Mpi(Backend):
             else:
                 self._comm.Allgather(sent, received)
         finally:
-            block_type.Free()
+            if is_large:
+                unit.Free()
 
     def _type_of_length(self, length: int) -> Any:
         """Make a datatype of `length` bytes, with which a block of any size has a count of 1."""
@@ -179,7 +199,7 @@ class Mpi(Backend):
         if call.kind == "reduce_scatter":
             block_count = size
         blocks = present(source).reshape(block_count, -1)
-        is_native = blocks.dtype.char in _NATIVE[call.op] and blocks.dtype.isnative
+        is_native = _is_native(call, blocks)
         piece_bytes = _SCRATCH_BYTES // size
         if is_native and block_count == 1:  # Nothing is copied, so only MPI limits the size.
             piece_bytes = _LARGEST_COUNT
@@ -220,3 +240,16 @@ class Mpi(Backend):
         if call.op == "avg" and out is not None:
             with np.errstate(all="ignore"):
                 reduction.divide(out, self.members.size)
+
+
+def _is_native(call: Call, data: Array) -> bool:
+    return data.dtype.char in _NATIVE[call.op] and data.dtype.isnative
+
+
+def _completes_soon(request: Any) -> bool:
+    deadline = time.monotonic() + _LAST_CHANCE
+    while not request.Test():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.0005)
+    return True
