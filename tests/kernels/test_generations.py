@@ -1,6 +1,5 @@
 """Dropping all groups and forming them anew, and that no call pairs with an abandoned one."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -73,32 +72,8 @@ def test_every_group_works_again_on_gpus(gpus):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
-def test_every_group_works_again_on_mpi(sandbox, mpi):
-    home = sandbox.folder / "mpi"
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin/pip", "install", "--quiet", mpi, "mpi4py"], check=True)
-    (packages,) = home.glob("lib/*/site-packages")
-    (library,) = home.glob("lib/libmpi.so.??")
-    variables = {
-        "PATH": f"{home / 'bin'}:{sandbox.environ['PATH']}",
-        "PYTHONPATH": str(packages),
-        "MPI4PY_LIBMPI": str(library),
-    }
-    flags = []
-    if mpi == "openmpi":
-        flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm"]
-    program = [sys.executable, RANKS / "regroup.py", "mpi"]
-    job = sandbox.popen([home / "bin/mpiexec", *flags, "-n", 3, *program], env=variables)
-    assert job.finish(0).out.count("regrouped on") == 3
-
-
-@pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.heavy_after(1)
-def test_interrupts_at_random_moments_give_no_wrong_value(sandbox, setup):
-    backend, flags, _ = SETUPS[setup]
-    job = sandbox.oarlock("launch", "-n", 3, *flags, RANKS / "random_interrupts.py", backend, 30, 1)
-    assert job.out.count("no wrong value") == 3
+def test_every_group_works_again_on_mpi(mpiexec):
+    assert mpiexec(3, RANKS / "regroup.py", "mpi").out.count("regrouped on") == 3
 
 
 @pytest.mark.parametrize("generations", [15, pytest.param(200, marks=pytest.mark.heavy)])

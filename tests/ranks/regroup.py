@@ -218,7 +218,7 @@ def forming_is_interrupted():
     def connect_and_interrupt(*arguments):
         PeerDirectory.connect = connect
         connect(*arguments)
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt  # A signal would come here only after a long wait.
 
     def form_and_call():
         form_groups()

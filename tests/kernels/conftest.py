@@ -1,0 +1,36 @@
+"""A fixture that runs a program under a real MPI."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="session", params=["openmpi", "mpich"])
+def mpi_home(request, tmp_path_factory):
+    """Install an MPI and mpi4py into an environment, whose folder has the MPI's name."""
+    home = tmp_path_factory.mktemp("mpi") / request.param
+    subprocess.run([sys.executable, "-m", "venv", home], check=True)
+    subprocess.run([home / "bin/pip", "install", "--quiet", request.param, "mpi4py"], check=True)
+    return home
+
+
+@pytest.fixture
+def mpiexec(sandbox, mpi_home):
+    """Run a Python program on so many ranks, and return its job, which must succeed."""
+    (packages,) = mpi_home.glob("lib/*/site-packages")
+    (library,) = mpi_home.glob("lib/libmpi.so.??")
+    variables = {
+        "PATH": f"{mpi_home / 'bin'}:{sandbox.environ['PATH']}",
+        "PYTHONPATH": str(packages),
+        "MPI4PY_LIBMPI": str(library),
+    }
+    command = [mpi_home / "bin/mpiexec"]
+    if mpi_home.name == "openmpi":
+        command += ["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm"]
+
+    def run(ranks, *program):
+        job = sandbox.popen([*command, "-n", ranks, sys.executable, *program], env=variables)
+        return job.finish(0)
+
+    return run
