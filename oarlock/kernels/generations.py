@@ -194,8 +194,9 @@ def limited_timeout(seconds: float) -> Iterator[None]:
 def form_groups() -> None:
     """Make every group that this process holds work again, in a new generation. All ranks call it.
 
-    It drops the groups first if that has not been done. If it fails or is interrupted, it leaves
-    them dropped, which fails it or the next call on the other ranks too. All can then try again.
+    It drops the groups first if that has not been done. If it fails, or is interrupted while it
+    waits, it leaves them dropped, which fails it or the next call on the other ranks too. All can
+    then try again. Once the ranks have met, signals are deferred until the groups are formed.
 
     A group that some member has freed, or never finished making, comes back without collectives.
     Arrays from `Group.empty` stay valid, but `all_reduce` copies them like any other array.

@@ -10,7 +10,6 @@ import hashlib
 import os
 import socket
 import subprocess
-import threading
 import time
 import weakref
 from importlib.util import find_spec
@@ -19,7 +18,7 @@ from typing import NamedTuple
 import msgpack
 import zmq
 
-from oarlock import limits, linux, paths
+from oarlock import interrupts, limits, linux, paths
 from oarlock.env import addresses, values
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
@@ -44,7 +43,7 @@ _JOB_VARIABLES = (
 _SERVER_MODULE = "oarlock.rendezvous.standalone.server"
 _TRIES = 20
 
-_lock = threading.Lock()
+_joining = interrupts.OneAtATime()
 _own_connection: Connection | None = None
 _unix_lifelines: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -59,11 +58,14 @@ class _MeetingPoint(NamedTuple):
 
 def join_own_job(env: ParallelEnv) -> Connection:
     """Join the job that started this process. Later calls, even after a fork, get the same one."""
-    global _own_connection
-    with _lock:
+
+    def join_once() -> Connection:
+        global _own_connection
         if _own_connection is None:
             _own_connection = _join(env)
         return _own_connection
+
+    return _joining.run("joining the job", join_once)
 
 
 def join_on_one_host(job_name: str, rank: int, size: int) -> Connection:
