@@ -132,6 +132,7 @@ OPTIONS = (
         "MODULES",
         "Import these once and fork the ranks, such as torch or transformers:Trainer.",
     ),
+    _own("replace-gloo", values.boolean, None, "Give PyTorch the oarlock backend for Gloo."),
     _own(
         "max-restarts",
         values.restart_count,

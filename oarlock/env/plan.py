@@ -192,6 +192,8 @@ def _job_rows(
     yield spec.max_restarts, why_restarts, "TORCHELASTIC_MAX_RESTARTS"
     yield False, "rank 0 hosts PyTorch's store", "TORCHELASTIC_USE_AGENT_STORE"
     yield spec.role, _why(spec, "role", otherwise="the default"), "ROLE_NAME"
+    if "replace_gloo" in spec.sources:
+        yield int(spec.replace_gloo), str(spec.sources["replace_gloo"]), "OARLOCK_REPLACE_GLOO"
     if spec.log_dir:
         why_logs = _why(spec, "log_dir", otherwise="for --tee or --redirects")
         yield spec.log_dir, why_logs, "PADDLE_LOG_DIR"

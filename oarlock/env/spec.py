@@ -76,6 +76,7 @@ class Spec(NamedTuple):
     role: str = "default"
     isolate_devices: bool = False
     preload: tuple[str, ...] = ()
+    replace_gloo: bool = False
     max_restarts: int = 0
     grace: float = 10.0
     timeout: float | None = None
