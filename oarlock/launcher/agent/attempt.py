@@ -11,11 +11,12 @@ from oarlock.launcher.agent.shutdown import LONGEST_WAIT, Shutdown
 from oarlock.launcher.agent.stack_collector import StackCollector
 from oarlock.launcher.agent.stragglers import StragglerWarnings
 from oarlock.launcher.agent.timeouts import Timeouts
+from oarlock.launcher.agent.torch_store.service import TorchStoreService
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.events import AttemptStarted, EventStream, RanksClosed
-from oarlock.launcher.failure import blame
+from oarlock.launcher.failure import blame, held_ports
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import Decision, Situation, decide
@@ -75,6 +76,8 @@ class Attempt:
             self._spec, loop.clock, job_started_at, ranks.last_output_at, lambda: peers.first_finish
         )
         self._stragglers = StragglerWarnings(loop, events, self.stacks.collect)
+        self._torch_store = TorchStoreService(loop, peers.round, cluster, events.say)
+        ranks.monitor.torch_store = self._torch_store
 
     def listen(self, requests: RequestRouter) -> None:
         """Answer the requests that concern the ranks, from now until the next attempt."""
@@ -95,6 +98,7 @@ class Attempt:
         reason = self._run_ranks()
         self._stop_ranks(self._first_decision(reason))
         final = self._final_decision(reason)
+        self._torch_store.close()  # Until now, the ranks of other hosts may have been using it.
         self.ranks.show_other_errors(final.failure)
         return final
 
@@ -137,6 +141,8 @@ class Attempt:
             return peers.final_decision
         # This agent is the leader by now, or is being killed and cannot wait for the leader.
         decision = decide(self._situation(reason))
+        if decision.failure:
+            held_ports.explain(decision.failure, peers.round.ports.master, self._cluster.hub_port)
         peers.end_attempt(decision)
         return decision
 

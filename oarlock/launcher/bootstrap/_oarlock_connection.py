@@ -19,12 +19,9 @@ class AgentConnection:
     """The socket to the agent. Sending never raises, whatever the script has done to it."""
 
     def __init__(self, rank: str, stderr_inode: str, path: str) -> None:
-        unix_socket = _socket.socket(_socket.AF_UNIX)
-        # The abstract address outlasts a cleaning of /tmp. A container may see only the file.
-        if unix_socket.connect_ex("\0" + path):
-            unix_socket.connect(path)
-        self.descriptor = unix_socket.detach()
+        self.descriptor = _open_socket(path).detach()
         self.rank = rank
+        self._path = path
         self._pid = getpid()
         self._inode = os.fstat(self.descriptor).st_ino
         self._stderr_inode = int(stderr_inode)
@@ -53,9 +50,7 @@ class AgentConnection:
         """
         if not self.is_open():
             return False
-        encoded = [_encode(field) for field in fields]
-        # The first newline ends any line that faulthandler has left unfinished.
-        unsent = ("\n@" + " ".join([word, *encoded]) + "\n").encode()
+        unsent = _message(word, fields)
         try:
             with self._sending:
                 while unsent:
@@ -66,6 +61,16 @@ class AgentConnection:
                 return True
         except OSError:
             return False
+
+    def ask(self, word: str, *fields: object) -> "tuple[list[str], _socket.socket]":
+        """Send a question. Return the words of the answer, and a socket that the caller closes.
+
+        Each question has a socket of its own, so any thread or forked child may ask, and an
+        interrupt leaves no answer unread. Raises OSError if the agent cannot be reached.
+        """
+        unix_socket = _open_socket(self._path)
+        unix_socket.sendall(_message(word, (self.rank, *fields)))
+        return unix_socket.recv(4096).decode().split(), unix_socket
 
     def receives_stderr(self) -> bool:
         """Return whether a traceback that Python prints would end up with the agent."""
@@ -92,6 +97,21 @@ def connect(address: str) -> "AgentConnection | None":
         return AgentConnection(*address.split(":", 2))
     except Exception:
         return None
+
+
+def _open_socket(path: str) -> _socket.socket:
+    unix_socket = _socket.socket(_socket.AF_UNIX)
+    unix_socket.setblocking(True)  # The script may have set a default timeout.
+    # The abstract address outlasts a cleaning of /tmp. A container may see only the file.
+    if unix_socket.connect_ex("\0" + path):
+        unix_socket.connect(path)
+    return unix_socket
+
+
+def _message(word: str, fields: "tuple[object, ...]") -> bytes:
+    encoded = [_encode(field) for field in fields]
+    # The first newline ends any line that faulthandler has left unfinished.
+    return ("\n@" + " ".join([word, *encoded]) + "\n").encode()
 
 
 def _refers_to(descriptor: int, inode: int) -> bool:

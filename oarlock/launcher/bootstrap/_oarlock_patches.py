@@ -37,6 +37,7 @@ class _State:
     reports_crashes = False  # faulthandler writes to the connection on a fatal signal
     sees_exits = False  # a script that ends with SystemExit is noticed
     script_has_ended = False  # so nothing that is raised later is the script's failure
+    has_patched_torch = False
     exit_code = 0  # see exit_code()
 
 
@@ -56,6 +57,7 @@ def install_all(agent: "AgentConnection") -> None:
         _patch_terminal_size,
         _patch_debuggers,
         _patch_meta_path,
+        _patch_torch_store,
     ):
         try:
             patch(agent)
@@ -71,6 +73,16 @@ def exit_code() -> int:
 def _log_failure(patch: "Any", error: Exception) -> None:
     if sys.flags.verbose:
         print(f"oarlock: {patch.__name__} failed: {error!r}", file=sys.stderr)
+
+
+def _load(name: str) -> "Any":
+    """Load a module of this folder, which is no longer on the path."""
+    import importlib.util
+
+    spec: Any = importlib.util.spec_from_file_location(name, os.path.join(_FOLDER, name + ".py"))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _patch_fork(agent: "AgentConnection") -> None:
@@ -247,13 +259,7 @@ def _patch_debuggers(agent: "AgentConnection") -> None:
     """Make debuggers borrow the launcher's terminal, if `bdb` has been imported by now."""
     if "bdb" not in sys.modules:
         return
-    import importlib.util
-
-    path = os.path.join(_FOLDER, "_oarlock_debugger.py")
-    spec: Any = importlib.util.spec_from_file_location("_oarlock_debugger", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.install(agent, sys.modules["bdb"].Bdb)
+    _load("_oarlock_debugger").install(agent, sys.modules["bdb"].Bdb)
 
 
 def _find_bdb(agent: "AgentConnection") -> "Any":
@@ -275,8 +281,17 @@ def _find_bdb(agent: "AgentConnection") -> "Any":
 
 
 def _patch_meta_path(agent: "AgentConnection") -> None:
-    """Act on the imports of Paddle and mpi4py."""
+    """Act on the imports of PyTorch, Paddle and mpi4py."""
     sys.meta_path.insert(0, _ImportWatcher(agent))
+
+
+def _patch_torch_store(agent: "AgentConnection") -> None:
+    """Let the agent serve PyTorch's TCPStore, if PyTorch has defined that class by now."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    if c10d is None or _state.has_patched_torch:
+        return
+    _state.has_patched_torch = True
+    _load("_oarlock_torch").install(agent, c10d)
 
 
 class _ImportWatcher:
@@ -294,6 +309,8 @@ class _ImportWatcher:
                 faulthandler.disable()
             elif name == "paddle.distributed" and _state.reports_crashes and self._agent.is_open():
                 faulthandler.enable(self._agent.descriptor)
+            elif name == "torch.distributed.distributed_c10d":
+                _patch_torch_store(self._agent)
             elif name == "mpi4py" and self._agent.rank == "0":
                 _warn_about_mpi4py()
             elif name == "bdb":

@@ -17,6 +17,9 @@ from oarlock.rendezvous.store.state import Observer, StoreState
 
 class ClusterClient:
     spans_hosts = False
+    # The hub's address as this host reaches it, and its port. They are known from the first round.
+    hub_address = ""
+    hub_port = 0
 
     def __init__(self, loop: Loop, spec: Spec, ports: Ports, store: StoreServer) -> None:
         self.instance = store.address  # This tells the job apart from any other with the same id.

@@ -148,6 +148,8 @@ class HubClient(ClusterClient):
 
     def on_connecting(self, master: Master) -> None:
         has_hub = self._connection.hub is not None
+        self.hub_address = master.address
+        self.hub_port = self._connection.port
         try:
             self._host = registration.describe_host(self._spec, self._ports, master, has_hub)
         except SettingError as error:

@@ -60,6 +60,7 @@ class HubConnection:
     ) -> None:
         self.hub: Hub | None = None
         self.master: Master | None = None
+        self.port = cluster.port
         self.place = join_endpoint(cluster.master, cluster.port)  # Messages call the hub this.
         self.lookup_problem = ""  # This says why the master cannot be found so far.
         self._loop = loop
@@ -84,7 +85,6 @@ class HubConnection:
         assert self.master
         if self._is_closed:
             return
-        port = self._cluster.port
         port_is_taken = False
         if self._hosting is not None:
             try:
@@ -93,9 +93,9 @@ class HubConnection:
                 self._owner.on_cannot_host(error)
                 return
         if self.hub:
-            port = self.hub.port
-        self.place = join_endpoint(self._cluster.master or self.master.address, port)
-        address = f"tcp://{join_endpoint(self.master.address, port)}"
+            self.port = self.hub.port
+        self.place = join_endpoint(self._cluster.master or self.master.address, self.port)
+        address = f"tcp://{join_endpoint(self.master.address, self.port)}"
         link = Link(address, self._keys, protocol.MAX_MESSAGE, heartbeats=True, may_linger=True)
         self._link = link
         for socket in link.sockets:

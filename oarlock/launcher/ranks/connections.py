@@ -17,7 +17,7 @@ from oarlock.launcher import bootstrap
 from oarlock.launcher.base import sockets, tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.ranks import reports
-from oarlock.launcher.ranks.reports import Hello, Note, Report
+from oarlock.launcher.ranks.reports import Hello, Note, Question, Report
 
 BOOTSTRAP_VARIABLE = "OARLOCK_BOOTSTRAP"
 
@@ -49,6 +49,10 @@ class RankConnection:
         """Let a bootstrap go on that waits for the agent, and lend it any descriptors."""
         with contextlib.suppress(OSError):
             socket.send_fds(self.socket, [b"."], list(descriptors))
+
+    def answer_with(self, words: Iterable[object]) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.send(" ".join(map(str, words)).encode())
 
 
 class RankConnections:
@@ -138,6 +142,8 @@ class RankConnections:
         elif report is Note.DUMP_ENDS:
             connection.dumps_finished += 1
             self._check_collections()
+        elif isinstance(report, Question):
+            self._on_report(report.rank, connection, report)
         elif report is not None and connection.rank is not None:
             self._on_report(connection.rank, connection, report)
 

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from oarlock.env.command import python_advice
 from oarlock.env.rank_id import name_rank
@@ -15,9 +16,25 @@ from oarlock.launcher.failure.evidence import Evidence, Raised
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections
 from oarlock.launcher.ranks.debugger import TerminalLender
 from oarlock.launcher.ranks.rank import Rank
-from oarlock.launcher.ranks.reports import Hello, Note, Report, ScriptFailed
+from oarlock.launcher.ranks.reports import (
+    BindsPort,
+    Hello,
+    MakesStore,
+    Note,
+    Question,
+    Report,
+    ScriptFailed,
+)
 from oarlock.rendezvous.store.messages import RankExit, Waiting
 from oarlock.rendezvous.store.server import StoreServer
+
+
+class TorchStore(Protocol):
+    """Whoever serves PyTorch's store is told this about the ranks."""
+
+    def on_question(self, connection: RankConnection, question: Question) -> None: ...
+
+    def on_exit(self, rank: int) -> None: ...
 
 
 class RankMonitor:
@@ -46,6 +63,7 @@ class RankMonitor:
         self.linger = linger
         # The console has not shown these exceptions yet, as the report may show them.
         self.unshown: dict[int, Raised] = {}
+        self.torch_store: TorchStore | None = None  # The attempt sets this.
         self._loop = loop
         self._events = events
         self._store = store
@@ -71,6 +89,8 @@ class RankMonitor:
         # The leader must hear of this rank before it hears from the victims that the store wakes.
         self._evidence_changed(rank)
         self._tell_store_rank_is_gone(rank)
+        if self.torch_store:
+            self.torch_store.on_exit(rank.number)
 
     def on_waiting(self, rank: Rank, waiting: Waiting) -> None:
         """Take what a rank says about its wait in one of oarlock's own collectives."""
@@ -94,6 +114,8 @@ class RankMonitor:
                 self._on_hello(rank, connection, report)
             case ScriptFailed():
                 self._on_script_failed(rank, connection, report)
+            case MakesStore() | BindsPort() if self.torch_store:
+                self.torch_store.on_question(connection, report)
             case Note.SCRIPT_FINISHED:
                 rank.evidence.script_finished(connection.pid)
             case Note.WANTS_TERMINAL if not rank.evidence.signalled:

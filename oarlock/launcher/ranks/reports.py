@@ -28,6 +28,37 @@ class ScriptFailed(NamedTuple):
     exit_call: ExitCall | None
 
 
+class MakesStore(NamedTuple):
+    """The script is making a TCPStore of PyTorch's, and asks for a StorePlace.
+
+    The connection that brings this question stays open until the TCPStore has been made.
+    """
+
+    rank: int
+    host: str
+    addresses: list[str]  # These are what `host` stands for.
+    port: int
+    world_size: int  # A master waits for this many clients, itself included.
+    is_master: bool
+    is_multi_tenant: bool  # A master may share its port with an earlier one.
+    is_for_group: bool  # init_process_group is making it.
+    is_known: bool  # The agent speaks the protocol of this version of PyTorch.
+
+
+class StorePlace(NamedTuple):
+    """Where a TCPStore should connect."""
+
+    host: str
+    port: int
+    is_served: bool  # The agent may be the server there. If so, a master starts none.
+
+
+class BindsPort(NamedTuple):
+    """The script is about to bind MASTER_PORT itself, and waits until the agent has let go."""
+
+    rank: int
+
+
 class Note(enum.Enum):
     """A report that has no fields. Each value is its word in the bootstrap's lines."""
 
@@ -40,7 +71,8 @@ class Note(enum.Enum):
     CLOSED = "closed"  # The agent makes this one itself, when the connection ends.
 
 
-Report = Hello | ScriptFailed | Note
+Question = MakesStore | BindsPort  # Each comes on a connection of its own.
+Report = Hello | ScriptFailed | Question | Note
 
 
 def parse(line: str) -> Report | None:
@@ -59,6 +91,12 @@ def parse(line: str) -> Report | None:
             case "exiting", [when, code, place, summary, origin, traceback]:
                 handled = Raised(summary, origin, traceback, printed=True)
                 return ScriptFailed(float(when), handled, ExitCall(int(code), place))
+            case "store", [rank, host, addresses, port, size, *flags] if len(flags) == 4:
+                numbers = int(port), int(size)
+                truths = [flag == "True" for flag in flags]
+                return MakesStore(int(rank), host, addresses.split(), *numbers, *truths)
+            case "bind", [rank]:
+                return BindsPort(int(rank))
         return Note(word)
     except ValueError:
         return None
