@@ -43,7 +43,7 @@ def test_all_of_multiprocessings_objects_are_shared(sandbox, options):
     barrier, event, condition = context.Barrier(2), context.Event(), context.Condition()
     semaphore, lock = context.Semaphore(0), context.Lock()
     memory = shared_memory.SharedMemory(create=True, size=2)
-    manager = multiprocessing.Manager()
+    manager = multiprocessing.get_context("fork").Manager()
     table = manager.dict()
     options = dict({options})
 
@@ -133,7 +133,7 @@ def test_shared_objects_outlive_the_callers_names_and_its_last_line(sandbox):
         await_gate("a")
         assert attempt() == 1
         print(value.value, table["key"])
-    manager = multiprocessing.Manager()
+    manager = multiprocessing.get_context("fork").Manager()
     oarlock.spawn(work, [context.Value("i", 3), manager.dict(key=4)], join=False, max_restarts=1)
     reused = context.Value("i", 9)
     atexit.register(open_gate, "a")
