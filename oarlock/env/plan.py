@@ -190,7 +190,7 @@ def _job_rows(
     yield attempt, "restarts so far", "OARLOCK_ATTEMPT TORCHELASTIC_RESTART_COUNT"
     why_restarts = _why(spec, "max_restarts", otherwise="the default")
     yield spec.max_restarts, why_restarts, "TORCHELASTIC_MAX_RESTARTS"
-    yield False, "rank 0 hosts PyTorch's store", "TORCHELASTIC_USE_AGENT_STORE"
+    yield False, "oarlock serves PyTorch's store without it", "TORCHELASTIC_USE_AGENT_STORE"
     yield spec.role, _why(spec, "role", otherwise="the default"), "ROLE_NAME"
     if "replace_gloo" in spec.sources:
         yield int(spec.replace_gloo), str(spec.sources["replace_gloo"]), "OARLOCK_REPLACE_GLOO"
