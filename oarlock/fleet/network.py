@@ -2,11 +2,11 @@
 
 import os
 
-from oarlock import linux
 from oarlock.env import values
 from oarlock.fleet.roles import SERVERS_VARIABLE, RoleInfo
 from oarlock.rendezvous import api
 from oarlock.rendezvous.keys import find_token, keys_from
+from oarlock.rendezvous.sockets import find_unix
 from oarlock.rendezvous.store.client import ExitFeed
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE, RankExit
 
@@ -30,10 +30,9 @@ class Network:
             store = api.connect()
             self.keys = keys_from(store.token)
             self.exit_feed = store.exits()
-            # Once the temporary folder has been cleaned, all servers are reached over TCP.
-            store_file = store_address.removeprefix("ipc://")
-            if os.path.exists(store_file) and linux.is_own_folder(os.path.dirname(store_file)):
-                self.unix_addresses = _unix_addresses(os.path.dirname(store_address))
+            # Servers are reached as the store is, which is without a file where that is possible.
+            store_address = find_unix(store_address) or store_address
+            self.unix_addresses = _unix_addresses(os.path.dirname(store_address))
         else:
             self.keys = keys_from(find_token(os.environ))
 

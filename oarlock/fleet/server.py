@@ -17,7 +17,7 @@ from oarlock.fleet.network import Network
 from oarlock.fleet.service import Service
 from oarlock.rendezvous import protocol, serving
 from oarlock.rendezvous.links import Listener
-from oarlock.rendezvous.sockets import poll_timeout
+from oarlock.rendezvous.sockets import bind_unix, poll_timeout
 from oarlock.rendezvous.store.messages import Requester
 
 # ZeroMQ queues this many requests from one connection. A healthy trainer has two open at most.
@@ -69,9 +69,9 @@ class Server:
 
     def _listen(self, server: int) -> None:
         host, port = self._network.host_and_port(server)
+        if server in self._network.unix_addresses:
+            bind_unix(self._listener.socket, self._network.unix_addresses[server])
         try:
-            if server in self._network.unix_addresses:
-                self._listener.listen(self._network.unix_addresses[server])
             *_, socket_address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             endpoint = join_endpoint(str(socket_address[0]), port)
             self._listener.listen(f"tcp://{endpoint}", self._network.keys)

@@ -61,10 +61,10 @@ def bind_unix(socket: Socket, address: str) -> None:
     The second has no file that a cleaner of /tmp could remove. No folder protects it either, so
     only this user and root are let in.
     """
-    path = address.removeprefix("ipc://")
+    path = address.removeprefix("ipc://").removeprefix("@")
     if linux.is_own_folder(os.path.dirname(path)):
         with contextlib.suppress(zmq.ZMQError):
-            socket.bind(address)
+            socket.bind(f"ipc://{path}")
     for uid in os.geteuid(), 0:
         (as_signed,) = struct.unpack("i", struct.pack("I", uid))  # pyzmq takes only a C int.
         socket.setsockopt(zmq.IPC_FILTER_UID, as_signed)
