@@ -161,7 +161,7 @@ def test_interrupts_at_random_moments_always_save_and_training_can_go_on(sandbox
             if is_armed:
                 raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
-        for round in range(int(os.environ.get("ROUNDS", 15))):
+        for round in range(15):
             try:
                 is_armed = True
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.001, 0.02))
@@ -288,3 +288,23 @@ def test_an_interrupt_in_a_save_or_a_restore_costs_no_checkpoint(sandbox):
     assert job.lines(0) == ["{'step': 1}"]
     assert "restore() has not finished" in job.report
     assert saved(sandbox)["values"] == {"step": 1}
+
+
+@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_a_rank_that_waits_in_a_save_can_be_interrupted_and_saves_again(sandbox, backend):
+    source = """
+        try:
+            if rank == 0:
+                checkpoint.save(step=1)
+            print("idle", flush=True)
+            forever()
+        except KeyboardInterrupt:
+            checkpoint.save(step=2)
+    """
+    job = sandbox.start(SETUP + source, env={"BACKEND": backend})
+    job.expect("idle")
+    sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")
+    job.signal(signal.SIGINT).finish()
+    assert "alone" not in job.err
+    assert saved(sandbox)["values"] == {"step": 2}
