@@ -161,8 +161,6 @@ class Reducer:
     def on_failure(self, error: BaseException) -> None:
         # The other ranks would take the next pass's first bucket for the rest of this one.
         if self._buckets_sent and interrupts.is_interrupt(error):
-            for task in self._tasks:
-                task._needs_no_warning = True
             self._group._state.main_backend.abandon(error)
         self._reset()
 
@@ -195,8 +193,9 @@ class Reducer:
         if wait:
             self._group.all_reduce(bucket.array, "avg")
         else:
-            task = self._group.all_reduce(bucket.array, "avg", wait=False)
-            task._needs_no_warning = True  # Only a pass that has failed does not wait for it.
+            with interrupts.deferred:
+                task = self._group.all_reduce(bucket.array, "avg", wait=False)
+                task._needs_no_warning = True  # Only a pass that has failed does not wait for it.
             self._tasks.append(task)
         if bucket.has_flags and bucket.owner.on_gpu:
             task = self._group.all_reduce(bucket.owner.flags, "max", wait=False)
