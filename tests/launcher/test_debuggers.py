@@ -44,6 +44,12 @@ def test_quitting_a_post_mortem_leaves_the_error_to_be_reported(sandbox):
     assert "rank 1 raised ZeroDivisionError" in terminal.type("q\n").finish(1).text
 
 
+def test_a_script_that_is_run_under_pdb_can_succeed(sandbox):
+    script = sandbox.script("print('done')")
+    job = sandbox.oarlock("launch", "-n", 2, "-m", "pdb", "-c", "continue", script)
+    assert job.out.count("done") == 2
+
+
 def test_a_debugger_with_its_own_input_is_left_alone(sandbox):
     source = """
         import io, pdb

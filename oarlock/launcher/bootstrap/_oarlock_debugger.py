@@ -76,7 +76,7 @@ class _Prompts:
                     raise
                 finally:
                     # After a post-mortem the script goes on, so that its own error is reported.
-                    if getattr(debugger, "quitting", False) and not is_post_mortem:
+                    if not is_post_mortem and _has_quit_the_script(debugger):
                         self._agent.send("quit", wait=True)
 
     def _adapt(self, debugger: "Any") -> None:
@@ -123,6 +123,13 @@ def _reads_stdin(debugger: "Any") -> bool:
         return bool(debugger.stdin.fileno() == 0)
     except (AttributeError, OSError, ValueError):
         return False
+
+
+def _has_quit_the_script(debugger: "Any") -> bool:
+    """Under `pdb.run` or `python -m pdb`, quitting only returns to the debugger's caller."""
+    outermost = getattr(debugger, "botframe", None)
+    is_run_by_debugger = outermost is not None and outermost.f_globals.get("__name__") == "bdb"
+    return getattr(debugger, "quitting", False) and not is_run_by_debugger
 
 
 def _readline_is_libedit() -> bool:
