@@ -201,9 +201,22 @@ def test_a_display_that_has_stopped_is_finished_and_one_that_runs_is_sampled():
     screen = Screen(lambda: os.terminal_size((80, 24)))
     assert screen.feed(b"\x1b[?25la 1\nb 1\r\x1b[Aa 2\nb 2").file == b""
     assert screen.snapshot() == b"a 2\nb 2\n"
-    assert screen.feed(b"\r\x1b[Aa 2\nb 3\n\x1b[?25h").file == b""
-    assert screen.tick().file + screen.tick().file == b"b 3\n"
+    assert screen.feed(b"\r\x1b[Aa 2\nb 3\n\x1b[?25h").file == b"b 3\n"
     assert screen.is_idle()
+    assert screen.feed(b"c 1\n\x1b[Ac 2\n").file == b""
+    assert screen.tick().file + screen.tick().file == b"c 2\n"
+    assert screen.is_idle()
+
+
+@pytest.mark.parametrize("around", [(b"", b""), (b"\x1b[?25l", b"\x1b[?25h")])
+def test_a_display_that_only_seems_to_end_does_not_flood_the_log(around):
+    """It is slow, or it shows the cursor after each frame."""
+    screen = Screen(lambda: os.terminal_size((80, 24)))
+    log = screen.feed(b"start\n").file
+    for step in range(20):
+        log += screen.feed(b"%s\x1b[Astep %d\x1b[K\n%s" % (around[0], step, around[1])).file
+        log += screen.tick().file + screen.tick().file
+    assert log + screen.finish().file == b"start\nstep 0\nstep 19\n"
 
 
 def test_a_print_behind_a_tqdm_bar_is_logged_without_the_bar():
@@ -223,6 +236,14 @@ def test_styles_and_bytes_survive_and_end_with_their_row():
     first = b"\x1b[1;38;2;0;0;0ma\x1b[0m\x1b[38;2;0;0;0m\xff\x1b[0m\n"
     assert block.terminal == first + link + b"b\x1b]8;;\x1b\\\x1b[0m\n"
     assert block.file == b"a\xff\nb\n"
+
+
+def test_a_row_that_fills_the_terminal_can_go_on():
+    launcher = Launcher()
+    launcher.write(b"x" * (COLUMNS - TAG_WIDTH))
+    launcher.write(b"yz\n")
+    shown = [row.rstrip() for row in launcher.terminal.screen.display[:2]]
+    assert shown == ["[0] " + "x" * (COLUMNS - TAG_WIDTH), "yz"]
 
 
 def test_wide_characters_wrap_whole():

@@ -107,6 +107,19 @@ def test_ctrl_z_stops_the_whole_job_and_fg_resumes_it(sandbox):
     assert shell.text.count("finished") == 2
 
 
+def test_ctrl_z_leaves_a_display_and_gives_the_shell_its_cursor(sandbox):
+    source = "print('\\x1b[?25lone\\ntwo\\nthree', end=''); await_gate('a')"
+    shell = launch_from_a_shell(sandbox, source).expect("three")
+    suspend(shell)
+    shell.type("echo $((6 * 7))$?\n").expect("42148")
+    while shell.screen.cursor.hidden:
+        shell.read()
+    assert "[0] one\n[0] two\n[0] three" in shell.text
+    assert "Stopped" in shell.text
+    sandbox.open_gate("a")
+    shell.type("fg; exit\n").finish(0)
+
+
 def test_no_timeout_fires_while_the_job_is_suspended(sandbox):
     """The timeout begins during the pause, so it can fire only after the pause, and then must."""
     source = """

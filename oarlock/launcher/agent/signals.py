@@ -140,7 +140,7 @@ class SignalHandler:
             return
         self._is_suspended = suspended
         self._loop.clock.set_paused("suspended", suspended)
-        self._console.freeze(suspended)
+        self._console.freeze(suspended, erase=False)
         self._events.emit(Suspended(suspended))
         attempt = self._latest_attempt()
         if attempt and suspended:

@@ -80,9 +80,10 @@ class Outlet:
             self._redraw_is_scheduled = True
             self._loop.after(_REDRAW_INTERVAL, self._redraw)
 
-    def freeze(self, frozen: bool) -> None:
-        """Stop or resume drawing unfinished rows, while a shell or a debugger has the terminal."""
+    def freeze(self, frozen: bool, erase: bool) -> None:
         if self._display:
+            if not erase:
+                self._display.forget_rows()
             self._display.freeze(frozen)
             self.write(b"")
 
@@ -188,11 +189,14 @@ class Console:
         """
         self._print(compose(self._paint))
 
-    def freeze(self, frozen: bool) -> None:
-        """Stop or resume drawing unfinished rows, while a shell or a debugger has the terminal."""
+    def freeze(self, frozen: bool, erase: bool = True) -> None:
+        """Stop or resume drawing unfinished rows, while a shell or a debugger has the terminal.
+
+        Without `erase` the rows stay, which is for a shell that may have printed below them.
+        """
         for outlet in self.outlets.values():
             outlet.follow_resize()  # A job that is suspended is not told of a new size.
-            outlet.freeze(frozen)
+            outlet.freeze(frozen, erase)
 
     def follow_resize(self) -> None:
         for outlet in self.outlets.values():

@@ -41,6 +41,10 @@ class Display:
         self._is_frozen = frozen
         self._written.clear()
 
+    def forget_rows(self) -> None:
+        """Leave the unfinished rows on the terminal, because others have written below them."""
+        self._drawn = b""
+
     def set_unfinished(self, key: Key, tag: bytes, source: Callable[[], Unfinished]) -> None:
         """Note that a stream's unfinished rows have changed. `source` will be asked for them."""
         self._sources[key] = tag, source
@@ -59,7 +63,7 @@ class Display:
 
         drawn, self._drawn = self._drawn, picture
         output = b""
-        if not rows_up and (lines + picture).startswith(drawn):
+        if not rows_up and self._can_extend(drawn, lines, picture):
             # Only adding to what is there leaves alone the answer that was typed behind a prompt.
             picture = picture[max(0, len(drawn) - len(lines)) :]
             output += lines[len(drawn) :]
@@ -73,6 +77,16 @@ class Display:
             self._hides_cursor = hides_cursor
             output += _HIDE_CURSOR if hides_cursor else _SHOW_CURSOR
         return output
+
+    def _can_extend(self, drawn: bytes, lines: bytes, picture: bytes) -> bool:
+        """Return whether the terminal shows the start of what it is to show next."""
+        if not (lines + picture).startswith(drawn):
+            return False
+        if not drawn or lines[len(drawn) : len(drawn) + 1] in (b"", b"\n"):
+            return True
+        # In a row that is full, the cursor is on the last character instead of behind it.
+        last_row = drawn.rpartition(b"\n")[2]
+        return len(rows.wrap(last_row + b" ", self._size.columns)) == 1
 
     def _take_back(self, rank: int | None, taken_back: Sequence[bytes]) -> tuple[int, bytes]:
         """Forget those of a rank's last lines that are still on the terminal.

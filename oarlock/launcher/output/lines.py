@@ -82,10 +82,12 @@ class Lines:
 
     def needs_screen(self, data: bytes) -> bool:
         """Return whether these next bytes move the cursor in ways that `feed` cannot follow."""
-        # Looking for single bytes first is much faster, and most output has neither.
-        if b"\x1b" not in data and b"\b" not in data:
+        # Searching all of a flood would slow it down, and a rank that draws keeps doing so.
+        text = data[-_LONGEST_PREVIEW:]
+        if len(data) < _LONGEST_BAR:
+            text = bytes(self._pending[-_LONGEST_PREVIEW:]) + data
+        if b"\x1b" not in text and b"\b" not in text:
             return False
-        text = self._pending[-_LONGEST_BAR:] + data
         return bool(re.search(_DRAWING, text)) and not re.search(_BINARY_BYTES, text)
 
     def hand_over(self) -> bytes:

@@ -34,8 +34,7 @@ _TOKEN = re.compile(
 )
 _CUT_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*|[\]P_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z")
 _TEXT_BYTES = b"\t\n\x1b" + bytes(range(0x20, 0x7F)) + bytes(range(0x80, 0x100))
-# This finds an escape sequence that is not a colour, or a colour that outlasts its line.
-_NEEDS_EMULATION = re.compile(rb"\x1b(?!\[[0-9;]*m)|\x1b\[(?!0?m)[0-9;]*m[^\x1b\n]*\n")
+_COLOUR_OR_NEWLINE = re.compile(rb"\x1b\[[0-9;]*m|\n")
 
 
 class Screen:
@@ -69,12 +68,15 @@ class Screen:
         self._frame_top = 0  # The latest frame began in this row.
         self._frame_begins = False
         self._still_ticks = 0
+        self._ended_at: int | None = None  # The cursor was in this row when a display last ended.
         self._patience = _PATIENCE
 
     def feed(self, data: bytes) -> Block:
         """Take more bytes, and return the lines that they finish or take back."""
         start, end = data.find(b"\n") + 1, data.rfind(b"\n") + 1
         lines = data[start:end]
+        if b"\r" in lines:
+            lines = lines.replace(b"\r\n", b"\n")
         if not lines or not _is_simple(lines):
             return self._emulate(data)
         # Most output is simple lines, which need no emulation once the line before them has ended.
@@ -111,13 +113,13 @@ class Screen:
     def tick(self) -> Block:
         """Call this every second or so. It finishes the rows of a display that has ended."""
         self._still_ticks += 1
-        could_have_ended = not self._hides_cursor and self._row == self._bottom
-        if could_have_ended and self._still_ticks > self._patience:
+        if self._reach and self._could_have_ended() and self._still_ticks > self._patience:
             return self.end_display()
         return Block()
 
     def end_display(self) -> Block:
         """Finish all rows above the cursor."""
+        self._ended_at = self._row
         self._reach = 0
         self._frame_top = self._row
         return self._finish_above(self._first_unfinished())
@@ -156,6 +158,7 @@ class Screen:
         self._cut_sequence = ""
         if cut := _CUT_SEQUENCE.search(text, max(0, len(text) - _LONGEST_SEQUENCE)):
             text, self._cut_sequence = text[: cut.start()], cut.group()
+        was_hidden = self._hides_cursor or "\x1b[?25l" in text
         for token in _TOKEN.finditer(text):
             if token["text"]:
                 self._write(token["text"])
@@ -167,7 +170,14 @@ class Screen:
                 self._control(token.group())
         while self._bottom > self._row and self._rows[-1].is_blank():
             self._rows.pop()
+        # A display shows the cursor again when it ends, though some do so after every frame.
+        has_shown_cursor = was_hidden and self._could_have_ended()
+        if has_shown_cursor and self._patience == _PATIENCE:
+            return self.end_display()
         return self._finish_above(self._first_unfinished())
+
+    def _could_have_ended(self) -> bool:
+        return not self._hides_cursor and self._row == self._bottom
 
     def _write(self, text: str) -> None:
         if not text:
@@ -279,7 +289,7 @@ class Screen:
 
     def _move_to(self, row: int, column: int) -> None:
         row = max(row, self._bottom + 1 - self._size().lines)
-        if row < self._top and self._still_ticks > self._patience:
+        if row < self._top and self._top == self._ended_at:
             self._patience = _LONGER_PATIENCE
         if row < self._row:
             self._reach = max(self._reach, self._bottom - row)
@@ -308,7 +318,9 @@ class Screen:
         """Return the highest row that the rank is likely to draw in again."""
         if self._bottom - self._reach > self._drawn_down_to and not self._hides_cursor:
             self._reach = 0  # Other text has pushed the whole display out of reach.
-        first = min(self._row, self._bottom - self._reach)
+        first = self._row
+        if self._reach:
+            first = min(first, self._drawn_down_to - self._reach)
         # A display hides the cursor, and its next frame may be higher than all before it.
         if self._hides_cursor:
             first = min(first, self._frame_top)
@@ -374,4 +386,9 @@ def _is_simple(lines: bytes) -> bool:
     """Return whether whole lines have only text, and colours that end in the same line."""
     if lines.translate(None, _TEXT_BYTES):
         return False
-    return b"\x1b" not in lines or not _NEEDS_EMULATION.search(lines)
+    if b"\x1b" not in lines:
+        return True
+    colours = b"".join(_COLOUR_OR_NEWLINE.findall(lines))
+    if colours.count(b"\x1b") != lines.count(b"\x1b"):
+        return False
+    return not any(rows.restyle("", each.decode()) for each in set(colours.split(b"\n")))

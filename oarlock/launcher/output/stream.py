@@ -1,5 +1,6 @@
 """The pipe or pseudo-terminal from one rank's stdout or stderr."""
 
+import contextlib
 import errno
 import os
 import time
@@ -20,8 +21,8 @@ _READ_SIZE = 64 << 10
 _LARGEST_PIPE = 1 << 20
 _RECENT_SIZE = 4096
 
-# While a rank draws, its stream is looked at every second. The drawing is written to files the
-# first time, and then every tenth time.
+# While a rank draws, its stream is looked at every second, and every tenth time the drawing is
+# written to files. A simple bar in a pipe is also written the first time.
 _TICK = 1.0
 _TICKS_PER_SNAPSHOT = 10
 
@@ -143,12 +144,17 @@ class Stream:
         if not data:
             self.close()
             return 0
+        if self.is_pty:
+            # It gives at most 4 KiB at a time, and large blocks are passed on much faster.
+            with contextlib.suppress(OSError):
+                while len(data) < _READ_SIZE and (more := os.read(self._read_end, _READ_SIZE)):
+                    data += more
         self._last_read_at = time.monotonic()
         self._pass_on(self._feed(data))
         may_draw = b"\r" in data or not isinstance(self._lines, Lines)
         if may_draw and not self._is_ticking:
             self._is_ticking = True
-            self._loop.after(_TICK, partial(self._tick, 0))
+            self._loop.after(_TICK, partial(self._tick, 1))
         return len(data)
 
     def _feed(self, data: bytes) -> Block:
@@ -178,6 +184,7 @@ class Stream:
                 self._lines = Lines()  # It leaves a pipe's bytes as they are.
         self._is_ticking = self._lines.is_drawing()
         if self._is_ticking:
-            if count % _TICKS_PER_SNAPSHOT == 0:
+            is_new_bar = count == 1 and isinstance(self._lines, Lines)
+            if is_new_bar or count % _TICKS_PER_SNAPSHOT == 0:
                 self._pass_on(Block(file=self._lines.snapshot()))
             self._loop.after(_TICK, partial(self._tick, count + 1))
