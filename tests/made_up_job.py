@@ -40,7 +40,7 @@ def write(root, ranks=256, job_id="llama-8b", command=("python", "train.py", "--
     translator = Translator(JobDescription(flags, [], "/nowhere", None, None, None))
     entries = [translator.translate(event) for event in _events(ranks, job_id, list(command))]
     entries[0]["folder"] = "/data/runs"
-    entries[0]["agent"] = dict.fromkeys([*linux.Machine._fields, "socket"], "elsewhere")
+    entries[0]["agent"] |= dict.fromkeys(linux.Machine._fields, "elsewhere")
     path = os.path.join(root, folders.new_name(1))
     RecordWriter(path, 1).write(Batch(entries, list(_samples(ranks)), [], {}, 1 << 20))
     return path

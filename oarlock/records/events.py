@@ -9,11 +9,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
+from oarlock.records import schema
+
 FORMAT = 1
 FILE_NAME = "events.jsonl"
 
 # docs/records.md lists each kind's keys. A reader ignores the kinds and keys that it does not know.
 Entry = dict[str, Any]
+
+
+class LaterFormat(Exception):
+    """A later release of oarlock has written the record."""
 
 
 def encode(entry: Entry) -> bytes:
@@ -37,14 +43,18 @@ def decode(file: BinaryIO) -> Iterator[Entry]:
 
 
 def decode_line(line: bytes) -> Entry | None:
-    """Return None for a line that is not whole."""
+    """Return None for a line that is cut short or damaged. Raises LaterFormat."""
     try:
         entry = json.loads(line.decode())
     except ValueError:
         return None
-    if line.endswith(b"\n") and isinstance(entry, dict) and "event" in entry:
-        return entry
-    return None
+    if not line.endswith(b"\n") or not isinstance(entry, dict):
+        return None
+    if isinstance(entry.get("format"), int) and entry["format"] > FORMAT:
+        raise LaterFormat
+    if not schema.is_valid(entry):
+        return None
+    return entry
 
 
 def shorten(entries: Iterable[Entry], size: int) -> list[Entry]:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from oarlock.errors import MachineError, SettingError
 from oarlock.records import events, folders, usage
 from oarlock.records.history import Attempt, History
-from oarlock.records.record import LaterFormat, Record, open_record, read_entries
+from oarlock.records.record import Record, open_record, read_entries
 from oarlock.text import counted, did_you_mean, printable
 
 
@@ -116,7 +116,7 @@ def open_jobs(paths: Iterable[str]) -> list[RecordedJob]:
     for path in paths:
         try:
             record = open_record(path)
-        except LaterFormat:
+        except events.LaterFormat:
             too_new += 1
             continue
         if record:

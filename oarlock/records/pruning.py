@@ -11,13 +11,15 @@ import time
 from collections.abc import Callable
 
 from oarlock.records import folders, liveness
-from oarlock.records.record import LaterFormat, open_record
+from oarlock.records.events import LaterFormat
+from oarlock.records.record import open_record
 
 MOST_JOBS = 1000
 MOST_BYTES = 2 * 10**9
 # Adding up all sizes takes too long for every job to do. Only a job whose own record grows past
 # this size does it, so smaller records can exceed the total by at most MOST_JOBS times as much.
 SMALL_RECORD = 100_000
+ROOM_AHEAD = 64 << 20  # A larger record makes room for so many more bytes at a time.
 
 
 def limit_count(root: str) -> None:
@@ -26,7 +28,7 @@ def limit_count(root: str) -> None:
 
 
 def make_room(root: str, size: int) -> None:
-    """Remove records until another of this size fits."""
+    """Remove records until so many more bytes fit."""
     _remove_oldest(root, MOST_BYTES - size, _size_of)
 
 
@@ -50,8 +52,10 @@ def _size_of(path: str) -> int:
 def _may_be_in_use(path: str) -> bool:
     try:
         record = open_record(path)
-        if record is None:  # Its agent may be about to write the first line.
-            return time.time() - os.stat(path).st_mtime < liveness.LOST_AFTER
+        if record is None:
+            # Its agent may be about to write the first line, or reading may have failed just once.
+            paths = [path, *(os.path.join(path, name) for name in os.listdir(path))]
+            return time.time() - max(map(os.path.getmtime, paths)) < liveness.LOST_AFTER
     except LaterFormat:  # That release knows better, and removes it in its turn.
         return True
     except OSError:

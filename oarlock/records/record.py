@@ -8,14 +8,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from oarlock.records import events, liveness
 from oarlock.records.history import History
 from oarlock.records.journal import Layout
+from oarlock.records.reader import Reader, open_without_waiting
 
 E = TypeVar("E")
 
 Status = Literal["running", "succeeded", "failed", "stopped", "lost"]
-
-
-class LaterFormat(Exception):
-    """A later release of oarlock has written the record."""
 
 
 class Record(NamedTuple):
@@ -49,17 +46,13 @@ def open_record(path: str) -> Record | None:
         if record is None or record.status != "running":
             return record
         return record._replace(status="lost", ended=os.stat(_events_path(path)).st_mtime)
-    except (OSError, KeyError, TypeError):  # The last two mean that a line has been altered.
+    except OSError:
         return None
 
 
 def read_entries(path: str, layout: Layout[E]) -> Iterator[E]:
     """Yield the entries of one of a record's files, which need not exist."""
-    try:
-        with open(os.path.join(path, layout.FILE_NAME), "rb") as file:
-            yield from layout.decode(file)
-    except FileNotFoundError:
-        return
+    return Reader(path, layout).read_on()
 
 
 def _events_path(path: str) -> str:
@@ -68,13 +61,11 @@ def _events_path(path: str) -> str:
 
 def _read(path: str) -> Record | None:
     """Read a record, and take one that has no end for running."""
-    with open(_events_path(path), "rb", buffering=0) as file:
-        data = file.readall()
+    with open(_events_path(path), "rb", buffering=0, opener=open_without_waiting) as file:
+        data = file.readall() or b""
     start = events.decode_line(data[: data.find(b"\n") + 1])
-    if start is None:
+    if start is None or start["event"] != "start":
         return None
-    if start["format"] > events.FORMAT:
-        raise LaterFormat(path)
     last = events.decode_line(data[data.rfind(b"\n", 0, -1) + 1 :])
     if last is None or last["event"] != "end":
         last = _find_end(start, data)

@@ -34,7 +34,13 @@ def size_of(entry: Sample) -> int:
 
 
 def decode(file: BinaryIO) -> Iterator[Sample]:
-    return map(Sample._make, read_rows(file, (float, int, float, float, int, int)))
+    samples = map(Sample._make, read_rows(file, (float, int, float, float, int, int)))
+    return filter(_is_possible, samples)
+
+
+def _is_possible(sample: Sample) -> bool:
+    """Damage can turn a figure into one that no plot has an axis for."""
+    return all(0 <= figure < 1e18 for figure in sample)
 
 
 def shorten(samples: Iterable[Sample], size: int) -> list[Sample]:

@@ -33,12 +33,15 @@ class RecordWriter:
         self._usage = Journal(path, usage, max(_USAGE_LIMIT // hosts, _USAGE_LIMIT // 64))
         self._output = Journal(path, output, 0)
         self._has_limited_count = False
-        self._has_made_room = False
+        self._room = 0  # Old records have made way for so many bytes of this one.
 
     def write(self, batch: Batch) -> None:
         """Raises OSError. The events that could not be written are then still in the batch."""
         if not self._events.size:
             folders.create(self.path)
+        else:
+            # This is the heartbeat. It comes first, because it works even on a full disk.
+            os.utime(os.path.join(self.path, events.FILE_NAME))
         self._output.limit = batch.output_limit
         spans = {rank: range(size) for rank, size in batch.printed.items()}
         try:
@@ -49,7 +52,6 @@ class RecordWriter:
             # small, and may well fit on a disk that has no room for the rest.
             self._events.append(batch.events, events.shorten)
             batch.events.clear()
-        os.utime(os.path.join(self.path, events.FILE_NAME))  # This is the heartbeat.
 
     def remove_old_records(self) -> None:
         from oarlock.records import pruning
@@ -60,6 +62,8 @@ class RecordWriter:
             pruning.limit_count(root)
         journals = self._events, self._usage, self._output
         size = sum(journal.size for journal in journals)
-        if size * self._hosts > pruning.SMALL_RECORD and not self._has_made_room:
-            self._has_made_room = True
-            pruning.make_room(root, sum(journal.limit for journal in journals))
+        if size * self._hosts > pruning.SMALL_RECORD and size > self._room:
+            # A job may never come near its limit, so room is made in steps as its record grows.
+            limit = sum(journal.limit for journal in journals)
+            self._room = min(size + pruning.ROOM_AHEAD // self._hosts, limit)
+            pruning.make_room(root, self._room - size)

@@ -25,6 +25,10 @@ def record(tmp_path):
     return made_up_job.write(str(tmp_path), ranks=2)
 
 
+def event(kind, number=0):
+    return {"event": kind, "number": number, "time": 1.0}
+
+
 def random_lines(dice, rank, count):
     lengths = [dice.choice([0, 5, 80, 80, 3000]) for _ in range(count)]
     return b"".join(b"%d %x %s\n" % (rank, dice.getrandbits(32), b"." * n) for n in lengths)
@@ -46,7 +50,7 @@ def test_cut_output_is_bounded_true_and_has_each_ranks_start_and_end(tmp_path, s
             backlog.add(0.0, rank, data)
             assert backlog.size <= backlog.limit
         if is_last or dice.random() < 0.7:
-            writer.write(Batch([{"event": "x"}], [], backlog.take(), backlog.printed, limit))
+            writer.write(Batch([event("x")], [], backlog.take(), backlog.printed, limit))
             assert os.path.getsize(f"{path}/{output.FILE_NAME}") <= limit
     kept, accounted = defaultdict(bytes), defaultdict(int)
     for chunk, bytes_cut in Position().advance(read_entries(path, output)):
@@ -68,7 +72,7 @@ def test_many_short_chunks_stay_within_the_limit_too(tmp_path):
     for _ in range(30):
         for _ in range(200):
             backlog.add(0.0, 0, b"\n")
-        writer.write(Batch([{"event": "x"}], [], backlog.take(), backlog.printed, 20_000))
+        writer.write(Batch([event("x")], [], backlog.take(), backlog.printed, 20_000))
         assert os.path.getsize(tmp_path / output.FILE_NAME) <= 20_000
     chunks = list(read_entries(str(tmp_path), output))
     assert (chunks[0].offset, chunks[-1].end) == (0, 6000)
@@ -94,7 +98,7 @@ def test_merged_samples_keep_peaks_means_and_the_latest(tmp_path):
 def test_endless_restarts_keep_the_first_and_the_latest_events(tmp_path):
     file = journal.Journal(str(tmp_path), events, 10_000)
     for number in range(1000):
-        file.append([{"event": "x", "number": number}], events.shorten)
+        file.append([event("x", number)], events.shorten)
     numbers = [entry["number"] for entry in read_entries(str(tmp_path), events)]
     assert os.path.getsize(tmp_path / events.FILE_NAME) <= 10_000
     assert numbers[:20] + numbers[-20:] == [*range(20), *range(980, 1000)]
@@ -123,10 +127,10 @@ def test_a_record_opens_up_to_wherever_it_ends(record, filler):
 
 def test_a_write_that_stopped_halfway_is_repaired_by_the_next(tmp_path, monkeypatch):
     file = journal.Journal(str(tmp_path), events, 10_000)
-    file.append([{"event": "first"}], None)
+    file.append([event("first")], None)
     with open(tmp_path / events.FILE_NAME, "ab") as raw:
         raw.write(b'{"event":"sec')
-    file.append([{"event": "third"}], None)
+    file.append([event("third")], None)
     assert [entry["event"] for entry in read_entries(str(tmp_path), events)] == ["first", "third"]
 
 
@@ -135,12 +139,12 @@ def test_a_failed_cut_loses_nothing_and_leaves_no_draft(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "full")
 
     file = journal.Journal(str(tmp_path), events, 100)
-    file.append([{"event": "first"}], events.shorten)
+    file.append([event("first")], events.shorten)
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="full"):
-        file.append([{"event": "x"}] * 20, events.shorten)
+        file.append([event("x")] * 20, events.shorten)
     assert os.listdir(tmp_path) == [events.FILE_NAME]
-    assert list(read_entries(str(tmp_path), events)) == [{"event": "first"}]
+    assert list(read_entries(str(tmp_path), events)) == [event("first")]
 
 
 def test_a_follower_sees_each_line_once_although_the_file_is_cut_under_it(record):

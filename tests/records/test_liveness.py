@@ -10,9 +10,13 @@ from pathlib import Path
 import pytest
 
 from oarlock import linux
-from oarlock.records import folders, liveness, pruning
+from oarlock.errors import SettingError
+from oarlock.launcher.jobs import ending, registry
+from oarlock.records import folders, liveness, pruning, record
 from oarlock.records.jobs import open_jobs
+from oarlock.records.output import Chunk
 from oarlock.records.record import open_record
+from oarlock.records.writer import Batch, RecordWriter
 
 ELSEWHERE = {"machine": "other", "boot": "other"}
 
@@ -21,9 +25,10 @@ def write_record(root, *, ended=False, age=0, size=0, hosts=1, format=1, **agent
     """Write a record whose agent is this process, except for what `agent` changes."""
     path = Path(root, folders.new_name(hosts))
     path.mkdir()
-    names = {"job_id": "id", "instance": path.name, "time": 1.0}
+    names = {"job_id": "id", "instance": path.name, "number": 0, "time": 1.0}
+    launch = {"host": "host", "pid": 1, "command": ["true"], "options": [], "folder": None}
     agent = liveness.describe_this_agent(f"{root}/control") | agent
-    entries = [{"event": "start", "format": format, **names, "agent": agent}]
+    entries = [{"event": "start", "format": format, **names, **launch, "agent": agent}]
     if ended:
         outcome = {"status": "succeeded", "exit_code": 0, "attempts": 1, "failure": None}
         entries.append({"event": "end", **names, **outcome, "ranks": []})
@@ -101,3 +106,52 @@ def test_the_oldest_ended_records_go_by_size(tmp_path, monkeypatch):
     ended = [write_record(tmp_path, ended=True, size=10_000) for _ in range(4)]
     pruning.make_room(str(tmp_path), 10_000)
     assert folders.list_all(str(tmp_path)) == [running, *ended[-2:]]
+
+
+def test_a_generous_limit_removes_old_records_only_as_it_is_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(pruning, "MOST_BYTES", 1_000_000)
+    monkeypatch.setattr(pruning, "ROOM_AHEAD", 100_000)
+    old = [write_record(tmp_path, ended=True, size=100_000) for _ in range(5)]
+    writer = RecordWriter(f"{tmp_path}/{folders.new_name(1)}", 1)
+    for left in 5, 4, 2, 0:
+        writer.write(Batch([{}], [], [Chunk(1.0, 0, 0, bytes(205_000))], {}, 1 << 30))
+        writer.remove_old_records()
+        assert list(filter(os.path.exists, old)) == old[5 - left :]
+
+
+def test_a_live_record_is_not_removed_because_reading_it_failed_once(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError("The file server is busy.")
+
+    live, dead = write_record(tmp_path), write_record(tmp_path, age=600)
+    for path in live, dead, f"{live}/output.msgpack", f"{dead}/output.msgpack":
+        os.utime(path, (0, 0))
+    monkeypatch.setattr(pruning, "MOST_JOBS", 0)
+    monkeypatch.setattr(record, "_read", fail)
+    pruning.limit_count(str(tmp_path))
+    assert folders.list_all(str(tmp_path)) == [live]
+
+
+def test_the_heartbeat_goes_on_while_output_cannot_be_written(tmp_path):
+    writer = RecordWriter(str(tmp_path), 1)
+    writer.write(Batch([{}], [], [], {}, 1000))
+    os.utime(tmp_path / "events.jsonl", (0, 0))
+    (tmp_path / "output.msgpack").mkdir()
+    with pytest.raises(IsADirectoryError):
+        writer.write(Batch([], [], [Chunk(1.0, 0, 0, b"line\n")], {}, 1000))
+    assert os.path.getmtime(tmp_path / "events.jsonl") > 0
+
+
+@pytest.mark.parametrize(
+    ("agent", "advice"),
+    [({}, f"kill -CONT {os.getpid()}"), (ELSEWHERE, "run oarlock stop there")],
+    ids=["here", "elsewhere"],
+)
+def test_stop_says_what_to_do_if_the_launcher_does_not_answer(tmp_path, monkeypatch, agent, advice):
+    (tmp_path / "jobs").mkdir()
+    write_record(tmp_path / "jobs", **agent)
+    monkeypatch.setenv(folders.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(registry, "running", dict)
+    with pytest.raises(SettingError) as raised:
+        ending.stop("id")
+    assert advice in raised.value.fix

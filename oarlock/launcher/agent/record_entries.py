@@ -40,10 +40,11 @@ class Translator:
                 kind, fields = "attempt", started._asdict()
             case events.RankStarted(attempt, rank, host, pid) as started:
                 self._enter(attempt)
-                self._ranks[rank] = [rank, host, pid, None]
+                if attempt == self._attempt:
+                    self._ranks[rank] = [rank, host, pid, None]
                 kind, fields = "rank_started", started._asdict()
-            case events.RankExited(_, rank, returncode) as exited:
-                if rank in self._ranks:
+            case events.RankExited(attempt, rank, returncode) as exited:
+                if attempt == self._attempt and rank in self._ranks:
                     self._ranks[rank][-1] = returncode
                 kind, fields = "rank_exited", exited._asdict()
             case events.Notice(text, is_job_wide):
@@ -59,7 +60,7 @@ class Translator:
         return {"event": kind, "number": next(self._numbers), "time": event.time, **fields}
 
     def _enter(self, attempt: int) -> None:
-        """A rank on another host may be heard of before its attempt is."""
+        """News of a rank on another host may come before its attempt's, or after the next one's."""
         if attempt > self._attempt:
             self._attempt = attempt
             self._ranks = {}

@@ -11,6 +11,7 @@ from oarlock.launcher.jobs import control, registry
 from oarlock.launcher.jobs.status import JobStatus
 from oarlock.launcher.requests import AwaitEnd, Signal
 from oarlock.records import jobs as records
+from oarlock.records.events import Entry
 from oarlock.records.jobs import RecordedJob
 from oarlock.text import printable
 
@@ -28,15 +29,26 @@ def stop(name: str) -> bool:
         job = _find_record(name)
         agents = registry.agents_of(job.latest.instance)
         if not agents and job.latest.status == "running":
-            raise SettingError(
-                f"job {printable(name)} runs on {printable(job.latest.start['host'])}, where its "
-                "launcher does not answer from here",
-                "run oarlock stop there",
-            )
+            raise _out_of_reach(name, job.latest.start)
     for path, status in agents.items():
         control.ask(path, Signal(int(signal.SIGTERM)), None)
         _await_launcher(path, status)
     return bool(agents)
+
+
+def _out_of_reach(name: str, start: Entry) -> SettingError:
+    agent, here = start["agent"], linux.this_machine()
+    if (agent["boot"], agent["pid_namespace"]) == (here.boot, here.pid_namespace):
+        return SettingError(
+            f"the launcher of job {printable(name)} does not answer",
+            f"if it is suspended, run kill -CONT {agent['pid']}; "
+            f"to end the job at once, run kill -KILL {agent['pid']}",
+        )
+    return SettingError(
+        f"job {printable(name)} runs on {printable(start['host'])}, where its launcher cannot be "
+        "reached from here",
+        "run oarlock stop there",
+    )
 
 
 def wait(name: str) -> tuple[int, RecordedJob | None]:
