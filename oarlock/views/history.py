@@ -17,6 +17,9 @@ _HEADERS = ("job", "record", "status", "started", "took", "ranks", "host", "comm
 _STATUS_COLUMN = _HEADERS.index("status")
 _COLOURS = {"running": 36, "succeeded": 32, "failed": 31, "stopped": 33, "lost": 33}
 _WIDEST_COLUMN = 32  # A longer cell moves the rest of its own line, rather than that of all lines.
+# A narrow terminal does without these columns, in this order, until the command has some room.
+_LEAST_NEEDED = ("ranks", "host", "took")
+_NARROWEST_COMMAND = 20
 
 
 def render(jobs: Sequence[Listed]) -> str:
@@ -24,16 +27,30 @@ def render(jobs: Sequence[Listed]) -> str:
     if not jobs:
         return "No jobs."
     rows = [_HEADERS, *map(_cells, jobs)]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if not sys.stdout.isatty():
-        return "\n".join(lines)
+        return "\n".join(_aligned(rows))
     columns = shutil.get_terminal_size().columns
+    # A long id must not push the rest off the screen. The record's key names the job as well.
+    rows = [(_fit(row[0], _WIDEST_COLUMN), *row[1:]) for row in rows]
+    lines = _aligned(rows)
+    for header in _LEAST_NEEDED:
+        if lines[0].index("command") + _NARROWEST_COMMAND <= columns:
+            break
+        index = rows[0].index(header)
+        rows = [(*row[:index], *row[index + 1 :]) for row in rows]
+        lines = _aligned(rows)
+    start = lines[0].index("status")
     lines = [_fit(line, columns) for line in lines]
     if not os.environ.get("NO_COLOR"):
         for index, job in enumerate(jobs, 1):
-            lines[index] = _paint_status(lines[index], rows[index], widths, job["status"])
+            end = start + len(rows[index][_STATUS_COLUMN])
+            lines[index] = _paint(lines[index], start, end, _COLOURS[job["status"]])
     return "\n".join(lines)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _cells(job: Listed) -> tuple[str, ...]:
@@ -58,7 +75,5 @@ def _fit(line: str, columns: int) -> str:
     return line[: columns - 1] + "…"
 
 
-def _paint_status(line: str, row: Sequence[str], widths: Sequence[int], status: str) -> str:
-    start = sum(max(len(row[index]), widths[index]) + 2 for index in range(_STATUS_COLUMN))
-    end = start + len(row[_STATUS_COLUMN])
-    return f"{line[:start]}\x1b[{_COLOURS[status]}m{line[start:end]}\x1b[39m{line[end:]}"
+def _paint(line: str, start: int, end: int, colour: int) -> str:
+    return f"{line[:start]}\x1b[{colour}m{line[start:end]}\x1b[39m{line[end:]}"

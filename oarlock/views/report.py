@@ -85,16 +85,17 @@ class Report:
         shown = self.attempts
         if len(shown) > most:
             shown = [shown[0], *shown[1 - most :]]
-        return [
-            [
-                str(attempt.attempt),
-                wording.local_time(attempt.started),
-                duration((attempt.ended or self.end) - attempt.started),
-                str(attempt.size),
-                printable(self._result_of(attempt)),
-            ]
-            for attempt in shown
-        ]
+        rows = []
+        expected = 0
+        for attempt in shown:
+            if left_out := attempt.attempt - expected:
+                rows.append(["…", "", "", "", f"{counted(left_out, 'attempt')} not shown"])
+            expected = attempt.attempt + 1
+            started = wording.local_time(attempt.started)
+            took = duration((attempt.ended or self.end) - attempt.started)
+            result = printable(self._result_of(attempt))
+            rows.append([str(attempt.attempt), started, took, str(attempt.size), result])
+        return rows
 
     def rank_rows(self) -> dict[int, dict[str, str]]:
         """Describe each rank of the last attempt, by the headers of the columns that have text."""

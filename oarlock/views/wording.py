@@ -56,7 +56,8 @@ def full_command(command: Sequence[str]) -> str:
 def options(given: Sequence[Sequence[str]]) -> str:
     """Write a job's options, each a name and its text, as they would be typed."""
     words = []
-    for name, text in given:
+    # spawn() passes some options again once it has settled their values.
+    for name, text in dict.fromkeys(map(tuple, given)):
         option = FLAGS.get(name)
         if option is None:  # Another release has written the record.
             words += [f"--{name}", text]
