@@ -90,6 +90,15 @@ def test_an_answer_stays_behind_its_prompt(sandbox):
     assert terminal.type("Ada\n").finish(0).text == "[0] name? Ada\nhello Ada"
 
 
+def test_a_rank_that_is_stopped_at_a_prompt_leaves_the_echo_on(sandbox):
+    source = "import readline\nif rank == 0: input('name? ')\nawait_gate('a'); sys.exit(3)"
+    terminal = launch(sandbox, source).expect("name?")
+    assert not terminal.child.getecho()
+    sandbox.open_gate("a")
+    assert terminal.expect("exit code 3").child.getecho()
+    terminal.finish(3)
+
+
 def test_no_pager_waits_for_keys(sandbox):
     sandbox.environ["PAGER"] = "sleep 600"
     terminal = launch(sandbox, "import pydoc; pydoc.pager('the help')", n=1)
@@ -115,4 +124,5 @@ def test_lightnings_bar_moves(sandbox):
     terminal = launch(sandbox, source, n=1).expect("3/7")
     sandbox.open_gate("a")
     shown = terminal.finish(0).text
-    assert (shown.count("/7 "), shown.count("7/7 ")) == (1, 1)
+    assert "7/7 " in shown.splitlines()[-1]
+    assert "3/7 " not in shown

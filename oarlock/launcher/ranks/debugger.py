@@ -37,6 +37,11 @@ class TerminalLender:
         self._stepping: _Borrower | None = None  # It has just given the terminal back.
         self._loans = 0
         self._terminal_modes: list[Any] | None = None
+        self._first_modes: list[Any] | None = None  # These are from before rank 0 could change any.
+        # A pager that reads our stdout would have set modes of its own.
+        if console.outlets[STDOUT].is_terminal and _has_keyboard():
+            with contextlib.suppress(termios.error):
+                self._first_modes = termios.tcgetattr(0)
 
     @property
     def holder_pid(self) -> int | None:
@@ -55,7 +60,10 @@ class TerminalLender:
             self._lend()
 
     def give_back(self, rank: int, connection: RankConnection) -> None:
-        """Take the terminal back from a process, or take that process out of the queue."""
+        """Take the terminal back from a process, or take that process out of the queue.
+
+        This is also called whenever one of a rank's Python processes has ended.
+        """
         borrower = _Borrower(rank, connection)
         if borrower == self._holder:
             self._holder = None
@@ -68,6 +76,10 @@ class TerminalLender:
         elif borrower in self._queue:
             self._queue.remove(borrower)
         else:
+            # Rank 0 shares our stdin, and may have died in a line editor with the echo off.
+            if rank == 0 and self._first_modes and not self._holder and _has_keyboard():
+                with contextlib.suppress(termios.error):
+                    termios.tcsetattr(0, termios.TCSANOW, self._first_modes)
             return
         self._events.emit(RankStateChanged(rank, "running"))
         self._loop.clock.set_paused("debugger", bool(self._holder or self._queue))
@@ -107,3 +119,8 @@ class TerminalLender:
                 return
             self._terminal_modes = termios.tcgetattr(0)
         connection.answer((0, screen, screen))
+
+
+def _has_keyboard() -> bool:
+    """Return whether stdin is a terminal, and the job is in its foreground."""
+    return os.isatty(0) and not linux.in_background(os.getppid())
