@@ -173,3 +173,32 @@ atexit.register(lambda: print(script_has_failed()))
 """
     job = sandbox.run(start + ending, n=1, code=int(has_failed))
     assert job.out.split()[-1] == str(has_failed)
+
+
+@pytest.mark.peers
+def test_a_backward_pass_on_gpus_that_is_cut_short_pairs_with_no_later_one(gpus):
+    source = """
+        import oarlock
+        from oarlock import train
+        from oarlock.train.reducer import Reducer
+        train.set_device("gpu")
+        layers = train.nn.Sequential(*[train.nn.Linear(4, 4) for _ in range(3)])
+        model = train.DataParallel(layers, comm_buffer_size=1e-6, last_comm_buffer_size=1e-6)
+        checkpoint = train.Checkpoint("run.safetensors", model=model)
+        def step():
+            model(train.ones([1, 4])).sum().backward()
+        def interrupt(_):
+            raise KeyboardInterrupt
+        step()
+        Reducer.on_end = interrupt
+        try:
+            step()
+        except (KeyboardInterrupt, oarlock.PeerLost):
+            try:
+                step()
+            except oarlock.Error:
+                print("refused")
+            checkpoint.save(step=1)
+    """
+    assert gpus.run(source).out.count("refused") == 2
+    assert (gpus.folder / "run.safetensors").exists()
