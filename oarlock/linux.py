@@ -1,6 +1,7 @@
 """Holds every call that is special to Linux. Another system needs its own version of this file."""
 
 import contextlib
+import io
 import os
 import socket
 import struct
@@ -288,6 +289,39 @@ def open_files() -> dict[int, str]:
         with contextlib.suppress(OSError):
             targets[descriptor] = os.readlink(reopen(descriptor))
     return targets
+
+
+class Pipe(NamedTuple):
+    """A pipe that another process has open."""
+
+    path: str
+    inode: int
+
+
+def find_pipe(pid: int, mode: int) -> Pipe | None:
+    """Return a process's pipe that has these permissions. Raises OSError if it cannot be seen."""
+    folder = f"/proc/{pid_in_proc(pid)}/fd"
+    for name in reversed(os.listdir(folder)):
+        path = f"{folder}/{name}"
+        with contextlib.suppress(OSError):
+            # Only pipes are examined, because a file on a dead server would block the caller.
+            if os.readlink(path).startswith("pipe:"):
+                status = os.stat(path)
+                if status.st_mode & 0o7777 == mode:
+                    return Pipe(path, status.st_ino)
+    return None
+
+
+def open_pipe(pipe: Pipe) -> io.FileIO:
+    """Open both ends, without blocking. Raises OSError if its process no longer has the pipe."""
+    if os.readlink(pipe.path) != f"pipe:[{pipe.inode}]":
+        raise FileNotFoundError(pipe.path)
+    return io.FileIO(os.open(pipe.path, os.O_RDWR | os.O_NONBLOCK), "r+")
+
+
+def program_of(pid: int) -> str:
+    """Return the name of the file that a process runs. Raises OSError if it cannot be seen."""
+    return os.path.basename(os.readlink(f"/proc/{pid_in_proc(pid)}/exe"))
 
 
 def shared_mappings() -> set[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.failure import stacks
-from oarlock.launcher.ranks.connections import Dumps
+from oarlock.launcher.failure.stacks import Dumps
 from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.requests import GetDumps, StopRequest
 

@@ -13,9 +13,10 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.events import EventStream, RankExited, RankStarted, RankStateChanged
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.failure.stacks import Dumps
 from oarlock.launcher.output.lines import Block
 from oarlock.launcher.ranks import last_words
-from oarlock.launcher.ranks.connections import Dumps, bootstrap_variables
+from oarlock.launcher.ranks.connections import bootstrap_variables
 from oarlock.launcher.ranks.monitor import RankMonitor
 from oarlock.launcher.ranks.process import ProcessFactory
 from oarlock.launcher.ranks.rank import Rank
