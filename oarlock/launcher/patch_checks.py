@@ -99,6 +99,12 @@ _PATCHES = (
         b"@debug",
     ),
     Trial(
+        "multiprocessing.util",
+        "children that multiprocessing spawns show no stack",
+        "from multiprocessing import util; assert 'oarlock' in util.spawnv_passfds.__module__",
+        None,
+    ),
+    Trial(
         "sys.meta_path",
         "a crash under Paddle has no Python line, and mpi4py scripts get no warning",
         "import sys; assert '_ImportWatcher' in [type(f).__name__ for f in sys.meta_path]",

@@ -79,8 +79,8 @@ def test_a_blocked_patch_is_the_only_one_that_is_missing(sandbox, monkeypatch, p
     expected = [patch]
     if patch == "os.register_at_fork":  # A forked child's crash must not pass for the rank's.
         expected.append("faulthandler.enable")
-    if patch == "sys.meta_path":  # Debuggers are patched when they are imported.
-        expected.insert(0, "bdb.Bdb")
+    if patch == "sys.meta_path":  # These are patched when they are imported.
+        expected[:0] = "bdb.Bdb", "multiprocessing.util"
     assert [trial.name for trial in patch_checks.failing_bootstrap_patches()] == expected
 
 

@@ -39,18 +39,22 @@ class _State:
     script_has_ended = False  # so nothing that is raised later is the script's failure
     has_patched_torch = False
     exit_code = 0  # see exit_code()
+    children: "Any" = None  # the module _oarlock_children
 
 
 _state = _State()
 
 
-def install_all(agent: "AgentConnection") -> None:
+def install_all(agent: "AgentConnection", children: "Any") -> None:
     """Install every patch that can be installed."""
+    _state.children = children
     for patch in (
         _patch_fork,
         _patch_fatal_signals,
         _patch_sigurg,
         _patch_sigwinch,
+        _patch_children,
+        _patch_multiprocessing,
         _patch_excepthook,
         _patch_threading_shutdown,
         _patch_system_exit,
@@ -94,7 +98,8 @@ def _patch_fork(agent: "AgentConnection") -> None:
         try:
             if _state.reports_crashes:
                 faulthandler.disable()
-            faulthandler.unregister(_signal.SIGWINCH)
+            if not callable(_signal.getsignal(_signal.SIGWINCH)):  # That would be the script's own.
+                faulthandler.unregister(_signal.SIGWINCH)
         except Exception as error:
             _log_failure(_patch_fork, error)
 
@@ -134,6 +139,17 @@ def _patch_sigurg(agent: "AgentConnection") -> None:
 def _patch_sigwinch(agent: "AgentConnection") -> None:
     """Send all threads' stacks on SIGWINCH, which works even inside a C call that is stuck."""
     faulthandler.register(_signal.SIGWINCH, agent.descriptor)
+
+
+def _patch_children(agent: "AgentConnection") -> None:
+    """Let the agent take the stacks of forked children."""
+    os.register_at_fork(after_in_child=_state.children.start_after_fork)
+
+
+def _patch_multiprocessing(agent: "AgentConnection") -> None:
+    """Do the same for the children that multiprocessing spawns, if it has been imported by now."""
+    if "multiprocessing.util" in sys.modules:
+        _state.children.patch_multiprocessing()
 
 
 def _patch_excepthook(agent: "AgentConnection") -> None:
@@ -177,7 +193,11 @@ def _patch_threading_shutdown(agent: "AgentConnection") -> None:
             _log_failure(_patch_threading_shutdown, error)
             succeeded = False
         _state.script_has_ended = True
-        shutdown()
+        try:
+            shutdown()
+        except BaseException as error:  # Python prints it, and this frame would only puzzle a user.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
         if succeeded:  # Exit hooks and a framework's teardown may yet take long.
             agent.send("finished")
 
@@ -262,26 +282,26 @@ def _patch_debuggers(agent: "AgentConnection") -> None:
     _load("_oarlock_debugger").install(agent, sys.modules["bdb"].Bdb)
 
 
-def _find_bdb(agent: "AgentConnection") -> "Any":
-    """Return the usual spec of `bdb`, with a loader that patches the debuggers afterwards."""
+def _find_and_patch(name: str, path: "Any", patch: "Any", agent: "AgentConnection") -> "Any":
+    """Return the usual spec of a module, with a loader that installs a patch afterwards."""
     from importlib.machinery import PathFinder
 
-    spec: Any = PathFinder.find_spec("bdb")
+    spec: Any = PathFinder.find_spec(name, path)
 
     def exec_module(module: "Any") -> None:
         del spec.loader.exec_module
         spec.loader.exec_module(module)
         try:
-            _patch_debuggers(agent)
+            patch(agent)
         except Exception as error:
-            _log_failure(_patch_debuggers, error)
+            _log_failure(patch, error)
 
     spec.loader.exec_module = exec_module
     return spec
 
 
 def _patch_meta_path(agent: "AgentConnection") -> None:
-    """Act on the imports of PyTorch, Paddle and mpi4py."""
+    """Act on the imports of PyTorch, Paddle, multiprocessing and mpi4py."""
     sys.meta_path.insert(0, _ImportWatcher(agent))
 
 
@@ -295,7 +315,7 @@ def _patch_torch_store(agent: "AgentConnection") -> None:
 
 
 class _ImportWatcher:
-    """An import finder that learns what is about to be imported. It finds only `bdb`."""
+    """An import finder that learns what is about to be imported. It finds only what it patches."""
 
     def __init__(self, agent: "AgentConnection") -> None:
         self._agent = agent
@@ -314,7 +334,9 @@ class _ImportWatcher:
             elif name == "mpi4py" and self._agent.rank == "0":
                 _warn_about_mpi4py()
             elif name == "bdb":
-                return _find_bdb(self._agent)
+                return _find_and_patch(name, path, _patch_debuggers, self._agent)
+            elif name == "multiprocessing.util":
+                return _find_and_patch(name, path, _patch_multiprocessing, self._agent)
         except Exception as error:
             _log_failure(_patch_meta_path, error)
         return None

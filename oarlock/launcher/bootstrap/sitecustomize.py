@@ -22,6 +22,7 @@ def _main() -> None:
     # These can be imported only while this folder is on the path.
     connections = _import_unseen("_oarlock_connection")
     patches = _import_unseen("_oarlock_patches")
+    children = _import_unseen("_oarlock_children")
     _remove_folder_from_paths()
     try:
         _run_users_sitecustomize()
@@ -31,7 +32,7 @@ def _main() -> None:
         if address and connections and patches:
             agent = connections.connect(address)
             if agent:
-                patches.install_all(agent)
+                patches.install_all(agent, children)
 
 
 def _import_unseen(name: str) -> "Any":

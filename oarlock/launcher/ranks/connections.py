@@ -16,15 +16,15 @@ from oarlock import linux
 from oarlock.launcher import bootstrap
 from oarlock.launcher.base import sockets, tree
 from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.failure.stacks import Dumps
 from oarlock.launcher.ranks import reports
+from oarlock.launcher.ranks.child_stacks import ChildStacks
 from oarlock.launcher.ranks.reports import Hello, Note, Question, Report
 
 BOOTSTRAP_VARIABLE = "OARLOCK_BOOTSTRAP"
 
 _BOOTSTRAP_FOLDER = os.path.dirname(os.path.abspath(bootstrap.__file__))
 _LONGEST_DUMP = 1 << 20
-
-Dumps = dict[int, list[str]]  # Each rank has a dump for each of its Python processes.
 
 
 def bootstrap_variables(address: str, environ: Mapping[str, str]) -> dict[str, str]:
@@ -68,6 +68,7 @@ class RankConnections:
         self._open: set[RankConnection] = set()
         self._by_rank: dict[int, list[RankConnection]] = defaultdict(list)
         self._collections: list[_DumpCollection] = []
+        self._children = ChildStacks(loop)
         loop.watch(self._listener.fileno(), self._accept)
 
     @property
@@ -86,15 +87,25 @@ class RankConnections:
         return list(self._by_rank[rank])
 
     def collect_dumps(self, ranks: Iterable[int], done: Callable[[Dumps], None]) -> None:
-        """Ask these ranks for their stacks. `done` is called within about a second."""
+        """Ask these ranks and their children for stacks. `done` is called in about a second."""
+        scripts = {rank: self.of(rank) for rank in ranks}
+        parts: list[Dumps] = []
+
+        def add(dumps: Dumps) -> None:
+            parts.append(dumps)
+            if len(parts) == 2:
+                done({rank: parts[0][rank] + parts[1][rank] for rank in scripts})
 
         def finish(dumps: Dumps) -> None:
             self._collections.remove(collection)
-            done(dumps)
+            add(dumps)
 
-        collection = _DumpCollection(self._loop, {rank: self.of(rank) for rank in ranks}, finish)
+        collection = _DumpCollection(self._loop, scripts, finish)
         self._collections.append(collection)
         collection.check()
+        self._children.collect(
+            {rank: [each.pid for each in scripts[rank]] for rank in scripts}, add
+        )
 
     def close(self) -> None:
         self._loop.unwatch(self._listener.fileno())
