@@ -52,7 +52,7 @@ def show(
     timestamps: bool,
 ) -> None:
     """Print the output of some `ranks`, or of all. With `follow`, go on until the job ends."""
-    if ranks is not None:
+    if ranks:
         _check_ranks(job, ranks, follow)
     printer = _Printer(has_tags=ranks is None or len(ranks) > 1, has_times=timestamps)
     transcript = Transcript()

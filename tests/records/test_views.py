@@ -11,7 +11,7 @@ from oarlock.launcher.description import JobDescription
 from oarlock.launcher.failure.outcome import Outcome
 from oarlock.records.history import Attempt
 from oarlock.records.jobs import open_jobs
-from oarlock.views import history, wording
+from oarlock.views import history, logs, wording
 from oarlock.views.report import Report
 
 
@@ -52,3 +52,10 @@ def test_late_news_of_an_earlier_attempt_is_not_taken_for_the_last_ones():
     ]
     *_, end = (translator.translate(events.Event(1.0, change)) for change in changes)
     assert end["ranks"] == [[0, "a", 200, None]]
+
+
+def test_logs_of_no_rank_are_only_oarlocks_messages(tmp_path, capsys):
+    (job,) = open_jobs([made_up_job.write(str(tmp_path), ranks=1)])
+    logs.show(job, ranks=logs.parse_ranks("none"), tail=None, follow=False, timestamps=False)
+    out, err = capsys.readouterr()
+    assert (out, "restart 2 of 2" in err) == ("", True)
