@@ -5,7 +5,6 @@ blocking calls, and those functions take turns on a queue of their own.
 """
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +12,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from oarlock.compat.torch_work import Tensors, Work
 from oarlock.kernels import calls
 from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.group import Group
 from oarlock.kernels.p2p import Context
-from oarlock.kernels.tasks import Task
 from oarlock.kernels.validation import INVALID
-
-Tensors = Sequence[Any]
 
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
@@ -33,78 +30,36 @@ class Plan(NamedTuple):
     run: Callable[[], Any]  # It makes the blocking calls that fill the results.
 
 
-class Work(dist.Work):  # type: ignore[misc]
-    """PyTorch's handle on a call. It has no task if the call was done at once."""
+def _call(start: Callable[..., Work], name: str = "") -> Callable[..., Work]:
+    """Make a method that starts a call pass through `ProcessGroup._make_call`."""
+    name = name or start.__name__
 
-    def __init__(self, results: Tensors, task: Task[Any] | None = None) -> None:
-        super().__init__()
-        self._task = task
-        self._results = list(results)
-        self._future: Any = None
+    def method(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
+        return self._make_call(name, start, arguments, named)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = None
-        if timeout:  # To PyTorch, a timeout of zero means none.
-            seconds = timeout.total_seconds()
-        if self._task is not None:
-            self._task.wait(seconds)
-        return True
-
-    def is_completed(self) -> bool:
-        return self._task is None or self._task.done()
-
-    def exception(self) -> BaseException | None:
-        if self._task is None or not self._task.done():
-            return None
-        return self._task.exception()
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def result(self) -> Tensors:
-        return self._results
-
-    def get_future(self) -> Any:
-        if self._future is None:
-            self._future = _future_of(self._task, self._results)
-        return self._future
+    return method
 
 
-def _future_of(task: Task[Any] | None, results: Tensors) -> Any:
-    done = torch.futures.Future()
-    if task is None:
-        done.set_result(results)
-        return done
-
-    def results_or_error(_: object) -> Tensors:
-        task.result()
-        return results
-
-    # PyTorch's C++ sees a future as failed only if the error was raised inside `then`.
-    future = done.then(results_or_error)
-    task.add_done_callback(lambda _: done.set_result(None))
-    return future
-
-
-def _collective(make_plan: Callable[..., Plan], name: str = "") -> Callable[..., Work]:
+def collective(make_plan: Callable[..., Plan], name: str = "") -> Callable[..., Work]:
     """Turn a method that returns a Plan into one that starts the plan and returns its Work.
 
     An invalid call still takes its turn, so that the other ranks get an error and do not wait.
     """
+    name = name or make_plan.__name__
 
-    def method(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
+    def start(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
         opts = named.get("opts")
         if opts is None and arguments:
             opts = arguments[-1]
         try:
             plan = make_plan(self, *arguments, **named)
         except INVALID as error:
-            call = calls.Call(name or make_plan.__name__, calls.caller())
+            call = calls.Call(name, calls.caller())
             self._start(Plan([], partial(self.group._state.decline, call, str(error))), None)
             raise
         return self._start(plan, opts)
 
-    return method
+    return _call(start, name)
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -131,12 +86,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    @_collective
+    @collective
     def allreduce(self, tensors: Any, opts: Any = None) -> Plan:
         op = _op_of(opts)
-        return _plan_each(lambda x: self.group.all_reduce(x, op), tensors)
+        return self._plan_each(lambda x: self.group.all_reduce(x, op), tensors)
 
-    @_collective
+    @collective
     def reduce(self, tensors: Any, opts: Any, op: Any = None) -> Plan:
         if isinstance(opts, int):
             root = opts
@@ -144,41 +99,41 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         else:
             root = opts.rootRank
             op = _op_of(opts)
-        return _plan_each(lambda x: self.group.reduce(x, root, op), tensors)
+        return self._plan_each(lambda x: self.group.reduce(x, root, op), tensors)
 
-    @_collective
+    @collective
     def broadcast(self, tensors: Any, opts: Any = 0) -> Plan:
         root = getattr(opts, "rootRank", opts)
-        return _plan_each(lambda x: self.group.broadcast(x, root), tensors)
+        return self._plan_each(lambda x: self.group.broadcast(x, root), tensors)
 
-    @_collective
+    @collective
     def barrier(self, opts: Any = None) -> Plan:
         return Plan([], self.group.barrier)
 
-    @_collective
+    @collective
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
         results = outputs
         if not torch.is_tensor(inputs):  # There is a list of results for each input in a list.
             results = outputs[0]
-        (x,) = _views(inputs)
-        parts = _views(results)
+        (x,) = self._views(inputs)
+        parts = self._views(results)
         self._check_blocks(parts, x)
         return Plan(results, lambda: _copy_blocks(self.group.all_gather(x), parts))
 
-    @_collective
+    @collective
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Plan:
         results = _first_list(outputs)
-        (x,) = _views(inputs)
-        parts = _views(results)
+        (x,) = self._views(inputs)
+        parts = self._views(results)
         root = opts.rootRank
         if root == self.group.rank:
             self._check_blocks(parts, x)
         return Plan(results, lambda: _copy_blocks(self.group.gather(x, root), parts))
 
-    @_collective
+    @collective
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Plan:
-        (out,) = _views(outputs)
-        parts = _views(_first_list(inputs))
+        (out,) = self._views(outputs)
+        parts = self._views(_first_list(inputs))
         root = opts.rootRank
         if root == self.group.rank:
             self._check_blocks(parts, out)
@@ -191,10 +146,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         return Plan(outputs, partial(_fill, out, scatter))
 
-    @_collective
+    @collective
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Plan:
-        (out,) = _views(outputs)
-        parts = _views(inputs[0])
+        (out,) = self._views(outputs)
+        parts = self._views(inputs[0])
         op = _op_of(opts)
         self._check_blocks(parts, out)
 
@@ -209,7 +164,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             _fill(out, lambda target: self.group.all_gather(x, out=target), shape)
 
         self._check_sizes(outputs, inputs)
-        return _plan_each(gather, outputs, inputs)
+        return self._plan_each(gather, outputs, inputs)
 
     def _reduce_each(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
         op = _op_of(opts)
@@ -217,13 +172,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         def reduce(out: Array, x: Array) -> None:
             _fill(out, lambda target: self.group.reduce_scatter(x.reshape(-1), op, out=target))
 
-        return _plan_each(reduce, outputs, inputs)
+        return self._plan_each(reduce, outputs, inputs)
 
-    all_gather_single = all_gather_single_coalesced = _collective(_gather_each, "all_gather")
-    reduce_scatter_single = _collective(_reduce_each, "reduce_scatter")
+    all_gather_single = all_gather_single_coalesced = collective(_gather_each, "all_gather")
+    reduce_scatter_single = collective(_reduce_each, "reduce_scatter")
     reduce_scatter_single_coalesced = reduce_scatter_single
 
-    @_collective
+    @collective
     def all_to_all_single(
         self,
         output: Any,
@@ -232,8 +187,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         input_split_sizes: list[int],
         opts: Any = None,
     ) -> Plan:
-        (out,) = _views(output)
-        (x,) = _views(input)
+        (out,) = self._views(output)
+        (x,) = self._views(input)
         out_blocks = self._split_rows(out, output_split_sizes)
         blocks = self._split_rows(x, input_split_sizes)
         is_uneven = bool(output_split_sizes or input_split_sizes or out.size != x.size)
@@ -247,24 +202,27 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         return Plan([output], exchange)
 
-    @_collective
+    @collective
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Plan:
-        out = _views(outputs)
-        blocks = _views(inputs)
+        out = self._views(outputs)
+        blocks = self._views(inputs)
         if not len(out) == len(blocks) == self.group.size:
             raise ValueError(f"all_to_all needs {self.group.size} tensors, one for each rank")
         return Plan(outputs, partial(self.group._all_to_all_v, blocks, out=out, any_shape=True))
 
+    @_call
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
-        (x,) = _views(tensors)
+        (x,) = self._views(tensors)
         task = self.group._send(x, dst, tag, wait=False, context=Context.TORCH, any_shape=True)
         return Work(tensors, task)
 
+    @_call
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> Work:
-        (x,) = _views(tensors)
+        (x,) = self._views(tensors)
         task = self.group._recv(x, src, tag, wait=False, context=Context.TORCH, any_shape=True)
         return Work(tensors, task)
 
+    @_call
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         raise NotImplementedError("the oarlock backend cannot receive from any rank; pass src")
 
@@ -276,6 +234,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
+    def _make_call(
+        self, name: str, start: Callable[..., Work], arguments: Any, named: dict[str, Any]
+    ) -> Work:
+        """Start one of PyTorch's calls. Every collective and every message comes through here."""
+        return start(self, *arguments, **named)
+
+    def _views(self, tensors: Any) -> list[Array]:
+        return [as_array(tensor) for tensor in as_list(tensors)]
+
+    def _plan_each(self, call: Callable[..., Any], results: Any, *inputs: Any) -> Plan:
+        """Plan one call for each result, which gets that result's array and those of its inputs."""
+        arrays_by_call = list(zip(self._views(results), *map(self._views, inputs), strict=True))
+
+        def run() -> None:
+            for arrays in arrays_by_call:
+                call(*arrays)
+
+        return Plan(as_list(results), run)
+
     def _check_blocks(self, parts: Sequence[Array], model: Array) -> None:
         fits = all(part.size == model.size and part.dtype == model.dtype for part in parts)
         if len(parts) != self.group.size or not fits:
@@ -285,7 +262,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             )
 
     def _check_sizes(self, wholes: Any, parts: Any) -> None:
-        for whole, part in zip(_as_list(wholes), _as_list(parts), strict=True):
+        for whole, part in zip(as_list(wholes), as_list(parts), strict=True):
             expected = self.group.size * part.numel()
             if whole.numel() != expected:
                 raise ValueError(f"the output must have {expected} elements, not {whole.numel()}")
@@ -326,7 +303,7 @@ def _op_of(opts: Any) -> str:
     return _OPS_BY_TYPE[chosen]
 
 
-def _as_list(tensors: Any) -> Tensors:
+def as_list(tensors: Any) -> Tensors:
     """PyTorch passes either a list of tensors or a single one."""
     if torch.is_tensor(tensors):
         return [tensors]
@@ -338,21 +315,6 @@ def _first_list(lists: Sequence[Tensors]) -> Tensors:
     if lists:
         return lists[0]
     return []
-
-
-def _views(tensors: Any) -> list[Array]:
-    return [as_array(tensor) for tensor in _as_list(tensors)]
-
-
-def _plan_each(call: Callable[..., Any], results: Any, *inputs: Any) -> Plan:
-    """Plan one call for each result, which gets that result's array and those of its inputs."""
-    arrays_by_call = list(zip(_views(results), *map(_views, inputs), strict=True))
-
-    def run() -> None:
-        for arrays in arrays_by_call:
-            call(*arrays)
-
-    return Plan(_as_list(results), run)
 
 
 def _copy_blocks(blocks: Array | None, parts: Sequence[Array]) -> None:

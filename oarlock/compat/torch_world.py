@@ -28,18 +28,18 @@ class _Introduction(NamedTuple):
     host: str
 
 
-def create(options: Any) -> ProcessGroup:
+def create(options: Any, kind: type[ProcessGroup] = ProcessGroup) -> ProcessGroup:
     """Make a process group from PyTorch's options. Only the group's members call this."""
     default = dist.group.WORLD
     if isinstance(default, ProcessGroup):
         ranks = options.global_ranks_in_group or range(default.size())
-        return ProcessGroup(default.group.subgroup(ranks))
+        return kind(default.group.subgroup(ranks))
     timeout = Timeout(check_timeout(options.timeout))
     everyones = _introduce(options.store, options.group_rank, options.group_size)
     registry = _find_registry(everyones, options.group_rank, timeout)
     group = world.connect(registry, "cpu", everyones[0].random_name, timeout)
     registry.add(group)
-    return ProcessGroup(group)
+    return kind(group)
 
 
 def _introduce(store: Any, rank: int, size: int) -> list[_Introduction]:
