@@ -61,6 +61,7 @@ def install_all(agent: "AgentConnection", children: "Any") -> None:
         _patch_terminal_size,
         _patch_debuggers,
         _patch_meta_path,
+        _patch_gloo,
         _patch_torch_store,
     ):
         try:
@@ -305,6 +306,13 @@ def _patch_meta_path(agent: "AgentConnection") -> None:
     sys.meta_path.insert(0, _ImportWatcher(agent))
 
 
+def _patch_gloo(agent: "AgentConnection") -> None:
+    """With --replace-gloo, refuse to use Gloo if PyTorch has not loaded its replacement."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    if hasattr(c10d, "ProcessGroupGloo") and os.environ.get("OARLOCK_REPLACE_GLOO") == "1":
+        _load("_oarlock_gloo").install(c10d)
+
+
 def _patch_torch_store(agent: "AgentConnection") -> None:
     """Let the agent serve PyTorch's TCPStore, if PyTorch has defined that class by now."""
     c10d = sys.modules.get("torch._C._distributed_c10d")
@@ -330,6 +338,7 @@ class _ImportWatcher:
             elif name == "paddle.distributed" and _state.reports_crashes and self._agent.is_open():
                 faulthandler.enable(self._agent.descriptor)
             elif name == "torch.distributed.distributed_c10d":
+                _patch_gloo(self._agent)
                 _patch_torch_store(self._agent)
             elif name == "mpi4py" and self._agent.rank == "0":
                 _warn_about_mpi4py()
