@@ -59,7 +59,7 @@ class Members:
         """Return a monitor for a collective call on the whole group."""
         whole = self.whole
         peers = self.directory.monitor
-        return CallMonitor(peers, call, self.timeout, (whole.name,), whole.ranks, whole.steps)
+        return CallMonitor(peers, call, whole.timeout, (whole.name,), whole.ranks, whole.steps)
 
     def exchange(self, call: Call, value: T, name: str) -> dict[int, T]:
         """Wait for all members at the store, and return their values by their ranks in the job."""
