@@ -27,10 +27,12 @@ def check(sandbox, source):
     return job
 
 
+@pytest.mark.parametrize("method", ["spawn", "fork"])
 @pytest.mark.parametrize("options", ["", "preload=['colorsys'], max_restarts=1"])
-@pytest.mark.heavy_after(1)
-def test_all_of_multiprocessings_objects_are_shared(sandbox, options):
+@pytest.mark.heavy_after(2)
+def test_all_of_multiprocessings_objects_are_shared(sandbox, method, options):
     source = f"""
+    context = multiprocessing.get_context({method!r})
     import ctypes, socket
     from multiprocessing import shared_memory
     class Point(ctypes.Structure):
@@ -102,10 +104,77 @@ def test_a_pipe_ends_when_its_users_have_closed_it(sandbox):
     check(sandbox, source)
 
 
-@pytest.mark.heavy
-def test_a_rank_that_is_stopped_while_it_waits_does_not_block_the_next_attempt(sandbox):
+def test_locks_of_the_fork_context_exclude_ranks_threads_and_forked_children_alike(sandbox):
     source = """
+    import threading
+    context = multiprocessing.get_context("fork")
+    count, start, taken = context.Value("i", 0), context.Barrier(7), context.Lock()
+    def add():
+        start.wait()
+        for _ in range(100):
+            with count.get_lock():
+                before = count.value
+                os.sched_yield()
+                count.value = before + 1
+    def work():
+        helpers = [context.Process(target=add), threading.Thread(target=add)]
+        for helper in helpers:
+            helper.start()
+        add()
+        for helper in helpers:
+            helper.join()
+        assert not taken.acquire(False) and not taken.acquire(timeout=0.01)
+        errors = []
+        try:
+            multiprocessing.get_context("spawn").Process(target=print, args=[taken]).start()
+        except RuntimeError as error:
+            errors.append(type(error))
+        for lock in count.get_lock(), spare:
+            try:
+                lock.release()
+            except (AssertionError, ValueError) as error:
+                errors.append(type(error))
+        return errors
+    spare = context.BoundedSemaphore()
+    earlier = context.Process(target=add)
+    earlier.start()
+    with taken:
+        results = oarlock.spawn(work, nprocs=2).results
+    earlier.join()
+    assert count.value == 700
+    assert results == [[RuntimeError, AssertionError, ValueError]] * 2
+    """
+    check(sandbox, source)
+
+
+@pytest.mark.heavy
+def test_an_interrupt_during_a_request_leaves_a_lock_of_the_fork_context_free(sandbox):
+    source = """
+    import signal
+    def work(lock):
+        ask = lock._semlock._ask
+        def ask_and_interrupt(operation):
+            lock._semlock._ask = ask
+            signal.raise_signal(signal.SIGINT)
+            return ask(operation)
+        lock._semlock._ask = ask_and_interrupt
+        try:
+            lock.acquire()
+        except KeyboardInterrupt:
+            return "interrupted"
+    lock = multiprocessing.get_context("fork").Lock()
+    assert oarlock.spawn(work, [lock]).results == ["interrupted"]
+    assert lock.acquire(False)
+    """
+    check(sandbox, source)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_rank_that_is_stopped_while_it_waits_does_not_block_the_next_attempt(sandbox, method):
+    source = f"""
     import time
+    context = multiprocessing.get_context({method!r})
     tasks, barrier = context.Queue(), context.Barrier(3)
     def work():
         if attempt() == 1:
@@ -217,10 +286,7 @@ def test_what_cannot_be_shared_is_refused_with_a_fix(tmp_path):
         def fileno(self):
             return self.descriptor
 
-    for_forks = multiprocessing.get_context("fork").Queue()
-    assert "args[0], a Queue, cannot be sent" in refusal(for_forks)
-    assert 'get_context("spawn")' in refusal(for_forks)
-    assert 'get_context("spawn")' in refusal(threading.Event())
+    assert "share one from multiprocessing" in refusal(threading.Event())
     with open(tmp_path / "log", "w+") as file:
         assert "pass its path" in refusal(file)
         assert "args[0], a Wrapper, cannot be sent" in refusal(Wrapper(file.fileno()))

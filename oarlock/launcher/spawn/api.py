@@ -106,7 +106,12 @@ def _prepare(
     if setup := pickled.sharing:
         clients = size + spec.host.roles.servers
         server = DescriptorServer(
-            setup.address, pickled.descriptors, setup.streams, clients, spec.max_restarts
+            setup.address,
+            pickled.descriptors,
+            setup.streams,
+            clients,
+            spec.max_restarts,
+            pickled.locks,
         )
         # Our exit hook must run before multiprocessing's, which removes what the ranks share.
         with interrupts.deferred:

@@ -3,10 +3,12 @@
 The ranks could inherit them, but only through the keeper and the agent. A pipe would then not reach
 its end when the caller and the ranks have closed it.
 
-A request is a packet of integers: the attempt, and then the indexes of some descriptors. The answer
-is one byte, with those descriptors attached.
+A request is a packet of integers, the first of which is its kind. One kind goes on with the attempt
+and the indexes of some descriptors, and its answer is one byte with those descriptors attached. The
+other goes on with the index of a lock and an operation of fork_locks.py, and gets one integer.
 """
 
+import contextlib
 import errno
 import fcntl
 import functools
@@ -14,7 +16,7 @@ import os
 import selectors
 import socket
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from oarlock import linux
 
@@ -22,6 +24,7 @@ NO_ATTEMPT = -1  # A process that is not a rank gives this as its attempt.
 # Descriptors that are on their way count against the sender's limit on open files.
 _PER_PACKET = 16
 _SPARE = 256
+_FETCH, _USE_LOCK = range(2)
 
 
 class DescriptorServer:
@@ -29,6 +32,8 @@ class DescriptorServer:
 
     `streams` are the indexes of the pipes and sockets. The server closes each of those once all
     `clients` have it in the `last_attempt`, since no rank can need it after that.
+
+    Each of the `locks` is a function that does an operation on one lock.
     """
 
     def __init__(
@@ -38,7 +43,9 @@ class DescriptorServer:
         streams: Collection[int],
         clients: int,
         last_attempt: int,
+        locks: Sequence[Callable[[int], int]],
     ) -> None:
+        self._locks = locks
         self._address = address
         self._originals = descriptors
         self._clients = clients
@@ -80,11 +87,17 @@ class DescriptorServer:
 
     def _answer(self, client: socket.socket) -> None:
         try:
-            attempt, *indexes = array("i", client.recv(1024))
-            socket.send_fds(client, [b"."], [self._copies[index] for index in indexes])
-        except (ConnectionError, KeyError, ValueError):  # The client is done, or has died.
+            kind, *arguments = array("i", client.recv(1024))
+            if kind == _USE_LOCK:
+                index, operation = arguments
+                client.send(array("i", [self._locks[index](operation)]), socket.MSG_NOSIGNAL)
+            else:
+                self._send_descriptors(client, *arguments)
+        except (ConnectionError, LookupError, ValueError):  # The client is done, or has died.
             self._hang_up(client)
-            return
+
+    def _send_descriptors(self, client: socket.socket, attempt: int, *indexes: int) -> None:
+        socket.send_fds(client, [b"."], [self._copies[index] for index in indexes])
         if attempt < self._last_attempt:
             return
         for index in self._clients_left.keys() & indexes:
@@ -106,12 +119,10 @@ def fetch(address: str, indexes: Sequence[int], attempt: int) -> dict[int, int]:
     """In a rank, return a descriptor of its own for each of these indexes."""
     linux.allow_descriptors(len(indexes) + _SPARE)
     fetched: dict[int, int] = {}
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
-        server.settimeout(None)  # A preloaded module may have set a default.
-        server.connect(address)
+    with _connect(address) as server:
         for start in range(0, len(indexes), _PER_PACKET):
             wanted = indexes[start : start + _PER_PACKET]
-            server.send(array("i", [attempt, *wanted]))
+            server.send(array("i", [_FETCH, attempt, *wanted]))
             answer, descriptors, _, _ = socket.recv_fds(server, 1, len(wanted))
             if not answer:
                 raise ConnectionResetError("the caller of spawn() has not sent its shared objects")
@@ -121,6 +132,24 @@ def fetch(address: str, indexes: Sequence[int], attempt: int) -> dict[int, int]:
     for descriptor in fetched.values():
         os.set_inheritable(descriptor, False)
     return fetched
+
+
+def use_lock(address: str, index: int, operation: int) -> int:
+    """In a rank, have the caller do an operation on one of its locks, and return the answer."""
+    with _connect(address) as server:  # Threads and forked children could not share a connection.
+        server.send(array("i", [_USE_LOCK, index, operation]))
+        answer = array("i", server.recv(1024))
+    if not answer:
+        raise ConnectionResetError("the caller of spawn(), which has this lock, has gone")
+    return answer[0]
+
+
+@contextlib.contextmanager
+def _connect(address: str) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
+        server.settimeout(None)  # The rank's code may have set a default.
+        server.connect(address)
+        yield server
 
 
 def duplicate(descriptor: int) -> int:

@@ -47,6 +47,7 @@ class PickledCall(NamedTuple):
     sources: dict[str, list[str]]  # the lines of code that has no file, by its name
     sharing: sharing.SharingSetup | None  # None if nothing is shared
     descriptors: list[int]  # the caller's own, which a DescriptorServer must pass to the ranks
+    locks: list[Callable[[int], int]]  # those of the fork context, which that server works too
     warnings: list[str]
 
 
@@ -76,6 +77,7 @@ def dump_call(call: Call, *, local: bool) -> PickledCall:
         pickler.sources,
         setup,
         reducers.descriptors,
+        reducers.locks,
         sorted(reducers.warnings),
     )
 

@@ -11,6 +11,8 @@ import pickle
 import socket
 import stat
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from oarlock.launcher.spawn import descriptors
@@ -58,8 +60,10 @@ class SharingReducers(Reducers):
         super().__init__()
         self.descriptors: list[int] = []
         self.shared: list[Any] = []  # What the ranks use would be freed with these objects.
+        self.locks: list[Callable[[int], int]] = []  # The ranks use these through the caller.
         self.warnings: set[str] = set()
         self._local = local
+        self._address = descriptors.new_address()
         self._has_locks = False
         self._by_name |= dict.fromkeys(_SHARED_CLASSES, self._share)
         self._by_name |= {
@@ -111,8 +115,8 @@ class SharingReducers(Reducers):
         authkey = None
         if process := sys.modules.get("multiprocessing.process"):
             authkey = bytes(process.current_process().authkey)
-        address, size = descriptors.new_address(), len(self.descriptors)
-        return SharingSetup(address, size, streams, tracker_index, authkey, self._has_locks)
+        size = len(self.descriptors)
+        return SharingSetup(self._address, size, streams, tracker_index, authkey, self._has_locks)
 
     def _choose(self, kind: type) -> Reducer | None:
         if self._local and self._by_name.keys().isdisjoint(class_names(kind)):
@@ -152,12 +156,14 @@ class SharingReducers(Reducers):
     def _reduce_lock(self, lock: Any) -> Any:
         self._share(lock)
         self._has_locks = True
-        if lock._semlock.name is None:
-            raise Unsendable(
-                "it was made for forked processes, and the ranks are new interpreters",
-                'make it with multiprocessing.get_context("spawn")',
-            )
-        return NotImplemented
+        semaphore = lock._semlock
+        if semaphore.name is not None:
+            return NotImplemented
+        from oarlock.launcher.spawn import fork_locks  # Few ranks need what this imports.
+
+        ask = partial(descriptors.use_lock, self._address, len(self.locks))
+        self.locks.append(partial(fork_locks.operate, lock))
+        return fork_locks.rebuild, (type(lock), ask, semaphore.kind, semaphore.maxvalue)
 
     def _reduce_c_data(self, data: Any) -> Any:
         """A RawValue or a RawArray differs from other data of its class only by its `_wrapper`."""

@@ -27,9 +27,7 @@ _OPAQUE_MODULES = (
     "threading.",
 )
 
-_FOR_THREADS = (
-    'create it inside the function, or share one from multiprocessing.get_context("spawn")'
-)
+_FOR_THREADS = "create it inside the function, or share one from multiprocessing"
 _FIXES = {  # for what goes to the ranks, by class
     "_io._IOBase": "pass its path instead",
     "_queue.SimpleQueue": _FOR_THREADS,
