@@ -48,10 +48,11 @@ def test_a_display_moves_while_another_rank_prints_above_it(sandbox):
     assert log.replace("\n", "").isprintable()
 
 
-def test_a_display_that_is_forced_into_a_pipe_leaves_lines(sandbox):
-    sandbox.open_gate("b")
-    job = sandbox.run(DISPLAY, n=1, env={"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "36"})
-    assert job.lines(0) == ["halfway", *panel(19, 36)]
+def test_a_pipe_and_its_log_keep_text_that_a_terminal_would_erase(sandbox):
+    data = b"$\beta$\n\x1b[?25lloss 1\n\x1b[Floss 2\n\x1b[1m\x1b[31m\x00\x07\x0cend\n"
+    job = sandbox.run(f"os.write(1, {data!r})", "--log-dir=logs", n=1)
+    assert job.out.encode() == b"".join(b"[0] " + line for line in data.splitlines(keepends=True))
+    assert (sandbox.folder / "logs" / "workerlog.0").read_bytes() == data
 
 
 def test_stdout_and_stderr_keep_their_order(sandbox):

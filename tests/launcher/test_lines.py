@@ -48,18 +48,14 @@ def test_lines_and_bars(data, terminal, file, chunk):
     assert feed_all(data, chunk) == Block(terminal, file)
 
 
-@pytest.mark.parametrize(
-    ("data", "expected"),
-    [
-        (b"\rinner\x1b[A", True),
-        (b"\x1b[?25l", True),
-        (b"1/2\b\b\b2/2", True),
-        (b"\x1b[31mred\x1b[0m\r\x1b[K", False),
-        (b"\x00\b\x1b[A", False),
-    ],
-)
-def test_only_text_that_moves_the_cursor_needs_a_screen(data, expected):
-    assert Lines().needs_screen(data) == expected
+def test_stacked_bars_do_not_flood():
+    lines = Lines()
+    writes = [b"\router"]
+    for step in range(999):
+        writes += [b"\n", b"\rinner %d" % step, b"\x1b[A"]
+    writes.append(b"\n")
+    written = b"".join(lines.feed(data).file for data in writes) + lines.finish().file
+    assert written == b"outer\ninner 0\ninner 1\ninner 998\n"
 
 
 def test_a_line_is_torn_only_past_the_limit_and_between_characters():

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from oarlock.launcher.output import rows
 from oarlock.launcher.output.display import Display
+from oarlock.launcher.output.lines import Lines
 from oarlock.launcher.output.screen import Screen
 
 COLUMNS, LINES = 60, 50
@@ -219,13 +220,21 @@ def test_a_display_that_only_seems_to_end_does_not_flood_the_log(around):
     assert log + screen.finish().file == b"start\nstep 0\nstep 19\n"
 
 
+@pytest.mark.parametrize("count", [2, 10, 11, 12, 500])
+@pytest.mark.parametrize("form", [b"\r%d%%", b"%d%%\r"])
+def test_a_log_gets_the_same_frames_of_a_bar_as_from_a_pipe(count, form):
+    data = b"".join(form % step for step in range(count)) + b"\nafter\n"
+    screen = Screen(lambda: os.terminal_size((80, 24)))
+    assert screen.feed(data).file == Lines().feed(data).file
+
+
 def test_a_print_behind_a_tqdm_bar_is_logged_without_the_bar():
     launcher = Launcher()
     file = Recording()
     for step in tqdm(range(2), file=file, ncols=COLUMNS - TAG_WIDTH - 1, mininterval=0):
         file.write(f"step {step}\n")
     launcher.write(b"".join(file.writes))
-    first, second, bar = launcher.logs[0].splitlines()
+    first, second, *_, bar = launcher.logs[0].splitlines()
     assert (first, second, bar[:4]) == ("step 0", "step 1", "100%")
 
 

@@ -1,4 +1,4 @@
-r"""Cuts one stream's bytes into whole lines, and tells progress bars from text.
+r"""Cuts a pipe's bytes into whole lines, and tells progress bars from text.
 
 A progress bar is a line in which carriage returns start the text again, and each of its versions is
 a frame. For example, b"\r0%\r50%\r100%\n" is a bar with three frames.
@@ -17,13 +17,12 @@ MAX_LINE = 1 << 20  # A longer line is cut into pieces.
 _LONGEST_BAR = 8 << 10  # An unfinished bar that is longer loses the frames in its middle.
 _LONGEST_PREVIEW = 1024  # A terminal shows this much of an unfinished line of text.
 
-_FEW_FRAMES = 10  # A file gets the whole of a bar that has no more frames than this.
+FEW_FRAMES = 10  # A file gets the whole of a bar that has no more frames than this.
 _OPENING_FRAMES = 2  # Of a longer bar, it gets this many from the start.
 _CLOSING_FRAMES = 3  # This many are kept at the end when a bar is shortened.
 _MOST_RETURNS_BY_CHANCE = 64  # A line of binary data has no more carriage returns than this.
 
-# Only a `Screen` can follow a backspace, a move to an earlier line, or the hiding of the cursor.
-_DRAWING = rb"\x08|\x1b\[(\d*[AF]|\?25l)"
+_CURSOR_UP = b"\x1b[A"
 # This matches whatever could move the cursor: control characters, and escapes other than colours.
 _CURSOR_MOVES = r"\x1b\[[0-9;?]*[A-Za-ln-z]|\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0a-\x1a\x1c-\x1f]"
 _BINARY_BYTES = rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]"  # control characters that text does not use
@@ -61,8 +60,9 @@ class Lines:
         self._pending += data
         block = _NO_LINES
         if b"\n" in data:
-            finished = self._take(self._pending.rfind(b"\n") + 1)
-            block = self._render(finished)
+            self._merge_stacked_bars()
+            if finished := self._take(self._pending.rfind(b"\n") + 1):
+                block = self._render(finished)
         if b"\r" in data and len(self._pending) > _LONGEST_BAR and self.is_drawing():
             self._shorten_bar()
         if len(self._pending) > MAX_LINE:
@@ -79,22 +79,6 @@ class Lines:
     def is_drawing(self) -> bool:
         """Return whether the unfinished line is a progress bar."""
         return self._is_known_bar or _is_bar(self._pending)
-
-    def needs_screen(self, data: bytes) -> bool:
-        """Return whether these next bytes move the cursor in ways that `feed` cannot follow."""
-        # Searching all of a flood would slow it down, and a rank that draws keeps doing so.
-        text = data[-_LONGEST_PREVIEW:]
-        if len(data) < _LONGEST_BAR:
-            text = bytes(self._pending[-_LONGEST_PREVIEW:]) + data
-        if b"\x1b" not in text and b"\b" not in text:
-            return False
-        return bool(re.search(_DRAWING, text)) and not re.search(_BINARY_BYTES, text)
-
-    def hand_over(self) -> bytes:
-        """Remove the unfinished line, and return it for a `Screen` to go on with."""
-        self._is_known_bar = False
-        self._last_snapshot = None
-        return self._take(len(self._pending))
 
     def unfinished(self) -> Unfinished:
         """Return what a terminal would now show of the unfinished line."""
@@ -120,6 +104,12 @@ class Lines:
         self._last_snapshot = current
         return _join_lines(frames)
 
+    def _merge_stacked_bars(self) -> None:
+        """Treat stacked bars as one line. They keep moving the cursor up and down again."""
+        # Looking for one byte first is much faster, and most output has no escape sequence.
+        while b"\x1b" in self._pending and _CURSOR_UP + b"\n" in self._pending:
+            self._pending = self._pending.replace(_CURSOR_UP + b"\n", b"")
+
     def _take(self, length: int) -> bytes:
         """Remove the first bytes from those that are pending, and return them."""
         taken = bytes(memoryview(self._pending)[:length])
@@ -130,7 +120,7 @@ class Lines:
         """Drop the frames in the middle of the running bar, which nobody will be shown."""
         frames = self._pending.split(b"\r")
         # Keeping more than a few frames lets `_frames_for_files` see that the bar is a long one.
-        opening = _visible(frames[:-_CLOSING_FRAMES])[: _FEW_FRAMES + 1]
+        opening = _visible(frames[:-_CLOSING_FRAMES])[: FEW_FRAMES + 1]
         self._pending = bytearray(b"\r").join([*opening, *frames[-_CLOSING_FRAMES:]])
         self._is_known_bar = True
 
@@ -161,10 +151,15 @@ class Lines:
         frames = _visible(frames)
         if self._last_snapshot is not None:
             return [frame for frame in frames[-1:] if frame != self._last_snapshot]
-        if len(frames) <= _FEW_FRAMES:
-            return frames
-        chosen = frames[:_OPENING_FRAMES] + frames[-1:]
-        return list(dict.fromkeys(chosen))  # This drops repeats, and keeps the order.
+        return choose_frames(frames)
+
+
+def choose_frames(frames: list[bytes]) -> list[bytes]:
+    """Return the frames that a file gets of a whole bar."""
+    if len(frames) <= FEW_FRAMES:
+        return frames
+    chosen = frames[:_OPENING_FRAMES] + frames[-1:]
+    return list(dict.fromkeys(chosen))  # This drops repeats, and keeps the order.
 
 
 def _has_no_bare_return(text: bytes) -> bool:
@@ -189,15 +184,16 @@ def _is_bar(line: bytes | bytearray) -> bool:
 
 
 def _visible(frames: Iterable[bytes | bytearray]) -> list[bytes]:
-    """Return the frames that are not blank."""
-    return [bytes(frame) for frame in frames if frame.strip()]
+    """Return the frames that are not blank, without their movements of the cursor."""
+    texts = [bytes(frame).replace(_CURSOR_UP, b"") for frame in frames]
+    return [text for text in texts if text.strip()]
 
 
 def _last_frame(frames: list[bytes]) -> bytes:
     """Return the last frame that is not empty. It may be blank, which is how a bar is erased."""
     for frame in reversed(frames):
         if frame:
-            return frame
+            return frame.replace(_CURSOR_UP, b"")
     return b""
 
 

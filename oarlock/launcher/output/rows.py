@@ -27,6 +27,7 @@ class Row:
         self.cells: list[str] = []
         self.styles: list[str] = []
         self.is_frame = False  # The cursor has come back to it, so it is part of a display.
+        self.first_frames: list[bytes] = []  # These are its first few texts, if it is a bar.
         self.logged: bytes | None = None  # This is the version that files were given last.
 
     def write(self, column: int, text: str, style: str) -> int:

@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable
 
 from oarlock.launcher.output import rows
-from oarlock.launcher.output.lines import MAX_LINE, Block, Unfinished
+from oarlock.launcher.output.lines import FEW_FRAMES, MAX_LINE, Block, Unfinished, choose_frames
 from oarlock.launcher.output.rows import Row
 
 _REMEMBERED = 32 << 10  # Lines can be taken back from this many bytes at the end.
@@ -38,14 +38,10 @@ _COLOUR_OR_NEWLINE = re.compile(rb"\x1b\[[0-9;]*m|\n")
 
 
 class Screen:
-    """It is used like `Lines`. `size` returns the size that the rank takes its terminal to have.
+    """It is used like `Lines`. `size` returns the size that the rank takes its terminal to have."""
 
-    Files get styles only with `keep_styles`, which is for a rank that knows it writes to a pipe.
-    """
-
-    def __init__(self, size: Callable[[], os.terminal_size], keep_styles: bool = False) -> None:
+    def __init__(self, size: Callable[[], os.terminal_size]) -> None:
         self._size = size
-        self._keep_styles = keep_styles
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._cut_sequence = ""
         self._finished = b""  # the end of the finished lines
@@ -85,7 +81,7 @@ class Screen:
             return self._join(first, self._emulate(data[start:]))
         self._remember(lines)
         self._top = self._row = self._row + lines.count(b"\n")
-        block = self._join(first, Block(lines, self._for_files(lines)))
+        block = self._join(first, Block(lines, rows.plain(lines)))
         return self._join(block, self._emulate(data[end:]))
 
     def finish(self) -> Block:
@@ -198,6 +194,7 @@ class Screen:
             self._move_to(self._row + 1, 0)
             self._frame_begins = False
         elif code == "\r":
+            self._keep_frame()
             self._column = 0
             self._frame_begins = True
         elif code.startswith("\b"):
@@ -208,6 +205,15 @@ class Screen:
             self._saved_cursor = self._row, self._column
         elif code == "\x1b8":
             self._move_to(*self._saved_cursor)
+
+    def _keep_frame(self) -> None:
+        """Note the text that a carriage return may overwrite, so that files lose no stray line."""
+        row = self._current
+        is_display = self._reach or self._hides_cursor
+        if is_display or not self._column or len(row.first_frames) >= FEW_FRAMES:
+            return
+        if frame := rows.plain(row.render()).rstrip(b" "):
+            row.first_frames.append(frame)
 
     def _obey(self, command: str, arguments: str) -> None:
         """Act on a control sequence, which ECMA-48 defines. Unknown ones are dropped."""
@@ -310,7 +316,7 @@ class Screen:
             self._finished, line = self._finished[:start], self._finished[start:-1]
             self._taken_back.append(line)
             row = rows.parse(line)
-            row.logged = self._for_files(line).rstrip(b" ")
+            row.logged = rows.plain(line).rstrip(b" ")
         self._rows.insert(0, row)
         self._top -= 1
 
@@ -347,25 +353,24 @@ class Screen:
         return block
 
     def _log(self, row: Row, line: bytes) -> bytes:
-        """Return the line for files, or nothing if they have it already."""
-        line = self._for_files(line)
+        """Return the row's lines for files, or nothing if they have them already."""
+        line = rows.plain(line)
         # tqdm leaves its cursor behind a bar that ends with "]" in the last column but one, and
         # what is printed meanwhile goes there. A file gets that text without the bar.
         bar_end = self._size().columns - 1
         if row.is_frame and 0 < bar_end < len(row.cells) and row.cells[bar_end - 1] == "]":
-            line = self._for_files(row.render(bar_end))
+            line = rows.plain(row.render(bar_end))
         trimmed = line.rstrip(b" ")
         if trimmed == row.logged:
             return b""
-        row.logged = trimmed
+        frames = [line]
         if row.is_frame:  # The spaces at its end have only covered an earlier frame.
-            line = trimmed
-        return line + b"\n"
-
-    def _for_files(self, lines: bytes) -> bytes:
-        if self._keep_styles:
-            return lines
-        return rows.plain(lines)
+            frames = [trimmed]
+            if row.logged is None:
+                earlier = [frame for frame in row.first_frames if frame != trimmed]
+                frames = choose_frames([*earlier, trimmed])
+        row.logged = trimmed
+        return b"\n".join(frames) + b"\n"
 
     def _remember(self, lines: bytes) -> None:
         if lines:

@@ -26,8 +26,6 @@ _RECENT_SIZE = 4096
 _TICK = 1.0
 _TICKS_PER_SNAPSHOT = 10
 
-_SIZE_OF_A_PIPE = os.terminal_size((10_000, 200))  # This is for a rank that draws into one.
-
 
 class Stream:
     """Reads a rank's output, and passes whole lines on to the console and the rank's log.
@@ -150,20 +148,12 @@ class Stream:
                 while len(data) < _READ_SIZE and (more := os.read(self._read_end, _READ_SIZE)):
                     data += more
         self._last_read_at = time.monotonic()
-        self._pass_on(self._feed(data))
-        may_draw = b"\r" in data or not isinstance(self._lines, Lines)
+        self._pass_on(self._lines.feed(data))
+        may_draw = self.is_pty or b"\r" in data
         if may_draw and not self._is_ticking:
             self._is_ticking = True
             self._loop.after(_TICK, partial(self._tick, 1))
         return len(data)
-
-    def _feed(self, data: bytes) -> Block:
-        if isinstance(self._lines, Lines) and self._lines.needs_screen(data):
-            from oarlock.launcher.output import screen
-
-            data = self._lines.hand_over() + data
-            self._lines = screen.Screen(lambda: _SIZE_OF_A_PIPE, keep_styles=True)
-        return self._lines.feed(data)
 
     def _pass_on(self, block: Block) -> None:
         for line in reversed(block.taken_back):
@@ -180,11 +170,9 @@ class Stream:
             return
         if not isinstance(self._lines, Lines):
             self._pass_on(self._lines.tick())
-            if self._lines.is_idle() and not self.is_pty:
-                self._lines = Lines()  # It leaves a pipe's bytes as they are.
         self._is_ticking = self._lines.is_drawing()
         if self._is_ticking:
-            is_new_bar = count == 1 and isinstance(self._lines, Lines)
+            is_new_bar = count == 1 and not self.is_pty
             if is_new_bar or count % _TICKS_PER_SNAPSHOT == 0:
                 self._pass_on(Block(file=self._lines.snapshot()))
             self._loop.after(_TICK, partial(self._tick, count + 1))
