@@ -123,5 +123,5 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/(\w+)\.md\) \|", PAGES["README"].read_text())
+    listed = re.findall(r"\(docs/([\w-]+)\.md\) \|", PAGES["README"].read_text())
     assert set(listed) == PAGES.keys() - {"README"}
