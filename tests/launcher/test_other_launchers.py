@@ -118,6 +118,18 @@ def test_jax_finds_its_coordinator(sandbox):
     assert results(sandbox.run(source), 1) == ["1 2"]
 
 
+@pytest.mark.parametrize("flags", [(), ("--preload=jax",)])
+def test_a_script_may_choose_the_port_of_jaxs_coordinator(sandbox, flags):
+    source = f"""
+        import jax, psutil
+        jax.distributed.initialize("localhost:{sandbox.port()}", 2, rank)
+        sockets = psutil.Process().net_connections()
+        addresses = {{each.laddr.ip for each in sockets if each.status == "LISTEN"}}
+        print("result", addresses <= {{"::1", "127.0.0.1", "::ffff:127.0.0.1"}}, jax.process_count())
+    """
+    assert results(sandbox.run(source, *flags), 0) == ["True 2"]
+
+
 @pytest.mark.parametrize(
     ("fault", "code", "summary"),
     [

@@ -183,7 +183,7 @@ def test_a_script_may_use_the_port_before_and_after_its_groups(sandbox):
     "line",
     [
         "import paddle; server = paddle.base.core.TCPStore(address, port, True, 1, 60)",
-        "import jax; at = f'{address}:{port}'; jax.distributed.initialize(at, 1, 0, coordinator_bind_address=at)",
+        "import jax; jax.distributed.initialize(f'{address}:{port}', 1, 0)",
     ],
     ids=["paddle", "jax"],
 )

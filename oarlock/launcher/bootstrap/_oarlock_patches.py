@@ -63,6 +63,7 @@ def install_all(agent: "AgentConnection", children: "Any") -> None:
         _patch_meta_path,
         _patch_gloo,
         _patch_torch_store,
+        _patch_jax,
     ):
         try:
             patch(agent)
@@ -302,7 +303,7 @@ def _find_and_patch(name: str, path: "Any", patch: "Any", agent: "AgentConnectio
 
 
 def _patch_meta_path(agent: "AgentConnection") -> None:
-    """Act on the imports of PyTorch, Paddle, multiprocessing and mpi4py."""
+    """Act on the imports of PyTorch, Paddle, JAX, multiprocessing and mpi4py."""
     sys.meta_path.insert(0, _ImportWatcher(agent))
 
 
@@ -320,6 +321,12 @@ def _patch_torch_store(agent: "AgentConnection") -> None:
         return
     _state.has_patched_torch = True
     _load("_oarlock_torch").install(agent, c10d)
+
+
+def _patch_jax(agent: "AgentConnection") -> None:
+    """Let the script choose the port of JAX's coordinator, if JAX has been imported by now."""
+    if "jax._src.distributed" in sys.modules:
+        _load("_oarlock_jax").install(sys.modules["jax._src.distributed"].State)
 
 
 class _ImportWatcher:
@@ -344,6 +351,8 @@ class _ImportWatcher:
                 _warn_about_mpi4py()
             elif name == "bdb":
                 return _find_and_patch(name, path, _patch_debuggers, self._agent)
+            elif name == "jax._src.distributed":
+                return _find_and_patch(name, path, _patch_jax, self._agent)
             elif name == "multiprocessing.util":
                 return _find_and_patch(name, path, _patch_multiprocessing, self._agent)
         except Exception as error:
