@@ -134,6 +134,20 @@ def test_groups_are_made_again_and_again_at_any_pace(sandbox):
     assert job.lines(1) == job.lines(2) == ["5"]
 
 
+def test_a_new_group_sees_no_old_addresses_while_another_master_keeps_the_store(sandbox):
+    """RPC leaves such a master behind."""
+    source = """
+        own = dist.TCPStore(address, port, is_master=rank == 0, multi_tenant=True)
+        own.set(f"own {rank}", "kept")
+        for _ in range(2):
+            dist.init_process_group("gloo")
+            print(dist.distributed_c10d._get_default_store().add(f"groups of {rank}", 1), total())
+            dist.destroy_process_group()
+        print(dist.TCPStore(address, port).get(f"own {1 - rank}"))
+    """
+    assert sandbox.run(with_torch(source)).lines(1) == ["1 3", "1 3", "b'kept'"]
+
+
 def test_neither_a_restart_nor_a_wrappers_next_script_sees_old_keys(sandbox):
     source = """
         dist.init_process_group("gloo")

@@ -19,6 +19,8 @@ _ALL_CLIENTS = b"/oarlock/clients"  # A master waits for this, until its clients
 _OWN_GROUP = b"/oarlock/group"  # init_process_group waits for this, until its master has come.
 _ARRIVALS = b"init/"  # PyTorch's client adds 1 to this key if it was given a world size.
 
+_GROUP_PREFIX = b"/default_pg/"  # The keys of the default group and its subgroups begin so.
+
 
 class Stores:
     """`on_change` is called whenever a master has gone."""
@@ -48,6 +50,8 @@ class Stores:
             # keys have the same names as the new group's, and would mislead the ranks.
             self._masters = {each: False for each in self._masters if not self._masters[each]}
             keep_keys = False
+            if self.has_master:  # The table stays for another master, such as RPC's.
+                self._current.delete_all(_GROUP_PREFIX)
         if not self.has_master and not keep_keys:
             self._current = Table()
             self._arrivals = 0

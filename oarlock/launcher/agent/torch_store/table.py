@@ -93,6 +93,12 @@ class Table:
         for key in self.awaited.pop(client, ()):
             self._remove_waiter(client, key)
 
+    def delete_all(self, prefix: bytes) -> None:
+        """Delete the keys that begin with this prefix."""
+        for key in list(self._values):
+            if key.startswith(prefix):
+                del self._values[key]
+
     def _stop_waiting(self, client: Client, key: bytes) -> None:
         self._remove_waiter(client, key)
         self.awaited[client].remove(key)
