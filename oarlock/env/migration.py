@@ -279,6 +279,10 @@ TORCHRUN = (
         "event-log-handler",
         _ignored("oarlock has no such handlers, but --log-dir keeps an outcome", unless=("null",)),
     ),
+    _torchrun(
+        "exit-barrier-timeout", _ignored("oarlock waits for all hosts, up to --exit-timeout")
+    ),
+    _torchrun("log-line-prefix-template", _unless_empty(_ignored("each line has its rank's tag"))),
     _torchrun("duplicate-stdout-filters", _no_filters),
     _torchrun("duplicate-stderr-filters", _no_filters),
     _optional_alias(_torchrun, "master-addr", "master_addr", values.host),

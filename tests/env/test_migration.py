@@ -50,6 +50,8 @@ def variables_of(flags, environ=()):
         ("signals-to-handle=SIGALRM", 1),
         ("rdzv-conf=close_timeout=5,keep_alive_interval=9", 1),
         ("numa-binding=node", 1),
+        ("exit-barrier-timeout=3600", 1),
+        ("log-line-prefix-template=${rank}:", 1),
         ("duplicate-stdout-filters=loss", 1),
         ("elastic-level=1", 1),
         ("sort-ip=true", 1),
