@@ -15,6 +15,7 @@ from benchmarks import (
     servers,
     startup,
     training,
+    watching,
 )
 
 BENCHMARKS = {
@@ -24,6 +25,7 @@ BENCHMARKS = {
     "crash": failure.crash_to_exit,
     "output": output.forwarding,
     "records": records.cost,
+    "watching": watching.cost,
     "scale": scale.many_ranks,
     "hosts": scale.many_hosts,
     "preload-torch": preloading.preloaded_torch,

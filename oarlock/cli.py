@@ -85,9 +85,7 @@ def launch(
     words: Words = None,
     detach: Annotated[
         bool,
-        typer.Option(
-            "--detach", help="Print the job's id once its ranks have started, and return."
-        ),
+        typer.Option("--detach", help="Run in the background, and print the job's id."),
     ] = False,
     **options: Any,
 ) -> None:

@@ -34,6 +34,13 @@ FAULTS = [
     ("a stuck GPU, during a load", "stuck load_with_task", "CollectiveTimeout", 1),
     ("a mismatch", "shape", "CollectiveMismatch", 1),
 ]
+# These are the scenarios of torch_watching.py, with what the job must print in each.
+WATCHING = {
+    "late": "for rank 1 in all_reduce(float32[4]) at torch_watching.py",
+    "mismatch": "rank 1: all_reduce(int32[4]) at torch_watching.py",
+    "straggler": "rank 1 was a straggler",
+    "capture": "captured",
+}
 
 
 def python(*words, **options):
@@ -72,6 +79,9 @@ def checks(gpus, has_torch):
     yield Check("streams", 2, 40, [RANKS / "gpu_streams.py"], "all in order")
     if has_torch:
         yield Check("PyTorch's streams", 2, 40, [RANKS / "gpu_streams.py", "torch"], "all in order")
+        for scenario, proof in WATCHING.items():
+            program = ["--warn-after=3", RANKS / "torch_watching.py", "nccl", scenario]
+            yield Check(f"watching PyTorch: {scenario}", 2, 30, program, proof)
     yield Check("messages and kernel loads", 2, 40, [RANKS / "gpu_messages.py"], "no deadlock")
     yield Check("groups formed anew", 2, 60, [RANKS / "regroup.py", "nccl"], "regrouped")
     yield Check("ops and steps", 1, 90, [RANKS / "gpu_training.py"], "the same as on the CPU")
@@ -154,4 +164,5 @@ def main():
         sys.exit(1)
 
 
-main()
+if __name__ == "__main__":
+    main()

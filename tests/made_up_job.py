@@ -61,7 +61,10 @@ def _events(ranks, job_id, command):
             yield at(last_day, events.RankExited(attempt, rank, -9))
         if attempt < 2:
             yield at(last_day, events.Restarting(failure, attempt + 1, 2, ""))
-    yield at(DAYS[-1], events.JobEnded(Outcome(job_id, "failed", 1, 3, [], failure, [])))
+    yield at(
+        DAYS[-1],
+        events.JobEnded(Outcome(job_id, "failed", 1, 3, [], failure, [], [idle_rank(ranks)])),
+    )
 
 
 def _failure(attempt, ranks, hosts):

@@ -123,7 +123,7 @@ OPTIONS = (
         repeatable=True,
     ),
     _own("log-dir", values.path, "DIR", "Also write workerlog.N and outcome.json there."),
-    _own("no-record", values.boolean, None, "Keep no record for oarlock logs and oarlock report."),
+    _own("no-record", values.boolean, None, "Keep no record for oarlock logs and report."),
     _own("record-size", _record_size, "SIZE", "The most output that is recorded. Default: 40M."),
     _own("show-ranks", values.ranks, "RANKS", "Print only these ranks' output, such as 0,4-7."),
     _own(
@@ -158,6 +158,20 @@ OPTIONS = (
         "TIME",
         "The same, this long after the first rank has finished.",
     ),
+    _own(
+        "warn-after",
+        values.positive_seconds,
+        "TIME",
+        "Name a rank that others have waited for this long. Default: 1m.",
+    ),
+    _own(
+        "collective-timeout",
+        values.positive_seconds,
+        "TIME",
+        "Fail the attempt after such a wait.",
+    ),
+    _own("trace", values.path, "FILE", "Write a timeline of all calls, for Perfetto."),
+    _own("no-watch", values.boolean, None, "Do not look at a framework's collective calls."),
     _own("server-num", values.role_count, "N", "Also start N parameter servers."),
     _own("hosts", parse_hosts, "HOSTS", "Start on these over SSH, such as a,b or a:4,b:2."),
     _own("hostfile", values.path, "FILE", "The same, from a file."),
@@ -191,5 +205,5 @@ OPTIONS = (
         "join-timeout", values.positive_seconds, "TIME", "How long to wait for hosts. Default: 10m."
     )._replace(overrides=("rdzv-conf",)),
     _own("master-port", values.port_or_any, "PORT", "MASTER_PORT. Default: a free port."),
-    _own("job-id", values.name, "NAME", "The job's name in oarlock ps. Default: random."),
+    _own("job-id", values.job_id, "NAME", "The job's name in oarlock ps. Default: random."),
 )

@@ -82,6 +82,10 @@ class Spec(NamedTuple):
     timeout: float | None = None
     stall_timeout: float | None = None
     exit_timeout: float | None = None
+    warn_after: float = 60.0
+    collective_timeout: float | None = None
+    trace: str | None = None
+    no_watch: bool = False
     join_timeout: float = _JOIN_TIMEOUT
     last_call: float | None = None
     ssh: Sequence[str] = ("ssh",)
@@ -91,6 +95,11 @@ class Spec(NamedTuple):
     def is_remote_launcher(self) -> bool:
         """True if this process runs no ranks, and instead starts an agent on each host."""
         return bool(self.cluster and self.cluster.starter)
+
+    @property
+    def first_long_wait(self) -> float:
+        """After so many seconds, a wait in a collective gets a warning or fails the attempt."""
+        return min(self.warn_after, self.collective_timeout or self.warn_after)
 
     def shows(self, rank: int, local: int, stream: int) -> bool:
         """Say whether a rank's STDOUT or STDERR reaches the console. `local` is its local rank."""
@@ -139,6 +148,8 @@ def make_spec(
     fields["job_id"] = _job_id(settings, cluster, share)
     fields["log_dir"] = _log_dir(settings, own_environ)
     fields.setdefault("join_timeout", max(_JOIN_TIMEOUT, settings.get("least_join_timeout", 0)))
+    if "trace" in fields:
+        fields["trace"] = _trace_path(settings, is_written_here=share is None)
     if cluster:
         # The user's master is the hub. The frameworks' stores get an address and port later.
         fields["master_addr"] = LOOPBACK
@@ -212,6 +223,21 @@ def _job_id(settings: Settings, cluster: Cluster | None, share: Share | None) ->
     if cluster and cluster.job_id:
         return cluster.job_id
     return os.urandom(3).hex()
+
+
+def _trace_path(settings: Settings, is_written_here: bool) -> str:
+    """The file is written when the job ends, which is too late to find out that it cannot be."""
+    source = settings.sources["trace"]
+    if settings.get("no_watch"):
+        raise source.conflict(settings.sources["no_watch"], "give only one")
+    path = os.path.abspath(str(settings.get("trace")))
+    existing = path
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    can_write = os.access(existing, os.W_OK) and os.path.isdir(existing) == (existing != path)
+    if is_written_here and not can_write:
+        raise source.error("that file cannot be written", "give a file in a folder of your own")
+    return path
 
 
 def _log_dir(settings: Settings, environ: Mapping[str, str]) -> str | None:

@@ -95,6 +95,13 @@ def boolean(text: str) -> bool:
     raise SettingError("expected true or false")
 
 
+def job_id(text: str) -> str:
+    """Any characters will do, because whatever prints or stores an id escapes it."""
+    if not 1 <= len(text) <= 255:
+        raise SettingError("expected 1 to 255 characters")
+    return text
+
+
 def name(text: str) -> str:
     if not text or not text.isprintable() or len(text) > 255:
         raise SettingError("expected 1 to 255 printable characters")

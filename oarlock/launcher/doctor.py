@@ -50,11 +50,11 @@ _FRAMEWORKS = (
 _GIB = 1 << 30
 _ENOUGH_RANKS = 64  # on one host
 _LONGEST_NCCL_ERROR = 600  # characters
-_SELF_TEST = [
-    *("launch", "--standalone", "-n", "2", "--device", "cpu", "--stall-timeout", "30"),
-    "--no-record",
-    paths.rank_program("selftest"),
+_LAUNCH = [
+    *("launch", "--standalone", "-n", "2", "--device", "cpu"),
+    *("--stall-timeout", "30", "--no-record"),
 ]
+_SELF_TEST = [*_LAUNCH, paths.rank_program("selftest")]
 _PATCH_FIX = "use CPython, and look for a sitecustomize module or a .pth file that interferes"
 
 
@@ -89,6 +89,7 @@ def examine() -> list[Finding]:
         "sockets": _check_sockets,
         "bootstrap": _check_bootstrap,
         "preloading": _check_preloading,
+        "watching": _check_watching,
         "settings": _check_settings,
         "self-test": _run_self_test,
     }
@@ -254,18 +255,40 @@ def _check_settings() -> Result:
     return Result(OK, ", ".join(sources) or "none in the environment")
 
 
-def _run_self_test() -> Result:
-    """Run a real job of two ranks, without the job options that are set in the environment."""
+def _check_watching() -> Result:
+    """PyTorch's recorder is private, so only a real job can show that it still works."""
+    if not find_spec("torch"):
+        return Result(OK, "not tried: PyTorch is not installed")
+    done = _run_job([*_LAUNCH, "--preload", "torch", paths.rank_program("mismatch")])
+    if "all_reduce(int32[4])" in done.stderr:
+        return Result(OK, "a mismatch in a PyTorch job was seen")
+    if done.returncode:
+        return Result(
+            WARNING, f"a PyTorch job fails: {_one_line(done.stderr)}", "reinstall PyTorch"
+        )
+    return Result(
+        WARNING,
+        "this PyTorch's calls cannot be seen, so its hangs, mismatches and stragglers go unnamed",
+        "use PyTorch 2.9 or later, and do not set TORCH_FR_BUFFER_SIZE to 0",
+    )
+
+
+def _run_job(words: list[str]) -> subprocess.CompletedProcess[str]:
+    """Run `oarlock WORDS`, without the job options that are set in the environment."""
     environ = {name: value for name, value in os.environ.items() if name not in VARIABLES}
-    began = time.monotonic()
-    done = subprocess.run(
-        [*paths.python_command("oarlock"), *_SELF_TEST],
+    return subprocess.run(
+        [*paths.python_command("oarlock"), *words],
         env=environ,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
     )
+
+
+def _run_self_test() -> Result:
+    began = time.monotonic()
+    done = _run_job(_SELF_TEST)
     seconds = time.monotonic() - began
     if done.returncode == 0:
         return Result(OK, f"2 ranks started, reduced and broadcast correctly in {seconds:.2f} s")

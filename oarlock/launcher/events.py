@@ -28,6 +28,7 @@ class AttemptStarted(NamedTuple):
     instance: str
     hosts: list[str]  # These are the hosts that have ranks.
     size: int  # This counts their ranks, parameter servers included.
+    is_leader: bool = True  # This agent leads the attempt.
 
 
 class RankStarted(NamedTuple):
@@ -76,6 +77,36 @@ class RankUsage(NamedTuple):
 
 class UsageMeasured(NamedTuple):
     ranks: list[RankUsage]
+
+
+class RankWaits(NamedTuple):
+    rank: int
+    seconds: float
+    share: float  # The rank has waited for others for this share of the last so many seconds.
+
+
+class WaitsMeasured(NamedTuple):
+    """Only the leader emits this, for the ranks of all hosts."""
+
+    ranks: list[RankWaits]
+
+
+class SeenCall(NamedTuple):
+    """One rank's part in a collective call. The times are by the leader's clock."""
+
+    rank: int
+    group: str
+    number: int
+    operation: str
+    text: str  # This has the operation with its tensors.
+    start: float
+    end: float
+
+
+class CallsSeen(NamedTuple):
+    """The leader emits this for --trace."""
+
+    calls: list[SeenCall]
 
 
 class RanksClosed(NamedTuple):
@@ -141,6 +172,8 @@ Change = (
     | RankExited
     | RankOutput
     | UsageMeasured
+    | WaitsMeasured
+    | CallsSeen
     | RanksClosed
     | Recording
     | Suspended
@@ -165,7 +198,7 @@ class EventStream:
         self._bulk_subscribers: list[Callable[[Event], None]] = []
 
     def subscribe(self, subscriber: Callable[[Event], None], *, bulk: bool = False) -> None:
-        """With `bulk`, the subscriber also gets RankOutput and UsageMeasured."""
+        """With `bulk`, the subscriber also gets the ranks' output, measurements and calls."""
         self._subscribers.append(subscriber)
         if bulk:
             self._bulk_subscribers.append(subscriber)
@@ -183,7 +216,7 @@ class EventStream:
 
     def publish(self, event: Event) -> None:
         subscribers = self._subscribers
-        if isinstance(event.change, (RankOutput, UsageMeasured)):
+        if isinstance(event.change, (RankOutput, UsageMeasured, WaitsMeasured, CallsSeen)):
             subscribers = self._bulk_subscribers
         for subscriber in subscribers:
             subscriber(event)

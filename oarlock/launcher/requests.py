@@ -53,13 +53,41 @@ class GetQuietTime(NamedTuple):
     """The reply is for how many seconds no rank has written anything."""
 
 
-class WarnOfStragglers(NamedTuple):
-    """A rank has waited long for others. The leader warns of each of those only once."""
+class IsIdle(NamedTuple):
+    """The reply says whether the ranks have been idle and silent since this was last asked."""
 
-    waiter: int
+
+class LongWait(NamedTuple):
+    """To the leader: ranks have waited long in a call, and still do."""
+
+    waiters: list[int]
     call: str
-    stragglers: list[int]
+    absent: list[int]
     waited: float
+    own_limit: float | None = None  # The call has a timeout, and wants its warning by this time.
+
+
+class Look(NamedTuple):
+    """Ask the ranks about their framework's calls. The reply is a HostAnswer, if any has some."""
+
+    most_calls: int  # Each rank is to send so many of its latest calls at most. That may be none.
+    places: list[tuple[str, int]]  # The ranks are to find the lines of these groups' calls.
+    release: list[int]  # These ranks have waited to end, and now may.
+
+
+class WantsLook(NamedTuple):
+    """To the leader: a rank of this host has made a group, or urgently, is about to end."""
+
+    is_urgent: bool
+
+
+class GetWaits(NamedTuple):
+    """The reply is Waits from the leader, and None from any other agent."""
+
+
+class Waits(NamedTuple):
+    calls: dict[int, tuple[str, list[int]]]  # Each waiting rank has its call and the absent ranks.
+    shares: dict[int, float]  # Each rank has lately waited for this share of its time.
 
 
 class StoreResult(NamedTuple):
@@ -84,7 +112,11 @@ Request = (
     | GetHostStatus
     | GetDumps
     | GetQuietTime
-    | WarnOfStragglers
+    | IsIdle
+    | LongWait
+    | Look
+    | WantsLook
+    | GetWaits
     | StoreResult
     | SendMoreOutput
 )

@@ -60,7 +60,9 @@ def over_time(metric: Metric, time_axis: TimeAxis, colours: Mapping[int, str]) -
 def by_rank(metric: Metric, colours: Mapping[int, str]) -> Element:
     """Draw a bar for each rank, which shows a pattern such as one slow host."""
     kind = metric.kind
-    caption = f"{kind.summary_name} {kind.noun} by rank"
+    caption = f"Peak {kind.noun} by rank"
+    if kind.is_mean:
+        caption = f"Mean {kind.noun} by rank"
     svg = new_drawing(_BARS_BOTTOM + TimeAxis.HEIGHT, caption)
     add_label(svg, LEFT, _BARS_TOP - 12, caption)
     axis = ValueAxis(max(*metric.totals.values(), kind.noise), _BARS_TOP, _BARS_BOTTOM, ticks=2)

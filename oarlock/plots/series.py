@@ -2,11 +2,12 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from oarlock.env.rank_id import RankId, name_ranks
-from oarlock.records.usage import Sample, merge
+from oarlock.records import usage, waits
+from oarlock.records.thinning import M, Measurement
 
 COLUMNS = 300  # The job's time is divided into so many equal periods.
 MOST_LINES = 8  # With more ranks than this, only the outliers get a line of their own.
@@ -23,6 +24,10 @@ def percent(value: float) -> str:
     return f"{value:.0f}%"
 
 
+def share(value: float) -> str:
+    return percent(100 * value)
+
+
 def size(value: float) -> str:
     if value >= 999.5e6:
         return f"{value / 1e9:.3g} GB"
@@ -34,20 +39,16 @@ class Kind(NamedTuple):
 
     title: str
     noun: str
-    field: str  # This is the name of a field of Sample.
-    summary_field: str  # This is the name of a field of RankSummary.
-    summary_name: str
+    field: str  # This is the name of a field of its samples.
+    is_mean: bool  # A sample has the mean over its time. Otherwise it has the peak.
     write: Callable[[float], str]
     noise: float  # A smaller difference between ranks means nothing.
 
 
-_KINDS = (
-    Kind("Memory", "memory", "memory_bytes", "peak_memory_bytes", "Peak", size, 20e6),
-    Kind(
-        "GPU memory", "GPU memory", "gpu_memory_bytes", "peak_gpu_memory_bytes", "Peak", size, 1e8
-    ),
-    Kind("CPU (100% is one core)", "CPU", "cpu_percent", "mean_cpu_percent", "Mean", percent, 15),
-)
+_MEMORY = Kind("Memory", "memory", "memory_bytes", False, size, 20e6)
+_GPU_MEMORY = Kind("GPU memory", "GPU memory", "gpu_memory_bytes", False, size, 1e8)
+_CPU = Kind("CPU (100% is one core)", "CPU", "cpu_percent", True, percent, 15)
+_WAITS = Kind("Time spent waiting for other ranks", "waiting", "wait_share", True, share, 0.15)
 
 
 class RankSummary(NamedTuple):
@@ -56,6 +57,7 @@ class RankSummary(NamedTuple):
     mean_cpu_percent: float
     peak_memory_bytes: int
     peak_gpu_memory_bytes: int
+    wait_share: float | None
 
 
 class Outlier(NamedTuple):
@@ -95,10 +97,11 @@ class Metric:
             when = "on average"
             if outlier.is_late:
                 when = "towards the end"
-            sentences.append(
-                f"{name_ranks([rank]).capitalize()} used {write(outlier.value)} of "
-                f"{self.kind.noun} {when}, and the median rank {write(outlier.median)}."
-            )
+            what = f"used {write(outlier.value)} of {self.kind.noun}"
+            if self.kind is _WAITS:
+                what = f"waited for others {write(outlier.value)} of the time"
+            who = name_ranks([rank]).capitalize()
+            sentences.append(f"{who} {what} {when}, and the median rank {write(outlier.median)}.")
         if others := list(self._all_outliers)[len(named) :]:
             who = f"{len(others)} more ranks"
             if len(others) <= 2 * _MOST_OUTLIERS:
@@ -141,55 +144,67 @@ def _distance(outlier: Outlier) -> float:
 class Usage:
     """What all ranks have used between two times. The samples must be ordered by time."""
 
-    def __init__(self, samples: Sequence[Sample], start: float, end: float) -> None:
+    def __init__(
+        self,
+        samples: Sequence[usage.Sample],
+        start: float,
+        end: float,
+        wait_samples: Sequence[waits.WaitSample] = (),
+    ) -> None:
         self.start = start
         self.end = max(end, start + 0.01)
-        by_rank: defaultdict[int, list[Sample]] = defaultdict(list)
-        for sample in samples:
-            by_rank[sample.rank].append(sample)
-        self.summaries: dict[int, RankSummary] = {}
-        columns = {}
-        for rank in sorted(by_rank):
-            whole = merge(by_rank[rank])
-            cpu_percent = round(whole.cpu_percent, 1)
-            self.summaries[rank] = RankSummary(
-                cpu_percent, whole.memory_bytes, whole.gpu_memory_bytes
-            )
-            columns[rank] = self._by_column(by_rank[rank])
         self.metrics: list[Metric] = []
-        for kind in _KINDS:
-            totals = {
-                rank: getattr(summary, kind.summary_field)
-                for rank, summary in self.summaries.items()
-            }
-            if any(totals.values()) or (totals and kind.field == "cpu_percent"):
-                series = {rank: self._series(columns[rank], kind.field) for rank in columns}
-                self.metrics.append(Metric(kind, series, totals))
+        used = self._add_metrics(samples, usage.merge, [_MEMORY, _GPU_MEMORY, _CPU])
+        waited = self._add_metrics(wait_samples, waits.merge, [_WAITS])
+        self.summaries: dict[int, RankSummary] = {}
+        for rank, whole in used.items():
+            wait_share = None
+            if rank in waited:
+                wait_share = round(waited[rank].wait_share, 3)
+            self.summaries[rank] = RankSummary(
+                round(whole.cpu_percent, 1), whole.memory_bytes, whole.gpu_memory_bytes, wait_share
+            )
 
     def findings(self) -> list[str]:
         return [sentence for metric in self.metrics for sentence in metric.findings()]
+
+    def _add_metrics(
+        self, samples: Sequence[M], merge: Callable[[Sequence[M]], M], kinds: Sequence[Kind]
+    ) -> dict[int, M]:
+        """Return one sample for each rank, which stands for the whole job."""
+        groups: defaultdict[int, defaultdict[int, list[M]]] = defaultdict(lambda: defaultdict(list))
+        for sample in samples:
+            groups[sample.rank][self._column_of(sample.time)].append(sample)
+        columns = {
+            rank: {column: merge(group) for column, group in groups[rank].items()}
+            for rank in sorted(groups)
+        }
+        wholes = {rank: merge(list(own.values())) for rank, own in columns.items()}
+        for kind in kinds:
+            totals = {rank: getattr(whole, kind.field) for rank, whole in wholes.items()}
+            if any(totals.values()) or (totals and kind.is_mean):
+                series = {rank: self._series(own, kind) for rank, own in columns.items()}
+                self.metrics.append(Metric(kind, series, totals))
+        return wholes
 
     def _column_of(self, time: float) -> int:
         share = (time - self.start) / (self.end - self.start)
         return min(max(round(share * (COLUMNS - 1)), 0), COLUMNS - 1)
 
-    def _by_column(self, samples: Sequence[Sample]) -> dict[int, Sample]:
-        groups: defaultdict[int, list[Sample]] = defaultdict(list)
-        for sample in samples:
-            groups[self._column_of(sample.time)].append(sample)
-        return {column: merge(group) for column, group in groups.items()}
-
-    def _series(self, samples: dict[int, Sample], field: str) -> Series:
+    def _series(self, samples: Mapping[int, Measurement], kind: Kind) -> Series:
         """Join a rank's samples with straight lines, except over a time when it did not run."""
         series: Series = [None] * COLUMNS
-        last_column = 0
+        last_column = -1
         last = None
         for column, sample in samples.items():
-            value = series[column] = getattr(sample, field)
+            value = series[column] = getattr(sample, kind.field)
             # A sample covers the time since the one before, unless the rank has restarted.
             if last and sample.time - last.time < 1.05 * sample.seconds + 0.05:
-                slope = (value - getattr(last, field)) / (column - last_column)
+                slope = (value - getattr(last, kind.field)) / (column - last_column)
                 for between in range(last_column + 1, column):
                     series[between] = value - slope * (column - between)
+            elif kind.is_mean:
+                first_column = max(self._column_of(sample.time - sample.seconds), last_column + 1)
+                series[first_column:column] = [value] * (column - first_column)
             last_column, last = column, sample
         return series

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from oarlock.errors import MachineError, SettingError
-from oarlock.records import events, folders, usage
+from oarlock.records import events, folders, usage, waits
 from oarlock.records.history import Attempt, History
 from oarlock.records.record import Record, open_record, read_entries
 from oarlock.text import counted, did_you_mean, printable
@@ -71,6 +71,13 @@ class RecordedJob:
         found: list[usage.Sample] = []
         for record in self.records:
             found += read_entries(record.path, usage)
+        return sorted(found)
+
+    def wait_samples(self) -> list[waits.WaitSample]:
+        """Return these of all ranks, ordered by time."""
+        found: list[waits.WaitSample] = []
+        for record in self.records:
+            found += read_entries(record.path, waits)
         return sorted(found)
 
     def known_until(self, samples: Sequence[usage.Sample]) -> float:

@@ -28,6 +28,7 @@ class Record(NamedTuple):
     attempts: int
     failure: dict[str, Any] | None
     ranks: list[list[Any]]  # The last attempt's, each as its number, host, pid and return code.
+    stragglers: list[int]
 
 
 def open_record(path: str) -> Record | None:
@@ -80,6 +81,7 @@ def _read(path: str) -> Record | None:
         last["attempts"],
         last["failure"],
         last["ranks"],
+        last["stragglers"],
     )
 
 
@@ -108,4 +110,5 @@ def _find_end(start: events.Entry, data: bytes) -> events.Entry:
         "attempts": attempts,
         "failure": None,
         "ranks": ranks,
+        "stragglers": [],
     }

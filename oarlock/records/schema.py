@@ -107,5 +107,6 @@ _EVENTS = {
         attempts=_INT,
         failure=_optional(_FAILURE),
         ranks=_list_of(lambda row: type(row) is list and list(map(type, row)) in _RANK_ROWS),
+        stragglers=_INTS,
     ),
 }

@@ -1,16 +1,17 @@
 """Writes a job's record. Every call may block on the disk, so the agent makes it in a thread."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from oarlock.records import events, folders, output, usage
+from oarlock.records import events, folders, output, usage, waits
 from oarlock.records.journal import Journal
 
-# These are the largest sizes in bytes of the other two files. The user chooses that of the output.
+# These are the largest sizes in bytes of the other files. The user chooses that of the output.
 _EVENTS_LIMIT = 4 << 20
 _USAGE_LIMIT = 8 << 20
+_WAITS_LIMIT = 4 << 20
 
 
 class Batch(NamedTuple):
@@ -21,6 +22,7 @@ class Batch(NamedTuple):
     chunks: list[output.Chunk]
     printed: Mapping[int, int]  # These are the bytes that each rank has printed in all.
     output_limit: int
+    wait_samples: Sequence[waits.WaitSample] = ()
 
 
 class RecordWriter:
@@ -31,6 +33,7 @@ class RecordWriter:
         self._hosts = hosts
         self._events = Journal(path, events, _EVENTS_LIMIT)
         self._usage = Journal(path, usage, max(_USAGE_LIMIT // hosts, _USAGE_LIMIT // 64))
+        self._waits = Journal(path, waits, _WAITS_LIMIT)
         self._output = Journal(path, output, 0)
         self._has_limited_count = False
         self._room = 0  # Old records have made way for so many bytes of this one.
@@ -46,6 +49,7 @@ class RecordWriter:
         spans = {rank: range(size) for rank, size in batch.printed.items()}
         try:
             self._usage.append(batch.samples, usage.shorten)
+            self._waits.append(batch.wait_samples, waits.shorten)
             self._output.append(batch.chunks, partial(output.shorten, spans=spans))
         finally:
             # Events come last, so that a reader who finds the end has all the output. They are
@@ -60,7 +64,7 @@ class RecordWriter:
         if not self._has_limited_count:
             self._has_limited_count = True
             pruning.limit_count(root)
-        journals = self._events, self._usage, self._output
+        journals = self._events, self._usage, self._waits, self._output
         size = sum(journal.size for journal in journals)
         if size * self._hosts > pruning.SMALL_RECORD and size > self._room:
             # A job may never come near its limit, so room is made in steps as its record grows.

@@ -14,7 +14,7 @@ from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.launcher.jobs.listing import Lister
 from oarlock.text import duration, printable
 from oarlock.views import history, wording
-from oarlock.views.tables import Cell, console, memory, percent, table
+from oarlock.views.tables import Cell, console, memory, percent, share, table
 
 # This is a job or a rank, with the keys that `oarlock ps --json` shows.
 Status = dict[str, Any]
@@ -97,9 +97,19 @@ def _cells(rank: Status) -> dict[str, Cell]:
         "cpu": percent(rank["cpu_percent"]),
         "memory": memory(rank["memory_bytes"]),
         "gpu memory": memory(rank["gpu_memory_bytes"]),
+        "waits": share(rank["wait_share"]),
         "collective": _collective(rank),
+        "age": _age(rank["last_line_age"]),
         "last line": _ESCAPE_SEQUENCE.sub("", rank["last_line"])[:_LONGEST_LAST_LINE],
     }
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return duration(seconds)
 
 
 def _collective(rank: Status) -> str:

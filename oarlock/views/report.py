@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from oarlock.env.rank_id import RankId
+from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.launcher.failure import report as failure_report
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.plots.series import Usage
@@ -16,7 +16,7 @@ from oarlock.records.history import Attempt, RankRun
 from oarlock.records.jobs import RecordedJob
 from oarlock.text import counted, duration, printable
 from oarlock.views import wording
-from oarlock.views.tables import console, memory, percent, table
+from oarlock.views.tables import console, memory, percent, share, table
 
 _MOST_HOSTS = 8  # These bound what the text shows. The JSON has everything.
 _MOST_ATTEMPTS = 20
@@ -32,7 +32,7 @@ class Report:
         self.attempts = job.attempts()
         self.samples = job.samples()
         self.end = job.known_until(self.samples)
-        self.usage = Usage(self.samples, job.start["time"], self.end)
+        self.usage = Usage(self.samples, job.start["time"], self.end, job.wait_samples())
 
     @property
     def hosts(self) -> list[str]:
@@ -77,6 +77,8 @@ class Report:
         if self.attempts and len(self.attempts[-1].ranks) < self.attempts[-1].size:
             last = self.attempts[-1]
             facts["ranks"] = f"{len(last.ranks)} of {last.size} are in the record"
+        if latest.stragglers:
+            facts["stragglers"] = f"{name_ranks(latest.stragglers)} kept the others waiting"
         facts["record"] = self.job.key
         return {label: text for label, text in facts.items() if text}
 
@@ -122,6 +124,7 @@ class Report:
             "pid": str(run.pid),
             "exit code": exit_code,
             "mean cpu": percent(summary and summary.mean_cpu_percent),
+            "waits": share(summary and summary.wait_share),
             "peak memory": memory(summary and summary.peak_memory_bytes),
             "peak gpu memory": memory(summary and summary.peak_gpu_memory_bytes),
         }
@@ -202,6 +205,7 @@ def show_json(report: Report) -> None:
         "started": start["time"],
         "ended": latest.ended,
         "attempts": [_attempt_as_json(attempt) for attempt in report.attempts],
+        "stragglers": latest.stragglers,
         "usage": _usage_as_json(report),
     }
     print(json.dumps(fields))

@@ -38,6 +38,12 @@ def percent(value: float | None) -> str:
     return f"{value:.0f}%"
 
 
+def share(value: float | None) -> str:
+    if value is None:
+        return ""
+    return percent(100 * value)
+
+
 def memory(count: int | None) -> str:
     if not count:
         return ""

@@ -26,7 +26,7 @@ LATE_RANK = """
 
 
 def test_an_absent_rank_is_named_with_its_stack_and_the_job_goes_on(sandbox):
-    warn_soon = set_constant("oarlock.rendezvous.store.wait._WARN_AFTER", 0.1).strip()
+    warn_soon = set_constant("oarlock.rendezvous.store.wait.WARN_AFTER", 0.1).strip()
     source = LATE_RANK.format(before_the_barrier=f"if rank == 0: {warn_soon}")
     job = sandbox.start(source).expect("in load_data")
     sandbox.open_gate("a")

@@ -1,4 +1,4 @@
-"""The job's clock, its three timeouts, and the warning of stragglers, all on made-up time."""
+"""The job's clock and its three timeouts, on made-up time."""
 
 from types import SimpleNamespace
 
@@ -6,10 +6,7 @@ import pytest
 from fake_time import FakeLoop
 
 from oarlock.env.spec import make_spec
-from oarlock.launcher.agent.stragglers import StragglerWarnings
 from oarlock.launcher.agent.timeouts import Timeouts
-from oarlock.launcher.events import EventStream
-from oarlock.launcher.requests import WarnOfStragglers
 
 
 def job_with(option, seconds=10):
@@ -84,19 +81,3 @@ def test_a_wait_in_the_loop_is_longer_by_the_pauses_in_it():
     loop.after(61, lambda: loop.clock.set_paused("suspended", False))
     assert not loop.run_until(lambda: False, 5)
     assert loop.elapsed == pytest.approx(65)
-
-
-def test_a_straggler_is_named_once_for_each_call_that_it_holds_up():
-    loop, events, said = FakeLoop(), EventStream(), []
-    events.subscribe(lambda event: said.append(event.change.text))
-    warnings = StragglerWarnings(loop, events, lambda ranks, done: done(f"stacks of {ranks}"))
-    for waiter in 0, 2, 0:
-        warnings.warn(WarnOfStragglers(waiter, "barrier()", [1], 60 + loop.elapsed))
-        loop.advance(5)
-    loop.advance(100)
-    warnings.warn(WarnOfStragglers(2, "all_reduce()", [1, 3], 60))
-    loop.advance(1)
-    assert said == [
-        "warning: rank 0 has waited 60 s for rank 1 in barrier()\nstacks of [1]",
-        "warning: rank 2 has waited 60 s for ranks 1, 3 in all_reduce()\nstacks of [1, 3]",
-    ]

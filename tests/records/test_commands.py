@@ -143,7 +143,7 @@ def test_an_id_names_its_latest_job_and_two_running_ones_need_a_pid(sandbox, job
 
 
 def test_ids_commands_and_output_stay_text(sandbox, listed):
-    job_id = "../<b>$(touch x) [red]é"
+    job_id = "../<b>$(touch x) [red]é\x1b]0;title\x07\n" + os.fsdecode(b"\xff")
     nasty = "\x1b]0;title\x07\x1b[2J"
     script = sandbox.script(r"os.write(1, b'\x1b[31mred\x1b[0m \x1b]0;title\x07 \xff\n')")
     sandbox.launch(f"--job-id={job_id}", script, nasty, os.fsdecode(b"\xff")).finish(0)
@@ -151,7 +151,11 @@ def test_ids_commands_and_output_stay_text(sandbox, listed):
     assert listed()[0]["job_id"] == job_id
     piped = sandbox.oarlock("logs", job_id, "--rank=0").raw["out"]
     assert piped == b"\x1b[31mred\x1b[0m \x1b]0;title\x07 \xff\n"
-    for command, shown in ("logs", "red \\x1b]0;title"), ("report", job_id), ("ps -a", job_id):
+    for command, shown in (
+        ("logs", "red \\x1b]0;title"),
+        ("report", "[red]é\\x1b"),
+        ("ps -a", "../<b>$("),
+    ):
         terminal = sandbox.terminal(*command.split(), columns=200).finish(0)
         assert shown in terminal.text
         assert terminal.screen.title == ""

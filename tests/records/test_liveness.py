@@ -31,7 +31,7 @@ def write_record(root, *, ended=False, age=0, size=0, hosts=1, format=1, **agent
     entries = [{"event": "start", "format": format, **names, **launch, "agent": agent}]
     if ended:
         outcome = {"status": "succeeded", "exit_code": 0, "attempts": 1, "failure": None}
-        entries.append({"event": "end", **names, **outcome, "ranks": []})
+        entries.append({"event": "end", **names, **outcome, "ranks": [], "stragglers": []})
     (path / "events.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     (path / "output.msgpack").write_bytes(bytes(size))
     os.utime(path / "events.jsonl", (time.time() - age,) * 2)

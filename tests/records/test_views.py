@@ -21,7 +21,13 @@ def test_a_terminal_has_room_for_the_key_the_status_and_the_command(monkeypatch,
     monkeypatch.setenv("COLUMNS", str(columns))
     monkeypatch.delenv("NO_COLOR", raising=False)
     job = {"job_id": job_id, "record": "5f3a9c01", "status": "stopped", "exit_code": 143}
-    job |= {"started": 1.0, "ended": 9.0, "ranks": [], "host": "login-1.cluster.example"}
+    job |= {
+        "started": 1.0,
+        "ended": 9.0,
+        "ranks": [],
+        "stragglers": [],
+        "host": "login-1.cluster.example",
+    }
     _, line = history.render([job | {"command": ["python", "train.py"]}]).splitlines()
     assert "5f3a9c01  \x1b[33mstopped (143)\x1b[39m" in line
     assert line.endswith("python train.py")
@@ -48,7 +54,7 @@ def test_late_news_of_an_earlier_attempt_is_not_taken_for_the_last_ones():
         events.RankStarted(1, 0, "a", 200),
         events.RankStarted(0, 1, "b", 101),
         events.RankExited(0, 0, -9),
-        events.JobEnded(Outcome("id", "stopped", 143, 2, [], None, [])),
+        events.JobEnded(Outcome("id", "stopped", 143, 2, [], None, [], [])),
     ]
     *_, end = (translator.translate(events.Event(1.0, change)) for change in changes)
     assert end["ranks"] == [[0, "a", 200, None]]

@@ -18,8 +18,9 @@ from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.description import JobDescription
 from oarlock.launcher.events import EventStream, JobEnded, JobStarted, Restarting
-from oarlock.launcher.failure.outcome import Failure, Outcome, Status
+from oarlock.launcher.failure.outcome import TIMED_OUT, Failure, Outcome, Status, Straggler
 from oarlock.launcher.failure.policy import Decision
+from oarlock.launcher.failure.report import describe_stragglers
 from oarlock.launcher.jobs.control import ControlServer
 from oarlock.launcher.output.writer import Writer
 from oarlock.launcher.ranks.debugger import TerminalLender
@@ -63,6 +64,7 @@ class Agent:
         self._template = Template(loop, processes, events, stop, job.caller)
         self._folder = paths.working_folder()
         self._started_at = loop.clock.now()
+        self._stragglers: list[Straggler] = []  # These are of all attempts.
         self._attempt: Attempt | None = None  # This is the latest one.
 
     def run(self, keeper_pipe: int, relayed: Collection[int]) -> int:
@@ -81,7 +83,7 @@ class Agent:
         if self._stop.signal:  # The signal came while the last output was being written.
             return 128 + self._stop.signal
         if not is_flushed:
-            return timeouts.TIMED_OUT
+            return TIMED_OUT
         if self._console.lost_output:
             return os.EX_IOERR
         return 0
@@ -129,6 +131,7 @@ class Agent:
             decision = self._attempt.run()
             restarts_used = decision.restarts_used
             returncodes = decision.returncodes
+            self._stragglers += decision.stragglers
             if decision.action == "stop" or self._stop.signal:
                 failure = decision.failure
                 break
@@ -140,6 +143,8 @@ class Agent:
         self._processes.logs.restore()
         self._template.close()
         self._cluster.close()
+        for sentence in describe_stragglers(self._stragglers):
+            self._events.announce(sentence)
         return self._outcome(failure, earlier_failures, returncodes)
 
     def _follow_working_folder(self) -> None:
@@ -192,4 +197,7 @@ class Agent:
         if self._attempt:
             job_id = self._attempt.peers.round.spec.job_id
             attempts = self._attempt.peers.round.number + 1
-        return Outcome(job_id, status, exit_code, attempts, returncodes, failure, earlier)
+        stragglers = sorted({straggler.rank for straggler in self._stragglers})
+        return Outcome(
+            job_id, status, exit_code, attempts, returncodes, failure, earlier, stragglers
+        )

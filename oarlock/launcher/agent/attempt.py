@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from oarlock import limits
 from oarlock.errors import UsageError
+from oarlock.launcher.agent.idleness import IdleWatch
+from oarlock.launcher.agent.long_waits import LongWaits
 from oarlock.launcher.agent.shutdown import LONGEST_WAIT, Shutdown
 from oarlock.launcher.agent.stack_collector import StackCollector
-from oarlock.launcher.agent.stragglers import StragglerWarnings
 from oarlock.launcher.agent.timeouts import Timeouts
 from oarlock.launcher.agent.torch_store.service import TorchStoreService
+from oarlock.launcher.agent.watch import Watch
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Peers
@@ -25,11 +27,11 @@ from oarlock.launcher.requests import (
     GetDumps,
     GetQuietTime,
     GetStacks,
+    LongWait,
     RequestRouter,
     StopRequest,
-    WarnOfStragglers,
 )
-from oarlock.rendezvous.store.messages import Waiting
+from oarlock.rendezvous.store.messages import WARN_AFTER, Waiting
 from oarlock.rendezvous.store.server import StoreServer
 
 _START_HINTS = {
@@ -75,7 +77,13 @@ class Attempt:
         self._timeouts = Timeouts(
             self._spec, loop.clock, job_started_at, ranks.last_output_at, lambda: peers.first_finish
         )
-        self._stragglers = StragglerWarnings(loop, events, self.stacks.collect)
+        limits = self._spec.warn_after, self._spec.collective_timeout
+        self._long_waits = LongWaits(loop, events, self.stacks.collect, self._evidence, *limits)
+        self.watch = Watch(loop, events, peers, self._long_waits.note)
+        ranks.monitor.on_offers_calls = self.watch.add
+        self._idle_watch = IdleWatch(
+            loop, events, peers, ranks, self.stacks, lambda: self.watch.sees_waits
+        )
         self._torch_store = TorchStoreService(loop, peers.round, cluster, events.say)
         ranks.monitor.torch_store = self._torch_store
 
@@ -84,7 +92,9 @@ class Attempt:
         requests.on_query(GetStacks, lambda _, reply: self.stacks.collect(None, reply))
         requests.on_query(GetDumps, lambda ask, reply: self.ranks.collect_dumps(ask.ranks, reply))
         requests.on_query(GetQuietTime, lambda _, reply: reply(self._timeouts.quiet_for()))
-        requests.on_command(WarnOfStragglers, self._stragglers.warn)
+        requests.on_command(LongWait, self._on_long_wait)
+        self.watch.listen(requests)
+        self._idle_watch.listen(requests)
 
     def run(self) -> Decision:
         """Run the attempt, and return the decision that all hosts share."""
@@ -92,10 +102,17 @@ class Attempt:
         hosts = [host.name for host in round.hosts if host.size]
         size = sum(host.size for host in round.hosts)
         instance = self._cluster.instance
-        self._events.emit(AttemptStarted(round.number, self._spec.job_id, instance, hosts, size))
+        self._events.emit(
+            AttemptStarted(
+                round.number, self._spec.job_id, instance, hosts, size, self.peers.is_leader
+            )
+        )
         self._cluster.open_store(self._on_waiting)
 
         reason = self._run_ranks()
+        if self._spec.trace or not self._stop.signal:  # Otherwise Ctrl-C would have to wait.
+            self.watch.take_last_look(give_up=lambda: self._stop.kill or bool(self.peers.losses))
+        self.watch.close()
         self._stop_ranks(self._first_decision(reason))
         final = self._final_decision(reason)
         self._torch_store.close()  # Until now, the ranks of other hosts may have been using it.
@@ -180,12 +197,12 @@ class Attempt:
 
         def should_stop() -> bool:
             # Only the leader acts on a failure. It then tells the others to halt.
-            has_failure = peers.rank_failed or peers.job_failure is not None
+            has_failure = bool(peers.rank_failed or peers.job_failure or self._long_waits.failure)
             return self._is_over() or (peers.is_leader and has_failure)
 
         # The first rank to finish brings a new deadline, so the wait is made in two parts.
         timeout = self._wait(lambda: should_stop() or peers.first_finish is not None)
-        return timeout or self._wait(should_stop) or peers.job_failure
+        return timeout or self._wait(should_stop) or peers.job_failure or self._long_waits.failure
 
     def _is_over(self) -> bool:
         """Say whether the attempt is ending for any other reason than a rank's failure."""
@@ -260,6 +277,8 @@ class Attempt:
             leaving_signal=peers.leaving_signal,
             cut_off=peers.cut_off,
             suspects_stacks=reason.suspects_stacks,
+            mismatch=self.watch.mismatch(),
+            stragglers=self.watch.stragglers(),
         )
 
     def _on_waiting(self, number: int, waiting: Waiting) -> float:
@@ -268,10 +287,19 @@ class Attempt:
         if number not in self.ranks:  # A process has joined under a rank that is not this host's.
             return waited
         self.ranks.monitor.on_waiting(self.ranks[number], waiting)
-        if waiting.state == "slow" and waited >= waiting.warn_after and not self.peers.rank_failed:
-            warning = WarnOfStragglers(number, waiting.call, waiting.ranks, waited)
-            if self.peers.is_leader:
-                self._stragglers.warn(warning)
-            else:
-                self.peers.tell_leader(warning)
+        is_long = waited >= min(waiting.warn_after, self._spec.first_long_wait)
+        if waiting.state == "slow" and waiting.ranks and is_long:
+            # A call's own timeout may bring its warning forward. Without one, the option decides.
+            own_limit = None
+            if waiting.warn_after < WARN_AFTER:
+                own_limit = waiting.warn_after
+            self._on_long_wait(LongWait([number], waiting.call, waiting.ranks, waited, own_limit))
         return waited
+
+    def _on_long_wait(self, wait: LongWait) -> None:
+        if self.peers.rank_failed or self.peers.is_shutting_down:
+            return
+        if self.peers.is_leader:
+            self._long_waits.note(wait)
+        else:
+            self.peers.tell_leader(wait)

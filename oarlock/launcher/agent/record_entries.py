@@ -38,6 +38,7 @@ class Translator:
                 self._instance = started.instance
                 self._enter(started.attempt)
                 kind, fields = "attempt", started._asdict()
+                del fields["is_leader"]
             case events.RankStarted(attempt, rank, host, pid) as started:
                 self._enter(attempt)
                 if attempt == self._attempt:
@@ -88,6 +89,7 @@ class Translator:
             "exit_code": outcome.exit_code,
             "attempts": outcome.attempts,
             "failure": _describe_failure(outcome.failure),
+            "stragglers": outcome.stragglers,
             "ranks": sorted(self._ranks.values()),
         }
         if outcome.status == "stopped" and outcome.exit_code == _KILLED:

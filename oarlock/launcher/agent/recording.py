@@ -21,6 +21,7 @@ from oarlock.records import folders, liveness
 from oarlock.records.events import Entry
 from oarlock.records.output import Backlog
 from oarlock.records.usage import Sample
+from oarlock.records.waits import WaitSample
 from oarlock.records.writer import Batch, RecordWriter
 
 # After a write, the next one waits so many times as long as it took. A job that prints without end
@@ -50,6 +51,7 @@ class Recorder:
         self._record: RecordWriter | None = None  # This is None if there is no place for one.
         self._entries: deque[Entry] = deque()
         self._samples: deque[Sample] = deque(maxlen=_MOST_WAITING_ENTRIES)
+        self._wait_samples: deque[WaitSample] = deque(maxlen=_MOST_WAITING_ENTRIES)
         self._output = Backlog(0)
         self._set_output_limit(has_rank_0=hosts == 1)
         self._after_write: list[Callback] = []
@@ -68,6 +70,8 @@ class Recorder:
                 self._output.add(event.time, rank, data, bytes_cut)
             case events.UsageMeasured(ranks):
                 self._samples.extend(Sample(event.time, *each) for each in ranks)
+            case events.WaitsMeasured(waits):
+                self._wait_samples.extend(WaitSample(event.time, *each) for each in waits)
             case _:
                 self._add_entry(event)
         self._ask_for_write()
@@ -135,9 +139,11 @@ class Recorder:
             self._output.take(),
             dict(self._output.printed),
             self._output_limit,
+            list(self._wait_samples),
         )
         self._entries.clear()
         self._samples.clear()
+        self._wait_samples.clear()
         callbacks, self._after_write = self._after_write, []
         self._has_news = False
         self._is_writing = True

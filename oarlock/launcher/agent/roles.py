@@ -102,6 +102,10 @@ class _Builder:
             self._writers.append(channel.writer)
         else:
             self.events.subscribe(reporting.FinalReport(self.console))
+        if self.spec.trace:
+            from oarlock.launcher.agent.timeline import Timeline
+
+            self.events.subscribe(Timeline(self.events, self.spec.trace), bulk=True)
         if not self.spec.no_record:
             self.recorder = Recorder(self.loop, self.events, self.job, self.spec, hosts)
             self.events.subscribe(self.recorder, bulk=True)

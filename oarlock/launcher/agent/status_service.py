@@ -14,8 +14,10 @@ from oarlock.launcher.requests import (
     GetHostStatus,
     GetStacks,
     GetStatus,
+    GetWaits,
     Reply,
     RequestRouter,
+    Waits,
 )
 
 
@@ -28,6 +30,7 @@ class StatusService:
         latest_attempt: Callable[[], Attempt | None],
     ) -> None:
         self._loop = loop
+        self._requests = requests
         self._latest_attempt = latest_attempt
         self._tracker = StatusTracker()
         self._meter = Meter()
@@ -54,16 +57,27 @@ class StatusService:
                 reply(self._exit_code)
 
     def _describe_job(self, _: GetStatus, reply: Reply) -> None:
+        attempt = self._latest_attempt()
+        if attempt is None:
+            reply(self._tracker.job([]))
+            return
+        # The leader alone knows of the waits in a framework's calls. It may be this agent.
+        waits: list[Waits | None] = []
+        self._requests.submit(GetWaits(), waits.append)
+        if not attempt.peers.is_leader:
+            attempt.peers.gather(GetWaits(), Waits, waits.extend)
+
         def finish(other_hosts: list[list[RankStatus]]) -> None:
             ranks = self._own_ranks()
             for theirs in other_hosts:
                 ranks += theirs
+            for known in filter(None, waits):
+                for rank in ranks:
+                    _add_waits(rank, known)
             reply(self._tracker.job(ranks))
 
-        if attempt := self._latest_attempt():
-            attempt.peers.gather(GetHostStatus(), list[RankStatus], finish)
-        else:
-            finish([])
+        # Each agent answers in order, so these replies come after that of the leader above.
+        attempt.peers.gather(GetHostStatus(), list[RankStatus], finish)
 
     def _describe_host(self, _: GetHostStatus, reply: Reply) -> None:
         """A `ps` on another host cannot look at these processes itself, so we measure them."""
@@ -85,4 +99,14 @@ class StatusService:
         if attempt := self._latest_attempt():
             for rank in ranks:
                 rank.last_line = attempt.ranks.last_line(rank.rank)
+                if rank.last_line:
+                    age = self._loop.clock.now() - attempt.ranks.last_output_at([rank.rank])
+                    rank.last_line_age = round(age, 1)
         return ranks
+
+
+def _add_waits(rank: RankStatus, waits: Waits) -> None:
+    rank.wait_share = waits.shares.get(rank.rank)
+    if rank.rank in waits.calls and rank.state == "running":
+        rank.state = "waiting"
+        rank.collective, rank.waiting_for = waits.calls[rank.rank]

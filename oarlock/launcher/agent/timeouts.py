@@ -6,12 +6,10 @@ from typing import Literal
 from oarlock.env.rank_id import name_ranks
 from oarlock.env.spec import Spec
 from oarlock.launcher.base.clock import Clock
-from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.failure.outcome import TIMED_OUT, Failure
 from oarlock.text import duration
 
 Kind = Literal["time-limit", "stall", "exit-timeout"]
-
-TIMED_OUT = 124  # timeout(1) exits with the same code.
 
 
 class Timeouts:

@@ -68,9 +68,14 @@ class AgentConnection:
         Each question has a socket of its own, so any thread or forked child may ask, and an
         interrupt leaves no answer unread. Raises OSError if the agent cannot be reached.
         """
+        unix_socket = self.open_line(word, *fields)
+        return unix_socket.recv(4096).decode().split(), unix_socket
+
+    def open_line(self, word: str, *fields: object) -> _socket.socket:
+        """Send a message on a socket of its own, and return that. Raises OSError."""
         unix_socket = _open_socket(self._path)
         unix_socket.sendall(_message(word, (self.rank, *fields)))
-        return unix_socket.recv(4096).decode().split(), unix_socket
+        return unix_socket
 
     def receives_stderr(self) -> bool:
         """Return whether a traceback that Python prints would end up with the agent."""

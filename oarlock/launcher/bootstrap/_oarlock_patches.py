@@ -38,6 +38,8 @@ class _State:
     sees_exits = False  # a script that ends with SystemExit is noticed
     script_has_ended = False  # so nothing that is raised later is the script's failure
     has_patched_torch = False
+    watches_torch = False
+    watcher: "Any" = None  # see _watcher()
     exit_code = 0  # see exit_code()
     children: "Any" = None  # the module _oarlock_children
 
@@ -64,6 +66,7 @@ def install_all(agent: "AgentConnection", children: "Any") -> None:
         _patch_gloo,
         _patch_torch_store,
         _patch_jax,
+        _patch_torch_groups,
     ):
         try:
             patch(agent)
@@ -329,6 +332,22 @@ def _patch_jax(agent: "AgentConnection") -> None:
         _load("_oarlock_jax").install(sys.modules["jax._src.distributed"].State)
 
 
+def _patch_torch_groups(agent: "AgentConnection") -> None:
+    """Let the agent see PyTorch's collective calls, if PyTorch has been imported by now."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    if c10d is None or _state.watches_torch:
+        return
+    _state.watches_torch = True
+    _load("_oarlock_flight_recorder").install(_watcher(agent), c10d)
+
+
+def _watcher(agent: "AgentConnection") -> "Any":
+    """Return the one Watcher that all frameworks share. It is loaded with the first of them."""
+    if _state.watcher is None:
+        _state.watcher = _load("_oarlock_watch").Watcher(agent)
+    return _state.watcher
+
+
 class _ImportWatcher:
     """An import finder that learns what is about to be imported. It finds only what it patches."""
 
@@ -347,6 +366,7 @@ class _ImportWatcher:
             elif name == "torch.distributed.distributed_c10d":
                 _patch_gloo(self._agent)
                 _patch_torch_store(self._agent)
+                _patch_torch_groups(self._agent)
             elif name == "mpi4py" and self._agent.rank == "0":
                 _warn_about_mpi4py()
             elif name == "bdb":

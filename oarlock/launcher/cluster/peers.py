@@ -71,8 +71,17 @@ class Peers:
         """Make a decision the final one, for all hosts if this agent is their leader."""
         self.final_decision = decision
 
-    def gather(self, request: Request, expected: Any, done: Callable[[list[Any]], None]) -> None:
-        """Ask the other agents. `done` gets the replies that come in time, of the expected type."""
+    def gather(
+        self,
+        request: Request,
+        expected: Any,
+        done: Callable[[list[Any]], None],
+        on_each: Callable[[Any], None] | None = None,
+    ) -> None:
+        """Ask the other agents. `done` gets the replies that come in time, of the expected type.
+
+        `on_each` gets each of them as it arrives.
+        """
         done([])
 
     def tell_leader(self, request: Request) -> None:

@@ -32,6 +32,7 @@ class _Question(NamedTuple):
     expected: Any
     answers: list[Any]
     done: Callable[[list[Any]], None]
+    on_each: Callable[[Any], None] | None
 
 
 class RemotePeers(Peers):
@@ -97,12 +98,18 @@ class RemotePeers(Peers):
                 exit_code = decision.failure.exit_code
         self._send(hub.EndRound(protocol.encode(decision), decision.restarts_used, exit_code))
 
-    def gather(self, request: Request, expected: Any, done: Callable[[list[Any]], None]) -> None:
+    def gather(
+        self,
+        request: Request,
+        expected: Any,
+        done: Callable[[list[Any]], None],
+        on_each: Callable[[Any], None] | None = None,
+    ) -> None:
         if not self._others or self.final_decision:
             done([])
             return
         id = next(self._question_ids)
-        self._questions[id] = _Question(set(self._others), expected, [], done)
+        self._questions[id] = _Question(set(self._others), expected, [], done, on_each)
         self.tell("all", messages.Ask(id, request))
         self._loop.after(ANSWER_WITHIN, partial(self._close_question, id))
 
@@ -196,6 +203,8 @@ class RemotePeers(Peers):
         question.awaited.discard(sender)
         if message.value is not None:
             question.answers.append(protocol.convert(message.value, question.expected))
+            if question.on_each:
+                question.on_each(question.answers[-1])
         if not question.awaited:
             self._close_question(message.id)
 

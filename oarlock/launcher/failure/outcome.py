@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 FORMAT = 1
-HANGS = ("time-limit", "stall", "exit-timeout")  # These kinds of failure are the job's timeouts.
+# These kinds of failure are the job's timeouts. timeout(1) exits with the same code.
+HANGS = ("time-limit", "stall", "exit-timeout", "collective-timeout")
+TIMED_OUT = 124
 
 
 @dataclass(eq=False, repr=False)
@@ -27,6 +29,14 @@ class Failure:
     stopped: list[int] = field(default_factory=list)  # oarlock stopped these.
 
 
+class Straggler(NamedTuple):
+    """A rank that has kept the others waiting again and again."""
+
+    rank: int
+    cost: float  # The job has lost so many seconds by that.
+    seconds: float  # Its calls were watched for so long.
+
+
 Status = Literal["succeeded", "failed", "stopped"]
 
 
@@ -38,6 +48,7 @@ class Outcome(NamedTuple):
     returncodes: list[int | None]  # These are the last attempt's: its ranks', then its servers'.
     failure: Failure | None
     earlier_failures: list[Failure]
+    stragglers: list[int]
 
     def to_json(self, about_job: dict[str, object]) -> str:
         """`about_job` has the further keys of outcome.json, such as the command."""

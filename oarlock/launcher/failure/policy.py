@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from oarlock.launcher.failure import blame, causes
+from oarlock.launcher.failure import blame, causes, mismatch
 from oarlock.launcher.failure.evidence import Evidence
-from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.failure.mismatch import Mismatch
+from oarlock.launcher.failure.outcome import Failure, Straggler
 
 _NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal", "time-limit")
 _LOSS_LAG = 1.0  # Ranks may notice a host's death this many seconds before the hub does.
@@ -45,6 +46,8 @@ class Situation(NamedTuple):
     leaving_signal: int = 0  # Another host is leaving an elastic job on this signal.
     cut_off: bool = False  # This host has lost the hub, so it can take part in no other attempt.
     suspects_stacks: str = ""  # These belong to ranks that may be at fault without having failed.
+    mismatch: Mismatch | None = None  # The ranks' latest calls differ in this way.
+    stragglers: Sequence[Straggler] = ()
 
 
 class Decision(NamedTuple):
@@ -53,6 +56,7 @@ class Decision(NamedTuple):
     restarts_used: int  # This includes the restart that follows, if that counts as one.
     regroup: str
     returncodes: list[int | None]
+    stragglers: Sequence[Straggler] = ()
 
 
 def decide(situation: Situation) -> Decision:
@@ -73,9 +77,11 @@ def decide(situation: Situation) -> Decision:
     else:
         restart = False
     returncodes = [rank.returncode for rank in situation.ranks]
+    action: Literal["stop", "restart all"] = "stop"
     if restart and not situation.cut_off:
-        return Decision("restart all", failure, restarts_used, situation.regroup, returncodes)
-    return Decision("stop", failure, restarts_used, situation.regroup, returncodes)
+        action = "restart all"
+    stragglers = list(situation.stragglers)
+    return Decision(action, failure, restarts_used, situation.regroup, returncodes, stragglers)
 
 
 def _find_failure(situation: Situation) -> Failure | None:
@@ -105,6 +111,10 @@ def _blame_a_rank(situation: Situation) -> Failure | None:
     only_obeyed = culprit.signalled and not culprit.failed
     if signal and (culprit.returncode == -signal or only_obeyed):
         return None
+
+    if situation.mismatch and mismatch.explains(situation.mismatch, culprit):
+        ranks = situation.ranks
+        return mismatch.blame(situation.mismatch, ranks, failure.summary, failure.exit_code)
 
     parts = []
     if failure.detail:

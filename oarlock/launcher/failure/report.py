@@ -3,13 +3,14 @@
 It is plain text with a little colour, because importing rich would take longer than ending the job.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from oarlock.env.rank_id import RankId, name_ranks
-from oarlock.launcher.failure.outcome import Failure
-from oarlock.text import printable
+from oarlock.launcher.failure.outcome import Failure, Straggler
+from oarlock.text import duration, printable
 
 _WIDTH = 72
+_MOST_STRAGGLERS = 3
 _RED, _BOLD_RED, _DIM = "31", "1;31", "2"
 
 # This wraps text in an ANSI style, or returns it as it is where colour is not wanted.
@@ -35,6 +36,25 @@ def render_for_exception(failure: Failure, record: str | None) -> str:
     if failure.detail:
         lines += ["", failure.detail]
     return "\n".join(lines)
+
+
+def describe_stragglers(stragglers: Sequence[Straggler]) -> list[str]:
+    """Say what the slowest ranks have cost. A rank is listed once for each of its attempts."""
+    totals: dict[int, tuple[float, float]] = {}
+    for rank, cost, seconds in stragglers:
+        earlier_cost, earlier_seconds = totals.get(rank, (0, 0))
+        totals[rank] = earlier_cost + cost, earlier_seconds + seconds
+    worst_first = sorted(totals, key=lambda rank: -totals[rank][0])
+    sentences = []
+    for rank in worst_first[:_MOST_STRAGGLERS]:
+        cost, seconds = totals[rank]
+        sentences.append(
+            f"{name_ranks([rank])} was a straggler: the others waited for it for about "
+            f"{duration(cost)} of {duration(seconds)} ({cost / seconds:.0%})"
+        )
+    if others := worst_first[_MOST_STRAGGLERS:]:
+        sentences.append(f"also often late: {name_ranks(others)}")
+    return sentences
 
 
 def facts(failure: Failure, record: str | None) -> dict[str, str]:

@@ -27,6 +27,8 @@ class RankStatus:
     last_line: str = ""
     collective: str | None = None
     waiting_for: list[int] = field(default_factory=list)
+    wait_share: float | None = None
+    last_line_age: float | None = None
     usage: Usage | None = None  # This is None until a process on the rank's host has measured it.
 
     def to_dict(self) -> dict[str, Any]:

@@ -107,6 +107,15 @@ class RankConnections:
             {rank: [each.pid for each in scripts[rank]] for rank in scripts}, add
         )
 
+    def hand_over(self, connection: RankConnection) -> tuple[socket.socket, bytes]:
+        """Stop reading a question's connection. Return its socket, and what is unread of it."""
+        connection.is_open = False
+        self._open.discard(connection)
+        self._loop.unwatch(connection.socket.fileno())
+        unread = bytes(connection.unread)
+        connection.unread.clear()
+        return connection.socket, unread
+
     def close(self) -> None:
         self._loop.unwatch(self._listener.fileno())
         self._listener.close()

@@ -131,9 +131,10 @@ class LocalRanks:
             groups = [-rank.process.pid for rank in self if rank.process.running]
             tree.send(tree.descendants() or groups, signum)  # Without /proc, none can be listed.
 
-    def last_output_at(self) -> float:
+    def last_output_at(self, numbers: Sequence[int] = ()) -> float:
+        """Return when any of these ranks last wrote something; by default, any of all."""
         times = [0.0]
-        for rank in self:
+        for rank in [self[number] for number in numbers] or self:
             times += [rank.process.stdout.active_at, rank.process.stderr.active_at]
         return max(times)
 

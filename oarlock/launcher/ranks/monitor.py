@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -21,6 +22,7 @@ from oarlock.launcher.ranks.reports import (
     Hello,
     MakesStore,
     Note,
+    OffersCalls,
     Question,
     Report,
     ScriptFailed,
@@ -60,6 +62,8 @@ class RankMonitor:
         self.terminal = terminal
         # This is called with a rank and a pid, whenever a Python starts as part of that rank.
         self.on_python_started: Callable[[Rank, int], None] = lambda rank, pid: None
+        # This takes over the socket on which a rank tells of its framework's calls.
+        self.on_offers_calls: Callable[[int, socket.socket, bytes], None] = lambda *_: None
         self.linger = linger
         # The console has not shown these exceptions yet, as the report may show them.
         self.unshown: dict[int, Raised] = {}
@@ -116,6 +120,8 @@ class RankMonitor:
                 self._on_script_failed(rank, connection, report)
             case MakesStore() | BindsPort() if self.torch_store:
                 self.torch_store.on_question(connection, report)
+            case OffersCalls():
+                self.on_offers_calls(number, *self.connections.hand_over(connection))
             case Note.SCRIPT_FINISHED:
                 rank.evidence.script_finished(connection.pid)
             case Note.WANTS_TERMINAL if not rank.evidence.signalled:

@@ -59,6 +59,12 @@ class BindsPort(NamedTuple):
     rank: int
 
 
+class OffersCalls(NamedTuple):
+    """The rank has made a group. From here on its connection is that of `watching/host.py`."""
+
+    rank: int
+
+
 class Note(enum.Enum):
     """A report that has no fields. Each value is its word in the bootstrap's lines."""
 
@@ -71,7 +77,7 @@ class Note(enum.Enum):
     CLOSED = "closed"  # The agent makes this one itself, when the connection ends.
 
 
-Question = MakesStore | BindsPort  # Each comes on a connection of its own.
+Question = MakesStore | BindsPort | OffersCalls  # Each comes on a connection of its own.
 Report = Hello | ScriptFailed | Question | Note
 
 
@@ -95,6 +101,8 @@ def parse(line: str) -> Report | None:
                 numbers = int(port), int(size)
                 truths = [flag == "True" for flag in flags]
                 return MakesStore(int(rank), host, addresses.split(), *numbers, *truths)
+            case "watch", [rank]:
+                return OffersCalls(int(rank))
             case "bind", [rank]:
                 return BindsPort(int(rank))
         return Note(word)

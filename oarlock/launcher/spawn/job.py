@@ -17,6 +17,7 @@ from oarlock.launcher.failure.outcome import HANGS, Failure
 from oarlock.launcher.spawn import job_table, pickling
 from oarlock.launcher.spawn.session import Session
 from oarlock.launcher.spawn.worker import RAISED, RETURNED
+from oarlock.text import printable
 
 T = TypeVar("T")
 
@@ -76,10 +77,10 @@ class Job(Generic[T]):
             raise self._session.error
         outcome = self._session.outcome
         if outcome is None and not self._terminated:
-            raise Error(f"job {self.job_id} was stopped by the death of its agent")
+            raise Error(f"job {printable(self.job_id)} was stopped by the death of its agent")
         if outcome and outcome.exit_code and not self._terminated:
             name = signal.Signals(outcome.exit_code - 128).name
-            raise Error(f"job {self.job_id} was stopped by {name}")
+            raise Error(f"job {printable(self.job_id)} was stopped by {name}")
         return True
 
     def terminate(self) -> None:
@@ -180,7 +181,7 @@ class Job(Generic[T]):
         for rank in self._ranks:
             state, result = self._describe_rank(rank)
             rows.append(job_table.Row(str(rank), str(session.pids[rank] or ""), state, result))
-        return job_table.Table(f"job {self.job_id}: {status}", rows)
+        return job_table.Table(f"job {printable(self.job_id)}: {status}", rows)
 
     def _describe_rank(self, rank: int) -> tuple[str, str]:
         """Return a rank's state, and a few words on its result."""

@@ -47,7 +47,8 @@ def _plots(record: str) -> str:
     with contextlib.suppress(OSError):
         for job in open_jobs([record]):
             samples = job.samples()
-            usage = plots.Usage(samples, job.start["time"], job.known_until(samples))
+            end = job.known_until(samples)
+            usage = plots.Usage(samples, job.start["time"], end, job.wait_samples())
             text += tostring(plots.draw(job, job.attempts(), usage, "h4"), "unicode", "html")
     return text
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from oarlock.rendezvous.store.ranges import Ranges
 
+WARN_AFTER = 60.0  # A wait of so many seconds gets a warning, unless --warn-after says otherwise.
 ADDRESS_VARIABLE = "OARLOCK_RENDEZVOUS"  # The agent tells its ranks where the store is in this.
 
 MAX_KEY = 1024  # characters

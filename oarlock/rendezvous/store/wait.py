@@ -8,12 +8,12 @@ from oarlock import interrupts
 from oarlock.env.rank_id import name_rank, name_ranks
 from oarlock.errors import CollectiveTimeout, PeerLost
 from oarlock.rendezvous.store.connection import ClientSocket
-from oarlock.rendezvous.store.messages import RankExit, Waiting, WaitState
+from oarlock.rendezvous.store.messages import WARN_AFTER, RankExit, Waiting, WaitState
 from oarlock.text import duration
 
 DEFAULT_TIMEOUT = 1800.0
 _REPORT_AFTER = 0.5
-_WARN_AFTER = 60.0
+_LONGEST_PAUSE = 5.0  # The agent acts on its own limits only when a rank reports.
 
 
 class Wait:
@@ -29,7 +29,7 @@ class Wait:
             self._agent = socket
         self._call = call
         self._timeout = timeout
-        self._warn_after = min(_WARN_AFTER, timeout / 2)
+        self._warn_after = min(WARN_AFTER, timeout / 2)
         self._since = time.monotonic()
         self._next_check = self._since + min(_REPORT_AFTER, self._warn_after)
         self._reported_as_slow = False
@@ -63,7 +63,7 @@ class Wait:
         else:
             until_next_stage = self._timeout - waited
         # Who is missing can change, so the wait also looks again now and then, ever less often.
-        pause = min(max(until_next_stage, 0.05), max(1, waited / 4))
+        pause = min(max(until_next_stage, 0.05), max(1, waited / 4), _LONGEST_PAUSE)
         self._next_check = time.monotonic() + pause
 
     def lost(self, exits: Sequence[RankExit]) -> PeerLost:

@@ -1,0 +1,80 @@
+"""Shows the ranks' stacks when all of them are idle and silent.
+
+That is all there is to see of a hang in a framework whose calls cannot be watched, such as JAX.
+"""
+
+from collections.abc import Callable
+
+from oarlock.launcher.agent.stack_collector import StackCollector
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.cluster.peers import Peers
+from oarlock.launcher.events import EventStream
+from oarlock.launcher.jobs.usage import Meter
+from oarlock.launcher.ranks.local import LocalRanks
+from oarlock.launcher.requests import IsIdle, RequestRouter
+from oarlock.text import duration
+
+_CHECKS = 2  # The ranks must be found idle so many times in a row, within --warn-after.
+_SHORTEST_INTERVAL = 0.5  # The kernel counts CPU time in steps of 10 ms.
+_IDLE_PERCENT = 3.0  # The threads of a framework that waits use less of a core than this.
+
+
+class IdleWatch:
+    """`is_explained` says whether the ranks are known to wait in a call, which has its warning."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        events: EventStream,
+        peers: Peers,
+        ranks: LocalRanks,
+        stacks: StackCollector,
+        is_explained: Callable[[], bool],
+    ) -> None:
+        self._loop = loop
+        self._events = events
+        self._peers = peers
+        self._ranks = ranks
+        self._stacks = stacks
+        self._is_explained = is_explained
+        self._interval = max(peers.round.spec.warn_after / _CHECKS, _SHORTEST_INTERVAL)
+        self._meter = Meter(has_gpus=False)
+        self._idle_checks = 0
+        self._shown: set[str] = set()
+
+    def listen(self, requests: RequestRouter) -> None:
+        requests.on_query(IsIdle, lambda _, reply: reply(self._is_idle_here()))
+        if self._peers.is_leader and not self._peers.round.spec.no_watch:
+            self._loop.after(self._interval, self._check)
+
+    def _is_idle_here(self) -> bool:
+        """Say whether this host's ranks have been idle and silent since the last check."""
+        clock = self._loop.clock
+        running = [rank for rank in self._ranks if rank.process.running]
+        if clock.paused or clock.since(self._ranks.last_output_at()) < self._interval:
+            self._meter.read([])  # Ranks that print are not worth measuring.
+            return False
+        readings = self._meter.read(rank.process.pid for rank in running)
+        if len(readings) < len(running) or any(rank.waiting_for for rank in running):
+            return False
+        return all(reading.cpu_percent < _IDLE_PERCENT for reading in readings.values())
+
+    def _check(self) -> None:
+        if not self._peers.is_shutting_down:
+            self._peers.gather(IsIdle(), bool, self._on_answers)
+
+    def _on_answers(self, others_are_idle: list[bool]) -> None:
+        self._loop.after(self._interval, self._check)
+        if self._is_idle_here() and all(others_are_idle) and not self._is_explained():
+            self._idle_checks += 1
+        else:
+            self._idle_checks = 0
+        if self._idle_checks == _CHECKS:
+            self._stacks.collect(None, self._show)
+
+    def _show(self, stacks: str) -> None:
+        has_python = '  File "' in stacks
+        if has_python and stacks not in self._shown and not self._peers.is_shutting_down:
+            self._shown.add(stacks)
+            length = duration(_CHECKS * self._interval)
+            self._events.say(f"warning: all ranks have been idle and silent for {length}\n{stacks}")

@@ -1,0 +1,218 @@
+"""A source of calls for `_oarlock_watch.py`: PyTorch's Flight Recorder.
+
+That recorder is always on, and keeps the last 2,000 calls of Gloo and of NCCL, including those that
+C++ code such as DDP makes. Its interfaces are private. Reading its counters takes microseconds.
+Reading its calls takes about 30 ms with the GIL held, because it always gives all of them.
+"""
+
+import collections
+import contextlib
+import gc
+import json
+import os
+import pickle
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from oarlock.launcher.bootstrap._oarlock_watch import Call, Watcher
+
+OLDEST_VERSION = (2, 9)
+# Each backend has a recorder of its own, which these functions read as a pickle or as JSON.
+_READERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_RELAXED_CAPTURE = 2  # This is CUDA's CU_STREAM_CAPTURE_MODE_RELAXED.
+
+
+def install(watcher: "Watcher", c10d: "Any") -> None:
+    """Begin to watch when PyTorch makes a group. `c10d` is its extension module."""
+    version = sys.modules["torch.version"].__version__
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_VERSION:
+        raise RuntimeError(f"PyTorch {version} is too old to be watched")
+    groups = _Groups()
+    recorders = {backend: _Recorder(c10d, backend, groups) for backend in _READERS}
+    register = c10d._register_process_group
+
+    def register_and_watch(name: str, group: "Any") -> None:
+        register(name, group)
+        with contextlib.suppress(Exception):
+            for backend in groups.add(name, group):
+                recorders[backend].count()  # This raises if PyTorch has no such recorder.
+                watcher.add(recorders[backend])
+                watcher.delay_aborts("nccl" not in groups.backends)
+
+    c10d._register_process_group = register_and_watch
+    # With --preload, PyTorch's Python module has already taken the function.
+    module = sys.modules.get("torch.distributed.distributed_c10d")
+    if module is not None:
+        vars(module)["_register_process_group"] = register_and_watch
+
+
+class _Groups:
+    """Gives each process group a key that is the same on all of its ranks.
+
+    PyTorch's own names begin anew after `destroy_process_group`.
+    """
+
+    def __init__(self) -> None:
+        self.backends: set[str] = set()
+        self._worlds = 0
+        self._world_is_the_job = False
+        # Each name has a list of the times at which it was given, with the key and the ranks.
+        self._by_name: dict[str, list[tuple[int, str, list[int]]]] = collections.defaultdict(list)
+
+    def add(self, name: str, group: "Any") -> "list[str]":
+        """Return the backends of a new group whose calls can be watched."""
+        if group.group_desc == "default_pg":
+            self._worlds += 1
+            # A script may number its ranks in a way of its own, or form several worlds.
+            place = str(group.rank()), str(group.size())
+            self._world_is_the_job = place == (os.environ["RANK"], os.environ["WORLD_SIZE"])
+        backends = [group._get_backend(device) for device in group._device_types]
+        backends = [each for each in backends if each.name() in _READERS]
+        self.backends.update(each.name() for each in backends)
+        key = ""
+        ranks = []
+        if backends and self._world_is_the_job and group.size() > 1:
+            prefix = f"{self._worlds}/{name}/"
+            key = prefix + str(sum(each[1].startswith(prefix) for each in self._by_name[name]))
+            ranks = list(backends[0].options.global_ranks_in_group)
+            if group.size() != (len(ranks) or int(os.environ["WORLD_SIZE"])):
+                key = ""
+        self._by_name[name].append((time.time_ns(), key, ranks))
+        if not key:
+            return []
+        return [each.name() for each in backends]
+
+    def find(self, name: str, when: int) -> "tuple[str, list[int]]":
+        """Return the key and the ranks of the group that had a name. An empty key means none."""
+        for made_at, key, ranks in reversed(self._by_name.get(name, [])):
+            if made_at <= when:
+                return key, ranks
+        return "", []
+
+
+class _Recorder:
+    """`Source` in `_oarlock_watch.py` describes the public fields and methods."""
+
+    def __init__(self, c10d: "Any", backend: str, groups: _Groups) -> None:
+        self.groups: dict[str, list[int]] = {}
+        self.unfinished: list[Call] = []
+        self.has_lost_calls = False
+        self.has_messages = False
+        self._c10d = c10d
+        self._backend = backend
+        self._all_groups = groups
+        self._keys: dict[
+            int, str
+        ] = {}  # These are by the recorder's own ids, which differ by rank.
+        self._last_id = -1
+        self._last_numbers: dict[str, int] = {}
+        self._messages: dict[str, int] = {}
+
+    def count(self) -> "tuple[int, int]":
+        read_json = getattr(self._c10d, _READERS[self._backend] + "_json")
+        started = ended = 0
+        for status in json.loads(read_json(False, False))["pg_status"].values():
+            started += int(status["last_enqueued_collective"])
+            ended += int(status["last_completed_collective"])
+        return started, ended
+
+    def read(self) -> "list[Call]":
+        entries = self._entries(with_stacks=False)
+        if entries and entries[-1]["record_id"] < self._last_id:  # The script has reset it.
+            self._last_id = -1
+        new = [entry for entry in entries if entry["record_id"] > self._last_id]
+        self.has_lost_calls = bool(new) and new[0]["record_id"] > self._last_id + 1
+        self.has_messages = False
+        calls = []
+        for entry in new:
+            self._last_id = entry["record_id"]
+            key = self._key_of(entry)
+            self._look_for_messages(key, entry)
+            # NCCL has several entries for calls that were coalesced. The first stands for all.
+            number = entry["collective_seq_id"]
+            if key and _is_collective(entry) and number > self._last_numbers.get(key, 0):
+                self._last_numbers[key] = number
+                calls.append(_as_call(key, entry))
+        self.unfinished = self._find_unfinished(entries)
+        return calls
+
+    def stacks(self) -> "dict[tuple[str, int], list[tuple[str, int]]]":
+        return {
+            (self._key_of(entry), entry["collective_seq_id"]): [
+                (frame["filename"], frame["line"]) for frame in entry["frames"]
+            ]
+            for entry in reversed(self._entries(with_stacks=True))
+            if _is_collective(entry)
+        }
+
+    def _entries(self, with_stacks: bool) -> "list[dict[str, Any]]":
+        if self._backend == "nccl":
+            _allow_queries_during_capture()
+        data = getattr(self._c10d, _READERS[self._backend])(True, with_stacks, False)
+        # So many new objects would set off the collector again and again, and in the end make it
+        # go through all of the script's objects.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return list(pickle.loads(data).get("entries", []))
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    def _key_of(self, entry: "dict[str, Any]") -> str:
+        if entry["pg_id"] not in self._keys:
+            key, ranks = self._all_groups.find(entry["process_group"][0], entry["time_created_ns"])
+            if key:
+                key = f"{self._backend} {key}"
+                self.groups[key] = ranks
+            self._keys[entry["pg_id"]] = key
+        return self._keys[entry["pg_id"]]
+
+    def _look_for_messages(self, key: str, entry: "dict[str, Any]") -> None:
+        if self._backend == "nccl":
+            self.has_messages = self.has_messages or entry["is_p2p"]
+            return
+        # Gloo records no send or recv, but counts them as operations.
+        messages = entry["op_id"] - entry["collective_seq_id"]
+        if messages > self._messages.get(key, 0):
+            self._messages[key] = messages
+            self.has_messages = True
+
+    def _find_unfinished(self, entries: "list[dict[str, Any]]") -> "list[Call]":
+        unfinished = []
+        caught_up = set()
+        for entry in reversed(entries):
+            if entry["retired"] or entry["state"] == "completed":
+                # NCCL finishes a group's calls in order, and never marks those it has coalesced.
+                if self._backend == "nccl":
+                    caught_up.add(entry["pg_id"])
+            elif entry["pg_id"] not in caught_up and self._key_of(entry) and _is_collective(entry):
+                unfinished.append(_as_call(self._key_of(entry), entry))
+        return unfinished
+
+
+def _is_collective(entry: "dict[str, Any]") -> bool:
+    return not entry["is_p2p"] and entry["profiling_name"] != "nccl:coalesced"
+
+
+def _as_call(key: str, entry: "dict[str, Any]") -> "Call":
+    dtypes = entry["input_dtypes"] or entry["output_dtypes"] or [""]
+    inputs = tuple(map(tuple, entry["input_sizes"]))
+    outputs = tuple(map(tuple, entry["output_sizes"]))
+    kind = entry["profiling_name"], dtypes[0], inputs, outputs
+    return key, entry["collective_seq_id"], kind, entry["time_created_ns"] / 1e9, None
+
+
+def _allow_queries_during_capture() -> None:
+    """Reading NCCL's recorder queries CUDA events, which by default spoils a graph's capture.
+
+    The mode that is set here belongs to the calling thread alone.
+    """
+    import ctypes
+
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

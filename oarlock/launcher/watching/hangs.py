@@ -1,0 +1,74 @@
+"""Knows which call each rank stands still in, and follows such a wait to its cause."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from oarlock.launcher.base.clock import Clock
+from oarlock.launcher.requests import LongWait
+from oarlock.launcher.watching.kinds import read_kind
+from oarlock.launcher.watching.messages import RankAnswer
+from oarlock.launcher.watching.table import CallTable
+
+
+class Wait(NamedTuple):
+    group: str
+    number: int
+    title: str  # This is the call and its place, as in "barrier() at train.py:40".
+    since: float  # This is by the agent's monotonic clock.
+
+
+class HangFinder:
+    def __init__(self, clock: Clock, table: CallTable) -> None:
+        self.waits: dict[int, Wait] = {}  # These are by rank.
+        self._clock = clock
+        self._table = table
+        self._moved_at: dict[int, float] = {}
+
+    def note(self, answer: RankAnswer) -> None:
+        rank = answer.rank
+        self.waits.pop(rank, None)
+        if answer.has_moved or rank not in self._moved_at:
+            self._moved_at[rank] = self._clock.now()
+        elif answer.waits_in and not answer.is_leaving:
+            group, number, kind, place = answer.waits_in
+            title = str(read_kind(kind))
+            if place:
+                title += f" at {place}"
+            self.waits[rank] = Wait(group, number, title, self._moved_at[rank])
+
+    def keep_only(self, ranks: Collection[int]) -> None:
+        self.waits = {rank: wait for rank, wait in self.waits.items() if rank in ranks}
+
+    def absent_for(self, rank: int) -> list[int]:
+        wait = self.waits[rank]
+        return self._table.absent_from(wait.group, wait.number)
+
+    def long_waits(self, seconds: float) -> list[tuple[Wait, LongWait]]:
+        """Describe each call in which a rank has stood still for so long, the oldest first."""
+        waiters: dict[tuple[str, int], list[int]] = {}
+        for rank, wait in sorted(self.waits.items(), key=lambda item: item[1].since):
+            waiters.setdefault((wait.group, wait.number), []).append(rank)
+        found = []
+        for first, *others in waiters.values():
+            wait = self.waits[first]
+            waited = self._clock.since(wait.since)
+            if waited >= seconds:
+                ranks = sorted([first, *others])
+                found.append((wait, LongWait(ranks, wait.title, self._causes(first), waited)))
+        return found
+
+    def _causes(self, waiter: int) -> list[int]:
+        """Return the absent ranks. One that is waiting for others itself stands for those."""
+        absent = self.absent_for(waiter)
+        suspects = list(absent)
+        seen = {waiter, *suspects}
+        calls_seen = set()
+        causes = []
+        for rank in suspects:  # The list grows as the loop follows the waits.
+            if rank not in self.waits:
+                causes.append(rank)
+            elif self.waits[rank][:2] not in calls_seen:
+                calls_seen.add(self.waits[rank][:2])
+                suspects += [other for other in self.absent_for(rank) if other not in seen]
+                seen.update(suspects)
+        return sorted(causes) or absent  # In a deadlock, they all wait for each other.

@@ -1,0 +1,129 @@
+"""Puts the leader's questions to the ranks of this host. The other end is `_oarlock_watch.py`."""
+
+import contextlib
+import json
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.requests import Look
+from oarlock.launcher.watching.messages import HostAnswer, RankAnswer, read_answer
+
+# A rank that holds the GIL does not answer. A late answer is passed on with the next look's.
+PATIENCE = 1.0
+_PATIENCE_FOR_PLACES = 2.5  # PyTorch may import a module for these.
+
+
+class _Line:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.unread = bytearray()
+        self.is_asked = False
+
+
+class WatchedRanks:
+    """`on_leaving` is called when a rank is about to end, and waits for a last look."""
+
+    def __init__(self, loop: Loop, host: int, on_leaving: Callable[[], None]) -> None:
+        self._loop = loop
+        self._host = host
+        self._on_leaving = on_leaving
+        self._lines: dict[int, _Line] = {}
+        self._answers: list[RankAnswer] = []
+        self._awaited: set[int] = set()
+        self._reply: Callable[[], None] | None = None  # This ends the look that is under way.
+
+    def add(self, rank: int, connection: socket.socket, unread: bytes) -> None:
+        """Take over a rank's socket, from which `unread` has come already."""
+        self._drop(rank)  # A wrapper may run one script after another.
+        line = self._lines[rank] = _Line(connection)
+        self._loop.watch(connection.fileno(), partial(self._read, rank))
+        self._take(rank, line, unread)
+
+    def look(self, look: Look, reply: Callable[[HostAnswer], None]) -> None:
+        self._finish()
+        asked_at = time.time()
+        for rank in look.release:
+            self._drop(rank)
+        question = json.dumps({"most_calls": look.most_calls, "places": look.places}) + "\n"
+        self._awaited = set()
+        for rank, line in self._lines.items():
+            if not line.is_asked:
+                with contextlib.suppress(OSError):  # Reading will show that the rank has gone.
+                    line.socket.send(question.encode())
+                    line.is_asked = True
+                    self._awaited.add(rank)
+
+        def send_answers() -> None:
+            answers, self._answers = self._answers, []
+            reply(HostAnswer(self._host, asked_at, time.time(), list(self._lines), answers))
+
+        def give_up() -> None:
+            if self._reply is send_answers:
+                self._finish()
+
+        self._reply = send_answers
+        if not self._awaited:
+            self._finish()
+        elif look.places:
+            self._loop.after(_PATIENCE_FOR_PLACES, give_up)
+        else:
+            self._loop.after(PATIENCE, give_up)
+
+    def close(self) -> None:
+        """Stop watching. That also lets every rank go that is waiting to end."""
+        for rank in list(self._lines):
+            self._drop(rank)
+
+    def _finish(self) -> None:
+        reply, self._reply = self._reply, None
+        if reply:
+            reply()
+
+    def _read(self, rank: int) -> None:
+        line = self._lines[rank]
+        try:
+            data = line.socket.recv(1 << 18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if data:
+            self._take(rank, line, data)
+        else:
+            self._drop(rank)
+
+    def _take(self, rank: int, line: _Line, data: bytes) -> None:
+        line.unread += data
+        if b"\n" not in data:
+            return
+        *messages, line.unread = line.unread.split(b"\n")
+        for message in messages:
+            if message == b"null":
+                self._loop.soon(self._on_leaving)
+                continue
+            try:
+                self._answers.append(read_answer(rank, json.loads(message)))
+            except (ValueError, KeyError, TypeError):  # The framework's fields are not as we knew.
+                self._drop(rank)
+                return
+            line.is_asked = False
+            self._stop_awaiting(rank)
+
+    def _drop(self, rank: int) -> None:
+        if line := self._lines.pop(rank, None):
+            self._loop.unwatch(line.socket.fileno())
+            line.socket.close()
+            self._stop_awaiting(rank)
+
+    def _stop_awaiting(self, rank: int) -> None:
+        if rank in self._awaited:
+            self._awaited.remove(rank)
+            if not self._awaited:
+                self._loop.soon(self._finish_if_complete)
+
+    def _finish_if_complete(self) -> None:
+        if not self._awaited:
+            self._finish()

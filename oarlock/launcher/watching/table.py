@@ -1,0 +1,97 @@
+"""Puts the ranks' arrivals at each collective call side by side.
+
+The ranks of a group number its calls in the order in which they make them. So a group and a number
+name one call, whatever each rank has taken that call to be.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from oarlock.launcher.watching.kinds import Kind, read_kind
+from oarlock.launcher.watching.messages import Batch
+
+_MOST_OPEN = 20_000  # If more calls than this lack a rank, the oldest are forgotten.
+
+
+@dataclass(slots=True)
+class Arrival:
+    """One rank's part in a call. The times are by the leader's clock."""
+
+    kind: Kind
+    start: float
+    end: float | None  # PyTorch does not record this.
+    next_start: float = math.inf  # This is when the rank started its next call, in any group.
+
+    def waited_until(self, time: float) -> bool:
+        """Say whether the rank may have stood still until then, rather than gone on working."""
+        left = self.next_start
+        if self.end is not None:
+            left = self.end
+        return left - self.start >= 0.8 * (time - self.start)  # The clocks are not exact.
+
+
+@dataclass(slots=True)
+class Call:
+    group: str
+    number: int
+    members: Sequence[int]
+    arrivals: dict[int, Arrival]  # These are by rank.
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.arrivals) == len(self.members)
+
+
+class CallTable:
+    """Holds each call until no more can be learnt of it. `size` counts the job's ranks."""
+
+    def __init__(self, size: int) -> None:
+        self.members: dict[str, Sequence[int]] = {}
+        self._size = size
+        self._open: dict[tuple[str, int], Call] = {}
+        self._reached: defaultdict[str, dict[int, int]] = defaultdict(dict)  # by group and rank
+        self._latest: dict[int, Arrival] = {}
+
+    @property
+    def open_calls(self) -> Collection[Call]:
+        return self._open.values()
+
+    def add(self, rank: int, batch: Batch, clock_offset: float) -> None:
+        for group, members in batch.groups.items():
+            self.members.setdefault(group, members or range(self._size))
+        kinds = [read_kind(raw) for raw in batch.kinds]
+        for group, number, index, start, end in batch.calls:
+            if end is not None:
+                end += clock_offset
+            arrival = Arrival(kinds[index], start + clock_offset, end)
+            if rank in self._latest:
+                self._latest[rank].next_start = arrival.start
+            self._latest[rank] = arrival
+            self._reached[group][rank] = number
+            if (group, number) not in self._open:
+                self._open[group, number] = Call(group, number, self.members[group], {})
+            self._open[group, number].arrivals[rank] = arrival
+
+    def absent_from(self, group: str, number: int) -> list[int]:
+        """Return the ranks that are not known to have come so far."""
+        reached = self._reached[group]
+        return [rank for rank in self.members[group] if reached.get(rank, -1) < number]
+
+    def latest_number(self, group: str, rank: int) -> int:
+        return self._reached[group].get(rank, -1)
+
+    def take_settled(self) -> Iterator[Call]:
+        """Remove and yield the calls that all ranks have reached, the oldest first.
+
+        Such a call is still incomplete if a rank has made calls faster than they were read.
+        """
+        slowest = {
+            group: min(self._reached[group].get(rank, -1) for rank in self.members[group])
+            for group in {group for group, _ in self._open}
+        }
+        surplus = len(self._open) - _MOST_OPEN
+        for index, (group, number) in enumerate(sorted(self._open, key=lambda key: key[1])):
+            if number <= slowest[group] or index < surplus:
+                yield self._open.pop((group, number))
