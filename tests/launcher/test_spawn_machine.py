@@ -119,3 +119,15 @@ def test_the_limit_on_processes_is_named_whoever_meets_it(sandbox, limit):
     job = sandbox.popen([*wrapper, sys.executable, script]).finish(0)
     assert job.out.startswith("MachineError the limit on processes and threads has been reached")
     assert "Traceback" not in job.err
+
+
+def test_a_refusal_by_the_agent_is_both_a_value_error_and_a_runtime_error(sandbox):
+    source = """
+    import oarlock, resource
+    resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+    try:
+        oarlock.spawn(print, nprocs=8)
+    except ValueError as error:
+        print(isinstance(error, RuntimeError), error)
+    """
+    assert sandbox.python(source).finish(0).out.startswith("True the job needs 144 open files")

@@ -39,6 +39,13 @@ _ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
 _LONGEST_WAIT = 0.1
 
 
+class LaunchRefused(SettingError, MachineError):
+    """The agent could not start the job.
+
+    Scripts catch any such refusal as a ValueError, and any limit of the machine as a RuntimeError.
+    """
+
+
 class Launch(NamedTuple):
     """All that is needed to start a job."""
 
@@ -205,10 +212,8 @@ class Session:
                     self.recording = recording
                 case events.JobEnded(outcome):
                     self.outcome = outcome
-                case events.JobRefused(problem, fix, option, flags) if option or flags:
-                    self.error = with_keywords(SettingError(problem, fix, option, flags))
-                case events.JobRefused(problem, fix):
-                    self.error = MachineError(problem, fix)
+                case events.JobRefused() as refusal:
+                    self.error = with_keywords(LaunchRefused(*refusal))
 
     def _enter(self, attempt: int) -> None:
         """Forget the last attempt. A rank on another host may be heard of before its attempt is."""
