@@ -97,6 +97,11 @@ def _is_stream(status: os.stat_result) -> bool:
     return not stat.S_ISREG(status.st_mode)
 
 
+def _is_descriptor(path: str) -> bool:
+    """Say whether a path is like /dev/fd/3, which would still lead to a file that was replaced."""
+    return os.path.realpath(os.path.dirname(path)).startswith("/proc/")
+
+
 def _write_stream(path: str, data: bytes, wait_for_reader: bool) -> None:
     flags = os.O_WRONLY | os.O_NOCTTY
     if os.path.isfile(path):
@@ -126,7 +131,7 @@ def _write_regular_file(path: str, data: bytes, old: os.stat_result | None) -> N
             _overwrite(file, data, None)  # The folder takes no new files.
             return
         draft.write(data)
-        if old.st_nlink == 1:
+        if old.st_nlink == 1 and not _is_descriptor(path):
             # These calls fail for another user's file, and for one that is a mount point.
             with contextlib.suppress(OSError):
                 copy_attributes(target, descriptor)

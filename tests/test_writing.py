@@ -222,3 +222,11 @@ def test_a_job_keeps_what_is_set_up_at_its_outcome(sandbox):
     assert job.lines(0) == ["0"]
     assert "succeeded" in kept.read_text()
     assert stat.S_IMODE(kept.stat().st_mode) == 0o710
+
+
+def test_every_write_through_a_descriptors_path_reaches_its_file(tmp_path):
+    with open(tmp_path / "file", "wb") as file:
+        for data in b"first", b"next":
+            writing.write_file(f"/dev/fd/{file.fileno()}", data)
+            assert (tmp_path / "file").read_bytes() == data
+    assert os.listdir(tmp_path) == ["file"]
