@@ -207,17 +207,24 @@ def save_program(program: Program, model_path: files.Path) -> None:
 
     If the program is sharded, every rank must call this, and the mesh's first rank writes the file.
     """
-    state = _ProgramState(program).state_dict()
+    gather = _ProgramState(program).state_dict
     layout = program.layout
     if not layout:
-        files.save(state, model_path)
+        files.save(gather(), model_path)
         return
 
-    def write() -> None:
+    def write(state: dict[str, Any]) -> None:
         if layout.rank == layout.mesh.process_ids[0]:
             files.save(state, model_path)
 
-    lockstep.on_all_ranks(layout.group, write)
+    def save_together(meeting: Meeting) -> None:
+        meeting.gather(None)  # This finds out whether the ranks are in step.
+        meeting.do(partial(write, meeting.do(gather)))
+
+    if len(layout.mesh.process_ids) == ParallelEnv().world_size:
+        lockstep.meet(save_together, alone=None)
+    else:  # Forming the groups anew would need the ranks that are outside the mesh.
+        lockstep.on_all_ranks(layout.group, partial(write, gather()))
 
 
 def load_program(program: Program, model_path: files.Path, executor: object = None) -> None:

@@ -308,3 +308,31 @@ def test_a_rank_that_waits_in_a_save_can_be_interrupted_and_saves_again(sandbox,
     job.signal(signal.SIGINT).finish()
     assert "alone" not in job.err
     assert saved(sandbox)["values"] == {"step": 2}
+
+
+@pytest.mark.heavy
+def test_a_sharded_program_is_saved_after_an_interrupt(sandbox):
+    source = """
+        import numpy as np, oarlock
+        from oarlock.train import nn, static
+        group = oarlock.init()
+        main, startup = static.Program(), static.Program()
+        with static.program_guard(main, startup):
+            layer = nn.Linear(2, 4)
+            output = layer(static.data("x", [1, 2]))
+            static.shard_tensor(layer.weight, static.ProcessMesh([0, 1], ["m"]), [None, "m"])
+        main, startup = static.parallelize(main, startup)
+        static.Executor().run(startup)
+        try:
+            if rank == 0:
+                static.Executor().run(main, {"x": np.ones((1, 2), "float32")}, [output])
+            print("idle", flush=True)
+            forever()
+        except KeyboardInterrupt:
+            static.save(main, "state")
+    """
+    job = sandbox.start(source)
+    job.expect("idle")
+    sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")
+    job.signal(signal.SIGINT).finish()
+    assert {each.shape for each in saved(sandbox).values()} == {(2, 4), (4,)}
