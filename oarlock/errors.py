@@ -93,5 +93,5 @@ class SettingError(UsageError, ValueError):
     """A flag, a variable or a file that the user gave is wrong."""
 
 
-class MachineError(UsageError, RuntimeError):
+class MachineError(UsageError, Error, RuntimeError):
     """The settings are sound, but this machine lacks something that they need."""

@@ -5,13 +5,15 @@ this module before they need it.
 """
 
 import _thread
+import contextlib
 import errno
 import os
 import resource
 import time
+from collections.abc import Iterator
 
 from oarlock import linux, paths
-from oarlock.errors import MachineError
+from oarlock.errors import Error, MachineError, UsageError
 from oarlock.text import size_in_bytes
 
 _SPARE_MEMORY = 32 << 20  # A process that cannot get this many more bytes has run out.
@@ -57,6 +59,19 @@ def explain(error: BaseException) -> MachineError | None:
     if number == errno.EAGAIN or _mentions(str(error), _NO_THREAD):
         return _no_thread_here()
     return _missing_file(error)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Raise what `explain` finds in the place of an error that has no explanation yet."""
+    try:
+        yield
+    except (Error, UsageError):
+        raise
+    except Exception as error:
+        if cause := explain(error):
+            raise cause from error
+        raise
 
 
 def explain_output(text: str) -> MachineError | None:

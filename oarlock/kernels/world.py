@@ -4,7 +4,7 @@ import os
 import sys
 from functools import partial
 
-from oarlock import interrupts
+from oarlock import interrupts, limits
 from oarlock.env.inherited import CONNECTED
 from oarlock.env.kinds import BACKENDS
 from oarlock.env.parallel import ParallelEnv
@@ -42,6 +42,7 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
     return _initializing.run(INIT, partial(_find_or_make_world, backend, timeout))
 
 
+@limits.explained()
 def _find_or_make_world(backend: str, timeout: float | None) -> Group:
     global _worlds
     if not _worlds:

@@ -2,7 +2,7 @@
 
 import os
 
-from oarlock import interrupts
+from oarlock import interrupts, limits
 from oarlock.env.parallel import ParallelEnv
 from oarlock.env.rank_id import RankId
 from oarlock.rendezvous.store import messages
@@ -55,6 +55,7 @@ class Store:
 
 
 @interrupts.defer
+@limits.explained()
 def connect(timeout: float = DEFAULT_TIMEOUT) -> RendezvousClient:
     """Join the store of this process's job: its agent's, or else one that the ranks host."""
     place = ParallelEnv()

@@ -173,3 +173,43 @@ def test_a_limit_on_file_size_does_not_end_the_launcher(sandbox):
     job = sandbox.popen([*machine.shell("ulimit -f 4"), *OARLOCK, *words]).finish(0)
     assert len(job.lines(0)) == 100
     assert "File too large" in job.err
+
+
+@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("spare", [0, 9, 10, 12])
+def test_init_raises_its_own_error_at_the_limit_on_open_files(sandbox, spare):
+    source = f"""
+        import oarlock, resource
+        init = oarlock.init
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        taken = []
+        try:
+            while True:
+                taken.append(os.dup(1))
+        except OSError:
+            for descriptor in taken[:{spare}]:
+                os.close(descriptor)
+        try:
+            init()
+        except oarlock.Error as error:
+            print(error)
+    """
+    assert FILES in sandbox.run(source).lines(0)[0]
+
+
+def test_a_rank_whose_listener_runs_out_of_memory_is_blamed(sandbox):
+    source = """
+        import hmac, oarlock, threading
+        digest = hmac.digest
+        def fail_in_listener(*arguments):
+            if threading.current_thread() is not threading.main_thread():
+                print("fails", flush=True)
+                raise MemoryError
+            return digest(*arguments)
+        hmac.digest = fail_in_listener
+        oarlock.init().barrier()
+    """
+    job = sandbox.run(source, code=1)
+    (culprit,) = [rank for rank in (0, 1) if job.lines(rank)]
+    assert f"rank {culprit} raised" in job.report
+    assert "cannot accept a connection: this host is out of memory" in job.report

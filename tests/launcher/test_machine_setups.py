@@ -134,3 +134,10 @@ def test_init_needs_neither_the_launcher_nor_standard_streams(sandbox, redirecti
     closed = machine.shell(f"exec {redirections}")
     sandbox.popen([*closed, sys.executable, sandbox.script(source)]).finish(0)
     assert (sandbox.folder / "result").read_bytes() == b"value"
+
+
+@needs_root
+def test_a_loopback_interface_that_is_down_is_named(sandbox):
+    _, ssh, hosts = machine.two_hosts(sandbox)
+    job = machine.start(sandbox, ["unshare", "--net"], "launch", ssh, hosts, "true").finish(2)
+    assert machine.is_one_line(job, "ip link set lo up")

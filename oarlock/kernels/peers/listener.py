@@ -23,13 +23,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from oarlock import interrupts, linux
+from oarlock import interrupts, limits, linux
 from oarlock.errors import Error
 
 _CHALLENGE_BYTES = 16
 _SIGNATURE_BYTES = 32
 _REQUEST = struct.Struct(f"<{_CHALLENGE_BYTES}sI16s")  # a challenge, a rank and a purpose's hash
 _MAX_UNPROVEN = 1024  # With more connections than this in the handshake, the oldest is dropped.
+_RETRY_AFTER = 0.1  # After an error a socket stays readable, and no event says when to try again.
 
 
 class HandshakeStep(NamedTuple):
@@ -86,6 +87,7 @@ class PeerListener:
         self._admitted: dict[tuple[int, bytes], socket.socket] = {}  # by rank and purpose
         self._arrival = threading.Condition()
         self._accept_error = ""
+        self._failure: Exception | None = None  # This has cost the thread a connection.
         self._is_open = True
         self._pid = os.getpid()
         self._listen(socket.AF_UNIX, self.address)
@@ -121,6 +123,9 @@ class PeerListener:
         key = rank, _hash_of(purpose)
         with self._arrival:
             has_arrived = self._arrival.wait_for(lambda: key in self._admitted, timeout)
+            if not has_arrived and self._failure:
+                cause = limits.explain(self._failure) or repr(self._failure)
+                raise Error(f"cannot accept a connection: {cause}") from self._failure
             if not has_arrived and self._accept_error:
                 raise Error(f"cannot accept a connection ({self._accept_error}); raise ulimit -n")
             return self._admitted.pop(key, None)
@@ -149,16 +154,25 @@ class PeerListener:
 
     def _serve(self) -> None:
         while self._is_open:
-            for key, _ in self._selector.select():
-                if key.data in self._unproven:
-                    self._read_request(key.data)
-                elif key.data.fileno() >= 0:  # Otherwise it is a client that was just dropped.
-                    self._accept(key.data)
+            try:
+                self._serve_ready_sockets()
+            except Exception as error:  # Even a signature fails when memory runs out.
+                # The traceback keeps the connection open. So its rank waits, and this one fails
+                # first and is blamed.
+                self._failure = self._failure or error
+                time.sleep(_RETRY_AFTER)
         for key in list(self._selector.get_map().values()):
             key.data.close()
         self._selector.close()
         while self._admitted:
             self._admitted.popitem()[1].close()
+
+    def _serve_ready_sockets(self) -> None:
+        for key, _ in self._selector.select():
+            if key.data in self._unproven:
+                self._read_request(key.data)
+            elif key.data.fileno() >= 0:  # Otherwise it is a client that was just dropped.
+                self._accept(key.data)
 
     def _accept(self, listening: socket.socket) -> None:
         try:
@@ -170,7 +184,7 @@ class PeerListener:
                 self._drop_oldest_client()
             else:
                 self._accept_error = str(error.strerror)
-                time.sleep(0.1)  # The socket stays readable, and no event says when to try again.
+                time.sleep(_RETRY_AFTER)
             return
         self._accept_error = ""
         if len(self._unproven) >= _MAX_UNPROVEN:

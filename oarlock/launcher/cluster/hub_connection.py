@@ -11,7 +11,7 @@ from oarlock import linux
 from oarlock.env import addresses
 from oarlock.env.cluster import Cluster
 from oarlock.env.values import LOOPBACK, join_endpoint
-from oarlock.errors import SettingError
+from oarlock.errors import MachineError, SettingError
 from oarlock.launcher.base.loop import Loop
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub import messages
@@ -58,6 +58,8 @@ class HubConnection:
         say: Callable[[str], None],
         owner: Owner,
     ) -> None:
+        if not cluster.master:
+            _require_loopback()
         self.hub: Hub | None = None
         self.master: Master | None = None
         self.port = cluster.port
@@ -207,6 +209,16 @@ class HubConnection:
             self._owner.on_message(messages.Refused(reason))
         elif state == "lost":
             self._owner.on_connection_lost()
+
+
+def _require_loopback() -> None:
+    """Refuse to wait for a hub of our own that we could never reach."""
+    try:
+        addresses.route_to(LOOPBACK)
+    except OSError as error:
+        if error.errno not in (errno.ENETUNREACH, errno.EADDRNOTAVAIL):
+            raise
+        raise MachineError("the loopback interface is down", "run: ip link set lo up") from None
 
 
 def _decode(data: bytes) -> FromHub:

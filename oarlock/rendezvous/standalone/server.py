@@ -29,6 +29,7 @@ from oarlock.rendezvous.store.messages import (
 from oarlock.rendezvous.store.state import StoreState
 
 _FIRST_RANK_WITHIN = 60.0  # Over TCP, the server ends if no rank comes in this many seconds.
+_SPARE_DESCRIPTORS = 8
 
 
 class UnixLifelines:
@@ -221,6 +222,8 @@ def _main() -> None:
             os._exit(0)
         null = os.open(os.devnull, os.O_WRONLY)
         server = Server(request)
+        # ZeroMQ would silently drop a rank for which it has no descriptor.
+        limits.check_room(threads=0, descriptors=request.size + _SPARE_DESCRIPTORS)
     except Exception as error:
         sys.exit(str(limits.explain(error) or error))
     sys.stdout.buffer.write(protocol.encode(messages.Listening(server.address)))
