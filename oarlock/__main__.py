@@ -42,9 +42,13 @@ def _launch() -> None:
 def _run_command(keeper: object) -> None:
     import signal
 
-    from oarlock.cli import app
+    from oarlock.cli import app, launch
     from oarlock.views import streams
 
+    if keeper:  # Typer would spend 15 ms on the options of the other commands.
+        app.registered_commands = [
+            each for each in app.registered_commands if each.callback is launch
+        ]
     gc.freeze()
     gc.enable()
     streams.protect()

@@ -7,7 +7,6 @@ lose. The file at that path serves ranks in another network namespace, such as a
 
 import contextlib
 import errno
-import glob
 import os
 import selectors
 import shutil
@@ -47,6 +46,8 @@ def find(name: str) -> set[str]:
     """Return the paths of the sockets with this name, of any user's jobs and of dead ones."""
     paths = {path.removeprefix("@") for path in linux.unix_socket_paths()}
     if not paths:  # There may be no /proc to list them.
+        import glob
+
         for parent in _places():
             paths.update(glob.glob(f"{glob.escape(parent)}/{PREFIX}*/{name}"))
     found = set()
