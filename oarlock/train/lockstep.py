@@ -1,6 +1,7 @@
 """Lets the ranks save together, even after an interrupt has stopped each at a different line."""
 
 import contextlib
+import math
 import pickle
 import sys
 import time
@@ -11,6 +12,7 @@ from oarlock import interrupts
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error, PeerLost
 from oarlock.kernels import generations
 from oarlock.kernels.group import Group
+from oarlock.kernels.work_queue import script_has_failed
 from oarlock.kernels.world import init
 
 T = TypeVar("T")
@@ -78,6 +80,8 @@ class Meeting:
 
 def is_interrupted() -> bool:
     """Say whether the caller is a signal handler, or is dealing with the exception of one."""
+    if script_has_failed() and _follows_interrupt(getattr(sys, "last_value", None)):
+        return True  # The caller is an exit hook.
     return interrupts.is_in_handler() or _is_unwinding()
 
 
@@ -98,11 +102,12 @@ def meet(together: Callable[[Meeting], None], alone: Callable[[Error], None] | N
             interrupts.postpone()
         if was_interrupted and generations.job_registry().directory.spans_hosts:
             time.sleep(_SIGNAL_LAG)  # A rank whose call failed before its signal would not save.
+        patience = math.inf
         if is_unwinding and alone is not None:
-            stack.enter_context(generations.limited_timeout(PATIENCE))
+            patience = PATIENCE
         # An interrupt may have left any group out of step. But a signal handler may return to a
         # call that is in progress, so there the groups are kept for as long as they work.
-        error = _try_to_meet(together, is_unwinding, was_interrupted)
+        error = _try_to_meet(together, is_unwinding, was_interrupted, patience)
         if error is None:
             return
         if alone is None or not was_interrupted:
@@ -111,41 +116,43 @@ def meet(together: Callable[[Meeting], None], alone: Callable[[Error], None] | N
 
 
 def _try_to_meet(
-    together: Callable[[Meeting], None], must_regroup: bool, was_interrupted: bool
+    together: Callable[[Meeting], None], must_regroup: bool, was_interrupted: bool, patience: float
 ) -> Error | None:
     """Return None once `together` has succeeded, and otherwise the group's first error."""
     errors = []
     for _ in range(_TRIES):
         try:
             with interrupts.deferred:
-                together(Meeting(_world(must_regroup)))
+                together(Meeting(_world(must_regroup, patience)))
             return None
         except _OutOfStep as failure:
             errors.append(failure.error)
-        if not _can_be_mended(errors[-1], was_interrupted):
+        if isinstance(errors[-1], CollectiveTimeout) or generations.has_lost_a_rank():
             break
+        if isinstance(errors[-1], CollectiveMismatch) and not was_interrupted:
+            # An earlier interrupt may have left a call behind on another rank. But this may also be
+            # a mistake in the script, and then that rank will never come.
+            patience = PATIENCE
         must_regroup = True
     return errors[0]
 
 
-def _world(must_regroup: bool) -> Group:
+def _world(must_regroup: bool, patience: float) -> Group:
+    """Only this wait is limited by `patience`, since the work that follows may take any time."""
     with _out_of_step_on_error():
         if must_regroup:
             generations.drop_groups("has stopped to save a checkpoint")
-            generations.form_groups()
+            with generations.limited_timeout(patience):
+                generations.form_groups()
         return init()
-
-
-def _can_be_mended(error: Error, was_interrupted: bool) -> bool:
-    if isinstance(error, CollectiveTimeout) or generations.has_lost_a_rank():
-        return False
-    # Without an interrupt, a mismatch is a mistake in the script.
-    return was_interrupted or not isinstance(error, CollectiveMismatch)
 
 
 def _is_unwinding() -> bool:
     """Say whether the caller is dealing with an interrupt, or with an error that followed one."""
-    error = sys.exc_info()[1]
+    return _follows_interrupt(sys.exc_info()[1])
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
     while error is not None:
         if isinstance(error, KeyboardInterrupt) or interrupts.came_from_handler(error):
             return True

@@ -336,3 +336,45 @@ def test_a_sharded_program_is_saved_after_an_interrupt(sandbox):
     sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")
     job.signal(signal.SIGINT).finish()
     assert {each.shape for each in saved(sandbox).values()} == {(2, 4), (4,)}
+
+
+@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_a_save_goes_on_after_it_meets_a_call_that_an_interrupt_has_left(sandbox, backend):
+    source = """
+        if rank == 1:
+            left = group.all_reduce(np.ones(1), wait=False)
+            left.exception()
+        checkpoint.save(step=1)
+        step()
+    """
+    sandbox.run(SETUP + source, n=3, env={"BACKEND": backend})
+    assert len(saved(sandbox)["generators"]) == 3
+
+
+@pytest.mark.heavy
+def test_an_exit_hook_saves_after_an_interrupt_even_if_a_rank_has_gone(sandbox):
+    source = """
+        import atexit
+        if rank == 0:
+            atexit.register(checkpoint.save, step=1)
+        print("idle", flush=True)
+        forever()
+    """
+    sandbox.start(SETUP + source).expect("idle", times=2).signal(signal.SIGINT).finish()
+    assert saved(sandbox)["values"] == {"step": 1}
+
+
+@pytest.mark.heavy
+def test_ranks_that_have_met_wait_for_a_slow_save(sandbox):
+    source = """
+        train.lockstep.PATIENCE = 1234  # The default timeout is longer.
+        class Slow:
+            def state_dict(self):
+                print(group._state.members.timeout.seconds)
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            train.Checkpoint("state", part=Slow()).save()
+    """
+    assert float(sandbox.run(SETUP + source).lines(1)[0]) == 1800
