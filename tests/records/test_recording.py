@@ -301,13 +301,16 @@ def test_the_records_of_every_release_open(sandbox, report, listed, sample):
     shutil.copytree(sample, sandbox.state)
     for path in sandbox.state.rglob("events.jsonl"):
         os.utime(path, (0, 0))  # In a fresh clone, the file's time would pass for a heartbeat.
-    failed, lost = listed()
+    failed, lost, slow = listed()
     assert (failed["job_id"], failed["status"], failed["exit_code"]) == ("sample é", "failed", 1)
     assert (lost["job_id"], lost["status"], lost["exit_code"]) == ("killed", "lost", None)
     found = report("sample é")
     assert found["cause"] == "rank 1 raised KeyError: 'k'"
     assert [len(attempt["ranks"]) for attempt in found["attempts"]] == [2, 2]
     assert found["usage"][1]["peak_memory_bytes"] > 50e6 > found["usage"][0]["peak_memory_bytes"]
+    found = report(slow["record"])
+    assert found["stragglers"] == [1]
+    assert found["usage"][0]["wait_share"] > 0.5 > found["usage"][1]["wait_share"]
     logs = sandbox.oarlock("logs", "sample é")
     assert (logs.lines(0)[0], logs.lines(0)[-1]) == ("line 0", "line 4999")
     assert "of output was cut here" in logs.out
