@@ -5,10 +5,13 @@ C++ code such as DDP makes. Its interfaces are private. Reading its counters tak
 Reading its calls takes about 30 ms with the GIL held, because it always gives all of them.
 """
 
+import _thread
 import collections
 import contextlib
+import functools
 import gc
 import json
+import operator
 import os
 import pickle
 import sys
@@ -16,6 +19,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
     from oarlock.launcher.bootstrap._oarlock_watch import Call, Watcher
@@ -105,9 +109,8 @@ class _Recorder:
         self._c10d = c10d
         self._backend = backend
         self._all_groups = groups
-        self._keys: dict[
-            int, str
-        ] = {}  # These are by the recorder's own ids, which differ by rank.
+        # These are the groups' keys by the recorder's own ids, which differ from rank to rank.
+        self._keys: dict[int, str] = {}
         self._last_id = -1
         self._last_numbers: dict[str, int] = {}
         self._messages: dict[str, int] = {}
@@ -116,11 +119,14 @@ class _Recorder:
         read_json = getattr(self._c10d, _READERS[self._backend] + "_json")
         started = ended = 0
         for status in json.loads(read_json(False, False))["pg_status"].values():
-            started += int(status["last_enqueued_collective"])
-            ended += int(status["last_completed_collective"])
+            started += max(int(status["last_enqueued_collective"]), 0)  # It is -1 at first.
+            ended += max(int(status["last_completed_collective"]), 0)
         return started, ended
 
     def read(self) -> "list[Call]":
+        # With TORCH_NCCL_BLOCKING_WAIT no call is counted, and none is ever marked as ended.
+        if self.count()[0] <= 0:
+            return []
         entries = self._entries(with_stacks=False)
         if entries and entries[-1]["record_id"] < self._last_id:  # The script has reset it.
             self._last_id = -1
@@ -141,11 +147,13 @@ class _Recorder:
         return calls
 
     def stacks(self) -> "dict[tuple[str, int], list[tuple[str, int]]]":
+        with _without_lazy_imports():
+            entries = self._entries(with_stacks=True)
         return {
             (self._key_of(entry), entry["collective_seq_id"]): [
                 (frame["filename"], frame["line"]) for frame in entry["frames"]
             ]
-            for entry in reversed(self._entries(with_stacks=True))
+            for entry in reversed(entries)
             if _is_collective(entry)
         }
 
@@ -153,15 +161,7 @@ class _Recorder:
         if self._backend == "nccl":
             _allow_queries_during_capture()
         data = getattr(self._c10d, _READERS[self._backend])(True, with_stacks, False)
-        # So many new objects would set off the collector again and again, and in the end make it
-        # go through all of the script's objects.
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return list(pickle.loads(data).get("entries", []))
-        finally:
-            if was_enabled:
-                gc.enable()
+        return list(_unpickle_without_collector(data).get("entries", []))
 
     def _key_of(self, entry: "dict[str, Any]") -> str:
         if entry["pg_id"] not in self._keys:
@@ -205,6 +205,47 @@ def _as_call(key: str, entry: "dict[str, Any]") -> "Call":
     outputs = tuple(map(tuple, entry["output_sizes"]))
     kind = entry["profiling_name"], dtypes[0], inputs, outputs
     return key, entry["collective_seq_id"], kind, entry["time_created_ns"] / 1e9, None
+
+
+def _unpickle_without_collector(data: bytes) -> "Any":
+    """So many new objects would set off the garbage collector again and again.
+
+    In the end that would make it go through all of the script's objects.
+    """
+    if not gc.isenabled():
+        return pickle.loads(data)
+    # Other threads can run only between Python's own instructions, and `map` runs none. So the
+    # script never finds the collector off, and never forks a worker in that state.
+    steps = gc.disable, functools.partial(pickle.loads, data), gc.enable
+    try:
+        _, loaded, _ = map(operator.methodcaller("__call__"), steps)
+    except Exception:
+        gc.enable()
+        raise
+    return loaded
+
+
+@contextlib.contextmanager
+def _without_lazy_imports() -> "Iterator[None]":
+    """Keep this thread from importing the modules that PyTorch loads on their first use.
+
+    PyTorch looks for `torch._inductor` when it writes out stacks. That import would take seconds,
+    and could meet the script's own imports halfway.
+    """
+    names = vars(sys.modules["torch"])
+    find_lazily = names["__getattr__"]
+    this_thread = _thread.get_ident()
+
+    def find_for_other_threads(name: str) -> "Any":
+        if _thread.get_ident() == this_thread:
+            raise AttributeError(name)
+        return find_lazily(name)
+
+    names["__getattr__"] = find_for_other_threads
+    try:
+        yield
+    finally:
+        names["__getattr__"] = find_lazily
 
 
 def _allow_queries_during_capture() -> None:

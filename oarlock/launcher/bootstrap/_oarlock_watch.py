@@ -8,7 +8,9 @@ the agent asks a question. Questions and answers are lines of JSON on a socket o
 import _thread
 import atexit
 import contextlib
+import functools
 import json
+import operator
 import os
 import socket
 import sys
@@ -17,7 +19,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
     from typing import Any, Protocol
 
     from oarlock.launcher.bootstrap._oarlock_connection import AgentConnection
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     Call = tuple[str, int, tuple[Any, ...], float, float | None]
 
     class Source(Protocol):
-        groups: dict[str, list[int]]  # These are each group's ranks. None are listed for all ranks.
+        groups: dict[str, list[int]]  # These are each group's ranks. An empty list means all.
         unfinished: list[Call]  # This and the next two fields are as of the last `read`.
         has_lost_calls: bool  # Some calls came and went between the last two reads.
         has_messages: bool  # The rank has also used send or recv since the read before.
@@ -65,7 +67,6 @@ class Watcher:
         self._read_at = time.time()
         self._may_read_at = 0.0
         self._most_calls = 100  # This is as the agent has last asked.
-        self._groups_told: set[str] = set()
         self._terminate_hook: _TerminateHook | None = None
 
     def add(self, source: "Source") -> None:
@@ -89,7 +90,8 @@ class Watcher:
         Gloo ends a rank that way when ranks differ in the size of a call. The aborting thread must
         get the GIL for this, so it is unwise where a backend aborts ranks because they hang.
         """
-        if wanted and self._terminate_hook is None:
+        is_serving = self._socket is not None and not self._may_end.is_set()
+        if wanted and is_serving and self._terminate_hook is None:
             self._terminate_hook = _TerminateHook(self._leave)
         elif not wanted and self._terminate_hook is not None:
             self._terminate_hook.remove()
@@ -164,6 +166,8 @@ class Watcher:
         batch = None
         self._most_calls = most_calls or self._most_calls
         if most_calls or wants_to_read:
+            # A framework may count a call as ended a moment before it marks the call itself so.
+            is_stale = is_stale or any(source.unfinished for source in sources)
             batch = self._read(sources, is_stale, self._most_calls)
             if is_stale:
                 self._may_read_at = time.monotonic() + _PAUSE_FACTOR * (time.thread_time() - began)
@@ -197,11 +201,12 @@ class Watcher:
         if len(calls) > most:
             del calls[:-most]
             since = max(since, calls[0][3])
-        groups = {}
-        for source in sources:
-            for name in set(source.groups) - self._groups_told:
-                groups[name] = source.groups[name]
-        self._groups_told.update(groups)
+        # Each batch names the ranks of its groups, as an earlier one may have been lost.
+        unfinished = [call for source in sources for call in source.unfinished]
+        names = {call[0] for call in calls + unfinished}
+        groups = {
+            name: source.groups[name] for source in sources for name in names & set(source.groups)
+        }
         # A job repeats a few kinds of call, so each call only refers to one of those.
         kinds: dict[tuple[Any, ...], int] = {}
         rows = [
@@ -272,7 +277,7 @@ def _busy_seconds() -> float:
 class _TerminateHook:
     """Calls a function from C++'s `std::terminate`, and then the handler that was there before."""
 
-    def __init__(self, function: "Any") -> None:
+    def __init__(self, function: "Callable[[], None]") -> None:
         import ctypes
 
         handler_type = ctypes.CFUNCTYPE(None)
@@ -280,14 +285,14 @@ class _TerminateHook:
         self._set_terminate.argtypes = [handler_type]
         self._set_terminate.restype = handler_type
 
-        def on_terminate() -> None:
-            try:
-                function()
-            finally:
-                self._previous()  # This prints the exception, and aborts.
-
-        self._handler = handler_type(on_terminate)
+        # The earlier handler prints the exception, and aborts. No Python function may call it, or
+        # the crash would be reported at that function's line. So `sorted` makes both calls, as it
+        # works out the key of each step in turn.
+        steps = [function]
+        call_each = functools.partial(sorted, steps, key=operator.methodcaller("__call__"))
+        self._handler = handler_type(call_each)
         self._previous = self._set_terminate(self._handler)
+        steps.append(self._previous)
 
     def remove(self) -> None:
         self._set_terminate(self._previous)

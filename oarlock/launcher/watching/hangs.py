@@ -20,6 +20,9 @@ class Wait(NamedTuple):
 class HangFinder:
     def __init__(self, clock: Clock, table: CallTable) -> None:
         self.waits: dict[int, Wait] = {}  # These are by rank.
+        # Each rank has the group and the number of its oldest unfinished call, as of its last
+        # answer. Unlike in `waits`, it need not have stood still, and may have ended since.
+        self.unfinished: dict[int, tuple[str, int]] = {}
         self._clock = clock
         self._table = table
         self._moved_at: dict[int, float] = {}
@@ -27,10 +30,17 @@ class HangFinder:
     def note(self, answer: RankAnswer) -> None:
         rank = answer.rank
         self.waits.pop(rank, None)
-        if answer.has_moved or rank not in self._moved_at:
+        self.unfinished.pop(rank, None)
+        has_moved = answer.has_moved or rank not in self._moved_at
+        if has_moved:
             self._moved_at[rank] = self._clock.now()
-        elif answer.waits_in and not answer.is_leaving:
-            group, number, kind, place = answer.waits_in
+        # The batch with this call is lost if its host has answered too late.
+        if answer.waits_in is None or answer.waits_in[0] not in self._table.members:
+            return
+        group, number, kind, place = answer.waits_in
+        self._table.note_reached(rank, group, number)
+        self.unfinished[rank] = group, number
+        if not has_moved and not answer.is_leaving:
             title = str(read_kind(kind))
             if place:
                 title += f" at {place}"
@@ -43,6 +53,14 @@ class HangFinder:
         wait = self.waits[rank]
         return self._table.absent_from(wait.group, wait.number)
 
+    def arrival_times(self) -> dict[int, float]:
+        """Return when each waiting rank has arrived, if its call still lacks a rank."""
+        times = {}
+        for rank, wait in self.waits.items():
+            if arrival := self._table.arrival(rank, wait.group, wait.number):
+                times[rank] = arrival.start
+        return times
+
     def long_waits(self, seconds: float) -> list[tuple[Wait, LongWait]]:
         """Describe each call in which a rank has stood still for so long, the oldest first."""
         waiters: dict[tuple[str, int], list[int]] = {}
@@ -51,7 +69,11 @@ class HangFinder:
         found = []
         for first, *others in waiters.values():
             wait = self.waits[first]
-            waited = self._clock.since(wait.since)
+            since = wait.since
+            if not self.absent_for(first):  # The last rank may have arrived just now.
+                members = self._table.members[wait.group]
+                since = max(self._moved_at.get(rank, since) for rank in members)
+            waited = self._clock.since(since)
             if waited >= seconds:
                 ranks = sorted([first, *others])
                 found.append((wait, LongWait(ranks, wait.title, self._causes(first), waited)))

@@ -4,21 +4,28 @@ import contextlib
 import json
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.requests import Look
-from oarlock.launcher.watching.messages import HostAnswer, RankAnswer, read_answer
+from oarlock.launcher.watching.messages import HostAnswer, RankAnswer, read_answer, rename_groups
 
 # A rank that holds the GIL does not answer. A late answer is passed on with the next look's.
 PATIENCE = 1.0
-_PATIENCE_FOR_PLACES = 2.5  # PyTorch may import a module for these.
+_PATIENCE_FOR_PLACES = 2.5  # To find a call's line, PyTorch must write out the stacks of all calls.
 
 
 class _Line:
-    def __init__(self, connection: socket.socket) -> None:
+    """The socket of a rank's script. `script` counts that rank's watched scripts from 1."""
+
+    def __init__(self, connection: socket.socket, script: int) -> None:
         self.socket = connection
+        # A wrapper may run one script after another, and each names and numbers its groups anew.
+        self.suffix = ""
+        if script > 1:
+            self.suffix = f" of script {script}"
         self.unread = bytearray()
         self.is_asked = False
 
@@ -31,14 +38,16 @@ class WatchedRanks:
         self._host = host
         self._on_leaving = on_leaving
         self._lines: dict[int, _Line] = {}
+        self._scripts: Counter[int] = Counter()
         self._answers: list[RankAnswer] = []
         self._awaited: set[int] = set()
         self._reply: Callable[[], None] | None = None  # This ends the look that is under way.
 
     def add(self, rank: int, connection: socket.socket, unread: bytes) -> None:
         """Take over a rank's socket, from which `unread` has come already."""
-        self._drop(rank)  # A wrapper may run one script after another.
-        line = self._lines[rank] = _Line(connection)
+        self._drop(rank)
+        self._scripts[rank] += 1
+        line = self._lines[rank] = _Line(connection, self._scripts[rank])
         self._loop.watch(connection.fileno(), partial(self._read, rank))
         self._take(rank, line, unread)
 
@@ -47,10 +56,13 @@ class WatchedRanks:
         asked_at = time.time()
         for rank in look.release:
             self._drop(rank)
-        question = json.dumps({"most_calls": look.most_calls, "places": look.places}) + "\n"
         self._awaited = set()
         for rank, line in self._lines.items():
             if not line.is_asked:
+                places = [
+                    (group.removesuffix(line.suffix), number) for group, number in look.places
+                ]
+                question = json.dumps({"most_calls": look.most_calls, "places": places}) + "\n"
                 with contextlib.suppress(OSError):  # Reading will show that the rank has gone.
                     line.socket.send(question.encode())
                     line.is_asked = True
@@ -105,10 +117,13 @@ class WatchedRanks:
                 self._loop.soon(self._on_leaving)
                 continue
             try:
-                self._answers.append(read_answer(rank, json.loads(message)))
+                answer = read_answer(rank, json.loads(message))
             except (ValueError, KeyError, TypeError):  # The framework's fields are not as we knew.
                 self._drop(rank)
                 return
+            if line.suffix:
+                answer = rename_groups(answer, line.suffix)
+            self._answers.append(answer)
             line.is_asked = False
             self._stop_awaiting(rank)
 

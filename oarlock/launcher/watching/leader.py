@@ -1,34 +1,31 @@
-"""Takes the looks, for the leader of an attempt, and acts on what they show."""
+"""Takes the looks, for the leader of an attempt, and passes on what they show.
+
+A look has up to three steps, each of which is a question to all hosts. The first asks how far the
+ranks have come. If that shows a mismatch, the second asks for the lines of its calls. If ranks are
+waiting to end, the last lets them go.
+"""
 
 import time
 from collections.abc import Callable
+from functools import partial
 
-from oarlock.env.spec import Spec
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
-from oarlock.launcher.events import CallsSeen, EventStream, RankWaits, SeenCall, WaitsMeasured
+from oarlock.launcher.events import CallsSeen, EventStream, RankWaits, WaitsMeasured
 from oarlock.launcher.failure.mismatch import Mismatch
 from oarlock.launcher.requests import LongWait, Look, RequestRouter, Waits
-from oarlock.launcher.watching import mismatches
-from oarlock.launcher.watching.clocks import Clocks
 from oarlock.launcher.watching.hangs import HangFinder, Wait
 from oarlock.launcher.watching.messages import HostAnswer, RankAnswer
-from oarlock.launcher.watching.mismatches import Disagreement, MismatchFinder
+from oarlock.launcher.watching.mismatch_log import MismatchLog
+from oarlock.launcher.watching.mismatches import Disagreement
+from oarlock.launcher.watching.pace import Pace
+from oarlock.launcher.watching.survey import Survey
 from oarlock.launcher.watching.table import Call, CallTable
-from oarlock.launcher.watching.waits import WaitAccount
+from oarlock.launcher.watching.waits import RecentShares, WaitAccount
 
-_INTERVAL = 1.0  # These are the seconds between two looks, unless there is a reason for more.
-_SHORTEST_INTERVAL = 0.1
-_HOSTS_PER_SECOND = 100
-# After reading calls, the next read waits so many times as long as the slowest rank and the leader
-# have taken for it. All ranks read at the same moment, so the job loses that time only once.
-_PAUSE_FACTOR = 250
-_MOST_CALLS = 50_000  # The leader compares at most so many arrivals from one look.
-_FEWEST_CALLS_PER_RANK = 100
 _UNREAD_WHEN_TRACING = 400  # PyTorch keeps 2,000 calls, and a timeline should lose none.
-_TIME_TO_ARRIVE = 2.0  # A mismatch waits so long for the ranks that may decide who is right.
-_MOST_WARNINGS = 5
-_RECENT_SECONDS = 30.0  # `oarlock ps` shows the share of about so much time.
+
+_Step = Callable[[list[HostAnswer]], None]
 
 
 class Leader:
@@ -44,34 +41,28 @@ class Leader:
     ) -> None:
         self._loop = loop
         self._events = events
-        self._requests = requests
-        self._peers = peers
-        self._spec: Spec = peers.round.spec
+        self._spec = peers.round.spec
         self._on_long_wait = on_long_wait
-        self._size = sum(host.nprocs for host in peers.round.hosts)
-        self._table = CallTable(self._size)
-        self._clocks = Clocks()
-        self._finder = MismatchFinder()
+        hosts = peers.round.hosts
+        self._all_ranks = range(sum(host.size for host in hosts))  # This includes servers.
+        trainers = sum(host.nprocs for host in hosts)
+
+        self._survey = Survey(requests, peers)
+        self._pace = Pace(loop.clock, self._spec, len(hosts), trainers)
+        self._table = CallTable(trainers)
+        self._mismatches = MismatchLog(loop.clock)
+        self._shares = RecentShares()
         self.hangs = HangFinder(loop.clock, self._table)
         self.account = WaitAccount(self._spec.warn_after)
-        self._shares: dict[int, tuple[float, float]] = {}  # Each has its seconds and its share.
 
-        self.is_busy = False  # A look, or what follows from it, is under way.
+        self._is_looking = False
         self._is_closed = False
         self._wants_read = False
-        self._read_at = 0.0  # The next read is due at this time.
         self._looks = 0
-        self._began = 0.0  # The agent's CPU time was this when the latest answers had come.
+        self._last_read_at = loop.clock.now()
         self._leaving: set[int] = set()
         self._ever_watched: set[int] = set()
-        self._confirmed: set[Wait] = set()
-
-        self._places: dict[tuple[int, str, int], str] = {}
-        self._patterns_shown: set[frozenset[tuple[str, str]]] = set()
-        self._out_of_step: set[str] = set()
-        self._undecided_since: float | None = None
-        # Each group has its latest mismatch, and the number of its latest call with one.
-        self._mismatches: dict[str, tuple[Disagreement, int]] = {}
+        self._confirmed: set[Wait] = set()  # The calls have been read since these became long.
         self._schedule()
 
     def read_now(self) -> None:
@@ -81,21 +72,19 @@ class Leader:
 
     @property
     def is_settled(self) -> bool:
-        return not self.is_busy and not self._wants_read
+        """All that `read_now` has asked for is read, compared and shown."""
+        is_busy = self._is_looking or self._wants_read or self._mismatches.is_undecided
+        return self._is_closed or not is_busy
 
     def close(self) -> None:
-        if not self._is_closed and self._spec.trace:
+        if not self._is_closed:
             self._emit_calls(list(self._table.open_calls), time.time())
         self._is_closed = True
 
     def current_mismatch(self) -> Mismatch | None:
         """Return a mismatch that some rank has not got past, and which may so explain a failure."""
-        for group, (found, number) in self._mismatches.items():
-            if any(
-                self._table.latest_number(group, rank) <= number for rank in found.call.arrivals
-            ):
-                return mismatches.describe(found, self._places)
-        return None
+        calls = [*self.hangs.unfinished.values(), *self._table.latest_calls.values()]
+        return self._mismatches.among(calls)
 
     def describe_waits(self) -> Waits:
         """Say what each rank is waiting in, and for whom, and how much it has waited lately."""
@@ -103,142 +92,99 @@ class Leader:
             rank: (wait.title, self.hangs.absent_for(rank))
             for rank, wait in self.hangs.waits.items()
         }
-        return Waits(calls, {rank: round(share, 3) for rank, (_, share) in self._shares.items()})
+        return Waits(calls, self._shares.by_rank())
 
     def _schedule(self) -> None:
-        interval = min(_INTERVAL, self._spec.first_long_wait / 4)
-        if self._spec.trace or self._undecided_since is not None:
-            interval = min(interval, _INTERVAL / 4)
-        interval = max(
-            interval, _SHORTEST_INTERVAL, len(self._peers.round.hosts) / _HOSTS_PER_SECOND
-        )
         looks = self._looks
 
         def look_unless_done_since() -> None:
             if self._looks == looks:
                 self._look()
 
+        interval = self._pace.interval(is_in_a_hurry=self._mismatches.is_undecided)
         self._loop.after(interval, look_unless_done_since)
 
     def _look(self) -> None:
-        if self.is_busy or self._is_closed:
+        if self._is_looking or self._is_closed:
             return
-        self.is_busy = True
+        self._is_looking = True
         self._looks += 1
-        most_calls = 0
-        if self._wants_read or self._loop.clock.now() >= self._read_at:
-            most_calls = max(_MOST_CALLS // self._size, _FEWEST_CALLS_PER_RANK)
+        if self._wants_read or self._mismatches.is_undecided:
+            self._pace.read_in_next_look()
         self._wants_read = False
-        self._ask(Look(most_calls, [], []), lambda answers: self._on_look(answers, most_calls > 0))
+        most_calls = self._pace.most_calls()
+        self._ask(Look(most_calls, [], []), partial(self._compare, has_read=most_calls > 0))
 
-    def _ask(self, look: Look, done: Callable[[list[HostAnswer]], None]) -> None:
-        """Ask this host and all others. `done` is called once their answers are in the table."""
-        answers: list[HostAnswer] = []
-        awaited = {"this host", "other hosts"}
-        sent_at = time.time()
-
-        def add(source: str, parts: list[HostAnswer | None]) -> None:
-            answers.extend(filter(None, parts))
-            awaited.remove(source)
-            if not awaited:
-                self._loop.soon(finish)
-
-        def finish() -> None:
-            if not self._is_closed:
-                self._began = time.thread_time()
-                for host in answers:
-                    self._ever_watched.update(host.watched)
-                    for answer in host.ranks:
-                        self._take(answer, self._clocks.offset(host.host))
-                done(answers)
-
-        self._peers.gather(
-            look,
-            HostAnswer,
-            lambda parts: add("other hosts", parts),
-            on_each=lambda answer: self._clocks.note(answer, sent_at, time.time()),
+    def _ask(self, look: Look, next_step: _Step) -> None:
+        self._survey.ask(
+            look, lambda hosts: self._loop.soon(partial(self._go_on, next_step, hosts))
         )
-        self._requests.submit(look, lambda answer: add("this host", [answer]))
 
-    def _take(self, answer: RankAnswer, clock_offset: float) -> None:
-        rank = answer.rank
-        if answer.batch:
-            self._table.add(rank, answer.batch, clock_offset)
-            self.account.add_batch(rank, answer.batch, clock_offset)
-        self.hangs.note(answer)
-        for group, number, place in answer.places:
-            self._places[rank, group, number] = place
-        if answer.is_leaving and answer.unread <= 0:
-            self._leaving.add(rank)
-        elif answer.is_leaving or (self._spec.trace and answer.unread > _UNREAD_WHEN_TRACING):
-            self._wants_read = True
+    def _go_on(self, step: _Step, hosts: list[HostAnswer]) -> None:
+        if self._is_closed:
+            return
+        try:
+            step(hosts)
+        except Exception as error:  # The answers come from a framework's private interface.
+            self._is_closed = True
+            self.hangs.keep_only([])
+            self._survey.ask(Look(0, [], list(self._all_ranks)), lambda _: None)
+            self._events.say(f"warning: the job goes on unwatched, after this error: {error!r}")
 
-    def _on_look(self, answers: list[HostAnswer], has_read: bool) -> None:
+    def _take(self, hosts: list[HostAnswer]) -> list[RankAnswer]:
+        """Note all that the ranks have said, and return their answers."""
+        for host in hosts:
+            self._ever_watched.update(host.watched)
+            clock_offset = self._survey.clocks.offset(host.host)
+            for answer in host.ranks:
+                if answer.batch:
+                    self._table.add(answer.rank, answer.batch, clock_offset)
+                    self.account.add_batch(answer.rank, answer.batch, clock_offset)
+                self.hangs.note(answer)
+                for group, number, place in answer.places:
+                    self._mismatches.places[answer.rank, group, number] = place
+                may_lose_calls = self._spec.trace and answer.unread > _UNREAD_WHEN_TRACING
+                if answer.is_leaving and answer.unread <= 0:
+                    self._leaving.add(answer.rank)
+                elif answer.is_leaving or may_lose_calls:
+                    self._wants_read = True
+        return [answer for host in hosts for answer in host.ranks]
+
+    def _compare(self, hosts: list[HostAnswer], has_read: bool) -> None:
+        began = time.thread_time()
+        answers = self._take(hosts)
         # A rank that waits in a call answers. One that is silent has gone on, and holds the GIL.
-        self.hangs.keep_only({answer.rank for host in answers for answer in host.ranks})
+        self.hangs.keep_only({answer.rank for answer in answers})
         settled = []
         if has_read:
             settled = list(self._table.take_settled())
             self._measure_waits(settled)
             self._emit_calls(settled, None)
-        to_show = self._find_mismatches(settled)
+        news = self._mismatches.check(settled, self._table.open_calls)
         if has_read:
-            costs = [answer.cost for host in answers for answer in host.ranks]
-            cost = max(costs, default=0) + time.thread_time() - self._began
-            self._read_at = self._loop.clock.now() + _PAUSE_FACTOR * cost
-        if to_show:
-            wanted = [(found.call.group, found.call.number) for found in to_show]
-            self._ask(Look(0, wanted, []), lambda _: self._show_mismatches(to_show))
+            slowest_rank = max((answer.cost for answer in answers), default=0)
+            self._pace.note_read(slowest_rank + time.thread_time() - began)
+        if news:
+            wanted = [(found.call.group, found.call.number) for found in news]
+            self._ask(Look(0, wanted, []), partial(self._show_mismatches, news))
         else:
-            self._end_look(has_read)
+            self._report_long_waits(has_read)
+            self._end_look([])
 
-    def _find_mismatches(self, settled: list[Call]) -> list[Disagreement]:
-        """Return the mismatches that the user has not heard of."""
-        found = [self._finder.check(call, is_settled=True) for call in settled]
-        undecided = [self._finder.check(call, is_settled=False) for call in self._table.open_calls]
-        if not any(undecided):
-            self._undecided_since = None
-        elif self._undecided_since is None:
-            self._undecided_since = self._loop.clock.now()
-        if self._is_undecided():
-            self._read_at = 0.0
-        else:
-            found += undecided
-
-        to_show = []
-        for each in filter(None, found):
-            group, number = each.call.group, each.call.number
-            first, last_number = self._mismatches.get(group, (each, -2))
-            # A rank that has skipped a call gets all later ones wrong, and the first is the cause.
-            follows = group in self._out_of_step or number == last_number + 1
-            if not follows or first.call is each.call:
-                first = each
-            self._mismatches[group] = first, max(number, last_number)
-            is_new = each.pattern not in self._patterns_shown and group not in self._out_of_step
-            if is_new and len(self._patterns_shown) < _MOST_WARNINGS:
-                self._patterns_shown.add(each.pattern)
-                to_show.append(each)
-            if each.is_out_of_step:
-                self._out_of_step.add(group)
-        return to_show
-
-    def _is_undecided(self) -> bool:
-        since = self._undecided_since
-        return since is not None and self._loop.clock.now() - since < _TIME_TO_ARRIVE
-
-    def _show_mismatches(self, to_show: list[Disagreement]) -> None:
-        for found in to_show:
-            mismatch = mismatches.describe(found, self._places)
+    def _show_mismatches(self, news: list[Disagreement], hosts: list[HostAnswer]) -> None:
+        self._take(hosts)
+        for found in news:
+            mismatch = self._mismatches.describe(found)
             self._events.say(f"warning: {mismatch.summary}\n{mismatch.calls}")
-        self._end_look(has_read=False)
+        self._end_look([])
 
-    def _end_look(self, has_read: bool) -> None:
-        self._report_long_waits(has_read)
-        if self._leaving and not self._is_undecided():
+    def _end_look(self, hosts: list[HostAnswer]) -> None:
+        self._take(hosts)
+        if self._leaving and not self._mismatches.is_undecided:
             leaving, self._leaving = self._leaving, set()
-            self._ask(Look(0, [], sorted(leaving)), lambda _: self._end_look(has_read=False))
+            self._ask(Look(0, [], sorted(leaving)), self._end_look)
             return
-        self.is_busy = False
+        self._is_looking = False
         if self._wants_read:
             self._look()
         else:
@@ -252,38 +198,25 @@ class Leader:
             if has_read:
                 self._confirmed.add(wait)
             if wait not in self._confirmed:
-                self._read_at = 0.0
+                self._pace.read_in_next_look()
             elif self._ever_watched.issuperset(self._table.members[wait.group]):
-                self._on_long_wait(long_wait, self.current_mismatch())
+                calls = [(each.group, each.number) for each in self.hangs.waits.values()]
+                self._on_long_wait(long_wait, self._mismatches.among(calls))
 
     def _measure_waits(self, settled: list[Call]) -> None:
-        waiting_since = {}
-        for call in self._table.open_calls:
-            for rank, arrival in call.arrivals.items():
-                if rank in self.hangs.waits and self.hangs.waits[rank][:2] == (
-                    call.group,
-                    call.number,
-                ):
-                    waiting_since[rank] = arrival.start
-        shares = self.account.settle(settled, waiting_since)
-        for rank, (seconds, share) in shares.items():
-            earlier_seconds, earlier_share = self._shares.get(rank, (0.0, 0.0))
-            earlier_seconds = max(min(earlier_seconds, _RECENT_SECONDS - seconds), 0)
-            total = earlier_seconds + seconds
-            self._shares[rank] = total, (earlier_seconds * earlier_share + seconds * share) / total
+        now = self._loop.clock.now()
+        if self._loop.clock.since(self._last_read_at) < now - self._last_read_at:
+            self.account.excuse_delays()  # The job was suspended, or a rank was in a debugger.
+        self._last_read_at = now
+        shares = self.account.settle(settled, self.hangs.arrival_times())
+        self._shares.add(shares)
         if shares:
             self._events.emit(
                 WaitsMeasured([RankWaits(rank, *map(float, each)) for rank, each in shares.items()])
             )
 
     def _emit_calls(self, calls: list[Call], unfinished_at: float | None) -> None:
-        if not self._spec.trace:
-            return
-        seen = []
-        for call in calls:
-            last = unfinished_at or max(arrival.start for arrival in call.arrivals.values())
-            for rank, arrival in call.arrivals.items():
-                end = arrival.end or max(min(last, arrival.next_start), arrival.start)
-                name, text = arrival.kind.operation, str(arrival.kind)
-                seen.append(SeenCall(rank, call.group, call.number, name, text, arrival.start, end))
-        self._events.emit(CallsSeen(seen))
+        if self._spec.trace:
+            self._events.emit(
+                CallsSeen([each for call in calls for each in call.as_seen(unfinished_at)])
+            )

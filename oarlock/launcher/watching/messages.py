@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     until: float
     busy: float  # For so long in all, the rank's main thread has been running or ready to run.
     has_messages: bool  # The rank has also used send or recv.
-    groups: dict[str, list[int]]  # These are the ranks of new groups. None are listed for all.
+    groups: dict[str, list[int]]  # These are the calls' groups. An empty list means all ranks.
     kinds: list[RawKind]
     # Each call has its group, its number there, an index into `kinds`, its start, and its end.
     calls: list[tuple[str, int, int, float, float | None]]
@@ -52,3 +52,17 @@ def read_answer(rank: int, fields: dict[str, Any]) -> RankAnswer:
     listed = ["RankAnswer", *(fields[name] for name in RankAnswer._fields)]
     answer: RankAnswer = protocol.convert(listed, RankAnswer)
     return answer
+
+
+def rename_groups(answer: RankAnswer, suffix: str) -> RankAnswer:
+    """Add a suffix to the name of each group, wherever the answer has one."""
+    batch, waits_in = answer.batch, answer.waits_in
+    if batch:
+        batch = batch._replace(
+            groups={group + suffix: ranks for group, ranks in batch.groups.items()},
+            calls=[(call[0] + suffix, *call[1:]) for call in batch.calls],
+        )
+    if waits_in:
+        waits_in = waits_in[0] + suffix, *waits_in[1:]
+    places = [(group + suffix, number, place) for group, number, place in answer.places]
+    return answer._replace(batch=batch, waits_in=waits_in, places=places)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from oarlock.launcher.events import SeenCall
 from oarlock.launcher.watching.kinds import Kind, read_kind
 from oarlock.launcher.watching.messages import Batch
 
@@ -43,12 +44,21 @@ class Call:
     def is_complete(self) -> bool:
         return len(self.arrivals) == len(self.members)
 
+    def as_seen(self, unfinished_at: float | None) -> Iterator[SeenCall]:
+        """Yield each rank's part for the timeline. Without a known end, it lasts while it waits."""
+        last = unfinished_at or max(arrival.start for arrival in self.arrivals.values())
+        for rank, arrival in self.arrivals.items():
+            end = arrival.end or max(min(last, arrival.next_start), arrival.start)
+            name, text = arrival.kind.operation, str(arrival.kind)
+            yield SeenCall(rank, self.group, self.number, name, text, arrival.start, end)
+
 
 class CallTable:
     """Holds each call until no more can be learnt of it. `size` counts the job's ranks."""
 
     def __init__(self, size: int) -> None:
         self.members: dict[str, Sequence[int]] = {}
+        self.latest_calls: dict[int, tuple[str, int]] = {}  # Each rank has a group and a number.
         self._size = size
         self._open: dict[tuple[str, int], Call] = {}
         self._reached: defaultdict[str, dict[int, int]] = defaultdict(dict)  # by group and rank
@@ -69,18 +79,26 @@ class CallTable:
             if rank in self._latest:
                 self._latest[rank].next_start = arrival.start
             self._latest[rank] = arrival
-            self._reached[group][rank] = number
+            self.latest_calls[rank] = group, number
+            self.note_reached(rank, group, number)
             if (group, number) not in self._open:
                 self._open[group, number] = Call(group, number, self.members[group], {})
             self._open[group, number].arrivals[rank] = arrival
+
+    def note_reached(self, rank: int, group: str, number: int) -> None:
+        reached = self._reached[group]
+        reached[rank] = max(number, reached.get(rank, -1))
 
     def absent_from(self, group: str, number: int) -> list[int]:
         """Return the ranks that are not known to have come so far."""
         reached = self._reached[group]
         return [rank for rank in self.members[group] if reached.get(rank, -1) < number]
 
-    def latest_number(self, group: str, rank: int) -> int:
-        return self._reached[group].get(rank, -1)
+    def arrival(self, rank: int, group: str, number: int) -> Arrival | None:
+        """Return a rank's arrival at a call that is still open."""
+        if (group, number) not in self._open:
+            return None
+        return self._open[group, number].arrivals.get(rank)
 
     def take_settled(self) -> Iterator[Call]:
         """Remove and yield the calls that all ranks have reached, the oldest first.

@@ -23,6 +23,8 @@ _LEAST_SHARE = 0.25  # This is a share of the time for which the calls were seen
 _TIMES_THE_OTHERS = 5  # On a busy machine, every rank is sometimes the last.
 _ONE_OFFS = 3  # So many of a rank's longest delays are left out, such as that of a slow start.
 
+_RECENT_SECONDS = 30.0  # `oarlock ps` shows the share of about so much time.
+
 
 class _Period(NamedTuple):
     """A time for which all of a rank's calls have been read."""
@@ -30,6 +32,23 @@ class _Period(NamedTuple):
     since: float
     until: float
     awake_share: float
+
+
+class RecentShares:
+    """Averages the shares that `WaitAccount.settle` returns."""
+
+    def __init__(self) -> None:
+        self._shares: dict[int, tuple[float, float]] = {}  # Each has its seconds and its share.
+
+    def add(self, shares: Mapping[int, tuple[float, float]]) -> None:
+        for rank, (seconds, share) in shares.items():
+            earlier_seconds, earlier_share = self._shares.get(rank, (0.0, 0.0))
+            earlier_seconds = max(min(earlier_seconds, _RECENT_SECONDS - seconds), 0)
+            total = earlier_seconds + seconds
+            self._shares[rank] = total, (earlier_seconds * earlier_share + seconds * share) / total
+
+    def by_rank(self) -> dict[int, float]:
+        return {rank: round(share, 3) for rank, (_, share) in self._shares.items()}
 
 
 class WaitAccount:
@@ -42,7 +61,7 @@ class WaitAccount:
         self._too_long = too_long
         self._periods: dict[int, _Period] = {}
         self._busy: dict[int, tuple[float, float]] = {}  # Each rank's last `until` and `busy`.
-        self._has_messages = False
+        self._is_excused = False
         self._first_seen: float | None = None
         self._last_seen = 0.0
         self._seconds_seen = 0.0
@@ -60,7 +79,12 @@ class WaitAccount:
         if rank in self._periods and batch.since <= self._periods[rank].until - clock_offset + 0.01:
             since = self._periods[rank].since  # The rank has read its calls unasked in between.
         self._periods[rank] = _Period(since, batch.until + clock_offset, awake_share)
-        self._has_messages = self._has_messages or batch.has_messages
+        if batch.has_messages:  # In a pipeline, some ranks come late by design.
+            self.excuse_delays()
+
+    def excuse_delays(self) -> None:
+        """Let none of the calls that are settled next count towards a straggler."""
+        self._is_excused = True
 
     def settle(
         self, calls: Iterable[Call], waiting_since: Mapping[int, float]
@@ -70,7 +94,7 @@ class WaitAccount:
         `waiting_since` has the ranks that are still waiting, in a call that lacks a rank.
         """
         periods, self._periods = self._periods, {}
-        has_messages, self._has_messages = self._has_messages, False
+        is_excused, self._is_excused = self._is_excused, False
         if not periods:
             return {}
         waited: defaultdict[int, float] = defaultdict(float)
@@ -96,7 +120,7 @@ class WaitAccount:
             share = waited[rank] / seconds
             shares[rank] = seconds, min(share, most)
             credibility[rank] = min(most / max(share, 1e-9), 1)
-        if not has_messages:  # In a pipeline, some ranks come late by design.
+        if not is_excused:
             self._note_time_seen(periods)
             for call in complete:
                 self._note_delays(call, credibility)
