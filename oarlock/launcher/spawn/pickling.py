@@ -47,7 +47,7 @@ class PickledCall(NamedTuple):
     sources: dict[str, list[str]]  # the lines of code that has no file, by its name
     sharing: sharing.SharingSetup | None  # None if nothing is shared
     descriptors: list[int]  # the caller's own, which a DescriptorServer must pass to the ranks
-    locks: list[Callable[[int], int]]  # those of the fork context, which that server works too
+    locks: list[Callable[[int], int]]  # those of the fork context, for the same server
     warnings: list[str]
 
 
