@@ -134,6 +134,14 @@ def test_a_rank_that_is_three_times_slower_costs_two_thirds_of_the_time():
     assert straggler == pytest.approx((1, 20, 30), abs=0.1)
 
 
+@pytest.mark.parametrize(("setup", "stragglers"), [(15, [1]), (1000, [])])
+def test_a_long_setup_hides_a_straggler_only_if_it_is_nearly_all_of_the_run(setup, stragglers):
+    def work(rank, step):
+        return (0.15 if rank == 1 else 0.05) + setup * (step == 1)
+
+    assert [each.rank for each in account_for(work, steps=30)[1]] == stragglers
+
+
 def test_a_delay_counts_once_in_a_step_of_many_asynchronous_calls():
     _, (straggler,) = account_for(lambda rank, step: 0.3 if rank == 1 else 0.1, buckets=[0.01] * 9)
     assert straggler.cost == pytest.approx(20, abs=0.1)

@@ -146,6 +146,7 @@ def test_the_rank_that_skips_a_call_is_blamed_for_gloos_abort(sandbox, start, tw
     assert (failure["kind"], failure["rank"]) == ("mismatch", 1), job.err
     assert f"rank 1: all_reduce(float32[1000]) at job.py:{FIRST_LINE + 3}" in job.report
     assert f": all_reduce(float32[10]) at job.py:{FIRST_LINE + 2}" in job.report
+    assert "_oarlock_" not in job.report
 
 
 def test_different_operations_are_named_at_once_and_not_again(sandbox, start):
@@ -157,6 +158,32 @@ def test_different_operations_are_named_at_once_and_not_again(sandbox, start):
     assert f"rank 0: barrier() at job.py:{FIRST_LINE}" in job.err
     job.signal(signal.SIGTERM).finish()
     assert job.err.count("different collective") == 1
+
+
+def test_finding_the_lines_of_a_mismatch_changes_nothing_in_the_script(sandbox, start):
+    source = """
+        import gc
+        dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32))
+        await_gate("a")
+        assert "torch._inductor" not in sys.modules and gc.isenabled()
+    """
+    job = start(source, n=2).expect("different collective calls")
+    sandbox.open_gate("a")
+    job.finish(0)
+
+
+def test_each_script_of_a_wrapper_is_watched_by_itself(sandbox, start):
+    source = """
+        for _ in range(int(sys.argv[1])): dist.all_reduce(torch.ones(1))
+        if sys.argv[1] == "0":
+            if rank == 1: await_gate("a")
+            dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32))
+        dist.destroy_process_group()
+    """
+    job = start(source, "--warn-after=2", n=2, wrapper="$PY job.py 50 && $PY job.py 0")
+    job.expect(f"for rank 1 in all_reduce(float32[4]) at job.py:{FIRST_LINE + 3}")
+    sandbox.open_gate("a")
+    assert f"rank 1: all_reduce(int32[4]) at job.py:{FIRST_LINE + 3}" in job.finish(0).err
 
 
 def test_a_scripts_own_error_is_not_put_down_to_an_old_mismatch(sandbox, start):
@@ -285,11 +312,13 @@ def test_without_the_recorder_the_job_is_unharmed(sandbox, setup, env):
 
 def test_forked_children_and_an_abort_of_the_scripts_own_are_as_ever(sandbox, start):
     source = """
-        import threading
+        import atexit, threading
         dist.barrier()
         assert threading.enumerate() == [threading.main_thread()]
         assert len(list(torch.utils.data.DataLoader(range(4), num_workers=2))) == 4
-        if os.fork() == 0: sys.exit()
+        if os.fork() == 0:
+            atexit._run_exitfuncs()
+            os._exit(0)  # In a usual exit, Gloo would wait for threads that the child lacks.
         os.wait()
         dist.barrier()
         if rank == 1: os.abort()

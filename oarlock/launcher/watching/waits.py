@@ -19,10 +19,14 @@ from oarlock.launcher.watching.table import Call
 _SHORTEST_DELAY = 0.005  # A shorter one does not count. Rank 0 of any job does a little more.
 _FEWEST_DELAYS = 10
 _LEAST_SECONDS = 1.0
-_LEAST_SHARE = 0.25  # This is a share of the time for which the calls were seen.
+_LEAST_SHARE = 0.25  # This is a share of the time for which the calls were seen, without one-offs.
+_LEAST_SHARE_OF_ALL = 0.05  # This is a share of that time with them.
 _TIMES_THE_OTHERS = 5  # On a busy machine, every rank is sometimes the last.
-_ONE_OFFS = 3  # So many of a rank's longest delays are left out, such as that of a slow start.
+# So many of a rank's longest delays are left out, such as that of a slow start. So are as many of
+# the longest gaps between calls, as when all ranks build their models or load their data.
+_ONE_OFFS = 3
 
+_CLOCK_ERROR = 0.01  # A host's offset may change by so many seconds from one look to the next.
 _RECENT_SECONDS = 30.0  # `oarlock ps` shows the share of about so much time.
 
 
@@ -65,6 +69,8 @@ class WaitAccount:
         self._first_seen: float | None = None
         self._last_seen = 0.0
         self._seconds_seen = 0.0
+        self._last_call_at = 0.0
+        self._longest_gaps: list[float] = []
         self._caused: defaultdict[int, float] = defaultdict(float)
         self._delays: Counter[int] = Counter()
         self._longest: defaultdict[int, list[float]] = defaultdict(list)
@@ -76,7 +82,7 @@ class WaitAccount:
             awake_share = min(max((batch.busy - busy) / (batch.until - until), 0), 1)
         self._busy[rank] = batch.until, batch.busy
         since = batch.since + clock_offset
-        if rank in self._periods and batch.since <= self._periods[rank].until - clock_offset + 0.01:
+        if rank in self._periods and since <= self._periods[rank].until + _CLOCK_ERROR:
             since = self._periods[rank].since  # The rank has read its calls unasked in between.
         self._periods[rank] = _Period(since, batch.until + clock_offset, awake_share)
         if batch.has_messages:  # In a pipeline, some ranks come late by design.
@@ -122,19 +128,25 @@ class WaitAccount:
             credibility[rank] = min(most / max(share, 1e-9), 1)
         if not is_excused:
             self._note_time_seen(periods)
+            self._note_gaps(complete)
             for call in complete:
                 self._note_delays(call, credibility)
         return shares
 
     def stragglers(self) -> list[Straggler]:
         found = []
+        gaps = heapq.nlargest(
+            _ONE_OFFS, [*self._longest_gaps, self._last_seen - self._last_call_at]
+        )
         for rank, seconds in sorted(self._caused.items()):
             steady = seconds - sum(self._longest[rank])
+            steady_time = self._seconds_seen - sum(gaps) - sum(self._longest[rank])
             others = [self._caused.get(other, 0.0) for other in self._busy if other != rank]
             if (
                 self._delays[rank] >= _FEWEST_DELAYS
                 and seconds >= _LEAST_SECONDS
-                and steady >= _LEAST_SHARE * (self._seconds_seen - sum(self._longest[rank]))
+                and steady >= _LEAST_SHARE * steady_time
+                and steady >= _LEAST_SHARE_OF_ALL * self._seconds_seen
                 and steady >= _TIMES_THE_OTHERS * statistics.median_low(others or [0.0])
             ):
                 # Not all of a busy job's calls are read, so the rest is taken to be like those.
@@ -146,8 +158,16 @@ class WaitAccount:
         since = max(self._last_seen, *(period.since for period in periods.values()))
         if self._first_seen is None:
             self._first_seen = since
+        if since > self._last_seen + _CLOCK_ERROR:  # The calls before this time are not known.
+            self._last_call_at = since
         self._last_seen = max(since, *(period.until for period in periods.values()))
         self._seconds_seen += self._last_seen - since
+
+    def _note_gaps(self, calls: Iterable[Call]) -> None:
+        starts = [sorted(arrival.start for arrival in call.arrivals.values()) for call in calls]
+        for times in sorted(starts):
+            _keep_longest(self._longest_gaps, max(times[0] - self._last_call_at, 0))
+            self._last_call_at = max(self._last_call_at, times[-1])
 
     def _note_delays(self, call: Call, credibility: Mapping[int, float]) -> None:
         """A rank's delay is by how much it came after the middle rank, if that one waited."""
@@ -161,6 +181,10 @@ class WaitAccount:
                 delay *= credibility.get(middle_rank, 1)
                 self._caused[rank] += delay
                 self._delays[rank] += 1
-                heapq.heappush(self._longest[rank], delay)
-                if len(self._longest[rank]) > _ONE_OFFS:
-                    heapq.heappop(self._longest[rank])
+                _keep_longest(self._longest[rank], delay)
+
+
+def _keep_longest(heap: list[float], seconds: float) -> None:
+    heapq.heappush(heap, seconds)
+    if len(heap) > _ONE_OFFS:
+        heapq.heappop(heap)
