@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     # This is a call's group, its number in that group, its kind, and the times of its start and of
     # its end, which may be unknown. The kind has the fields of `Kind` in `watching/kinds.py`.
+    # An infinite end means that a later read will give the call again, with its real end.
     Call = tuple[str, int, tuple[Any, ...], float, float | None]
 
     class Source(Protocol):

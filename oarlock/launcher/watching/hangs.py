@@ -7,7 +7,7 @@ from oarlock.launcher.base.clock import Clock
 from oarlock.launcher.requests import LongWait
 from oarlock.launcher.watching.kinds import read_kind
 from oarlock.launcher.watching.messages import RankAnswer
-from oarlock.launcher.watching.table import CallTable
+from oarlock.launcher.watching.table import CallTable, speaks_for_itself
 
 
 class Wait(NamedTuple):
@@ -74,7 +74,7 @@ class HangFinder:
                 members = self._table.members[wait.group]
                 since = max(self._moved_at.get(rank, since) for rank in members)
             waited = self._clock.since(since)
-            if waited >= seconds:
+            if waited >= seconds and not speaks_for_itself(wait.group):
                 ranks = sorted([first, *others])
                 found.append((wait, LongWait(ranks, wait.title, self._causes(first), waited)))
         return found

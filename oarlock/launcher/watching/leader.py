@@ -11,7 +11,7 @@ from functools import partial
 
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
-from oarlock.launcher.events import CallsSeen, EventStream, RankWaits, WaitsMeasured
+from oarlock.launcher.events import CallsSeen, EventStream, RankWaits, SeenCall, WaitsMeasured
 from oarlock.launcher.failure.mismatch import Mismatch
 from oarlock.launcher.requests import LongWait, Look, RequestRouter, Waits
 from oarlock.launcher.watching.hangs import HangFinder, Wait
@@ -63,6 +63,7 @@ class Leader:
         self._leaving: set[int] = set()
         self._ever_watched: set[int] = set()
         self._confirmed: set[Wait] = set()  # The calls have been read since these became long.
+        self._unfinished: list[Call] = []  # The timeline is waiting for the ends of these.
         self._schedule()
 
     def read_now(self) -> None:
@@ -216,7 +217,13 @@ class Leader:
             )
 
     def _emit_calls(self, calls: list[Call], unfinished_at: float | None) -> None:
-        if self._spec.trace:
-            self._events.emit(
-                CallsSeen([each for call in calls for each in call.as_seen(unfinished_at)])
-            )
+        if not self._spec.trace:
+            return
+        seen: list[SeenCall] = []
+        calls, self._unfinished = [*self._unfinished, *calls], []
+        for call in calls:
+            if call.is_unfinished and unfinished_at is None:
+                self._unfinished.append(call)
+            else:
+                seen += call.as_seen(unfinished_at)
+        self._events.emit(CallsSeen(seen))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from oarlock.env.rank_id import name_ranks
 from oarlock.launcher.failure.mismatch import Mismatch
 from oarlock.launcher.watching.kinds import Essence, Kind, essences
-from oarlock.launcher.watching.table import Call
+from oarlock.launcher.watching.table import Call, speaks_for_itself
 
 _MOST_REMEMBERED = 10_000
 _MOST_LINES = 8
@@ -42,7 +42,7 @@ class MismatchFinder:
 
     def check(self, call: Call, is_settled: bool) -> Disagreement | None:
         kinds = {arrival.kind for arrival in call.arrivals.values()}
-        if len(kinds) > 1:
+        if len(kinds) > 1 and not speaks_for_itself(call.group):
             essence_of = essences(kinds)
             if len(set(essence_of.values())) > 1:
                 return self._take_sides(call, essence_of)

@@ -22,7 +22,7 @@ class Arrival:
 
     kind: Kind
     start: float
-    end: float | None  # PyTorch does not record this.
+    end: float | None  # PyTorch does not record this. It is infinite until the call has ended.
     next_start: float = math.inf  # This is when the rank started its next call, in any group.
 
     def waited_until(self, time: float) -> bool:
@@ -49,8 +49,20 @@ class Call:
         last = unfinished_at or max(arrival.start for arrival in self.arrivals.values())
         for rank, arrival in self.arrivals.items():
             end = arrival.end or max(min(last, arrival.next_start), arrival.start)
+            if end == math.inf:
+                end = last
             name, text = arrival.kind.operation, str(arrival.kind)
             yield SeenCall(rank, self.group, self.number, name, text, arrival.start, end)
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Some rank is known to be still in the call, and will tell when that ends."""
+        return any(arrival.end == math.inf for arrival in self.arrivals.values())
+
+
+def speaks_for_itself(group: str) -> bool:
+    """oarlock's own groups report their hangs and mismatches, so nobody else must."""
+    return group.endswith("(oarlock)")
 
 
 class CallTable:
@@ -63,6 +75,7 @@ class CallTable:
         self._open: dict[tuple[str, int], Call] = {}
         self._reached: defaultdict[str, dict[int, int]] = defaultdict(dict)  # by group and rank
         self._latest: dict[int, Arrival] = {}
+        self._unfinished: dict[tuple[str, int], Arrival] = {}  # These are by group and rank.
 
     @property
     def open_calls(self) -> Collection[Call]:
@@ -75,7 +88,14 @@ class CallTable:
         for group, number, index, start, end in batch.calls:
             if end is not None:
                 end += clock_offset
+            if unfinished := self._unfinished.pop((group, rank), None):
+                if number == self._reached[group][rank]:  # It comes again, now with its end.
+                    unfinished.end = end
+                    continue
+                unfinished.end = None
             arrival = Arrival(kinds[index], start + clock_offset, end)
+            if end == math.inf:
+                self._unfinished[group, rank] = arrival
             if rank in self._latest:
                 self._latest[rank].next_start = arrival.start
             self._latest[rank] = arrival
