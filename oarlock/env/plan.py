@@ -194,6 +194,10 @@ def _job_rows(
     yield spec.role, _why(spec, "role", otherwise="the default"), "ROLE_NAME"
     if "replace_gloo" in spec.sources:
         yield int(spec.replace_gloo), str(spec.sources["replace_gloo"]), "OARLOCK_REPLACE_GLOO"
+    if spec.trace:
+        yield "all", str(spec.sources["trace"]), "OARLOCK_LOG_CALLS"
+    elif spec.no_watch:
+        yield "none", str(spec.sources["no_watch"]), "OARLOCK_LOG_CALLS"
     if spec.log_dir:
         why_logs = _why(spec, "log_dir", otherwise="for --tee or --redirects")
         yield spec.log_dir, why_logs, "PADDLE_LOG_DIR"
