@@ -168,6 +168,11 @@ def on_behalf_of(site: Site, work: Callable[[], object]) -> None:
         _override.site = None
 
 
+def is_on_behalf() -> bool:
+    """Say whether this thread is inside `on_behalf_of`."""
+    return _override.site is not None
+
+
 def caller() -> Site:
     """Return the line of the user's code that is calling into oarlock."""
     site = _override.site

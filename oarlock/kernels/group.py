@@ -74,7 +74,7 @@ class Group:
         if state.gpu_for(x) or state.gpu:
             return _scatter_from_cpu_or_gpu(state, wait, x, src, out)
         prepare = partial(arguments.prepare_scatter, state.backend, x, src, out)
-        return state.collective("scatter", wait, prepare)
+        return state.collective("scatter", wait, prepare, None, x)
 
     def all_to_all(self, x: Any, *, out: Any = None, wait: bool = True) -> Any:
         """Send block i of axis 0 to rank i. Block i of the result is the one from rank i."""
@@ -247,7 +247,8 @@ class Group:
         general = {name: MethodType(getattr(Group, name), self) for name in _REPLACEABLE}
         for name in _REPLACEABLE:
             vars(self).pop(name, None)
-        vars(self).update(state.main_backend.shortcuts(general))
+        if not state.is_traced:  # The shortcuts log nothing.
+            vars(self).update(state.main_backend.shortcuts(general))
 
     def _on_array(
         self, kind: str, wait: bool, x: Any, op: Any = "sum", root: Any = 0, out: Any = None
@@ -295,6 +296,8 @@ def _message(
     peer = check_rank(root_name(kind), peer, state.members.size)
     envelope = Envelope(context, check_tag(tag))
     call = Call(kind, caller(), root=peer)
+    if state.is_traced:
+        state.note_message(state.backend.name)
     if envelope.tag:
         call = call._replace(detail=f"tag={envelope.tag}")
     try:

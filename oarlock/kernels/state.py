@@ -7,11 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oarlock import interrupts
+from oarlock.kernels import call_log
 from oarlock.kernels.arrays.host import on_gpu
 from oarlock.kernels.backends import selection
 from oarlock.kernels.backends.base import Backend, Incomplete
 from oarlock.kernels.backends.selection import TransportOptions
-from oarlock.kernels.calls import Call, Site, caller
+from oarlock.kernels.calls import Call, Site, caller, is_on_behalf
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.inbox import Envelope
 from oarlock.kernels.p2p import Messages
@@ -57,6 +58,10 @@ class GroupState:
             self.gpu = selection.connect_gpus(self.backend, self.queue, options.gpu, call)
         self.messages = Messages(members, self.main_backend.new_transport())
         self._child_counts: Counter[object] = Counter()
+        self.is_traced = call_log.is_tracing()
+        self._logs: dict[str, call_log.GroupLog | None] = {}
+        if self.is_traced:
+            self.log_of(self.backend.name)
         members.directory.track(self)
 
     @property
@@ -74,8 +79,8 @@ class GroupState:
         """Check a call now, and do it in its turn. With `gpu`, do it on the stream of `x`."""
         self.check_process()
         if gpu is not None:
-            return gpu.perform(x, wait, partial(self._prepare_or_decline, kind, prepare))
-        work = self._prepare_or_decline(kind, prepare)
+            return gpu.perform(x, wait, partial(self._prepare_or_decline, kind, prepare, gpu, x))
+        work = self._prepare_or_decline(kind, prepare, self.backend, x)
         if not wait:
             return self.queue.submit(work, self.members.announce_exit)
         return self.queue.run(partial(self._abandon_if_interrupted, work))
@@ -83,8 +88,20 @@ class GroupState:
     def decline(self, call: Call, reason: str) -> None:
         """Have an invalid collective take its turn, so that the peers' calls fail too."""
         if self.members.size > 1:
-            work = partial(self.backend.decline, call, reason)
+            work: Work = partial(self.backend.decline, call, reason)
+            if self.is_traced:
+                work = self._traced(work, call.kind, self.backend, None)
             self.queue.submit(work, self.members.announce_exit)
+
+    def log_of(self, backend: str) -> call_log.GroupLog | None:
+        """Return the log for this group's calls on a backend, which keeps those in one order."""
+        if backend not in self._logs:
+            self._logs[backend] = call_log.open_group(self.members, backend)
+        return self._logs[backend]
+
+    def note_message(self, backend: str) -> None:
+        if log := self.log_of(backend):
+            log.note_message()
 
     def prepare_message(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
         gpu = self.gpu_for(x) or self.gpu
@@ -154,14 +171,23 @@ class GroupState:
         self.other_queues.join(deadline)
         self.messages.join(deadline)
 
-    def _prepare_or_decline(self, kind: str, prepare: Prepare) -> Work:
+    def _prepare_or_decline(self, kind: str, prepare: Prepare, backend: Backend, x: Any) -> Work:
         site = caller()
         try:
-            return prepare(site)
+            work = prepare(site)
         except INVALID as error:
             if not interrupts.is_interrupt(error):
                 self.decline(Call(kind, site), str(error))
             raise
+        if self.is_traced:
+            return self._traced(work, kind, backend, x)
+        return work
+
+    def _traced(self, work: Work, kind: str, backend: Backend, x: Any) -> Work:
+        log = self.log_of(backend.name)
+        if log is None or is_on_behalf():  # PyTorch's backend logs the call that this is a step of.
+            return work
+        return call_log.logged(log, kind, x, work)
 
     def _abandon_if_interrupted(self, work: Work) -> Any:
         """Do a call's work. An interrupt between two of its steps puts this rank out of step."""

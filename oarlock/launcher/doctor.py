@@ -12,6 +12,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -73,6 +74,22 @@ class Finding(NamedTuple):
     level: str
     text: str
     fix: str
+
+
+class _Watched(NamedTuple):
+    """A framework whose calls oarlock can see, and what to do if it cannot."""
+
+    name: str
+    module: str
+    fix: str
+
+
+_WATCHED = (
+    _Watched(
+        "PyTorch", "torch", "use PyTorch 2.9 or later, and do not set TORCH_FR_BUFFER_SIZE to 0"
+    ),
+    _Watched("Paddle", "paddle", "use Paddle 3.3"),
+)
 
 
 def examine() -> list[Finding]:
@@ -256,21 +273,28 @@ def _check_settings() -> Result:
 
 
 def _check_watching() -> Result:
-    """PyTorch's recorder is private, so only a real job can show that it still works."""
-    if not find_spec("torch"):
-        return Result(OK, "not tried: PyTorch is not installed")
-    done = _run_job([*_LAUNCH, "--preload", "torch", paths.rank_program("mismatch")])
+    """The frameworks' interfaces are private, so only a real job can show that they still work."""
+    installed = [each for each in _WATCHED if find_spec(each.module)]
+    if not installed:
+        return Result(OK, "not tried: neither PyTorch nor Paddle is installed")
+    with ThreadPoolExecutor() as pool:  # Each job takes seconds to import its framework.
+        warnings = list(filter(None, pool.map(_try_to_watch, installed)))
+    if warnings:
+        text = "; ".join(each.text for each in warnings)
+        return Result(WARNING, text, "; ".join(each.fix for each in warnings))
+    return Result(OK, f"a mismatch was seen in {' and '.join(each.name for each in installed)}")
+
+
+def _try_to_watch(framework: _Watched) -> Result | None:
+    """Return a warning, or None if the framework's calls were seen."""
+    name, module, fix = framework
+    done = _run_job([*_LAUNCH, "--preload", module, paths.rank_program("mismatch"), module])
     if "all_reduce(int32[4])" in done.stderr:
-        return Result(OK, "a mismatch in a PyTorch job was seen")
+        return None
     if done.returncode:
-        return Result(
-            WARNING, f"a PyTorch job fails: {_one_line(done.stderr)}", "reinstall PyTorch"
-        )
-    return Result(
-        WARNING,
-        "this PyTorch's calls cannot be seen, so its hangs, mismatches and stragglers go unnamed",
-        "use PyTorch 2.9 or later, and do not set TORCH_FR_BUFFER_SIZE to 0",
-    )
+        return Result(WARNING, f"a {name} job fails: {_one_line(done.stderr)}", f"reinstall {name}")
+    loss = "its hangs, mismatches and stragglers go unnamed"
+    return Result(WARNING, f"this {name}'s calls cannot be seen, so {loss}", fix)
 
 
 def _run_job(words: list[str]) -> subprocess.CompletedProcess[str]:

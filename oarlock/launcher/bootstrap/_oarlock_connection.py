@@ -12,6 +12,10 @@ import sys
 import threading
 from os import getpid  # A script that replaces os.getpid does not affect this name.
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _LONGEST_FIELD = 100_000  # characters
 
 
@@ -21,6 +25,7 @@ class AgentConnection:
     def __init__(self, rank: str, stderr_inode: str, path: str) -> None:
         self.descriptor = _open_socket(path).detach()
         self.rank = rank
+        self.reports_crashes = False  # faulthandler writes to the socket on a fatal signal
         self._path = path
         self._pid = getpid()
         self._inode = os.fstat(self.descriptor).st_ino
@@ -82,6 +87,17 @@ class AgentConnection:
         # PyTorch's hook catches the traceback in a buffer, only to put a prefix on its lines.
         is_usual_stream = sys.stderr is sys.__stderr__ or isinstance(sys.stderr, _io.StringIO)
         return is_usual_stream and _refers_to(2, self._stderr_inode)
+
+    def try_patch(self, patch: "Callable[[AgentConnection], None]") -> None:
+        """Install one of the bootstrap's patches, and go on without it if it fails."""
+        try:
+            patch(self)
+        except Exception as error:
+            self.log_failure(patch, error)
+
+    def log_failure(self, patch: "Callable[..., None]", error: Exception) -> None:
+        if sys.flags.verbose:
+            print(f"oarlock: {patch.__name__} failed: {error!r}", file=sys.stderr)
 
     def close(self) -> bool:
         """Close this process's copy of the socket. Return False if it was closed already."""

@@ -1,7 +1,7 @@
 """The bootstrap's entry point, which Python imports before it looks at a rank's script.
 
 This module runs the user's own `sitecustomize`, hides the bootstrap from the script, and installs
-the patches in `_oarlock_patches`. The variable OARLOCK_BOOTSTRAP says what the process is for:
+the patches. The variable OARLOCK_BOOTSTRAP says what the process is for:
 
     RANK:STDERR_INODE:SOCKET_PATH   It is a rank, and its agent listens at that path.
     template:DESCRIPTOR             It is the template, which preloads modules and forks the ranks.
@@ -22,17 +22,21 @@ def _main() -> None:
     # These can be imported only while this folder is on the path.
     connections = _import_unseen("_oarlock_connection")
     patches = _import_unseen("_oarlock_patches")
+    endings = _import_unseen("_oarlock_endings")
+    imports = _import_unseen("_oarlock_imports")
     children = _import_unseen("_oarlock_children")
     _remove_folder_from_paths()
     try:
         _run_users_sitecustomize()
     finally:  # Python reports an error in the user's module and goes on, so the bootstrap does too.
         if address.startswith("template:"):
-            address = _serve_as_template(int(address.partition(":")[2]), patches)
-        if address and connections and patches:
+            address = _serve_as_template(int(address.partition(":")[2]), endings)
+        if address and connections and patches and endings and imports:
             agent = connections.connect(address)
             if agent:
                 patches.install_all(agent, children)
+                endings.install_all(agent)
+                imports.install_all(agent, children)
 
 
 def _import_unseen(name: str) -> "Any":
@@ -68,16 +72,16 @@ def _run_users_sitecustomize() -> None:
         sys.modules.setdefault(__name__, this_module)
 
 
-def _serve_as_template(descriptor: int, patches: "Any") -> str:
+def _serve_as_template(descriptor: int, endings: "Any") -> str:
     """Preload modules and fork ranks. Each new rank returns from here with its own address.
 
     The template itself never returns, because it would go on to run the script.
     """
 
     def exit_code() -> int:
-        if patches is None:
+        if endings is None:
             return 0
-        return int(patches.exit_code())
+        return int(endings.exit_code())
 
     try:
         folder_with_oarlock = os.path.normpath(os.path.join(_FOLDER, "../../.."))
