@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock.compat.torch_work import Tensors, Work
-from oarlock.kernels import calls
+from oarlock.kernels import call_log, calls
 from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.group import Group
 from oarlock.kernels.p2p import Context
@@ -21,6 +21,7 @@ from oarlock.kernels.validation import INVALID
 
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
+_LOG = "torch"  # PyTorch's calls are always logged, under this name, as they are on Gloo.
 
 
 class Plan(NamedTuple):
@@ -55,9 +56,9 @@ def collective(make_plan: Callable[..., Plan], name: str = "") -> Callable[..., 
             plan = make_plan(self, *arguments, **named)
         except INVALID as error:
             call = calls.Call(name, calls.caller())
-            self._start(Plan([], partial(self.group._state.decline, call, str(error))), None)
+            self._start(Plan([], partial(self.group._state.decline, call, str(error))), None, name)
             raise
-        return self._start(plan, opts)
+        return self._start(plan, opts, name)
 
     return _call(start, name)
 
@@ -213,12 +214,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @_call
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
         (x,) = self._views(tensors)
+        self.group._state.note_message(_LOG)
         task = self.group._send(x, dst, tag, wait=False, context=Context.TORCH, any_shape=True)
         return Work(tensors, task)
 
     @_call
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> Work:
         (x,) = self._views(tensors)
+        self.group._state.note_message(_LOG)
         task = self.group._recv(x, src, tag, wait=False, context=Context.TORCH, any_shape=True)
         return Work(tensors, task)
 
@@ -276,14 +279,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             raise ValueError(f"{rows} rows cannot be split as {lengths} among {size} ranks")
         return np.split(x, np.cumsum(lengths)[:-1])
 
-    def _start(self, plan: Plan, opts: Any) -> Work:
+    def _start(self, plan: Plan, opts: Any, name: str) -> Work:
         state = self.group._state
         site = calls.caller()
+        run = plan.run
+        if log := state.log_of(_LOG):
+            run = call_log.logged(log, name, next(iter(plan.results), None), run)
 
         def work() -> None:
             # A plan that was queued in one generation must not make its calls in the next.
             state.members.directory.raise_if_dropped()
-            calls.on_behalf_of(site, plan.run)
+            calls.on_behalf_of(site, run)
 
         if getattr(opts, "asyncOp", True):
             task = state.other_queues.submit(Context.TORCH, work, state.members.announce_exit)
