@@ -96,7 +96,18 @@ def forever():
 FIRST_LINE = PRELUDE.count("\n") + 1
 
 # Jobs do not inherit the variables whose names start like this, because they change what jobs do.
-_UNWANTED = ("PYTHON", "OARLOCK_", "PADDLE_", "PET_", "OMP_", "TORCHELASTIC", "NO_COLOR", "RANK")
+_UNWANTED = (
+    "PYTHON",
+    "OARLOCK_",
+    "PADDLE_",
+    "PET_",
+    "OMP_",
+    "TORCHELASTIC",
+    "NO_COLOR",
+    "RANK",
+    "COLUMNS",
+    "LINES",
+)
 
 _TERMINAL_SIGNALS = signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP
 

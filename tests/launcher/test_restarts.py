@@ -1,5 +1,6 @@
 """--max-restarts on one host, and what becomes of the logs of earlier attempts and jobs."""
 
+import re
 import signal
 
 
@@ -52,6 +53,6 @@ def test_a_second_job_appends_to_the_logs_unless_told_to_overwrite(sandbox):
     log = sandbox.folder / "logs" / "workerlog.0"
     for word in "one", "two":
         sandbox.oarlock("launch", "--log-dir", "logs", "echo", word)
-    assert log.read_text() == "one\ntwo\n"
+    assert re.fullmatch(r"one\n--- oarlock: new job at .*: echo two ---\ntwo\n", log.read_text())
     sandbox.oarlock("launch", "--log_dir", "logs", "--log_overwrite", "True", "echo", "three")
     assert log.read_text() == "three\n"

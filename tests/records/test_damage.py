@@ -80,7 +80,7 @@ def test_something_else_in_a_files_place_holds_up_no_command(record, make):
         Report(jobs.all_jobs()[0])
     (record / "events.jsonl").unlink()
     make(record / "events.jsonl")
-    assert [job.latest.job_id for job in jobs.all_jobs()] == ["killed"]
+    assert [job.latest.job_id for job in jobs.all_jobs()] == ["killed", "slow"]
 
 
 def test_logs_go_on_when_nfs_takes_a_rewritten_file_away(record, monkeypatch):
