@@ -142,6 +142,13 @@ def test_a_long_setup_hides_a_straggler_only_if_it_is_nearly_all_of_the_run(setu
     assert [each.rank for each in account_for(work, steps=30)[1]] == stragglers
 
 
+def test_the_slow_starts_of_other_ranks_hide_no_straggler():
+    def work(rank, step):
+        return (0.15 if rank == 1 else 0.05) + 3 * (rank == step)
+
+    assert [each.rank for each in account_for(work)[1]] == [1]
+
+
 def test_a_delay_counts_once_in_a_step_of_many_asynchronous_calls():
     _, (straggler,) = account_for(lambda rank, step: 0.3 if rank == 1 else 0.1, buckets=[0.01] * 9)
     assert straggler.cost == pytest.approx(20, abs=0.1)

@@ -15,6 +15,7 @@ from harness import NEVER, PRELUDE, ROOT
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(400)]
 
+PRELOAD = [] if "PYTHON_EXEC" in os.environ else ["--preload=torch"]
 START = """\
 import time, torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -28,16 +29,20 @@ TRAIN = """
 """
 
 
-@pytest.fixture
-def start(sandbox):
-    """Return a function that starts a script on 3 ranks, after `init_process_group`."""
+@pytest.fixture(autouse=True)
+def _needs_torch(sandbox):
     pytest.importorskip("torch")
     if "PYTHON_EXEC" in os.environ:
         sandbox.environ["PYTHON_EXEC"] = os.environ["PYTHON_EXEC"]
 
+
+@pytest.fixture
+def start(sandbox):
+    """Return a function that starts a script on 3 ranks, after `init_process_group`."""
+
     def start_job(source, *flags, n=3, **options):
-        if "PYTHON_EXEC" not in os.environ and "wrapper" not in options:
-            flags = "--preload=torch", *flags
+        if "wrapper" not in options:
+            flags = *PRELOAD, *flags
         script = START + textwrap.dedent(source).lstrip("\n")
         return sandbox.start(script, "--log-dir=logs", *flags, n=n, **options)
 
@@ -139,7 +144,10 @@ def test_the_rank_that_skips_a_call_is_blamed_for_gloos_abort(sandbox, start, tw
         script = sandbox.script(START + textwrap.dedent(source).lstrip("\n"))
         job = sandbox.launch(*two_hosts, "--log-dir=logs", script)
     else:
-        options = {"two ranks": {"n": 2}, "a wrapper": {"wrapper": "$PY job.py; exit $?"}}
+        options = {
+            "two ranks": {"n": 2},
+            "a wrapper": {"wrapper": "${PYTHON_EXEC:-$PY} job.py; exit $?"},
+        }
         job = start(source, **options.get(place, {}))
     assert job.finish().code != 0
     failure = sandbox.outcome()["failure"]
@@ -180,7 +188,8 @@ def test_each_script_of_a_wrapper_is_watched_by_itself(sandbox, start):
             dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32))
         dist.destroy_process_group()
     """
-    job = start(source, "--warn-after=2", n=2, wrapper="$PY job.py 50 && $PY job.py 0")
+    wrapper = "for calls in 50 0; do ${PYTHON_EXEC:-$PY} job.py $calls; done"
+    job = start(source, "--warn-after=2", n=2, wrapper=wrapper)
     job.expect(f"for rank 1 in all_reduce(float32[4]) at job.py:{FIRST_LINE + 3}")
     sandbox.open_gate("a")
     assert f"rank 1: all_reduce(int32[4]) at job.py:{FIRST_LINE + 3}" in job.finish(0).err
@@ -230,8 +239,7 @@ def test_separate_worlds_are_not_compared(sandbox):
         dist.init_process_group("gloo", f"file://{os.getcwd()}/{rank // 2}", rank=rank % 2, world_size=2)
         dist.all_reduce(torch.ones(1 + rank // 2))
     """
-    pytest.importorskip("torch")
-    assert sandbox.run(source, "--preload=torch", n=4).err == ""
+    assert sandbox.run(source, *PRELOAD, n=4).err == ""
 
 
 def test_a_straggler_shows_in_ps_at_the_end_and_in_the_report(sandbox, start):
@@ -265,7 +273,6 @@ def test_a_straggler_shows_in_ps_at_the_end_and_in_the_report(sandbox, start):
 
 @pytest.mark.parametrize("place", ["one host", "two hosts"])
 def test_the_timeline_has_every_call_of_every_rank(sandbox, two_hosts, place):
-    pytest.importorskip("torch")
     source = """
         for _ in range(5): step()
         for _ in range(3000):
@@ -298,7 +305,6 @@ def test_the_timeline_has_every_call_of_every_rank(sandbox, two_hosts, place):
     ],
 )
 def test_without_the_recorder_the_job_is_unharmed(sandbox, setup, env):
-    pytest.importorskip("torch")
     source = f"""
         import torch, torch.distributed as dist
         {setup}
@@ -306,7 +312,7 @@ def test_without_the_recorder_the_job_is_unharmed(sandbox, setup, env):
         dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32))
         print("done")
     """
-    job = sandbox.run(source, "--preload=torch", env=env)
+    job = sandbox.run(source, *PRELOAD, env=env)
     assert (job.lines(1), job.err) == (["done"], "")
 
 
@@ -330,14 +336,12 @@ def test_forked_children_and_an_abort_of_the_scripts_own_are_as_ever(sandbox, st
 
 @pytest.mark.parametrize("scenario", ["late", "mismatch", "straggler"])
 def test_the_scenarios_of_gpu_check_hold_on_gloo(sandbox, scenario):
-    pytest.importorskip("torch")
     program = ROOT / "tests" / "ranks" / "torch_watching.py"
-    job = sandbox.launch("-n2", "--preload=torch", "--warn-after=3", program, "gloo", scenario)
+    job = sandbox.launch("-n2", *PRELOAD, "--warn-after=3", program, "gloo", scenario)
     assert WATCHING[scenario] in job.finish(0).err
 
 
 @pytest.mark.parametrize(("size", "verdict"), [("2000", "ok watching"), ("0", "warning watching")])
 def test_doctor_says_whether_pytorch_can_be_watched(sandbox, size, verdict):
-    pytest.importorskip("torch")
     text = sandbox.oarlock("doctor", env={"TORCH_FR_BUFFER_SIZE": size}).out
     assert verdict in " ".join(text.split())

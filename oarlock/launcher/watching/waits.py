@@ -139,9 +139,9 @@ class WaitAccount:
             _ONE_OFFS, [*self._longest_gaps, self._last_seen - self._last_call_at]
         )
         for rank, seconds in sorted(self._caused.items()):
-            steady = seconds - sum(self._longest[rank])
+            steady = self._steady_delay(rank)
             steady_time = self._seconds_seen - sum(gaps) - sum(self._longest[rank])
-            others = [self._caused.get(other, 0.0) for other in self._busy if other != rank]
+            others = [self._steady_delay(other) for other in self._busy if other != rank]
             if (
                 self._delays[rank] >= _FEWEST_DELAYS
                 and seconds >= _LEAST_SECONDS
@@ -153,6 +153,9 @@ class WaitAccount:
                 whole = self._last_seen - (self._first_seen or 0)
                 found.append(Straggler(rank, min(seconds / self._seconds_seen, 1) * whole, whole))
         return found
+
+    def _steady_delay(self, rank: int) -> float:
+        return self._caused.get(rank, 0.0) - sum(self._longest[rank])
 
     def _note_time_seen(self, periods: Mapping[int, _Period]) -> None:
         since = max(self._last_seen, *(period.since for period in periods.values()))
