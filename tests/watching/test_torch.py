@@ -271,6 +271,16 @@ def test_a_straggler_shows_in_ps_at_the_end_and_in_the_report(sandbox, start):
     assert "Rank 1 waited for others" in page
 
 
+def test_a_rank_that_is_late_between_messages_is_no_straggler(start):
+    source = """
+        for _ in range(20):
+            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+            if rank == 1: time.sleep(0.15)  # This stands for work, and orders nothing.
+            dist.barrier()
+    """
+    assert said(start(source, n=2).finish(0)) == []
+
+
 @pytest.mark.parametrize("place", ["one host", "two hosts"])
 def test_the_timeline_has_every_call_of_every_rank(sandbox, two_hosts, place):
     source = """

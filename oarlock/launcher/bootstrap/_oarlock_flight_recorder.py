@@ -1,7 +1,7 @@
 """A source of calls for `_oarlock_watch.py`: PyTorch's Flight Recorder.
 
-That recorder is always on, and keeps the last 2,000 calls of Gloo and of NCCL, including those that
-C++ code such as DDP makes. Its interfaces are private. Reading its counters takes microseconds.
+That recorder keeps the last 2,000 calls of Gloo and of NCCL, including those that C++ code such as
+DDP makes. Its interfaces are private. Reading its counters takes microseconds.
 Reading its calls takes about 30 ms with the GIL held, because it always gives all of them.
 """
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from oarlock.launcher.bootstrap._oarlock_watch import Call, Watcher
 
 OLDEST_VERSION = (2, 9)
+_ON_BY_DEFAULT = (2, 13)  # The recorder is known to be on from this version. In 2.9 it is off.
 # Each backend has a recorder of its own, which these functions read as a pickle or as JSON.
 _READERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _RELAXED_CAPTURE = 2  # This is CUDA's CU_STREAM_CAPTURE_MODE_RELAXED.
@@ -32,9 +33,12 @@ _RELAXED_CAPTURE = 2  # This is CUDA's CU_STREAM_CAPTURE_MODE_RELAXED.
 
 def install(watcher: "Watcher", c10d: "Any") -> None:
     """Begin to watch when PyTorch makes a group. `c10d` is its extension module."""
-    version = sys.modules["torch.version"].__version__
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_VERSION:
+    version = tuple(map(int, sys.modules["torch.version"].__version__.split(".")[:2]))
+    if version < OLDEST_VERSION:
         raise RuntimeError(f"PyTorch {version} is too old to be watched")
+    # The recorder reads its size when it is first used. That variable also has an older name.
+    if version < _ON_BY_DEFAULT and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     groups = _Groups()
     recorders = {backend: _Recorder(c10d, backend, groups) for backend in _READERS}
     register = c10d._register_process_group
@@ -119,13 +123,14 @@ class _Recorder:
         read_json = getattr(self._c10d, _READERS[self._backend] + "_json")
         started = ended = 0
         for status in json.loads(read_json(False, False))["pg_status"].values():
-            started += max(int(status["last_enqueued_collective"]), 0)  # It is -1 at first.
-            ended += max(int(status["last_completed_collective"]), 0)
+            # These are -1 before the first call, whose number is 0 or 1, depending on the version.
+            started += int(status["last_enqueued_collective"]) + 1
+            ended += int(status["last_completed_collective"]) + 1
         return started, ended
 
     def read(self) -> "list[Call]":
         # With TORCH_NCCL_BLOCKING_WAIT no call is counted, and none is ever marked as ended.
-        if self.count()[0] <= 0:
+        if self.count()[0] == 0:
             return []
         entries = self._entries(with_stacks=False)
         if entries and entries[-1]["record_id"] < self._last_id:  # The script has reset it.
@@ -173,12 +178,11 @@ class _Recorder:
         return self._keys[entry["pg_id"]]
 
     def _look_for_messages(self, key: str, entry: "dict[str, Any]") -> None:
-        if self._backend == "nccl":
-            self.has_messages = self.has_messages or entry["is_p2p"]
-            return
-        # Gloo records no send or recv, but counts them as operations.
+        if entry["is_p2p"]:
+            self.has_messages = True
+        # In older versions Gloo records no send or recv, but counts them as operations.
         messages = entry["op_id"] - entry["collective_seq_id"]
-        if messages > self._messages.get(key, 0):
+        if self._backend == "gloo" and messages > self._messages.get(key, 0):
             self._messages[key] = messages
             self.has_messages = True
 
