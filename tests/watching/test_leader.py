@@ -52,6 +52,7 @@ class FakeJob:
     def __init__(self):
         self.loop = FakeLoop()
         self.ranks = [FakeRank(number, self.loop) for number in range(3)]
+        self.is_paused = False
         self.said = []
         self.released = []
         self.long_waits = []  # Each comes with the mismatch that explains it, if any.
@@ -71,7 +72,8 @@ class FakeJob:
 
     def on_look(self, look, reply):
         self.released += look.release
-        reply(HostAnswer(0, 0, 0, [0, 1, 2], [rank.answer(look) for rank in self.ranks]))
+        answers = [rank.answer(look) for rank in self.ranks]
+        reply(HostAnswer(0, 0, 0, [0, 1, 2], answers, self.is_paused))
 
     def take_last_look(self):
         self.leader.read_now()
@@ -146,6 +148,17 @@ def test_time_in_a_debugger_makes_no_straggler(job, is_debugging, stragglers):
         job.ranks[2].call(SMALL)
         job.loop.advance(1.5)
     assert [each.rank for each in job.leader.account.stragglers()] == stragglers
+
+
+def test_a_debugger_on_another_host_keeps_a_wait_from_getting_long(job):
+    job.ranks[0].call(SMALL, waits=True)
+    job.is_paused = True
+    job.loop.advance(200)
+    job.is_paused = False
+    job.loop.advance(55)
+    assert job.long_waits == []
+    job.loop.advance(10)
+    assert job.long_waits[0][0].absent == [1, 2]
 
 
 def test_an_answer_that_makes_no_sense_ends_the_watching_and_lets_all_ranks_go(job):

@@ -113,6 +113,16 @@ def test_a_rank_that_evaluates_after_each_epoch_gets_one_note(sandbox, start):
     assert sandbox.outcome()["stragglers"] == []
 
 
+def test_ranks_that_make_calls_are_not_idle_however_little_cpu_they_use(start):
+    source = """
+        def wait_for_the_disk(): time.sleep(0.2)
+        for _ in range(100):
+            dist.barrier()
+            wait_for_the_disk()
+    """
+    assert "in wait_for_the_disk" not in start(source, "--warn-after=10", n=2).finish(0).err
+
+
 def test_silent_mismatches_are_named_with_their_lines_and_stop_nothing(start):
     source = """
         for _ in range(2500): dist.all_reduce(torch.ones(1))

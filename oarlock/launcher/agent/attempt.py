@@ -81,9 +81,7 @@ class Attempt:
         self._long_waits = LongWaits(loop, events, self.stacks.collect, self._evidence, *limits)
         self.watch = Watch(loop, events, peers, self._long_waits.note)
         ranks.monitor.on_offers_calls = self.watch.add
-        self._idle_watch = IdleWatch(
-            loop, events, peers, ranks, self.stacks, lambda: self.watch.sees_waits
-        )
+        self._idle_watch = IdleWatch(loop, events, peers, ranks, self.stacks, self.watch.sees_calls)
         self._torch_store = TorchStoreService(loop, peers.round, cluster, events.say)
         ranks.monitor.torch_store = self._torch_store
 

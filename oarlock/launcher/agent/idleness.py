@@ -20,7 +20,10 @@ _IDLE_PERCENT = 3.0  # The threads of a framework that waits use less of a core 
 
 
 class IdleWatch:
-    """`is_explained` says whether the ranks are known to wait in a call, which has its warning."""
+    """`sees_calls` says whether any rank has been in a collective call within so many seconds.
+
+    If so, the job is either getting on, however little CPU that takes, or its wait has a warning.
+    """
 
     def __init__(
         self,
@@ -29,14 +32,14 @@ class IdleWatch:
         peers: Peers,
         ranks: LocalRanks,
         stacks: StackCollector,
-        is_explained: Callable[[], bool],
+        sees_calls: Callable[[float], bool],
     ) -> None:
         self._loop = loop
         self._events = events
         self._peers = peers
         self._ranks = ranks
         self._stacks = stacks
-        self._is_explained = is_explained
+        self._sees_calls = sees_calls
         self._interval = max(peers.round.spec.warn_after / _CHECKS, _SHORTEST_INTERVAL)
         self._meter = Meter(has_gpus=False)
         self._idle_checks = 0
@@ -65,7 +68,7 @@ class IdleWatch:
 
     def _on_answers(self, others_are_idle: list[bool]) -> None:
         self._loop.after(self._interval, self._check)
-        if self._is_idle_here() and all(others_are_idle) and not self._is_explained():
+        if self._is_idle_here() and all(others_are_idle) and not self._sees_calls(self._interval):
             self._idle_checks += 1
         else:
             self._idle_checks = 0

@@ -55,10 +55,11 @@ class Watch:
             self._ask_leader(is_urgent=False)
         self._ranks.add(rank, connection, unread)
 
-    @property
-    def sees_waits(self) -> bool:
-        """Only the leader can tell whether any rank stands still in a call."""
-        return bool(self._leader and self._leader.hangs.waits)
+    def sees_calls(self, seconds: float) -> bool:
+        """Say whether any rank is in a call, or was within so long. Only the leader can tell."""
+        if self._leader is None:
+            return False
+        return bool(self._leader.hangs.waits) or self._leader.hangs.any_moved_within(seconds)
 
     def mismatch(self) -> Mismatch | None:
         if self._leader is None:

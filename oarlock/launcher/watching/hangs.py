@@ -49,6 +49,15 @@ class HangFinder:
     def keep_only(self, ranks: Collection[int]) -> None:
         self.waits = {rank: wait for rank, wait in self.waits.items() if rank in ranks}
 
+    def count_anew(self) -> None:
+        """Let all waits begin now."""
+        now = self._clock.now()
+        self._moved_at = dict.fromkeys(self._moved_at, now)
+        self.waits = {rank: wait._replace(since=now) for rank, wait in self.waits.items()}
+
+    def any_moved_within(self, seconds: float) -> bool:
+        return any(self._clock.since(at) < seconds for at in self._moved_at.values())
+
     def absent_for(self, rank: int) -> list[int]:
         wait = self.waits[rank]
         return self._table.absent_from(wait.group, wait.number)

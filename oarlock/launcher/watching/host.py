@@ -70,7 +70,8 @@ class WatchedRanks:
 
         def send_answers() -> None:
             answers, self._answers = self._answers, []
-            reply(HostAnswer(self._host, asked_at, time.time(), list(self._lines), answers))
+            watched, is_paused = list(self._lines), self._loop.clock.paused
+            reply(HostAnswer(self._host, asked_at, time.time(), watched, answers, is_paused))
 
         def give_up() -> None:
             if self._reply is send_answers:

@@ -135,6 +135,9 @@ class Leader:
     def _take(self, hosts: list[HostAnswer]) -> list[RankAnswer]:
         """Note all that the ranks have said, and return their answers."""
         for host in hosts:
+            if host.is_paused:  # The leader's own clock knows only of a debugger on its own host.
+                self.hangs.count_anew()
+                self.account.excuse_delays()
             self._ever_watched.update(host.watched)
             clock_offset = self._survey.clocks.offset(host.host)
             for answer in host.ranks:

@@ -42,6 +42,7 @@ class HostAnswer(NamedTuple):
     answered_at: float
     watched: list[int]  # These ranks can answer, whether or not they have.
     ranks: list[RankAnswer]
+    is_paused: bool = False  # One of this host's ranks is in a debugger.
 
 
 def read_answer(rank: int, fields: dict[str, Any]) -> RankAnswer:
