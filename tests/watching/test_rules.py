@@ -168,6 +168,11 @@ def test_a_delay_counts_once_in_a_step_of_many_asynchronous_calls():
         pytest.param(
             lambda rank, step: 0.1 + 99 * (rank == step % 5 == 0), {}, id="long evaluations"
         ),
+        pytest.param(
+            lambda rank, step: 0.01 + (rank == 0) * (0.01 + 2 * (step == 9)),
+            {"steps": 30},
+            id="a progress bar and a checkpoint in a short run",
+        ),
         pytest.param(lambda rank, step: 0.1 + rank, {"messages": True}, id="a pipeline"),
         pytest.param(
             lambda rank, step: 0.14 if rank == 0 else 0.1,

@@ -144,7 +144,7 @@ class WaitAccount:
             others = [self._steady_delay(other) for other in self._busy if other != rank]
             if (
                 self._delays[rank] >= _FEWEST_DELAYS
-                and seconds >= _LEAST_SECONDS
+                and steady >= _LEAST_SECONDS
                 and steady >= _LEAST_SHARE * steady_time
                 and steady >= _LEAST_SHARE_OF_ALL * self._seconds_seen
                 and steady >= _TIMES_THE_OTHERS * statistics.median_low(others or [0.0])
