@@ -333,7 +333,7 @@ def test_without_the_recorder_the_job_is_unharmed(sandbox, setup, env):
         print("done")
     """
     job = sandbox.run(source, *PRELOAD, env=env)
-    assert (job.lines(1), job.err) == (["done"], "")
+    assert (job.lines(1)[-1], job.err) == ("done", "")  # Some versions of Gloo print a line first.
 
 
 def test_forked_children_and_an_abort_of_the_scripts_own_are_as_ever(sandbox, start):
