@@ -117,7 +117,9 @@ def test_the_limit_on_processes_is_named_whoever_meets_it(sandbox, limit):
     wrapper = f"prlimit --nproc={limit} setpriv {user} {capabilities}".split()
     script = sandbox.script(PRINTS_ITS_ERROR.format("spawn(print)"))
     job = sandbox.popen([*wrapper, sys.executable, script]).finish(0)
-    assert job.out.startswith("MachineError the limit on processes and threads has been reached")
+    kind, _, message = job.out.partition(" ")
+    assert kind in ("MachineError", "LaunchRefused")  # The agent's is a kind of MachineError.
+    assert message.startswith("the limit on processes and threads has been reached")
     assert "Traceback" not in job.err
 
 

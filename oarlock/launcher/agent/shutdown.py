@@ -73,9 +73,9 @@ class Shutdown:
         self._signal(signal.SIGTERM, spare=_is_leaving)
         if not self._ranks_end_by(min(_SAY_WHY_AFTER, hooks_time)):
             if decision.action == "restart all":
-                self._events.say("a rank has failed; stopping the ranks to restart them")
+                self._events.say("the attempt has failed; stopping the ranks to restart them")
             else:
-                self._events.say("a rank has failed; stopping the job (Ctrl-C kills it at once)")
+                self._events.say("the job has failed; stopping it (Ctrl-C kills it at once)")
         self._ranks_end_by(hooks_time)
         self._signal(signal.SIGTERM)
 
