@@ -21,7 +21,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from oarlock import interrupts, limits, linux
 from oarlock.errors import Error
@@ -62,10 +62,16 @@ def connect(address: str | tuple[str, int]) -> socket.socket:
         # This connects while the socket still blocks. Otherwise a full backlog would make it fail.
         connection.connect_ex(address)
         return _configure(connection)
-    family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+    family, resolved = _resolve(*address)
     connection = _configure(_Connection(family))
     connection.connect_ex(resolved)
     return connection
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    # Text would go through a codec in Python, which replaces an interrupt with an error of its own.
+    family, _, _, _, address = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)[0]
+    return family, address
 
 
 def _configure(connection: socket.socket) -> socket.socket:
@@ -112,7 +118,7 @@ class PeerListener:
     def listen_on(self, host: str) -> int:
         """Accept clients over TCP as well, and return the port."""
         try:
-            family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+            family, address = _resolve(host, 0)
             return int(self._listen(family, address).getsockname()[1])
         except OSError as error:
             raise Error(f"cannot listen for other ranks on {host!r}: {error.strerror}") from None
