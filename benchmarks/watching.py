@@ -13,7 +13,7 @@ UNWATCHED = replace(
     name="no watch",
     command_line=f"{OARLOCK_WITH_TORCH.command_line} --no-watch",
 )
-SECONDS = 30
+SECONDS = 20
 
 
 def cost() -> None:

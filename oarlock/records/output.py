@@ -15,6 +15,9 @@ from oarlock.records.packing import read_rows
 FILE_NAME = "output.msgpack"
 
 _START_SHARE = 0.25  # So much of what a rank keeps is from its start, and the rest from its end.
+# Once a backlog has been cut, it holds only so much. Copying a flood through more memory than the
+# processor's cache has would slow the job's output by a fifth.
+_FLOOD_LIMIT = 2 << 20
 _MEMORY_PER_CHUNK = 200  # A chunk takes about so many bytes in memory, besides its data.
 
 
@@ -100,6 +103,7 @@ class Backlog:
         self.limit = limit
         self.printed: Counter[int] = Counter()  # These are the bytes that each rank has printed.
         self._chunks: list[Chunk] = []
+        self._is_flooded = False  # Some of what waits now has been cut.
         self.size = 0  # This is the memory that the chunks take.
 
     def __bool__(self) -> bool:
@@ -111,8 +115,9 @@ class Backlog:
         self.printed[rank] = offset + len(data)
         self._chunks.append(Chunk(time, rank, offset, data))
         self.size += len(data) + _MEMORY_PER_CHUNK
-        if self.size > self.limit:
-            self._shorten()
+        if self.size > self.limit or (self._is_flooded and self.size > _FLOOD_LIMIT):
+            self._is_flooded = True
+            self._shorten(min(self.limit, _FLOOD_LIMIT))
 
     def take(self, size: float = float("inf")) -> list[Chunk]:
         """Remove the oldest chunks and return them: as few as make up `size`, or else all."""
@@ -123,15 +128,17 @@ class Backlog:
             count += 1
         taken = self._chunks[:count]
         del self._chunks[:count]
+        if not self._chunks:
+            self._is_flooded = False
         return taken
 
-    def _shorten(self) -> None:
+    def _shorten(self, limit: int) -> None:
         spans: dict[int, range] = {}
         for chunk in self._chunks:
             if chunk.rank not in spans:
                 spans[chunk.rank] = range(chunk.offset, self.printed[chunk.rank])
-        wanted = self.limit // 2
-        while self.size > self.limit * 3 // 4 and wanted:
+        wanted = limit // 2
+        while self.size > limit * 3 // 4 and wanted:
             self._chunks = list(shorten(self._chunks, wanted, spans))
             self.size = sum(len(chunk.data) + _MEMORY_PER_CHUNK for chunk in self._chunks)
             wanted //= 2

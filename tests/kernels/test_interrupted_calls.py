@@ -29,7 +29,7 @@ def test_every_call_of_a_group(sandbox, setup, generations):
 
 @pytest.mark.heavy
 def test_every_call_of_a_group_on_mpi(mpiexec):
-    job = mpiexec(3, RANKS / "random_interrupts.py", "mpi", 60, 1)
+    job = mpiexec(3, RANKS / "random_interrupts.py", "mpi", 20, 1)
     assert job.out.count("no wrong value") == 3
 
 

@@ -47,6 +47,13 @@ last_generation = int(sys.argv[2])
 seed = sys.argv[3]
 if "HOSTS" in os.environ:  # HOSTS=0,0,1 has the ranks behave as if they were on those hosts.
     os.environ["GROUP_RANK"] = os.environ["HOSTS"].split(",")[int(os.environ["RANK"])]
+if backend == "mpi":
+    # A rank that is held up for this long at the wrong moment cannot be freed from MPI's call, and
+    # the usual quarter of a second is too little for a busy machine.
+    from oarlock.kernels.backends import mpi
+
+    assert hasattr(mpi, "_LAST_CHANCE")
+    mpi._LAST_CHANCE = 2.0
 world = oarlock.init(backend)
 rank, size = world.rank, world.size
 backwards = world.subgroup(reversed(range(size)))
