@@ -103,7 +103,7 @@ class Backlog:
         self.limit = limit
         self.printed: Counter[int] = Counter()  # These are the bytes that each rank has printed.
         self._chunks: list[Chunk] = []
-        self._is_flooded = False  # Some of what waits now has been cut.
+        self.is_flooded = False  # Some of what waits now has been cut.
         self.size = 0  # This is the memory that the chunks take.
 
     def __bool__(self) -> bool:
@@ -115,8 +115,8 @@ class Backlog:
         self.printed[rank] = offset + len(data)
         self._chunks.append(Chunk(time, rank, offset, data))
         self.size += len(data) + _MEMORY_PER_CHUNK
-        if self.size > self.limit or (self._is_flooded and self.size > _FLOOD_LIMIT):
-            self._is_flooded = True
+        if self.size > self.limit or (self.is_flooded and self.size > _FLOOD_LIMIT):
+            self.is_flooded = True
             self._shorten(min(self.limit, _FLOOD_LIMIT))
 
     def take(self, size: float = float("inf")) -> list[Chunk]:
@@ -129,7 +129,7 @@ class Backlog:
         taken = self._chunks[:count]
         del self._chunks[:count]
         if not self._chunks:
-            self._is_flooded = False
+            self.is_flooded = False
         return taken
 
     def _shorten(self, limit: int) -> None:

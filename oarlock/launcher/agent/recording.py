@@ -27,7 +27,10 @@ from oarlock.records.writer import Batch, RecordWriter
 # After a write, the next one waits so many times as long as it took. A job that prints without end
 # therefore gives its record only a small share of a core.
 _PAUSE_FACTOR = 10
+# While events keep coming, the pause also doubles from the first of these to the second. So a lone
+# line is on the disk at once, and a steady trickle costs only a few writes a second.
 _SHORTEST_PAUSE = 0.02
+_STEADY_PAUSE = 0.5
 _LONGEST_PAUSE = 5.0
 LAST_WRITE = 3.0  # A job that has ended waits for so many seconds for its record.
 
@@ -57,6 +60,7 @@ class Recorder:
         self._after_write: list[Callback] = []
         self._is_writing = False
         self._is_pausing = False
+        self._least_pause = _SHORTEST_PAUSE
         self._is_closing = False
         self._has_news = False
         self._has_warned = False
@@ -177,11 +181,17 @@ class Recorder:
             self._write()
             return
         self._is_pausing = True
-        pause = min(max(_PAUSE_FACTOR * took, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        pause = min(max(_PAUSE_FACTOR * took, self._least_pause), _LONGEST_PAUSE)
         self._loop.after(pause, self._end_pause)
 
     def _end_pause(self) -> None:
         self._is_pausing = False
+        if self._output.is_flooded:
+            self._least_pause = _STEADY_PAUSE
+        elif self._has_news:
+            self._least_pause = min(2 * self._least_pause, _STEADY_PAUSE)
+        else:
+            self._least_pause = _SHORTEST_PAUSE
         self._write()
 
     def _warn(self, problem: str) -> None:
