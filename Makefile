@@ -3,7 +3,7 @@ VENV ?= .venv
 WHEELS ?= .whl
 WHEELS_PYTHON ?= 3.12
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/backends/shm/native/* oarlock/kernels/*/*.[ch] oarlock/kernels/backends/*/*.c)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/*/*.[ch] oarlock/kernels/backends/*/*.[ch])
 
 .PHONY: demo simulated-gpu-demo test test-all lint soak bench gpu-wheels gpu-check clean
 

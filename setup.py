@@ -30,14 +30,14 @@ class BuildIfPossible(build_ext):
                 terminal.write(message)
 
 
-NATIVE = "oarlock/kernels/backends/shm/native"
+NATIVE = "oarlock/kernels/backends/native"
 # Fused multiply-adds would make results depend on the instruction set.
 FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"]
 setup(
     cmdclass={"build_ext": BuildIfPossible},
     ext_modules=[
         Extension(
-            "oarlock.kernels.backends.shm._native",
+            "oarlock.kernels.backends._native",
             sources=sorted(glob(f"{NATIVE}/*.c")),
             depends=sorted(glob(f"{NATIVE}/*.h")),
             extra_compile_args=FLAGS,

@@ -55,11 +55,12 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
         sandbox.folder / "sanitized/oarlock",
         ignore=shutil.ignore_patterns("*.so"),
     )
-    shm = package / "kernels" / "backends" / "shm"
+    backends, fused = package / "kernels" / "backends", package / "kernels" / "fused"
     flags = "-shared -fPIC -O1 -g -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover"
-    for folder, name in (shm, "_native.so"), (package / "kernels" / "fused", "_steps.so"):
-        sources = "-I", sysconfig.get_path("include"), *folder.rglob("*.c")
-        subprocess.run(["gcc", *flags.split(), *sources, "-o", folder / name], check=True)
+    libraries = {backends / "native": backends / "_native.so", fused: fused / "_steps.so"}
+    for folder, library in libraries.items():
+        sources = "-I", sysconfig.get_path("include"), *folder.glob("*.c")
+        subprocess.run(["gcc", *flags.split(), *sources, "-o", library], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     variables = {
         "LD_PRELOAD": runtime,
@@ -69,9 +70,9 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
     }
     flags = [f"--env={name}={value}" for name, value in variables.items()]
     where = sandbox.run(
-        "from oarlock.kernels.backends.shm import _native; print(_native.__file__)", *flags
+        "from oarlock.kernels.backends import _native; print(_native.__file__)", *flags
     )
-    assert where.lines(0) == [str(shm / "_native.so")]
+    assert where.lines(0) == [str(backends / "_native.so")]
     for ranks in 2, 3:
         digest(sandbox, ranks, "shm", *flags)
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))

@@ -1,6 +1,6 @@
 """This module reduces arrays with NumPy, for the backends that must work without the C kernel.
 
-Its results match those of backends/shm/native/reduce.c bit for bit, so a job computes the same
+Its results match those of backends/native/reduce.c bit for bit, so a job computes the same
 values whichever of the two does the work.
 """
 

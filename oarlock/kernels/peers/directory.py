@@ -272,7 +272,7 @@ class PeerDirectory:
             host=hashlib.blake2b(host, digest_size=8).hexdigest(),
             address=address,
             cores=cores.to_bytes(cores.bit_length() // 8 + 1, "little"),
-            has_kernel=bool(find_spec("oarlock.kernels.backends.shm._native")),
+            has_kernel=bool(find_spec("oarlock.kernels.backends._native")),
             groups=list(groups),
             used_tcp=used_tcp,
         )

@@ -12,8 +12,9 @@ import numpy as np
 from oarlock import interrupts, linux
 from oarlock.kernels.arrays import dtypes
 from oarlock.kernels.arrays.host import Array, as_array
+from oarlock.kernels.backends import _native
 from oarlock.kernels.backends.base import Backend, Methods
-from oarlock.kernels.backends.shm import _native, descriptors
+from oarlock.kernels.backends.shm import descriptors
 from oarlock.kernels.backends.shm.transport import SharedMemoryTransport
 from oarlock.kernels.backends.transport import Transport
 from oarlock.kernels.calls import OPS, Call, caller

@@ -14,7 +14,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from oarlock import interrupts, linux
-from oarlock.kernels.backends.shm import _native, descriptors
+from oarlock.kernels.backends import _native
+from oarlock.kernels.backends.shm import descriptors
 from oarlock.kernels.backends.transport import SocketStream, Stream, StreamTransport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members

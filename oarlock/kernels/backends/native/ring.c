@@ -213,7 +213,7 @@ static PyMethodDef methods[] = {
 
 PyTypeObject RingType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "oarlock.kernels.backends.shm._native.Ring",
+    .tp_name = "oarlock.kernels.backends._native.Ring",
     .tp_basicsize = sizeof(Ring),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = ring_new,

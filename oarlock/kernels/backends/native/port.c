@@ -250,7 +250,7 @@ static PyMemberDef members[] = {
 
 PyTypeObject PortType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "oarlock.kernels.backends.shm._native.Port",
+    .tp_name = "oarlock.kernels.backends._native.Port",
     .tp_basicsize = sizeof(Port),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = port_new,

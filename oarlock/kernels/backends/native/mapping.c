@@ -68,7 +68,7 @@ static void dealloc(Mapping *self) {
 
 PyTypeObject MappingType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "oarlock.kernels.backends.shm._native.Mapping",
+    .tp_name = "oarlock.kernels.backends._native.Mapping",
     .tp_basicsize = sizeof(Mapping),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = (destructor)dealloc,
