@@ -197,7 +197,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         def exchange() -> None:
             # A rank whose own blocks are even cannot know that the other ranks' blocks are too.
             if self.group.all_reduce(np.array(is_uneven), "max"):
-                self.group._all_to_all_v(blocks, out=out_blocks, any_shape=True)
+                self._exchange_blocks(blocks, out_blocks)
             else:
                 _fill(out, lambda target: self.group.all_to_all(x, out=target), x.shape)
 
@@ -209,7 +209,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         blocks = self._views(inputs)
         if not len(out) == len(blocks) == self.group.size:
             raise ValueError(f"all_to_all needs {self.group.size} tensors, one for each rank")
-        return Plan(outputs, partial(self.group._all_to_all_v, blocks, out=out, any_shape=True))
+        return Plan(outputs, partial(self._exchange_blocks, blocks, out))
+
+    def _exchange_blocks(self, blocks: Sequence[Array], out: Sequence[Array]) -> None:
+        """Do an all-to-all in which the two ends of a block need only agree on its size."""
+        flat = [target.reshape(-1) for target in out]
+        self.group.all_to_all_v([block.reshape(-1) for block in blocks], out=flat)
+        for target, filled in zip(out, flat, strict=True):
+            if not np.may_share_memory(target, filled):
+                target[...] = filled.reshape(target.shape)
 
     @_call
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:

@@ -27,9 +27,9 @@ REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 # These calls split their input into one block for each rank.
 DEALING = frozenset({"reduce_scatter", "scatter", "all_to_all"})
 # In these calls, `Call.root` is the only rank that provides data.
-FROM_ROOT = frozenset({"broadcast", "scatter", "broadcast_object", "recv"})
+FROM_ROOT = frozenset({"broadcast", "scatter", "scatter_v", "broadcast_object", "recv"})
 # In these calls, `Call.root` is the only rank that gets a result.
-TO_ROOT = frozenset({"reduce", "gather", "send"})
+TO_ROOT = frozenset({"reduce", "gather", "gather_v", "send"})
 
 # `caller` skips the code in these folders: oarlock itself, and whatever `look_past` adds.
 _library_folders: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)

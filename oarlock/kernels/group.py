@@ -80,6 +80,22 @@ class Group:
         """Send block i of axis 0 to rank i. Block i of the result is the one from rank i."""
         return self._on_array("all_to_all", wait, x, out=out)
 
+    def all_gather_v(self, x: Any, *, out: Any = None, wait: bool = True) -> Any:
+        """Return a list of every rank's `x`. The arrays may differ in the length of axis 0."""
+        return uneven.collective(self._state, "all_gather_v", wait, x, 0, out)
+
+    def gather_v(self, x: Any, dst: int = 0, *, out: Any = None, wait: bool = True) -> Any:
+        """Return what `all_gather_v` does on rank `dst`, and None on the other ranks."""
+        return uneven.collective(self._state, "gather_v", wait, x, dst, out)
+
+    def scatter_v(self, blocks: Any, src: int = 0, *, out: Any = None, wait: bool = True) -> Any:
+        """Return this rank's array from rank `src`'s list. The other ranks may pass None."""
+        return uneven.collective(self._state, "scatter_v", wait, blocks, src, out)
+
+    def all_to_all_v(self, blocks: Any, *, out: Any = None, wait: bool = True) -> Any:
+        """Send `blocks[i]` to rank i, and return a list of the blocks that came, by rank."""
+        return uneven.collective(self._state, "all_to_all_v", wait, blocks, 0, out)
+
     def barrier(self, *, wait: bool = True) -> Any:
         """Wait until every rank has called it."""
         state = self._state
@@ -222,19 +238,6 @@ class Group:
         state = self._state
         prepare = partial(state.prepare_object_message, value=None)
         return _message(state, "recv", src, tag, context, wait, prepare)
-
-    def _all_to_all_v(
-        self,
-        blocks: Sequence[Any],
-        *,
-        out: Sequence[Any],
-        wait: bool = True,
-        any_shape: bool = False,
-    ) -> Any:
-        """Send `blocks[i]` to rank i, fill `out[i]` with that rank's block, and return `out`."""
-        state = self._state
-        prepare = partial(uneven.prepare_all_to_all, state, blocks, out, any_shape)
-        return state.collective("all_to_all_v", wait, prepare)
 
     def _attach(self, state: GroupState) -> None:
         """Start to use the state of a new generation.

@@ -118,6 +118,59 @@ class Group:
         self, x: _Array, *, out: _Array | None = None, wait: bool
     ) -> _Array | Task[_Array]: ...
     @overload
+    def all_gather_v(
+        self, x: Any, *, out: Iterable[Any] | None = None, wait: Literal[True] = True
+    ) -> list[Any]: ...
+    @overload
+    def all_gather_v(
+        self, x: Any, *, out: Iterable[Any] | None = None, wait: Literal[False]
+    ) -> Task[list[Any]]: ...
+    @overload
+    def all_gather_v(
+        self, x: Any, *, out: Iterable[Any] | None = None, wait: bool
+    ) -> list[Any] | Task[list[Any]]: ...
+    @overload
+    def gather_v(
+        self, x: Any, dst: int = 0, *, out: Iterable[Any] | None = None, wait: Literal[True] = True
+    ) -> list[Any] | None: ...
+    @overload
+    def gather_v(
+        self, x: Any, dst: int = 0, *, out: Iterable[Any] | None = None, wait: Literal[False]
+    ) -> Task[list[Any] | None]: ...
+    @overload
+    def gather_v(
+        self, x: Any, dst: int = 0, *, out: Iterable[Any] | None = None, wait: bool
+    ) -> list[Any] | Task[list[Any] | None] | None: ...
+    @overload
+    def scatter_v(
+        self,
+        blocks: Iterable[Any] | None,
+        src: int = 0,
+        *,
+        out: Any = None,
+        wait: Literal[True] = True,
+    ) -> Any: ...
+    @overload
+    def scatter_v(
+        self, blocks: Iterable[Any] | None, src: int = 0, *, out: Any = None, wait: Literal[False]
+    ) -> Task[Any]: ...
+    @overload
+    def scatter_v(
+        self, blocks: Iterable[Any] | None, src: int = 0, *, out: Any = None, wait: bool
+    ) -> Any: ...
+    @overload
+    def all_to_all_v(
+        self, blocks: Iterable[Any], *, out: Iterable[Any] | None = None, wait: Literal[True] = True
+    ) -> list[Any]: ...
+    @overload
+    def all_to_all_v(
+        self, blocks: Iterable[Any], *, out: Iterable[Any] | None = None, wait: Literal[False]
+    ) -> Task[list[Any]]: ...
+    @overload
+    def all_to_all_v(
+        self, blocks: Iterable[Any], *, out: Iterable[Any] | None = None, wait: bool
+    ) -> list[Any] | Task[list[Any]]: ...
+    @overload
     def barrier(self, *, wait: Literal[True] = True) -> None: ...
     @overload
     def barrier(self, *, wait: Literal[False]) -> Task[None]: ...
@@ -210,13 +263,5 @@ class Group:
     ) -> Any: ...
     def _recv_object(
         self, src: int, tag: int = 0, *, wait: bool = True, context: Context = ...
-    ) -> Any: ...
-    def _all_to_all_v(
-        self,
-        blocks: Sequence[Any],
-        *,
-        out: Sequence[Any],
-        wait: bool = True,
-        any_shape: bool = False,
     ) -> Any: ...
     def _attach(self, state: GroupState) -> None: ...

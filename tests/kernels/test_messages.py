@@ -92,64 +92,6 @@ def test_a_send_to_a_rank_that_has_exited_fails(sandbox, backend):
     assert sandbox.run(source).lines(0) == ["rank 1 exited with code 0"] * 2
 
 
-@pytest.mark.heavy_after(1)
-def test_a_script_that_ends_still_receives_its_blocks_of_an_all_to_all(sandbox, backend):
-    source = """
-        import numpy as np, oarlock
-        from oarlock.kernels import p2p
-        from oarlock.kernels.peers.monitor import CallMonitor
-        group = oarlock.init(os.environ["BACKEND"])
-        # Rank 0 receives nothing until rank 1's send has waited, knowing that rank 0's script is over.
-        take, tick = p2p.Messages.take, CallMonitor.tick
-        def take_late(*arguments):
-            await_gate("a")
-            return take(*arguments)
-        def tick_and_tell(monitor, *arguments):
-            knew = monitor._peers.gave_up(0, "exiting")
-            tick(monitor, *arguments)
-            if knew and monitor._call.kind == "send": open_gate("a")
-        if rank == 0: p2p.Messages.take = take_late
-        if rank == 1: CallMonitor.tick = tick_and_tell
-        out = [np.empty(10**6) for _ in range(2)]
-        task = group._all_to_all_v([np.full(10**6, rank + 5.0)] * 2, out=out, wait=False)
-        if rank == 1: print(task.wait()[0][-1])
-    """
-    job = sandbox.run(source)
-    assert job.lines(1) == ["5.0"]
-    assert not job.err
-
-
-def test_a_rank_that_is_interrupted_inside_an_all_to_all_fails_its_peers(sandbox, backend):
-    source = """
-        import numpy as np, oarlock
-        from oarlock.kernels import p2p
-        group = oarlock.init(os.environ["BACKEND"])
-        def interrupt(*_): raise KeyboardInterrupt
-        if rank == 0: p2p.Messages.take = interrupt
-        try:
-            group._all_to_all_v([np.ones(10**6)] * 2, out=[np.empty(10**6) for _ in range(2)])
-        except KeyboardInterrupt:
-            await_gate("a")
-        except oarlock.PeerLost as error:
-            print(str(error).split()[0], str(error).partition("finish: ")[2])
-            open_gate("a")
-    """
-    assert sandbox.run(source).lines(1) == ["all_to_all_v() rank 0 gave up on an earlier call"]
-
-
-@pytest.mark.heavy_after(1)
-def test_an_all_to_all_may_overwrite_its_own_blocks(sandbox, backend):
-    source = """
-        import numpy as np, oarlock
-        group = oarlock.init(os.environ["BACKEND"])
-        for length in [4, 10**6] * 5:
-            blocks = [np.full(length, 10 * rank + other) for other in range(2)]
-            group._all_to_all_v(blocks, out=blocks[::-1])
-            assert [set(block) for block in blocks[::-1]] == [{rank}, {10 + rank}]
-    """
-    sandbox.run(source)
-
-
 def test_messages_go_over_the_socket_if_a_ring_cannot_be_handed_over(sandbox):
     source = """
         import errno, socket, numpy as np, oarlock

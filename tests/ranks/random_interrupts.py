@@ -119,7 +119,7 @@ def check_step(number, kind, uses_new_group=True):
     elif kind == "uneven":
         blocks = [mine[: 1 + peer] for peer in range(size)]
         out = [np.empty_like(mine[: 1 + group.rank]) for _ in range(size)]
-        for peer, block in enumerate(group._all_to_all_v(blocks, out=out)):
+        for peer, block in enumerate(group.all_to_all_v(blocks, out=out)):
             check(block, number + peer)
     elif kind in ("split", "subgroup"):
         if kind == "split":

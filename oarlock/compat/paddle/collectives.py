@@ -212,7 +212,7 @@ def alltoall_single(
         return _start(group.oarlock.all_to_all, sync_op, _array(in_tensor), out=_array(out_tensor))
     blocks = _split_rows(in_tensor, in_split_sizes, group.nranks)
     out = _split_rows(out_tensor, out_split_sizes, group.nranks)
-    return _start(group.oarlock._all_to_all_v, sync_op, blocks, out=out)
+    return _start(group.oarlock.all_to_all_v, sync_op, blocks, out=out)
 
 
 @_collective

@@ -139,6 +139,27 @@ class Nccl(Backend):
 
         return wrapped
 
+    def around_messages(self, work: Work) -> Work:
+        """Wrap the work of a collective that is made of messages, and runs in the group's queue.
+
+        The work starts once the caller's stream has come this far, and its results are complete
+        when it returns. It counts as pending, so later collectives are launched only after it.
+        """
+        ready = arrays.mark(get_current_stream())
+
+        def wrapped() -> Any:
+            ready.synchronize()
+            result = work()
+            get_current_stream().synchronize()
+            return result
+
+        return ordering.count_as_pending(self.on_callers_stream(wrapped))
+
+    def await_earlier_calls(self) -> None:
+        """Wait until the GPU has done the calls that were made without `wait`."""
+        self._side.synchronize()
+        self.check_health()  # After an abort, their arrays may hold rubbish.
+
     def run(self, call: Call, source: Any = None, target: Any = None) -> None:
         self._launch.call, self._launch.signature = checks.describe(call)
         if self.members.size == 1:
