@@ -1,5 +1,6 @@
 /* The module _native. _native.pyi describes what it holds. */
 #include "port.h"
+#include "copy.h"
 #include "ring.h"
 
 static PyObject *segment_size(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -33,6 +34,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!instructions)
         return PyErr_Format(PyExc_ValueError, "OARLOCK_SIMD is '%s'; use portable, avx2 or avx512",
                             limit);
+    copy_allow_avx2(strcmp(instructions, "portable") != 0);
     if (!intern_words())
         return NULL;
     PyObject *module = PyModule_Create(&definition);
