@@ -33,6 +33,7 @@ class CollectiveTimeout(Error, TimeoutError):
     """A rank that this call needs is alive but did not arrive in time."""
 
     __module__ = "oarlock"
+    _absent: tuple[int, ...] = ()  # the ranks that did not arrive, if they are known
 
 
 class RankFailed(Error):

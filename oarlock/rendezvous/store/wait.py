@@ -53,7 +53,9 @@ class Wait:
         if waited >= self._timeout:
             self.report("timeout", missing)
             problem = problem or f"{name_ranks(missing)} did not arrive"
-            raise CollectiveTimeout(f"{self._call} timed out after {duration(waited)}: {problem}")
+            error = CollectiveTimeout(f"{self._call} timed out after {duration(waited)}: {problem}")
+            error._absent = tuple(missing)
+            raise error
         if missing and waited >= self._warn_after and not self._agent and not self._warned:
             self._warned = True
             late = f"waited {duration(waited)} for {name_ranks(missing)}"
