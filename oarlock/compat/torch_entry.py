@@ -18,6 +18,8 @@ def register() -> None:
         dist.Backend.register_backend("oarlock", _create, extended_api=True, devices=["cpu"])
         if os.environ.get("OARLOCK_REPLACE_GLOO") == "1":
             _replace_gloo(dist.distributed_c10d)
+        if frameworks := sys.modules.get("oarlock.recovery.frameworks"):
+            frameworks.notice_torch()
 
 
 def _create(options: object, _: object) -> object:
