@@ -66,7 +66,8 @@ class _Groups:
 
     def __init__(self) -> None:
         self.backends: set[str] = set()
-        self._worlds = 0
+        self._generation = ""
+        self._worlds = 0  # So many default groups were made in that generation.
         self._world_is_the_job = False
         # Each name has a list of the times at which it was given, with the key and the ranks.
         self._by_name: dict[str, list[tuple[int, str, list[int]]]] = collections.defaultdict(list)
@@ -74,6 +75,11 @@ class _Groups:
     def add(self, name: str, group: "Any") -> "list[str]":
         """Return the backends of a new group whose calls can be watched."""
         if group.group_desc == "default_pg":
+            # Ranks that form their groups anew may not all have made the same ones before.
+            generation = vars(sys.modules["torch._C._distributed_c10d"]).get("_oarlock_generation")
+            if generation and generation != self._generation:
+                self._generation = generation
+                self._worlds = 0
             self._worlds += 1
             # A script may number its ranks in a way of its own, or form several worlds.
             place = str(group.rank()), str(group.size())
@@ -84,7 +90,7 @@ class _Groups:
         key = ""
         ranks = []
         if backends and self._world_is_the_job and group.size() > 1:
-            prefix = f"{self._worlds}/{name}/"
+            prefix = f"{self._generation}{self._worlds}/{name}/"
             key = prefix + str(sum(each[1].startswith(prefix) for each in self._by_name[name]))
             ranks = list(backends[0].options.global_ranks_in_group)
             if group.size() != (len(ranks) or int(os.environ["WORLD_SIZE"])):

@@ -1,0 +1,1 @@
+"""Lets the ranks of a job go on when one of them is lost."""

@@ -1,0 +1,100 @@
+"""Frees, destroys and forms anew all the groups of a rank: oarlock's own, and PyTorch's.
+
+    track()                    # before the user's code
+    drop("was interrupted")    # on any thread; the main thread's wait raises
+    default = destroy()        # on the main thread, once it has left the user's code
+    form(default)              # on all ranks together
+
+Nothing here imports PyTorch unless the user's code has, or `form` is given a default group.
+"""
+
+import hashlib
+import os
+import sys
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+
+class DefaultGroup(NamedTuple):
+    """What a rank needs to make PyTorch's default group. It is the same for all ranks."""
+
+    backend: str
+    timeout: timedelta | None
+    binds_device: bool  # `init_process_group` was given a `device_id`.
+
+
+_is_tracking = False
+_torch: Any = None  # This is the module `torch_groups`, once PyTorch has been imported.
+_key_prefix = ""  # PyTorch's groups put this before their keys in a store.
+
+
+def track() -> None:
+    """Learn from now on what `drop` needs to know. It is cheap to call this again."""
+    global _is_tracking
+    _is_tracking = True
+    notice_torch()
+
+
+def notice_torch() -> None:
+    """Begin to track PyTorch, if that is wanted. PyTorch calls this when it has been imported."""
+    global _torch
+    if _is_tracking and _torch is None and "torch.distributed.distributed_c10d" in sys.modules:
+        from oarlock.recovery import torch_groups
+
+        torch_groups.install(lambda: _key_prefix)
+        _torch = torch_groups
+
+
+def drop(how: str) -> None:
+    """Fail every wait in a group, and every new call until `form`. See `drop_groups` for `how`.
+
+    This waits for no other rank. Any thread may call it, and more than once.
+    """
+    from oarlock.kernels import generations
+
+    generations.drop_groups(how)
+    if _torch is not None:
+        _torch.drop()
+
+
+def describe() -> DefaultGroup | None:
+    """Describe PyTorch's default group, if there is one and its ranks are those of the job."""
+    notice_torch()
+    found = _torch and _torch.describe()
+    if not found:
+        return None
+    return DefaultGroup(*found)
+
+
+def destroy() -> DefaultGroup | None:
+    """After `drop`, destroy PyTorch's groups. Return what `describe` gave before that.
+
+    From now on, their subgroups and DDP wrappers raise an error that says what to make again.
+    """
+    default = describe()
+    if _torch is not None:
+        _torch.destroy()
+    return default
+
+
+def form(default: DefaultGroup | None = None) -> None:
+    """Form oarlock's groups anew, and PyTorch's default group if one is given. All ranks call it.
+
+    After this, `init_process_group` works again, and sees none of the keys of earlier groups.
+    """
+    global _key_prefix
+    from oarlock.kernels import generations
+
+    if default is not None:
+        import torch.distributed  # noqa: F401
+
+        track()
+    # A drop that comes while the ranks meet must still count, so this is done first.
+    if _torch is not None:
+        _torch.allow()
+    generations.form_groups()
+    # A listener has a random name, so all ranks know this one, and no earlier generation did.
+    address = generations.job_registry().directory.peers[0].address
+    _key_prefix = hashlib.sha256(os.fsencode(address) or os.urandom(8)).hexdigest()[:12]
+    if default is not None:
+        _torch.make_default(*default)

@@ -1,0 +1,285 @@
+"""PyTorch's part of `frameworks.py`. PyTorch has no public means for any of this.
+
+A rank can wait in four places, and each needs a way out of its own:
+
+| The wait is for | It ends because |
+|---|---|
+| A call of Gloo's, or a key in the store | The sockets are shut down |
+| A call of NCCL's | The communicator is aborted |
+| The store to listen | This file does the waiting, instead of PyTorch |
+| A peer to connect to a new Gloo group | The group is made on a thread, which is left behind |
+"""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
+
+from oarlock.env.values import LOOPBACK
+from oarlock.errors import Error
+from oarlock.kernels.cancellation import GroupDropped
+from oarlock.recovery import torch_sockets
+from oarlock.recovery.torch_sockets import Address
+
+_TICK = 0.005  # A wait that has no event to end it looks again after this many seconds.
+_ERRORS_ONLY = 2  # This is a level of PyTorch's C++ log.
+_WHY_STALE = "was made before an error, an interrupt or the loss of a rank, which ended its group"
+
+_dropped = threading.Event()
+_store_is_made = threading.Event()  # This is clear while a TCPStore is being made.
+_store_addresses: set[Address] = set()
+_gloo_addresses: "weakref.WeakKeyDictionary[Any, bytes]" = weakref.WeakKeyDictionary()
+_timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
+_wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_stale_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def install(key_prefix: Callable[[], str]) -> None:
+    """Wrap the functions through which PyTorch makes its stores, its groups and DDP."""
+    # Otherwise PyTorch's watchdog ends this process when NCCL loses a peer.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    _store_is_made.set()
+    _wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _make_store)
+    _wrap(c10d, "rendezvous", functools.partial(_meet_with_fresh_keys, key_prefix))
+    _wrap(c10d, "_new_process_group_helper", _make_group)
+    _wrap(DistributedDataParallel, "_ddp_init_helper", _prepare_wrapper)
+    if dist.is_gloo_available() and os.environ.get("OARLOCK_REPLACE_GLOO") != "1":
+        _wrap(dist.ProcessGroupGloo, "__init__", _call_unless_dropped)
+    for group, (_, store) in c10d._world.pg_map.items():
+        _note_group(group, store)
+
+
+def drop() -> None:
+    _dropped.set()
+    _mute_warnings(True)
+    _shut_down_sockets()
+    if not _store_is_made.is_set():
+        threading.Thread(target=_shut_down_until_store_fails, daemon=True).start()
+    for backend in _nccl_backends():
+        backend.abort()
+
+
+def allow() -> None:
+    """Let groups be made again."""
+    _dropped.clear()
+    _mute_warnings(False)
+
+
+def describe() -> tuple[str, timedelta | None, bool] | None:
+    """Return the fields of `frameworks.DefaultGroup`."""
+    group = dist.group.WORLD
+    if group is None:
+        return None
+    place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if place != (str(group.rank()), str(group.size())):
+        return None
+    return str(dist.get_backend()), _timeouts.get(group), group.bound_device_id is not None
+
+
+def make_default(backend: str, timeout: timedelta | None, binds_device: bool) -> None:
+    device = None
+    if binds_device:
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, timeout=timeout, device_id=device)
+
+
+def destroy() -> None:
+    groups = list(c10d._world.pg_map)
+    for wrapper in list(_wrappers):
+        _retire(wrapper)
+    if groups and not dist.is_initialized():  # init_process_group has failed near its end.
+        c10d._update_default_pg(groups[0])
+    if _nccl_backends():
+        c10d._abort_process_group()  # Destroying would wait for the calls that are queued.
+    elif groups:
+        dist.destroy_process_group()
+    # PyTorch names groups by this count, which also grows when a group could not be made.
+    c10d._world.group_count = 0
+    _store_addresses.clear()
+    _gloo_addresses.clear()
+    if groups:
+        _stale_groups.update(groups)
+        _refuse_stale_groups()
+    # Each init_process_group wraps the hook once more.
+    while getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+        sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function by `wrapper`, which gets the function before its own arguments."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def wrapped(*arguments: Any, **named: Any) -> Any:
+        return wrapper(function, *arguments, **named)
+
+    setattr(owner, name, wrapped)
+
+
+def _mute_warnings(is_muted: bool) -> None:
+    """PyTorch's C++ logs forty lines for each wait that a drop frees in the store."""
+    with contextlib.suppress(OSError, ValueError):
+        level, usual = _log_level()
+        level.value = max(usual, _ERRORS_ONLY) if is_muted else usual
+
+
+@functools.cache
+def _log_level() -> tuple[ctypes.c_int, int]:
+    level = ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level")
+    return level, level.value
+
+
+def _raise_if_dropped() -> None:
+    if _dropped.is_set():
+        raise GroupDropped("PyTorch's groups were dropped")
+
+
+def _make_store(
+    make: Callable[..., Any], host: str, port: int, rank: int, size: int, timeout: Any, *more: Any
+) -> Any:
+    # The launcher may lead a store to its own port, or to loopback.
+    _store_addresses.update(
+        torch_sockets.resolve(host, port), torch_sockets.resolve(LOOPBACK, port)
+    )
+    if "MASTER_ADDR" in os.environ and os.environ.get("MASTER_PORT", "").isdigit():
+        master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        _store_addresses.update(torch_sockets.resolve(*master))
+    # PyTorch's own tries cannot be stopped, and are up to seconds apart.
+    deadline = time.monotonic() + timeout.total_seconds()
+    while rank != 0 and not torch_sockets.is_listening(host, port) and not _dropped.wait(_TICK):
+        if time.monotonic() > deadline:
+            raise dist.DistNetworkError(f"timed out waiting for rank 0's store at {host}:{port}")
+    _store_is_made.clear()
+    try:
+        _raise_if_dropped()
+        return make(host, port, rank, size, timeout, *more)
+    finally:
+        _store_is_made.set()
+
+
+def _meet_with_fresh_keys(
+    key_prefix: Callable[[], str], meet: Callable[..., Any], *arguments: Any, **named: Any
+) -> Iterator[tuple[Any, int, int]]:
+    """A file, or a server that an old group keeps alive, still has the keys of that group."""
+    # The bootstrap names the groups for the agent by this; see `_oarlock_flight_recorder.py`.
+    vars(torch._C._distributed_c10d)["_oarlock_generation"] = key_prefix()
+    for store, rank, size in meet(*arguments, **named):
+        if key_prefix():
+            store = dist.PrefixStore(key_prefix(), store)
+        yield store, rank, size
+
+
+def _make_group(make: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    _raise_if_dropped()
+    group, store = make(*arguments, **named)
+    if store is not None:  # A rank that is not a member gets none.
+        _timeouts[group] = named["timeout"]
+        _note_group(group, store)
+    if _dropped.is_set():  # The drop may have come too early to find this group.
+        drop()
+    return group, store
+
+
+def _note_group(group: Any, store: Any) -> None:
+    if type(group) is not dist.ProcessGroup:  # oarlock's backend is freed with oarlock's groups.
+        return
+    _gloo_addresses[group] = b"".join(
+        torch_sockets.published_by_gloo(dist.PrefixStore(f"{device.type}/", store), group.size())
+        for device in group._device_types
+    )
+
+
+def _call_unless_dropped(function: Callable[..., Any], *arguments: Any, **named: Any) -> None:
+    """Call a function on a thread, and stop waiting for it if the groups are dropped."""
+    errors: list[BaseException] = []
+
+    def call() -> None:
+        try:
+            function(*arguments, **named)
+        except BaseException as error:
+            errors.append(error.with_traceback(None))
+
+    thread = threading.Thread(target=call, name="oarlock-gloo", daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(_TICK)
+        _raise_if_dropped()
+    if errors:
+        raise errors.pop()
+
+
+def _shut_down_sockets() -> None:
+    stores = set(_store_addresses)
+    published = b"".join(_gloo_addresses.get(group, b"") for group in list(c10d._world.pg_map))
+
+    def is_pytorchs(local: Address, remote: Address) -> bool:
+        # One end of each of Gloo's connections is where a rank listens.
+        is_gloos = any(torch_sockets.is_published(end, published) for end in (local, remote))
+        return is_gloos or remote in stores
+
+    torch_sockets.shut_down(is_pytorchs)
+
+
+def _shut_down_until_store_fails() -> None:
+    """A store that is being made may connect only after the drop."""
+    while not _store_is_made.wait(_TICK) and _dropped.is_set():
+        _shut_down_sockets()
+
+
+def _nccl_backends() -> list[Any]:
+    return [
+        group._get_backend(torch.device("cuda"))
+        for group, config in list(c10d._world.pg_backend_config.items())
+        if "cuda:nccl" in config and type(group) is dist.ProcessGroup
+    ]
+
+
+def _prepare_wrapper(prepare: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:
+    _wrappers.add(wrapper)
+    return prepare(wrapper, *arguments)
+
+
+def _retire(wrapper: Any) -> None:
+    """Take a DDP wrapper off its module, and have it let go of its group's sockets and threads."""
+    _wrappers.discard(wrapper)
+    if hasattr(wrapper, "reducer"):
+        # A backward pass that was cut short has left these hooks armed.
+        wrapper.reducer._remove_autograd_hooks()
+    wrapper.reducer = wrapper.logger = wrapper.process_group = None
+    wrapper.forward = _refuse_stale_wrapper
+
+
+def _refuse_stale_wrapper(*arguments: Any, **named: Any) -> None:
+    raise Error(
+        f"this DistributedDataParallel {_WHY_STALE}; its module is intact, so make it again on "
+        "all ranks, as in `ddp = DistributedDataParallel(ddp.module)`"
+    )
+
+
+@functools.cache  # Once is enough.
+def _refuse_stale_groups() -> None:
+    """Wrap the check with which each of torch.distributed's calls begins."""
+
+    def check(is_outside: Callable[[Any], bool], group: Any) -> bool:
+        if group in _stale_groups:
+            raise Error(
+                f"this process group {_WHY_STALE}; make it again on all ranks with "
+                "`torch.distributed.new_group`, or take `torch.distributed.group.WORLD` again"
+            )
+        return is_outside(group)
+
+    _wrap(c10d, "_rank_not_in_group", check)
