@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Protocol
 
 INSTRUCTIONS: str  # portable, avx2 or avx512
@@ -18,14 +18,23 @@ class _Owner(Protocol):
     def on_disagreement(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
         """The ranks disagree on a direct call."""
 
-    def on_peer_abandoned(self, kind: str, subject: Any, op: int, root: int) -> NoReturn:
-        """The call cannot start, because another rank has abandoned an earlier one."""
+    def on_start(self, kind: str, subject: Any, op: int, root: int) -> None:
+        """Another rank may have abandoned a call. If one has, this call must raise an error."""
 
     def on_abandoned(self, error: BaseException) -> None:
         """This error has stopped a call, and the port is closed."""
 
     def on_unusable(self, obstacle: str) -> NoReturn:
         """The call cannot start, because the port is "forked", "busy" or "closed"."""
+
+class _SocketOwner(_Owner, Protocol):
+    def on_new_call(
+        self, kind: str, subject: Any, op: int, root: int, block: int
+    ) -> tuple[int, int, bytes]:
+        """Return the call's signature, its bytes of scratch space and its steps, to be cached."""
+
+    def on_new_peer(self, kind: str, subject: Any, op: int, root: int, peer: int) -> None:
+        """The call needs a connection to this peer, which `attach` provides."""
 
 def segment_size(size: int, /) -> int:
     """Return the bytes of shared memory that the ports of `size` ranks need."""
@@ -69,8 +78,8 @@ class Port:
     def map(self, descriptor: int, stride: int, number: int, /) -> Mapping:
         """Map a file that has `stride` bytes for each rank. All ranks give the same `number`."""
 
-    def absent(self) -> list[int]:
-        """Return the ranks that have not posted the latest step."""
+    def absent(self) -> Iterable[int]:
+        """Return the ranks that the call in progress is waiting for."""
 
     def abandoned_by(self) -> int | None:
         """Return the first rank that has abandoned a call, if any has."""
@@ -78,8 +87,22 @@ class Port:
     def abandon(self) -> None:
         """Refuse all further calls, and make the other ranks' ports refuse theirs."""
 
-    def close(self) -> None:
-        """Abandon the segment, and unmap it as soon as no call is in progress."""
+    def close(self) -> bool:
+        """Abandon the segment, and unmap it once no call is in progress. Say whether one is."""
+
+class SocketPort(Port):
+    """A port that carries out the schedules of the `tcp` backend. It has no segment.
+
+    The times here are those of `time.monotonic`.
+    """
+
+    steps: int  # how many calls have started
+    drained_at: float  # when the call last found that no socket was ready
+    broken_at: float  # when the call first found a connection closed, or else 0
+    broken_peer: int  # whose connection that was
+    def __init__(self, rank: int, size: int, owner: _SocketOwner, /) -> None: ...
+    def attach(self, peer: int, descriptor: int, /) -> None:
+        """Take over the connection to a peer. The port will close it."""
 
 class Ring:
     """One end of a ring buffer. Only one thread at a time may use it. Freeing it closes it."""

@@ -12,7 +12,7 @@ from oarlock.kernels.arrays.host import Array, present
 from oarlock.kernels.backends.base import Alone, Backend
 from oarlock.kernels.backends.shm.backend import SharedMemory
 from oarlock.kernels.backends.shm.transport import SharedMemoryTransport
-from oarlock.kernels.backends.tcp import Tcp
+from oarlock.kernels.backends.tcp.compiled import CompiledTcp
 from oarlock.kernels.backends.transport import Transport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
@@ -37,11 +37,12 @@ class HierarchicalBackend(Backend):
         self._inside: Backend = Alone(neighbours)
         if neighbours.size > 1:
             self._inside = SharedMemory(neighbours, call)
-        self._between: Tcp | None = None
+        self._between: CompiledTcp | None = None
         if position.rank_on_host == 0:
-            self._between = Tcp(members.part("leaders", [ranks[0] for ranks in self._hosts]))
+            leaders = members.part("leaders", [ranks[0] for ranks in self._hosts])
+            self._between = CompiledTcp(leaders)
         # Data that no host would receive twice gains nothing from going through the leaders.
-        self._direct = Tcp(members)
+        self._direct = CompiledTcp(members.part("direct", range(members.size)), agreed=True)
 
     def new_transport(self) -> Transport:
         return SharedMemoryTransport(self.members)
@@ -54,7 +55,7 @@ class HierarchicalBackend(Backend):
         elif call.kind == "broadcast":
             self._broadcast(call, present(source))
         elif any(array is not None and array.nbytes for array in (source, target)):
-            self._direct.move(call, source, target)
+            self._direct.try_run(call, source, target)
         return True
 
     def release(self) -> None:

@@ -29,9 +29,13 @@ def connect(members: Members, options: TransportOptions, call: Call) -> Backend:
 
         return Mpi(members, call)
     if options.tcp or host_count == members.size:
-        from oarlock.kernels.backends.tcp import Tcp
+        if not members.directory.peers[members.directory.rank].has_kernel:
+            from oarlock.kernels.backends.tcp.portable import PortableTcp
 
-        return Tcp(members)
+            return PortableTcp(members)
+        from oarlock.kernels.backends.tcp.compiled import CompiledTcp
+
+        return CompiledTcp(members)
     if host_count == 1:
         from oarlock.kernels.backends.shm.backend import SharedMemory
 

@@ -73,7 +73,7 @@ def transfer(flows: Sequence[Flow], monitor: CallMonitor) -> None:
         return
     try:
         while unfinished:
-            ready = _await_any(unfinished, monitor)
+            ready = await_any(unfinished, monitor)
             unfinished = [
                 flow
                 for flow in unfinished
@@ -88,7 +88,7 @@ def await_bytes(peer: int, connection: socket.socket, monitor: CallMonitor) -> N
     flow = Flow(peer, connection, False, [])
     try:
         while True:
-            _await_any([flow], monitor)
+            await_any([flow], monitor)
             with contextlib.suppress(ConnectionError):
                 if connection.recv(1, socket.MSG_PEEK):
                     return
@@ -97,7 +97,7 @@ def await_bytes(peer: int, connection: socket.socket, monitor: CallMonitor) -> N
         monitor.finish()
 
 
-def _await_any(flows: Sequence[Flow], monitor: CallMonitor) -> dict[int, int]:
+def await_any(flows: Sequence[Flow], monitor: CallMonitor) -> dict[int, int]:
     """Wait until some flows can advance, and return the events by descriptor."""
     wanted: dict[int, int] = {}
     for flow in flows:
@@ -123,6 +123,11 @@ def _await_any(flows: Sequence[Flow], monitor: CallMonitor) -> dict[int, int]:
         if not ready:
             monitor.tick(lambda: sorted({flow.peer for flow in flows}), began)
             for flow in flows:
-                if flow.broken_at and began > flow.broken_at + EXIT_KNOWN_WITHIN:
-                    monitor.lose(flow.peer, CLOSED)
+                check_connection(flow.peer, flow.broken_at, began, monitor)
     return dict(ready)
+
+
+def check_connection(peer: int, broken_at: float, now: float, monitor: CallMonitor) -> None:
+    """Raise PeerLost if a connection has closed, and the store has had its time to say why."""
+    if broken_at and now > broken_at + EXIT_KNOWN_WITHIN:
+        monitor.lose(peer, CLOSED)

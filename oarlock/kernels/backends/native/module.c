@@ -39,6 +39,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &PortType) < 0 ||
+                   PyModule_AddType(module, &SocketPortType) < 0 ||
                    PyModule_AddType(module, &MappingType) < 0 ||
                    PyModule_AddType(module, &RingType) < 0 ||
                    PyModule_AddStringConstant(module, "INSTRUCTIONS", instructions) < 0))

@@ -20,7 +20,7 @@ static void release_gil(Channel *channel) {
         self->released = PyEval_SaveThread();
 }
 
-static void take_gil(Port *self) {
+void port_take_gil(Port *self) {
     if (self->released)
         PyEval_RestoreThread(self->released);
     self->released = NULL;
@@ -32,14 +32,19 @@ static bool succeeded(PyObject *answer) {
     return answer != NULL;
 }
 
+/* Call a method of the owner with a description of the call, and say whether it raised nothing. */
 static bool tell_owner(Port *self, const char *method, const Request *request) {
     return succeeded(PyObject_CallMethod(self->owner, method, "sOii", KIND_NAMES[request->kind],
                                          request->subject, request->op, request->root));
 }
 
+bool port_tell_owner(Port *self, const char *method) {
+    return tell_owner(self, method, self->request);
+}
+
 static bool tick(Channel *channel) {
     Port *self = port_of(channel);
-    take_gil(self);
+    port_take_gil(self);
     self->ticked = true;
     bool keep_waiting = PyErr_CheckSignals() == 0 && tell_owner(self, "on_tick", self->request);
     release_gil(channel);
@@ -90,6 +95,13 @@ static const char *find_obstacle(const Port *self) {
     return NULL;
 }
 
+static Result run_on_channel(Port *self, const Collective *call) {
+    if (!atomic_load_explicit(self->channel.abandoned_by, memory_order_acquire))
+        return run_collective(&self->channel, call);
+    port_tell_owner(self, "on_start"); /* The owner raises the error. */
+    return ABANDONED;
+}
+
 Outcome port_run(Port *self, const Request *request, const Collective *call) {
     const char *obstacle = find_obstacle(self);
     if (obstacle) { /* The owner raises the error. */
@@ -99,12 +111,8 @@ Outcome port_run(Port *self, const Request *request, const Collective *call) {
     self->busy = true;
     self->ticked = false;
     self->request = request;
-    Result result = ABANDONED;
-    if (atomic_load_explicit(self->channel.abandoned_by, memory_order_acquire))
-        tell_owner(self, "on_peer_abandoned", request); /* The owner raises the error. */
-    else
-        result = run_collective(&self->channel, call);
-    take_gil(self);
+    Result result = self->run(self, call);
+    port_take_gil(self);
 
     bool has_failed = result == ABANDONED;
     if (!has_failed && self->ticked)
@@ -112,8 +120,8 @@ Outcome port_run(Port *self, const Request *request, const Collective *call) {
     if (has_failed)
         abandon_for_exception(self, 3);
     self->busy = false;
-    if (self->must_unmap)
-        unmap(self);
+    if (self->must_release)
+        self->release(self);
 
     if (has_failed)
         return FAILED;
@@ -150,10 +158,10 @@ static PyObject *port_abandon(Port *self, PyObject *Py_UNUSED(unused)) {
 
 static PyObject *port_close(Port *self, PyObject *Py_UNUSED(unused)) {
     mark_abandoned(self);
-    self->must_unmap = true;
+    self->must_release = true;
     if (!self->busy)
-        unmap(self);
-    Py_RETURN_NONE;
+        self->release(self);
+    return PyBool_FromLong(self->busy);
 }
 
 static PyObject *set_fallbacks(Port *self, PyObject *methods) {
@@ -164,6 +172,18 @@ static PyObject *set_fallbacks(Port *self, PyObject *methods) {
     Py_RETURN_NONE;
 }
 
+/* Return a port that has yet to be given its `run` and `release`, or NULL. */
+Port *port_allocate(PyTypeObject *type, int rank, int size, PyObject *owner) {
+    Port *self = (Port *)type->tp_alloc(type, 0);
+    if (self) {
+        self->owner = Py_NewRef(owner);
+        self->forks = forks;
+        self->channel =
+            (Channel){.rank = rank, .size = size, .on_slow = release_gil, .on_tick = tick};
+    }
+    return self;
+}
+
 static PyObject *port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     int descriptor, rank, size, crowded;
     PyObject *owner;
@@ -171,17 +191,13 @@ static PyObject *port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
         return NULL;
     if (rank < 0 || rank >= size || size < 2 || size > MAX_RANKS)
         return PyErr_Format(PyExc_ValueError, "shared memory connects 2 to %d ranks", MAX_RANKS);
-    Port *self = (Port *)type->tp_alloc(type, 0);
+    Port *self = port_allocate(type, rank, size, owner);
     if (!self)
         return NULL;
-    self->owner = Py_NewRef(owner);
-    self->forks = forks;
-    self->channel = (Channel){
-        .crowded = crowded,
-        .inputs = PyMem_Calloc((size_t)size, sizeof(void *)),
-        .on_slow = release_gil,
-        .on_tick = tick,
-    };
+    self->run = run_on_channel;
+    self->release = unmap;
+    self->channel.crowded = crowded;
+    self->channel.inputs = PyMem_Calloc((size_t)size, sizeof(void *));
     void *segment = MAP_FAILED;
     if (self->channel.inputs)
         segment =
@@ -206,7 +222,7 @@ static void port_dealloc(Port *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->owner);
     Py_XDECREF(self->fallbacks);
-    unmap(self);
+    self->release(self);
     PyMem_Free(self->channel.inputs);
     Py_TYPE(self)->tp_free(self);
 }

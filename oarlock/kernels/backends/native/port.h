@@ -1,4 +1,5 @@
-/* The Port type, through which Python uses a channel. _native.pyi describes its methods. */
+/* The Port type, through which Python uses a channel. _native.pyi describes its methods.
+ * socket_port.c has a subtype, which uses sockets instead of the channel's segment. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -25,9 +26,12 @@ typedef enum {
 
 typedef struct Mapping Mapping;
 
-typedef struct {
+typedef struct Port Port;
+struct Port {
     PyObject_HEAD
     Channel channel;
+    Result (*run)(Port *, const Collective *); /* It may return without the GIL. */
+    void (*release)(Port *);                   /* It may be called more than once. */
     PyObject *owner;     /* It is told of long waits and of errors. */
     PyObject *fallbacks; /* a dict of Group's general methods, by name */
     Mapping *mappings;   /* a linked list of the memory from Group.empty */
@@ -35,20 +39,23 @@ typedef struct {
     char diverted;       /* Earlier calls are queued, so no call may take the direct way. */
     bool busy;
     bool closed;         /* This rank is out of step for good. */
-    bool must_unmap;     /* The segment is to go as soon as the port is not busy. */
+    bool must_release;   /* The port is to be released as soon as it is not busy. */
     /* The rest belongs to the call in progress. */
     const Request *request;
     PyThreadState *released; /* This is set while the GIL is released. */
     bool ticked;
-} Port;
+};
 
-extern PyTypeObject PortType, MappingType;
+extern PyTypeObject PortType, SocketPortType, MappingType;
 extern const char *const KIND_NAMES[KIND_COUNT];
 
 #define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
 
 /* port.c */
 void port_watch_forks(void);
+Port *port_allocate(PyTypeObject *type, int rank, int size, PyObject *owner);
+void port_take_gil(Port *self);
+bool port_tell_owner(Port *self, const char *method);
 Outcome port_run(Port *self, const Request *request, const Collective *call);
 
 /* requests.c */

@@ -1,0 +1,52 @@
+"""The `tcp` backend. The C kernel carries out the schedules, and asks for what it lacks."""
+
+from typing import Any
+
+from oarlock import interrupts
+from oarlock.kernels.backends import _native
+from oarlock.kernels.backends.port import PortBackend, call_of
+from oarlock.kernels.backends.tcp.algorithms import Place, plan
+from oarlock.kernels.calls import Call
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.monitor import CallMonitor
+from oarlock.kernels.peers.transfer import check_connection
+
+
+class CompiledTcp(PortBackend):
+    """With `agreed`, the caller sees to it that all ranks make the same call."""
+
+    name = "tcp"
+    _port: _native.SocketPort
+
+    def __init__(self, members: Members, agreed: bool = False) -> None:
+        super().__init__(members)
+        self._place = Place.among(members, agreed)
+        self._port = _native.SocketPort(members.rank, members.size, self)
+
+    def on_new_call(
+        self, kind: str, subject: Any, op: int, root: int, block: int
+    ) -> tuple[int, int, bytes]:
+        call = call_of(kind, subject, op, root)
+        return call.signature, *plan(self._place, call, block)
+
+    def on_new_peer(self, kind: str, subject: Any, op: int, root: int, peer: int) -> None:
+        monitor = self._monitor_for(call_of(kind, subject, op, root))
+        connection = self.members.connect_by_tcp(peer, monitor)
+        with interrupts.deferred:
+            self._port.attach(peer, connection.detach())
+
+    def _extra_of(self, call: Call) -> int:
+        return call.signature  # The port keeps this with the schedule, so it must be in the key.
+
+    def _monitor_for(self, call: Call) -> CallMonitor:
+        # The port counts the steps, because the shortcuts run no Python. If this backend is only
+        # one stage of another, that one has counted.
+        if self.members is self.members.whole:
+            self.members.steps = self._port.steps
+        return self.members.monitor(call)
+
+    def _tick(self, monitor: CallMonitor) -> None:
+        port = self._port
+        monitor.tick(self._absent, port.drained_at)
+        peer = self.members.ranks[port.broken_peer]
+        check_connection(peer, port.broken_at, port.drained_at, monitor)
