@@ -27,9 +27,12 @@ REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 # These calls split their input into one block for each rank.
 DEALING = frozenset({"reduce_scatter", "scatter", "all_to_all"})
 # In these calls, `Call.root` is the only rank that provides data.
-FROM_ROOT = frozenset({"broadcast", "scatter", "scatter_v", "broadcast_object", "recv"})
+FROM_ROOT = frozenset({"broadcast", "scatter", "scatter_v", "broadcast_object", "recv", "probe"})
 # In these calls, `Call.root` is the only rank that gets a result.
 TO_ROOT = frozenset({"reduce", "gather", "gather_v", "send"})
+
+# This is the `root` of a recv or a probe that any rank's message will serve.
+ANY_SOURCE = -1
 
 # `caller` skips the code in these folders: oarlock itself, and whatever `look_past` adds.
 _library_folders: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
@@ -90,7 +93,9 @@ class Call(NamedTuple):
         arguments = []
         if self.dtype is not None:
             arguments.append(f"{self.dtype}{list(self.shape)}")
-        if root_name(self.kind):
+        if self.root == ANY_SOURCE:
+            arguments.append("src=None")
+        elif root_name(self.kind):
             arguments.append(f"{root_name(self.kind)}={self.root}")
         if self.kind in REDUCING:
             arguments.append(f"op={self.op!r}")
