@@ -10,9 +10,9 @@ from typing import Any
 
 from oarlock import interrupts
 from oarlock.errors import CollectiveMismatch
-from oarlock.kernels import arguments, calls, objects, subgroups, uneven
+from oarlock.kernels import arguments, calls, message_notes, objects, subgroups, uneven
 from oarlock.kernels.arrays.host import on_gpu
-from oarlock.kernels.calls import Call, Site, caller, root_name
+from oarlock.kernels.calls import ANY_SOURCE, Call, Site, caller, root_name
 from oarlock.kernels.generations import GroupRegistry
 from oarlock.kernels.inbox import Envelope
 from oarlock.kernels.p2p import Context
@@ -105,13 +105,34 @@ class Group:
 
         return state.collective("barrier", wait, prepare)
 
-    def send(self, x: Any, dst: int, *, wait: bool = True) -> Any:
-        """Send `x` to rank `dst`'s next `recv` from this one. Past 64 KiB it may wait for that."""
-        return self._send(x, dst, wait=wait)
+    def send(self, x: Any, dst: int, tag: int = 0, *, wait: bool = True) -> Any:
+        """Send `x` to rank `dst`'s next `recv` with this tag. Past 64 KiB it may wait for that."""
+        return self._send(x, dst, tag, wait=wait)
 
-    def recv(self, x: Any, src: int, *, wait: bool = True) -> Any:
-        """Overwrite `x` with the next array from rank `src`, and return it."""
-        return self._recv(x, src, wait=wait)
+    def recv(
+        self, x: Any = None, src: int | None = None, tag: int = 0, *, wait: bool = True
+    ) -> Any:
+        """Overwrite `x` with the next array from rank `src` that has this tag, and return it.
+
+        With `src=None` the array may come from any rank. With `x=None` it goes into a new array.
+        """
+        return self._recv(x, src, tag, wait=wait)
+
+    def probe(self, src: int | None = None, tag: int | None = 0, *, wait: bool = True) -> Any:
+        """Wait for a message, and return its `src`, `tag`, `shape` and `dtype`. The message stays.
+
+        With `tag=None` it may have any tag.
+        """
+        state = self._state
+        return _message(state, "probe", src, tag, Context.USER, wait, state.prepare_probe)
+
+    def send_object(self, obj: Any, dst: int, tag: int = 0, *, wait: bool = True) -> Any:
+        """Send an object to rank `dst`. Objects and arrays with one tag share one order."""
+        return self._send_object(obj, dst, tag, wait=wait)
+
+    def recv_object(self, src: int | None = None, tag: int = 0, *, wait: bool = True) -> Any:
+        """Return the next object with this tag from rank `src`, or with None from any rank."""
+        return self._recv_object(src, tag, wait=wait)
 
     def all_gather_object(self, obj: Any, *, wait: bool = True) -> Any:
         """Return a list of every rank's object."""
@@ -205,16 +226,23 @@ class Group:
     def _recv(
         self,
         x: Any,
-        src: int,
+        src: int | None,
         tag: int = 0,
         *,
         wait: bool = True,
         context: Context = Context.USER,
         any_shape: bool = False,
+        with_src: bool = False,
     ) -> Any:
-        """Overwrite `x` with the next array from rank `src` that has this tag, and return it."""
+        """Do what `recv` does. With `with_src`, the result is the array and the sender's rank."""
         state = self._state
-        prepare = partial(state.prepare_message, x=x, any_shape=any_shape)
+
+        def prepare(call: Call, envelope: Envelope) -> Work:
+            work = state.prepare_message(call, envelope, x, any_shape)
+            if with_src:
+                return state.messages.with_source(work)
+            return work
+
         return _message(state, "recv", src, tag, context, wait, prepare)
 
     def _send_object(
@@ -232,7 +260,12 @@ class Group:
         return _message(state, "send", dst, tag, context, wait, prepare)
 
     def _recv_object(
-        self, src: int, tag: int = 0, *, wait: bool = True, context: Context = Context.USER
+        self,
+        src: int | None,
+        tag: int = 0,
+        *,
+        wait: bool = True,
+        context: Context = Context.USER,
     ) -> Any:
         """Return the next object from rank `src` that has this tag."""
         state = self._state
@@ -294,15 +327,18 @@ def _message(
     wait: bool,
     prepare: Callable[[Call, Envelope], Work],
 ) -> Any:
-    """Check a send or a recv now, and do it in its turn."""
+    """Check a send, a recv or a probe now, and do it in its turn."""
     state.check_process()
-    peer = check_rank(root_name(kind), peer, state.members.size)
-    envelope = Envelope(context, check_tag(tag))
-    call = Call(kind, caller(), root=peer)
+    if peer is None and kind != "send":
+        peer = ANY_SOURCE
+    else:
+        peer = check_rank(root_name(kind), peer, state.members.size)
+    if tag is not None or kind != "probe":
+        tag = check_tag(tag)
+    envelope = Envelope(context, tag)
+    call = Call(kind, caller(), root=peer, detail=message_notes.detail_of(tag))
     if state.is_traced:
         state.note_message(state.backend.name)
-    if envelope.tag:
-        call = call._replace(detail=f"tag={envelope.tag}")
     try:
         work = prepare(call, envelope)
     except INVALID as error:

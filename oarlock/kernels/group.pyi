@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from typing_extensions import TypeVar
 
 from oarlock.kernels.generations import GroupRegistry
-from oarlock.kernels.p2p import Context
+from oarlock.kernels.p2p import Context, MessageInfo
 from oarlock.kernels.state import GroupState
 from oarlock.kernels.tasks import Task
 
-# The default is for a rank that passes None to `scatter`, and so has no array to take a type from.
+# The default is for a rank that passes None to `scatter` or `recv`, and so gives no type.
 _Array = TypeVar("_Array", default=Any)
 _Object = TypeVar("_Object")
 
@@ -177,17 +177,62 @@ class Group:
     @overload
     def barrier(self, *, wait: bool) -> Task[None] | None: ...
     @overload
-    def send(self, x: object, dst: int, *, wait: Literal[True] = True) -> None: ...
+    def send(self, x: object, dst: int, tag: int = 0, *, wait: Literal[True] = True) -> None: ...
     @overload
-    def send(self, x: object, dst: int, *, wait: Literal[False]) -> Task[None]: ...
+    def send(self, x: object, dst: int, tag: int = 0, *, wait: Literal[False]) -> Task[None]: ...
     @overload
-    def send(self, x: object, dst: int, *, wait: bool) -> Task[None] | None: ...
+    def send(self, x: object, dst: int, tag: int = 0, *, wait: bool) -> Task[None] | None: ...
     @overload
-    def recv(self, x: _Array, src: int, *, wait: Literal[True] = True) -> _Array: ...
+    def recv(
+        self,
+        x: _Array | None = None,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        wait: Literal[True] = True,
+    ) -> _Array: ...
     @overload
-    def recv(self, x: _Array, src: int, *, wait: Literal[False]) -> Task[_Array]: ...
+    def recv(
+        self, x: _Array | None = None, src: int | None = None, tag: int = 0, *, wait: Literal[False]
+    ) -> Task[_Array]: ...
     @overload
-    def recv(self, x: _Array, src: int, *, wait: bool) -> _Array | Task[_Array]: ...
+    def recv(
+        self, x: _Array | None = None, src: int | None = None, tag: int = 0, *, wait: bool
+    ) -> _Array | Task[_Array]: ...
+    @overload
+    def probe(
+        self, src: int | None = None, tag: int | None = 0, *, wait: Literal[True] = True
+    ) -> MessageInfo: ...
+    @overload
+    def probe(
+        self, src: int | None = None, tag: int | None = 0, *, wait: Literal[False]
+    ) -> Task[MessageInfo]: ...
+    @overload
+    def probe(
+        self, src: int | None = None, tag: int | None = 0, *, wait: bool
+    ) -> MessageInfo | Task[MessageInfo]: ...
+    @overload
+    def send_object(
+        self, obj: object, dst: int, tag: int = 0, *, wait: Literal[True] = True
+    ) -> None: ...
+    @overload
+    def send_object(
+        self, obj: object, dst: int, tag: int = 0, *, wait: Literal[False]
+    ) -> Task[None]: ...
+    @overload
+    def send_object(
+        self, obj: object, dst: int, tag: int = 0, *, wait: bool
+    ) -> Task[None] | None: ...
+    @overload
+    def recv_object(
+        self, src: int | None = None, tag: int = 0, *, wait: Literal[True] = True
+    ) -> Any: ...
+    @overload
+    def recv_object(
+        self, src: int | None = None, tag: int = 0, *, wait: Literal[False]
+    ) -> Task[Any]: ...
+    @overload
+    def recv_object(self, src: int | None = None, tag: int = 0, *, wait: bool) -> Any: ...
     @overload
     def all_gather_object(self, obj: _Object, *, wait: Literal[True] = True) -> list[_Object]: ...
     @overload
@@ -251,17 +296,18 @@ class Group:
     def _recv(
         self,
         x: Any,
-        src: int,
+        src: int | None,
         tag: int = 0,
         *,
         wait: bool = True,
         context: Context = ...,
         any_shape: bool = False,
+        with_src: bool = False,
     ) -> Any: ...
     def _send_object(
         self, obj: Any, dst: int, tag: int = 0, *, wait: bool = True, context: Context = ...
     ) -> Any: ...
     def _recv_object(
-        self, src: int, tag: int = 0, *, wait: bool = True, context: Context = ...
+        self, src: int | None, tag: int = 0, *, wait: bool = True, context: Context = ...
     ) -> Any: ...
     def _attach(self, state: GroupState) -> None: ...

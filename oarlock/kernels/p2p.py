@@ -1,36 +1,32 @@
-"""Point-to-point messages: matches each recv with its send, on any transport.
+"""Point-to-point messages: what a send, a recv and a probe do, on any transport.
 
 Every message has an *envelope*, which is a context and a tag. A recv takes the oldest message from
-its source that has the same envelope. If other messages arrive before that one, they are kept in
-memory for the recvs that will ask for them.
-
-A message's note holds a signature of its dtype and shape, which the recv must share, and a
-description of the send for the error if it does not.
+its source that has the same envelope. inbox.py finds that message, and message_notes.py says
+whether it fits.
 """
 
 import contextlib
-import enum
-import functools
 import pickle
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from oarlock import interrupts
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
-from oarlock.kernels import objects
+from oarlock.kernels import message_notes, objects
 from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import bytes_of, is_plain, plain
 from oarlock.kernels.backends.transport import Header, Transport
-from oarlock.kernels.calls import Call
+from oarlock.kernels.calls import ANY_SOURCE, Call
 from oarlock.kernels.cancellation import raise_if_cancelled
+from oarlock.kernels.inbox import Context as Context
 from oarlock.kernels.inbox import Envelope, Inbox, Message, Recv
+from oarlock.kernels.message_notes import Note
 from oarlock.kernels.peers.members import Members
-from oarlock.kernels.peers.monitor import IGNORE_EXITS
 from oarlock.kernels.peers.transfer import TICK
 from oarlock.kernels.validation import describe
 from oarlock.kernels.work_queue import Work, WorkQueues
@@ -38,23 +34,28 @@ from oarlock.kernels.work_queue import Work, WorkQueues
 if TYPE_CHECKING:
     from oarlock.kernels.tasks import Task
 
-_SIGNATURE_BYTES = 8
-_LONGEST_DESCRIPTION = 1000  # in bytes, so that 32 headers take little of a transport's buffer
-# A recv that waits behind another is woken when it can go on. So it needs to look only this many
-# seconds apart for its deadline and for an interrupt, and hundreds of them cost little.
+# Both of these are in seconds. A recv that does not watch the transport is woken when it can go on.
+# So it needs to look only rarely for its deadline and for an interrupt, and hundreds cost little.
 _WAITER_TICK = 0.25
+_HELD_UP_TICK = 0.001  # A watcher that is held up by one source looks at the others this often.
 
-# This is given a message's length in bytes, and returns the buffer that the message is to fill.
-Allocate = Callable[[int], Any]
-_Direction = tuple[int, str, int]  # a thread, a call's kind, and its root
+# This is given a message's header, and returns the buffer that the message is to fill.
+Allocate = Callable[[Header], Any]
+_Direction = tuple[int, str, int]  # a thread, "send" or "recv", and the other rank
 
 
-class Context(enum.IntEnum):
-    """Whose message it is. A recv never takes a message of another context."""
+class MessageInfo(NamedTuple):
+    """What `Group.probe` has found. For a message that is no array, the last two are None."""
 
-    USER = 0
-    COLLECTIVE = 1
-    TORCH = 2
+    src: int
+    tag: int
+    shape: tuple[int, ...] | None
+    dtype: "np.dtype[Any] | None"
+
+
+class _ThisThread(threading.local):
+    queued: Recv | None = None  # the place that `submit` has kept for the work that is running
+    last_source = ANY_SOURCE
 
 
 class Messages:
@@ -68,12 +69,15 @@ class Messages:
         self.members = members
         self._transport = transport
         self._queues = WorkQueues()
-        self._inboxes: dict[int, Inbox] = {}
+        self._inbox = Inbox(members.rank, members.size, transport.peek)
+        self._this_thread = _ThisThread()
         # The messages that threads are moving. A signal handler must not wait for its own thread.
         self._in_progress: set[_Direction] = set()
 
     def prepare(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
         """Prepare the send or recv of an array on the host."""
+        if x is None and call.kind == "recv":
+            return partial(self.take_new, call, envelope)
         array = host.as_array(x)
         call = describe_array(call, host, array, any_shape)
 
@@ -98,21 +102,39 @@ class Messages:
 
     def prepare_object(self, call: Call, envelope: Envelope, value: Any) -> Work:
         """Prepare the send of a value as its pickle, or the recv of one."""
-        call = call._replace(detail=", ".join(filter(None, ["an object", call.detail])))
+        call = call._replace(detail=message_notes.detail_of(envelope.tag, is_object=True))
         if call.kind == "send":
             return partial(self.post, call, envelope, objects.dumps(value))
-        return lambda: pickle.loads(self.take(call, envelope, bytearray))
+        return lambda: pickle.loads(self.take(call, envelope, _new_buffer))
+
+    def prepare_probe(self, call: Call, envelope: Envelope) -> Work:
+        def probe() -> MessageInfo:
+            message = self._receive(call, envelope, lambda _: None)
+            note = message_notes.read(message.header.note)
+            if not note.is_array:
+                return MessageInfo(message.source, message.header.tag, None, None)
+            return MessageInfo(message.source, message.header.tag, note.shape, note.dtype)
+
+        return probe
+
+    def with_source(self, work: Work) -> Work:
+        """Make a recv's work return a pair: its result, and the rank that sent the message."""
+        return lambda: (work(), self._this_thread.last_source)
 
     def run(self, call: Call, envelope: Envelope, work: Work) -> Any:
         self._refuse_if_inside(call)
         return self._queues.run(_queue_key(call, envelope), work)
 
+    @interrupts.defer
     def submit(self, call: Call, envelope: Envelope, work: Work) -> "Task[Any]":
-        at_exit = None
+        key = _queue_key(call, envelope)
         if call.kind == "send":  # Another rank may be waiting for a send, but never for a recv.
-            at_exit = self.members.announce_exit
-        task = self._queues.submit(_queue_key(call, envelope), work, at_exit)
-        if _direction_of(call) in self._in_progress:
+            task = self._queues.submit(key, work, self.members.announce_exit)
+        else:  # Recvs get their messages in the order of the calls, whenever their threads start.
+            recv = Recv(call.root, envelope, call.kind == "probe")
+            self._inbox.join(recv)
+            task = self._queues.submit(key, partial(self._run_in_place_of, recv, work), None)
+        if self._is_inside(call):
             task._check_waiter = partial(self._refuse_if_inside, call)
         return task
 
@@ -125,20 +147,22 @@ class Messages:
                 if call.kind == "send":
                     self.post(invalid, envelope, b"")
                 else:
-                    self._await_message(invalid, envelope, lambda _: None)
+                    self._receive(invalid, envelope, lambda _: None)
 
-        self.submit(call, envelope, work)
+        if call.root != ANY_SOURCE:  # Otherwise no message in particular was meant for the call.
+            self.submit(call, envelope, work)
 
-    def post(self, call: Call, envelope: Envelope, data: Any) -> None:
+    def post(self, call: Call, envelope: Envelope, data: Any, on_gpu: bool = False) -> None:
         """Send flat bytes, or any other buffer that the transport takes."""
         length = getattr(data, "nbytes", None)
         if length is None:
             length = len(data)
-        header = Header(envelope.context, envelope.tag, length, _note_of(call))
+        assert envelope.tag is not None
+        header = Header(envelope.context, envelope.tag, length, message_notes.write(call, on_gpu))
         if call.root == self.members.rank:
             self.members.directory.raise_if_dropped()
             with interrupts.deferred:
-                self._inbox_of(call.root).put(Message(header, bytes(data)))
+                self._inbox.store(Message(call.root, header, bytearray(data)))
             return
         direction = _direction_of(call)
         try:
@@ -148,51 +172,95 @@ class Messages:
             self._in_progress.discard(direction)
 
     def take(self, call: Call, envelope: Envelope, allocate: Allocate) -> Any:
-        """Receive a message, and return the buffer that holds it.
+        """Receive a message with the call's dtype and shape, and return the buffer that holds it.
 
         That is the buffer from `allocate`, unless the message had come early and was stored.
         """
-        signature = _signature_of(call)
+        layout = message_notes.layout_of(call.dtype, call.shape)
 
         def buffer_for(header: Header) -> Any:
-            if header.note.startswith(signature):
-                return allocate(header.length)
+            if header.note.startswith(layout):
+                return allocate(header)
             return None
 
-        message = self._await_message(call, envelope, buffer_for)
-        if not message.header.note.startswith(signature):
-            self._raise_mismatch(call, message.header)
+        message = self._receive(call, envelope, buffer_for)
+        if not message.header.note.startswith(layout):
+            self._raise_mismatch(call, message)
         return message.data
+
+    def take_new(
+        self, call: Call, envelope: Envelope, gpu_array: Callable[[Note, Any], Any] | None = None
+    ) -> Any:
+        """Receive any array into a new one.
+
+        For an array from a GPU, `gpu_array` makes the new one, and fills it with any bytes given.
+        """
+
+        def buffer_for(header: Header) -> Any:
+            note = message_notes.read(header.note)
+            if note.dtype is None:
+                return None
+            if note.on_gpu and gpu_array is not None:
+                return gpu_array(note, None)
+            return _new_buffer(header)
+
+        message = self._receive(call, envelope, buffer_for)
+        note = message_notes.read(message.header.note)
+        if note.dtype is None:
+            self._raise_mismatch(call, message)
+        if host.on_gpu(message.data):
+            return message.data
+        if note.on_gpu and gpu_array is not None:
+            return gpu_array(note, message.data)
+        return np.ndarray(note.shape, note.dtype, message.data)
 
     def close(self) -> None:
         self._queues.close()
         self._transport.close()
-        self._inboxes = {}
+        self._inbox = Inbox(self.members.rank, self.members.size, self._transport.peek)
 
     def join(self, deadline: float) -> None:
         self._queues.join(deadline)
 
+    def _is_inside(self, call: Call) -> bool:
+        """Say whether the caller has interrupted a message that this one may have to wait for."""
+        if not self._in_progress:
+            return False
+        thread, kind, peer = _direction_of(call)
+        for other in self._in_progress.copy():
+            if other[:2] == (thread, kind) and (other[2] == peer or ANY_SOURCE in (peer, other[2])):
+                return True
+        return False
+
     def _refuse_if_inside(self, call: Call) -> None:
-        if self._in_progress and _direction_of(call) in self._in_progress:
-            peer = self.members.ranks[call.root]
-            raise interrupts.reentry_error(call.kind, f"another {call.kind} with rank {peer}")
+        if self._is_inside(call):
+            other = f"another {_direction_of(call)[1]}"
+            if call.root != ANY_SOURCE:
+                other += f" with rank {self.members.ranks[call.root]}"
+            raise interrupts.reentry_error(call.kind, other)
 
-    def _inbox_of(self, rank: int) -> Inbox:
-        inbox = self._inboxes.get(rank)
-        if inbox is None:
-            inbox = self._inboxes.setdefault(rank, Inbox())
-        return inbox
+    def _run_in_place_of(self, recv: Recv, work: Work) -> Any:
+        self._this_thread.queued = recv
+        try:
+            return work()
+        finally:
+            if self._this_thread.queued is recv:  # The work has failed before it could receive.
+                self._this_thread.queued = None
+                self._inbox.leave(recv)
 
-    def _await_message(
-        self, call: Call, envelope: Envelope, buffer_for: Callable[[Header], Any]
-    ) -> Message:
-        inbox = self._inbox_of(call.root)
-        recv = Recv(envelope)
+    def _receive(self, call: Call, envelope: Envelope, buffer_for: Allocate) -> Message:
+        """Wait for the call's message, and read it unless the call is a probe."""
+        inbox = self._inbox
+        recv = self._this_thread.queued or Recv(call.root, envelope, call.kind == "probe")
+        self._this_thread.queued = None
         direction = _direction_of(call)
         try:
             try:
                 self._in_progress.add(direction)
-                message = self._read_or_wait(call, recv, buffer_for, inbox)
+                inbox.join(recv)
+                message = self._await_message(call, recv, inbox)
+                if message.data is None and not recv.is_probe:
+                    message = self._read(call, message, buffer_for(message.header))
             finally:
                 inbox.leave(recv)
             self._in_progress.discard(direction)
@@ -200,85 +268,79 @@ class Messages:
             self._in_progress.discard(direction)
             inbox.leave(recv)  # The interrupt may have come while it was leaving.
             raise
+        self._this_thread.last_source = message.source
         return message
 
-    def _read_or_wait(
-        self, call: Call, recv: Recv, buffer_for: Callable[[Header], Any], inbox: Inbox
-    ) -> Message:
-        if call.root == self.members.rank:
-            return self._await_own_send(call, recv, inbox)
-        message = inbox.take_or_join(recv, may_read=True)
-        if message is None and not inbox.is_reader(recv):
-            message = self._await_reader(call, recv, inbox)
-        while message is None:
-            message = self._read_next(call, recv.envelope, buffer_for, inbox)
-        return message
+    def _read(self, call: Call, message: Message, buffer: Any) -> Message:
+        self._transport.recv(_recv_from(message.source, call), message.header, buffer)
+        return Message(message.source, message.header, buffer)
 
-    def _read_next(
-        self, call: Call, envelope: Envelope, buffer_for: Callable[[Header], Any], inbox: Inbox
-    ) -> Message | None:
-        """Read one message. Return it if it has this envelope, and otherwise store it."""
-        own: Message | None = None
-        other: Message | None = None
-
-        def choose_buffer(header: Header) -> Any:
-            nonlocal own, other
-            if (header.context, header.tag) == envelope:
-                own = Message(header, buffer_for(header))
-                return own.data
-            other = Message(header, np.empty(header.length, np.uint8).data)
-            return other.data
-
+    def _store(self, call: Call, message: Message, inbox: Inbox) -> None:
+        buffer = _new_buffer(message.header)
         try:
-            self._transport.recv(call, choose_buffer)
-            inbox.arrivals += 1
-            if other is not None:
-                inbox.put(other)
-        except BaseException as error:
-            if other is not None:  # If it were lost quietly, its recv would take the next one.
-                self._transport.break_off(call, error)
+            inbox.store(self._read(call, message, buffer))
+        except BaseException as error:  # If it were lost quietly, its recv would take the next one.
+            self._transport.break_off(_recv_from(message.source, call), error)
             raise
-        return own
 
-    def _await_reader(self, call: Call, recv: Recv, inbox: Inbox) -> Message | None:
-        """Return the message once the reader has stored it, or None on becoming the reader."""
-        monitor = self._transport.monitor(call)
-        peer = self.members.ranks[call.root]
-        arrivals = inbox.arrivals
+    def _await_message(self, call: Call, recv: Recv, inbox: Inbox) -> Message:
+        members = self.members
+        sources = [call.root]
+        if call.root == ANY_SOURCE:
+            sources = list(range(members.size))
+        if members.rank in sources:
+            sources.remove(members.rank)
+        began = ticked_at = time.monotonic()
+        arrivals = 0
+        monitor = None  # Most waits are over before they need one.
         try:
             while True:
-                inbox.wait(recv, _WAITER_TICK)
-                message = inbox.take_or_join(recv, may_read=True)
-                if message is not None or inbox.is_reader(recv):
-                    return message
-                if inbox.arrivals != arrivals:  # A rank that is still sending is not absent.
-                    arrivals = inbox.arrivals
+                members.directory.raise_if_dropped()
+                looked_at = time.monotonic()
+                in_the_way = inbox.look(recv)
+                if recv.message is not None:
+                    return recv.message
+                if in_the_way is not None:
+                    self._store(call, in_the_way, inbox)
+                elif not sources:
+                    self._await_own_send(call, recv, began)
+                elif recv.is_watcher and not recv.is_held_up:
+                    self._transport.wait(sources)
+                elif recv.is_watcher:
+                    recv.sleep(_HELD_UP_TICK)
+                else:
+                    recv.sleep(_WAITER_TICK)
+                if not sources or time.monotonic() < ticked_at + TICK:
+                    continue
+                ticked_at = time.monotonic()
+                monitor = monitor or self._transport.monitor(call)
+                before, arrivals = arrivals, sum(inbox.arrivals[source] for source in sources)
+                if arrivals != before:  # A rank that is still sending is not absent.
                     monitor.finish()
-                # Only the reader can tell whether a rank that has exited left messages behind.
-                monitor.tick(lambda: [peer], drained_at=IGNORE_EXITS)
+                self._transport.check_senders(monitor, sources, recv.drained, looked_at)
         finally:
-            monitor.finish()
+            if monitor is not None:
+                monitor.finish()
 
-    def _await_own_send(self, call: Call, recv: Recv, inbox: Inbox) -> Message:
-        deadline = time.monotonic() + self.members.timeout.seconds
-        while (message := inbox.take_or_join(recv, may_read=False)) is None:
-            interrupts.deliver()
-            raise_if_cancelled()
-            self.members.directory.raise_if_dropped()
-            if time.monotonic() > deadline:
-                raise CollectiveTimeout(f"{call} timed out: this rank sent itself nothing")
-            inbox.wait(recv, TICK)
-        return message
+    def _await_own_send(self, call: Call, recv: Recv, began: float) -> None:
+        interrupts.deliver()
+        raise_if_cancelled()
+        if time.monotonic() > began + self.members.timeout.seconds:
+            raise CollectiveTimeout(f"{call} timed out: this rank sent itself nothing")
+        recv.sleep(TICK)
 
-    def _raise_mismatch(self, call: Call, header: Header) -> NoReturn:
+    def _raise_mismatch(self, call: Call, message: Message) -> NoReturn:
         members = self.members
-        peer = members.ranks[call.root]
-        if call.root != members.rank:
+        peer = members.ranks[message.source]
+        if message.source != members.rank:
             members.monitor(call).report_mismatch([peer])
-        send = header.note[_SIGNATURE_BYTES:].decode(errors="replace")
+        send = message_notes.read(message.header.note).describe_send(
+            members.rank, message.header.tag
+        )
+        recv = f"{call._replace(whole=None)}{message_notes.remark_on(call)}"
         raise CollectiveMismatch(
-            f"a recv does not match its send, and the message was dropped:\n  rank {peer}: {send}"
-            f"\n  rank {members.directory.rank}: {_describe_message(call)}"
+            "a recv does not match its send, and the message was dropped:"
+            f"\n  rank {peer}: {send}\n  rank {members.directory.rank}: {recv}"
         )
 
 
@@ -298,7 +360,20 @@ def describe_array(call: Call, memory: Any, array: Any, any_shape: bool) -> Call
     return described
 
 
+def _new_buffer(header: Header) -> Any:
+    return np.empty(header.length, np.uint8).data
+
+
+def _recv_from(source: int, call: Call) -> Call:
+    """Return the call on whose behalf a message from this source is read."""
+    if call.kind == "recv" and call.root == source:
+        return call
+    return call._replace(kind="recv", root=source)
+
+
 def _direction_of(call: Call) -> _Direction:
+    if call.kind == "probe":
+        return threading.get_ident(), "recv", call.root
     return threading.get_ident(), call.kind, call.root
 
 
@@ -307,26 +382,3 @@ def _queue_key(call: Call, envelope: Envelope) -> object:
     if call.kind == "send":
         return call.root
     return call.root, envelope
-
-
-def _describe_message(call: Call) -> str:
-    """Describe the send or recv itself, even if it is only a part of a collective."""
-    if call.whole is None:
-        return f"{call} at {call.place}"
-    return f"{call._replace(whole=None)} in {call.whole.kind} at {call.place}"
-
-
-@functools.lru_cache(1024)
-def _signature_of(call: Call) -> bytes:
-    if call.invalid:
-        return bytes(_SIGNATURE_BYTES)  # No valid call has the signature 0.
-    contents = Call("", call.site, call.dtype, call.shape)
-    return contents.signature.to_bytes(_SIGNATURE_BYTES, "little")
-
-
-@functools.lru_cache(1024)
-def _note_of(call: Call) -> bytes:
-    description = _describe_message(call)
-    if call.invalid:
-        description += f": {call.detail}"
-    return _signature_of(call) + description.encode(errors="replace")[:_LONGEST_DESCRIPTION]

@@ -118,6 +118,14 @@ class GroupState:
 
         return p2p_gpu.prepare_object(self.gpu, self.messages, call, envelope, value)
 
+    def prepare_probe(self, call: Call, envelope: Envelope) -> Work:
+        work = self.messages.prepare_probe(call, envelope)
+        if self.gpu is None:
+            return work
+        from oarlock.kernels.backends.nccl import ordering
+
+        return ordering.count_as_pending(work)  # It may have to store an array from a GPU.
+
     def unpickling(self, work: Work) -> Work:
         """Wrap work that unpickles, so that GPU arrays in the objects go to this rank's GPU."""
         if self.gpu is None:

@@ -1,4 +1,4 @@
-"""The transports, and what is built on them: tags, contexts, objects and the uneven all-to-all."""
+"""The transports, and what is built on them: tags, contexts, objects and any source."""
 
 from pathlib import Path
 
@@ -28,31 +28,12 @@ def test_messages_match_on_gpus(gpus):
     assert not job.err
 
 
-def test_shm_makes_a_ring_for_a_pairs_first_message_and_keeps_no_socket(sandbox):
-    source = """
-        import numpy as np, oarlock, psutil
-        group = oarlock.init("shm")
-        def count():
-            group.barrier()
-            return np.array([open("/proc/self/maps").read().count("memfd:oarlock"), psutil.Process().num_fds()])
-        before = count()
-        group.barrier()
-        for length in 1, 10**6:
-            if rank == 0: group.send(np.ones(length), 1)
-            if rank == 1: group.recv(np.ones(length), 0)
-        print(before[0], count() - before)
-    """
-    job = sandbox.run(source, n=3)
-    assert [job.lines(rank) for rank in range(3)] == [["1 [1 0]"], ["1 [1 0]"], ["1 [0 0]"]]
-
-
 def test_a_send_fails_once_its_receiver_has_given_up_inside_a_message(sandbox, backend):
     source = """
         import numpy as np, oarlock
-        from oarlock.kernels.inbox import Envelope
-        from oarlock.kernels.calls import Call
+        from oarlock.kernels.backends.transport import StreamTransport
+        from unittest import mock
         group = oarlock.init(os.environ["BACKEND"])
-        def interrupt(length): raise KeyboardInterrupt
         try:
             if rank == 0:
                 group.send(np.ones(1), 1)
@@ -60,9 +41,9 @@ def test_a_send_fails_once_its_receiver_has_given_up_inside_a_message(sandbox, b
                 group.send(np.ones(1), 1)
             else:
                 await_gate("a")
-                call = Call("recv", ("", 0), np.dtype(float), (1,))
                 try:
-                    group._state.messages.take(call, Envelope(0, 0), interrupt)  # after the header
+                    with mock.patch.object(StreamTransport, "_move", side_effect=KeyboardInterrupt):
+                        group.recv(None, 0)
                 except KeyboardInterrupt:
                     open_gate("b")
                 group.recv(np.ones(1), 0)
@@ -92,20 +73,33 @@ def test_a_send_to_a_rank_that_has_exited_fails(sandbox, backend):
     assert sandbox.run(source).lines(0) == ["rank 1 exited with code 0"] * 2
 
 
-def test_messages_go_over_the_socket_if_a_ring_cannot_be_handed_over(sandbox):
+def test_a_recv_from_any_rank_says_why_nothing_can_come(sandbox, backend):
     source = """
-        import errno, socket, numpy as np, oarlock
-        group = oarlock.init("shm")
-        def refuse(*_):  # Linux says this when too many descriptors are in flight, but not to root.
-            raise OSError(errno.ETOOMANYREFS, "Too many references")
-        if rank == 0: socket.send_fds = refuse
-        for length in 1, 10**6:
-            sending = group.send(np.full(length, rank + 5), 1 - rank, wait=False)
-            print(set(group.recv(np.empty(length, int), 1 - rank).tolist()))
-            sending.wait()
+        import numpy as np, oarlock
+        group = oarlock.init(os.environ["BACKEND"])
+        if rank == 1: sys.exit()
+        if rank == 2:
+            await_gate("a")
+            group.send(np.array(2), 0)
+            os._exit(0)
+        def attempt(call):
+            try:
+                print(call())
+            except oarlock.Error as error:
+                print(type(error).__name__, str(error).split()[0], str(error).rpartition(": ")[2])
+        attempt(group.probe(1, wait=False).wait)
+        attempt(oarlock.init(timeout=0.1).recv)
+        oarlock.init(timeout=100)
+        open_gate("a")
+        attempt(group.recv)
+        attempt(group.probe)
     """
-    job = sandbox.run(source)
-    assert [job.lines(0), job.lines(1)] == [["{6}", "{6}"], ["{5}", "{5}"]]
+    assert sandbox.run(source, n=3).lines(0) == [
+        "PeerLost probe(src=1) rank 1 exited with code 0",
+        "CollectiveTimeout recv(src=None) no such message came from rank 2",
+        "2",
+        "PeerLost probe(src=None) rank 2)",
+    ]
 
 
 def test_a_recv_that_is_interrupted_at_any_line_holds_up_no_later_one(sandbox, backend):
@@ -145,7 +139,7 @@ def test_a_recv_that_waits_behind_others_begins_its_timeout_anew_with_each_messa
         if rank == 1:
             for tag, gate in enumerate("abc"):
                 await_gate(gate)
-                group._send(np.full(1, tag), 0, tag)
+                group.send(np.full(1, tag), 0, tag)
             sys.exit()
         waits, tick = set(), CallMonitor.tick
         def tick_and_tell(monitor, *arguments, **keywords):
@@ -154,7 +148,7 @@ def test_a_recv_that_waits_behind_others_begins_its_timeout_anew_with_each_messa
                 waits.add(monitor._wait)
                 open_gate("abc"[min(len(waits), 3) - 1])
         CallMonitor.tick = tick_and_tell
-        tasks = [group._recv(np.zeros(1, int), 1, tag, wait=False) for tag in range(3)]
+        tasks = [group.recv(np.zeros(1, int), 1, tag, wait=False) for tag in range(3)]
         print([int(task.wait()[0]) for task in tasks], len(waits) >= 3)
     """
     assert sandbox.run(source).lines(0) == ["[0, 1, 2] True"]

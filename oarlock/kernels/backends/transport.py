@@ -1,27 +1,28 @@
 """Carries messages of bytes between two members of a group. p2p.py builds everything else on that.
 
-Messages from one rank to another arrive in the order in which they were sent. In each method here,
-`call` is the send or recv on whose behalf the bytes move, and `call.root` is the other rank.
+Messages from one rank to another arrive in the order in which they were sent. A wire (wire.py)
+moves the bytes. This file connects it, and turns a stream that has stopped into the right error. In
+each method here, `call` is the send or recv on whose behalf the bytes move, and `call.root` is the
+other rank.
 """
 
-import contextlib
-import socket
-import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from oarlock import interrupts
+from oarlock.env.rank_id import name_ranks
 from oarlock.errors import Error, PeerLost
-from oarlock.kernels.calls import Call
+from oarlock.kernels.backends.wire import FIELDS, PythonWire, Wire
+from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.peers.members import EXITING, Members
-from oarlock.kernels.peers.monitor import CallMonitor
-from oarlock.kernels.peers.transfer import Flow, await_bytes, transfer
+from oarlock.kernels.peers.monitor import IGNORE_EXITS, CallMonitor
+from oarlock.kernels.peers.transfer import CLOSED, EXIT_KNOWN_WITHIN, TICK
 
-_WIRE_HEADER = struct.Struct("<IqQI")  # the context, the tag, the length, and the note's length
-_JOIN_UP_TO = 16 << 10  # Copying this many bytes to the header costs less than a second write.
 _DISCARD_PIECE = 1 << 20  # An unwanted message is read in pieces of this many bytes.
 
+_PURPOSE = "messages"
 _BROKE_OFF = "gave up in the middle of a message"
 
 
@@ -31,27 +32,34 @@ class Header(NamedTuple):
     context: int
     tag: int
     length: int  # in bytes
-    note: bytes  # The layer above describes the message here, in at most about a kilobyte.
-
-
-# This returns a flat buffer of `header.length` bytes, or None to have the message thrown away.
-BufferFor = Callable[[Header], Any]
+    note: bytes  # The layer above describes the message here.
 
 
 class Transport(Protocol):
-    """Any thread may send. Only one thread at a time may receive from any one rank."""
+    """Any thread may send. Only one at a time may `peek` at any one rank or receive from it."""
 
     def send(self, call: Call, header: Header, data: Any) -> None:
         """Send a message. Up to 32 messages and 64 KiB are buffered, and the rest waits."""
 
-    def recv(self, call: Call, buffer_for: BufferFor) -> None:
-        """Receive the next message, whatever its context and tag.
+    def peek(self, rank: int) -> Header | None:
+        """Return the header of the next message from a rank, if that has come. It never waits."""
 
-        If this fails before the message has begun to arrive, it can be tried again.
-        """
+    def recv(self, call: Call, header: Header, buffer: Any) -> None:
+        """Read the message that `peek` has shown into a flat buffer, or with None throw it away."""
+
+    def wait(self, ranks: Sequence[int]) -> None:
+        """Wait until more may have come from one of these ranks, or a tick has passed."""
 
     def monitor(self, call: Call) -> CallMonitor:
         """Return a monitor for a wait on behalf of the call."""
+
+    def check_senders(
+        self, monitor: CallMonitor, ranks: Sequence[int], drained: Collection[int], at: float
+    ) -> None:
+        """Tick for a recv that any of these ranks could serve. Raise if none of them ever will.
+
+        The ranks in `drained` had no unread message when the recv looked, at the time `at`.
+        """
 
     def break_off(self, call: Call, error: BaseException) -> None:
         """Give up in the middle of a message. All later messages in that direction fail."""
@@ -60,140 +68,92 @@ class Transport(Protocol):
         """Release all connections. The caller has arranged for waits to fail at their next tick."""
 
 
-class Stream(Protocol):
-    """One end of a sequence of bytes that go in one direction between two ranks."""
-
-    def move(self, buffers: Iterable[Any], monitor: CallMonitor) -> None:
-        """Write or fill the buffers, taking each from the iterable once the one before is done."""
-
-    def await_bytes(self, monitor: CallMonitor) -> None:
-        """Wait until there is something to read, and leave it unread."""
-
-    def close(self) -> None:
-        """Close this end. The other end can still read what has been written."""
-
-
-class SocketStream:
-    def __init__(self, peer: int, connection: socket.socket, sending: bool) -> None:
-        self._connection = connection
-        self._peer = peer
-        self._sending = sending
-
-    def move(self, buffers: Iterable[Any], monitor: CallMonitor) -> None:
-        transfer([Flow(self._peer, self._connection, self._sending, buffers)], monitor)
-
-    def await_bytes(self, monitor: CallMonitor) -> None:
-        await_bytes(self._peer, self._connection, monitor)
-
-    def close(self) -> None:
-        # A forked child may hold the socket too, in which case closing alone would tell nobody.
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self._connection.close()
-
-
 class _Channel:
-    """One direction between this rank and one other. Its stream is made for the first message."""
+    """One direction between this rank and one other. It is connected for its first message."""
 
-    def __init__(self, members: Members, call: Call) -> None:
-        self.peer = members.ranks[call.root]
-        self.lock = threading.Lock()  # A thread holds it while it uses the stream.
-        self.stream: Stream | None = None
+    def __init__(self, rank: int, sending: bool, is_connected: bool) -> None:
+        self.rank = rank
+        self.sending = sending
+        self.is_connected = is_connected
+        self.lock = threading.Lock()  # A thread holds it while it sends.
         self.is_broken = False  # It stopped inside a message, so no later message can be found.
         self.is_in_message = False
-        # A rank that breaks off a message gives up this scope. Both ends arrive at the same name.
-        if call.kind == "send":
-            self.scope = f"{members.name} from {members.rank} to {call.root}"
-        else:
-            self.scope = f"{members.name} from {call.root} to {members.rank}"
+        self.closed_at = 0.0  # when the other end was found closed, with nothing left to read
 
 
 class StreamTransport:
-    """Uses a stream of bytes for each direction between two ranks.
-
-    The streams are Unix sockets within a host and TCP between hosts, unless a subclass chooses.
-    """
+    """Uses Unix sockets within a host and TCP between hosts."""
 
     def __init__(self, members: Members) -> None:
         self.members = members
-        self._channels: dict[tuple[str, int], _Channel] = {}  # by the call's kind and root
-
-    def open_stream(self, call: Call, connection: socket.socket) -> Stream:
-        """Turn a new connection into a stream. A subclass can have the bytes go another way."""
-        return SocketStream(self.members.ranks[call.root], connection, call.kind == "send")
+        self._wire: Wire = PythonWire()
+        self._channels: dict[tuple[int, bool], _Channel] = {}
 
     def send(self, call: Call, header: Header, data: Any) -> None:
-        head = _WIRE_HEADER.pack(header.context, header.tag, header.length, len(header.note))
-        head += header.note
-        if header.length <= _JOIN_UP_TO:
-            buffers = [b"".join((head, data))]
-        else:
-            buffers = [head, data]
-        channel = self._channel_of(call)
-        monitor = self._monitor(call, channel)
+        head = FIELDS.pack(header.context, header.tag, header.length, len(header.note))
+        channel = self._channel(call.root, sending=True)
         with channel.lock:
-            self._check_receiver(channel, monitor)
-            self._check_unbroken(call, channel)
+            self._check_receiver(call)
+            self._check_unbroken(channel)
             try:
                 channel.is_in_message = True
-                if channel.stream is None:
-                    connection = self.members.dial(call.root, "messages", monitor)
-                    channel.stream = self.open_stream(call, connection)
-                channel.stream.move(buffers, monitor)
+                if not channel.is_connected:
+                    connection = self.members.dial(call.root, _PURPOSE, self.monitor(call))
+                    self._wire.attach(call.root, True, connection)
+                    channel.is_connected = True
+                self._move(call, channel, head + header.note, data)
                 channel.is_in_message = False
             except BaseException as error:
                 self._break_off(channel, error)
                 raise
 
-    def recv(self, call: Call, buffer_for: BufferFor) -> None:
-        channel = self._channel_of(call)
-        monitor = self._monitor(call, channel)
-        with channel.lock:
-            self._check_unbroken(call, channel)
-            if channel.stream is None:
-                with interrupts.deferred:
-                    connection = self.members.accept(call.root, "messages", monitor)
-                    channel.stream = self.open_stream(call, connection)
-            # Until a message comes, an interrupt or a timeout does no harm.
-            channel.stream.await_bytes(monitor)
-            try:
-                channel.is_in_message = True
-                channel.stream.move(_buffers_of_message(buffer_for), monitor)
-                channel.is_in_message = False
-            except BaseException as error:
-                self._break_off(channel, error)
-                raise
+    def peek(self, rank: int) -> Header | None:
+        channel = self._channel(rank, sending=False)
+        if channel.is_in_message:  # An interrupt has kept the last recv from breaking off.
+            self._break_off(channel, KeyboardInterrupt())
+        if channel.is_broken:
+            return None
+        if not channel.is_connected and self.members.await_dial([rank], _PURPOSE, 0):
+            with interrupts.deferred:
+                monitor = self.monitor(Call("recv", caller(), root=rank))
+                self._wire.attach(rank, False, self.members.accept(rank, _PURPOSE, monitor))
+                channel.is_connected = True
+        fields = self._wire.peek(rank)
+        if fields is None:
+            return None
+        channel.closed_at = 0.0
+        return Header._make(fields)
+
+    def recv(self, call: Call, header: Header, buffer: Any) -> None:
+        channel = self._channel(call.root, sending=False)
+        head = bytearray(FIELDS.size + len(header.note))
+        try:
+            channel.is_in_message = True
+            if buffer is not None:
+                self._move(call, channel, head, buffer)
+            else:
+                waste = memoryview(bytearray(min(header.length, _DISCARD_PIECE)))
+                self._move(call, channel, head, waste[:0])
+                for start in range(0, header.length, _DISCARD_PIECE):
+                    self._move(call, channel, waste[:0], waste[: header.length - start])
+            channel.is_in_message = False
+        except BaseException as error:
+            self._break_off(channel, error)
+            raise
+
+    def wait(self, ranks: Sequence[int]) -> None:
+        channels = [self._channel(rank, sending=False) for rank in ranks]
+        if len(channels) == 1:
+            self._check_unbroken(channels[0])
+        if any(channel.is_connected for channel in channels):
+            self._wire.wait(ranks)  # A rank that dials meanwhile is noticed a tick later.
+        else:
+            self.members.await_dial(ranks, _PURPOSE, TICK)
 
     def monitor(self, call: Call) -> CallMonitor:
-        return self._monitor(call, self._channel_of(call))
-
-    def break_off(self, call: Call, error: BaseException) -> None:
-        channel = self._channel_of(call)
-        with channel.lock:
-            self._break_off(channel, error)
-
-    def close(self) -> None:
-        while self._channels:
-            _, channel = self._channels.popitem()
-            # A stream that is in use closes when its thread lets go of it.
-            if channel.lock.acquire(blocking=False):
-                try:
-                    channel.is_broken = True
-                    if channel.stream is not None:
-                        channel.stream.close()
-                finally:
-                    channel.lock.release()
-
-    def _channel_of(self, call: Call) -> _Channel:
-        key = call.kind, call.root
-        channel = self._channels.get(key)
-        if channel is None:
-            channel = self._channels.setdefault(key, _Channel(self.members, call))
-        return channel
-
-    def _monitor(self, call: Call, channel: _Channel) -> CallMonitor:
         members = self.members
-        scopes = [channel.scope]
+        # The other end gives up this scope if it breaks off a message.
+        scopes = [self._scope(members.rank, sending=call.kind != "send")]
         if call.whole is not None:
             # The message is part of a collective. A peer finishes those even after its script has
             # ended, unless it has given up on the group.
@@ -202,47 +162,102 @@ class StreamTransport:
             scopes.append(EXITING)
         return CallMonitor(members.directory.monitor, call, members.timeout, scopes)
 
-    def _check_receiver(self, channel: _Channel, monitor: CallMonitor) -> None:
-        """Refuse a send that nobody will receive, even though the stream would buffer it."""
-        peers = self.members.directory.monitor
-        broken_off_by = peers.first_to_give_up(channel.scope)
-        has_broken_off = broken_off_by not in (None, self.members.directory.rank)
-        if has_broken_off or peers.has_exited(channel.peer):
-            monitor.refuse_to_start(channel.peer, _BROKE_OFF)
+    def check_senders(
+        self, monitor: CallMonitor, ranks: Sequence[int], drained: Collection[int], at: float
+    ) -> None:
+        job_ranks = self.members.ranks
+        exits = monitor.exits_of([job_ranks[rank] for rank in drained], at)
+        failed = [exit.rank for exit in exits if exit.failed]
+        gone = [exit.rank for exit in exits]
+        closed = [job_ranks[rank] for rank in drained if self._is_cut(self._channel(rank, False))]
+        left = {*gone, *closed}
+        living = [job_ranks[rank] for rank in ranks if job_ranks[rank] not in left]
+        if living and not failed:
+            if len(ranks) > 1:
+                monitor.problem = f"no such message came from {name_ranks(living)}"
+            monitor.tick(lambda: living, IGNORE_EXITS)
+        else:
+            monitor.tick(lambda: failed or gone, at)
+            monitor.lose([*closed, *gone][0], CLOSED)
 
-    def _check_unbroken(self, call: Call, channel: _Channel) -> None:
+    def break_off(self, call: Call, error: BaseException) -> None:
+        channel = self._channel(call.root, sending=call.kind == "send")
+        with channel.lock:
+            self._break_off(channel, error)
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def _channel(self, rank: int, sending: bool) -> _Channel:
+        key = rank, sending
+        channel = self._channels.get(key)
+        if channel is None:
+            channel = self._channels.setdefault(key, _Channel(rank, sending, False))
+        return channel
+
+    def _scope(self, peer: int, sending: bool) -> str:
+        """Name what a rank gives up when it breaks off a message to this peer, or from it."""
+        if sending:
+            return f"{self.members.name} to {peer}"
+        return f"{self.members.name} from {peer}"
+
+    def _move(self, call: Call, channel: _Channel, head: Any, data: Any, done: int = 0) -> None:
+        """Write or fill both buffers."""
+        total = len(head) + len(data)
+        peer = self.members.ranks[channel.rank]
+        monitor = None  # Most messages never stall for long enough to need one.
+        ticked_at = time.monotonic()
+        try:
+            while done < total:
+                began = time.monotonic()
+                before = done
+                done = self._wire.move(channel.rank, channel.sending, head, data, done)
+                if done > before:
+                    channel.closed_at = 0.0
+                    if monitor is not None:
+                        monitor.finish()
+                elif began > ticked_at + TICK / 2:
+                    ticked_at = began
+                    monitor = monitor or self.monitor(call)
+                    monitor.tick(lambda: [peer], began)
+                    if self._is_cut(channel):
+                        monitor.lose(peer, CLOSED)
+        finally:
+            if monitor is not None:
+                monitor.finish()
+
+    def _is_cut(self, channel: _Channel) -> bool:
+        """Say whether a stalled channel is closed, and the store has had time to say why."""
+        if not self._wire.is_closed(channel.rank, channel.sending):
+            return False
+        channel.closed_at = channel.closed_at or time.monotonic()
+        return time.monotonic() > channel.closed_at + EXIT_KNOWN_WITHIN
+
+    def _check_receiver(self, call: Call) -> None:
+        """Refuse a send that nobody will receive, even though the wire would buffer it."""
+        peers = self.members.directory.monitor
+        peers.refresh()
+        peer = self.members.ranks[call.root]
+        has_broken_off = peers.gave_up(peer, self._scope(self.members.rank, sending=False))
+        if has_broken_off or peers.has_exited(peer) or peers.ended_by is not None:
+            self.monitor(call).refuse_to_start(peer, _BROKE_OFF)
+
+    def _check_unbroken(self, channel: _Channel) -> None:
         self.members.directory.raise_if_dropped()
-        if channel.is_in_message:  # An interrupt has kept the last call from breaking off.
-            self._break_off(channel, KeyboardInterrupt())
+        if channel.is_in_message and channel.sending:
+            self._break_off(channel, KeyboardInterrupt())  # An interrupt had prevented this.
         if channel.is_broken:
-            raise Error(
-                f"an earlier {call.kind} with rank {channel.peer} stopped in the middle of an array"
-            )
+            kind = "send" if channel.sending else "recv"
+            peer = self.members.ranks[channel.rank]
+            raise Error(f"an earlier {kind} with rank {peer} stopped in the middle of an array")
 
     @interrupts.defer
     def _break_off(self, channel: _Channel, error: BaseException) -> None:
         if channel.is_broken:
             return
         channel.is_broken = True
-        if channel.stream is not None:
-            channel.stream.close()
+        self._wire.shut(channel.rank, channel.sending)
         directory = self.members.directory
         if directory.dropped is None and not isinstance(error, PeerLost):
-            directory.give_up(channel.scope, _BROKE_OFF)
+            directory.give_up(self._scope(channel.rank, channel.sending), _BROKE_OFF)
             directory.monitor.wait_to_be_heard()
-
-
-def _buffers_of_message(buffer_for: BufferFor) -> Iterator[Any]:
-    """Yield the buffers that a message fills, choosing each by what those before it hold."""
-    fields = bytearray(_WIRE_HEADER.size)
-    yield fields
-    context, tag, length, note_length = _WIRE_HEADER.unpack(fields)
-    note = bytearray(note_length)
-    yield note
-    buffer = buffer_for(Header(context, tag, length, bytes(note)))
-    if buffer is not None:
-        yield buffer
-        return
-    waste = memoryview(bytearray(min(length, _DISCARD_PIECE)))
-    for start in range(0, length, _DISCARD_PIECE):
-        yield waste[: length - start]

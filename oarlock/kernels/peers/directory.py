@@ -181,6 +181,11 @@ class PeerDirectory:
         finally:
             monitor.finish()
 
+    def await_dial(self, ranks: Sequence[int], purpose: str, timeout: float) -> bool:
+        """Wait until `accept` would not have to wait for one of these ranks. Say whether so."""
+        assert self._listener
+        return self._listener.await_any(ranks, purpose, timeout)
+
     def track(self, resource: Resource) -> None:
         """Have `drop` close a resource. If it is too late for that, close it now and raise."""
         with self._lock:

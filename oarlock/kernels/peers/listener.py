@@ -10,6 +10,7 @@ A connection's *purpose* is a name by which the code that expects the connection
 
 import _socket
 import contextlib
+import functools
 import hashlib
 import hmac
 import os
@@ -19,7 +20,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -123,18 +124,32 @@ class PeerListener:
         except OSError as error:
             raise Error(f"cannot listen for other ranks on {host!r}: {error.strerror}") from None
 
+    def await_any(self, ranks: Sequence[int], purpose: str, timeout: float) -> bool:
+        """Wait until one of these ranks has connected for a purpose, and say whether one has."""
+        hashed = _hash_of(purpose)
+
+        def has_arrived() -> bool:
+            return any((rank, hashed) in self._admitted for rank in ranks)
+
+        if has_arrived():
+            return True
+        if timeout:
+            with interrupts.deferred, self._arrival:
+                if self._arrival.wait_for(has_arrived, timeout):
+                    return True
+        if self._failure:
+            cause = limits.explain(self._failure) or repr(self._failure)
+            raise Error(f"cannot accept a connection: {cause}") from self._failure
+        if self._accept_error:
+            raise Error(f"cannot accept a connection ({self._accept_error}); raise ulimit -n")
+        return False
+
     @interrupts.defer
     def take(self, rank: int, purpose: str, timeout: float) -> socket.socket | None:
         """Return a rank's connection for a purpose, or None if it does not come in time."""
-        key = rank, _hash_of(purpose)
-        with self._arrival:
-            has_arrived = self._arrival.wait_for(lambda: key in self._admitted, timeout)
-            if not has_arrived and self._failure:
-                cause = limits.explain(self._failure) or repr(self._failure)
-                raise Error(f"cannot accept a connection: {cause}") from self._failure
-            if not has_arrived and self._accept_error:
-                raise Error(f"cannot accept a connection ({self._accept_error}); raise ulimit -n")
-            return self._admitted.pop(key, None)
+        if not self.await_any([rank], purpose, timeout):
+            return None
+        return self._admitted.pop((rank, _hash_of(purpose)), None)
 
     def handshake_with(self, rank: int, purpose: str) -> Iterator[HandshakeStep]:
         """Yield the steps that this process takes as a client of another rank's listener."""
@@ -237,5 +252,6 @@ class PeerListener:
         del self._unproven[connection]
 
 
+@functools.lru_cache(256)
 def _hash_of(purpose: str) -> bytes:
     return hashlib.blake2b(purpose.encode(), digest_size=16).digest()

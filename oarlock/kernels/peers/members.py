@@ -89,3 +89,8 @@ class Members:
     def accept(self, rank: int, purpose: str, monitor: CallMonitor) -> socket.socket:
         """Return the connection that a member has dialled, waiting for it if need be."""
         return self.directory.accept(self.ranks[rank], f"{self.name} {purpose}", monitor)
+
+    def await_dial(self, ranks: Sequence[int], purpose: str, timeout: float) -> bool:
+        """Wait until `accept` would not have to wait for one of these members. Say whether so."""
+        job_ranks = [self.ranks[rank] for rank in ranks]
+        return self.directory.await_dial(job_ranks, f"{self.name} {purpose}", timeout)

@@ -4,7 +4,7 @@ A rank can leave the whole job, or it can give up on one *scope*. The store pass
 other ranks, as a RankExit. A scope is one of these:
 
 - a group's name, when the rank has abandoned one of that group's collectives;
-- one direction between two ranks, when it has stopped in the middle of a message;
+- its messages to or from one rank, when it has stopped in the middle of a message;
 - EXITING, when its script has ended and so will make no new recv;
 - the nccl backend's FINISHED, when all of its work on the GPU is done.
 """
@@ -243,6 +243,10 @@ class CallMonitor:
             causes = [exit for exit in left if exit.scope == WHOLE_JOB]
         if causes:
             raise wait.lost(causes)
+
+    def exits_of(self, ranks: Sequence[int], drained_at: float) -> list[RankExit]:
+        """Return the exits for which `tick` would fail a wait for these ranks."""
+        return self._peers.exits_of(ranks, self._scopes, drained_at)
 
     def lose(self, rank: int, how: str) -> NoReturn:
         """Raise PeerLost for a rank that cannot do its part, whatever the store knows of it."""

@@ -9,6 +9,7 @@ communicator would hang.
 import socket
 import struct
 import threading
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import cupy
@@ -18,7 +19,7 @@ from oarlock.kernels.arrays.host import bytes_of
 from oarlock.kernels.backends.nccl import arrays, communicator, cuda, ordering
 from oarlock.kernels.backends.nccl.communicator import Communicator
 from oarlock.kernels.backends.nccl.moves import BYTE
-from oarlock.kernels.backends.transport import BufferFor, Header, Transport
+from oarlock.kernels.backends.transport import Header, Transport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
@@ -63,34 +64,43 @@ class NcclTransport:
             data = bytes_of(data.get()).data
         self._host.send(call, header._replace(note=_BY_NCCL.pack(0) + header.note), data)
 
-    def recv(self, call: Call, buffer_for: BufferFor) -> None:
-        by_nccl = 0
-        buffer: Any = None
-        staged: Any = None  # what arrives on the host, unless that goes straight into `buffer`
+    def peek(self, rank: int) -> Header | None:
+        outer = self._host.peek(rank)
+        if outer is None:
+            return None
+        (by_nccl,) = _BY_NCCL.unpack_from(outer.note)
+        return outer._replace(length=by_nccl or outer.length, note=outer.note[_BY_NCCL.size :])
 
-        def host_buffer_for(outer: Header) -> Any:
-            nonlocal by_nccl, buffer, staged
-            (by_nccl,) = _BY_NCCL.unpack_from(outer.note)
-            note = outer.note[_BY_NCCL.size :]
-            buffer = buffer_for(outer._replace(length=by_nccl or outer.length, note=note))
-            if not by_nccl and not isinstance(buffer, cupy.ndarray):
-                return buffer
-            staged = np.empty(outer.length, np.uint8)
-            return staged.data
-
+    def recv(self, call: Call, header: Header, buffer: Any) -> None:
+        outer = self._host.peek(call.root)
+        self._members.directory.raise_if_dropped()
+        assert outer
+        (by_nccl,) = _BY_NCCL.unpack_from(outer.note)
+        if not by_nccl and not isinstance(buffer, cupy.ndarray):
+            self._host.recv(call, outer, buffer)
+            return
+        staged = np.empty(outer.length, np.uint8)
         try:
-            self._host.recv(call, host_buffer_for)
+            self._host.recv(call, outer, staged.data)
             if by_nccl:
                 self._recv_by_nccl(call, staged.tobytes(), by_nccl, buffer)
         except BaseException as error:
             if by_nccl:
                 self.break_off(call, error)
             raise
-        if staged is not None and not by_nccl:
+        if not by_nccl:
             arrays.upload(staged, buffer)
+
+    def wait(self, ranks: Sequence[int]) -> None:
+        self._host.wait(ranks)
 
     def monitor(self, call: Call) -> CallMonitor:
         return self._host.monitor(call)
+
+    def check_senders(
+        self, monitor: CallMonitor, ranks: Sequence[int], drained: Collection[int], at: float
+    ) -> None:
+        self._host.check_senders(monitor, ranks, drained, at)
 
     def break_off(self, call: Call, error: BaseException) -> None:
         self._host.break_off(call, error)
