@@ -5,7 +5,6 @@
 
 enum {
     MAX_SLOT = 256 << 10,
-    MAX_TRAY = 64 << 10,
     SLOTS = 3, /* Each rank has its two slots, and a third that is cut into trays. */
     /* With MAX_RANKS, this still leaves each tray 16 bytes, which is the largest element. */
     ALL_SLOTS = 48 << 20,
@@ -27,7 +26,7 @@ void channel_attach(Channel *channel, void *segment, int rank, int size) {
     channel->trays = channel->slots + 2 * (size_t)size * channel->slot_bytes;
     channel->abandoned_by = (_Atomic uint32_t *)((char *)segment + segment_bytes(size) - APART);
     /* A tray holds whole elements, and whole cache lines if it is large enough. */
-    size_t tray = smaller(MAX_TRAY, channel->slot_bytes / (size_t)size), unit = LINE;
+    size_t tray = channel->slot_bytes / (size_t)(size - 1), unit = LINE;
     if (tray < LINE)
         unit = LARGEST_ITEM;
     channel->tray_bytes = tray / unit * unit;

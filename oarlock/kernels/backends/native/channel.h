@@ -84,14 +84,21 @@ static inline char *slot_of(const Channel *channel, int rank, uint32_t step) {
     return channel->slots + (2 * (size_t)rank + (step & 1)) * channel->slot_bytes;
 }
 
+/* A slot can be cut into one part of a tray's size for each other rank. Return where one starts. */
+static inline size_t part_for(const Channel *channel, int owner, int other) {
+    if (other > owner)
+        other--;
+    return (size_t)other * channel->tray_bytes;
+}
+
 /* Each pair of ranks has two trays and swaps them at every step, so a rank writes where it read. */
 static inline char *tray_of(const Channel *channel, int sender, int receiver, uint32_t step) {
-    size_t row = (size_t)receiver, column = (size_t)sender;
+    int row = receiver, column = sender;
     if (step & 1) {
-        row = (size_t)sender;
-        column = (size_t)receiver;
+        row = sender;
+        column = receiver;
     }
-    return channel->trays + row * channel->slot_bytes + column * channel->tray_bytes;
+    return channel->trays + (size_t)row * channel->slot_bytes + part_for(channel, row, column);
 }
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

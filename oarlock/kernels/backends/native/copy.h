@@ -4,7 +4,7 @@
  * if it works in several places. So copies are collected in a batch, and then advance together.
  *
  * memcpy also has a trap. On AMD's Zen 3 it is five times slower if the target lies a few bytes
- * further into its page than the source does, as a large NumPy array does next to shared memory.
+ * further into its page than the source does, as a large NumPy array does after a mapping's start.
  */
 #pragma once
 
@@ -21,6 +21,9 @@ typedef struct {
     char *to;
     const char *from;
     bool bypass_cache; /* The target is too large to stay in the cache, so it is not read into it. */
+    /* The source is shared memory that only this core reads, and that another will fill again. It is
+     * overwritten, as the other core gets a modified line back sooner than one that both hold. */
+    bool spoil_source;
 } Copy;
 
 /* A batch holds copies of one length that are yet to be made. It is empty if `count` is 0. */
@@ -39,7 +42,7 @@ void batch_run(Batch *batch);
 /* Add a copy to the batch. It may be made at any time until batch_run returns.
  *
  * The copies must not overlap, with one exception: a copy may overwrite an earlier one's source,
- * if it starts at the same address and that is the start of a cache line. */
+ * if it starts at the same address. */
 static inline void batch_add(Batch *batch, Copy copy, size_t length) {
     if (batch->count && (batch->count == BATCH_SIZE || batch->length != length))
         batch_run(batch);
@@ -55,6 +58,6 @@ static inline void batch_add(Batch *batch, Copy copy, size_t length) {
 static inline void copy_bytes(void *to, const void *from, size_t length) {
     Batch batch;
     batch.count = 0;
-    batch_add(&batch, (Copy){to, from, false}, length);
+    batch_add(&batch, (Copy){.to = to, .from = from}, length);
     batch_run(&batch);
 }
