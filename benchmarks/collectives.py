@@ -1,16 +1,35 @@
 """Time oarlock's CPU collectives against the MPIs and Gloo. All are called from Python."""
 
 import statistics
+import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from benchmarks import plot
 from benchmarks.harness import run, show, take_turns
-from benchmarks.launchers import MPIS, OARLOCK, OARLOCK_WITH_TORCH, TORCHRUN, Launcher, mpi
+from benchmarks.launchers import (
+    MPIS,
+    OARLOCK,
+    OARLOCK_WITH_TORCH,
+    PROGRAMS,
+    TORCHRUN,
+    Launcher,
+    mpi,
+)
 
 # The sizes in bytes: 8 B, then 64 B to 16 MiB in steps of a factor of four, and then 128 MiB.
 SIZES = [8, *(4**power for power in range(3, 13)), 128 << 20]
+
+# The most time that each call should take in the geometric mean, as a share of the best MPI's.
+MEAN_TARGETS = {
+    "all_reduce": 0.35,
+    "broadcast": 0.7,
+    "all_gather": 0.7,
+    "reduce_scatter": 0.7,
+    "all_to_all": 0.7,
+}
 
 # For each launcher's name, the microseconds of one call at each size.
 Times = dict[str, list[float]]
@@ -38,9 +57,13 @@ def measure(
     times: dict[str, Times] = {call: {} for call in calls}
     for launcher, results in take_turns(launchers, run_once, rounds=5).items():
         for call in calls:
-            samples_by_size = zip(*(result[call] for result in results), strict=True)
-            times[call][launcher.name] = [statistics.median(each) for each in samples_by_size]
+            times[call][launcher.name] = _medians([result[call] for result in results])
     return times
+
+
+def _medians(runs: Sequence[Sequence[float]]) -> list[float]:
+    """Return the median time at each size, given each run's times."""
+    return [statistics.median(samples) for samples in zip(*runs, strict=True)]
 
 
 def show_table(
@@ -66,7 +89,10 @@ def show_table(
         cells += [f"{column[row]:>{len(heading)}.2f}" for heading, column in ratios.items()]
         print(f"{plot.size_label(size):>8}", *cells, sep="  ")
     for heading, column in ratios.items():
-        print(f"  {heading}: geometric mean {statistics.geometric_mean(column):.2f}", flush=True)
+        mean = statistics.geometric_mean(column)
+        worst, size = max(zip(column, sizes, strict=True))
+        summary = f"geometric mean {mean:.2f}, worst {worst:.2f} at {plot.size_label(size)}"
+        print(f"  {heading}: {summary}", flush=True)
 
 
 def all_reduce() -> None:
@@ -74,27 +100,46 @@ def all_reduce() -> None:
     launchers = [OARLOCK, OARLOCK_EMPTY, *MPIS, OARLOCK_TCP, OPEN_MPI_TCP, GLOO]
     times = measure(launchers, ["all_reduce"], SIZES)["all_reduce"]
     show_table(
-        "all_reduce in shared memory, 2 ranks (target: at most 1x at each size and 0.6x in the "
-        "mean; group.empty 0.3x from 1 MiB)",
+        "all_reduce, 2 ranks",
         SIZES,
-        {name: times[name] for name in (OARLOCK.name, OARLOCK_EMPTY.name, *MPI_NAMES)},
-        compare={OARLOCK.name: MPI_NAMES, OARLOCK_EMPTY.name: MPI_NAMES},
+        times,
+        compare={
+            OARLOCK.name: MPI_NAMES,
+            OARLOCK_EMPTY.name: MPI_NAMES,
+            OARLOCK_TCP.name: [OPEN_MPI_TCP.name, GLOO.name],
+        },
     )
-    for other in GLOO, OPEN_MPI_TCP:
-        show_table(
-            "all_reduce over TCP (target: 0.2x Gloo up to 1 MiB; at most 1x both from 16 MiB)",
-            SIZES,
-            {name: times[name] for name in (OARLOCK_TCP.name, other.name)},
-            compare={OARLOCK_TCP.name: [other.name]},
-        )
     plot.draw(SIZES, times)
 
 
 def other_collectives() -> None:
-    calls = "broadcast", "all_gather", "reduce_scatter", "all_to_all"
-    for call, times in measure([OARLOCK, *MPIS], calls, SIZES).items():
-        title = f"{call}, 2 ranks (target: at most 1x in the mean)"
-        show_table(title, SIZES, times, compare={OARLOCK.name: MPI_NAMES})
+    """Time each collective in shared memory against the MPIs, and all-reduce against bare C."""
+    for call, times in measure([OARLOCK, *MPIS], list(MEAN_TARGETS), SIZES).items():
+        target = f"at most 1x at each size, and {MEAN_TARGETS[call]}x in the mean"
+        show_table(f"{call}, 2 ranks (target: {target})", SIZES, times, {OARLOCK.name: MPI_NAMES})
+    _against_bare_c()
+
+
+def _against_bare_c() -> None:
+    """Compare all-reduce with two C processes that do the same staged work and nothing else."""
+    sizes = [size for size in SIZES if size >= 64 << 10]
+    argument = ",".join(map(str, sizes))
+    bare = Launcher("bare C", packages=(), command_line="", library="")
+    with tempfile.TemporaryDirectory() as folder:
+        program = f"{folder}/bare_all_reduce"
+        source = PROGRAMS / "bare_all_reduce.c"
+        subprocess.run(["cc", "-O3", "-march=native", source, "-o", program, "-lm"], check=True)
+
+        def run_once(launcher: Launcher) -> list[float]:
+            if launcher is bare:
+                return run([program, argument]).result
+            command = launcher.command(2, "collectives.py", "oarlock", "all_reduce", argument)
+            return run(command).result["all_reduce"]
+
+        samples = take_turns([OARLOCK, bare], run_once, rounds=5)
+    times = {launcher.name: _medians(results) for launcher, results in samples.items()}
+    title = "all_reduce against bare C, 2 ranks (target: at most 1.3x at each size)"
+    show_table(title, sizes, times, compare={OARLOCK.name: [bare.name]})
 
 
 def crowded() -> None:

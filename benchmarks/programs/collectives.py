@@ -11,12 +11,15 @@ make a call, the faster one counts.
 """
 
 import json
+import math
 import re
 import statistics
 import sys
 import timeit
 
 import numpy as np
+
+SAMPLE_SECONDS = 0.005  # A sample takes about this long, unless one call takes longer.
 
 library, _, variant = sys.argv[1].partition("-")
 calls = sys.argv[2].split(",")
@@ -104,11 +107,12 @@ def microseconds_per_call(statement, length):
     arrays = {name: zeros(shape) for name, shape in shapes.items() if name in used_names}
     timer = timeit.Timer(statement, globals=globals() | arrays)
 
-    seconds_per_call(timer, 2)  # These calls warm up.
-    # Each sample should take about 20 ms.
-    estimate = seconds_per_call(timer, 3)
-    count = max(1, min(int(0.02 / estimate), 5000))
-    return 1e6 * statistics.median(seconds_per_call(timer, count) for _ in range(5))
+    seconds_per_call(timer, 1)  # This call warms up.
+    estimate = seconds_per_call(timer, 1)
+    if estimate < SAMPLE_SECONDS:  # A few short calls say little, as the ranks start unevenly.
+        estimate = seconds_per_call(timer, math.ceil(SAMPLE_SECONDS / 4 / estimate))
+    count = math.ceil(SAMPLE_SECONDS / estimate)
+    return 1e6 * statistics.median(seconds_per_call(timer, count) for _ in range(3))
 
 
 results = {}
