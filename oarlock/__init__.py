@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from oarlock.kernels.world import init
     from oarlock.launcher.spawn.api import spawn
     from oarlock.launcher.spawn.job import Job
+    from oarlock.pool.api import Pool
+    from oarlock.pool.variables import namespace
     from oarlock.rendezvous.api import Store
 
 __all__ = [
@@ -30,10 +32,12 @@ __all__ = [
     "JobTimeout",
     "ParallelEnv",
     "PeerLost",
+    "Pool",
     "RankFailed",
     "Store",
     "Task",
     "init",
+    "namespace",
     "spawn",
 ]
 
@@ -47,10 +51,12 @@ _MODULE_OF = {
     "JobTimeout": "errors",
     "ParallelEnv": "env.parallel",
     "PeerLost": "errors",
+    "Pool": "pool.api",
     "RankFailed": "errors",
     "Store": "rendezvous.api",
     "Task": "kernels.tasks",
     "init": "kernels.world",
+    "namespace": "pool.variables",
     "spawn": "launcher.spawn.api",
 }
 
@@ -62,7 +68,7 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
         path = f"oarlock.{_MODULE_OF[name]}"
         try:
-            if name in ("init", "Store", "spawn"):
+            if name in ("init", "Pool", "Store", "spawn"):
                 # These look like a part of the call, and some imports do not survive an interrupt.
                 from oarlock.interrupts import defer
 

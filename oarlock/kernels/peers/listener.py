@@ -20,7 +20,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -69,6 +69,22 @@ def connect(address: str | tuple[str, int]) -> socket.socket:
     return connection
 
 
+def handshake(token: bytes, own_rank: int, rank: int, purpose: str) -> Iterator[HandshakeStep]:
+    """Yield the steps that a client of a rank's listener takes."""
+    challenge = bytearray(_CHALLENGE_BYTES)
+    yield HandshakeStep(False, challenge)
+    request = _REQUEST.pack(os.urandom(_CHALLENGE_BYTES), own_rank, _hash_of(purpose))
+    yield HandshakeStep(True, request + _sign(token, b"client", rank, challenge + request))
+    signature = bytearray(_SIGNATURE_BYTES)
+    yield HandshakeStep(False, signature)
+    if not hmac.compare_digest(signature, _sign(token, b"listener", rank, challenge + request)):
+        raise Error(f"whatever answers at rank {rank}'s address does not belong to this job")
+
+
+def _sign(token: bytes, role: bytes, listening_rank: int, data: bytes | bytearray) -> bytes:
+    return hmac.digest(token, b"%s %d %s" % (role, listening_rank, data), "sha256")
+
+
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     # Text would go through a codec in Python, which replaces an interrupt with an error of its own.
     family, _, _, _, address = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)[0]
@@ -83,9 +99,18 @@ def _configure(connection: socket.socket) -> socket.socket:
 
 
 class PeerListener:
-    """Admits clients on a thread of its own, so that dialling never waits for a rank's script."""
+    """Admits clients on a thread of its own, so that dialling never waits for a rank's script.
 
-    def __init__(self, token: bytes, rank: int) -> None:
+    With `on_admitted`, each connection goes to that function with its rank, instead of to `take`.
+    """
+
+    def __init__(
+        self,
+        token: bytes,
+        rank: int,
+        on_admitted: Callable[[int, socket.socket], None] | None = None,
+    ) -> None:
+        self._on_admitted = on_admitted
         self.address = linux.fileless_address(f"oarlock-{os.urandom(16).hex()}")
         self._token = token
         self._rank = rank
@@ -153,17 +178,7 @@ class PeerListener:
 
     def handshake_with(self, rank: int, purpose: str) -> Iterator[HandshakeStep]:
         """Yield the steps that this process takes as a client of another rank's listener."""
-        challenge = bytearray(_CHALLENGE_BYTES)
-        yield HandshakeStep(False, challenge)
-        request = _REQUEST.pack(os.urandom(_CHALLENGE_BYTES), self._rank, _hash_of(purpose))
-        yield HandshakeStep(True, request + self._sign(b"client", rank, challenge + request))
-        signature = bytearray(_SIGNATURE_BYTES)
-        yield HandshakeStep(False, signature)
-        if not hmac.compare_digest(signature, self._sign(b"listener", rank, challenge + request)):
-            raise Error(f"whatever answers at rank {rank}'s address does not belong to this job")
-
-    def _sign(self, role: bytes, listening_rank: int, data: bytes | bytearray) -> bytes:
-        return hmac.digest(self._token, b"%s %d %s" % (role, listening_rank, data), "sha256")
+        return handshake(self._token, self._rank, rank, purpose)
 
     def _listen(self, family: socket.AddressFamily, address: object) -> socket.socket:
         listening = socket.socket(family)
@@ -232,12 +247,17 @@ class PeerListener:
         request = client.received[: _REQUEST.size]
         signature = client.received[_REQUEST.size :]
         signed = client.challenge + request
-        if not hmac.compare_digest(signature, self._sign(b"client", self._rank, signed)):
+        if not hmac.compare_digest(signature, _sign(self._token, b"client", self._rank, signed)):
             connection.close()
             return
         with contextlib.suppress(OSError):  # A failure will show when the connection is used.
-            connection.send(self._sign(b"listener", self._rank, signed), socket.MSG_NOSIGNAL)
+            connection.send(
+                _sign(self._token, b"listener", self._rank, signed), socket.MSG_NOSIGNAL
+            )
         _, rank, purpose = _REQUEST.unpack(request)
+        if self._on_admitted:
+            self._on_admitted(rank, connection)
+            return
         with self._arrival:
             self._admitted[rank, purpose] = connection
             self._arrival.notify_all()

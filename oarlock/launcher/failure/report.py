@@ -30,9 +30,12 @@ def render(failure: Failure, job_id: str, result: str, record: str | None, paint
     return "\n".join(lines)
 
 
-def render_for_exception(failure: Failure, record: str | None) -> str:
+def render_for_exception(
+    failure: Failure, record: str | None, more_facts: dict[str, str] | None = None
+) -> str:
     """Write the report with its summary first, where it follows the exception's name."""
-    lines = [failure.summary, *_align(facts(failure, record), lambda text, style: text)]
+    rows = facts(failure, record) | (more_facts or {})
+    lines = [failure.summary, *_align(rows, lambda text, style: text)]
     if failure.detail:
         lines += ["", failure.detail]
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import contextlib
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -17,11 +17,12 @@ class Row(NamedTuple):
 
 class Table(NamedTuple):
     title: str
-    rows: list[Row]
+    rows: Sequence[tuple[str, ...]]
+    headings: tuple[str, ...] = Row._fields
 
 
 def as_text(table: Table) -> str:
-    rows = [Row._fields, *table.rows]
+    rows = [table.headings, *table.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([table.title, *lines])
@@ -29,7 +30,7 @@ def as_text(table: Table) -> str:
 
 def as_html(table: Table, record: str | None) -> str:
     """Below the table come the plots of the record in this folder, if the job has one."""
-    body = _html_row("th", Row._fields) + "".join(_html_row("td", row) for row in table.rows)
+    body = _html_row("th", table.headings) + "".join(_html_row("td", row) for row in table.rows)
     text = f"<table><caption>{html.escape(table.title)}</caption>{body}</table>"
     if record:
         text += _plots(record)

@@ -28,7 +28,7 @@ from oarlock.errors import MachineError, SettingError
 from oarlock.launcher import events
 from oarlock.launcher.description import Caller
 from oarlock.launcher.failure.outcome import Outcome
-from oarlock.launcher.requests import Stop
+from oarlock.launcher.requests import Request, Stop
 from oarlock.launcher.spawn import descriptors, output, payloads
 from oarlock.launcher.spawn.options import with_keywords
 from oarlock.rendezvous import protocol
@@ -60,6 +60,7 @@ class Session:
     """Knows how a job of `size` ranks stands, from its agent's events."""
 
     def __init__(self, size: int, *, is_local: bool) -> None:
+        self.on_change: Callable[[events.Change | None], None] | None = None  # None is the end.
         self.is_local = is_local
         self.attempt = -1  # It stays at this until the first attempt starts.
         self.pids: list[int | None] = [None] * size
@@ -73,6 +74,7 @@ class Session:
         self._resources = contextlib.ExitStack()
         self._keeper: subprocess.Popen[bytes] | None = None
         self._changed = _locked()  # Each change releases this, and puts a new one in its place.
+        self._notifying = _thread.allocate_lock()
         self._guard = threading.RLock()  # This guards the next two.
         self._has_begun = False
         self._channel: socket.socket | None = None
@@ -86,15 +88,28 @@ class Session:
 
     def stop(self, number: int) -> None:
         """Ask the agent to stop the job as that signal would. This may come at any time."""
-        request = protocol.frame(Stop(number))
         with self._guard:
             if not self._has_begun:
                 self.ended = True
-            elif self._channel:
-                with contextlib.suppress(ConnectionError):
-                    self._channel.send(request, socket.MSG_NOSIGNAL)
+            self.request(Stop(number))
 
-    def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
+    def request(self, request: Request) -> None:
+        """Send the agent a request, if it runs. Any thread may."""
+        data = protocol.frame(request)
+        with self._guard:
+            if self._channel:
+                with contextlib.suppress(ConnectionError):
+                    self._channel.sendall(data, socket.MSG_NOSIGNAL)
+
+    def notify(self) -> None:
+        """Have each `wait` look at its condition again. Only background threads may call this."""
+        with self._notifying:
+            changed, self._changed = self._changed, _locked()
+        changed.release()
+
+    def wait(
+        self, done: Callable[[], object], timeout: float | None = None, *, prints: bool = True
+    ) -> bool:
         """Print output until `done()` is true or the job ends. Return False at the timeout."""
         deadline = float("inf")
         if timeout is not None:
@@ -102,7 +117,8 @@ class Session:
         while True:
             changed = self._changed
             finished = bool(self.ended or done())
-            self._output.print()
+            if prints:
+                self._output.print()
             left = deadline - time.monotonic()
             if finished or left <= 0:
                 return finished
@@ -173,7 +189,7 @@ class Session:
         while ready := selector.select(timeout):
             for key, _ in ready:
                 key.data()
-            self._notify()
+            self.notify()
             if self._channel.fileno() not in selector.get_map():
                 timeout = 0  # The launcher has gone, so all output is already in the pipes.
 
@@ -191,11 +207,9 @@ class Session:
                 self._keeper = None  # Its destructor could swallow an interrupt on another thread.
         finally:
             self.ended = True
-            self._notify()
-
-    def _notify(self) -> None:
-        changed, self._changed = self._changed, _locked()
-        changed.release()
+            if self.on_change:
+                self.on_change(None)
+            self.notify()
 
     def _on_events(self, reader: protocol.FrameReader, data: bytes) -> None:
         for event in reader.feed(data):
@@ -214,6 +228,8 @@ class Session:
                     self.outcome = outcome
                 case events.JobRefused() as refusal:
                     self.error = with_keywords(LaunchRefused(*refusal))
+            if self.on_change:
+                self.on_change(event.change)
 
     def _enter(self, attempt: int) -> None:
         """Forget the last attempt. A rank on another host may be heard of before its attempt is."""
