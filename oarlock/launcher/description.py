@@ -3,6 +3,9 @@
 import linecache
 from typing import NamedTuple
 
+_MOST_SOURCES = 1000  # A pool is sent new code for as long as it lives.
+_registered: dict[str, None] = {}  # These are the sources' names, the oldest first.
+
 
 class Caller(NamedTuple):
     """The program that called spawn()."""
@@ -14,6 +17,7 @@ class Caller(NamedTuple):
     argv: list[str]
     sources: dict[str, list[str]]  # These are the lines of code that is in no file, such as cells.
     result_files: dict[int, int]  # Each rank writes its result to the descriptor under its number.
+    is_pool: bool = False  # The ranks wait for calls, and outlive each of them.
 
 
 class RemoteStart(NamedTuple):
@@ -37,3 +41,9 @@ def register_sources(sources: dict[str, list[str]]) -> None:
     for name, lines in sources.items():
         # With no modification time, linecache never looks for the file.
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+        _registered.pop(name, None)
+        _registered[name] = None
+    while len(_registered) > max(_MOST_SOURCES, len(sources)):
+        oldest = next(iter(_registered))
+        del _registered[oldest]
+        linecache.cache.pop(oldest, None)

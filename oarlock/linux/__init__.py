@@ -154,6 +154,22 @@ def reopen(descriptor: int, pid: int | str = "self") -> str:
     return f"/proc/{pid}/fd/{descriptor}"
 
 
+class WriteCounter:
+    """Counts the bytes that this process, and the children that it has waited for, have written."""
+
+    def __init__(self) -> None:
+        self._descriptor = -1
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open("/proc/self/io", os.O_RDONLY)
+
+    def read(self) -> int | None:
+        """Return None if the kernel keeps no such count."""
+        try:
+            return int(os.pread(self._descriptor, 64, 0).split()[3])
+        except (OSError, IndexError):
+            return None
+
+
 def open_files() -> dict[int, str]:
     """Return what each of this process's descriptors refers to, such as a path or 'pipe:[7]'."""
     targets = {}

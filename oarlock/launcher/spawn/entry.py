@@ -35,6 +35,10 @@ if __name__ == "__main__":
         try:
             from oarlock.launcher.keeper import Keeper
 
+            if header["is_pool"]:  # Ctrl-C is for the pool's call, and its caller passes it on.
+                import signal
+
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
             os.set_inheritable(header["channel"], False)  # The ranks must not hold it open.
             keeper = Keeper()  # This forks the agent, which loads while we go on.
 

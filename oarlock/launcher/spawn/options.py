@@ -27,8 +27,10 @@ _KEYWORD_FOR_FLAG = {"-n": "nprocs"} | {
 _KEYWORDS = frozenset(_KEYWORD_FOR_FLAG.values())
 
 
-def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield a flag's name and its text for each of spawn()'s arguments."""
+def as_flags(
+    nprocs: int, options: Mapping[str, Any], callee: str = "spawn()"
+) -> Iterator[tuple[str, str]]:
+    """Yield a flag's name and its text for each of the arguments that `callee` was given."""
     if nprocs != -1:
         yield "nprocs", str(nprocs)
     for keyword, value in options.items():
@@ -40,10 +42,13 @@ def as_flags(nprocs: int, options: Mapping[str, Any]) -> Iterator[tuple[str, str
         if keyword in _RENAMED:
             _warn_deprecated(keyword, f"use {_RENAMED[keyword]}")
             keyword = _RENAMED[keyword]
+        if keyword not in _KEYWORDS:
+            problem = f"{callee} has no option {keyword!r}"
+            raise SettingError(problem, did_you_mean(keyword, _KEYWORDS))
         yield from _flags_for(keyword, value)
 
 
-def with_keywords(error: UsageError) -> UsageError:
+def with_keywords(error: UsageError, callee: str = "spawn()") -> UsageError:
     """Return an error of the same class that also says which keyword stands for each flag.
 
     The launcher's errors name flags, which the caller of spawn() never wrote. The added hint
@@ -56,7 +61,7 @@ def with_keywords(error: UsageError) -> UsageError:
     ]
     if not pairs:
         return error
-    hint = f" (in spawn(), {', '.join(pairs)})"
+    hint = f" (in {callee}, {', '.join(pairs)})"
     if error.fix:
         return type(error)(error.problem, error.fix + hint, error.option, error.flags)
     return type(error)(error.problem + hint, "", error.option, error.flags)
@@ -68,8 +73,6 @@ def _warn_deprecated(keyword: str, advice: str) -> None:
 
 
 def _flags_for(keyword: str, value: Any) -> list[tuple[str, str]]:
-    if keyword not in _KEYWORDS:
-        raise SettingError(f"spawn() has no option {keyword!r}", did_you_mean(keyword, _KEYWORDS))
     if value is None:
         return []
     if keyword == "start_method" and value in ("fork", "forkserver"):

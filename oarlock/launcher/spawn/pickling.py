@@ -30,6 +30,9 @@ from oarlock.launcher.spawn.reducers import Reducers, class_names
 # cloudpickle's registry of the modules that go by value is shared by all threads.
 _registry_lock = threading.RLock()
 
+# This is pickle's `buffer_callback`. A buffer for which it returns False stays out of the pickle.
+OnBuffer = Callable[[pickle.PickleBuffer], bool]
+
 
 class Call(NamedTuple):
     """What each rank is to run."""
@@ -37,6 +40,11 @@ class Call(NamedTuple):
     func: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+
+    def parts(self) -> dict[str, Any]:
+        """Return the call's parts, by the names under which the user knows them."""
+        name = getattr(self.func, "__name__", "func")
+        return {name: self.func, "args": self.args, "kwargs": self.kwargs}
 
 
 class PickledCall(NamedTuple):
@@ -57,19 +65,13 @@ def dump_call(call: Call, *, local: bool) -> PickledCall:
     Raises TypeError, which names the part that cannot be sent.
     """
     file = io.BytesIO()
-    pickler = _Outbound(file, local)
+    reducers = sharing.SharingReducers(local)
+    pickler = Outbound(file, reducers)
     try:
         pickler.write(call)
     except Exception as error:
-        if isinstance(error, MemoryError) or _is_interrupt(error):
-            raise
-        name = getattr(call.func, "__name__", "func")
-        parts = {name: call.func, "args": call.args, "kwargs": call.kwargs}
-        trial = functools.partial(_trial, lambda value, file: _Outbound(file, local).write(value))
-        if message := unpicklable.explain_call(parts, trial):
-            raise TypeError(message) from error
+        name_the_culprit(error, call.parts(), lambda: sharing.SharingReducers(local))
         raise
-    reducers = pickler.reducers
     setup = reducers.setup()
     return PickledCall(
         [pickle.dumps(setup), file.getvalue()],
@@ -82,14 +84,30 @@ def dump_call(call: Call, *, local: bool) -> PickledCall:
     )
 
 
-class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
+def name_the_culprit(
+    error: Exception, parts: dict[str, Any], new_reducers: Callable[[], sharing.SharingReducers]
+) -> None:
+    """After pickling has failed, raise a TypeError that names the part at fault, if one is."""
+
+    def write(value: Any, file: IO[bytes]) -> None:
+        Outbound(file, new_reducers()).write(value)
+
+    if isinstance(error, MemoryError) or _is_interrupt(error):
+        return
+    if message := unpicklable.explain_call(parts, functools.partial(_trial, write)):
+        raise TypeError(message) from error
+
+
+class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     """The pickler for what goes to the ranks."""
 
-    def __init__(self, file: IO[bytes], local: bool) -> None:
-        super().__init__(file)
+    def __init__(
+        self, file: IO[bytes], reducers: sharing.SharingReducers, on_buffer: OnBuffer | None = None
+    ) -> None:
+        super().__init__(file, buffer_callback=on_buffer)
         self.definitions: list[Any] = []
         self.sources: dict[str, list[str]] = {}
-        self.reducers = sharing.SharingReducers(local)
+        self.reducers = reducers
         self._goes_by_value = {"__main__": True}  # by module
         self._registered: list[ModuleType] = []  # We have told cloudpickle to send these by value.
 
@@ -252,8 +270,10 @@ def load_call(file: IO[bytes], main: ModuleType, attempt: int) -> LoadedCall:
 class _Unpickler(pickle.Unpickler):
     """Wherever the pickle calls `stand_in(number)`, this puts `values[number]`."""
 
-    def __init__(self, file: IO[bytes], stand_in: object, values: Sequence[Any]) -> None:
-        super().__init__(file)
+    def __init__(
+        self, file: IO[bytes], stand_in: object, values: Sequence[Any], buffers: Sequence[Any] = ()
+    ) -> None:
+        super().__init__(file, buffers=buffers)
         self._stand_in = stand_in
         self._values = values
 
@@ -269,22 +289,26 @@ def original(number: int) -> Any:
     raise pickle.UnpicklingError("only the job that sent an original can resolve it")
 
 
-def send_back(value: Any, file: IO[bytes], originals: Sequence[Any]) -> None:
+def send_back(
+    value: Any, file: IO[bytes], originals: Sequence[Any], on_buffer: OnBuffer | None = None
+) -> None:
     """In a rank, pickle a value for the caller, with each original replaced by its number."""
-    _Inbound(file, originals).dump(value)
+    _Inbound(file, originals, on_buffer).dump(value)
 
 
-def explain_result(result: Any, originals: Sequence[Any]) -> str | None:
+def explain_result(result: Any, originals: Sequence[Any], name: str = "result") -> str | None:
     """Say which part of a result `send_back` cannot pickle, or return None if there is none."""
     write = functools.partial(send_back, originals=originals)
-    return unpicklable.explain_result(result, functools.partial(_trial, write))
+    return unpicklable.explain_result({name: result}, functools.partial(_trial, write))
 
 
 class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
     """The pickler for what goes to the caller."""
 
-    def __init__(self, file: IO[bytes], originals: Sequence[Any]) -> None:
-        super().__init__(file)
+    def __init__(
+        self, file: IO[bytes], originals: Sequence[Any], on_buffer: OnBuffer | None
+    ) -> None:
+        super().__init__(file, buffer_callback=on_buffer)
         self._numbers = {id(item): number for number, item in enumerate(originals)}
         self._reducers = Reducers()
 
@@ -297,9 +321,9 @@ class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def receive(file: IO[bytes], originals: Sequence[Any]) -> Any:
+def receive(file: IO[bytes], originals: Sequence[Any], buffers: Sequence[Any] = ()) -> Any:
     """In the caller, read a value that `send_back` has written."""
-    return _Unpickler(file, original, originals).load()
+    return _Unpickler(file, original, originals, buffers).load()
 
 
 def describe_error(error: BaseException, originals: Sequence[Any]) -> tuple[str, list[bytes]]:

@@ -21,6 +21,8 @@ _OPAQUE_MODULES = (
     "_ctypes.",
     "concurrent.futures.",
     "multiprocessing.",
+    "oarlock.kernels.",
+    "oarlock.pool.",
     "queue.",
     "subprocess.",
     "tempfile.",
@@ -62,9 +64,9 @@ def explain_call(parts: dict[str, Any], trial: Trial) -> str | None:
     return _message(culprit, "to the ranks", error, fixes[0])
 
 
-def explain_result(result: Any, trial: Trial) -> str | None:
+def explain_result(parts: dict[str, Any], trial: Trial) -> str | None:
     """Do the same for what a rank has returned."""
-    found = _innermost_unpicklable({"result": result}, trial)
+    found = _innermost_unpicklable(parts, trial)
     if found is None:
         return None
     culprit, error = found
