@@ -27,7 +27,7 @@ from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.cancellation import GroupDropped
-from oarlock.kernels.peers.directory import Location, PeerDirectory
+from oarlock.kernels.peers.directory import INIT, Location, PeerDirectory
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import Timeout
 from oarlock.kernels.state import GroupState
@@ -60,7 +60,8 @@ class GroupRegistry:
     def add(self, group: Renewable) -> None:
         """Have a group formed again in later generations, for as long as somebody holds it."""
         with self._groups_lock:
-            self._groups.add(group)
+            if all(known is not group for known in self._groups):
+                self._groups.add(group)
 
     def current_directory(self) -> PeerDirectory:
         return self.directory
@@ -75,7 +76,7 @@ class GroupRegistry:
                     self.directory.stop_listening(GroupDropped("another try has begun"))
                     self.directory = self.directory.successor()
                 self._has_begun = True
-                self.directory.connect(timeout)
+                self._connect_groups(self.directory, timeout, INIT)
             return self.directory
 
     def drop(self, how: str) -> None:
@@ -92,18 +93,39 @@ class GroupRegistry:
             try:
                 self._has_begun = True
                 self.directory = previous.successor()
-                self._connect_groups(self.directory)
+                self._connect_groups(self.directory, self.timeout, "form_groups()")
             except BaseException:
                 self.directory.drop("could not form its groups")
                 raise
 
-    def _connect_groups(self, directory: PeerDirectory) -> None:
+    def move_to(self, store: RendezvousClient | None, location: Location, size: int) -> None:
+        """Leave a dropped generation for the first one of another attempt, which has `size` ranks.
+
+        If this rank's place has changed, its groups stay dropped, as their members' numbers are wrong.
+        """
+        with self._forming:
+            previous = self.directory
+            previous.release("outlived its attempt")
+            previous.join(time.monotonic() + _TIME_TO_END)
+            with self._groups_lock:
+                kept = []
+                for group in self._groups:
+                    directory = group._state.members.directory
+                    if (directory.rank, len(directory.peers)) == (location.rank, size):
+                        kept.append(group)
+                self._groups = interrupts.WeakList()
+                for group in kept:
+                    self._groups.add(group)
+            self.directory = PeerDirectory(store, location)
+            self._has_begun = False
+
+    def _connect_groups(self, directory: PeerDirectory, timeout: Timeout, title: str) -> None:
         with self._groups_lock:
             groups = {group._state.members.name: group for group in self._groups}
         used_tcp = any(group._state.members.directory.uses_tcp for group in groups.values())
-        directory.connect(self.timeout, list(groups), used_tcp, "form_groups()")
+        directory.connect(timeout, list(groups), used_tcp, title)
         if any(peer.used_tcp for peer in directory.peers):
-            directory.open_tcp(self.timeout)
+            directory.open_tcp(timeout)
         held_by_rank = [set(peer.groups) for peer in directory.peers]
         call = Call("form_groups", caller())
         # All ranks go through their groups in the same order, so they cannot wait in a circle.
@@ -133,16 +155,28 @@ def job_registry(*, from_the_start: bool = False, anew_in_child: bool = False) -
     global _job
     with _lock:
         if _job is None or (anew_in_child and _job.directory.pid != os.getpid()):
-            place = ParallelEnv()
-            if place.world_size == 1:
-                _job = GroupRegistry(None, Location(0))
-            else:
-                store = api.connect()
-                if from_the_start:
-                    store.generation = 0
-                address = place.current_endpoint.rpartition(":")[0].strip("[]")
-                _job = GroupRegistry(store, Location(place.rank, place.node_rank, address))
+            _job = GroupRegistry(*_join_job(from_the_start))
         return _job
+
+
+def enter_next_attempt() -> None:
+    """Have the next `form_groups` meet the ranks of the attempt that the variables now describe."""
+    global _private
+    with _lock:
+        _private = None
+        if _job is not None:
+            _job.move_to(*_join_job(from_the_start=True), ParallelEnv().world_size)
+
+
+def _join_job(from_the_start: bool) -> tuple[RendezvousClient | None, Location]:
+    place = ParallelEnv()
+    if place.world_size == 1:
+        return None, Location(0)
+    store = api.connect()
+    if from_the_start:
+        store.generation = 0
+    address = place.current_endpoint.rpartition(":")[0].strip("[]")
+    return store, Location(place.rank, place.node_rank, address)
 
 
 def private_registry(store: RendezvousClient | None, rank: int) -> GroupRegistry:

@@ -51,25 +51,31 @@ def _find_or_make_world(backend: str, timeout: float | None) -> Group:
     if timeout is not None:
         registry.timeout.seconds = timeout
     directory = registry.open(registry.timeout)
-    # After an interrupt, only some ranks may have finished making a world. All make it again.
-    _worlds = {key: world for key, world in _worlds.items() if world._state.is_complete}
-    if backend not in _worlds:
-        worlds_so_far = len(set(_worlds.values()))
-        name = f"world {directory.generation} {worlds_so_far}"
-        world = connect(registry, backend, name, registry.timeout)
+    # Only some ranks may have a world, as after an interrupt or when one of them has been replaced.
+    # All then make it again.
+    complete = {key: world for key, world in _worlds.items() if world._state.is_complete}
+    if backend not in complete:
+        worlds_so_far = len(set(complete.values()))
+        name = f"world {ParallelEnv().attempt} {directory.generation} {worlds_so_far}"
+        world = connect(registry, backend, name, registry.timeout, _worlds.get(backend))
+        worlds = {key: other for key, other in _worlds.items() if other is not world}
         # The first world also serves "auto", and the name of the backend that it really got.
-        worlds = dict(_worlds)
-        worlds[backend] = world
-        worlds.setdefault("auto", world)
-        worlds.setdefault(world.backend, world)
+        for key in backend, "auto", world.backend:
+            if key not in complete:
+                worlds[key] = world
         _worlds = worlds  # With one assignment, an interrupt cannot leave half of the names.
         registry.add(world)
     return _worlds[backend]
 
 
 @interrupts.defer
-def connect(registry: GroupRegistry, backend: str, name: str, timeout: Timeout) -> Group:
-    """Make a group of all the registry's ranks. The caller adds it to the registry."""
+def connect(
+    registry: GroupRegistry, backend: str, name: str, timeout: Timeout, held: Group | None = None
+) -> Group:
+    """Make a group of all the registry's ranks. The caller adds it to the registry.
+
+    If the script may still hold a group that this one succeeds, that object becomes the new group.
+    """
     directory = registry.open(timeout)
     members = Members(directory, name, range(len(directory.peers)), timeout)
     options = _choose_options(directory, backend)
@@ -83,7 +89,9 @@ def connect(registry: GroupRegistry, backend: str, name: str, timeout: Timeout) 
     subgroups.await_same_call(members, call, "backend")
     if members.size > 1 and (options.tcp or directory.spans_hosts):
         directory.open_tcp(timeout)
-    return Group(GroupState(members, options, call), registry, ParallelEnv().local_rank)
+    group = held or Group.__new__(Group)
+    Group.__init__(group, GroupState(members, options, call), registry, ParallelEnv().local_rank)
+    return group
 
 
 def _check_role(place: ParallelEnv) -> None:

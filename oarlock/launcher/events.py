@@ -6,7 +6,7 @@ ranks' output and their use of the machine go only to those who ask, because the
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from oarlock.launcher.failure.outcome import Failure, Outcome
@@ -36,6 +36,7 @@ class RankStarted(NamedTuple):
     rank: int
     host: str
     pid: int
+    is_kept: bool = False  # The process has survived the attempt before.
 
 
 class RankStateChanged(NamedTuple):
@@ -148,6 +149,19 @@ class Restarting(NamedTuple):
     restart: int | None
     max_restarts: int
     regroup: str  # Without a failure, this says why the hosts change.
+    # The rest are the fields of Survivors.
+    kept: Sequence[int] = ()
+    replaced: Sequence[int] = ()
+    fallback: str = ""
+    shares_state: bool = True
+
+
+class Recovered(NamedTuple):
+    """The ranks of an attempt have the survivors' state, and go on from this step."""
+
+    attempt: int
+    step: int
+    seconds: float  # So long ago the agent learnt that the attempt before must end.
 
 
 class JobEnded(NamedTuple):
@@ -179,6 +193,7 @@ Change = (
     | Suspended
     | Notice
     | Restarting
+    | Recovered
     | JobEnded
     | JobRefused
 )

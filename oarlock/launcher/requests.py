@@ -32,6 +32,12 @@ class AwaitEnd(NamedTuple):
     """The reply is the job's exit code, and comes when the job has ended."""
 
 
+class KillRanks(NamedTuple):
+    """Kill these ranks, on whichever hosts they are. That counts as their failure."""
+
+    ranks: list[int]
+
+
 # The rest are meant for agents to send each other. Each concerns the receiver's host alone.
 
 
@@ -90,6 +96,12 @@ class Waits(NamedTuple):
     shares: dict[int, float]  # Each rank has lately waited for this share of its time.
 
 
+class Resumed(NamedTuple):
+    """From a rank, and then to the leader: the job goes on from this step."""
+
+    step: int
+
+
 class StoreResult(NamedTuple):
     """Take a piece of what a spawned rank on another host has returned."""
 
@@ -109,6 +121,7 @@ Request = (
     | GetStatus
     | GetStacks
     | AwaitEnd
+    | KillRanks
     | GetHostStatus
     | GetDumps
     | GetQuietTime
@@ -117,6 +130,7 @@ Request = (
     | Look
     | WantsLook
     | GetWaits
+    | Resumed
     | StoreResult
     | SendMoreOutput
 )

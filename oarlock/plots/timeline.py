@@ -15,6 +15,7 @@ from oarlock.text import printable
 _COLOURS = {
     "running": "#3987e5",
     "succeeded": "#2f9e63",
+    "survived": "#17a2a8",
     "failed": "#e5484d",
     "stopped": "#858d99",
     "lost": "#c98500",
@@ -73,6 +74,8 @@ def _state_of_rank(run: RankRun, attempt: Attempt, attempt_state: str) -> str:
     failure = attempt.failure
     if failure and run.rank in [failure["rank"], *failure["also_failed"]]:
         return "failed"
+    if run.rank in attempt.kept:
+        return "survived"
     if attempt_state in ("running", "lost") and run.returncode != 0:
         return attempt_state
     was_stopped = attempt_state == "stopped" or (failure and run.rank in failure["stopped"])

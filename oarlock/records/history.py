@@ -16,6 +16,7 @@ class RankRun:
     started: float
     ended: float | None = None
     returncode: int | None = None
+    is_kept: bool = False  # The process has survived the attempt before.
 
 
 @dataclass
@@ -29,6 +30,10 @@ class Attempt:
     size: int = 0  # This counts the ranks of all hosts, whether or not they were recorded.
     failure: dict[str, Any] | None = None  # This is as in outcome.json.
     regroup: str = ""  # Without a failure, this says why the hosts changed.
+    kept: list[int] = field(default_factory=list)  # These ranks went on in the next attempt.
+    fallback: str = ""  # This says why none did, if the job used `recover`.
+    # If ranks have survived the attempt before, this has the `step` and the `seconds` of the recovery.
+    recovery: dict[str, Any] | None = None
     ranks: dict[int, RankRun] = field(default_factory=dict)
 
 
@@ -58,6 +63,9 @@ class History:
             case "rank_started":
                 rank = entry["rank"]
                 attempt.ranks[rank] = RankRun(rank, entry["host"], entry["pid"], when)
+                attempt.ranks[rank].is_kept = entry.get("is_kept", False)
+            case "recovered":
+                attempt.recovery = {"step": entry["step"], "seconds": entry["seconds"]}
             case "rank_exited" if entry["rank"] in attempt.ranks:
                 attempt.ranks[entry["rank"]].ended = when
                 attempt.ranks[entry["rank"]].returncode = entry["returncode"]
@@ -65,3 +73,5 @@ class History:
                 attempt.ended = max(attempt.ended or when, when)
                 attempt.failure = attempt.failure or entry["failure"]
                 attempt.regroup = attempt.regroup or entry.get("regroup", "")
+                attempt.kept = attempt.kept or entry.get("kept", [])
+                attempt.fallback = attempt.fallback or entry.get("fallback", "")

@@ -22,7 +22,7 @@ def is_time(value: Any) -> bool:
 
 
 def is_valid(entry: Mapping[str, Any]) -> bool:
-    if not _EVERY_EVENT(entry) or not _INT(entry.get("attempt", 0)):
+    if not _EVERY_EVENT(entry) or not _IN_SOME_EVENTS(entry):
         return False
     if entry["event"] not in _EVENTS:
         return True
@@ -39,6 +39,11 @@ def _of_type(*types: type) -> Check:
 
 def _optional(check: Check) -> Check:
     return lambda value: value is None or check(value)
+
+
+def _if_present(**checks: Check) -> Check:
+    """Check the keys that an entry may lack."""
+    return lambda entry: all(check(entry[key]) for key, check in checks.items() if key in entry)
 
 
 def _list_of(check: Check) -> Check:
@@ -70,6 +75,9 @@ _FAILURE = _object(
     stopped=_INTS,
 )
 _EVERY_EVENT = _object(event=_TEXT, number=_INT, time=is_time)
+_IN_SOME_EVENTS = _if_present(
+    attempt=_INT, is_kept=_of_type(bool), kept=_INTS, replaced=_INTS, fallback=_TEXT
+)
 _EVENTS = {
     "start": _object(
         job_id=_TEXT,
@@ -99,6 +107,7 @@ _EVENTS = {
         max_restarts=_INT,
         regroup=_TEXT,
     ),
+    "recovered": _object(attempt=_INT, step=_INT, seconds=is_time),
     "end": _object(
         job_id=_TEXT,
         instance=_TEXT,

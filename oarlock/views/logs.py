@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from oarlock.env import values
 from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.errors import SettingError
+from oarlock.launcher.failure import report
 from oarlock.records.events import Entry
 from oarlock.records.jobs import RecordedJob
 from oarlock.records.transcript import Cut, Happening, Item, Lines, Transcript
@@ -121,13 +122,15 @@ def _message(entry: Entry) -> str:
     """Return what oarlock says of an event, which for most is nothing."""
     if entry["event"] == "notice":
         return str(entry["text"])
+    if entry["event"] == "recovered":
+        return report.describe_recovery(entry["step"], entry["seconds"])
     if entry["event"] != "restart":
         return ""
+    kept, fallback = entry.get("kept", []), entry.get("fallback", "")
     if entry["failure"] is None:
-        return f"restarting the ranks, as {entry['regroup']}"
-    result = "going on with the other hosts"
-    if entry["restart"] is not None:
-        result = f"restart {entry['restart']} of {entry['max_restarts']}"
+        return report.describe_regroup(entry["regroup"], kept, fallback)
+    restart, replaced = entry["restart"], entry.get("replaced", [])
+    result = report.describe_restart(restart, entry["max_restarts"], kept, replaced, fallback)
     return f"{entry['failure']['summary']}; {result}"
 
 

@@ -77,6 +77,8 @@ class Report:
         if self.attempts and len(self.attempts[-1].ranks) < self.attempts[-1].size:
             last = self.attempts[-1]
             facts["ranks"] = f"{len(last.ranks)} of {last.size} are in the record"
+        if times := [each.recovery["seconds"] for each in self.attempts if each.recovery]:
+            facts["recoveries"] = f"{len(times)}, which took {duration(sum(times))}"
         if latest.stragglers:
             facts["stragglers"] = f"{name_ranks(latest.stragglers)} kept the others waiting"
         facts["record"] = self.job.key
@@ -130,11 +132,19 @@ class Report:
         }
 
     def _result_of(self, attempt: Attempt) -> str:
+        parts = []
+        if attempt.recovery:
+            step, seconds = attempt.recovery["step"], attempt.recovery["seconds"]
+            parts.append(f"went on from step {step} after {duration(seconds)}")
         if attempt.failure:
-            return str(attempt.failure["summary"])
-        if attempt.regroup:
-            return attempt.regroup
-        return self.job.latest.status
+            parts.append(attempt.failure["summary"])
+        else:
+            parts.append(attempt.regroup or self.job.latest.status)
+        if attempt.kept:
+            parts.append(f"{name_ranks(attempt.kept)} survived")
+        elif attempt.fallback:
+            parts.append(f"all ranks restarted, as {attempt.fallback}")
+        return "; ".join(parts)
 
 
 ATTEMPT_HEADERS = ["attempt", "started", "took", "ranks", "result"]

@@ -32,6 +32,7 @@ class Ranks:
         self.spec = make_spec([("grace", str(grace)), ("device", "cpu")], None, {})
         self.monitor = SimpleNamespace(terminal=SimpleNamespace(cancel=lambda: None))
 
+    spared = ()
     any_alive = any_running = property(lambda self: bool(self.alive))
 
     def __iter__(self):
@@ -41,6 +42,9 @@ class Ranks:
         return rank.number in self.alive
 
     def notice_exits(self):
+        pass
+
+    def decline_offers(self):
         pass
 
     def tell_to_stop(self, rank, number):

@@ -201,6 +201,14 @@ class PeerDirectory:
     @interrupts.defer
     def drop(self, how: str) -> None:
         """End the generation, here and at the store. Doing so again is harmless."""
+        must_be_heard = self.release(how)
+        self._end_generation()
+        if must_be_heard:
+            self.monitor.wait_to_be_heard(time.monotonic())
+
+    @interrupts.defer
+    def release(self, how: str) -> bool:
+        """End the generation here alone. Return True if peers must hear of that from the store."""
         with self._lock:
             if self.dropped is None:
                 self._how_dropped = how
@@ -210,9 +218,7 @@ class PeerDirectory:
         for resource in resources:
             must_be_heard |= resource.close(self.dropped)
         self.stop_listening(self.dropped)
-        self._end_generation()
-        if must_be_heard:
-            self.monitor.wait_to_be_heard(time.monotonic())
+        return must_be_heard
 
     def stop_listening(self, error: GroupDropped) -> None:
         """Close the listener and the monitor, without telling the store."""

@@ -120,6 +120,7 @@ class Agent:
         returncodes: list[int | None] = []
         failure = None
         earlier_failures: list[Failure] = []
+        decision = None
         while not self._stop.signal:
             peers = self._cluster.next_round(restarts_used)
             if peers is None:
@@ -127,7 +128,7 @@ class Agent:
                     failure = self._cluster.failure
                 break
             self._follow_working_folder()
-            self._attempt = self._new_attempt(peers)
+            self._attempt = self._new_attempt(peers, decision)
             decision = self._attempt.run()
             restarts_used = decision.restarts_used
             returncodes = decision.returncodes
@@ -138,6 +139,8 @@ class Agent:
             self._announce_restart(decision, peers)
             if decision.failure:
                 earlier_failures.append(decision.failure)
+        if self._attempt and decision:
+            self._attempt.stop_survivors(decision)
         if failure and failure.kind in get_args(timeouts.Kind):
             self._console.limit_waiting(0)
         self._processes.logs.restore()
@@ -158,16 +161,20 @@ class Agent:
                 self._events.say(f"warning: the working folder {self._folder} has been deleted")
         self._folder = paths.working_folder() or self._folder
 
-    def _new_attempt(self, peers: Peers) -> Attempt:
+    def _new_attempt(self, peers: Peers, last_decision: Decision | None) -> Attempt:
+        earlier_ranks = recovering_since = None
+        if self._attempt and last_decision and last_decision.survivors.kept:
+            earlier_ranks = self._attempt.ranks
+            recovering_since = self._attempt.ending_since
         loop, events, store = self._loop, self._events, self._store
         terminal = TerminalLender(loop, self._console, events)
         linger = shutdown.time_for_exit_hooks(self._spec.grace)
         monitor = RankMonitor(loop, events, store, terminal, self._job.folder, linger, peers.note)
         ranks = LocalRanks(
-            peers.round, self._processes, self._template, monitor, events, store.address
+            peers.round, self._processes, self._template, monitor, events, store.address, earlier_ranks
         )
         attempt = Attempt(
-            loop, events, self._stop, store, self._cluster, peers, ranks, self._started_at
+            loop, events, self._stop, store, self._cluster, peers, ranks, self._started_at, recovering_since
         )
         attempt.listen(self._requests)
         return attempt
@@ -176,8 +183,9 @@ class Agent:
         restart = None
         if decision.restarts_used > peers.round.restarts_used:
             restart = decision.restarts_used
+        most = self._spec.max_restarts
         self._events.emit(
-            Restarting(decision.failure, restart, self._spec.max_restarts, decision.regroup)
+            Restarting(decision.failure, restart, most, decision.regroup, *decision.survivors)
         )
 
     def _outcome(

@@ -11,13 +11,14 @@ from oarlock.launcher.agent.idleness import IdleWatch
 from oarlock.launcher.agent.long_waits import LongWaits
 from oarlock.launcher.agent.shutdown import LONGEST_WAIT, Shutdown
 from oarlock.launcher.agent.stack_collector import StackCollector
+from oarlock.launcher.agent.survivors import PartialShutdown
 from oarlock.launcher.agent.timeouts import Timeouts
 from oarlock.launcher.agent.torch_store.service import TorchStoreService
 from oarlock.launcher.agent.watch import Watch
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Peers
-from oarlock.launcher.events import AttemptStarted, EventStream, RanksClosed
+from oarlock.launcher.events import AttemptStarted, EventStream, RanksClosed, Recovered
 from oarlock.launcher.failure import blame, held_ports
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
@@ -27,8 +28,10 @@ from oarlock.launcher.requests import (
     GetDumps,
     GetQuietTime,
     GetStacks,
+    KillRanks,
     LongWait,
     RequestRouter,
+    Resumed,
     StopRequest,
 )
 from oarlock.rendezvous.store.messages import WARN_AFTER, Waiting
@@ -54,6 +57,8 @@ class _Reason(NamedTuple):
 
 
 class Attempt:
+    """`recovering_since` is when the attempt before began to end, if ranks have survived it."""
+
     def __init__(
         self,
         loop: Loop,
@@ -64,7 +69,11 @@ class Attempt:
         peers: Peers,
         ranks: LocalRanks,
         job_started_at: float,
+        recovering_since: float | None = None,
     ) -> None:
+        self.ending_since: float | None = None
+        self._recovering_since = recovering_since
+        self._has_resumed = False
         self.peers = peers
         self.ranks = ranks
         self.stacks = StackCollector(loop, stop, ranks, peers)
@@ -84,6 +93,7 @@ class Attempt:
         self._idle_watch = IdleWatch(loop, events, peers, ranks, self.stacks, self.watch.sees_calls)
         self._torch_store = TorchStoreService(loop, peers.round, cluster, events.say)
         ranks.monitor.torch_store = self._torch_store
+        ranks.monitor.on_resumed = self._on_resumed
 
     def listen(self, requests: RequestRouter) -> None:
         """Answer the requests that concern the ranks, from now until the next attempt."""
@@ -91,6 +101,8 @@ class Attempt:
         requests.on_query(GetDumps, lambda ask, reply: self.ranks.collect_dumps(ask.ranks, reply))
         requests.on_query(GetQuietTime, lambda _, reply: reply(self._timeouts.quiet_for()))
         requests.on_command(LongWait, self._on_long_wait)
+        requests.on_command(KillRanks, self._on_kill_ranks)
+        requests.on_command(Resumed, self._on_resumed)
         self.watch.listen(requests)
         self._idle_watch.listen(requests)
 
@@ -113,16 +125,26 @@ class Attempt:
         self.watch.close()
         self._stop_ranks(self._first_decision(reason))
         final = self._final_decision(reason)
+        if not final.survivors.kept:
+            self.stop_survivors(final)
         self._torch_store.close()  # Until now, the ranks of other hosts may have been using it.
         self.ranks.show_other_errors(final.failure)
         return final
+
+    def stop_survivors(self, decision: Decision) -> None:
+        """Stop the ranks that were spared for a next attempt, as they will have no part in one."""
+        if self.ranks.spared:
+            self._shut_down(decision)
+            self.ranks.close()
 
     def _run_ranks(self) -> _Reason:
         """Start the ranks, and let them run until there is a reason to stop them."""
         if failure := self._start_ranks():
             self._cluster.withdraw(failure)
             return _Reason(job_failure=failure)
-        if failure := self._supervise():
+        failure = self._supervise()
+        self.ending_since = self._loop.clock.now()
+        if failure:
             return _Reason(job_failure=failure)
         if self.peers.rank_failed and self.peers.is_leader:
             return _Reason(blames_a_rank=True, suspects_stacks=self._await_cause())
@@ -141,11 +163,16 @@ class Attempt:
 
     def _stop_ranks(self, decision: Decision) -> None:
         self.peers.begin_shutdown(decision)
-        shutdown = Shutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
-        shutdown.run(decision, self._store.has_joined)
+        partial = PartialShutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
+        if not partial.run(decision):
+            self._shut_down(decision)
         self.ranks.close()
         self._events.emit(RanksClosed())
         self._store.close_state()
+
+    def _shut_down(self, decision: Decision) -> None:
+        shutdown = Shutdown(self._loop, self._events, self._stop, self._spec, self.ranks)
+        shutdown.run(decision, self._store.has_joined)
 
     def _final_decision(self, reason: _Reason) -> Decision:
         """Decide once more when all hosts' ranks are gone, and the evidence is complete."""
@@ -293,6 +320,22 @@ class Attempt:
                 own_limit = waiting.warn_after
             self._on_long_wait(LongWait([number], waiting.call, waiting.ranks, waited, own_limit))
         return waited
+
+    def _on_kill_ranks(self, request: KillRanks) -> None:
+        self.ranks.kill(request.ranks)
+        if self.peers.is_leader:
+            self.peers.gather(request, None, lambda replies: None)
+
+    def _on_resumed(self, resumed: Resumed) -> None:
+        """Every rank says this. The first to do so speaks for all."""
+        if self._has_resumed:
+            return
+        self._has_resumed = True
+        if not self.peers.is_leader:
+            self.peers.tell_leader(resumed)
+        if self._recovering_since is not None:
+            seconds = self._loop.clock.since(self._recovering_since)
+            self._events.emit(Recovered(self.peers.round.number, resumed.step, seconds))
 
     def _on_long_wait(self, wait: LongWait) -> None:
         if self.peers.rank_failed or self.peers.is_shutting_down:

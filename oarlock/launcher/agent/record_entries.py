@@ -54,6 +54,9 @@ class Translator:
                 failure = _describe_failure(restarting.failure)
                 kind = "restart"
                 fields = restarting._asdict() | {"attempt": self._attempt, "failure": failure}
+                del fields["shares_state"]
+            case events.Recovered() as recovered:
+                kind, fields = "recovered", recovered._asdict()
             case events.JobEnded(outcome):
                 kind, fields = "end", self._describe_end(outcome)
             case _:

@@ -4,6 +4,7 @@ from functools import partial
 
 from oarlock import paths
 from oarlock.launcher.agent.record_entries import without_variables
+from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import (
     AttemptStarted,
     Event,
@@ -11,18 +12,27 @@ from oarlock.launcher.events import (
     JobStarted,
     Notice,
     Recording,
+    Recovered,
     Restarting,
 )
 from oarlock.launcher.failure import report
 from oarlock.launcher.output.console import Console
 from oarlock.launcher.output.logs import Logs
 
+_SAY_WHY_AFTER = 3.0  # A recovery that takes longer than so many seconds is announced.
+
 
 class Progress:
-    """Prints every notice, and says why the ranks are restarting."""
+    """Prints every notice, and says why the ranks are restarting.
 
-    def __init__(self, console: Console) -> None:
+    The report of a failure that ranks survive is held back until they have recovered or failed to,
+    so that it can tell the whole story.
+    """
+
+    def __init__(self, loop: Loop, console: Console) -> None:
+        self._loop = loop
         self._console = console
+        self._held: Restarting | None = None
         self._job_id = ""
         self._record: str | None = None
 
@@ -34,15 +44,40 @@ class Progress:
                 self._record = recording.key
             case Notice(text) if not event.is_remote:  # The other host has printed its own.
                 self._console.say(text)
-            case Restarting(failure, restart, max_restarts) if failure:
-                result = "going on with the other hosts"
-                if restart is not None:
-                    result = f"restart {restart} of {max_restarts}"
-                self._console.show(
-                    partial(report.render, failure, self._job_id, result, self._record)
-                )
-            case Restarting(regroup=regroup):
-                self._console.say(f"restarting the ranks, as {regroup}")
+            case Restarting(shares_state=False):
+                pass  # A pool tells its caller itself.
+            case Restarting() as restarting:
+                self._report_held()
+                self._held = restarting
+                if restarting.kept:
+                    self._loop.after(_SAY_WHY_AFTER, partial(self._explain_wait, restarting))
+                else:
+                    self._report_held()
+            case Recovered(_, step, seconds):
+                self._report_held(report.describe_recovery(step, seconds))
+            case JobEnded():
+                self._report_held()
+
+    def _explain_wait(self, restarting: Restarting) -> None:
+        if self._held is restarting and restarting.failure:
+            self._console.say(f"recovering, as {restarting.failure.summary}")
+
+    def _report_held(self, recovery: str = "") -> None:
+        if self._held is None:
+            return
+        failure, restart, most, regroup, kept, replaced, fallback, _ = self._held
+        self._held = None
+        if failure is None:
+            text = report.describe_regroup(regroup, kept, fallback)
+        else:
+            text = report.describe_restart(restart, most, kept, replaced, fallback)
+        if recovery:
+            text += f"; {recovery}"
+        if failure is None:
+            self._console.say(text)
+        else:
+            parts = failure, self._job_id, text, self._record
+            self._console.show(partial(report.render, *parts, has_recovered=bool(recovery)))
 
 
 class FinalReport:

@@ -91,7 +91,7 @@ class _Builder:
 
         `hosts` is how many agents do so for this job.
         """
-        self.events.subscribe(reporting.Progress(self.console))
+        self.events.subscribe(reporting.Progress(self.loop, self.console))
         if self.spec.log_dir:
             self.events.subscribe(
                 reporting.OutcomeFile(self.logs, self.spec.log_dir, keep_outcome_if_never_joined)

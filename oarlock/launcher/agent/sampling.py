@@ -6,6 +6,7 @@ from functools import partial
 
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import (
+    AttemptStarted,
     Event,
     EventStream,
     RankExited,
@@ -41,6 +42,8 @@ class Sampler:
         if event.is_remote:
             return
         match event.change:
+            case AttemptStarted():
+                self._pids = {}  # A rank that has survived may have another number now.
             case RankStarted(rank=rank, pid=pid):
                 self._pids[rank] = pid
                 self._started_at = time.monotonic()

@@ -41,6 +41,7 @@ class Shutdown:
     def run(self, decision: Decision, has_joined_store: Callable[[int], bool]) -> None:
         """Stop the ranks in the way that fits a failure, a request to stop, or success."""
         self._ranks.monitor.terminal.cancel()
+        self._ranks.decline_offers()
         if self._spec.is_remote_launcher:  # It has no ranks, and its starters must stay.
             return
         stop_signal = self._stop.signal
@@ -133,21 +134,23 @@ class Shutdown:
         )
 
     def _end_leftovers(self, patience: float) -> None:
-        """Send SIGTERM to every process that is left, and SIGKILL after `patience`."""
-        was_killing = self._stop.kill
+        end_leftovers(self._loop, self._events, self._stop, self._ranks, patience)
 
-        def gone_within(seconds: float) -> bool:
-            can_be_hurried = seconds > tree.PATIENCE and not was_killing
-            self._loop.run_until(
-                lambda: not self._ranks.has_leftovers() or (can_be_hurried and self._stop.kill),
-                seconds,
-            )
-            return not self._ranks.has_leftovers()
 
-        survivors = self._ranks.end_leftovers(gone_within, max(patience, tree.PATIENCE))
-        if survivors:
-            pids = ", ".join(map(str, survivors))
-            self._events.say(f"even SIGKILL did not end pid {pids}; is a disk or a device stuck?")
+def end_leftovers(
+    loop: Loop, events: EventStream, stop: StopRequest, ranks: LocalRanks, patience: float
+) -> None:
+    """Send SIGTERM to every process that is left, and SIGKILL after `patience`."""
+    was_killing = stop.kill
+
+    def gone_within(seconds: float) -> bool:
+        can_be_hurried = seconds > tree.PATIENCE and not was_killing
+        loop.run_until(lambda: not ranks.has_leftovers() or (can_be_hurried and stop.kill), seconds)
+        return not ranks.has_leftovers()
+
+    if remaining := ranks.end_leftovers(gone_within, max(patience, tree.PATIENCE)):
+        pids = ", ".join(map(str, remaining))
+        events.say(f"even SIGKILL did not end pid {pids}; is a disk or a device stuck?")
 
 
 def _is_leaving(rank: Rank) -> bool:

@@ -114,6 +114,14 @@ class CallLog:
                 calls.append(call)
         return calls
 
+    def forget(self) -> None:
+        self.groups = {}
+        self.unfinished = []
+        self.unread.clear()
+        self._recent.clear()
+        self._read_unfinished = []
+        self._logs = []
+
     def stacks(self) -> "dict[tuple[str, int], list[tuple[str, int]]]":
         return {
             (entry[_GROUP].name, entry[_NUMBER]): [entry[_PLACE]]

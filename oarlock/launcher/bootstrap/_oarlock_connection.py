@@ -26,6 +26,7 @@ class AgentConnection:
         self.descriptor = _open_socket(path).detach()
         self.rank = rank
         self.reports_crashes = False  # faulthandler writes to the socket on a fatal signal
+        self.on_next_attempt: list[Callable[[], None]] = []
         self._path = path
         self._pid = getpid()
         self._inode = os.fstat(self.descriptor).st_ino
@@ -81,6 +82,12 @@ class AgentConnection:
         unix_socket = _open_socket(self._path)
         unix_socket.sendall(_message(word, (self.rank, *fields)))
         return unix_socket
+
+    def enter_next_attempt(self, rank: str) -> None:
+        """Go on as a rank of the next attempt, which knows nothing of what came before."""
+        self.rank = rank
+        for forget in self.on_next_attempt:
+            forget()
 
     def receives_stderr(self) -> bool:
         """Return whether a traceback that Python prints would end up with the agent."""

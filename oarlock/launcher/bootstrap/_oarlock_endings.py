@@ -162,7 +162,7 @@ def _report_exception(agent: "AgentConnection", error: BaseException, printed: b
     if isinstance(error, Exception) and agent.is_open():
         _state.exit_code = 1
     when = time.monotonic()
-    return agent.send("raised", when, *_exception_fields(error), int(printed), wait=True)
+    return agent.send("raised", when, *exception_fields(error), int(printed), wait=True)
 
 
 def _report_missed_exception(agent: "AgentConnection") -> None:
@@ -193,7 +193,7 @@ def _report_exit(agent: "AgentConnection", error: SystemExit, status: int) -> No
         _state.exit_code = status
     fields = [time.monotonic(), status, _place_of_exit(error)]
     if isinstance(error.__context__, Exception):  # The script exits from an `except` block.
-        fields += _exception_fields(error.__context__)
+        fields += exception_fields(error.__context__)
     agent.send("exiting", *fields, wait=True)
 
 
@@ -221,7 +221,7 @@ def _place_of_exit(error: SystemExit) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _exception_fields(error: BaseException) -> "list[str]":
+def exception_fields(error: BaseException) -> "list[str]":
     """Return the exception's summary, the summary of the first in its chain, and its traceback."""
     first = error
     seen = set()

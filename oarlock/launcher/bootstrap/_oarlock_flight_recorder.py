@@ -100,6 +100,10 @@ class _Groups:
             return []
         return [each.name() for each in backends]
 
+    def forget(self) -> None:
+        self._worlds = 0
+        self._by_name.clear()
+
     def find(self, name: str, when: int) -> "tuple[str, list[int]]":
         """Return the key and the ranks of the group that had a name. An empty key means none."""
         for made_at, key, ranks in reversed(self._by_name.get(name, [])):
@@ -167,6 +171,15 @@ class _Recorder:
             for entry in reversed(entries)
             if _is_collective(entry)
         }
+
+    def forget(self) -> None:
+        """The recorder still has the old calls, but their groups no longer have a key."""
+        self.groups = {}
+        self.unfinished = []
+        self._all_groups.forget()
+        self._keys = {}
+        self._last_numbers = {}
+        self._messages = {}
 
     def _entries(self, with_stacks: bool) -> "list[dict[str, Any]]":
         if self._backend == "nccl":

@@ -81,12 +81,18 @@ def _patch_own_groups(agent: "AgentConnection") -> None:
         module.connect(lambda: _call_log(agent), is_tracing=_state.calls_to_log == "all")
 
 
+def _patch_survivor(agent: "AgentConnection") -> None:
+    """Let the rank offer to survive its attempt."""
+    sys.modules["oarlock.recovery.survivor"].connect(agent)
+
+
 _AFTER_IMPORT = {
     "multiprocessing.util": _patch_multiprocessing,
     "bdb": _patch_debuggers,
     "jax._src.distributed": _patch_jax,
     "paddle.distributed.communication.group": _patch_paddle_groups,
     "oarlock.kernels.call_log": _patch_own_groups,
+    "oarlock.recovery.survivor": _patch_survivor,
 }
 
 

@@ -47,6 +47,9 @@ if TYPE_CHECKING:
         def stacks(self) -> dict[tuple[str, int], list[tuple[str, int]]]:
             """Return the files and lines of recent calls, the innermost first, by their numbers."""
 
+        def forget(self) -> None:
+            """Forget all groups and calls, and name later groups as a new process would."""
+
 
 _LONGEST_DELAY = 8.0  # A rank that is about to end waits at most so many seconds for the agent.
 # A rank that seems to be waiting reads its calls unasked, as that normally delays nothing. It may
@@ -69,6 +72,8 @@ class Watcher:
         self._may_read_at = 0.0
         self._most_calls = 100  # This is as the agent has last asked.
         self._terminate_hook: _TerminateHook | None = None
+        self._has_hooks = False
+        agent.on_next_attempt.append(self._forget)
 
     def add(self, source: "Source") -> None:
         """Watch a source's calls from now on. Call this when its first group has been made."""
@@ -80,8 +85,10 @@ class Watcher:
             self._socket = socket.socket(fileno=self._agent.open_line("watch").detach())
             self._socket.setblocking(True)  # The script may have set a default timeout.
             self._inode = os.fstat(self._socket.fileno()).st_ino
-            os.register_at_fork(after_in_child=self._disown)
-            atexit.register(self._on_exit)
+            if not self._has_hooks:
+                self._has_hooks = True
+                os.register_at_fork(after_in_child=self._disown)
+                atexit.register(self._on_exit)
             # Unlike a Thread, this does not show in the script's `threading.enumerate()`.
             _thread.start_new_thread(self._serve, ())
 
@@ -96,6 +103,20 @@ class Watcher:
             self._terminate_hook = _TerminateHook(self._leave)
         elif not wanted and self._terminate_hook is not None:
             self._terminate_hook.remove()
+
+    def _forget(self) -> None:
+        """Begin anew in the next attempt, whose other ranks may be new processes."""
+        if self._socket is None:
+            return
+        self._may_end.wait()  # The agent has closed the socket, so the thread is about to end.
+        self._socket.close()
+        self._socket = None
+        self._may_end = threading.Event()
+        for source in self._sources:
+            source.forget()
+        self._sources = []
+        self._counts = []
+        self._counts_when_read = []
 
     def _on_exit(self) -> None:
         try:
@@ -150,8 +171,8 @@ class Watcher:
                     self._socket.shutdown(socket.SHUT_RDWR)
             else:
                 self._socket.detach()
-            self._may_end.set()
             self.delay_aborts(False)
+            self._may_end.set()
 
     def _answer(self, most_calls: int, places: "list[list[Any]]") -> "dict[str, Any]":
         began = time.thread_time()

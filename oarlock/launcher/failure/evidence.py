@@ -25,7 +25,8 @@ RankState = Literal["running", "finished", "in trouble", "failed"]
 # gone. DDP passes our errors on inside a RuntimeError, and Paddle says TIMEOUT for a loss too.
 _LOST_A_PEER = (
     r"oarlock\.(PeerLost|CollectiveTimeout|CollectiveMismatch)"
-    r"|RuntimeError: .*callback: (PeerLost|CollectiveTimeout|CollectiveMismatch)"
+    r"|oarlock\.[\w.]*GroupDropped"
+    r"|RuntimeError: .*callback: (PeerLost|CollectiveTimeout|CollectiveMismatch|GroupDropped)"
     r"|torch\.distributed\.DistNetworkError.*(closed|reset|Broken pipe)"
     r"|.*\bgloo\b.*(Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed)"
     r"|.*\bgloo\b.*(Timed out waiting|TIMEOUT self_rank)"
@@ -75,6 +76,21 @@ class ExitCall(NamedTuple):
     place: str  # This has the form "file:line".
 
 
+class Offer(NamedTuple):
+    """How a rank's offer to survive its attempt stands. See `survival.py`.
+
+    A rank that is "inside" becomes "ready" once it has left its groups, or "stuck" if it fails to.
+    It has "left" or "raised" if it has taken the offer back, without an exception or with one. The
+    offer is "declined" once the agent stops all ranks.
+    """
+
+    shares_state: bool
+    has_survived: bool = False  # The process comes from an earlier attempt.
+    state: Literal["inside", "ready", "stuck", "left", "raised", "declined"] = "inside"
+    step: int | None = None  # A rank that is ready has the state of this step, if it has any.
+    refusal: str = ""  # This says why all ranks must restart, if they must.
+
+
 @dataclass(eq=False, repr=False)
 class Evidence:
     """Read the fields freely, but change them only through the methods."""
@@ -105,6 +121,7 @@ class Evidence:
     killed_for_lingering: bool = False  # The script had failed, and did not exit.
     quit_debugger: bool = False
     raised_earlier: Raised | None = None  # A script raised this before its wrapper went on.
+    offer: Offer | None = None
 
     @property
     def failed(self) -> bool:
@@ -138,9 +155,21 @@ class Evidence:
     def left_cleanly(self) -> bool:
         return self.returncode == 0 and not self.failed and not self.signalled
 
+    @property
+    def is_ready_to_survive(self) -> bool:
+        is_ready = self.offer is not None and self.offer.state == "ready"
+        return is_ready and self.returncode is None and not self.signalled
+
     def process_started(self, pid: int) -> None:
         self.process_pid = pid
         self.script_pid = pid
+
+    def process_survived(self, earlier: "Evidence") -> None:
+        """Begin with a process that has been a rank of the attempt before."""
+        assert earlier.offer
+        self.process_pid = earlier.process_pid
+        self.script_started(earlier.script_pid, earlier.python, earlier.python_advice)
+        self.offer = Offer(earlier.offer.shares_state, has_survived=True)
 
     def script_started(self, pid: int, python: str = "", python_advice: str = "") -> None:
         """Start afresh. A wrapper that starts another script has dealt with the last one's end."""
@@ -196,8 +225,17 @@ class Evidence:
             self.collective_error = error
 
     def collectives_recovered(self) -> None:
-        if self.trouble_at is None:
+        # A rank in `recover` drops its groups before it reports the error, which blame still needs.
+        if self.trouble_at is None and not (self.offer and self.offer.shares_state):
             self.collective_error = None
+
+    def offer_changed(self, offer: Offer) -> None:
+        self.offer = offer
+
+    def was_interrupted(self, raised: Raised, now: float) -> None:
+        """Note that a rank with an offer has become a victim. Its script waits, and does not end."""
+        self.raised = raised
+        self._get_into_trouble(now, [], is_final=True)
 
     def was_told_to_stop(self) -> None:
         self.signalled = True
@@ -213,12 +251,17 @@ class Evidence:
         `wrapper_wrote_more` says that something was written to stderr after the script failed.
         """
         self.returncode = returncode
+        is_waiting = self.offer is not None and self.offer.state in ("inside", "ready")
+        if is_waiting and returncode < 0 and not self.signalled:
+            self.raised = None  # It may have been a victim, but now it has a fate of its own.
         if returncode and self._wrapper_had_its_own_reason(wrapper_wrote_more):
             self.raised_earlier = self.raised or self.raised_earlier
             self.raised = None
             self.exit_call = None
         # A wrapper may forgive its own script, but it may not hide that the ranks lost each other.
-        if returncode or (self.raised and self.raised.is_effect):
+        has_lost_a_peer = self.raised is not None and self.raised.is_effect
+        has_broken_its_offer = self.offer is not None and self.offer.state == "inside"
+        if returncode or has_lost_a_peer or has_broken_its_offer:
             self._get_into_trouble(now, stderr, is_final=True)
 
     def attempt_ended(self, stderr: list[str], saw_out_of_memory_kill: bool) -> None:

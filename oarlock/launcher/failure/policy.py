@@ -1,4 +1,4 @@
-"""Decides what a job does when an attempt cannot go on: stop, or restart all ranks.
+"""Decides what a job does when an attempt cannot go on: stop, or begin another attempt.
 
 `decide` is pure, and the agent calls it twice. The first call comes before any rank is stopped. It
 settles whether the attempt has failed, and so how the ranks are stopped and what the user is told.
@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from oarlock.launcher.failure import blame, causes, mismatch
+from oarlock.launcher.failure import blame, causes, mismatch, survival
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.mismatch import Mismatch
 from oarlock.launcher.failure.outcome import Failure, Straggler
+from oarlock.launcher.failure.survival import NO_SURVIVORS, Survivors
 
 _NOT_WORTH_A_RESTART = ("start", "debugger", "forwarded-signal", "time-limit")
 _LOSS_LAG = 1.0  # Ranks may notice a host's death this many seconds before the hub does.
@@ -57,6 +58,7 @@ class Decision(NamedTuple):
     regroup: str
     returncodes: list[int | None]
     stragglers: Sequence[Straggler] = ()
+    survivors: Survivors = NO_SURVIVORS  # Only the final decision can know these.
 
 
 def decide(situation: Situation) -> Decision:
@@ -78,10 +80,20 @@ def decide(situation: Situation) -> Decision:
         restart = False
     returncodes = [rank.returncode for rank in situation.ranks]
     action: Literal["stop", "restart all"] = "stop"
+    survivors = NO_SURVIVORS
     if restart and not situation.cut_off:
         action = "restart all"
+        survivors = survival.choose(situation.ranks, _lost_ranks(failure, situation))
     stragglers = list(situation.stragglers)
-    return Decision(action, failure, restarts_used, situation.regroup, returncodes, stragglers)
+    regroup = situation.regroup
+    return Decision(action, failure, restarts_used, regroup, returncodes, stragglers, survivors)
+
+
+def _lost_ranks(failure: Failure | None, situation: Situation) -> set[int]:
+    lost = {rank for loss in situation.losses for rank in loss.ranks}
+    if failure and failure.rank is not None:
+        lost.add(failure.rank)
+    return lost
 
 
 def _find_failure(situation: Situation) -> Failure | None:

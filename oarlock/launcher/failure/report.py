@@ -4,6 +4,7 @@ It is plain text with a little colour, because importing rich would take longer 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.launcher.failure.outcome import Failure, Straggler
@@ -11,21 +12,33 @@ from oarlock.text import duration, printable
 
 _WIDTH = 72
 _MOST_STRAGGLERS = 3
-_RED, _BOLD_RED, _DIM = "31", "1;31", "2"
+_RED, _BOLD_RED, _YELLOW, _DIM = "31", "1;31", "33", "2"
 
 # This wraps text in an ANSI style, or returns it as it is where colour is not wanted.
 Paint = Callable[[str, str], str]
 
 
-def render(failure: Failure, job_id: str, result: str, record: str | None, paint: Paint) -> str:
+def render(
+    failure: Failure,
+    job_id: str,
+    result: str,
+    record: str | None,
+    paint: Paint,
+    has_recovered: bool = False,
+) -> str:
     """Write the report for the console. `result` is its last row, such as "exit code 1".
 
     `record` is the key of the job's record, if it has one.
     """
-    lines = ["", paint(f"── oarlock: job {printable(job_id)} failed ".ljust(_WIDTH, "─"), _RED)]
+    verb, colour = "failed", _RED
+    if has_recovered:
+        verb, colour = "recovered", _YELLOW
+    lines = ["", paint(f"── oarlock: job {printable(job_id)} {verb} ".ljust(_WIDTH, "─"), colour)]
     if failure.detail:
         lines += [failure.detail, ""]
     lines.append(paint(failure.summary, _BOLD_RED))
+    if has_recovered:  # The other ranks have come to no harm.
+        failure = replace(failure, victims=[])
     lines += _align(facts(failure, record) | {"result": result}, paint)
     return "\n".join(lines)
 
@@ -39,6 +52,34 @@ def render_for_exception(
     if failure.detail:
         lines += ["", failure.detail]
     return "\n".join(lines)
+
+
+def describe_restart(
+    restart: int | None, max_restarts: int, kept: Sequence[int], replaced: Sequence[int], fallback: str
+) -> str:
+    """Say what follows a failed attempt. The arguments are those of the event Restarting."""
+    if restart is None:
+        text = "going on with the other hosts"
+    else:
+        text = f"restart {restart} of {max_restarts}"
+        if kept and replaced:
+            text += f", of {name_ranks(replaced)} alone"
+    if fallback:
+        text += f"; all ranks restart, as {fallback}"
+    return text
+
+
+def describe_regroup(regroup: str, kept: Sequence[int], fallback: str) -> str:
+    """Say why an attempt ends although nothing has failed."""
+    if kept:
+        return f"regrouping, as {regroup}"
+    if fallback:
+        return f"restarting the ranks, as {regroup} and {fallback}"
+    return f"restarting the ranks, as {regroup}"
+
+
+def describe_recovery(step: int, seconds: float) -> str:
+    return f"recovered in {duration(seconds)}, and going on from step {step}"
 
 
 def describe_stragglers(stragglers: Sequence[Straggler]) -> list[str]:

@@ -48,9 +48,6 @@ class Stream:
         self._number = number
         self._outlet = outlet
         self._logs = logs
-        self._writers = [logs.writer]
-        if outlet:
-            self._writers.append(outlet.writer)
         self._lines: Lines | Screen = Lines()
         self._recent = b""  # the end of the finished lines
         self._is_ticking = False
@@ -102,6 +99,15 @@ class Stream:
         if console and self._outlet:
             self._outlet.write_lines(self._rank, Block(text, text))
 
+    def renumber(self, rank: int, outlet: Outlet | None) -> None:
+        """Go on as the stream of another rank."""
+        if self._outlet:
+            self._outlet.show_unfinished(self._rank, self._number, Lines().unfinished)
+            if outlet is None:
+                self._outlet.forget_pty(self._read_end)
+        self._rank = rank
+        self._outlet = outlet
+
     def close(self) -> None:
         """Stop reading, and pass on the last line even if it is unfinished."""
         if self._is_open:
@@ -113,7 +119,10 @@ class Stream:
             self._pass_on(self._lines.finish())
 
     def _on_readable(self) -> None:
-        for writer in self._writers:
+        writers = [self._logs.writer]
+        if self._outlet:
+            writers.append(self._outlet.writer)
+        for writer in writers:
             if writer.full:
                 # Not reading makes the rank wait, as a slow terminal would, and keeps the agent's
                 # memory bounded.

@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
 from oarlock import linux
@@ -116,11 +116,23 @@ class RankConnections:
         connection.unread.clear()
         return connection.socket, unread
 
-    def close(self) -> None:
+    def take_over(self, earlier: "RankConnections", old_rank: int, rank: int) -> None:
+        """Take the connections of a rank that has survived an earlier attempt."""
+        for connection in earlier._by_rank.pop(old_rank, []):
+            earlier._open.discard(connection)
+            connection.rank = rank
+            self._open.add(connection)
+            self._by_rank[rank].append(connection)
+            self._loop.unwatch(connection.socket.fileno())
+            self._loop.watch(connection.socket.fileno(), partial(self._read, connection))
+
+    def close(self, spared: Collection[int] = ()) -> None:
+        """Stop listening, and close the connections of all but the `spared` ranks."""
         self._loop.unwatch(self._listener.fileno())
         self._listener.close()
         for connection in list(self._open):
-            self._drop(connection)
+            if connection.rank not in spared:
+                self._drop(connection)
 
     def _accept(self) -> None:
         if self._listener.fileno() < 0:

@@ -18,7 +18,8 @@ from oarlock.launcher.output.lines import Block
 from oarlock.launcher.ranks import last_words
 from oarlock.launcher.ranks.connections import bootstrap_variables
 from oarlock.launcher.ranks.monitor import RankMonitor
-from oarlock.launcher.ranks.process import ProcessFactory
+from oarlock.launcher.ranks.offers import NextAttempt
+from oarlock.launcher.ranks.process import Process, ProcessFactory
 from oarlock.launcher.ranks.rank import Rank
 from oarlock.launcher.ranks.template import Template
 from oarlock.launcher.ranks.wrappers import WrapperWatcher
@@ -29,7 +30,10 @@ _STDERR_LINES = 12  # A report that has no traceback quotes this many.
 
 
 class LocalRanks:
-    """Iterating over it gives the ranks that have been started so far."""
+    """Iterating over it gives the ranks that have been started so far.
+
+    `earlier` are the ranks of the attempt before, of which this one takes over any that are spared.
+    """
 
     def __init__(
         self,
@@ -39,9 +43,14 @@ class LocalRanks:
         monitor: RankMonitor,
         events: EventStream,
         store_address: str,
+        earlier: "LocalRanks | None" = None,
     ) -> None:
         self.plans = round.plan()  # A remote launcher has none.
         self.monitor = monitor
+        self.spared: list[Rank] = []  # These may go on in the next attempt.
+        self._earlier = earlier
+        self._local_ranks = {plan.rank: index for index, plan in enumerate(self.plans)}
+        self._released: set[int] = set()
         self._round = round
         self._spec = round.spec
         self._processes = processes
@@ -73,30 +82,75 @@ class LocalRanks:
         return self.any_running or self.monitor.connections.any_open
 
     def prepare(self) -> None:
-        """Open the logs and ready the template. Raises UsageError if the logs cannot be opened."""
+        """Open the logs, take over the survivors and ready the template.
+
+        Raises UsageError if the logs cannot be opened.
+        """
         numbers = [plan.rank for plan in self.plans]
-        self._processes.logs.begin(self._spec, numbers, self._round.number)
+        try:
+            self._processes.logs.begin(self._spec, numbers, self._round.number)
+        finally:
+            self._take_over_survivors()
         if self.plans:
             self._template.prepare(self._round, numbers[0], self._environment(self.plans[0]))
 
     def start(self, plan: RankPlan) -> None:
-        """Start one rank. Raises OSError if its program cannot be run."""
-        host = self._spec.host.name
-        process = self._processes.new(self._spec, plan.rank, local_rank=len(self.monitor.ranks))
-        rank = Rank(process, Evidence(plan.rank, host, self._processes.logs.path(plan.rank)))
-        self.monitor.ranks[rank.number] = rank
-        process.on_exit(partial(self._on_exit, rank))
+        """Start one rank, unless it is a survivor. Raises OSError if its program cannot be run."""
+        if plan.rank not in self:
+            self._start_process(plan)
+        if plan is self.plans[-1]:
+            # Each thread of a rank may connect to us. No rank is left to inherit the higher limit.
+            self._while_running.enter_context(linux.all_descriptors())
+
+    def _start_process(self, plan: RankPlan) -> None:
+        process = self._processes.new(self._spec, plan.rank, self._local_ranks[plan.rank])
+        rank = self._add(plan, process)
         environ = self._environment(plan)
         address = self.monitor.connections.address_for(rank.number, process.stderr.write_end)
         environ |= bootstrap_variables(address, environ)
         if not self._template.fork(rank, environ):
             process.execute(self._spec.command, environ, rank.has_stdin)
         rank.evidence.process_started(process.pid)
+        self._announce(rank, is_kept=False)
+
+    def _take_over_survivors(self) -> None:
+        earlier, self._earlier = self._earlier, None
+        if earlier is None:
+            return
+        survivors = [rank for rank in earlier.spared if rank.evidence.is_ready_to_survive]
+        for survivor in survivors:
+            self._take_over(earlier, survivor)
+        # The others have died since, while this host waited for the next round.
+        earlier.spared = survivors
+        earlier.close()
+        earlier.spared = []
+
+    def _take_over(self, earlier: "LocalRanks", survivor: Rank) -> None:
+        """A survivor keeps its local rank, and so its device. Its rank changes with the hosts."""
+        assert survivor.offer_socket
+        local_rank = earlier._local_ranks[survivor.number]
+        before, plan = earlier.plans[local_rank].env, self.plans[local_rank]
+        if plan.rank != survivor.number:
+            self._processes.renumber(survivor.process, self._spec, plan.rank, local_rank)
+        rank = self._add(plan, survivor.process)
+        rank.evidence.process_survived(survivor.evidence)
+        self.monitor.connections.take_over(earlier.monitor.connections, survivor.number, plan.rank)
+        self.monitor.follow_offer(rank, survivor.offer_socket)
+        self._announce(rank, is_kept=True)
+        changed = [name for name in {*before, *plan.env} if before.get(name) != plan.env.get(name)]
+        survivor.offer_socket.send(NextAttempt({name: plan.env.get(name) for name in changed}))
+
+    def _add(self, plan: RankPlan, process: Process) -> Rank:
+        log = self._processes.logs.path(plan.rank)
+        rank = Rank(process, Evidence(plan.rank, self._spec.host.name, log))
+        self.monitor.ranks[rank.number] = rank
+        process.on_exit(partial(self._on_exit, rank))
+        return rank
+
+    def _announce(self, rank: Rank, is_kept: bool) -> None:
         self._running.add(rank.number)
-        self._events.emit(RankStarted(self._round.number, rank.number, host, process.pid))
-        if plan is self.plans[-1]:
-            # Each thread of a rank may connect to us. No rank is left to inherit the higher limit.
-            self._while_running.enter_context(linux.all_descriptors())
+        host, pid = self._spec.host.name, rank.process.pid
+        self._events.emit(RankStarted(self._round.number, rank.number, host, pid, is_kept))
 
     def is_alive(self, rank: Rank) -> bool:
         """Say whether a rank's process still runs, or a script whose wrapper has gone.
@@ -117,6 +171,22 @@ class LocalRanks:
         self._send(rank, signum)
         if signum != signal.SIGKILL:
             self._send(rank, signal.SIGCONT)  # A stopped process could not act on the signal.
+
+    def kill(self, numbers: Sequence[int]) -> None:
+        """Kill those of these ranks that are on this host. That counts as their failure."""
+        for number in numbers:
+            if number in self:
+                self._send(self[number], signal.SIGKILL)
+
+    def decline_offers(self) -> None:
+        """Spare no rank. Each that waits for the next attempt raises its error instead."""
+        self.spared = []
+        for rank in self:
+            if rank.offer_socket:
+                rank.offer_socket.read()
+                rank.offer_socket.close()
+            if rank.evidence.offer and rank.evidence.offer.state == "inside" and self.is_alive(rank):
+                rank.evidence.offer_changed(rank.evidence.offer._replace(state="declined"))
 
     def forward(self, signum: int) -> None:
         """Pass one of the user's signals on to the trainers. A server would only die of it."""
@@ -155,26 +225,32 @@ class LocalRanks:
         return self._processes.children.orphans_killed
 
     def has_leftovers(self) -> bool:
-        """Say whether any process but the template is still below the agent."""
-        if self._template.pid is None:
+        """Say whether any process is below the agent, but for the template and spared ranks."""
+        if self._template.pid is None and not self.spared:
             return tree.has_children()  # This is much quicker than listing them.
-        return bool(tree.descendants(self._is_template))
+        return bool(tree.descendants(self._is_spared))
 
     def end_leftovers(self, gone_within: Callable[[float], bool], patience: float) -> list[int]:
         """Return the pids that even SIGKILL did not end."""
-        return tree.end(gone_within, patience, self._is_template)
+        return tree.end(gone_within, patience, self._is_spared)
 
     def close(self) -> None:
-        """Release the ranks' pipes and sockets, and complete their evidence."""
-        self.monitor.connections.close()
+        """Release the pipes and sockets of all but the spared ranks, and complete the evidence."""
+        spared = {rank.number for rank in self.spared}
+        ranks = [rank for rank in self if rank.number not in spared]
+        ranks = [rank for rank in ranks if rank.number not in self._released]
+        self._released.update(rank.number for rank in ranks)
+        self.monitor.connections.close(spared)
         has_failure = any(rank.evidence.failed for rank in self)
         saw_oom_kill = has_failure and linux.oom_kills() > self._oom_kills_before
-        for rank in self:
+        for rank in ranks:
+            if rank.offer_socket:
+                rank.offer_socket.close()
             rank.process.close()
             stderr = rank.process.stderr.recent()[-_STDERR_LINES:]
             rank.evidence.attempt_ended(stderr, saw_oom_kill)
         self._while_running.close()
-        self._explain_last_words()
+        self._explain_last_words(ranks)
 
     def show_other_errors(self, failure: Failure | None) -> None:
         """Print each different traceback of this host once, unless the report will show it."""
@@ -188,10 +264,10 @@ class LocalRanks:
                 # This goes straight to the console, whatever --show-ranks says.
                 self._processes.console.outlets[STDERR].write_lines(number, Block(text, text))
 
-    def _explain_last_words(self) -> None:
+    def _explain_last_words(self, ranks: Sequence[Rank]) -> None:
         """Say what each failed rank has run into on this machine, such as one of its limits."""
         ranks_by_cause: dict[str, list[int]] = {}
-        for rank in self:
+        for rank in ranks:
             if not rank.evidence.failed:
                 continue
             words = rank.process.stderr.recent()[-_STDERR_LINES:]
@@ -210,8 +286,10 @@ class LocalRanks:
     def _send(self, rank: Rank, signum: int) -> None:
         rank.send(signum, [each.pid for each in self.monitor.connections.of(rank.number)])
 
-    def _is_template(self, process: linux.Process) -> bool:
-        return process.pid == self._template.pid
+    def _is_spared(self, process: linux.Process) -> bool:
+        if process.pid == self._template.pid:
+            return True
+        return any(rank.process.pid in (process.pid, process.group) for rank in self.spared)
 
     def _on_exit(self, rank: Rank, returncode: int) -> None:
         self._running.discard(rank.number)

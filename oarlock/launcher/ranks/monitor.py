@@ -13,7 +13,8 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import EventStream, RankStateChanged, RankWaiting
 from oarlock.launcher.failure import causes
-from oarlock.launcher.failure.evidence import Evidence, Raised
+from oarlock.launcher.failure.evidence import Evidence, Offer, Raised
+from oarlock.launcher.ranks import offers
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections
 from oarlock.launcher.ranks.debugger import TerminalLender
 from oarlock.launcher.ranks.rank import Rank
@@ -23,10 +24,12 @@ from oarlock.launcher.ranks.reports import (
     MakesStore,
     Note,
     OffersCalls,
+    OffersToSurvive,
     Question,
     Report,
     ScriptFailed,
 )
+from oarlock.launcher.requests import Resumed
 from oarlock.rendezvous.store.messages import RankExit, Waiting
 from oarlock.rendezvous.store.server import StoreServer
 
@@ -64,6 +67,7 @@ class RankMonitor:
         self.on_python_started: Callable[[Rank, int], None] = lambda rank, pid: None
         # This takes over the socket on which a rank tells of its framework's calls.
         self.on_offers_calls: Callable[[int, socket.socket, bytes], None] = lambda *_: None
+        self.on_resumed: Callable[[Resumed], None] = lambda resumed: None
         self.linger = linger
         # The console has not shown these exceptions yet, as the report may show them.
         self.unshown: dict[int, Raised] = {}
@@ -76,6 +80,8 @@ class RankMonitor:
 
     def on_exit(self, rank: Rank, returncode: int) -> None:
         self.connections.of(rank.number)  # This reads the script's last reports first.
+        if rank.offer_socket:
+            rank.offer_socket.read()
         rank.process.drain()
         rank.waiting_for = ()
         evidence = rank.evidence
@@ -111,6 +117,39 @@ class RankMonitor:
             rank.evidence.collective_failed(waiting)
             self._evidence_changed(rank)
 
+    def follow_offer(self, rank: Rank, offer_socket: offers.OfferSocket) -> None:
+        """Listen to a rank that offers to survive, or that has survived the attempt before."""
+        if rank.offer_socket:  # This is of an earlier call of `recover`.
+            rank.offer_socket.read()
+            rank.offer_socket.close()
+        rank.offer_socket = offer_socket
+        offer_socket.on_message = partial(self._on_offer_message, rank)
+        self._on_evidence(rank.evidence)
+
+    def on_stuck(self, rank: Rank) -> None:
+        """Note that a rank could not be freed for the next attempt."""
+        assert rank.evidence.offer
+        rank.evidence.offer_changed(rank.evidence.offer._replace(state="stuck"))
+        self._evidence_changed(rank)
+
+    def _on_offer_message(self, rank: Rank, message: offers.FromRank) -> None:
+        evidence = rank.evidence
+        offer = evidence.offer
+        match message:
+            case offers.Offers(shares_state):
+                evidence.offer_changed(Offer(shares_state))
+            case offers.Interrupted(raised):
+                evidence.was_interrupted(raised, self._loop.clock.now())
+            case offers.Ready(step, refusal) if offer and offer.state == "inside":
+                evidence.offer_changed(offer._replace(state="ready", step=step, refusal=refusal))
+            case offers.Leaves(by_error=True) if offer and offer.state != "stuck":
+                evidence.offer_changed(offer._replace(state="raised"))
+            case offers.Leaves() if offer and offer.state != "stuck":
+                evidence.offer_changed(offer._replace(state="left"))
+            case Resumed():
+                self.on_resumed(message)
+        self._evidence_changed(rank)
+
     def _on_report(self, number: int, connection: RankConnection, report: Report) -> None:
         rank = self.ranks[number]
         match report:
@@ -122,6 +161,10 @@ class RankMonitor:
                 self.torch_store.on_question(connection, report)
             case OffersCalls():
                 self.on_offers_calls(number, *self.connections.hand_over(connection))
+            case OffersToSurvive():
+                connection.answer()
+                unix_socket, _ = self.connections.hand_over(connection)
+                self.follow_offer(rank, offers.OfferSocket(self._loop, unix_socket))
             case Note.SCRIPT_FINISHED:
                 rank.evidence.script_finished(connection.pid)
             case Note.WANTS_TERMINAL if not rank.evidence.signalled:

@@ -115,16 +115,27 @@ class ProcessFactory:
 
     def new(self, spec: Spec, rank: int, local_rank: int) -> Process:
         """Make a process, not yet started, whose output counts as this rank's."""
-        outlets: dict[int, Outlet | None] = {STDOUT: None, STDERR: None}
-        for stream in outlets:
-            if spec.shows(rank, local_rank, stream):
-                outlets[stream] = self.console.outlets[stream]
+        outlets = self._outlets_for(spec, rank, local_rank)
         stdout = Stream(self._loop, rank, STDOUT, outlets[STDOUT], self.logs, pty=True)
         if stdout.is_pty and outlets[STDERR] is outlets[STDOUT]:
             # Both move the same cursor, so their order matters, and two streams would lose it.
             return Process(self.children, stdout, stdout)
         stderr = Stream(self._loop, rank, STDERR, outlets[STDERR], self.logs, pty=True)
         return Process(self.children, stdout, stderr)
+
+    def renumber(self, process: Process, spec: Spec, rank: int, local_rank: int) -> None:
+        """Have a running process's output count as another rank's from now on."""
+        outlets = self._outlets_for(spec, rank, local_rank)
+        process.drain()
+        process.stderr.renumber(rank, outlets[STDERR])
+        process.stdout.renumber(rank, outlets[STDOUT])
+
+    def _outlets_for(self, spec: Spec, rank: int, local_rank: int) -> dict[int, Outlet | None]:
+        outlets: dict[int, Outlet | None] = {STDOUT: None, STDERR: None}
+        for stream in outlets:
+            if spec.shows(rank, local_rank, stream):
+                outlets[stream] = self.console.outlets[stream]
+        return outlets
 
 
 def _locate(program: str, environ: Mapping[str, str]) -> str:

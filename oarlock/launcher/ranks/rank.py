@@ -8,6 +8,7 @@ from oarlock import linux
 from oarlock.env.rank_id import RankId
 from oarlock.launcher.base import tree
 from oarlock.launcher.failure.evidence import Evidence
+from oarlock.launcher.ranks.offers import OfferSocket
 from oarlock.launcher.ranks.process import Process
 
 
@@ -19,6 +20,7 @@ class Rank:
         self.evidence = evidence
         self.waiting_for: Sequence[int] = ()  # A collective of its own is held up by these ranks.
         self.script_failed_at = 0.0
+        self.offer_socket: OfferSocket | None = None
 
     @property
     def has_stdin(self) -> bool:

@@ -65,6 +65,12 @@ class OffersCalls(NamedTuple):
     rank: int
 
 
+class OffersToSurvive(NamedTuple):
+    """Once the agent has answered, the connection is that of `offers.py`."""
+
+    rank: int
+
+
 class Note(enum.Enum):
     """A report that has no fields. Each value is its word in the bootstrap's lines."""
 
@@ -77,7 +83,8 @@ class Note(enum.Enum):
     CLOSED = "closed"  # The agent makes this one itself, when the connection ends.
 
 
-Question = MakesStore | BindsPort | OffersCalls  # Each comes on a connection of its own.
+# Each of these comes on a connection of its own.
+Question = MakesStore | BindsPort | OffersCalls | OffersToSurvive
 Report = Hello | ScriptFailed | Question | Note
 
 
@@ -103,6 +110,8 @@ def parse(line: str) -> Report | None:
                 return MakesStore(int(rank), host, addresses.split(), *numbers, *truths)
             case "watch", [rank]:
                 return OffersCalls(int(rank))
+            case "offer", [rank]:
+                return OffersToSurvive(int(rank))
             case "bind", [rank]:
                 return BindsPort(int(rank))
         return Note(word)

@@ -20,6 +20,18 @@ _ABSTRACT_ADDRESS = "ipc://@"  # A store without an agent has a Unix socket that
 _PATIENCE = 300  # A live server may take this many seconds over a request that needs no waiting.
 
 
+# A rank that outlives its attempt meets a new store, perhaps under a new number.
+_attempts_survived = 0
+_new_rank: int | None = None
+
+
+def enter_next_attempt(rank: int) -> None:
+    """Have every Connection of this process join the store again before its next request."""
+    global _attempts_survived, _new_rank
+    _attempts_survived += 1
+    _new_rank = rank
+
+
 class ClientSocket:
     """One socket to the store. Only one thread may use it at a time.
 
@@ -137,13 +149,14 @@ class Connection:
         self._address = address
         self._job_id = job_id
         self._rank = rank
-        self._pid = 0
+        self._made_in = (0, 0)  # These are the pid and `_attempts_survived` of the sockets.
 
     def socket(self) -> ClientSocket:
         """Return the calling thread's socket."""
-        if self._pid != os.getpid():  # A socket that a child inherits loses messages silently.
+        # A socket that a child inherits loses messages silently.
+        if self._made_in != (os.getpid(), _attempts_survived):
             self._local = threading.local()
-            self._pid = os.getpid()
+            self._made_in = os.getpid(), _attempts_survived
         if not hasattr(self._local, "socket"):
             self._local.socket = self.new_socket()
         socket: ClientSocket = self._local.socket
@@ -153,6 +166,8 @@ class Connection:
     def new_socket(self) -> ClientSocket:
         """Open another socket, and join the job on it."""
         socket = ClientSocket(self._address, self._keys)
+        if _new_rank is not None:
+            self._rank = _new_rank
         join = messages.Join(self._job_id, self._rank, os.getpid())
         self.joined: messages.Joined = socket.ask(join, messages.Joined)
         return socket
