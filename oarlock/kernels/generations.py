@@ -101,7 +101,7 @@ class GroupRegistry:
     def move_to(self, store: RendezvousClient | None, location: Location, size: int) -> None:
         """Leave a dropped generation for the first one of another attempt, which has `size` ranks.
 
-        If this rank's place has changed, its groups stay dropped, as their members' numbers are wrong.
+        If this rank's place has changed, its groups stay dropped, as their ranks are out of date.
         """
         with self._forming:
             previous = self.directory

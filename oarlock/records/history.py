@@ -32,7 +32,7 @@ class Attempt:
     regroup: str = ""  # Without a failure, this says why the hosts changed.
     kept: list[int] = field(default_factory=list)  # These ranks went on in the next attempt.
     fallback: str = ""  # This says why none did, if the job used `recover`.
-    # If ranks have survived the attempt before, this has the `step` and the `seconds` of the recovery.
+    # If ranks have survived the attempt before, this has the recovery's `step` and `seconds`.
     recovery: dict[str, Any] | None = None
     ranks: dict[int, RankRun] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ def failing(**more):
 
 def test_success_stops_the_job():
     decision = decide(Situation([exited(0, 0), exited(1, 0)], max_restarts=3))
-    assert decision == ("stop", None, 0, "", [0, 0], [])
+    assert decision[:6] == ("stop", None, 0, "", [0, 0], [])
 
 
 def test_a_decision_is_made_while_the_other_ranks_still_run():

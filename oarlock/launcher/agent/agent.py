@@ -171,10 +171,24 @@ class Agent:
         linger = shutdown.time_for_exit_hooks(self._spec.grace)
         monitor = RankMonitor(loop, events, store, terminal, self._job.folder, linger, peers.note)
         ranks = LocalRanks(
-            peers.round, self._processes, self._template, monitor, events, store.address, earlier_ranks
+            peers.round,
+            self._processes,
+            self._template,
+            monitor,
+            events,
+            store.address,
+            earlier_ranks,
         )
         attempt = Attempt(
-            loop, events, self._stop, store, self._cluster, peers, ranks, self._started_at, recovering_since
+            loop,
+            events,
+            self._stop,
+            store,
+            self._cluster,
+            peers,
+            ranks,
+            self._started_at,
+            recovering_since,
         )
         attempt.listen(self._requests)
         return attempt

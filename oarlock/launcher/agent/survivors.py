@@ -126,8 +126,9 @@ class PartialShutdown:
 def _is_inside(rank: Rank) -> bool:
     """Say whether a rank's offer stands, and it has yet to say that it is ready."""
     offer = rank.evidence.offer
-    is_connected = rank.offer_socket is not None and rank.offer_socket.is_open
-    return rank.process.running and is_connected and offer is not None and offer.state == "inside"
+    if offer is None or rank.offer_socket is None:
+        return False
+    return offer.state == "inside" and rank.offer_socket.is_open and rank.process.running
 
 
 def _shares_state(rank: Rank) -> bool:

@@ -233,7 +233,7 @@ class Evidence:
         self.offer = offer
 
     def was_interrupted(self, raised: Raised, now: float) -> None:
-        """Note that a rank with an offer has become a victim. Its script waits, and does not end."""
+        """Note that a rank with an offer has become a victim. Its script does not end."""
         self.raised = raised
         self._get_into_trouble(now, [], is_final=True)
 

@@ -55,7 +55,11 @@ def render_for_exception(
 
 
 def describe_restart(
-    restart: int | None, max_restarts: int, kept: Sequence[int], replaced: Sequence[int], fallback: str
+    restart: int | None,
+    max_restarts: int,
+    kept: Sequence[int],
+    replaced: Sequence[int],
+    fallback: str,
 ) -> str:
     """Say what follows a failed attempt. The arguments are those of the event Restarting."""
     if restart is None:

@@ -16,7 +16,7 @@ class Survivors(NamedTuple):
     kept: Sequence[int] = ()  # These keep their processes.
     replaced: Sequence[int] = ()  # These do not. Both lists are empty if no rank had offered.
     fallback: str = ""  # This says why no rank is kept, although some had offered.
-    shares_state: bool = True  # It is false for a pool, whose ranks each have variables of their own.
+    shares_state: bool = True  # It is false for a pool, whose ranks have their own variables.
 
 
 NO_SURVIVORS = Survivors()

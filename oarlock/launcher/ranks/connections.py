@@ -128,8 +128,9 @@ class RankConnections:
 
     def close(self, spared: Collection[int] = ()) -> None:
         """Stop listening, and close the connections of all but the `spared` ranks."""
-        self._loop.unwatch(self._listener.fileno())
-        self._listener.close()
+        if self._listener.fileno() >= 0:
+            self._loop.unwatch(self._listener.fileno())
+            self._listener.close()
         for connection in list(self._open):
             if connection.rank not in spared:
                 self._drop(connection)

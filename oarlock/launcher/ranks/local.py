@@ -185,7 +185,11 @@ class LocalRanks:
             if rank.offer_socket:
                 rank.offer_socket.read()
                 rank.offer_socket.close()
-            if rank.evidence.offer and rank.evidence.offer.state == "inside" and self.is_alive(rank):
+            if (
+                rank.evidence.offer
+                and rank.evidence.offer.state == "inside"
+                and self.is_alive(rank)
+            ):
                 rank.evidence.offer_changed(rank.evidence.offer._replace(state="declined"))
 
     def forward(self, signum: int) -> None:
