@@ -137,7 +137,7 @@ def _check_versions() -> Result:
 
 def _check_kernel() -> Result:
     package = glob.escape(os.path.dirname(oarlock.__file__))
-    if glob.glob(os.path.join(package, "kernels", "backends", "shm", "_native*.so")):
+    if glob.glob(os.path.join(package, "kernels", "backends", "_native*.so")):
         return Result(OK, "compiled")
     return Result(
         WARNING,
