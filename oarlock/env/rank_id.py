@@ -57,8 +57,21 @@ def name_rank(number: int) -> str:
     return name_ranks([number])
 
 
+def tag_ranks(numbers: Iterable[int]) -> str:
+    """Return the short form for the start of a line that several share, as in '0-2,5,s1'."""
+    ids = [RankId.from_number(number) for number in sorted(numbers)]
+    trainers = _as_ranges([each.index for each in ids if not each.is_server])
+    return ",".join([*trainers, *(each.tag for each in ids if each.is_server)])
+
+
 def _name_indexes(noun: str, indexes: list[int]) -> str:
-    """List sorted indexes after a noun. Three or more in a row are written as a range."""
+    if len(indexes) != 1:
+        noun += "s"
+    return f"{noun} {', '.join(_as_ranges(indexes))}"
+
+
+def _as_ranges(indexes: list[int]) -> list[str]:
+    """List sorted indexes. Three or more in a row are written as a range."""
     runs: list[list[int]] = []
     for index in indexes:
         if runs and runs[-1][-1] == index - 1:
@@ -71,6 +84,4 @@ def _name_indexes(noun: str, indexes: list[int]) -> str:
             parts.append(f"{run[0]}-{run[-1]}")
         else:
             parts.extend(map(str, run))
-    if len(indexes) != 1:
-        noun += "s"
-    return f"{noun} {', '.join(parts)}"
+    return parts

@@ -18,6 +18,7 @@ class Caller(NamedTuple):
     sources: dict[str, list[str]]  # These are the lines of code that is in no file, such as cells.
     result_files: dict[int, int]  # Each rank writes its result to the descriptor under its number.
     is_pool: bool = False  # The ranks wait for calls, and outlive each of them.
+    in_notebook: bool = False  # The launcher's stdout then carries output/messages.py.
 
 
 class RemoteStart(NamedTuple):

@@ -38,6 +38,19 @@ class KillRanks(NamedTuple):
     ranks: list[int]
 
 
+class AtPrompt(NamedTuple):
+    """A notebook shows a rank's prompt, or no longer does. Meanwhile the job's clock stops."""
+
+    is_open: bool
+
+
+class Typed(NamedTuple):
+    """The user has answered a rank's prompt in a notebook. None is the end of the input."""
+
+    prompt_id: str
+    line: str | None
+
+
 # The rest are meant for agents to send each other. Each concerns the receiver's host alone.
 
 
@@ -122,6 +135,8 @@ Request = (
     | GetStacks
     | AwaitEnd
     | KillRanks
+    | AtPrompt
+    | Typed
     | GetHostStatus
     | GetDumps
     | GetQuietTime

@@ -43,24 +43,28 @@ def printed(cell):
 
 
 def test_cells_can_be_spawned_edited_and_spawned_again(options):
-    define = """
+    define = PRELUDE + textwrap.dedent("""
         import inspect, os, oarlock
+        import oarlock.launcher.notebook.merging as merging; merging.HOLD = 1e6
         K = 1
         class Model:
             def scale(self): return K * {factor}
-        def train():
+        def train(gate=None):
+            if gate:
+                await_gate(gate)
             print("training", Model().scale())
             return Model()
-    """
+    """)
+    define = define.replace("{name}", "{{name}}")
     cells = run_cells(
         options,
         define.format(factor=10),
         "job = oarlock.spawn(train, nprocs=2)\njob",
         "K = 2\nprint(type(job.results[0]) is Model, job.results[0].scale(), Model().scale())",
         define.format(factor=100),
-        "background = oarlock.spawn(train, join=False)",
+        "background = oarlock.spawn(train, ['a'], join=False)",
         "print('another cell')",
-        "print(background.results[0].scale())",
+        "open_gate('a'); print(background.results[0].scale())",
         """
         def look():
             name = inspect.getsource(look).split()[1]
@@ -68,7 +72,7 @@ def test_cells_can_be_spawned_edited_and_spawned_again(options):
         print(oarlock.spawn(look).results)
         """,
     )
-    assert sorted(printed(cells[1]).splitlines()) == ["[0] training 10", "[1] training 10"]
+    assert printed(cells[1]) == "[0,1] training 10\n"
     assert "<table>" in cells[1].outputs[-1].data["text/html"]
     assert printed(cells[2]) == "True 20 20\n"
     assert printed(cells[5]) == "another cell\n"
@@ -112,9 +116,9 @@ def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(sandbox, options, ac
         import oarlock
         def work():
             try:
-                print("ready"); forever()
+                print("ready", os.getpid()); forever()
             finally:
-                print("cleaned")
+                print("cleaned", os.getpid())
         oarlock.spawn(work, nprocs=2, grace={NEVER})
     """
     manager, client = start_new_kernel(kernel_name="python3", **options)

@@ -94,6 +94,18 @@ class Agent:
         self._store.serve()
         ControlServer(loop, self._job.folder, requests)
         StatusService(loop, self._events, requests, lambda: self._attempt)
+        if self._job.caller and self._job.caller.in_notebook:
+            from oarlock.launcher.agent.notebook import NotebookService
+
+            NotebookService(
+                loop,
+                self._job.folder,
+                self._events,
+                requests,
+                self._cluster,
+                self._processes,
+                lambda: self._attempt,
+            )
         follow_requests(loop, keeper_pipe, requests)
         signals = SignalHandler(
             loop, self._events, self._stop, self._cluster, self._console, lambda: self._attempt

@@ -8,6 +8,7 @@ because every job waits for these imports.
 import contextlib
 import os
 import signal
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oarlock.env.inherited import TOKEN_VARIABLE
@@ -58,6 +59,14 @@ def _make_spec(job: JobDescription, share: Share | None) -> Spec:
     return spec._replace(folder=job.folder)
 
 
+def _console_class(job: JobDescription) -> type[Console]:
+    if job.caller and job.caller.in_notebook:
+        from oarlock.launcher.output.notebook import NotebookConsole
+
+        return NotebookConsole
+    return Console
+
+
 class _Builder:
     """Makes the parts that every role has. Each line on the console begins with the `tag`."""
 
@@ -71,7 +80,8 @@ class _Builder:
         self.events = EventStream()
         self.requests = RequestRouter()
         self.stop = StopRequest()
-        self.console = Console(self.loop, lambda: self.requests.submit(Signal(signal.SIGPIPE)), tag)
+        on_closed = partial(self.requests.submit, Signal(signal.SIGPIPE))
+        self.console = _console_class(job)(self.loop, on_closed, tag)
         self.logs = Logs(self.loop, prepare_logs(spec), self.events.say, self._on_lines)
         self.recorder: Recorder | None = None
         self.processes = ProcessFactory(self.loop, Children(self.loop), self.console, self.logs)

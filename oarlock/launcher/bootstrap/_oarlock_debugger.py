@@ -63,6 +63,11 @@ class _Prompts:
         if not self._agent.is_open() or not _reads_stdin(debugger):
             yield
             return
+        if getattr(input, "__module__", "") == "oarlock.launcher.notebook.rank":
+            self._adapt(debugger)
+            debugger.use_rawinput = True  # That `input` shows the notebook's prompt.
+            yield
+            return
         with self._turn:
             if self._has_terminal:  # A subclass calls its base, or one debugger runs in another.
                 yield

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.dirname(__file__)
 _TORCH = "torch._C._distributed_c10d"
+_NOTEBOOK = "oarlock.launcher.notebook.rank"
 
 
 class _State:
@@ -86,6 +87,11 @@ def _patch_survivor(agent: "AgentConnection") -> None:
     sys.modules["oarlock.recovery.survivor"].connect(agent)
 
 
+def _patch_for_notebook(agent: "AgentConnection") -> None:
+    """Send displays, figures and prompts to the notebook that has started the job."""
+    sys.modules[_NOTEBOOK].patch_libraries()
+
+
 _AFTER_IMPORT = {
     "multiprocessing.util": _patch_multiprocessing,
     "bdb": _patch_debuggers,
@@ -94,6 +100,7 @@ _AFTER_IMPORT = {
     "oarlock.kernels.call_log": _patch_own_groups,
     "oarlock.recovery.survivor": _patch_survivor,
 }
+_PATCHED_IN_NOTEBOOKS = "getpass", "matplotlib", "tqdm.notebook", "IPython.core.display_functions"
 
 
 def _patch_torch(agent: "AgentConnection") -> None:
@@ -158,13 +165,15 @@ class _ImportWatcher:
             elif name == "mpi4py" and agent.rank == "0":
                 _warn_about_mpi4py()
             elif name in _AFTER_IMPORT:
-                return _find_and_patch(name, path, agent)
+                return _find_and_patch(name, path, agent, _AFTER_IMPORT[name])
+            elif name in _PATCHED_IN_NOTEBOOKS and input.__module__ == _NOTEBOOK:
+                return _find_and_patch(name, path, agent, _patch_for_notebook)
         except Exception as error:
             agent.log_failure(_patch_meta_path, error)
         return None
 
 
-def _find_and_patch(name: str, path: "Any", agent: "AgentConnection") -> "Any":
+def _find_and_patch(name: str, path: "Any", agent: "AgentConnection", patch: "Any") -> "Any":
     """Return the usual spec of a module, with a loader that installs its patch afterwards."""
     from importlib.machinery import PathFinder
 
@@ -173,7 +182,7 @@ def _find_and_patch(name: str, path: "Any", agent: "AgentConnection") -> "Any":
     def exec_module(module: "Any") -> None:
         del spec.loader.exec_module
         spec.loader.exec_module(module)
-        agent.try_patch(_AFTER_IMPORT[name])
+        agent.try_patch(patch)
 
     spec.loader.exec_module = exec_module
     return spec

@@ -43,6 +43,7 @@ class Outlet:
     def __init__(self, loop: Loop, descriptor: int, writer: Writer, host: str) -> None:
         self.writer = writer
         self.is_terminal = os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
+        self.gives_ptys = self.is_terminal
         self.colour = self.is_terminal and not os.environ.get("NO_COLOR")
         self._loop = loop
         self._descriptor = descriptor
@@ -89,7 +90,7 @@ class Outlet:
 
     def open_pty(self, rank: int) -> tuple[int, int] | None:
         """Return our end and the rank's end of a pseudo-terminal, or None if a pipe must do."""
-        if not self.is_terminal:
+        if not self.gives_ptys:
             return None
         try:
             ours, theirs = os.openpty()
@@ -170,13 +171,14 @@ class Console:
         self._loop = loop
         self._time_limit: tuple[float, float] | None = None  # when it began, and its length
         new_writer = partial(Writer, loop, self._on_write_error, of_lines=True)
-        stdout = Outlet(loop, STDOUT, new_writer(), host)
+        self.outlets = self._open_outlets(new_writer, host)
+
+    def _open_outlets(self, new_writer: Callable[[], Writer], host: str) -> dict[int, Outlet]:
+        stdout = Outlet(self._loop, STDOUT, new_writer(), host)
         if os.path.sameopenfile(STDOUT, STDERR):
             # One queue for one destination keeps the order, and keeps long lines whole.
-            stderr = stdout
-        else:
-            stderr = Outlet(loop, STDERR, new_writer(), host)
-        self.outlets = {STDOUT: stdout, STDERR: stderr}
+            return {STDOUT: stdout, STDERR: stdout}
+        return {STDOUT: stdout, STDERR: Outlet(self._loop, STDERR, new_writer(), host)}
 
     def say(self, message: str) -> None:
         """Print a message of oarlock's own on stderr, behind "oarlock:"."""

@@ -85,7 +85,7 @@ class Screen:
         return self._join(block, self._emulate(data[end:]))
 
     def finish(self) -> Block:
-        """At the end of the stream, return all the rows that are left."""
+        """At the end of the stream or of a notebook's cell, return all the rows that are left."""
         self._write(self._decoder.decode(b"", final=True))
         self._hides_cursor = False
         while self._rows and self._rows[-1].is_blank():
@@ -93,6 +93,8 @@ class Screen:
         block = self._finish_above(self._top + len(self._rows))
         self._rows = [Row()]
         self._row, self._column = self._top, 0
+        self._reach = 0
+        self._finished = b""  # These can no longer be taken back.
         return block
 
     def is_idle(self) -> bool:
@@ -105,6 +107,10 @@ class Screen:
     def is_drawing(self) -> bool:
         """Return whether `tick` and `snapshot` have anything to do."""
         return len(self._rows) > 1 or self._reach > 0 or self._rows[0].is_frame
+
+    def seems_to_have_ended(self) -> bool:
+        """Return whether the cursor has left a display for a new line below it."""
+        return self._reach > 0 and self._could_have_ended() and not self._current.cells
 
     def tick(self) -> Block:
         """Call this every second or so. It finishes the rows of a display that has ended."""

@@ -49,6 +49,7 @@ class Stream:
         self._outlet = outlet
         self._logs = logs
         self._lines: Lines | Screen = Lines()
+        self.sibling: Stream | None = None  # This is the rank's other stream, if it has two.
         self._recent = b""  # the end of the finished lines
         self._is_ticking = False
         self._is_open = True
@@ -70,6 +71,14 @@ class Stream:
         if self._is_paused:
             return time.monotonic()
         return self._last_read_at
+
+    @property
+    def is_shown(self) -> bool:
+        return self._outlet is not None
+
+    @property
+    def is_drawing(self) -> bool:
+        return self._lines.is_drawing()
 
     def recent(self) -> list[str]:
         """Return the last few lines, including the unfinished one."""
@@ -107,6 +116,16 @@ class Stream:
                 self._outlet.forget_pty(self._read_end)
         self._rank = rank
         self._outlet = outlet
+
+    def finish_lines(self) -> None:
+        """Pass on whatever is unfinished, as if its line had ended. The stream goes on."""
+        if isinstance(self._lines, Lines) or not self._lines.is_idle():
+            self._pass_on(self._lines.finish())
+
+    def settle(self) -> None:
+        """Finish the rows of a display that seems to have ended, as other output follows it."""
+        if not isinstance(self._lines, Lines) and self._lines.seems_to_have_ended():
+            self._pass_on(self._lines.end_display())
 
     def close(self) -> None:
         """Stop reading, and pass on the last line even if it is unfinished."""
@@ -157,6 +176,8 @@ class Stream:
                 while len(data) < _READ_SIZE and (more := os.read(self._read_end, _READ_SIZE)):
                     data += more
         self._last_read_at = time.monotonic()
+        if self.sibling:
+            self.sibling.settle()
         self._pass_on(self._lines.feed(data))
         may_draw = self.is_pty or b"\r" in data
         if may_draw and not self._is_ticking:

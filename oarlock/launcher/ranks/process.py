@@ -121,6 +121,7 @@ class ProcessFactory:
             # Both move the same cursor, so their order matters, and two streams would lose it.
             return Process(self.children, stdout, stdout)
         stderr = Stream(self._loop, rank, STDERR, outlets[STDERR], self.logs, pty=True)
+        stdout.sibling, stderr.sibling = stderr, stdout
         return Process(self.children, stdout, stderr)
 
     def renumber(self, process: Process, spec: Spec, rank: int, local_rank: int) -> None:

@@ -118,7 +118,7 @@ def _finish_all() -> None:
     """Wait for the jobs that still run, stop the daemons, and exit with an error if one failed."""
     for job, daemon in list(_unfinished.items()):
         try:
-            if daemon:
+            if daemon or job._session.in_notebook:  # A kernel that is shut down cannot wait.
                 job.terminate()
             if not job._reported:
                 job.join()

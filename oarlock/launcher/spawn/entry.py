@@ -49,6 +49,11 @@ if __name__ == "__main__":
         except Exception as error:
             os._exit(program.report(error))
 
+    if header["in_notebook"]:
+        from oarlock.launcher.notebook import rank
+
+        rank.install()
+
     from oarlock.launcher.spawn import payloads, worker
 
     worker.run(payload, payloads.caller_in(header))

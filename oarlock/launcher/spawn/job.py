@@ -93,7 +93,9 @@ class Job(Generic[T]):
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error:
+        if isinstance(error, KeyboardInterrupt) and self._session.in_notebook:
+            self._interrupt()  # In a terminal, the launcher has had the same Ctrl-C.
+        elif error:
             self.terminate()
         elif not self._reported:
             self.join()
@@ -113,14 +115,22 @@ class Job(Generic[T]):
         try:
             return self._session.wait(done, timeout)
         except KeyboardInterrupt:
-            self._terminated = True
-            try:
-                self._session.stop(signal.SIGINT)
-                self._session.wait(lambda: False)
-            except KeyboardInterrupt:
-                self._session.stop(signal.SIGKILL)
-                self._session.wait(lambda: False)
+            self._interrupt()
             raise
+
+    def _interrupt(self) -> None:
+        session = self._session
+        self._terminated = True
+        try:
+            session.output.refuse_prompts()
+            session.stop(signal.SIGINT)
+            if not session.ended:
+                session.output.say("interrupted; another interrupt kills the ranks")
+            session.wait(lambda: False)
+        except KeyboardInterrupt:
+            session.stop(signal.SIGKILL)
+            session.output.say("killing the ranks, after a second interrupt")
+            session.wait(lambda: False)
 
     def _failure(self) -> Failure | None:
         if self._session.outcome is None:

@@ -1,8 +1,8 @@
 """How a job's output reaches the caller's sys.stdout and sys.stderr.
 
-In a terminal the job writes straight to the caller's descriptors. Elsewhere, as in a notebook, its
-output is read from pipes and held until a thread waits for the job, so that it appears in the cell
-that is waiting.
+In a terminal the job writes straight to the caller's descriptors. If the caller has replaced its
+streams, the output is read from pipes and held until a thread waits for the job. A notebook has the
+package `launcher.notebook` instead.
 """
 
 import codecs
@@ -10,7 +10,8 @@ import contextlib
 import sys
 import threading
 from collections import deque
-from typing import TextIO
+from collections.abc import Collection
+from typing import Any, TextIO
 
 from oarlock import interrupts
 
@@ -47,6 +48,29 @@ class HeldOutput:
                 if self._pieces:  # A signal handler may have printed them meanwhile.
                     self._write(*self._pieces.popleft())
 
+    # The next methods matter only to NotebookOutput, which stands in for this class.
+
+    def begin(self, call: int, ranks: Collection[int]) -> None:
+        pass
+
+    def has_all_of(self, ranks: Collection[int]) -> bool:
+        return True
+
+    def tick(self) -> float | None:
+        return None
+
+    def flush(self) -> None:
+        pass
+
+    def say(self, text: str) -> None:
+        pass
+
+    def refuse_prompts(self) -> None:
+        pass
+
+    def attend(self) -> None:
+        pass
+
     def _write(self, name: str, text: str) -> None:
         """Write to one of the caller's streams. The job goes on if that is closed or full."""
         stream = getattr(sys, name)
@@ -64,6 +88,14 @@ class HeldOutput:
                 f"cannot write to {name} ({error.strerror or error}); the job goes on without it"
             )
             self._write("stderr", f"oarlock: {notice}\n")
+
+
+def notebook_shell() -> Any:
+    """Return IPython's shell if this process is a notebook's kernel, and otherwise None."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if get_shell and hasattr(get_shell(), "kernel"):
+        return get_shell()
+    return None
 
 
 def hand_over_streams() -> bool:

@@ -20,7 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock import limits, linux
 from oarlock.env.rank_id import RankId
@@ -32,6 +32,9 @@ from oarlock.launcher.requests import Request, Stop
 from oarlock.launcher.spawn import descriptors, output, payloads
 from oarlock.launcher.spawn.options import with_keywords
 from oarlock.rendezvous import protocol
+
+if TYPE_CHECKING:
+    from oarlock.launcher.notebook.output import NotebookOutput
 
 _ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
 # A signal that the kernel hands to another thread does not end a wait for a lock. Its handler runs
@@ -70,7 +73,8 @@ class Session:
         self.recording = events.Recording(None)
         self.error: Exception | None = None  # This kept the job from starting, or from going on.
         self.ended = False  # The keeper has exited, or will never start.
-        self._output = output.HeldOutput()
+        self.in_notebook = output.notebook_shell() is not None
+        self.output = self._new_output(size)
         self._resources = contextlib.ExitStack()
         self._keeper: subprocess.Popen[bytes] | None = None
         self._changed = _locked()  # Each change releases this, and puts a new one in its place.
@@ -82,8 +86,7 @@ class Session:
     def start(self, launch: Launch) -> None:
         """Start the job in the background. If that fails, `error` will say why."""
         self._launch = launch
-        self._inherits_streams = output.hand_over_streams()
-        # A notebook finds the cell that output belongs to through the context.
+        self._inherits_streams = not self.in_notebook and output.hand_over_streams()
         _thread.start_new_thread(contextvars.copy_context().run, (self._run,))
 
     def stop(self, number: int) -> None:
@@ -118,10 +121,12 @@ class Session:
             changed = self._changed
             finished = bool(self.ended or done())
             if prints:
-                self._output.print()
+                self.output.print()
             left = deadline - time.monotonic()
             if finished or left <= 0:
                 return finished
+            if prints:
+                self.output.attend()
             if changed.acquire(timeout=min(_LONGEST_WAIT, left)):
                 changed.release()  # Other threads may be waiting too.
 
@@ -129,6 +134,15 @@ class Session:
         """Close our descriptors. A forked child must too, or the agent would miss our death."""
         self._channel = None
         self._resources.close()
+
+    def _new_output(self, size: int) -> "output.HeldOutput | NotebookOutput":
+        if not self.in_notebook:
+            return output.HeldOutput()
+        from oarlock.launcher.notebook.output import NotebookOutput
+
+        return NotebookOutput(
+            output.notebook_shell(), size, self.request, lambda: self.recording.key
+        )
 
     # The rest runs on the session's thread.
 
@@ -169,29 +183,36 @@ class Session:
             streams: dict[str, Any] = {}
             if not self._inherits_streams:
                 streams["stdin"] = subprocess.DEVNULL
-                for name in output.STREAMS:
+                streams["stderr"] = subprocess.STDOUT  # A notebook has one pipe, to keep the order.
+                for name in output.STREAMS[:1] if self.in_notebook else output.STREAMS:
                     reader, streams[name] = _pipe(ours, keepers)
-                    _watch(selector, reader, partial(self._output.add, name))
+                    _watch(selector, reader, partial(self.output.add, name))
 
             result_files = dict(enumerate(self._result_files))
-            caller = launch.caller._replace(channel=channel, result_files=result_files)
+            caller = launch.caller._replace(
+                channel=channel, result_files=result_files, in_notebook=self.in_notebook
+            )
             payload = _hold(payloads.write(launch.flags, caller, launch.pickles), keepers)
             self._keeper = _start_process(
                 [sys.executable, _ENTRY, "keeper", str(payload), str(self._error_file)],
                 env=launch.environ,
                 pass_fds=(payload, channel, self._error_file, *self._result_files),
+                # Jupyter interrupts the kernel's whole process group, with any job in it.
+                start_new_session=self.in_notebook,
                 **streams,
             )
 
     def _follow(self, selector: selectors.BaseSelector) -> None:
         assert self._channel
-        timeout = None
-        while ready := selector.select(timeout):
+        timeout: float | None = None
+        while (ready := selector.select(timeout)) or timeout:
             for key, _ in ready:
                 key.data()
             self.notify()
+            timeout = self.output.tick()
             if self._channel.fileno() not in selector.get_map():
                 timeout = 0  # The launcher has gone, so all output is already in the pipes.
+        self.output.flush()
 
     def _note_launchers_error(self) -> None:
         """The keeper or the agent leaves a cause in this file, if the machine has ended it."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from oarlock import limits, linux
 from oarlock.launcher.description import Caller, register_sources
+from oarlock.launcher.notebook import rank as notebook
 from oarlock.launcher.spawn import pickling
 
 PAYLOAD_VARIABLE = "OARLOCK_PAYLOAD"
@@ -50,11 +51,12 @@ def run(payload: int, caller: Caller) -> None:
         call, originals, has_locks = load(main, attempt)
         if has_locks and attempt < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
             _release_locks_when_stopped()
-        result = call.func(*call.args, **call.kwargs)
-        if isinstance(result, CoroutineType):
-            import asyncio
+        with notebook.cell():
+            result = call.func(*call.args, **call.kwargs)
+            if isinstance(result, CoroutineType):
+                import asyncio
 
-            result = asyncio.run(result)
+                result = asyncio.run(result)
         try:
             write_result(RETURNED, result)
         except Exception as error:

@@ -1,0 +1,219 @@
+"""Shows the ranks' merged output in one cell, from any thread and whichever cell is running."""
+
+import contextlib
+import contextvars
+import functools
+import json
+import os
+import re
+import sys
+from collections import defaultdict, deque
+from typing import Any, cast
+
+from oarlock.env.rank_id import tag_ranks
+from oarlock.env.spec import STDERR, STDOUT
+from oarlock.launcher.notebook.merging import Item, Line
+from oarlock.launcher.output.messages import Cleared, Displayed, Drawn
+
+_LINK = re.compile(r"\x1b\]8;[^\x07\x1b\n]*(?:\x07|\x1b\\)")  # Jupyter knows only colours.
+_MOST_UPDATABLE = 1000  # Updates reach so many of a job's latest displays,
+_MOST_JOINABLE = 16  # and a late rank can join so many.
+
+
+class Exhibit:
+    """What ranks have displayed together. After an update, their bundles may differ."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position  # So many things were shown in its cell before it.
+        self.bundles: dict[int, str] = {}  # These are by rank.
+        self.parts: list[tuple[str, str]] = []  # Each is a Jupyter display's id and its bundle.
+
+    def layout(self) -> list[str]:
+        """Return each different bundle once, behind the tag of its ranks."""
+        ranks_by_bundle: dict[str, list[int]] = defaultdict(list)
+        for rank, bundle in sorted(self.bundles.items()):
+            ranks_by_bundle[bundle].append(rank)
+        bundles = []
+        for bundle, ranks in ranks_by_bundle.items():
+            data, _ = json.loads(bundle)
+            if list(data) == ["text/plain"]:
+                bundles.append(_as_bundle(_tagged(ranks, str(data["text/plain"]))))
+            elif data:
+                bundles += [_as_bundle(_tag(*ranks)), bundle]
+        return bundles or [_as_bundle("")]
+
+
+# A later cell may update a display, so a job's cells share this. Its keys are a rank and an id.
+Updatable = dict[tuple[int, str], deque[Exhibit]]
+
+
+class Cell:
+    """The cell that is running when this is made."""
+
+    def __init__(self, shell: Any, updatable: Updatable) -> None:
+        # The kernel finds the cell that output belongs to through the context.
+        self._context = contextvars.copy_context()
+        self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
+        self._publisher = shell.display_pub
+        self._updatable = updatable
+        self._lines: list[str] = []  # These have yet to be written,
+        self._stream = STDOUT  # to this stream.
+        self._position = 0
+        self._positions: dict[int, int] = {}  # Each rank was last shown at this position.
+        self._joinable: deque[Exhibit] = deque(maxlen=_MOST_JOINABLE)
+        self._outdated: dict[Exhibit, None] = {}
+        self._rows: dict[tuple[int, int], list[bytes]] = {}  # These are by rank and stream.
+        self._bars = ""  # These are the rows as they are shown,
+        self._bars_id = ""  # in this display,
+        self._bars_position = -1  # which is at this position.
+
+    def show(self, groups: list[list[Item]]) -> None:
+        """Show each group of equal items once."""
+        self._context.copy().run(self._show, groups)
+
+    def say(self, text: str) -> None:
+        """Show a line of the launcher's own."""
+        self._context.copy().run(self._say, text)
+
+    def move_here(self) -> None:
+        """Send further output to the cell that is running now."""
+        self._context = contextvars.copy_context()
+
+    def _say(self, text: str) -> None:
+        self._write(STDERR, text)
+        self._flush()
+
+    def _show(self, groups: list[list[Item]]) -> None:
+        # What would be cleared at once is not worth sending.
+        clears = [index for index, group in enumerate(groups[:-1]) if type(group[0]) is Cleared]
+        for index, group in enumerate(groups):
+            first = group[0]
+            if isinstance(first, Drawn):
+                self._rows[first.rank, first.stream] = first.rows
+            elif isinstance(first, Displayed) and first.is_update:
+                self._update(cast(list[Displayed], group))
+            elif clears and index < clears[-1]:
+                continue
+            elif isinstance(first, Line):
+                ranks = [line.rank for line in group]
+                self._write(first.stream, _tagged(ranks, _decode(first.text)))
+                self._positions.update(dict.fromkeys(ranks, self._position))
+            elif isinstance(first, Displayed):
+                self._display(cast(list[Displayed], group))
+            else:
+                self._clear(first.wait)
+        while self._outdated:
+            self._draw(self._outdated.popitem()[0])
+        self._draw_bars()
+        self._flush()
+
+    def _write(self, stream: int, line: str) -> None:
+        if stream != self._stream:
+            self._flush()
+        self._stream = stream
+        self._lines.append(line)
+        self._position += 1
+
+    def _flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            # The user may have redirected the stream to a file, which is now closed or full.
+            with contextlib.suppress(ValueError, OSError):
+                print("\n".join([*lines, ""]), end="", file=self._streams[self._stream], flush=True)
+
+    def _display(self, group: list[Displayed]) -> None:
+        exhibit = self._find_earlier(group)
+        if exhibit is None:
+            self._position += 1
+            exhibit = Exhibit(self._position)
+            self._joinable.append(exhibit)
+        for each in group:
+            exhibit.bundles[each.rank] = each.bundle
+            self._positions[each.rank] = exhibit.position
+            if each.display_id:
+                self._update([each])  # Jupyter shows the same in all displays that have one id.
+                key = each.rank, each.display_id
+                self._updatable[key] = self._updatable.pop(key, deque(maxlen=_MOST_JOINABLE))
+                self._updatable[key].append(exhibit)
+        while len(self._updatable) > _MOST_UPDATABLE:
+            del self._updatable[next(iter(self._updatable))]
+        self._draw(exhibit)
+
+    def _find_earlier(self, group: list[Displayed]) -> Exhibit | None:
+        """Return the same display of quicker ranks, if these have shown nothing since."""
+        position = max(self._positions.get(each.rank, 0) for each in group)
+        for exhibit in self._joinable:
+            if exhibit.position > position and group[0].bundle in exhibit.bundles.values():
+                return exhibit
+        return None
+
+    def _update(self, group: list[Displayed]) -> None:
+        for each in group:
+            exhibits = self._updatable.get((each.rank, each.display_id), ())
+            for exhibit in exhibits:
+                exhibit.bundles[each.rank] = each.bundle
+                self._outdated[exhibit] = None
+            if not exhibits and each.is_update:  # The kernel may have made this display itself.
+                self._publish(each.display_id, each.bundle, is_update=True)
+
+    def _draw(self, exhibit: Exhibit) -> None:
+        bundles = exhibit.layout()
+        bundles += [_as_bundle("")] * (len(exhibit.parts) - len(bundles))
+        for index, bundle in enumerate(bundles):
+            if index == len(exhibit.parts):
+                exhibit.parts.append((_new_id(), bundle))
+                self._publish(*exhibit.parts[index], is_update=False)
+            elif bundle != exhibit.parts[index][1]:
+                exhibit.parts[index] = exhibit.parts[index][0], bundle
+                self._publish(*exhibit.parts[index], is_update=True)
+
+    def _draw_bars(self) -> None:
+        """All unfinished rows share one display. A finished row leaves it, and becomes a line."""
+        ranks_by_text: dict[str, list[int]] = defaultdict(list)
+        for (rank, _), rows in sorted(self._rows.items()):
+            if rows:
+                ranks_by_text[_decode(b"\n".join(rows))].append(rank)
+        bars = "\n".join(_tagged(ranks, text) for text, ranks in ranks_by_text.items())
+        if bars == self._bars:
+            return
+        is_update = bool(self._bars) or self._bars_position == self._position
+        if not is_update:
+            self._bars_id = _new_id()
+            self._bars_position = self._position
+        self._bars = bars
+        self._publish(self._bars_id, _as_bundle(bars), is_update)
+
+    def _clear(self, wait: bool) -> None:
+        self._flush()
+        self._publisher.clear_output(wait)
+        self._joinable.clear()
+        self._bars = ""
+        self._bars_position = -1
+
+    def _publish(self, display_id: str, bundle: str, is_update: bool) -> None:
+        self._flush()
+        data, metadata = json.loads(bundle)
+        transient = {"display_id": display_id}
+        self._publisher.publish(data, metadata, transient=transient, update=is_update)
+
+
+@functools.lru_cache(maxsize=256)
+def _tag(*ranks: int) -> str:
+    return f"[{tag_ranks(ranks)}]"
+
+
+def _tagged(ranks: list[int], text: str) -> str:
+    tag = _tag(*ranks) + " "
+    return tag + text.replace("\n", "\n" + tag)
+
+
+def _decode(text: bytes) -> str:
+    return _LINK.sub("", text.decode(errors="backslashreplace"))
+
+
+def _as_bundle(text: str) -> str:
+    return json.dumps([{"text/plain": text}, {}])
+
+
+def _new_id() -> str:
+    return os.urandom(16).hex()
