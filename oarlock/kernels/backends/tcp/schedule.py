@@ -20,6 +20,10 @@ STEP = struct.Struct("=5Q")
 # A header is the call's signature, or 0 after a disagreement, and the length of the data behind it.
 HEADER = struct.Struct("<QQ")
 
+# Scratch space leaves this many bytes unused. A large allocation starts 16 bytes into a page, and
+# on AMD's Zen 3 the kernel receives into such an address at a third of its speed.
+_HALF_A_PAGE = 2048
+
 
 class Action(IntEnum):
     CONNECT = 0  # Connect to the peer, unless an earlier call has.
@@ -73,7 +77,7 @@ class Writer:
         self.peers = [(rank + offset) % size for offset in range(1, size)]
         self.agreed = agreed  # whether the next step is reached only if all make the same call
         self._steps = bytearray()
-        self._scratch_bytes = 0
+        self._scratch_bytes = _HALF_A_PAGE
         self._connected: set[int] = set()
 
     @property
