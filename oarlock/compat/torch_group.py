@@ -1,76 +1,189 @@
 """torch.distributed's ProcessGroup, on top of an oarlock Group.
 
-One of PyTorch's collectives can take several of Group's. So each becomes a function that makes
-blocking calls, and those functions take turns on a queue of their own.
+One of PyTorch's collectives can take several of Group's. So each becomes a Plan that makes blocking
+calls, and the plans take turns on a queue of their own.
 """
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from oarlock.compat.torch_work import Tensors, Work
+from oarlock import interrupts
+from oarlock.compat import torch_operators
+from oarlock.compat import torch_plans as plans
+from oarlock.compat.torch_errors import for_torch
+from oarlock.compat.torch_plans import Options, Plan
+from oarlock.compat.torch_work import Tensors, Work, never_compiled, profiled
+from oarlock.errors import CollectiveTimeout
 from oarlock.kernels import call_log, calls
-from oarlock.kernels.arrays.host import Array, as_array
 from oarlock.kernels.group import Group
 from oarlock.kernels.p2p import Context
+from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.monitor import Timeout
 from oarlock.kernels.validation import INVALID
+from oarlock.rendezvous.store.wait import check_timeout
 
-_OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
-_OPS_BY_TYPE = {getattr(dist.ReduceOp, name): op for name, op in _OPS.items()}
 _LOG = "torch"  # PyTorch's calls are always logged, under this name, as they are on Gloo.
+_CPU = torch.device("cpu")
+_TENSORS = torch.Tensor, list
+_groups: "interrupts.WeakList[ProcessGroup]" = interrupts.WeakList()
+_is_profiling = torch.autograd._profiler_enabled
 
 
-class Plan(NamedTuple):
-    """A collective whose arguments have been checked."""
+def _method(name: str, title: str, start: Callable[..., Work]) -> Callable[..., Any]:
+    """Make PyTorch's method `name`. The profiler shows it under the `title` that Gloo gives it."""
 
-    results: Tensors
-    run: Callable[[], Any]  # It makes the blocking calls that fill the results.
-
-
-def _call(start: Callable[..., Work], name: str = "") -> Callable[..., Work]:
-    """Make a method that starts a call pass through `ProcessGroup._make_call`."""
-    name = name or start.__name__
-
-    def method(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
-        return self._make_call(name, start, arguments, named)
+    def method(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
+        try:
+            tensors = _first_tensors(arguments)
+            if tensors and (not tensors[0].is_cpu or torch_operators.is_observed(tensors[0])):
+                return self._pass_on(name, tensors[0].device, arguments, named)
+            if _is_profiling():
+                inputs = _first_tensors(arguments[1:]) or tensors
+                call = partial(start, self, *arguments, **named)
+                work = profiled(f"{self.name()}:{title}", inputs, call)
+            else:
+                work = start(self, *arguments, **named)
+        except Exception as error:
+            raise for_torch(error, self.advice) from error.__cause__
+        work.advice = self.advice
+        return work
 
     return method
 
 
-def collective(make_plan: Callable[..., Plan], name: str = "") -> Callable[..., Work]:
-    """Turn a method that returns a Plan into one that starts the plan and returns its Work.
-
-    An invalid call still takes its turn, so that the other ranks get an error and do not wait.
-    """
-    name = name or make_plan.__name__
-
+def _collective(name: str, title: str, make_plan: Callable[..., Plan]) -> Callable[..., Any]:
     def start(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
-        opts = named.get("opts")
-        if opts is None and arguments:
-            opts = arguments[-1]
+        tensors = [each for each in arguments if isinstance(each, _TENSORS)]
+        options = _options_of([*arguments[len(tensors) :], *named.values()])
+        named = {key: each for key, each in named.items() if isinstance(each, _TENSORS)}
         try:
-            plan = make_plan(self, *arguments, **named)
+            plan = make_plan(self.group, options, *tensors, **named)
         except INVALID as error:
-            call = calls.Call(name, calls.caller())
-            self._start(Plan([], partial(self.group._state.decline, call, str(error))), None, name)
+            # An invalid call still takes its turn, so that the other ranks do not wait for it.
+            call = calls.Call(title, calls.caller())
+            decline = partial(self.group._state.decline, call, str(error))
+            self._start(title, Plan([], decline), Options())
             raise
-        return self._start(plan, opts, name)
+        return self._start(title, plan, options)
 
-    return _call(start, name)
+    return _method(name, title, start)
 
 
+@never_compiled
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    """The methods have PyTorch's names. Most take either an options object or its main field."""
+    """The methods have PyTorch's names.
 
-    def __init__(self, group: Group) -> None:
+    PyTorch's own groups have a backend object for each device. For the CPU, this group is its own.
+    """
+
+    advice = ""  # This is added to the error of a call that the group cannot make.
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def __init__(self, group: Group, global_ranks: Sequence[int], others: Any) -> None:
+        """`others` is a group of PyTorch's own, which stands in wherever an operator is needed.
+
+        Its backends, if it has any, get the tensors of devices other than the CPU.
+        """
         super().__init__(group.rank, group.size)
         self.group = group
+        self._global_ranks = list(global_ranks)
+        self._others = others
         self._name = ""
         self._description = ""
+        self._calls_made = 0
+        self._register_backend(_CPU, self.BackendType.CUSTOM, None)
+        for device in others._device_types:
+            backend = others._get_backend(device)
+            kind = dist.Backend.backend_type_map.get(backend.name(), self.BackendType.CUSTOM)
+            self._register_backend(device, kind, backend)
+        self.bound_device_id = others.bound_device_id
+        _groups.add(self)
+        # The kernels would cost NCCL's calls some time too, so a job that has GPUs goes without.
+        if not global_ranks and not others._device_types:
+            torch_operators.install(_own_group)
+
+    allreduce = _collective("allreduce", "all_reduce", plans.all_reduce)
+    allreduce_coalesced = _collective(
+        "allreduce_coalesced", "all_reduce", plans.all_reduce_coalesced
+    )
+    reduce = _collective("reduce", "reduce", plans.reduce)
+    broadcast = _collective("broadcast", "broadcast", plans.broadcast)
+    allgather = _collective("allgather", "all_gather", plans.all_gather)
+    allgather_coalesced = _collective(
+        "allgather_coalesced", "all_gather", plans.all_gather_coalesced
+    )
+    _allgather_base = _collective("_allgather_base", "all_gather", plans.all_gather_single)
+    allgather_into_tensor_coalesced = _collective(
+        "allgather_into_tensor_coalesced", "all_gather", plans.all_gather_single
+    )
+    gather = _collective("gather", "gather", plans.gather)
+    scatter = _collective("scatter", "scatter", plans.scatter)
+    reduce_scatter = _collective("reduce_scatter", "reduce_scatter", plans.reduce_scatter)
+    _reduce_scatter_base = _collective(
+        "_reduce_scatter_base", "reduce_scatter", plans.reduce_scatter_single
+    )
+    reduce_scatter_tensor_coalesced = _collective(
+        "reduce_scatter_tensor_coalesced", "reduce_scatter", plans.reduce_scatter_single
+    )
+    alltoall = _collective("alltoall", "all_to_all", plans.all_to_all)
+    alltoall_base = _collective("alltoall_base", "all_to_all", plans.all_to_all_single)
+    _barrier = _collective("barrier", "barrier", plans.barrier)
+
+    # Later releases of PyTorch call these.
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    all_to_all_single = alltoall_base
+
+    def barrier(self, *arguments: Any, **named: Any) -> Any:
+        # A script that has GPUs also counts on a barrier to wait for their earlier calls.
+        if self._others._device_types:
+            self._others.barrier(*arguments, **named).wait()
+        return self._barrier(*arguments, **named)
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Wait in a barrier with this timeout. On every rank, the error names all absent ranks."""
+        if timeout is not None and not isinstance(timeout, timedelta):
+            timeout = timedelta(seconds=timeout)
+        if timeout is not None and timeout <= timedelta():
+            raise RuntimeError(f"Rank {self.rank()} timed out in monitoredBarrier: it had no time")
+        try:
+            self._barrier(timeout).wait()
+        except CollectiveTimeout as error:
+            # Scripts and their users look for these words of Gloo's.
+            noun = "Ranks" if len(error._absent) > 1 else "Rank"
+            absent = ", ".join(map(str, error._absent))
+            error.args = (f"{noun} {absent} failed to pass monitoredBarrier: {error}",)
+            raise
+
+    def _send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
+        (x,) = plans.views(tensors)
+        self.group._state.note_message(_LOG)
+        task = self.group._send(x, dst, tag, wait=False, context=Context.TORCH, any_shape=True)
+        return Work(tensors, task)
+
+    def _recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
+        (x,) = plans.views(tensors)
+        self.group._state.note_message(_LOG)
+        task = self.group._recv(
+            x, src, tag, wait=False, context=Context.TORCH, any_shape=True, with_src=True
+        )
+        work = Work(tensors, task)
+        work.source = lambda: task.result()[1]
+        return work
+
+    def _recv_from_anyone(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self._recv(tensors, None, tag)
+
+    send = _method("send", "send", _send)
+    recv = _method("recv", "recv", _recv)
+    recv_anysource = _method("recv_anysource", "recvAnySource", _recv_from_anyone)
 
     def getBackendName(self) -> str:
         return "oarlock"
@@ -80,266 +193,127 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupName(self, name: str) -> None:
         self._name = name
+        self._others._set_group_name(name)
 
     def getGroupDesc(self) -> str:
         return self._description
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+        self._others._set_group_desc(description)
 
-    @collective
-    def allreduce(self, tensors: Any, opts: Any = None) -> Plan:
-        op = _op_of(opts)
-        return self._plan_each(lambda x: self.group.all_reduce(x, op), tensors)
+    def get_group_store(self) -> Any:
+        return self._others.get_group_store()
 
-    @collective
-    def reduce(self, tensors: Any, opts: Any, op: Any = None) -> Plan:
-        if isinstance(opts, int):
-            root = opts
-            op = _op_of(op)
-        else:
-            root = opts.rootRank
-            op = _op_of(opts)
-        return self._plan_each(lambda x: self.group.reduce(x, root, op), tensors)
+    def _get_backend(self, device: Any) -> Any:
+        if device.type == "cpu":
+            return self
+        return self._others._get_backend(device)
 
-    @collective
-    def broadcast(self, tensors: Any, opts: Any = 0) -> Plan:
-        root = getattr(opts, "rootRank", opts)
-        return self._plan_each(lambda x: self.group.broadcast(x, root), tensors)
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls_made
 
-    @collective
-    def barrier(self, opts: Any = None) -> Plan:
-        return Plan([], self.group.barrier)
+    def _start_coalescing(self, device: Any) -> None:
+        self._others._start_coalescing(device)
 
-    @collective
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
-        results = outputs
-        if not torch.is_tensor(inputs):  # There is a list of results for each input in a list.
-            results = outputs[0]
-        (x,) = self._views(inputs)
-        parts = self._views(results)
-        self._check_blocks(parts, x)
-        return Plan(results, lambda: _copy_blocks(self.group.all_gather(x), parts))
+    def _end_coalescing(self, device: Any) -> Any:
+        return self._others._end_coalescing(device)
 
-    @collective
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Plan:
-        results = _first_list(outputs)
-        (x,) = self._views(inputs)
-        parts = self._views(results)
-        root = opts.rootRank
-        if root == self.group.rank:
-            self._check_blocks(parts, x)
-        return Plan(results, lambda: _copy_blocks(self.group.gather(x, root), parts))
+    @property
+    def options(self) -> Any:
+        options = dist.ProcessGroupGloo._Options()
+        options._timeout = timedelta(seconds=self.group._state.members.timeout.seconds)
+        options.global_ranks_in_group = self._global_ranks
+        return options
 
-    @collective
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Plan:
-        (out,) = self._views(outputs)
-        parts = self._views(_first_list(inputs))
-        root = opts.rootRank
-        if root == self.group.rank:
-            self._check_blocks(parts, out)
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        """Each group has a timeout of its own. Lightning makes one that waits for years."""
+        self.group._state.members.timeout = Timeout(check_timeout(timeout.total_seconds()))
 
-        def scatter(target: Array) -> None:
-            source = None
-            if parts:
-                source = np.concatenate(parts, None)
-            self.group.scatter(source, root, out=target)
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._set_default_timeout(timeout)
+        self._others.set_timeout(timeout)
 
-        return Plan(outputs, partial(_fill, out, scatter))
-
-    @collective
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Plan:
-        (out,) = self._views(outputs)
-        parts = self._views(inputs[0])
-        op = _op_of(opts)
-        self._check_blocks(parts, out)
-
-        def reduce(target: Array) -> None:
-            self.group.reduce_scatter(np.concatenate(parts, None), op, out=target)
-
-        return Plan(outputs, partial(_fill, out, reduce))
-
-    def _gather_each(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
-        def gather(out: Array, x: Array) -> None:
-            shape = (self.group.size, *x.shape)
-            _fill(out, lambda target: self.group.all_gather(x, out=target), shape)
-
-        self._check_sizes(outputs, inputs)
-        return self._plan_each(gather, outputs, inputs)
-
-    def _reduce_each(self, outputs: Any, inputs: Any, opts: Any = None) -> Plan:
-        op = _op_of(opts)
-
-        def reduce(out: Array, x: Array) -> None:
-            _fill(out, lambda target: self.group.reduce_scatter(x.reshape(-1), op, out=target))
-
-        return self._plan_each(reduce, outputs, inputs)
-
-    all_gather_single = all_gather_single_coalesced = collective(_gather_each, "all_gather")
-    reduce_scatter_single = collective(_reduce_each, "reduce_scatter")
-    reduce_scatter_single_coalesced = reduce_scatter_single
-
-    @collective
-    def all_to_all_single(
-        self,
-        output: Any,
-        input: Any,
-        output_split_sizes: list[int],
-        input_split_sizes: list[int],
-        opts: Any = None,
-    ) -> Plan:
-        (out,) = self._views(output)
-        (x,) = self._views(input)
-        out_blocks = self._split_rows(out, output_split_sizes)
-        blocks = self._split_rows(x, input_split_sizes)
-        is_uneven = bool(output_split_sizes or input_split_sizes or out.size != x.size)
-
-        def exchange() -> None:
-            # A rank whose own blocks are even cannot know that the other ranks' blocks are too.
-            if self.group.all_reduce(np.array(is_uneven), "max"):
-                self._exchange_blocks(blocks, out_blocks)
-            else:
-                _fill(out, lambda target: self.group.all_to_all(x, out=target), x.shape)
-
-        return Plan([output], exchange)
-
-    @collective
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Plan:
-        out = self._views(outputs)
-        blocks = self._views(inputs)
-        if not len(out) == len(blocks) == self.group.size:
-            raise ValueError(f"all_to_all needs {self.group.size} tensors, one for each rank")
-        return Plan(outputs, partial(self._exchange_blocks, blocks, out))
-
-    def _exchange_blocks(self, blocks: Sequence[Array], out: Sequence[Array]) -> None:
-        """Do an all-to-all in which the two ends of a block need only agree on its size."""
-        flat = [target.reshape(-1) for target in out]
-        self.group.all_to_all_v([block.reshape(-1) for block in blocks], out=flat)
-        for target, filled in zip(out, flat, strict=True):
-            if not np.may_share_memory(target, filled):
-                target[...] = filled.reshape(target.shape)
-
-    @_call
-    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
-        (x,) = self._views(tensors)
-        self.group._state.note_message(_LOG)
-        task = self.group._send(x, dst, tag, wait=False, context=Context.TORCH, any_shape=True)
-        return Work(tensors, task)
-
-    @_call
-    def recv(self, tensors: Tensors, src: int, tag: int = 0) -> Work:
-        (x,) = self._views(tensors)
-        self.group._state.note_message(_LOG)
-        task = self.group._recv(x, src, tag, wait=False, context=Context.TORCH, any_shape=True)
-        return Work(tensors, task)
-
-    @_call
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        raise NotImplementedError("the oarlock backend cannot receive from any rank; pass src")
-
-    allreduce_coalesced = allreduce
-    # Earlier releases of PyTorch call these.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-    def _make_call(
-        self, name: str, start: Callable[..., Work], arguments: Any, named: dict[str, Any]
-    ) -> Work:
-        """Start one of PyTorch's calls. Every collective and every message comes through here."""
-        return start(self, *arguments, **named)
-
-    def _views(self, tensors: Any) -> list[Array]:
-        return [as_array(tensor) for tensor in as_list(tensors)]
-
-    def _plan_each(self, call: Callable[..., Any], results: Any, *inputs: Any) -> Plan:
-        """Plan one call for each result, which gets that result's array and those of its inputs."""
-        arrays_by_call = list(zip(self._views(results), *map(self._views, inputs), strict=True))
-
-        def run() -> None:
-            for arrays in arrays_by_call:
-                call(*arrays)
-
-        return Plan(as_list(results), run)
-
-    def _check_blocks(self, parts: Sequence[Array], model: Array) -> None:
-        fits = all(part.size == model.size and part.dtype == model.dtype for part in parts)
-        if len(parts) != self.group.size or not fits:
-            raise ValueError(
-                f"the list needs {self.group.size} tensors, one for each rank, "
-                f"each of {model.size} {model.dtype} values"
+    def _pass_on(self, name: str, device: Any, arguments: Any, named: dict[str, Any]) -> Any:
+        """Leave a call to an operator. That needs no backend for a meta tensor."""
+        if device.type != "meta" and torch.device(device.type) not in self._device_types:
+            raise TypeError(
+                f"the tensor is on {device}, and this group takes only CPU tensors; "
+                "ask for the backend 'cpu:gloo,cuda:nccl' to have both"
             )
+        return torch_operators.dispatch(getattr(self._others, name), arguments, named)
 
-    def _check_sizes(self, wholes: Any, parts: Any) -> None:
-        for whole, part in zip(as_list(wholes), as_list(parts), strict=True):
-            expected = self.group.size * part.numel()
-            if whole.numel() != expected:
-                raise ValueError(f"the output must have {expected} elements, not {whole.numel()}")
-
-    def _split_rows(self, x: Array, lengths: list[int]) -> list[Array]:
-        """Cut axis 0 into a block for each rank. Without `lengths` the blocks are equal."""
-        size = self.group.size
-        rows = len(x)
-        lengths = lengths or [rows // size] * size
-        if len(lengths) != size or min(lengths) < 0 or sum(lengths) != rows:
-            raise ValueError(f"{rows} rows cannot be split as {lengths} among {size} ranks")
-        return np.split(x, np.cumsum(lengths)[:-1])
-
-    def _start(self, plan: Plan, opts: Any, name: str) -> Work:
+    def _start(self, title: str, plan: Plan, options: Options) -> Work:
         state = self.group._state
         site = calls.caller()
+        self._calls_made += 1
         run = plan.run
+        if options.timeout is not None:
+            run = partial(_run_within, state.members, options.timeout, run)
         if log := state.log_of(_LOG):
-            run = call_log.logged(log, name, next(iter(plan.results), None), run)
+            run = call_log.logged(log, title, next(iter(plan.results), None), run)
 
         def work() -> None:
             # A plan that was queued in one generation must not make its calls in the next.
             state.members.directory.raise_if_dropped()
             calls.on_behalf_of(site, run)
 
-        if getattr(opts, "asyncOp", True):
+        if options.is_async:
             task = state.other_queues.submit(Context.TORCH, work, state.members.announce_exit)
             return Work(plan.results, task)
         state.other_queues.run(Context.TORCH, work)
         return Work(plan.results)
 
 
-def _op_of(opts: Any) -> str:
-    """Return oarlock's name for the reduction in an options object, a ReduceOp or its type."""
-    chosen = getattr(opts, "reduceOp", opts)
-    if chosen is None:
-        return "sum"
-    chosen = getattr(chosen, "op", chosen)
-    if chosen not in _OPS_BY_TYPE:
-        raise ValueError(f"the oarlock backend reduces with {', '.join(_OPS)}, not {chosen}")
-    return _OPS_BY_TYPE[chosen]
+def _own_group(group: Any) -> ProcessGroup | None:
+    return next((each for each in _groups if group is each or group is each._others), None)
 
 
-def as_list(tensors: Any) -> Tensors:
-    """PyTorch passes either a list of tensors or a single one."""
-    if torch.is_tensor(tensors):
-        return [tensors]
-    return list(tensors)
+def _run_within(members: Members, timeout: timedelta, run: Callable[[], Any]) -> None:
+    usual = members.timeout
+    try:
+        members.timeout = Timeout(timeout.total_seconds())
+        run()
+    finally:
+        members.timeout = usual
 
 
-def _first_list(lists: Sequence[Tensors]) -> Tensors:
-    """PyTorch passes the root's tensors as a list in a list, and an empty list on other ranks."""
-    if lists:
-        return lists[0]
-    return []
+def _first_tensors(arguments: Sequence[Any]) -> Tensors:
+    """Return the first list of tensors in the arguments, which may be nested or be one tensor."""
+    for each in arguments:
+        if isinstance(each, torch.Tensor):
+            return [each]
+        if isinstance(each, list | tuple) and each:
+            if isinstance(each[0], torch.Tensor):
+                return each
+            if found := _first_tensors(each):
+                return found
+    return ()
 
 
-def _copy_blocks(blocks: Array | None, parts: Sequence[Array]) -> None:
-    if blocks is not None:
-        for block, part in zip(blocks, parts, strict=True):
-            np.copyto(part, block.reshape(part.shape), casting="no")
-
-
-def _fill(out: Array, call: Callable[[Array], Any], shape: tuple[int, ...] = (-1,)) -> None:
-    """Have a call fill `out` as if it had this shape. PyTorch asks only that the sizes agree."""
-    reshaped = out.reshape(shape)
-    call(reshaped)
-    if not np.may_share_memory(reshaped, out):  # Reshaping had to make a copy.
-        out[...] = reshaped.reshape(out.shape)
+def _options_of(values: Sequence[Any]) -> Options:
+    """A method takes either an object with its options, or a root, an operator and a timeout."""
+    op = timeout = None
+    root = root_tensor = 0
+    is_async = True
+    for value in values:
+        if isinstance(value, Options):
+            return value
+        if hasattr(value, "timeout"):
+            op = getattr(value, "reduceOp", None)
+            root = getattr(value, "rootRank", 0)
+            root_tensor = getattr(value, "rootTensor", 0)
+            is_async = getattr(value, "asyncOp", True)
+            timeout = value.timeout
+        elif isinstance(value, int):
+            root = value
+        elif isinstance(value, timedelta):
+            timeout = value
+        elif isinstance(value, dist.ReduceOp):  # PyTorch counts the type of a ReduceOp as one.
+            op = value
+    if timeout is not None and timeout.total_seconds() <= 0:  # That is how PyTorch leaves it unset.
+        timeout = None
+    name = "SUM"
+    if op is not None:
+        name = plans.OP_NAMES[getattr(op, "op", op)]
+    return Options(name, root, root_tensor, timeout, is_async)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from oarlock.compat.torch_errors import for_torch
 from oarlock.compat.torch_group import ProcessGroup
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
 from oarlock.kernels import calls, generations, world
 from oarlock.kernels.generations import GroupRegistry
+from oarlock.kernels.group import Group
 from oarlock.kernels.peers.monitor import Timeout
 from oarlock.rendezvous.standalone.join import join_on_one_host
 from oarlock.rendezvous.store.client import RendezvousClient
@@ -28,18 +30,30 @@ class _Introduction(NamedTuple):
     host: str
 
 
-def create(options: Any, kind: type[ProcessGroup] = ProcessGroup) -> ProcessGroup:
+def create(
+    options: Any, kind: type[ProcessGroup] = ProcessGroup, others: Any = None
+) -> ProcessGroup:
     """Make a process group from PyTorch's options. Only the group's members call this."""
+    if others is None:
+        others = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
+    try:
+        group = kind(_connect(options), options.global_ranks_in_group, others)
+        group.set_timeout(options.timeout)
+    except Exception as error:
+        raise for_torch(error, kind.advice) from error.__cause__
+    return group
+
+
+def _connect(options: Any) -> Group:
     default = dist.group.WORLD
     if isinstance(default, ProcessGroup):
-        ranks = options.global_ranks_in_group or range(default.size())
-        return kind(default.group.subgroup(ranks))
+        return default.group.subgroup(options.global_ranks_in_group or range(default.size()))
     timeout = Timeout(check_timeout(options.timeout))
     everyones = _introduce(options.store, options.group_rank, options.group_size)
     registry = _find_registry(everyones, options.group_rank, timeout)
     group = world.connect(registry, "cpu", everyones[0].random_name, timeout)
     registry.add(group)
-    return kind(group)
+    return group
 
 
 def _introduce(store: Any, rank: int, size: int) -> list[_Introduction]:

@@ -65,6 +65,14 @@ def test_training_gives_exactly_gloos_results(sandbox, framework):
 
 
 @needs_peers
+def test_what_builds_on_a_backend_works_under_either_name(sandbox):
+    program = TRAINING.with_name("torch_features.py")
+    job = sandbox.oarlock("launch", "-n", 2, "--replace-gloo", "--preload", "torch", program)
+    assert job.lines(1)[-2:] == ["all works on ProcessGroup", "all works on GlooReplacement"]
+    assert "oarlock: warning" not in job.err
+
+
+@needs_peers
 def test_every_way_of_asking_for_gloo_is_served(sandbox):
     source = """
         from torch.distributed.device_mesh import init_device_mesh
@@ -117,14 +125,10 @@ def test_what_gloo_allows_works_or_names_the_flag(sandbox):
         dist.all_reduce((x := torch.ones(2, 4))[:, ::2])
         assert x.tolist() == [[2, 1, 2, 1]] * 2
 
-        embedding = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(2, 2, sparse=True))
         for call in (
-            lambda: dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.BOR),
-            lambda: dist.all_reduce(torch.ones(1, device="meta")),
+            lambda: dist.all_reduce(torch.ones(1), dist.ReduceOp.BOR),
             lambda: dist.all_reduce(torch.ones(1).int(), dist.ReduceOp.AVG, async_op=True).wait(),
-            lambda: dist.all_gather_coalesced([[x], [x]], [x]),
-            lambda: dist.recv(x),
-            lambda: embedding(torch.tensor([0])).sum().backward(),
+            lambda: dist.broadcast(x.to_sparse(), 0),
         ):
             with pytest.raises(RuntimeError, match="drop --replace-gloo"):
                 call()
@@ -132,26 +136,32 @@ def test_what_gloo_allows_works_or_names_the_flag(sandbox):
         with pytest.raises(RuntimeError, match="different calls") as caught:
             dist.all_reduce(torch.ones(1, dtype=[torch.float32, torch.int32][rank]))
         assert "replace-gloo" not in str(caught.value)
+        with pytest.raises(RuntimeError, match="(?s)op=BAND.*op=BOR"):
+            dist.all_reduce(torch.ones(1).int(), [dist.ReduceOp.BAND, dist.ReduceOp.BOR][rank])
         assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     """
     run(sandbox, source)
 
 
 @needs_peers
-def test_groups_and_monitored_barriers_have_their_own_timeouts(sandbox):
+@pytest.mark.parametrize("name", ["gloo", "oarlock"])
+def test_groups_and_monitored_barriers_have_their_own_timeouts(sandbox, name):
     source = """
-        dist.init_process_group("gloo", timeout=timedelta(hours=10))
+        from torch.distributed.distributed_c10d import _set_pg_timeout
+        dist.init_process_group(os.environ["NAME"], timeout=timedelta(hours=10))
+        _set_pg_timeout(timedelta(hours=9))
+        assert dist.group.WORLD.options._timeout == timedelta(hours=9)
         hasty = dist.new_group(timeout=timedelta(seconds=0.1))
         patient = dist.new_group(timeout=timedelta(days=10000))
         assert patient._get_backend(torch.device("cpu")).options._timeout.days == 10000
         if rank == 0:
             with pytest.raises(RuntimeError, match="rank 1 did not arrive"):
                 dist.barrier(hasty)
-            with pytest.raises(RuntimeError, match="rank 1 did not arrive"):
+            with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier"):
                 dist.monitored_barrier(patient, timedelta(seconds=0.1))
         dist.barrier()
     """
-    run(sandbox, source)
+    run(sandbox, source, env={"NAME": name})
 
 
 @needs_peers

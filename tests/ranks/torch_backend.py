@@ -1,12 +1,14 @@
 """A rank program that makes torch.distributed's calls on oarlock and on Gloo, and compares."""
 
 import gc
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import oarlock
 from oarlock.kernels.generations import drop_groups, form_groups
@@ -27,7 +29,8 @@ def collectives(group, asynchronous):
         work = getattr(dist, name)(*args, group=group, async_op=asynchronous, **options)
         if work:
             work.wait()
-            assert work.is_completed() or dist.get_backend(group) == "gloo"
+            if isinstance(work, dist.Work):  # The coalesced calls return futures.
+                assert work.is_completed() or dist.get_backend(group) == "gloo"
         return result
 
     def on_root(tensors):
@@ -41,7 +44,21 @@ def collectives(group, asynchronous):
     for op in dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN, dist.ReduceOp.PRODUCT:
         for dtype in torch.float32, torch.int32, torch.bfloat16:
             yield call("all_reduce", x := numbers(2, 2, dtype=dtype), x, op)
+    for op in dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR:
+        yield call("all_reduce", x := numbers(2, 4, dtype=torch.int32), x, op)
+        yield on_root(call("reduce", x := numbers(5, dtype=torch.uint8), x, 1, op))
+        out = numbers(2, dtype=torch.int64)
+        yield call("reduce_scatter_single", out, out, numbers(2 * size, dtype=torch.int64), op)
+    for sparse_axes in 1, 2:  # Each rank has another number of values, and rank 0 has none.
+        x = (numbers(4, 2) * (torch.arange(4) < rank)[:, None]).to_sparse(sparse_axes)
+        yield call("all_reduce", x, x)
     yield call("all_reduce", x := numbers(2, dtype=torch.complex64), x)
+    yield call("all_reduce", x := numbers(2), x, dist.ReduceOp.AVG)
+    yield call("all_reduce", x := numbers(3) > 2, x)
+    yield call("all_reduce_coalesced", both := [numbers(2), numbers(3, 2)], both)
+    out = [[numbers(2), numbers(1, 3)] for _ in range(size)]
+    yield call("all_gather_coalesced", out, out, [numbers(2), numbers(1, 3)])
+    yield call("reduce_scatter", out := numbers(rank), out, [numbers(n) for n in range(size)])
     yield on_root(call("reduce", x := numbers(3), x, 1))  # Gloo changes the other ranks' tensors.
     yield call("broadcast", x := numbers(3), x, 1)
     yield call("all_gather", out := parts(), out, numbers(2))
@@ -79,6 +96,39 @@ def tagged_messages(group):
     for work in sends:
         work.wait()
     return arrived
+
+
+def from_anyone(group):
+    if rank:
+        dist.send(numbers(2), 0, group, tag=5)
+        return None
+    first, second = numbers(2), numbers(2)
+    sender = dist.recv(first, group=group, tag=5)
+    (work := dist.irecv(second, group=group, tag=5)).wait()
+    return {sender: first, work._source_rank(): second}
+
+
+def methods(group):
+    """The group's own methods take lists of tensors, and options that are not in an object."""
+    group.allreduce(summed := [numbers(2), numbers(2) * 10]).wait()
+    options = dist.BroadcastOptions()
+    options.rootRank = options.rootTensor = 1
+    group.broadcast(sent := [numbers(2), numbers(2) * 10], options).wait()
+    gathered = [[numbers(2) for _ in range(2 * size)] for _ in range(2)]
+    group.allgather(gathered, [numbers(2), numbers(2) * 10]).wait()
+    group.allreduce(largest := numbers(2), op=dist.ReduceOp.MAX).wait()
+    group.broadcast(last := numbers(2), size - 1).wait()
+    dist.monitored_barrier(group, timedelta(minutes=1))
+    dist.all_reduce(torch.ones(1, device="meta"), group=group)
+    return summed, sent, gathered, largest, last
+
+
+def sparse_gradient(group):
+    torch.manual_seed(0)
+    embedding = torch.nn.Embedding(9, 2, sparse=True)
+    model = torch.nn.parallel.DistributedDataParallel(embedding, process_group=group)
+    model(torch.tensor([rank, 7, 7])).square().sum().backward()
+    return embedding.weight.grad
 
 
 def gradients(wrap):
@@ -125,6 +175,9 @@ def results(group):
         *collectives(group, True),
         messages(group),
         tagged_messages(group),
+        from_anyone(group),
+        methods(group),
+        sparse_gradient(group),
         with_hook(group),
         uneven_inputs(group),
         gradients(lambda m: torch.nn.parallel.DistributedDataParallel(m, process_group=group)),
@@ -132,7 +185,28 @@ def results(group):
     ]
 
 
-torch.testing.assert_close(results(dist.group.WORLD), results(dist.new_group(backend="gloo")))
+gloo = dist.new_group(backend="gloo")
+torch.testing.assert_close(results(dist.group.WORLD), results(gloo))
+
+
+class Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        if operator.namespace == "c10d":
+            seen.append(operator)
+        return operator(*arguments, **(named or {}))
+
+
+def observed(group):
+    """Under a mode, the calls go through PyTorch's operators."""
+    with Operators():
+        return [*collectives(group, True), from_anyone(group), with_hook(group)]
+
+
+seen = []
+ours = observed(dist.group.WORLD)
+seen_on_ours, seen = set(seen), []
+torch.testing.assert_close(ours, observed(gloo))
+assert seen_on_ours == set(seen) - {torch.ops.c10d.barrier.default}
 
 pair = dist.new_group([0, size - 1])
 if rank in (0, size - 1):

@@ -107,10 +107,13 @@ def _view_tensor(tensor: Any, framework: Any) -> Array:
         # NumPy cannot import bfloat16, so the bits cross over as int16.
         bits = _view_tensor(tensor.view(framework.int16), framework)
         return bits.view(dtypes.bfloat16())
-    if framework.__name__ == "torch":
-        # PyTorch's `numpy()` is faster than DLPack. Paddle's `numpy()` would make a copy.
-        return np.asarray(tensor.numpy())
-    return _from_dlpack(tensor)
+    if framework.__name__ != "torch":
+        return _from_dlpack(tensor)  # Paddle's `numpy()` would make a copy.
+    # PyTorch never again resizes a tensor that NumPy has viewed, so NumPy gets an alias instead.
+    # An alias cannot stand for a subclass, nor for a view whose values PyTorch has yet to compute.
+    if type(tensor) is framework.Tensor and not (tensor.is_conj() or tensor.is_neg()):
+        tensor = framework._C._from_dlpack(framework._C._to_dlpack(tensor))
+    return np.asarray(tensor.numpy())
 
 
 def _from_dlpack(x: Any) -> Array:
