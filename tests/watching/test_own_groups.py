@@ -171,4 +171,4 @@ def test_the_backend_for_pytorch_logs_each_call_once(sandbox, backend, flags):
     if TRACE in flags:
         seen = calls(sandbox.folder, 0)
         assert seen.count("all_reduce(float32[20])") == 25
-        assert seen[-3:-1] == ["all_reduce(float32[20])", "all_to_all_single(float32[2])"]
+        assert seen[-3:-1] == ["all_reduce(float32[20])", "all_to_all(float32[2])"]
