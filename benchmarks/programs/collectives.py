@@ -53,15 +53,20 @@ elif library == "mpi":
     rank = world.rank
     world_size = world.size
     MAX_OVER_RANKS = "world.Allreduce(IN_PLACE, x, MPI.MAX)"
+    # mpi4py is about a tenth faster on small arrays if it is told their type.
+    FLOAT = MPI.FLOAT
     STATEMENTS = {
-        "all_reduce": ["world.Allreduce(IN_PLACE, x)", "world.Allreduce(x, y)"],
-        "broadcast": ["world.Bcast(x, 0)"],
-        "all_gather": ["world.Allgather(x, gathered)"],
-        "reduce_scatter": [
-            "world.Reduce_scatter_block(x, block)",
-            "world.Reduce_scatter(x, block)",
+        "all_reduce": [
+            "world.Allreduce(IN_PLACE, (x, FLOAT))",
+            "world.Allreduce((x, FLOAT), (y, FLOAT))",
         ],
-        "all_to_all": ["world.Alltoall(x, y)"],
+        "broadcast": ["world.Bcast((x, FLOAT), 0)"],
+        "all_gather": ["world.Allgather((x, FLOAT), (gathered, FLOAT))"],
+        "reduce_scatter": [
+            "world.Reduce_scatter_block((x, FLOAT), (block, FLOAT))",
+            "world.Reduce_scatter((x, FLOAT), (block, FLOAT))",
+        ],
+        "all_to_all": ["world.Alltoall((x, FLOAT), (y, FLOAT))"],
     }
 else:
     import torch
