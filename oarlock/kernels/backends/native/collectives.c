@@ -4,7 +4,7 @@
 #include "copy.h"
 
 enum {
-    SLOW_BYTES = 32 << 10,     /* A call that moves this many bytes releases the GIL. */
+    SLOW_BYTES = 256 << 10,    /* A call that moves this many bytes releases the GIL. */
     SHARE_WORK_FROM = 8 << 10, /* Below this many bytes, a second step costs more than it saves. */
     WARM_BYTES = 16 << 10,     /* This many bytes stay in the first-level cache. */
     PIECES = 4,                /* A block is cut into at least this many pieces, */
