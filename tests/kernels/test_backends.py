@@ -76,6 +76,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
     for ranks in 2, 3:
         digest(sandbox, ranks, "shm", *flags)
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
+    sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("large_copies.py"), 17)
     for program in "messages.py", "regroup.py":  # They use rings, and close ports that are in use.
         sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name(program), "shm")
 
