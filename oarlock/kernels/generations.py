@@ -63,6 +63,10 @@ class GroupRegistry:
             if all(known is not group for known in self._groups):
                 self._groups.add(group)
 
+    def groups(self) -> list[Renewable]:
+        with self._groups_lock:
+            return list(self._groups)
+
     def current_directory(self) -> PeerDirectory:
         return self.directory
 

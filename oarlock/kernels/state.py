@@ -15,6 +15,7 @@ from oarlock.kernels.backends.selection import TransportOptions
 from oarlock.kernels.calls import Call, Site, caller, is_on_behalf
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.inbox import Envelope
+from oarlock.kernels.observation import Diversion
 from oarlock.kernels.p2p import Messages
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.subgroups import name_for
@@ -51,7 +52,8 @@ class GroupState:
         else:
             self.backend = Incomplete(members, missing_rank)
         # While collectives are queued, the shortcuts are diverted, so that they cannot overtake.
-        self.queue = WorkQueue(on_queued=self.backend.divert)
+        self.diversion = Diversion(self.backend.divert)
+        self.queue = WorkQueue(on_queued=self.diversion.on_queued)
         self.other_queues = WorkQueues()  # for work that must not hold up the collectives
         self.gpu: Nccl | None = None
         if options.gpu is not None and missing_rank is None:
@@ -78,6 +80,7 @@ class GroupState:
     ) -> Any:
         """Check a call now, and do it in its turn. With `gpu`, do it on the stream of `x`."""
         self.check_process()
+        self.diversion.on_call()
         if gpu is not None:
             return gpu.perform(x, wait, partial(self._prepare_or_decline, kind, prepare, gpu, x))
         work = self._prepare_or_decline(kind, prepare, self.backend, x)
@@ -104,6 +107,7 @@ class GroupState:
             log.note_message()
 
     def prepare_message(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
+        self.diversion.on_call()
         gpu = self.gpu_for(x) or self.gpu
         if gpu is None:
             return self.messages.prepare(call, envelope, x, any_shape)
@@ -112,6 +116,7 @@ class GroupState:
         return p2p_gpu.prepare(gpu, self.messages, call, envelope, x, any_shape)
 
     def prepare_object_message(self, call: Call, envelope: Envelope, value: Any) -> Work:
+        self.diversion.on_call()
         if self.gpu is None:
             return self.messages.prepare_object(call, envelope, value)
         from oarlock.kernels import p2p_gpu
@@ -147,6 +152,7 @@ class GroupState:
         Each member counts the groups that were made in the same way. An interrupt can put those
         counts out of step, so they start again in each generation.
         """
+        self.diversion.on_call()
         self._child_counts[how] += 1
         generation = self.members.directory.generation
         return name_for(self.members.name, generation, how, self._child_counts[how])
