@@ -20,7 +20,8 @@ def group_of(ranks: tuple[int, ...]) -> Group:
             f"the program needs rank {max(ranks)}, and the job has {world.size}; "
             f"start it with: oarlock launch -n {max(ranks) + 1}"
         )
-    if ranks not in _subgroups:
+    # After the loss of a rank, its replacement does not have the group.
+    if ranks not in _subgroups or not _subgroups[ranks]._state.is_complete:
         _subgroups[ranks] = world.subgroup(ranks)
     return _subgroups[ranks]
 

@@ -82,19 +82,61 @@ def form(default: DefaultGroup | None = None) -> None:
 
     After this, `init_process_group` works again, and sees none of the keys of earlier groups.
     """
+    from oarlock.kernels import generations
+
+    allow()  # A drop that comes while the ranks meet must still count, so this is done first.
+    generations.form_groups()
+    renew_keys()
+    if default is not None:
+        make_default(default)
+
+
+# `recover` takes the steps of `form` in an order of its own.
+
+
+def allow() -> None:
+    """Let the frameworks make groups again, as they would in a new process."""
+    global _key_prefix
+    _key_prefix = ""
+    if _torch is not None:
+        _torch.allow()
+
+
+def renew_keys() -> None:
+    """Once oarlock's ranks have met, hide all earlier keys from PyTorch's next groups."""
     global _key_prefix
     from oarlock.kernels import generations
 
-    if default is not None:
-        import torch.distributed  # noqa: F401
-
-        track()
-    # A drop that comes while the ranks meet must still count, so this is done first.
-    if _torch is not None:
-        _torch.allow()
-    generations.form_groups()
     # A listener has a random name, so all ranks know this one, and no earlier generation did.
     address = generations.job_registry().directory.peers[0].address
     _key_prefix = hashlib.sha256(os.fsencode(address) or os.urandom(8)).hexdigest()[:12]
-    if default is not None:
-        _torch.make_default(*default)
+
+
+def make_default(default: DefaultGroup) -> None:
+    import torch.distributed  # noqa: F401
+
+    track()
+    _torch.make_default(*default)
+
+
+def has_been_used() -> bool:
+    """Say whether the script has done more with a framework's groups than `make_default` does."""
+    return _has_paddle_groups() or (_torch is not None and _torch.has_been_used())
+
+
+def report_calls() -> None:
+    """Have the calls that Python makes on PyTorch's groups reach `observation.observer` too."""
+    if _torch is not None:
+        _torch.check_calls()
+
+
+def obstacle() -> str:
+    """Say why this process cannot form its groups again, if it cannot."""
+    if _has_paddle_groups():
+        return "Paddle's groups cannot be formed again"
+    return ""
+
+
+def _has_paddle_groups() -> bool:
+    paddle = sys.modules.get("paddle.distributed.communication.group")
+    return paddle is not None and bool(paddle.is_initialized())

@@ -30,6 +30,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oarlock.env.values import LOOPBACK
 from oarlock.errors import Error
+from oarlock.kernels import observation
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.recovery import torch_sockets
 from oarlock.recovery.torch_sockets import Address
@@ -60,6 +61,8 @@ def install(key_prefix: Callable[[], str]) -> None:
         _wrap(dist.ProcessGroupGloo, "__init__", _call_unless_dropped)
     for group, (_, store) in c10d._world.pg_map.items():
         _note_group(group, store)
+        if type(group) is dist.ProcessGroup:
+            _timeouts[group] = group._get_backend(group._device_types[0]).options._timeout
 
 
 def drop() -> None:
@@ -89,6 +92,16 @@ def describe() -> tuple[str, timedelta | None, bool] | None:
     return str(dist.get_backend()), _timeouts.get(group), group.bound_device_id is not None
 
 
+def has_been_used() -> bool:
+    group = dist.group.WORLD
+    if group is None:
+        return False
+    if len(c10d._world.pg_map) > 1 or c10d._default_pg_init_method != "env://" or not describe():
+        return True
+    # oarlock's backend counts its calls with those of oarlock's groups.
+    return type(group) is dist.ProcessGroup and group._get_sequence_number_for_group() > 0
+
+
 def make_default(backend: str, timeout: timedelta | None, binds_device: bool) -> None:
     device = None
     if binds_device:
@@ -113,7 +126,7 @@ def destroy() -> None:
     _gloo_addresses.clear()
     if groups:
         _stale_groups.update(groups)
-        _refuse_stale_groups()
+        check_calls()
     # Each init_process_group wraps the hook once more.
     while getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
         sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
@@ -271,15 +284,22 @@ def _refuse_stale_wrapper(*arguments: Any, **named: Any) -> None:
 
 
 @functools.cache  # Once is enough.
-def _refuse_stale_groups() -> None:
-    """Wrap the check with which each of torch.distributed's calls begins."""
+def check_calls() -> None:
+    """Wrap the test with which each of torch.distributed's calls begins."""
+    is_outside = c10d._rank_not_in_group
 
-    def check(is_outside: Callable[[Any], bool], group: Any) -> bool:
+    def check(group: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return is_outside(group)
         if group in _stale_groups:
             raise Error(
                 f"this process group {_WHY_STALE}; make it again on all ranks with "
                 "`torch.distributed.new_group`, or take `torch.distributed.group.WORLD` again"
             )
+        observer = observation.observer
+        # Functions such as `get_rank` begin so too, and are no collectives.
+        if observer and not sys._getframe(1).f_code.co_name.startswith(("get_", "_get_")):
+            observer()
         return is_outside(group)
 
-    _wrap(c10d, "_rank_not_in_group", check)
+    c10d._rank_not_in_group = check

@@ -16,12 +16,15 @@ from oarlock.graph import devices, randomness
 from oarlock.graph.program import Program, Variable
 from oarlock.graph.rules import UNKNOWN
 from oarlock.graph.scope import global_scope, value_in
+from oarlock.kernels import observation
 from oarlock.kernels.fused import ids
 from oarlock.kernels.world import init
 from oarlock.rendezvous.api import Store
 from oarlock.train import files, lockstep
 from oarlock.train.lockstep import Meeting
 from oarlock.train.sparse.table import Table
+
+restored: list[files.Path] = []  # These were restored, or looked for. `oarlock.recover` needs that.
 
 
 class Checkpoint:
@@ -39,7 +42,7 @@ class Checkpoint:
         self._parts = {}
         for name, part in parts.items():
             if isinstance(part, Program):
-                part = _ProgramState(part)
+                part = ProgramState(part)
             if not hasattr(part, "state_dict"):
                 raise TypeError(f"{name} has no state_dict(); pass plain values to save() instead")
             self._parts[name] = part
@@ -52,7 +55,7 @@ class Checkpoint:
         if self._is_restoring and lockstep.is_interrupted():
             raise Error(f"{self.path} is left as it was, because restore() has not finished")
         together = partial(self._save_together, values)
-        if any(isinstance(part, _ProgramState) and part.layout for part in self._parts.values()):
+        if any(isinstance(part, ProgramState) and part.layout for part in self._parts.values()):
             lockstep.meet(together, alone=None)  # No rank has the whole of a sharded program.
         else:
             lockstep.meet(together, alone=partial(self._save_alone, values))
@@ -63,12 +66,17 @@ class Checkpoint:
         If there is no file yet, change nothing and return {}.
         """
         self._is_restoring = True
+        calls_seen = observation.calls_seen
         try:
             values = self._restore()
         except Exception as error:
             self._is_restoring = interrupts.is_interrupt(error)
             raise
         self._is_restoring = False
+        # `oarlock.recover` can make these calls again for a new rank, so they do not count.
+        restored.append(self.path)
+        observation.calls_seen = calls_seen
+        init()._state.diversion.observe()
         return values
 
     def _save_together(self, values: dict[str, Any], meeting: Meeting) -> None:
@@ -150,7 +158,7 @@ def _may_hold_a_checkpoint(path: files.Path) -> bool:
         return False
 
 
-class _ProgramState:
+class ProgramState:
     """Gives `state_dict` and `set_state_dict` to a program's persistable values in the scope.
 
     The state holds whole values, even if the program is sharded.
@@ -207,7 +215,7 @@ def save_program(program: Program, model_path: files.Path) -> None:
 
     If the program is sharded, every rank must call this, and the mesh's first rank writes the file.
     """
-    gather = _ProgramState(program).state_dict
+    gather = ProgramState(program).state_dict
     layout = program.layout
     if not layout:
         files.save(gather(), model_path)
@@ -229,4 +237,4 @@ def save_program(program: Program, model_path: files.Path) -> None:
 
 def load_program(program: Program, model_path: files.Path, executor: object = None) -> None:
     """Load a program's parameters and optimizer state into the scope. `executor` has no effect."""
-    _ProgramState(program).set_state_dict(files.load(model_path, return_numpy=True))
+    ProgramState(program).set_state_dict(files.load(model_path, return_numpy=True))

@@ -76,8 +76,9 @@ class _Groups:
         """Return the backends of a new group whose calls can be watched."""
         if group.group_desc == "default_pg":
             # Ranks that form their groups anew may not all have made the same ones before.
-            generation = vars(sys.modules["torch._C._distributed_c10d"]).get("_oarlock_generation")
-            if generation and generation != self._generation:
+            c10d = sys.modules["torch._C._distributed_c10d"]
+            generation = getattr(c10d, "_oarlock_generation", "")
+            if generation != self._generation:
                 self._generation = generation
                 self._worlds = 0
             self._worlds += 1

@@ -1,0 +1,147 @@
+"""Makes each rank's random numbers depend only on its first seed and on the step.
+
+A lost rank takes its generators with it, and no other rank knows how many numbers it has drawn. So
+each step begins by seeding them with `origin + step * _STRIDE`, where the *origin* comes from the
+generator's state when `recover` was called. All ranks know each other's origins.
+"""
+
+import hashlib
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock.recovery import packing
+from oarlock.recovery.arrays import is_instance
+
+_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # This is odd, so seeds never come round again.
+
+
+def is_generator(value: Any) -> bool:
+    if value is random or value is np.random:
+        return True
+    is_numpys = isinstance(value, np.random.Generator | np.random.RandomState)
+    return is_numpys or type(value) is random.Random or is_instance(value, "torch", "Generator")
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+class _Stream:
+    """A generator that can be seeded. A subclass may also know which seed it was given last."""
+
+    bits = 64
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+    def last_seed(self) -> int | None:
+        return None
+
+    def seed(self, seed: int) -> None:
+        if isinstance(self.generator, np.random.Generator):
+            bits = self.generator.bit_generator
+            bits.state = type(bits)(seed).state
+        elif hasattr(self.generator, "manual_seed"):
+            self.generator.manual_seed(seed)
+        elif hasattr(self.generator, "getstate"):
+            self.generator.seed(seed)
+        else:
+            self.generator.seed(seed % 2**32)
+
+
+class _TorchStream(_Stream):
+    def last_seed(self) -> int:
+        return int(self.generator.initial_seed())
+
+
+class _OwnStream(_Stream):
+    """The generator of `oarlock.train`, a PCG64. The seed is its increment, which draws keep."""
+
+    bits = 127
+
+    def last_seed(self) -> int:
+        return int(self.generator().bit_generator.state["state"]["inc"]) >> 1
+
+    def seed(self, seed: int) -> None:
+        start = hashlib.blake2b(seed.to_bytes(16, "little"), digest_size=16).digest()
+        self.generator().bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": int.from_bytes(start, "little"), "inc": 2 * seed + 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+
+
+def _find_global_streams() -> dict[str, _Stream]:
+    streams: dict[str, _Stream] = {}
+    if randomness := sys.modules.get("oarlock.graph.randomness"):
+        streams["oarlock.train"] = _OwnStream(randomness.generator)
+    if torch := sys.modules.get("torch"):
+        streams["torch.cpu"] = _TorchStream(torch.default_generator)
+        if torch.cuda.is_initialized():
+            on_gpu = torch.cuda.default_generators[torch.cuda.current_device()]
+            streams["torch.cuda"] = _TorchStream(on_gpu)
+    # Only `numpy.random.seed` removes this. A script that has not called it may yet do so.
+    if np.random.mtrand._rand._bit_generator._seed_seq is None:  # type: ignore[attr-defined]
+        streams["numpy.random"] = _Stream(np.random)
+    return streams
+
+
+class Streams:
+    """This process's global generators, and those among the `values` of the state."""
+
+    def __init__(self, values: Mapping[str, Any], step: int) -> None:
+        self._streams = _find_global_streams()
+        for name, value in values.items():
+            if is_generator(value):
+                self._streams[name] = _Stream(value)
+        self.own_origins = {name: _origin_of(each, step) for name, each in self._streams.items()}
+        self._origins: dict[str, int] = {}
+        self._step = step
+
+    def follow(self, origins: Mapping[str, int], step: int) -> None:
+        """From this step on, seed the generators that have an origin here."""
+        self._origins = {name: origins[name] for name in self._streams if name in origins}
+        self._step = step
+        for name in self._origins:
+            self._streams[name].seed(self._seed_for(name, step))
+
+    def advance(self, step: int) -> None:
+        for name in list(self._origins):
+            stream = self._streams[name]
+            seed = self._seed_for(name, step)
+            # A checkpoint may have brought the new seed. Any other one is the script's own choice.
+            if stream.last_seed() in (None, self._seed_for(name, self._step), seed):
+                stream.seed(seed)
+            else:
+                del self._origins[name]
+        self._step = step
+
+    def _seed_for(self, name: str, step: int) -> int:
+        return (self._origins[name] + step * _STRIDE) % (1 << self._streams[name].bits)
+
+
+def _origin_of(stream: _Stream, step: int) -> int:
+    seed = stream.last_seed()
+    if seed is None:
+        return int(packing.digest(state_of(stream.generator), {}), 16)
+    if step == 0:  # The first step must not draw the numbers again that have made the weights.
+        return seed + _STRIDE
+    return seed - step * _STRIDE  # So a job that starts from a checkpoint keeps its seeds.
