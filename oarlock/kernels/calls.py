@@ -161,14 +161,14 @@ class _SiteOverride(threading.local):
 _override = _SiteOverride()
 
 
-def on_behalf_of(site: Site, work: Callable[[], object]) -> None:
+def on_behalf_of(site: Site, work: Callable[[], Any]) -> Any:
     """Run `work`, and attribute every call that it makes to `site`.
 
     This is for work that runs on a background thread, whose stack holds none of the user's code.
     """
     _override.site = site
     try:
-        work()
+        return work()
     finally:
         _override.site = None
 
