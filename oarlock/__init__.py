@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from oarlock.launcher.spawn.job import Job
     from oarlock.pool.api import Pool
     from oarlock.pool.variables import namespace
+    from oarlock.recovery.api import recover
     from oarlock.rendezvous.api import Store
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Task",
     "init",
     "namespace",
+    "recover",
     "spawn",
 ]
 
@@ -56,6 +58,7 @@ _MODULE_OF = {
     "Store": "rendezvous.api",
     "Task": "kernels.tasks",
     "init": "kernels.world",
+    "recover": "recovery.api",
     "namespace": "pool.variables",
     "spawn": "launcher.spawn.api",
 }
