@@ -3,7 +3,8 @@
 
 #include <endian.h>
 #include <stdlib.h>
-#include <string.h>
+
+#include "copy.h"
 
 enum {
     DROPPED_AT_ONCE = 64 << 10, /* Unwanted bytes are read into this many after the scratch space. */
@@ -201,7 +202,7 @@ Result runner_run(Runner *runner, const Schedule *schedule, const Collective *ca
             runner->inputs[input_count++] = span;
             break;
         case COPY:
-            memcpy(span, runner->inputs[0], step->length);
+            copy_bytes(span, runner->inputs[0], step->length);
             input_count = 0;
             break;
         case COMBINE:

@@ -6,6 +6,7 @@ from oarlock import interrupts
 from oarlock.kernels.backends import _native
 from oarlock.kernels.backends.port import PortBackend, call_of
 from oarlock.kernels.backends.tcp.algorithms import Place, plan
+from oarlock.kernels.backends.tcp.connections import connect
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
@@ -31,7 +32,7 @@ class CompiledTcp(PortBackend):
 
     def on_new_peer(self, kind: str, subject: Any, op: int, root: int, peer: int) -> None:
         monitor = self._monitor_for(call_of(kind, subject, op, root))
-        connection = self.members.connect_by_tcp(peer, monitor)
+        connection = connect(self.members, peer, monitor)
         with interrupts.deferred:
             self._port.attach(peer, connection.detach())
 

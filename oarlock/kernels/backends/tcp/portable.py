@@ -11,6 +11,7 @@ from oarlock.kernels.arrays import reduction
 from oarlock.kernels.arrays.host import Array, bytes_of, present
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.backends.tcp.algorithms import Place, plan
+from oarlock.kernels.backends.tcp.connections import connect
 from oarlock.kernels.backends.tcp.schedule import HEADER, STEP, Action, Schedule
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
@@ -83,7 +84,7 @@ class _Run:
                 self._wait_for(range(start, start + length))
             elif action == _CONNECT:
                 if peer not in self._connections:
-                    self._connections[peer] = self._members.connect_by_tcp(peer, self._monitor)
+                    self._connections[peer] = connect(self._members, peer, self._monitor)
             elif action == _STOP:
                 if not self._agreed:
                     self._wait_for(range(index))
