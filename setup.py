@@ -56,5 +56,11 @@ setup(
             extra_compile_args=[*FLAGS, "-fno-math-errno"],
             optional=True,
         ),
+        Extension(
+            "oarlock.launcher.preload._exit",
+            sources=["oarlock/launcher/preload/exit.c"],
+            extra_compile_args=FLAGS,
+            optional=True,
+        ),
     ],
 )

@@ -1,4 +1,4 @@
-"""Time starts and restarts with `--preload`."""
+"""Time whole jobs, starts and restarts with `--preload`."""
 
 from functools import partial
 
@@ -7,10 +7,18 @@ from benchmarks.launchers import MPIS, OARLOCK, OARLOCK_WITH_TORCH, TORCHRUN, La
 from benchmarks.startup import time_to_all_reduce
 
 
+def time_for_whole_job(launcher: Launcher) -> float:
+    """Return the milliseconds from the command's start to its return, the ranks' exit included."""
+    flags = ""
+    if launcher is OARLOCK_WITH_TORCH:
+        flags = "--preload torch"
+    job = run(launcher.command(8, "first_all_reduce.py", "torch", 8, flags=flags))
+    return 1000 * (job.ended - job.began)
+
+
 def preloaded_torch() -> None:
-    measure = partial(time_to_all_reduce, ranks=8, oarlock_flags="--preload torch")
-    samples = take_turns([OARLOCK_WITH_TORCH, TORCHRUN], measure, rounds=3)
-    title = "To the first all-reduce on Gloo, 8 PyTorch ranks, oarlock with --preload torch"
+    samples = take_turns([OARLOCK_WITH_TORCH, TORCHRUN], time_for_whole_job, rounds=3)
+    title = "A whole job of one all-reduce on Gloo, 8 PyTorch ranks, oarlock with --preload torch"
     show(title, "ms", samples, "at most 0.2x torchrun")
 
 

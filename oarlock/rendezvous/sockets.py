@@ -23,10 +23,14 @@ _THREADS = 2
 _DESCRIPTORS = 8
 
 
+class _Context(zmq.Context):  # type: ignore[type-arg]
+    """By this class, launcher/preload/ending.py knows that a context is not the script's."""
+
+
 def new_context() -> "zmq.Context[Socket]":
     """Return a context whose threads run. Raises MachineError where ZeroMQ would abort."""
     limits.check_room(_THREADS, _DESCRIPTORS)
-    context: zmq.Context[Socket] = zmq.Context()
+    context: zmq.Context[Socket] = _Context()
     context.socket(zmq.PAIR).close()  # The first socket starts the threads.
     return context
 

@@ -62,6 +62,7 @@ def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
             _import_collectives_if_needed()
         if settings["restart_can_follow"]:
             exit_hook.remember_open_files()
+        exit_hook.prepare_quick_exit()
         # Collections in a rank would otherwise copy every page that holds one of these objects.
         gc.freeze()
         _answer(agent, refusal="")
@@ -207,12 +208,20 @@ def _set_variables(
 
 
 class _LastExitHook:
-    """Ends a failed rank quickly if a restart is waiting for it, and any other rank as usual."""
+    """Ends a failed rank at once if a restart is waiting for it, and lets any other shut down."""
 
     def __init__(self, exit_code: Callable[[], int]) -> None:
         self.restart_can_follow = False
         self._exit_code = exit_code
         self._frozen_files: weakref.WeakSet[io.IOBase] = weakref.WeakSet()
+        # Frozen objects are never finalised, and neither are the files that they refer to.
+        self._begin_exit: Callable[[], None] = gc.unfreeze
+
+    def prepare_quick_exit(self) -> None:
+        with contextlib.suppress(ImportError):  # Its C part was not built for this Python.
+            from oarlock.launcher.preload.ending import QuickExit
+
+            self._begin_exit = QuickExit().begin
 
     def remember_open_files(self) -> None:
         """Note the files that exist before gc.freeze(), which hides them from the collector."""
@@ -226,8 +235,7 @@ class _LastExitHook:
                 with contextlib.suppress(Exception):
                     file.flush()
             os._exit(code)
-        # Frozen objects are never finalised, and neither are the files that they refer to.
-        gc.unfreeze()
+        self._begin_exit()
 
 
 def _file_objects() -> list[io.IOBase]:
