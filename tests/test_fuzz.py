@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pytest
+from fake_members import FakeMembers
 from harness import ROOT
 
 import oarlock
@@ -22,6 +23,10 @@ from oarlock.env.spec import make_spec
 from oarlock.fleet import checkpoint
 from oarlock.fleet.model import Model
 from oarlock.fleet.shard import Shard
+from oarlock.kernels.backends.tcp.compiled import CompiledTcp
+from oarlock.kernels.backends.tcp.portable import PortableTcp
+from oarlock.kernels.backends.tcp.schedule import HEADER
+from oarlock.kernels.calls import Call
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub import messages as hub
 from oarlock.rendezvous.hub.state import HubState
@@ -243,6 +248,44 @@ def test_an_agents_messages():
         send(plain(hub.Leave("left")))
     send(plain(join))
     assert sent[-1][0] == "RoundStarted"
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_the_headers_of_tcp_collectives(size):
+    """C and Python must make the same of whatever the peers send, and write only to the target."""
+    call = Call("all_gather", ("", 0), np.dtype("u1"), (3,))
+
+    def parse(make, streams):
+        with contextlib.ExitStack() as stack:
+            sockets = {}
+            for peer, data in streams.items():
+                sockets[peer], theirs = map(stack.enter_context, socket.socketpair())
+                sockets[peer].setblocking(False)
+                theirs.sendall(data)
+            # All that will ever come is there already, so the first wait is hopeless.
+            backend = make(FakeMembers(0, [range(size)], sockets, patience=0))
+            stack.callback(backend.release)
+            memory = np.zeros((size + 2, 3), "u1")
+            try:
+                agreed = backend.try_run(call, np.ones(3, "u1"), memory[1:-1])
+            except oarlock.PeerLost:
+                agreed = None
+        assert not memory[[0, -1]].any()
+        assert agreed is not False or not memory.any()
+        return agreed, agreed and memory.tobytes()
+
+    # With 5 ranks, rank 0 hears from these peers in its three rounds, and sends to the others.
+    lengths = {2: {1: 3}, 5: {1: 3, 2: 6, 3: 0, 4: 3}}[size]
+    whole = {peer: HEADER.pack(call.signature, n) + b"x" * n for peer, n in lengths.items()}
+    outcomes = set()
+    for peer, sample in whole.items():
+        # The padding spares most inputs the wait for bytes that do not come.
+        for data in damaged(sample + b"padding" * 2, rounds=ROUNDS // 20 // len(whole)):
+            streams = whole | {peer: data}
+            outcome = parse(CompiledTcp, streams)
+            assert outcome == parse(PortableTcp, streams)
+            outcomes.add(outcome[0])
+    assert outcomes == {True, False, None}
 
 
 @pytest.fixture

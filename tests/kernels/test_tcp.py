@@ -1,0 +1,193 @@
+"""The `tcp` backend's schedules, and the C and the Python that carry them out."""
+
+import contextlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fake_members import connected
+
+from oarlock.kernels import calls
+from oarlock.kernels.backends.tcp import algorithms
+from oarlock.kernels.backends.tcp.compiled import CompiledTcp
+from oarlock.kernels.backends.tcp.portable import PortableTcp
+from oarlock.kernels.backends.tcp.schedule import STEP, Action
+from oarlock.kernels.calls import Call
+
+RANKS = Path(__file__).parent.parent / "ranks"
+KINDS = sorted({*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather"})
+HOSTS = [
+    [[0, 1]],
+    [[0], [1], [2]],
+    [[0, 1], [2, 3]],
+    [[0, 2, 3], [1], [4]],
+    [[0, 4], [1, 2, 6], [3, 5]],
+]
+
+
+@contextlib.contextmanager
+def group_of_threads(hosts, chance):
+    """Yield a function that makes one step on all ranks, of which some have no C kernel."""
+    everyone = connected(hosts)
+    types = [CompiledTcp, PortableTcp] * len(everyone)
+    chosen = chance.sample(types[: len(everyone)], len(everyone))
+    backends = [make(members) for make, members in zip(chosen, everyone, strict=True)]
+    with ThreadPoolExecutor(len(backends)) as pool:
+        yield lambda steps: list(pool.map(lambda b, step: b.try_run(*step), backends, steps))
+    for backend in backends:
+        backend.release()
+        for unused in backend.members.sockets.values():
+            unused.close()
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Make arrays of some kilobytes count as large. A piece is still more than a socket holds."""
+    monkeypatch.setattr(algorithms, "_SMALL", 1 << 10)
+    monkeypatch.setattr(algorithms, "_PIECE", 6 << 10)
+    algorithms._plan.cache_clear()
+    yield
+    algorithms._plan.cache_clear()
+
+
+def random_call(chance, size):
+    """Return a call, and the source of each rank."""
+    kind = chance.choice(KINDS)
+    length = chance.choice([0, 1, 17, chance.randrange(400), chance.randrange(12000)])
+    if kind in calls.DEALING:
+        length = length // 2 * size
+    root = chance.randrange(size) if calls.root_name(kind) else 0
+    sources = np.random.default_rng(chance.randrange(99)).random((size, length), "float32")
+    return Call(kind, ("", 0), sources.dtype, (length,), root=root), sources
+
+
+def result_of(call, sources, rank):
+    if call.kind in calls.DEALING:
+        sources = np.split(sources, len(sources), axis=1)[rank]
+    if call.kind in calls.REDUCING:
+        return sum(sources[1:], sources[0])  # From left to right, which fixes the bits.
+    if call.kind in calls.FROM_ROOT:
+        return sources[call.root]
+    return sources.reshape(-1)
+
+
+def step_of(call, sources, rank):
+    """Return the arguments of a rank's `try_run`."""
+    source = sources[rank].copy()
+    if call.kind in calls.IN_PLACE:
+        return call, source, source
+    target = np.full_like(result_of(call, sources, rank), -1)
+    if call.kind == "all_gather" or call.kind == "gather":
+        target = target.reshape(sources.shape)
+    return (
+        call,
+        source if calls.gives(call, rank) else None,
+        target if calls.takes(call, rank) else None,
+    )
+
+
+@pytest.mark.parametrize("hosts", HOSTS, ids=str)
+@pytest.mark.heavy_after(4)
+def test_c_and_python_ranks_get_the_same_bits_and_see_every_mismatch(small_pieces, hosts):
+    chance = random.Random(str(hosts))
+    size = sum(map(len, hosts))
+    with group_of_threads(hosts, chance) as run:
+        for _ in range(100):
+            made = [random_call(chance, size)] * size
+            if chance.random() < 0.3:
+                made[chance.randrange(size)] = random_call(chance, size)
+            agreed = len({call for call, _ in made}) == 1
+            if agreed:
+                made = [made[0]] * size
+            steps = [step_of(*made[rank], rank) for rank in range(size)]
+            assert run(steps) == [agreed] * size
+            for rank, (call, _, target) in enumerate(steps):
+                expected = step_of(*made[rank], rank)[2]
+                if agreed and calls.takes(call, rank):
+                    expected = result_of(*made[rank], rank)
+                if target is not None:
+                    assert target.tobytes() == expected.tobytes(), (call, rank)
+
+
+def bytes_sent(hosts, kind, block):
+    """Return the bytes that each rank sends to each other in a call."""
+    size = sum(map(len, hosts))
+    sent = np.zeros((size, size), int)
+    for rank in range(size):
+        place = algorithms.Place(rank, size, hosts)
+        steps = algorithms.plan(place, Call(kind, ("", 0)), block).steps
+        for action, peer, _, _, length in STEP.iter_unpack(steps):
+            if action in (Action.SEND, Action.ANNOUNCE):
+                sent[rank, peer] += length
+    return sent
+
+
+def test_large_arrays_go_in_the_fewest_bytes():
+    block = 12 << 20
+    apart = (0,), (1,), (2,), (3,)
+    assert bytes_sent(apart, "all_reduce", block).sum(axis=1).tolist() == [block * 3 // 2] * 4
+    assert bytes_sent(apart, "broadcast", block).sum(axis=1).max() == block
+    # Each block of the first host crosses to the second only once.
+    assert bytes_sent(((0, 1), (2, 3, 4)), "all_gather", block)[:2, 2:].sum() == 2 * block
+
+
+@pytest.mark.parametrize("size", [2, 64, 1024])
+def test_scratch_space_is_limited(size):
+    place = algorithms.Place(0, size, (tuple(range(size)),))
+    assert algorithms.plan(place, Call("all_reduce", ("", 0)), 32 << 20).scratch_bytes < 17 << 20
+
+
+def test_a_repeated_call_runs_no_python_and_others_are_still_right(sandbox):
+    source = """
+        import numpy as np, oarlock
+        group, x, calls = oarlock.init("tcp"), np.ones(4), []
+        # A long wait does call into Python, so take the quickest of many tries.
+        for _ in range(200):
+            calls.append(0)
+            sys.setprofile(lambda frame, event, _: calls.append(calls.pop() + (event == "call")))
+            group.all_reduce(x, op="max")
+            sys.setprofile(None)
+        for length in 2 * list(range(300)):  # These are more schedules than the kernel keeps.
+            # One rank takes the shortcut and the other does not.
+            x = np.full(length, rank + 1.0)
+            task = group.all_reduce(x, wait=bool(rank))
+            assert ((x if rank else task.wait()) == 3).all()
+        print(min(calls))
+    """
+    assert sandbox.run(source).lines(0) == ["0"]
+
+
+def test_disagreements_between_hosts_change_nothing(sandbox):
+    source = """
+        os.environ["GROUP_RANK"] = "0011"[rank]
+        import itertools, numpy as np, oarlock
+        group = oarlock.init()
+        kinds = "all_reduce", "broadcast", "all_gather", "reduce_scatter"
+        cases = list(itertools.product(kinds, [4, 10**5]))
+        for number, (usual, odd) in enumerate(itertools.permutations(cases, 2)):
+            is_odd = rank in [[0], [3], [2, 3]][number % 3]
+            kind, length = odd if is_odd else usual
+            x = np.full(length, float(rank))
+            try:
+                getattr(group, kind)(x)
+            except oarlock.CollectiveMismatch:
+                print((x == rank).all())
+        print(group.backend, group.all_reduce(np.ones(1)))
+    """
+    job = sandbox.run(source, n=4)
+    for rank in range(4):
+        assert job.lines(rank) == ["True"] * 56 + ["shm+tcp [4.]"]
+
+
+@pytest.mark.heavy
+def test_ranks_without_the_kernel_work_with_those_that_have_it(sandbox):
+    def output(*words):
+        return sandbox.oarlock("launch", "-n", 3, *words).lines(1)
+
+    mixed = RANKS / "without_kernel.py", "0,2"
+    suite = RANKS / "collectives.py"
+    (line,) = output(*mixed, suite, "auto", 100, 3)
+    assert [line.replace("tcp", "shm")] == output(suite, "auto", 100, 3)
+    assert output(*mixed, RANKS / "regroup.py", "auto") == ["regrouped on tcp"]
