@@ -2,8 +2,9 @@
 
 Usage: collectives.py LIBRARY CALLS SIZES
 
-LIBRARY is oarlock, oarlock-empty, oarlock-tcp, mpi or torch. CALLS and SIZES (in bytes) are lists
-with commas. For each call, the result lists the microseconds at each size, on the slowest rank.
+LIBRARY is oarlock, oarlock-empty, oarlock-tcp, oarlock-auto, mpi or torch. CALLS and SIZES (in
+bytes) are lists with commas. For each call, the result lists the microseconds at each size, on the
+slowest rank.
 
 The calls follow each other with no pause, on arrays that already exist. Each call is a statement
 that `timeit` compiles into its loop, so no wrapper function is timed. If a library has two ways to
@@ -29,8 +30,8 @@ allocate = np.empty
 if library == "oarlock":
     import oarlock
 
-    if variant == "tcp":
-        group = oarlock.init("tcp")
+    if variant in ("tcp", "auto"):
+        group = oarlock.init(variant)
     else:
         group = oarlock.init("shm")
     if variant == "empty":
@@ -76,7 +77,13 @@ else:
     rank = dist.get_rank()
     world_size = dist.get_world_size()
     MAX_OVER_RANKS = "dist.all_reduce(x, dist.ReduceOp.MAX)"
-    STATEMENTS = {"all_reduce": ["dist.all_reduce(x)"]}
+    STATEMENTS = {
+        "all_reduce": ["dist.all_reduce(x)"],
+        "broadcast": ["dist.broadcast(x, 0)"],
+        "all_gather": ["dist.all_gather_into_tensor(gathered.view(-1), x)"],
+        "reduce_scatter": ["dist.reduce_scatter_tensor(block, x)"],
+        "all_to_all": ["dist.all_to_all_single(y, x)"],
+    }
 
 
 def for_library(array):

@@ -80,12 +80,6 @@ class Members:
         """Open a connection to a member, who need not be waiting for it yet."""
         return self.directory.dial(self.ranks[rank], f"{self.name} {purpose}", monitor, tcp=tcp)
 
-    def connect_by_tcp(self, rank: int, monitor: CallMonitor) -> socket.socket:
-        """Return a connection for collectives. Both members call this, and the lower one dials."""
-        if rank > self.rank:
-            return self.dial(rank, "tcp", monitor, tcp=True)
-        return self.accept(rank, "tcp", monitor)
-
     def accept(self, rank: int, purpose: str, monitor: CallMonitor) -> socket.socket:
         """Return the connection that a member has dialled, waiting for it if need be."""
         return self.directory.accept(self.ranks[rank], f"{self.name} {purpose}", monitor)
