@@ -60,7 +60,7 @@ def test_an_installed_copy_runs_the_main_job(sandbox, clone, bin_folder, source)
         (wheel,) = (clone / "dist").glob("*.whl")
         names = zipfile.ZipFile(wheel).namelist()
         assert {"oarlock/py.typed", "oarlock/kernels/fused/formulas.h"} <= set(names)
-        assert sum(name.endswith(".so") for name in names) == 3
+        assert sum(name.endswith(".so") for name in names) == 4
         run(bin_folder / "pip", "install", f"{wheel}[examples]")
     else:
         run(bin_folder / "pip", "install", f"git+{clone.as_uri()}", "scikit-learn", "tqdm")

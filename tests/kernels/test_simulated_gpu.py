@@ -125,7 +125,7 @@ def test_gpu_check_runs_through_in_a_fresh_copy(gpus):
     job = gpus.popen(["make", "-C", copy, "gpu-check", *flags], env={"CUDA_VISIBLE_DEVICES": "0"})
     assert "a simulated GPU" in job.finish(0).out
     assert "FAILED" not in job.out
-    assert len(list(copy.rglob("*.so"))) == 3
+    assert len(list(copy.rglob("*.so"))) == 4
 
 
 def test_gpu_check_fails_without_a_gpu(sandbox):
