@@ -42,6 +42,14 @@ def init(backend: str = "auto", timeout: float | None = None) -> Group:
     return _initializing.run(INIT, partial(_find_or_make_world, backend, timeout))
 
 
+def backends_in_use() -> list[str]:
+    """Return, for each group that `init` has made here, the backend that it was asked for."""
+    first_names: dict[Group, str] = {}
+    for name, world in _worlds.items():
+        first_names.setdefault(world, name)
+    return list(first_names.values())
+
+
 @limits.explained()
 def _find_or_make_world(backend: str, timeout: float | None) -> Group:
     global _worlds

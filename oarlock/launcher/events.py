@@ -52,6 +52,16 @@ class RankWaiting(NamedTuple):
     waiting_for: list[int]
 
 
+class WaitsListed(NamedTuple):
+    """These ranks of any host are waiting for others, be it in a framework's call."""
+
+    waits: list[RankWaiting]
+
+
+class OutputFlushed(NamedTuple):
+    number: int  # This is that of the request FlushOutput.
+
+
 class RankExited(NamedTuple):
     attempt: int
     rank: int
@@ -183,6 +193,8 @@ Change = (
     | RankStarted
     | RankStateChanged
     | RankWaiting
+    | WaitsListed
+    | OutputFlushed
     | RankExited
     | RankOutput
     | UsageMeasured

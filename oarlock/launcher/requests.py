@@ -36,6 +36,40 @@ class KillRanks(NamedTuple):
     """Kill these ranks, on whichever hosts they are. That counts as their failure."""
 
     ranks: list[int]
+    signal: int = 9  # With SIGINT, a pool interrupts ranks that do not listen to it.
+
+
+class SetBusy(NamedTuple):
+    """From a pool: a call that takes a while has begun, or has ended."""
+
+    is_busy: bool
+
+
+class GetBusyTime(NamedTuple):
+    """The reply is for how many seconds a pool has been busy. It is None for any other job."""
+
+
+class AddSources(NamedTuple):
+    """From a pool: its ranks are about to run this code, which is in no file."""
+
+    sources: dict[str, list[str]]
+
+
+class FlushOutput(NamedTuple):
+    """From a pool: emit OutputFlushed once all that the ranks have printed has been written."""
+
+    number: int
+
+
+class LogError(NamedTuple):
+    """From a pool: a call has raised in this rank, whose log is to have the traceback."""
+
+    rank: int
+    traceback: str
+
+
+class ListWaits(NamedTuple):
+    """From a pool: emit WaitsListed."""
 
 
 class AtPrompt(NamedTuple):
@@ -137,6 +171,12 @@ Request = (
     | KillRanks
     | AtPrompt
     | Typed
+    | SetBusy
+    | GetBusyTime
+    | AddSources
+    | FlushOutput
+    | LogError
+    | ListWaits
     | GetHostStatus
     | GetDumps
     | GetQuietTime

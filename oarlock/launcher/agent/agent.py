@@ -106,6 +106,11 @@ class Agent:
                 self._processes,
                 lambda: self._attempt,
             )
+        if self._job.caller and self._job.caller.is_pool:
+            from oarlock.launcher.agent.pool_service import PoolService
+
+            writers = [outlet.writer for outlet in self._console.outlets.values()]
+            PoolService(loop, self._events, requests, writers, lambda: self._attempt)
         follow_requests(loop, keeper_pipe, requests)
         signals = SignalHandler(
             loop, self._events, self._stop, self._cluster, self._console, lambda: self._attempt

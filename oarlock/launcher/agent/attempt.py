@@ -25,6 +25,7 @@ from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import Decision, Situation, decide
 from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.requests import (
+    GetBusyTime,
     GetDumps,
     GetQuietTime,
     GetStacks,
@@ -97,6 +98,7 @@ class Attempt:
 
     def listen(self, requests: RequestRouter) -> None:
         """Answer the requests that concern the ranks, from now until the next attempt."""
+        self._requests = requests
         requests.on_query(GetStacks, lambda _, reply: self.stacks.collect(None, reply))
         requests.on_query(GetDumps, lambda ask, reply: self.ranks.collect_dumps(ask.ranks, reply))
         requests.on_query(GetQuietTime, lambda _, reply: reply(self._timeouts.quiet_for()))
@@ -252,11 +254,17 @@ class Attempt:
 
     def _ask_others_about_output(self) -> None:
         """This host has been quiet for too long, but a stall is a matter for the whole job."""
+        self._requests.submit(GetBusyTime(), self._excuse_rest)
         replies: list[list[float]] = []
         self.peers.gather(GetQuietTime(), float, replies.append)
         self._loop.run_until(lambda: replies)
         for quiet_for in replies[0]:
             self._timeouts.note_activity(self._loop.clock.now() - quiet_for)
+
+    def _excuse_rest(self, busy_for: float | None) -> None:
+        """A pool that waits for its next call has not stalled."""
+        if busy_for is not None:
+            self._timeouts.note_activity(self._loop.clock.now() - busy_for)
 
     def _await_cause(self) -> str:
         """If only victims have failed so far, give the culprit a few seconds to show itself.
@@ -322,7 +330,7 @@ class Attempt:
         return waited
 
     def _on_kill_ranks(self, request: KillRanks) -> None:
-        self.ranks.kill(request.ranks)
+        self.ranks.kill(request.ranks, request.signal)
         if self.peers.is_leader:
             self.peers.gather(request, None, lambda replies: None)
 

@@ -11,7 +11,7 @@ from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.events import EventStream
 from oarlock.launcher.jobs.usage import Meter
 from oarlock.launcher.ranks.local import LocalRanks
-from oarlock.launcher.requests import IsIdle, RequestRouter
+from oarlock.launcher.requests import GetBusyTime, IsIdle, RequestRouter
 from oarlock.text import duration
 
 _CHECKS = 2  # The ranks must be found idle so many times in a row, within --warn-after.
@@ -46,6 +46,7 @@ class IdleWatch:
         self._shown: set[str] = set()
 
     def listen(self, requests: RequestRouter) -> None:
+        self._requests = requests
         requests.on_query(IsIdle, lambda _, reply: reply(self._is_idle_here()))
         if self._peers.is_leader and not self._peers.round.spec.no_watch:
             self._loop.after(self._interval, self._check)
@@ -62,13 +63,20 @@ class IdleWatch:
             return False
         return all(reading.cpu_percent < _IDLE_PERCENT for reading in readings.values())
 
+    def _is_resting(self) -> bool:
+        """Say whether the job is a pool that has been waiting for a call since the last check."""
+        replies: list[float | None] = []
+        self._requests.submit(GetBusyTime(), replies.append)
+        return replies[0] is not None and replies[0] < self._interval
+
     def _check(self) -> None:
         if not self._peers.is_shutting_down:
             self._peers.gather(IsIdle(), bool, self._on_answers)
 
     def _on_answers(self, others_are_idle: list[bool]) -> None:
         self._loop.after(self._interval, self._check)
-        if self._is_idle_here() and all(others_are_idle) and not self._sees_calls(self._interval):
+        is_idle = not self._is_resting() and self._is_idle_here() and all(others_are_idle)
+        if is_idle and not self._sees_calls(self._interval):
             self._idle_checks += 1
         else:
             self._idle_checks = 0

@@ -172,11 +172,11 @@ class LocalRanks:
         if signum != signal.SIGKILL:
             self._send(rank, signal.SIGCONT)  # A stopped process could not act on the signal.
 
-    def kill(self, numbers: Sequence[int]) -> None:
+    def kill(self, numbers: Sequence[int], signum: int) -> None:
         """Kill those of these ranks that are on this host. That counts as their failure."""
         for number in numbers:
             if number in self:
-                self._send(self[number], signal.SIGKILL)
+                self._send(self[number], signum)
 
     def decline_offers(self) -> None:
         """Spare no rank. Each that waits for the next attempt raises its error instead."""
