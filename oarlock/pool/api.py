@@ -100,7 +100,7 @@ class Ranks:
         """`sources` has the lines of code that the call will compile, by their file's name."""
         call = self._pool._prepare(work, self.ranks, sources)
         call.wait(begin=lambda: self._pool._begin(call, is_awaited=True))
-        return call.results()
+        return call.take_results()
 
 
 class Pool(Ranks):
@@ -257,8 +257,8 @@ class Pool(Ranks):
             status = "idle"
         rows = []
         for rank, link in sorted(job.links.items()):
-            if link.ready and not job.session.ended:
-                rows.append((str(rank), str(link.ready.pid), link.ready.host, link.state))
+            if not job.session.ended:
+                rows.append((str(rank), str(link.place.pid), link.place.host, link.state))
         title = f"pool {printable(self.job_id)} of {counted(self.size, 'rank')}: {status}"
         return job_table.Table(title, rows, ("rank", "pid", "host", "state"))
 
@@ -290,7 +290,7 @@ class _Future(concurrent.futures.Future[list[Any]]):
 
     def _complete(self, call: Call) -> None:
         try:
-            results = call.results()
+            results = call.take_results()
         except Exception as error:
             self.set_exception(error)
         else:
@@ -346,7 +346,7 @@ def _end_dropped(job: PoolJob, pid: int) -> None:
 @atexit.register
 def _end_all() -> None:
     for job in list(_jobs):
-        _end(job, gently=not any(link.call >= 0 for link in job.links.values()))
+        _end(job, gently=not any(link.state == "running" for link in job.links.values()))
 
 
 def _disown_all() -> None:

@@ -1,53 +1,142 @@
-"""Turns the replies to a call that has failed into the usual report."""
+"""Finds out why a step of a call has failed, and puts that into the usual report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from oarlock.env.rank_id import name_rank
-from oarlock.errors import RankFailed
+from oarlock.env.rank_id import name_rank, name_ranks
+from oarlock.errors import Error
+from oarlock.launcher import requests
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.spawn import pickling
 from oarlock.pool import messages
-from oarlock.pool.job import Link, PoolJob, Reply
+from oarlock.pool.job import PoolJob, Reply
+from oarlock.pool.stranding import Stranding
 
-_MAKE_AGAIN = "DDP wrappers and PyTorch's subgroups; its default group is made for you"
-
-
-def is_out_of_step(reply: Reply) -> bool:
-    """Say whether a rank has left its call before the end."""
-    return isinstance(reply.message, messages.Failed) and reply.message.kind != "result"
+_LOGGED = 100_000  # A rank's log gets at most so many characters of a traceback.
+_MAKE_AGAIN = "DDP wrappers and PyTorch's subgroups; its default group will work"
 
 
-def explain(job: PoolJob, links: Sequence[Link], classes: Sequence[type]) -> RankFailed | None:
-    """Return the error for the latest call, which went to these links, or None if it has none."""
-    failed = {
-        reply.link.rank: (reply, reply.message)
-        for reply in job.replies
-        if isinstance(reply.message, messages.Failed)
-    }
-    if not failed:
+class Ending(NamedTuple):
+    """How a step has ended."""
+
+    replies: list[Reply]  # These are in the order of their arrival.
+    stranding: Stranding | None
+    killed: list[int]  # A second interrupt has killed these ranks.
+    is_interrupted: bool
+
+
+class _Raise(NamedTuple):
+    reply: Reply
+    failed: messages.Failed
+
+
+def interrupted() -> Error:
+    return Error("the call was interrupted")
+
+
+def explain(job: PoolJob, ending: Ending, classes: Sequence[type]) -> Exception | None:
+    """Return the error for a step, if it has one. It tells of any ranks that have been lost."""
+    raises = _raises(ending.replies)
+    culprit = _find_culprit(raises)
+    is_own = culprit is not None and culprit.failed.kind == "own"
+    if ending.is_interrupted and not is_own:
+        announce_losses(job, ending.killed)
+        return interrupted()
+    losses = job.take_losses()
+    loss = next((each.failure for each in losses if each.failure), None)
+    cause = None
+    # A rank's death may show in another as an error that looks like its own, but only later.
+    if loss and not (culprit and is_own and culprit.reply.is_before_loss):
+        failure = replace(loss, victims=[], stopped=[], also_failed=list(loss.also_failed))
+    elif ending.stranding:
+        failure = _describe_stranding(job, ending.stranding, ending.replies)
+    elif culprit:
+        failure = _describe_raise(job, culprit)
+        pickles = list(map(bytes, culprit.reply.frames))
+        cause = pickling.rebuild_error(culprit.failed.text, pickles, classes)
+    else:
         return None
-    reply, message = _find_culprit(list(failed.values()))
-    rank, ready = reply.link.rank, reply.link.ready
-    assert ready
-    summary = f"{name_rank(rank)} raised {message.raised.headline}"
-    failure = Failure("exception", summary, 1, rank=rank, host=ready.host, pid=ready.pid)
-    failure.detail = message.raised.traceback.rstrip("\n")
-    groups = {"victim": failure.victims, "stopped": failure.stopped}
-    for other, (_, its) in sorted(failed.items()):
-        if other != rank:
-            groups.get(its.kind, failure.also_failed).append(other)
+
+    for reply, failed in raises:
+        if failed.kind == "own":
+            job.session.request(requests.LogError(reply.rank, failed.raised.traceback[-_LOGGED:]))
+    by_kind = {"victim": failure.victims, "stopped": failure.stopped}
+    for reply, failed in raises:
+        if reply.rank != failure.rank:
+            by_kind.get(failed.kind, failure.also_failed).append(reply.rank)
     facts = {}
-    if job.is_out_of_step and any(its.has_torch_group for _, its in failed.values()):
+    if replaced := [rank for each in losses for rank in each.replaced]:
+        facts["replaced"] = _describe_replacement(job, replaced)
+    if job.is_out_of_step and any(failed.has_torch_group for _, failed in raises):
         facts["make again"] = _MAKE_AGAIN
     error = job.error_for(failure, facts)
-    error.__cause__ = pickling.rebuild_error(message.text, list(map(bytes, reply.frames)), classes)
+    error.__cause__ = cause
+    if ending.is_interrupted:  # The caller is about to raise its interrupt in the error's place.
+        job.tell_user(str(error))
     return error
 
 
-def _find_culprit(failed: list[tuple[Reply, messages.Failed]]) -> tuple[Reply, messages.Failed]:
+def announce_losses(job: PoolJob, killed: Sequence[int] = ()) -> None:
+    """Tell the user of the ranks that were lost, where no call's error does."""
+    for loss in job.take_losses():
+        if not loss.replaced:
+            continue
+        text = f"replaced {_describe_replacement(job, loss.replaced)}"
+        if loss.failure and loss.failure.rank not in killed:
+            text = f"{loss.failure.summary}\n{' ' * len('oarlock: ')}{text}"
+        job.tell_user(text)
+
+
+def headline(replies: list[Reply]) -> str:
+    """Say in a few words why the ranks are being stopped."""
+    culprit = _find_culprit(_raises(replies))
+    if culprit and culprit.failed.kind == "own":
+        return f"{name_rank(culprit.reply.rank)} raised {culprit.failed.raised.headline}"
+    return "the call has failed"
+
+
+def _raises(replies: list[Reply]) -> list[_Raise]:
+    return [
+        _Raise(each, each.message) for each in replies if isinstance(each.message, messages.Failed)
+    ]
+
+
+def _find_culprit(raises: list[_Raise]) -> _Raise | None:
     """Choose the first rank that failed by itself, or the lowest with the very same error."""
-    for kinds in ("own",), ("result",), ("victim", "stopped"):
-        if suspects := [each for each in failed if each[1].kind in kinds]:
-            break
-    alike = [each for each in suspects if each[1].raised == suspects[0][1].raised]
-    return min(alike, key=lambda each: each[0].link.rank)
+    for kinds in ["own"], ["victim", "stopped"], ["result"]:
+        if suspects := [each for each in raises if each.failed.kind in kinds]:
+            alike = [each for each in suspects if each.failed.raised == suspects[0].failed.raised]
+            return min(alike, key=lambda each: each.reply.rank)
+    return None
+
+
+def _describe_raise(job: PoolJob, culprit: _Raise) -> Failure:
+    rank, raised = culprit.reply.rank, culprit.failed.raised
+    failure = _blame(job, rank, "exception", f"{name_rank(rank)} raised {raised.headline}")
+    failure.detail = raised.traceback.rstrip("\n")
+    return failure
+
+
+def _describe_stranding(job: PoolJob, stranding: Stranding, replies: list[Reply]) -> Failure:
+    rank = stranding.absent[0]
+    how = "had no part in this call"
+    if any(reply.rank == rank for reply in replies):
+        how = "returned"
+    summary = f"{name_rank(rank)} {how}, while others still needed it"
+    failure = _blame(job, rank, "early-exit", summary)
+    failure.call = stranding.call
+    failure.detail = "Every rank of a group must make each of its collective calls."
+    return failure
+
+
+def _blame(job: PoolJob, rank: int, kind: str, summary: str) -> Failure:
+    place = job.links[rank].place
+    return Failure(kind, summary, 1, rank=rank, host=place.host, pid=place.pid)
+
+
+def _describe_replacement(job: PoolJob, replaced: Sequence[int]) -> str:
+    text = f"{name_ranks(replaced)}, whose variables are lost"
+    if len(set(replaced)) < job.size:
+        text += "; the others keep theirs"
+    return text

@@ -5,14 +5,24 @@ neither, because nothing is imported until then.
 """
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import oarlock
 from oarlock.recovery import frameworks
 
 _USERS_OF_GROUPS = "oarlock.kernels.generations", "torch.distributed.distributed_c10d"
+_HOW = "left a call that had failed"
 
 # PyTorch's default group has been destroyed, and this says how to make it again.
 _destroyed: frameworks.DefaultGroup | None = None
+
+
+class Held(NamedTuple):
+    """The groups of all ranks that a rank has, and that a replacement must therefore make."""
+
+    default: frameworks.DefaultGroup | None  # This is PyTorch's.
+    backends: list[str]  # `oarlock.init` has made a group for each of these.
 
 
 def may_have_any() -> bool:
@@ -23,23 +33,40 @@ def has_torch_group() -> bool:
     return frameworks.describe() is not None
 
 
-def free(how: str) -> None:
+def free() -> None:
     """Fail this rank's waits for others. Any thread may call this."""
     if may_have_any():
-        frameworks.drop(how)
+        frameworks.drop(_HOW)
 
 
-def disband(how: str) -> tuple[bool, Any]:
-    """Return whether there is anything to form, and PyTorch's default group if there was one."""
+def disband() -> Held | None:
+    """Return None if this rank needs no `form`."""
     global _destroyed
     if not may_have_any():
-        return False, None
-    frameworks.drop(how)
+        return None
+    frameworks.drop(_HOW)
     _destroyed = frameworks.destroy() or _destroyed
-    return True, _destroyed
+    backends = []
+    if world := sys.modules.get("oarlock.kernels.world"):
+        backends = world.backends_in_use()
+    return Held(_destroyed, backends)
 
 
-def form(default: frameworks.DefaultGroup | None) -> None:
+def in_common(by_rank: Sequence[Held | None]) -> Held:
+    """A group that some rank has not made, or has destroyed, is left for the user to make."""
+    held = [each for each in by_rank if each]
+    if not held or len(held) < len(by_rank):
+        return Held(None, [])
+    default = None
+    if all(each.default for each in held):
+        default = held[0].default
+    backends = [name for name in held[0].backends if all(name in each.backends for each in held)]
+    return Held(default, backends)
+
+
+def form(held: Held) -> None:
     global _destroyed
     _destroyed = None
-    frameworks.form(default)
+    frameworks.form(held.default)
+    for backend in held.backends:
+        oarlock.init(backend)

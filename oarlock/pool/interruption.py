@@ -46,12 +46,14 @@ class Interrupter:
         if self._handler is signal.default_int_handler or not callable(self._handler):
             self._handler = self._on_signal
 
-    def interrupt(self, number: int, is_the_users: bool) -> None:
+    def interrupt(self, number: int, spares_imports: bool) -> None:
         with self._lock:
+            # The signal has come first, from the agent, if this thread could not get the GIL.
+            is_repeated = self._has_raised and self._number == number and self._asked != number
             self._asked = number
-            # An import that stops halfway can leave a library such as PyTorch broken for good.
-            self._spares_imports = not is_the_users
-            self._signal(number)
+            self._spares_imports = spares_imports
+            if not is_repeated:
+                self._signal(number)
 
     def was_asked(self, number: int) -> bool:
         return self._asked == number

@@ -12,53 +12,66 @@ import socket
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock import interrupts, limits
 from oarlock.env import addresses
 from oarlock.env.cluster import Cluster
 from oarlock.errors import Error, JobTimeout, RankFailed
 from oarlock.kernels.peers.listener import PeerListener
-from oarlock.launcher import events
+from oarlock.launcher import events, requests
 from oarlock.launcher.failure import report
 from oarlock.launcher.failure.outcome import HANGS, Failure
 from oarlock.launcher.spawn import pickling, preparation
 from oarlock.launcher.spawn.session import Session
-from oarlock.pool import messages, server
+from oarlock.pool import groups, messages, server
+
+_MOST_RESTARTS = 1_000_000  # Each replacement is a restart, and by default there is no limit.
+_MOST_FAILED_STARTS = 3
+_LONGEST_SOURCES = 1 << 20  # Source with more characters than this is mostly data.
+_LINGERING = 2.0  # A rank that has hung up is killed if it is still there after so many seconds.
 
 
 class Link:
     """One process of one rank. Its replacement gets a new link."""
 
-    def __init__(self, rank: int, connected: socket.socket) -> None:
+    def __init__(self, rank: int, connection: messages.Connection, place: messages.Ready) -> None:
         self.rank = rank
-        self.connection = messages.Connection(connected, messages.ToCaller)
-        self.ready: messages.Ready | None = None
-        self.kept: messages.Kept | None = None
-        self.is_lost = False
+        self.connection = connection
+        self.place = place
         self.is_new = True  # It has run none of the user's calls.
-        self.call = -1  # This is the number of the call that it runs, if any.
+        self.is_leaving = False
+        self.is_lost = False
+        self.inbox: list[Reply] | None = None  # While it runs a call, its reply is to go here.
+        self.kept: messages.Kept | None = None
+        self.located: messages.Located | None = None
+        self.owes_answer = False  # It has been sent Locate.
 
     @property
     def state(self) -> str:
         if self.is_lost:
             return "lost"
-        if self.call >= 0:
+        if self.inbox is not None:
             return "running"
         return "idle"
 
 
-class Reply:
+class Reply(NamedTuple):
     """What a rank has answered to a call."""
 
-    def __init__(self, link: Link, message: Any, frames: list[bytearray]) -> None:
-        self.link = link
-        self.message: messages.Returned | messages.Failed = message
-        self.frames = frames
+    rank: int
+    message: messages.Returned | messages.Failed
+    frames: list[bytearray]
+    is_before_loss: bool  # No rank was known to be lost when it came.
+
+    @property
+    def is_out_of_step(self) -> bool:
+        """Whether the rank has left the call before its end."""
+        return isinstance(self.message, messages.Failed) and self.message.kind != "result"
 
     def value(self, classes: Sequence[type]) -> Any:
         """Unpickle what the rank has returned."""
-        rank = self.link.rank
+        rank = self.rank
         try:
             return pickling.receive(io.BytesIO(self.frames[0]), classes, self.frames[1:])
         except Exception as error:
@@ -74,17 +87,26 @@ class Reply:
 class PoolJob:
     def __init__(self, settings: preparation.Settings) -> None:
         """Nothing is opened until `start`."""
+        if "max_restarts" not in settings.spec.sources:
+            settings.flags.append(("max-restarts", str(_MOST_RESTARTS)))
         self.settings = settings
         self.size = settings.size
         self.session = Session(self.size, is_local=not settings.spec.cluster)
         self.session.on_change = self._on_change
         self.links: dict[int, Link] = {}
-        self.replies: list[Reply] = []  # These are to the latest call, in the order of arrival.
-        self.notices: deque[str] = deque()  # Whoever waits for the pool prints these.
         self.is_out_of_step = False  # The groups must be formed anew before the next call.
-        self.default_group: Any = None  # This is PyTorch's, while it remains to be made again.
-        self.last_call = -1
-        self.is_closing = False
+        self.groups: groups.Held | None = None  # These remain to be made by a repair.
+        self.last_step = -1
+        self.flushed_step = -1
+        self.waits: list[events.RankWaiting] = []
+        self._was_disrupted = False
+        self._attempt = 0  # The ranks are in this attempt, or on their way to it.
+        self._failed_starts = _MOST_FAILED_STARTS - 1  # The pool's very first start has one try.
+        self._losses: deque[events.Restarting] = deque()  # The user has yet to hear of these.
+        self._notices: deque[str] = deque()
+        self._sources: dict[str, list[str]] = {}
+        self._failure: Failure | None = None  # For this, we have stopped the job.
+        self._is_closing = False
         self._listener: PeerListener | None = None
 
     def start(self) -> None:
@@ -108,29 +130,62 @@ class PoolJob:
     def is_ready(self) -> bool:
         """Say whether every rank is there, and has joined the latest attempt."""
         links = list(self.links.values())
-        attempt = self.session.attempt
         return len(links) == self.size and all(
-            link.ready and link.ready.attempt == attempt and not link.is_lost for link in links
+            link.place.attempt == self._attempt and not link.is_lost and not link.is_leaving
+            for link in links
         )
+
+    @property
+    def is_disrupted(self) -> bool:
+        """Say whether the job is not ready, or has lost a rank since `note_calm`."""
+        return self._was_disrupted or not self.is_ready
+
+    def note_calm(self) -> None:
+        self._was_disrupted = False
+
+    def await_restart(self, give_up: Callable[[], object]) -> None:
+        """After a disruption, wait until the agent has said what has happened."""
+
+        def gone() -> list[Link]:
+            links = [link for link in list(self.links.values()) if link.is_lost or link.is_leaving]
+            return [link for link in links if link.place.attempt >= self._attempt]
+
+        if not self.wait_quietly(lambda: not gone() or give_up(), _LINGERING):
+            self.session.request(requests.KillRanks([link.rank for link in gone() if link.is_lost]))
+            self.wait_quietly(lambda: not gone() or give_up())
+
+    def take_losses(self) -> list[events.Restarting]:
+        return [self._losses.popleft() for _ in range(len(self._losses))]
+
+    def share_sources(self, sources: dict[str, list[str]]) -> None:
+        """Let the agent show these lines in stacks, and in the report of a crash."""
+        if sources and sources != self._sources:
+            self._sources = sources
+            if sum(len(line) for lines in sources.values() for line in lines) < _LONGEST_SOURCES:
+                self.session.request(requests.AddSources(sources))
+
+    def wait_quietly(self, done: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait without printing, until `done()` or the job's end. Return False at the timeout."""
+        return self.session.wait(done, timeout, prints=False)
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
         """On a thread of the user's, wait and print what comes meanwhile. See `Session.wait`."""
 
         def print_and_check() -> object:
             is_done = done()
-            while self.notices:
-                print(f"oarlock: {self.notices.popleft()}", file=sys.stderr, flush=True)
+            while self._notices:
+                print(f"oarlock: {self._notices.popleft()}", file=sys.stderr, flush=True)
             return is_done
 
         return self.session.wait(print_and_check, timeout)
 
     def tell_user(self, text: str) -> None:
-        self.notices.append(text)
+        self._notices.append(text)
         self.session.notify()
 
     def end(self, *, gently: bool) -> None:
         """Begin to end the job. Ranks that are not ended `gently` get SIGTERM."""
-        self.is_closing = True
+        self._is_closing = True
         if gently and self.is_ready:
             for link in list(self.links.values()):
                 link.connection.send(messages.Close())
@@ -157,10 +212,10 @@ class PoolJob:
         session = self.session
         if session.error:
             return session.error
-        if self.is_closing:
+        if self._is_closing:
             return Error("the pool was closed or restarted during this call")
-        if session.outcome and session.outcome.failure:
-            return self.error_for(session.outcome.failure)
+        if failure := self._failure or (session.outcome and session.outcome.failure):
+            return self.error_for(failure, {"pool": "has ended, and all its variables are lost"})
         cause = "the death of its agent"
         if session.outcome and session.outcome.exit_code:
             cause = signal.Signals(session.outcome.exit_code - 128).name
@@ -169,37 +224,82 @@ class PoolJob:
     # The rest runs on background threads.
 
     def _on_change(self, change: events.Change | None) -> None:
-        if change is None:
-            assert self._listener
-            self._listener.close()
-            for link in list(self.links.values()):
+        match change:
+            case events.OutputFlushed(number):
+                self.flushed_step = max(self.flushed_step, number)
+            case events.WaitsListed(waits):
+                self.waits = waits
+            case events.Restarting():
+                self._on_restart(change)
+            case None:
+                assert self._listener
+                self._listener.close()
+                for link in list(self.links.values()):
+                    link.connection.hang_up()
+
+    def _on_restart(self, restarting: events.Restarting) -> None:
+        self._disrupt()
+        links = list(self.links.values())
+        if sum(link.place.attempt >= self._attempt for link in links) == self.size:
+            self._failed_starts = 0
+        else:
+            self._failed_starts += 1
+        if self._failed_starts == _MOST_FAILED_STARTS or self._is_closing:
+            self._failure = restarting.failure
+            self.session.stop(signal.SIGTERM)
+            return
+        for link in links:
+            # The connection to a host that cannot be reached does not end by itself.
+            if link.rank not in restarting.kept and link.place.attempt <= self._attempt:
+                link.is_lost = True
                 link.connection.hang_up()
+        replaced = [rank for rank in range(self.size) if rank not in restarting.kept]
+        self._losses.append(restarting._replace(replaced=replaced))
+        self._attempt += 1
+
+    def _disrupt(self) -> None:
+        self.is_out_of_step = True
+        self._was_disrupted = True
 
     def _on_connection(self, rank: int, connected: socket.socket) -> None:
-        _thread.start_new_thread(self._read, (Link(rank, connected),))
+        connection = messages.Connection(connected, messages.ToCaller)
+        _thread.start_new_thread(self._read, (rank, connection))
 
-    def _read(self, link: Link) -> None:
-        self.links[link.rank] = link
+    def _read(self, rank: int, connection: messages.Connection) -> None:
+        link = None
         try:
+            link = self.links[rank] = Link(rank, connection, connection.receive()[0])
             while True:
-                self._on_message(link, *link.connection.receive())
+                self.session.notify()
+                self._on_message(link, *connection.receive())
         except EOFError:
             pass
+        except MemoryError:
+            self.tell_user(f"this process has no memory left for the result of rank {rank}")
         finally:
-            link.is_lost = True
-            link.connection.close()
+            if link and not link.is_lost and self.links[rank] is link:
+                link.is_lost = True
+                self._disrupt()
+            connection.close()
             self.session.notify()
 
     def _on_message(self, link: Link, message: messages.ToCaller, frames: list[bytearray]) -> None:
         match message:
             case messages.Ready():
-                link.ready = message
+                link.place = message
+                link.is_leaving = False
+            case messages.Leaving():
+                link.is_leaving = True
+                self._disrupt()
+            case messages.Located():
+                link.located = message
+                link.owes_answer = False
             case messages.Kept():
                 link.kept = message
             case _:
-                self.replies.append(Reply(link, message, frames))
-                link.call = -1
-        self.session.notify()
+                assert link.inbox is not None
+                link.inbox.append(Reply(link.rank, message, frames, not self.is_disrupted))
+                link.inbox = None
 
 
 def _address_for(cluster: Cluster) -> str:

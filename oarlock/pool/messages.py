@@ -35,21 +35,24 @@ class Free(NamedTuple):
     """A call has failed elsewhere. If it still runs here, fail its waits for other ranks."""
 
     number: int
-    how: str  # This completes the sentence "rank N ...".
 
 
 class Interrupt(NamedTuple):
     """Raise KeyboardInterrupt in a call, if it still runs."""
 
     number: int
-    is_the_users: bool  # Otherwise the call has failed elsewhere.
+    spares_imports: bool  # An import that stops halfway can leave a library broken for good.
+
+
+class Locate(NamedTuple):
+    """The answer is Located."""
 
 
 class Close(NamedTuple):
     """Exit as a script does at its end."""
 
 
-ToRank = Run | Keep | Free | Interrupt | Close
+ToRank = Run | Keep | Free | Interrupt | Locate | Close
 
 
 class Ready(NamedTuple):
@@ -59,6 +62,17 @@ class Ready(NamedTuple):
     pid: int
     host: str
     node: int
+
+
+class Leaving(NamedTuple):
+    """The attempt is ending, as when another rank has died."""
+
+
+class Located(NamedTuple):
+    may_have_groups: bool
+    place: str  # If the main thread is in a call that may wait for other ranks, this names it.
+    time: float
+    cpu_time: float
 
 
 class Kept(NamedTuple):
@@ -86,7 +100,7 @@ class Failed(NamedTuple):
     has_torch_group: bool
 
 
-ToCaller = Ready | Kept | Returned | Failed
+ToCaller = Ready | Leaving | Located | Kept | Returned | Failed
 
 
 class Connection:

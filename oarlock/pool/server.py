@@ -23,9 +23,10 @@ from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.peers import listener
 from oarlock.launcher.failure.evidence import Raised
 from oarlock.launcher.spawn import pickling
-from oarlock.pool import groups, messages, parcels, variables
+from oarlock.pool import groups, messages, parcels, stranding, variables
 from oarlock.pool.interruption import Interrupter
 from oarlock.recovery import frameworks
+from oarlock.recovery.survivor import Survivor
 
 CALLER = 1 << 31  # In the handshake, this stands for the caller's rank.
 _PACKAGE = os.path.join(os.path.dirname(oarlock.__file__), "")
@@ -79,38 +80,51 @@ class _Server:
         self._unpacker = parcels.Unpacker()
         self._writes = _WriteCounter()
         self._kept: io.FileIO | None = None
-        self._freed = -1  # This is the number of the latest call that was freed.
+        self._is_freed = False  # The groups have been dropped under the latest call.
+        self._main_thread = threading.get_ident()
         os.register_at_fork(after_in_child=caller.disown)
 
     def run(self) -> None:
         frameworks.track()
+        survivor = Survivor.offer(self._on_loss, shares_state=False)
         threading.Thread(target=self._listen, name="oarlock-pool", daemon=True).start()
         self._say_ready()
-        while self._take_next():
-            pass
+        try:
+            while isinstance(message := self._take_next(), messages.Run | messages.Leaving):
+                if isinstance(message, messages.Leaving):
+                    groups.disband()
+                    if not survivor or not survivor.wait(None):
+                        return
+                    self._say_ready()
+        finally:
+            if os.getpid() == self._pid:
+                self._writes.end()
+                self._caller.hang_up()  # After `exit`, threads may keep this process alive.
+        if survivor and message is not None:
+            survivor.close()
 
     def _say_ready(self) -> None:
         attempt, node = int(os.environ["OARLOCK_ATTEMPT"]), int(os.environ["GROUP_RANK"])
         self._caller.send(messages.Ready(attempt, self._pid, os.uname().nodename, node))
 
-    def _take_next(self) -> bool:
-        """Return False when the pool is closed. Nothing of a call outlives this method."""
+    def _take_next(self) -> object:
+        """Return the next message, once it has been run if it is a call, or None at their end."""
         message, frames = self._inbox.get()
-        if isinstance(message, messages.Close):
-            return False
-        frameworks.notice_torch()
+        if not isinstance(message, messages.Run):
+            return message
         self._writes.begin()
         try:
-            frames = self._pickle_result(self._run_call(message, frames))
+            frames = self._pickle_result(*self._run_call(message, frames))
         except SystemExit:
             raise
         except BaseException as error:
             self._report(message.number, error)
         else:
             self._caller.send(messages.Returned(message.number, self._writes.end()), frames)
-        return True
+        return message
 
-    def _run_call(self, run: messages.Run, frames: list[Any]) -> Any:
+    def _run_call(self, run: messages.Run, frames: list[Any]) -> tuple[Any, str]:
+        """Return the result, and the name under which the user knows it."""
         try:
             with self._interrupter.allowed(run.number):
                 if run.file:
@@ -121,12 +135,14 @@ class _Server:
                         import asyncio
 
                         result = asyncio.run(result)
-                    return result
+                    if call.func is variables.pull:
+                        return result, call.args[0]
+                    return result, "result"
         finally:
             if os.getpid() != self._pid:
                 _end_forked_child()
 
-    def _pickle_result(self, result: Any) -> list[Any]:
+    def _pickle_result(self, result: Any, name: str) -> list[Any]:
         originals = self._unpacker.originals
         stream = io.BytesIO()
         buffers = parcels.Buffers()
@@ -136,7 +152,7 @@ class _Server:
             cause: Exception = error
             if limit := limits.explain(error):
                 cause = limit.within("the result cannot be sent back")
-            elif message := pickling.explain_result(result, originals):
+            elif message := pickling.explain_result(result, originals, name):
                 cause = TypeError(message)
             raise variables.Unavailable from cause
         return [stream.getbuffer(), *buffers]
@@ -147,7 +163,7 @@ class _Server:
             error = error.__cause__ or error
         raised = _describe(error)
         first = _first_in_chain(error)
-        was_freed = self._freed == number and _may_come_from_freeing(first)
+        was_freed = self._is_freed and _may_come_from_freeing(first)
         if is_unavailable:
             kind = "result"
         elif raised.is_effect or was_freed:
@@ -164,14 +180,22 @@ class _Server:
         failed = messages.Failed(number, has_written, raised, text, kind, groups.has_torch_group())
         self._caller.send(failed, pickles)
 
-    # The rest runs on the thread that listens.
+    # The rest runs on other threads.
+
+    def _on_loss(self, reason: str) -> None:
+        self._caller.send(messages.Leaving())
+        try:
+            self._is_freed = True
+            groups.free()
+        finally:
+            self._inbox.put((messages.Leaving(), []))
 
     def _listen(self) -> None:
         try:
             while True:
                 self._handle(*self._caller.receive())
         except EOFError:
-            self._inbox.put((messages.Close(), []))
+            self._inbox.put((None, []))
         except BaseException:  # A rank that cannot hear the caller must be replaced.
             traceback.print_exc()
             os._exit(os.EX_SOFTWARE)
@@ -180,12 +204,17 @@ class _Server:
         match message:
             case messages.Keep():
                 self._keep(frames)
-            case messages.Free(number, how):
+            case messages.Free(number):
                 if self._interrupter.needs_freeing(number):
-                    self._freed = number
-                    groups.free(how)
-            case messages.Interrupt(number, is_the_users):
-                self._interrupter.interrupt(number, is_the_users)
+                    self._is_freed = True
+                    groups.free()
+            case messages.Interrupt(number, spares_imports):
+                self._interrupter.interrupt(number, spares_imports)
+            case messages.Locate():
+                self._caller.send(stranding.locate(self._main_thread))
+            case messages.Run():
+                self._is_freed = False
+                self._inbox.put((message, frames))
             case _:
                 self._inbox.put((message, frames))
 

@@ -1,0 +1,91 @@
+"""Finds ranks that wait for a rank which is done with the call, or has no part in it.
+
+Such a wait would last until its timeout. The agent knows whom a collective is waiting for. It does
+not see all waits, such as that in `init_process_group`, so the ranks are asked where they are too.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oarlock.launcher.events import RankWaiting
+from oarlock.pool import groups, messages
+
+# The code in these folders does little else than wait for other ranks.
+_FOLDERS_THAT_WAIT = (
+    "oarlock/compat",
+    "oarlock/kernels",
+    "oarlock/recovery",
+    "oarlock/rendezvous",
+    "paddle/distributed",
+    "torch/autograd",
+    "torch/distributed",
+    "torch/nn/parallel",
+)
+_MESSAGE_CALLS = ("recv", "probe", "send")  # One of these may be meant for a later call to answer.
+_BUSY_SHARE = 0.1  # A rank that uses more of a core than this is moving data, or computing.
+_QUIET_LOOKS = 4
+
+
+class Stranding(NamedTuple):
+    waiters: list[int]
+    absent: list[int]
+    call: str
+
+
+def locate(main_thread: int) -> messages.Located:
+    """On a rank, say where the main thread is."""
+    frame = sys._current_frames().get(main_thread)
+    while frame and frame.f_code.co_filename == threading.__file__:
+        frame = frame.f_back
+    place = ""
+    # The outermost of the frames that wait is the function that the user has called.
+    while frame and any(f"/{each}/" in frame.f_code.co_filename for each in _FOLDERS_THAT_WAIT):
+        name = frame.f_code.co_name
+        frame = frame.f_back
+        if frame:
+            place = f"{name}() at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return messages.Located(groups.may_have_any(), place, time.monotonic(), time.process_time())
+
+
+class StrandingFinder:
+    """On the caller, takes one look after another at the ranks that still run a call."""
+
+    def __init__(self) -> None:
+        self._waits: list[RankWaiting] = []
+        self._places: dict[int, messages.Located | None] = {}
+        self._quiet_looks = 0
+
+    def look(
+        self,
+        places: dict[int, messages.Located | None],
+        idle: Sequence[int],
+        waits: list[RankWaiting],
+    ) -> Stranding | None:
+        """`places` has the running ranks, each with its answer if it has given one."""
+        lasting = [wait for wait in waits if wait in self._waits and wait.rank in places]
+        is_quiet = all(_is_quiet(self._places.get(rank), now) for rank, now in places.items())
+        self._waits, self._places = waits, places
+        for wait in lasting:
+            absent = [rank for rank in wait.waiting_for if rank in idle]
+            if absent and wait.call and not wait.call.startswith(_MESSAGE_CALLS):
+                waiters = [other.rank for other in lasting if other.call == wait.call]
+                return Stranding(waiters, absent, wait.call)
+        self._quiet_looks += 1
+        if not is_quiet:
+            self._quiet_looks = 0
+        if self._quiet_looks < _QUIET_LOOKS:
+            return None
+        awaited = [rank for wait in lasting for rank in wait.waiting_for if rank in idle]
+        first = places[min(places)]
+        assert first
+        return Stranding(sorted(places), sorted(set(awaited or idle)), first.place)
+
+
+def _is_quiet(before: messages.Located | None, now: messages.Located | None) -> bool:
+    if not before or not now or not now.place or now.place != before.place:
+        return False
+    return now.cpu_time - before.cpu_time < _BUSY_SHARE * (now.time - before.time)
