@@ -104,6 +104,7 @@ class _Recovery:
                 self._meet()
                 result = function(self._state)
                 self._await_others()
+                frameworks.release_destroyed()
                 return result
             except Exception as error:
                 is_loss = self._survivor.is_told or is_effect(error)

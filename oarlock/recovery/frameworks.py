@@ -119,6 +119,12 @@ def make_default(default: DefaultGroup) -> None:
     _torch.make_default(*default)
 
 
+def release_destroyed() -> None:
+    """Free the sockets and threads of the groups that the script has destroyed."""
+    if _torch is not None:
+        _torch.hold_groups()
+
+
 def has_been_used() -> bool:
     """Say whether the script has done more with a framework's groups than `make_default` does."""
     return _has_paddle_groups() or (_torch is not None and _torch.has_been_used())

@@ -45,6 +45,9 @@ _store_addresses: set[Address] = set()
 _gloo_addresses: "weakref.WeakKeyDictionary[Any, bytes]" = weakref.WeakKeyDictionary()
 _timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# If a DDP wrapper is the last to let go of a Gloo group, it waits for Gloo's threads with the GIL
+# held. Just after a call, those still need the GIL. So groups are held here a little longer.
+_held_groups: list[Any] = []
 _stale_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -59,6 +62,7 @@ def install(key_prefix: Callable[[], str]) -> None:
     _wrap(DistributedDataParallel, "_ddp_init_helper", _prepare_wrapper)
     if dist.is_gloo_available() and os.environ.get("OARLOCK_REPLACE_GLOO") != "1":
         _wrap(dist.ProcessGroupGloo, "__init__", _call_unless_dropped)
+    hold_groups()
     for group, (_, store) in c10d._world.pg_map.items():
         _note_group(group, store)
         if type(group) is dist.ProcessGroup:
@@ -73,6 +77,11 @@ def drop() -> None:
         threading.Thread(target=_shut_down_until_store_fails, daemon=True).start()
     for backend in _nccl_backends():
         backend.abort()
+
+
+def hold_groups() -> None:
+    """Hold the present groups, and let go of those that have been destroyed."""
+    _held_groups[:] = list(c10d._world.pg_map)
 
 
 def allow() -> None:
@@ -122,6 +131,7 @@ def destroy() -> None:
         dist.destroy_process_group()
     # PyTorch names groups by this count, which also grows when a group could not be made.
     c10d._world.group_count = 0
+    hold_groups()
     _store_addresses.clear()
     _gloo_addresses.clear()
     if groups:
@@ -201,6 +211,7 @@ def _make_group(make: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     group, store = make(*arguments, **named)
     if store is not None:  # A rank that is not a member gets none.
         _timeouts[group] = named["timeout"]
+        hold_groups()
         _note_group(group, store)
     if _dropped.is_set():  # The drop may have come too early to find this group.
         drop()
