@@ -28,6 +28,7 @@ lint: $(VENV)/has-lint
 
 soak: $(VENV)/has-test
 	$(BIN)/python tests/soak.py $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
+	$(BIN)/python tests/soak_recovery.py $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 
 bench:
 	$(PYTHON) -m benchmarks $(ONLY)

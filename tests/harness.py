@@ -231,6 +231,11 @@ class Job:
                 pipe.close()
                 del self.pipes[pipe]
 
+    def read_waiting(self):
+        """Collect the output that has come so far, so that a full pipe cannot hold up the job."""
+        while self.pipes and select.select(list(self.pipes), [], [], 0)[0]:
+            self.read()
+
     def expect(self, text, times=1):
         """Wait until `text` has appeared `times` times since the start, on either stream."""
         while (self.out + self.err).count(text) < times:

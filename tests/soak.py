@@ -21,6 +21,7 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,12 +36,11 @@ from oarlock.launcher.requests import GetStatus
 # The ranks run this program. It repeats collectives and saves checkpoints until gate "a" opens.
 PROGRAM = ROOT / "tests" / "ranks" / "mixed.py"
 
-# This script starts the same program with `oarlock.spawn`.
+# This script starts a program's function with `oarlock.spawn`.
 SPAWNER = """
-    import mixed, oarlock
+    import {module}, oarlock
     try:
-        arguments = sys.argv[2], float(sys.argv[3])
-        oarlock.spawn(mixed.under_faults, arguments, int(sys.argv[1]), log_dir="logs", grace=2)
+        oarlock.spawn({module}.{function}, {arguments}, {size}, log_dir="logs", **{options})
     except oarlock.RankFailed as error:
         sys.exit(error.exit_code)
 """
@@ -69,7 +69,7 @@ class Blame(NamedTuple):
 
 class Result(NamedTuple):
     start_method: str
-    fault: str
+    faults: list[str]
     violation: str  # empty if oarlock kept every promise
 
 
@@ -80,6 +80,10 @@ class Trial:
     fault is a method that is listed in `FAULTS`. It does the damage, sets `blame` if the report
     must name a cause, and returns the `ExitCodes` to expect.
     """
+
+    program = PROGRAM
+    function = "under_faults"
+    further_arguments = ()
 
     def __init__(self, sandbox, seed):
         self.sandbox = sandbox
@@ -93,6 +97,12 @@ class Trial:
         else:
             self.hosts = 1
             self.size = self.random.choice([2, 3])
+        self.faults = [self.fault]
+        self.options = {}
+        # The collectives' timeout must fire when a rank is stopped, and must never fire otherwise.
+        self.timeout = 600
+        if self.fault is Trial.stop_rank:
+            self.timeout = 4
         self.launchers = []
         self.blame = None
 
@@ -125,15 +135,14 @@ class Trial:
         sandbox = self.sandbox
         sandbox.environ["PYTHONPATH"] = str(PROGRAM.parent)
         sandbox.environ["OARLOCK_TOKEN"] = str(sandbox.sockets)
-        # The collectives' timeout must fire when a rank is stopped, and must never fire otherwise.
-        timeout = 600
-        if self.fault is Trial.stop_rank:
-            timeout = 4
-        arguments = self.backend, timeout
+        arguments = self.backend, self.timeout, *self.further_arguments
+        options = {"grace": 2} | self.options
 
         if self.start_method == "spawn":
-            return [sandbox.popen([sys.executable, sandbox.script(SPAWNER), self.size, *arguments])]
-        common = "-n", self.size // self.hosts, "--log-dir=logs", "--grace=2", PROGRAM, *arguments
+            call = {"module": self.program.stem, "function": self.function, "arguments": arguments}
+            return [sandbox.python(SPAWNER.format(**call, size=self.size, options=options))]
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        common = "-n", self.size // self.hosts, "--log-dir=logs", *flags, self.program, *arguments
         if self.start_method == "launch":
             return [sandbox.launch(*common)]
         if self.start_method == "preload":
@@ -293,13 +302,13 @@ FAULTS = [
 ]
 
 
-def run_trial(seed):
+def run_trial(kind, seed):
     """Run one trial in a new sandbox, and return its `Result`. A failed trial keeps its folder."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # SIGSEGV must not write core files.
     folder = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp"))
     sockets = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp"))
     sandbox = Sandbox(folder, sockets)
-    trial = Trial(sandbox, seed)
+    trial = kind(sandbox, seed)
     violation = ""
     try:
         with contextlib.closing(sandbox):
@@ -310,21 +319,23 @@ def run_trial(seed):
     shutil.rmtree(sockets)
     if not violation:
         shutil.rmtree(folder)
-    return Result(trial.start_method, trial.fault.__name__, violation)
+        shutil.rmtree(sandbox.state, ignore_errors=True)
+    return Result(trial.start_method, [fault.__name__ for fault in trial.faults], violation)
 
 
-def run_trials(seeds):
+def run_trials(kind, seeds):
     """Run a trial for each seed, three at a time, and return the number of violations."""
     tally = Counter()
-    violations = 0
+    faults = violations = 0
     with ProcessPoolExecutor(3) as pool:
-        for result in pool.map(run_trial, seeds):
-            tally.update([result.start_method, result.fault])
+        for result in pool.map(partial(run_trial, kind), seeds):
+            tally.update([result.start_method, *result.faults])
+            faults += len(result.faults)
             if result.violation:
                 violations += 1
                 print(result.violation, flush=True)
     counts = dict(sorted(tally.items()))
-    print(f"{len(seeds)} faults, {violations} violations: {counts}", flush=True)
+    print(f"{faults} faults, {violations} violations: {counts}", flush=True)
     return violations
 
 
@@ -341,7 +352,7 @@ def main():
     parser.add_argument("--collectives", type=int, help="by default, 10,000 for each fault")
     options = parser.parse_args()
 
-    violations = run_trials(range(options.seed, options.seed + options.faults))
+    violations = run_trials(Trial, range(options.seed, options.seed + options.faults))
 
     collectives = options.collectives
     if collectives is None:
