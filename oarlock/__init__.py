@@ -88,5 +88,18 @@ if not TYPE_CHECKING:
         return value
 
 
+def load_ipython_extension(shell: object) -> None:
+    """IPython calls this for `%load_ext oarlock`."""
+    from oarlock.notebook.magics import magics_of
+
+    magics_of(shell).load()
+
+
+def unload_ipython_extension(shell: object) -> None:
+    from oarlock.notebook.magics import magics_of
+
+    magics_of(shell).unload()
+
+
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]

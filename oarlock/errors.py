@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
     _Usage = TypeVar("_Usage", bound="UsageError")
 
+_UNSHOWN_PACKAGES = "oarlock", "IPython", "concurrent", "contextlib"
+
 
 class Error(Exception):
     """The base of oarlock's own errors."""
@@ -48,6 +50,19 @@ class RankFailed(Error):
         """Leave the job behind, since it means nothing in another process."""
         attributes = {name: value for name, value in vars(self).items() if name != "job"}
         return type(self), self.args, attributes
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines: the user's own frames, and the report with the rank's."""
+        import traceback
+
+        frames = [
+            (frame, line)
+            for frame, line in traceback.walk_tb(self.__traceback__)
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _UNSHOWN_PACKAGES
+            and "run_cell_magic" not in frame.f_code.co_names
+        ]
+        calls = "".join(traceback.StackSummary.extract(iter(frames)).format())
+        return f"{calls}{type(self).__name__}: {self}".splitlines()
 
 
 class JobTimeout(RankFailed, TimeoutError):

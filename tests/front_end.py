@@ -14,6 +14,12 @@ import time
 from harness import PATIENCE, PRELUDE
 from jupyter_client.manager import start_new_kernel
 
+# In a kernel that has run this, output waits for the other ranks however busy the machine is.
+PATIENT_MERGING = """\
+from oarlock.launcher.notebook import merging
+merging.HOLD = merging._HOLD_IF_ALL_DIFFER = 1e6
+"""
+
 
 def kernel_options(sandbox):
     """Return the keywords that start a kernel inside the sandbox."""

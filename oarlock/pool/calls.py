@@ -41,6 +41,7 @@ class Call:
         """Call this with signals deferred."""
         job = self._job
         output.hand_over_streams()
+        job.session.output.begin()
         job.share_sources(self._parcel.sources)
         step = None
         needs_carriers = self._parcel.file and not job.session.is_local
@@ -58,6 +59,7 @@ class Call:
     def interrupt(self) -> None:
         """The first time, stop the call. The second time, replace the ranks that still run it."""
         self._interrupts.append(None)
+        self._job.session.output.refuse_prompts()
         _thread.start_new_thread(self._job.session.notify, ())
 
     def wait(self, timeout: float | None = None, begin: Callable[[], None] | None = None) -> bool:

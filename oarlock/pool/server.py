@@ -22,6 +22,7 @@ from oarlock.errors import Error, PeerLost
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.peers import listener
 from oarlock.launcher.failure.evidence import Raised
+from oarlock.launcher.notebook import rank as notebook
 from oarlock.launcher.spawn import pickling
 from oarlock.pool import groups, messages, parcels, stranding, variables
 from oarlock.pool.interruption import Interrupter
@@ -120,8 +121,17 @@ class _Server:
         except BaseException as error:
             self._report(message.number, error)
         else:
-            self._caller.send(messages.Returned(message.number, self._writes.end()), frames)
+            self._caller.send(
+                messages.Returned(message.number, self._end_output(message.number)), frames
+            )
         return message
+
+    def _end_output(self, number: int) -> bool:
+        """Return whether the call may have made any output."""
+        has_written = self._writes.end()
+        if has_written:
+            notebook.end_call(number)
+        return has_written
 
     def _run_call(self, run: messages.Run, frames: list[Any]) -> tuple[Any, str]:
         """Return the result, and the name under which the user knows it."""
@@ -129,7 +139,7 @@ class _Server:
             with self._interrupter.allowed(run.number):
                 if run.file:
                     frames = parcels.read_file(run.file, run.sizes)
-                with self._unpacker.unpack(frames) as call:
+                with self._unpacker.unpack(frames) as call, notebook.cell():
                     result = call.func(*call.args, **call.kwargs)
                     if isinstance(result, CoroutineType):
                         import asyncio
@@ -176,7 +186,7 @@ class _Server:
         pickles: list[bytes] = []
         with contextlib.suppress(Exception):  # The traceback has the exception's text anyway.
             text, pickles = pickling.describe_error(error, self._unpacker.originals)
-        has_written = self._writes.end()
+        has_written = self._end_output(number)
         failed = messages.Failed(number, has_written, raised, text, kind, groups.has_torch_group())
         self._caller.send(failed, pickles)
 

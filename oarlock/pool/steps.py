@@ -41,6 +41,7 @@ class Step:
         job = self._job
         self._classes = parcel.classes
         self._number = job.last_step = job.last_step + 1
+        job.session.output.expect(self._number, [link.rank for link in self._links])
         for link in self._links:
             link.inbox = self._replies
             link.is_new = link.is_new and self._is_repair
@@ -177,6 +178,18 @@ class Step:
     def _await_output(self, give_up: Callable[[], bool]) -> None:
         """Have what the ranks have printed come before the call's end."""
         job = self._job
-        if any(reply.message.has_written for reply in self._replies):
+        writers = [reply.rank for reply in self._replies if reply.message.has_written]
+        if job.session.in_notebook:
+            self._await_cell(writers, give_up)
+        elif writers:
             job.session.request(requests.FlushOutput(self._number))
             job.wait_quietly(lambda: job.flushed_step >= self._number or give_up())
+
+    def _await_cell(self, writers: list[int], give_up: Callable[[], bool]) -> None:
+        """A notebook is told where each rank's output ends, unless the rank's host is lost."""
+        job = self._job
+        output = job.session.output
+        job.wait_quietly(lambda: output.has_all_of(writers) or job.is_disrupted or give_up())
+        if lost := [link.rank for link in self._links if link.is_lost]:
+            job.wait_quietly(lambda: output.has_all_of(writers + lost), _STUCK_AFTER)
+        output.flush()

@@ -2,24 +2,19 @@
 
 import os
 import signal
-import sys
 import textwrap
 
 import nbclient
 import nbformat
 import pytest
+from front_end import kernel_options
 from harness import NEVER, PATIENCE, PRELUDE, ROOT
 from jupyter_client.manager import start_new_kernel
 
 
 @pytest.fixture
 def options(sandbox):
-    """Return the keywords that start a kernel inside the sandbox."""
-    environ = dict(sandbox.environ)
-    for name in "IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR":
-        environ[name] = str(sandbox.folder)
-    environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    return {"cwd": str(sandbox.folder), "env": environ}
+    return kernel_options(sandbox)
 
 
 def execute(options, notebook):

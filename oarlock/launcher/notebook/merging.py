@@ -35,6 +35,7 @@ class Merger:
     def __init__(self) -> None:
         self._queues: dict[int, deque[_Waiting]] = {}  # None of them is empty.
         self._holders: dict[Hashable, Counter[int]] = defaultdict(Counter)  # These count by rank.
+        self._differed_at = -1.0  # By this time, each rank had written something of its own.
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -73,16 +74,22 @@ class Merger:
         ready = [key for key in by_age if len(groups[key]) == len(self._holders[key])] or by_age
         if not ready:
             return []
-        # The oldest item counts, as it may be waiting behind a late rank's young ones.
-        due = since[by_age[0]] + HOLD
+        key = ready[0]
+        if all(rank in self._holders[key] for rank in running):
+            is_due = now >= since[key] + _SHORTEST_HOLD
+        else:
+            self._note_if_all_differ(now, running)
+            # The oldest item counts, as it may be waiting behind a late rank's young ones.
+            is_due = now >= since[by_age[0]] + HOLD or since[key] <= self._differed_at
+        if is_due:
+            return groups[key]
+        return []
+
+    def _note_if_all_differ(self, now: float, running: Collection[int]) -> None:
         if all(rank in self._queues for rank in running):
             latest = max(queue[0].since for queue in self._queues.values())
-            due = min(due, latest + _HOLD_IF_ALL_DIFFER)
-        if all(rank in self._holders[ready[0]] for rank in running):
-            due = since[ready[0]] + _SHORTEST_HOLD
-        if now < due:
-            return []
-        return groups[ready[0]]
+            if now >= latest + _HOLD_IF_ALL_DIFFER:
+                self._differed_at = max(self._differed_at, latest)
 
     def _remove(self, rank: int, index: int) -> Item:
         queue = self._queues[rank]

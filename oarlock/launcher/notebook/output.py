@@ -47,18 +47,23 @@ class NotebookOutput:
         self._last_answer = -1, 0.0  # This rank was answered at this time.
         self._attended_at = 0.0
         self._announced: set[str] = set()  # The user has been told of these prompts.
-        self.begin(None, range(size))
+        self.begin()
+        self.expect(None, range(size))
 
-    def begin(self, call: int | None, ranks: Collection[int]) -> None:
-        """From now on, output belongs to the cell that is running. It starts a pool's call."""
+    def begin(self) -> None:
+        """From now on, output belongs to the cell that is running."""
         with self._lock:
             if self._merger:
                 self.flush()
-            self._call = call
-            self._running = set(ranks)
             self._cell = Cell(self._shell, self._updatable)
             self._gates: dict[int, FloodGate] = {}
             self._refuses_prompts = False
+
+    def expect(self, call: int | None, ranks: Collection[int]) -> None:
+        """Note that these ranks are about to run a pool's call."""
+        with self._lock:
+            self._call = call
+            self._running = set(ranks)
 
     def has_all_of(self, ranks: Collection[int]) -> bool:
         """Say whether all that these ranks have written in the current call has arrived."""

@@ -55,28 +55,23 @@ def _replace(module: str, **functions: Any) -> None:
 
 
 @contextlib.contextmanager
-def cell(call: int | None = None) -> Iterator[None]:
-    """End the block as a cell ends: its figures are shown. A pool passes its call's number."""
-    if not _state.store_address:
-        yield
-        return
+def cell() -> Iterator[None]:
+    """End the block as a cell ends: its figures are shown."""
     pid = os.getpid()
     try:
         yield
     finally:
-        if os.getpid() == pid:  # A child that the block has forked may come this way too.
-            _end_cell(call)
-
-
-def _end_cell(call: int | None) -> None:
-    try:
-        if figures := sys.modules.get(f"{__package__}.figures"):
+        figures = sys.modules.get(f"{__package__}.figures")
+        if figures and os.getpid() == pid:  # A child that the block has forked may come here too.
             figures.show_all()
-    finally:
-        if call is not None:
-            from oarlock.launcher.output.messages import CallEnded
 
-            _send(CallEnded(_state.rank, call), wait=False)
+
+def end_call(number: int) -> None:
+    """Tell the notebook, if any, that all output of a pool's call has been written."""
+    if _state.store_address:
+        from oarlock.launcher.output.messages import CallEnded
+
+        _send(CallEnded(_state.rank, number), wait=False)
 
 
 def display(
@@ -179,7 +174,9 @@ def _send(message: "FromRank", wait: bool = True) -> bytes:
     with socket.socket(socket.AF_UNIX) as agent:
         agent.setblocking(True)  # The script may have set a default timeout.
         agent.connect(linux.fileless_address(os.path.join(folder, SOCKET_NAME)))
-        agent.sendall(protocol.frame(message))
+        # A pool counts a rank's calls of `write` to learn whether it has made any output.
+        with open(agent.fileno(), "wb", closefd=False) as file:
+            file.write(protocol.frame(message))
         answer = b""
         while wait and (data := agent.recv(1 << 16)):
             answer += data

@@ -50,7 +50,10 @@ class HeldOutput:
 
     # The next methods matter only to NotebookOutput, which stands in for this class.
 
-    def begin(self, call: int, ranks: Collection[int]) -> None:
+    def begin(self) -> None:
+        pass
+
+    def expect(self, call: int, ranks: Collection[int]) -> None:
         pass
 
     def has_all_of(self, ranks: Collection[int]) -> bool:
