@@ -15,11 +15,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from oarlock.launcher.bootstrap._oarlock_endings import exception_fields
-from oarlock.launcher.failure.evidence import Raised
+from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.ranks import offers
 from oarlock.launcher.requests import Resumed
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.store import connection
 
 if TYPE_CHECKING:
     from oarlock.launcher.bootstrap._oarlock_connection import AgentConnection
@@ -147,8 +146,9 @@ class Survivor:
                 else:
                     os.environ[name] = value
             self._agent.enter_next_attempt(os.environ["RANK"])
-            connection.enter_next_attempt(int(os.environ["RANK"]))
-            # A rank of a pool that has never made a group need not import NumPy for this.
+            # A rank of a pool that has never made a group need not import ZeroMQ or NumPy.
+            if connection := sys.modules.get("oarlock.rendezvous.store.connection"):
+                connection.enter_next_attempt(int(os.environ["RANK"]))
             if generations := sys.modules.get("oarlock.kernels.generations"):
                 generations.enter_next_attempt()
         finally:

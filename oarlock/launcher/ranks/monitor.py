@@ -13,7 +13,8 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import EventStream, RankStateChanged, RankWaiting
 from oarlock.launcher.failure import causes
-from oarlock.launcher.failure.evidence import Evidence, Offer, Raised
+from oarlock.launcher.failure.evidence import Evidence, Offer
+from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.ranks import offers
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections
 from oarlock.launcher.ranks.debugger import TerminalLender

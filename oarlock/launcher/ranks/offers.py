@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from oarlock.launcher.base.loop import Loop
-from oarlock.launcher.failure.evidence import Raised
+from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.requests import Resumed
 from oarlock.rendezvous import protocol
 

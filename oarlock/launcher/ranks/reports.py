@@ -7,7 +7,8 @@ text: an @, a word, and fields in hexadecimal. Any other line on its socket is f
 import enum
 from typing import NamedTuple
 
-from oarlock.launcher.failure.evidence import ExitCall, Raised
+from oarlock.launcher.failure.evidence import ExitCall
+from oarlock.launcher.failure.raised import Raised
 
 
 class Hello(NamedTuple):
