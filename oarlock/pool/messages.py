@@ -12,7 +12,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock.launcher.failure.evidence import Raised
+from oarlock.launcher.failure.raised import Raised
 from oarlock.rendezvous import protocol
 
 _LENGTH = struct.Struct("!Q")

@@ -21,10 +21,10 @@ from oarlock.env.values import LOOPBACK
 from oarlock.errors import Error, PeerLost
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.peers import listener
-from oarlock.launcher.failure.evidence import Raised
+from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.notebook import rank as notebook
 from oarlock.launcher.spawn import pickling
-from oarlock.pool import groups, messages, parcels, stranding, variables
+from oarlock.pool import groups, messages, parcels, variables
 from oarlock.pool.interruption import Interrupter
 from oarlock.recovery import frameworks
 from oarlock.recovery.survivor import Survivor
@@ -221,6 +221,8 @@ class _Server:
             case messages.Interrupt(number, spares_imports):
                 self._interrupter.interrupt(number, spares_imports)
             case messages.Locate():
+                from oarlock.pool import stranding  # Few calls need what this imports.
+
                 self._caller.send(stranding.locate(self._main_thread))
             case messages.Run():
                 self._is_freed = False

@@ -1,0 +1,70 @@
+"""A pool whose ranks use PyTorch. One job checks everything, because importing it takes long."""
+
+import pytest
+
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
+
+
+def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
+    source = '''
+        import threading, oarlock
+        def fails(call, source, kind=oarlock.RankFailed):
+            try:
+                call(source)
+            except kind as error:
+                return str(error)
+            raise AssertionError(f"this has not failed: {source}")
+        def check():
+            assert pool.run(lambda: total()) == [3, 3]
+        SETUP = """if True:
+            import os, signal, time, torch, torch.distributed as dist
+            from torch.nn.parallel import DistributedDataParallel as DDP
+            me = int(os.environ["RANK"])
+            def total():
+                dist.all_reduce(x := torch.tensor(me + 1.0))
+                return x.item()
+            def step():
+                ddp(torch.ones(2)).sum().backward()
+            model = torch.nn.Linear(2, 2)
+        """
+        pool = oarlock.Pool(2, preload=["torch"])
+        pool.execute(SETUP)
+        report = fails(pool.execute, "1 / me; dist.init_process_group('gloo')")
+        assert report.startswith("rank 0 raised ZeroDivisionError"), report
+        pool.execute("dist.init_process_group('gloo'); ddp = DDP(model); step()")
+
+        # To fetch what cannot be fetched is no reason to make anything again.
+        fails(pool.pull, "absent")
+        pool.execute("step()")
+
+        report = fails(pool.execute, "1 / (1 - me); step()")
+        assert report.startswith("rank 1 raised ZeroDivisionError"), report
+        assert "victims     rank 0" in report and "make again  DDP" in report, report
+        check()
+        assert "make it again" in fails(pool.execute, "step()")
+        pool.execute("ddp = DDP(model); step()")
+
+        report = fails(pool.on(0).execute, "step()")
+        assert report.startswith("rank 1 had no part in this call"), report
+        check()
+
+        pool.push(caller=os.getpid())
+        interrupted = "me and (os.kill(caller, signal.SIGINT) or time.sleep(999)); total()"
+        fails(pool.execute, interrupted, KeyboardInterrupt)
+        check()
+
+        for lost in 1, 0:
+            report = fails(pool.execute, f"me == {lost} and os._exit(5); total()")
+            assert report.startswith(f"rank {lost} exited with code 5"), report
+            assert pool.run(lambda: "model" in oarlock.namespace()) == [lost != 0, lost != 1]
+            pool.on(lost).execute(SETUP)
+            check()
+            assert pool.run(lambda: oarlock.init().all_gather_object(me)) == [[0, 1], [0, 1]]
+
+        # A tensor is the rank's own, even if it is in shared memory here.
+        import torch
+        shared = torch.zeros(100_000).share_memory_()
+        assert pool.run(lambda x: x.add_(1).sum().item(), shared) == [100_000, 100_000]
+        assert not shared.any()
+    '''
+    assert not sandbox.python(source).finish(0).err
