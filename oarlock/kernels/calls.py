@@ -27,9 +27,11 @@ REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 # These calls split their input into one block for each rank.
 DEALING = frozenset({"reduce_scatter", "scatter", "all_to_all"})
 # In these calls, `Call.root` is the only rank that provides data.
-FROM_ROOT = frozenset({"broadcast", "scatter", "scatter_v", "broadcast_object", "recv", "probe"})
+FROM_ROOT = frozenset(
+    {"broadcast", "scatter", "scatter_v", "broadcast_object", "scatter_object", "recv", "probe"}
+)
 # In these calls, `Call.root` is the only rank that gets a result.
-TO_ROOT = frozenset({"reduce", "gather", "gather_v", "send"})
+TO_ROOT = frozenset({"reduce", "gather", "gather_v", "gather_object", "send"})
 
 # This is the `root` of a recv or a probe that any rank's message will serve.
 ANY_SOURCE = -1

@@ -158,6 +158,18 @@ class Group:
 
         return state.collective("broadcast_object", wait, prepare)
 
+    def gather_object(self, obj: Any, dst: int = 0, *, wait: bool = True) -> Any:
+        """Return a list of every rank's object on rank `dst`, and None on the other ranks."""
+        state = self._state
+        prepare = partial(uneven.prepare_gather_object, state, obj, dst)
+        return state.collective("gather_object", wait, prepare)
+
+    def scatter_object(self, objs: Any, src: int = 0, *, wait: bool = True) -> Any:
+        """Return this rank's object from rank `src`'s list. The other ranks may pass None."""
+        state = self._state
+        prepare = partial(uneven.prepare_scatter_object, state, objs, src)
+        return state.collective("scatter_object", wait, prepare)
+
     def split(self, color: int | str | None, key: float = 0, *, wait: bool = True) -> Any:
         """Return the group of the ranks with this `color`, ordered by `key` and then by rank.
 

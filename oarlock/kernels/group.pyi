@@ -254,6 +254,30 @@ class Group:
         self, obj: _Object, src: int = 0, *, wait: bool
     ) -> _Object | Task[_Object]: ...
     @overload
+    def gather_object(
+        self, obj: _Object, dst: int = 0, *, wait: Literal[True] = True
+    ) -> list[_Object] | None: ...
+    @overload
+    def gather_object(
+        self, obj: _Object, dst: int = 0, *, wait: Literal[False]
+    ) -> Task[list[_Object] | None]: ...
+    @overload
+    def gather_object(
+        self, obj: _Object, dst: int = 0, *, wait: bool
+    ) -> list[_Object] | Task[list[_Object] | None] | None: ...
+    @overload
+    def scatter_object(
+        self, objs: Iterable[_Object] | None, src: int = 0, *, wait: Literal[True] = True
+    ) -> _Object: ...
+    @overload
+    def scatter_object(
+        self, objs: Iterable[_Object] | None, src: int = 0, *, wait: Literal[False]
+    ) -> Task[_Object]: ...
+    @overload
+    def scatter_object(
+        self, objs: Iterable[_Object] | None, src: int = 0, *, wait: bool
+    ) -> _Object | Task[_Object]: ...
+    @overload
     def split(
         self, color: int | str | None, key: float = 0, *, wait: Literal[True] = True
     ) -> Group | None: ...

@@ -5,9 +5,12 @@ compares their calls. Then they make room for what they will get, and confirm th
 then do blocks move, so a mistake on any rank is reported on all of them and changes nothing.
 """
 
+import pickle
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from oarlock import interrupts
 from oarlock.kernels import calls, objects
@@ -54,6 +57,40 @@ def _prepare(state: GroupState, kind: str, x: Any, root: Any, out: Any, site: Si
         return exchange.gpu.around_messages(exchange.run)
 
 
+def prepare_gather_object(state: GroupState, value: Any, dst: Any, site: Site) -> Work:
+    """Prepare a `gather_v` of the ranks' pickles."""
+    whole = Call("gather_object", site, root=check_rank("dst", dst, state.members.size))
+    gather = _prepare_for_pickles(state, "gather_v", whole, _pickled(value))
+
+    def work() -> list[Any] | None:
+        pickles = gather()
+        if pickles is None:
+            return None
+        return [pickle.loads(data) for data in pickles]
+
+    return state.unpickling(work)
+
+
+def prepare_scatter_object(state: GroupState, values: Any, src: Any, site: Site) -> Work:
+    """Prepare a `scatter_v` of the source's pickles."""
+    whole = Call("scatter_object", site, root=check_rank("src", src, state.members.size))
+    pickles = [_pickled(None)]  # This only tells the other ranks to receive on the host.
+    if whole.root == state.members.rank:
+        pickles = [_pickled(value) for value in _one_for_each_rank("objs", values, state)]
+    scatter = _prepare_for_pickles(state, "scatter_v", whole, pickles)
+    return state.unpickling(lambda: pickle.loads(scatter()))
+
+
+def _prepare_for_pickles(state: GroupState, kind: str, whole: Call, x: Any) -> Work:
+    exchange = _Exchange(state, whole.part(kind, root=whole.root), x, None)
+    exchange.check()
+    return exchange.run
+
+
+def _pickled(value: Any) -> host.Array:
+    return np.frombuffer(objects.dumps(value), np.uint8)
+
+
 class _Exchange:
     """One call on one rank. `check` runs when the call is made, and `run` when its turn comes."""
 
@@ -75,12 +112,12 @@ class _Exchange:
         if call.kind not in _DEALING:
             self._blocks = [x]
         elif self._receivers:
-            self._blocks = _one_for_each_rank("blocks", x, len(everyone))
+            self._blocks = _one_for_each_rank("blocks", x, state)
         self._out = []
         if out is not None and call.kind == "scatter_v":
             self._out = [out]
         elif out is not None and self._senders:
-            self._out = _one_for_each_rank("out", out, len(everyone))
+            self._out = _one_for_each_rank("out", out, state)
 
         # New arrays are of this one's library, and are where it is.
         self.model = next(iter(self._blocks + self._out), None)
@@ -184,12 +221,13 @@ class _Exchange:
         return by_block[0]
 
 
-def _one_for_each_rank(name: str, arrays: Any, size: int) -> list[Any]:
-    if not isinstance(arrays, Iterable):
-        raise TypeError(f"{name} must be a list of {size} arrays, not {type(arrays).__name__}")
-    listed = list(arrays)
+def _one_for_each_rank(name: str, items: Any, state: GroupState) -> list[Any]:
+    size = state.members.size
+    if not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list of {size} items, not {type(items).__name__}")
+    listed = list(items)
     if len(listed) != size:
-        raise ValueError(f"{name} needs {size} arrays, one for each rank, and has {len(listed)}")
+        raise ValueError(f"{name} needs {size} items, one for each rank, and has {len(listed)}")
     return listed
 
 

@@ -45,3 +45,24 @@ def test_paddles_send_pairs_with_oarlocks_recv(sandbox):
         if rank == 1: print(oarlock.init().recv(np.zeros(2, "int64"), 0))
     """
     assert run(sandbox, source).lines(1) == ["[1 2]"]
+
+
+def test_lists_of_tensors_may_be_uneven_and_objects_can_be_sent(sandbox):
+    source = """
+        import paddle, paddle.distributed as dist
+        dist.init_parallel_env()
+        rank = dist.get_rank()
+        blocks = [paddle.full([1 + peer], 10 * rank + peer, "int64") for peer in range(2)]
+        out = [paddle.zeros([1 + rank], "int64")] * 2
+        dist.alltoall(out, blocks, sync_op=False).wait()
+        mine = paddle.zeros([1 + rank], "int64")
+        dist.scatter(mine, blocks, src=1)
+        scalars, objects = [], [None]
+        dist.alltoall(scalars, [paddle.to_tensor(rank)] * 2)
+        dist.send_object_list([{"from": rank}], dst=1 - rank)
+        dist.recv_object_list(objects, src_in_group=1 - rank)
+        print([each.tolist() for each in [*out, mine, *scalars]], objects)
+    """
+    job = sandbox.oarlock("launch", "-n", 2, "-m", "oarlock.compat", sandbox.script(source))
+    assert job.lines(0) == ["[[0], [10], [10], 0, 1] [{'from': 1}]"]
+    assert job.lines(1) == ["[[1, 1], [11, 11], [11, 11], 0, 1] [{'from': 0}]"]

@@ -84,3 +84,14 @@ def test_a_rank_that_has_no_room_for_its_blocks_tells_the_others(sandbox):
     job = sandbox.run(source)
     assert [job.lines(0)[0], job.lines(1)[0]] == ["True True", "False True"]
     assert job.lines(0)[1] == "[array([], dtype=int64), array([0])]"
+
+
+@pytest.mark.heavy
+def test_they_match_on_mpi(mpiexec):
+    assert mpiexec(3, PROGRAM, "mpi", 40).out.count("all matched on mpi") == 3
+
+
+@pytest.mark.heavy
+def test_the_table_for_users_of_mpi4py_matches_mpi4py(mpiexec):
+    job = mpiexec(3, PROGRAM.with_name("mpi4py_table.py"), "auto")
+    assert job.out.count("all rows match") == 3

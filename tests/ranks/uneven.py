@@ -126,7 +126,7 @@ def mistakes_are_reported_on_every_rank(group):
         expect(mismatch, rf"rank 1: {kind}\({name}=0", kind, root=0)
         expect(ValueError, f"{name} must be a rank", kind, root=size)
     for kind in KINDS[2:]:
-        expect(ValueError, f"needs {size} arrays", kind, blocks=good[1:])
+        expect(ValueError, f"needs {size} items", kind, blocks=good[1:])
         expect(TypeError, "must be a list", kind, blocks=None)
         expect(ValueError, "differ only in the length", kind, blocks=[*good[1:], xp.ones(2)])
 
@@ -173,6 +173,19 @@ def a_gpu_group_also_takes_host_arrays(group):
         assert result is None or type(result[0]) in (np.ndarray, np.float64)
 
 
+def objects_go_only_where_they_are_needed(group):
+    values = [{"for": rank, "text": "x" * 10**5 * rank} for rank in range(group.size)]
+    is_root = group.rank == 1
+    mine = group.scatter_object(values if is_root else None, 1, wait=False).wait()
+    assert mine == values[group.rank]
+    assert group.gather_object(mine, 1) == (values if is_root else None)
+    with pytest.raises(TypeError if is_root else oarlock.CollectiveMismatch, match="cannot pickle"):
+        group.scatter_object([sys.stdin] * group.size, 1)
+    gather = group.gather_object if is_root else group.gather_v
+    with pytest.raises(oarlock.CollectiveMismatch, match=r"rank 1: gather_object\(dst=0\)"):
+        gather(np.ones(1, np.uint8))
+
+
 def tensors_give_tensors(group, library):
     for dtype in library.float32, library.bfloat16:
         blocks = [library.ones([group.rank, 2], dtype=dtype)] * group.size
@@ -180,7 +193,8 @@ def tensors_give_tensors(group, library):
         results.append(group.scatter_v(blocks, 1))
         assert all(type(each) is library.Tensor and each.dtype == dtype for each in results)
         lengths = [*range(group.size), *range(group.size), 1]
-        assert [each.tolist() for each in results] == [[[1, 1]] * length for length in lengths]
+        values = [each.float().tolist() for each in results]
+        assert values == [[[1, 1]] * length for length in lengths]
 
 
 cases = int(sys.argv[2])
@@ -192,6 +206,7 @@ calls_take_effect_in_order(world)
 unread_messages_are_in_nobodys_way(world)
 results_may_overwrite_the_blocks(world)
 a_gpu_group_also_takes_host_arrays(world)
+objects_go_only_where_they_are_needed(world)
 for name in sys.argv[3:]:
     tensors_give_tensors(world, importlib.import_module(name))
 print("all matched on", world.backend)

@@ -32,11 +32,13 @@ __all__ = [
     "irecv",
     "isend",
     "recv",
+    "recv_object_list",
     "reduce",
     "reduce_scatter",
     "scatter",
     "scatter_object_list",
     "send",
+    "send_object_list",
 ]
 
 
@@ -88,6 +90,15 @@ def _rank_in(group: Group, rank: int) -> int:
     return group.ranks.index(rank)
 
 
+def _peer_in(group: Group, in_job: int | None, in_group: int | None) -> int:
+    """Return a peer's rank in the group. It is given in one of two ways, and is 0 by default."""
+    if in_group is None:
+        return _rank_in(group, in_job or 0)
+    if in_job is not None:
+        raise ValueError("give the peer's rank in the job or its rank in the group, but not both")
+    return in_group
+
+
 def _array(tensor: Any) -> Any:
     if not isinstance(tensor, Tensor):
         raise TypeError(
@@ -114,11 +125,23 @@ def _start(method: Any, sync_op: bool, *arguments: Any, **options: Any) -> Any:
     return result
 
 
+def _as_rows(tensor: Any) -> Any:
+    """Return a view of a tensor that has an axis 0, as the uneven collectives need."""
+    array = _array(tensor)
+    if array.ndim == 0:
+        return array[None]
+    return array
+
+
+def _empty(model: Any, shape: Sequence[int]) -> Any:
+    """Return a new array with the dtype and the place of a tensor."""
+    with model.place.entered():
+        return model.place.library.empty(shape, model.array.dtype)
+
+
 def _into_list(tensors: list[Any], model: Any, count: int) -> Any:
     """Make an array of `count` rows like `model`, put its rows into the list, and return it."""
-    array = _array(model)
-    with model.place.entered():
-        rows = model.place.library.empty((count, *array.shape), array.dtype)
+    rows = _empty(model, (count, *_array(model).shape))
     tensors[:] = [Tensor(rows[index, ...]) for index in range(count)]
     return rows
 
@@ -175,10 +198,10 @@ def scatter(
     tensor: Any, tensor_list: Any = None, src: int = 0, group: Any = None, sync_op: bool = True
 ) -> Any:
     root = _rank_in(group, src)
-    rows = None
+    blocks = None
     if root == group.rank:
-        rows = _stacked(tensor_list)
-    return _start(group.oarlock.scatter, sync_op, rows, root, out=_array(tensor)[None])
+        blocks = [_as_rows(each) for each in tensor_list]
+    return _start(group.oarlock.scatter_v, sync_op, blocks, root, out=_as_rows(tensor))
 
 
 @_collective
@@ -194,9 +217,14 @@ def reduce_scatter(
 def alltoall(
     out_tensor_list: list[Any], in_tensor_list: Any, group: Any = None, sync_op: bool = True
 ) -> Any:
-    given = _stacked(in_tensor_list)
-    rows = _into_list(out_tensor_list, in_tensor_list[0], group.nranks)
-    return _start(group.oarlock.all_to_all, sync_op, given, out=rows)
+    blocks = [_as_rows(each) for each in in_tensor_list]
+    # As in Paddle, tensors that are in the list already give the shapes of the blocks that come.
+    models = in_tensor_list
+    if out_tensor_list and all(isinstance(each, Tensor) for each in out_tensor_list):
+        models = out_tensor_list
+    out_tensor_list[:] = [Tensor(_empty(in_tensor_list[0], model.shape)) for model in models]
+    out = [_as_rows(each) for each in out_tensor_list]
+    return _start(group.oarlock.all_to_all_v, sync_op, blocks, out=out)
 
 
 @_collective
@@ -265,5 +293,18 @@ def broadcast_object_list(object_list: list[Any], src: int, group: Any = None) -
 def scatter_object_list(
     out_object_list: list[Any], in_object_list: Any = None, src: int = 0, group: Any = None
 ) -> None:
-    everyones = group.oarlock.broadcast_object(in_object_list, _rank_in(group, src))
-    out_object_list[:] = [everyones[group.rank]]
+    out_object_list[:] = [group.oarlock.scatter_object(in_object_list, _rank_in(group, src))]
+
+
+@_collective
+def send_object_list(
+    object_list: list[Any], dst: Any = None, group: Any = None, dst_in_group: Any = None
+) -> None:
+    group.oarlock.send_object(list(object_list), _peer_in(group, dst, dst_in_group))
+
+
+@_collective
+def recv_object_list(
+    object_list: list[Any], src: Any = None, group: Any = None, src_in_group: Any = None
+) -> None:
+    object_list[:] = group.oarlock.recv_object(_peer_in(group, src, src_in_group))
