@@ -1,6 +1,7 @@
 """The `tcp` backend's schedules, and the C and the Python that carry them out."""
 
 import contextlib
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,8 +10,11 @@ import numpy as np
 import pytest
 from fake_members import connected
 
+from oarlock import linux
 from oarlock.kernels import calls
-from oarlock.kernels.backends.tcp import algorithms
+from oarlock.kernels.backends import _native
+from oarlock.kernels.backends.hierarchical import HierarchicalBackend
+from oarlock.kernels.backends.tcp import algorithms, compiled, portable, stages
 from oarlock.kernels.backends.tcp.compiled import CompiledTcp
 from oarlock.kernels.backends.tcp.portable import PortableTcp
 from oarlock.kernels.backends.tcp.schedule import STEP, Action
@@ -18,22 +22,35 @@ from oarlock.kernels.calls import Call
 
 RANKS = Path(__file__).parent.parent / "ranks"
 KINDS = sorted({*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather"})
-HOSTS = [
-    [[0, 1]],
-    [[0], [1], [2]],
-    [[0, 1], [2, 3]],
-    [[0, 2, 3], [1], [4]],
-    [[0, 4], [1, 2, 6], [3, 5]],
-]
+
+
+def with_and_without_the_kernel(hosts, chance):
+    everyone = connected(hosts)
+    types = ([CompiledTcp, PortableTcp] * len(everyone))[: len(everyone)]
+    chance.shuffle(types)
+    return [make(members) for make, members in zip(types, everyone, strict=True)]
+
+
+class InStages(CompiledTcp):
+    """The `shm+tcp` backend, without the set-up that needs a job."""
+
+    _plan = HierarchicalBackend._plan
+
+
+def in_stages(hosts, _chance):
+    ports = {}
+    for ranks in hosts:
+        if len(ranks) > 1:
+            memory = linux.anonymous_memory(_native.segment_size(len(ranks)))
+            for index, rank in enumerate(ranks):
+                ports[rank] = _native.Port(memory, index, len(ranks), True, None)
+            os.close(memory)
+    return [InStages(members, ports.get(members.rank)) for members in connected(hosts)]
 
 
 @contextlib.contextmanager
-def group_of_threads(hosts, chance):
-    """Yield a function that makes one step on all ranks, of which some have no C kernel."""
-    everyone = connected(hosts)
-    types = [CompiledTcp, PortableTcp] * len(everyone)
-    chosen = chance.sample(types[: len(everyone)], len(everyone))
-    backends = [make(members) for make, members in zip(chosen, everyone, strict=True)]
+def group_of_threads(backends):
+    """Yield a function that makes one step on all ranks."""
     with ThreadPoolExecutor(len(backends)) as pool:
         yield lambda steps: list(pool.map(lambda b, step: b.try_run(*step), backends, steps))
     for backend in backends:
@@ -47,15 +64,17 @@ def small_pieces(monkeypatch):
     """Make arrays of some kilobytes count as large. A piece is still more than a socket holds."""
     monkeypatch.setattr(algorithms, "_SMALL", 1 << 10)
     monkeypatch.setattr(algorithms, "_PIECE", 6 << 10)
-    algorithms._plan.cache_clear()
-    yield
-    algorithms._plan.cache_clear()
+    monkeypatch.setattr(stages, "_SMALL", 4 << 10)
+    for module in algorithms, stages:
+        monkeypatch.setattr(module, "plan", module.plan.__wrapped__)  # This has no cache.
+    for module in compiled, portable:
+        monkeypatch.setattr(module, "plan", algorithms.plan)
 
 
 def random_call(chance, size):
     """Return a call, and the source of each rank."""
     kind = chance.choice(KINDS)
-    length = chance.choice([0, 1, 17, chance.randrange(400), chance.randrange(12000)])
+    length = chance.choice([0, 1, 17, chance.randrange(400), chance.randrange(20000)])
     if kind in calls.DEALING:
         length = length // 2 * size
     root = chance.randrange(size) if calls.root_name(kind) else 0
@@ -63,11 +82,17 @@ def random_call(chance, size):
     return Call(kind, ("", 0), sources.dtype, (length,), root=root), sources
 
 
-def result_of(call, sources, rank):
+def total(arrays):
+    return sum(arrays[1:], arrays[0])  # From left to right, which fixes the bits.
+
+
+def result_of(call, sources, rank, hosts=()):
+    if hosts and call.kind == "all_reduce":
+        return total([total(sources[ranks]) for ranks in hosts])
     if call.kind in calls.DEALING:
         sources = np.split(sources, len(sources), axis=1)[rank]
     if call.kind in calls.REDUCING:
-        return sum(sources[1:], sources[0])  # From left to right, which fixes the bits.
+        return total(sources)
     if call.kind in calls.FROM_ROOT:
         return sources[call.root]
     return sources.reshape(-1)
@@ -88,12 +113,26 @@ def step_of(call, sources, rank):
     )
 
 
-@pytest.mark.parametrize("hosts", HOSTS, ids=str)
-@pytest.mark.heavy_after(4)
-def test_c_and_python_ranks_get_the_same_bits_and_see_every_mismatch(small_pieces, hosts):
-    chance = random.Random(str(hosts))
-    size = sum(map(len, hosts))
-    with group_of_threads(hosts, chance) as run:
+@pytest.mark.parametrize(
+    ("make", "layout"),  # A layout has each rank's host.
+    [
+        (with_and_without_the_kernel, "aa"),
+        (with_and_without_the_kernel, "abc"),
+        (with_and_without_the_kernel, "abaac"),
+        (in_stages, "aabb"),
+        (in_stages, "abacb"),
+        (with_and_without_the_kernel, "aabb"),
+        (with_and_without_the_kernel, "abbcacb"),
+        (in_stages, "abb"),
+        (in_stages, "abcdeaae"),
+    ],
+)
+@pytest.mark.heavy_after(5)
+def test_random_calls_give_the_right_bits_or_change_nothing(small_pieces, make, layout):
+    chance = random.Random(layout)
+    size = len(layout)
+    hosts = [[rank for rank in range(size) if layout[rank] == host] for host in sorted({*layout})]
+    with group_of_threads(make(hosts, chance)) as run:
         for _ in range(100):
             made = [random_call(chance, size)] * size
             if chance.random() < 0.3:
@@ -106,7 +145,7 @@ def test_c_and_python_ranks_get_the_same_bits_and_see_every_mismatch(small_piece
             for rank, (call, _, target) in enumerate(steps):
                 expected = step_of(*made[rank], rank)[2]
                 if agreed and calls.takes(call, rank):
-                    expected = result_of(*made[rank], rank)
+                    expected = result_of(*made[rank], rank, make is in_stages and hosts)
                 if target is not None:
                     assert target.tobytes() == expected.tobytes(), (call, rank)
 
@@ -117,7 +156,7 @@ def bytes_sent(hosts, kind, block):
     sent = np.zeros((size, size), int)
     for rank in range(size):
         place = algorithms.Place(rank, size, hosts)
-        steps = algorithms.plan(place, Call(kind, ("", 0)), block).steps
+        steps = algorithms.plan(place, kind, 0, block).steps
         for action, peer, _, _, length in STEP.iter_unpack(steps):
             if action in (Action.SEND, Action.ANNOUNCE):
                 sent[rank, peer] += length
@@ -136,7 +175,7 @@ def test_large_arrays_go_in_the_fewest_bytes():
 @pytest.mark.parametrize("size", [2, 64, 1024])
 def test_scratch_space_is_limited(size):
     place = algorithms.Place(0, size, (tuple(range(size)),))
-    assert algorithms.plan(place, Call("all_reduce", ("", 0)), 32 << 20).scratch_bytes < 17 << 20
+    assert algorithms.plan(place, "all_reduce", 0, 32 << 20).scratch_bytes < 17 << 20
 
 
 def test_a_repeated_call_runs_no_python_and_others_are_still_right(sandbox):
@@ -165,11 +204,11 @@ def test_disagreements_between_hosts_change_nothing(sandbox):
         import itertools, numpy as np, oarlock
         group = oarlock.init()
         kinds = "all_reduce", "broadcast", "all_gather", "reduce_scatter"
-        cases = list(itertools.product(kinds, [4, 10**5]))
+        cases = [*itertools.product(kinds, [4, 10**5], "d"), ("all_reduce", 4, "e")]
         for number, (usual, odd) in enumerate(itertools.permutations(cases, 2)):
             is_odd = rank in [[0], [3], [2, 3]][number % 3]
-            kind, length = odd if is_odd else usual
-            x = np.full(length, float(rank))
+            kind, length, dtype = odd if is_odd else usual
+            x = np.full(length, rank, dtype)
             try:
                 getattr(group, kind)(x)
             except oarlock.CollectiveMismatch:
@@ -178,7 +217,7 @@ def test_disagreements_between_hosts_change_nothing(sandbox):
     """
     job = sandbox.run(source, n=4)
     for rank in range(4):
-        assert job.lines(rank) == ["True"] * 56 + ["shm+tcp [4.]"]
+        assert job.lines(rank) == ["True"] * 72 + ["shm+tcp [4.]"]
 
 
 @pytest.mark.heavy

@@ -100,7 +100,12 @@ class SocketPort(Port):
     drained_at: float  # when the call last found that no socket was ready
     broken_at: float  # when the call first found a connection closed, or else 0
     broken_peer: int  # whose connection that was
-    def __init__(self, rank: int, size: int, owner: _SocketOwner, /) -> None: ...
+    def __init__(self, rank: int, size: int, owner: _SocketOwner, inside: Port | None, /) -> None:
+        """`inside` connects the group's ranks on this host. Nothing else may use it from now on."""
+
+    def absent_inside(self) -> list[int] | None:
+        """Return the ranks of `inside` that the call waits for, or None if it waits on sockets."""
+
     def attach(self, peer: int, descriptor: int, /) -> None:
         """Take over the connection to a peer. The port will close it."""
 

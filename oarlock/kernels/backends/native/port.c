@@ -132,10 +132,11 @@ Outcome port_run(Port *self, const Request *request, const Collective *call) {
     return DISPUTED;
 }
 
-static PyObject *absent(Port *self, PyObject *Py_UNUSED(unused)) {
+/* Return a list of the ranks that have not posted the channel's latest step. */
+PyObject *list_absent(const Channel *channel) {
     PyObject *list = PyList_New(0);
-    for (int rank = 0; list && self->channel.mailboxes && rank < self->channel.size; rank++) {
-        if (channel_has_posted(&self->channel, rank))
+    for (int rank = 0; list && channel->mailboxes && rank < channel->size; rank++) {
+        if (channel_has_posted(channel, rank))
             continue;
         PyObject *number = PyLong_FromLong(rank);
         if (!number || PyList_Append(list, number) < 0)
@@ -143,6 +144,10 @@ static PyObject *absent(Port *self, PyObject *Py_UNUSED(unused)) {
         Py_XDECREF(number);
     }
     return list;
+}
+
+static PyObject *absent(Port *self, PyObject *Py_UNUSED(unused)) {
+    return list_absent(&self->channel);
 }
 
 static PyObject *port_abandoned_by(Port *self, PyObject *Py_UNUSED(unused)) {

@@ -50,6 +50,23 @@ void runner_close(Runner *runner) {
     *runner = (Runner){0};
 }
 
+static bool stall(Runner *runner) {
+    runner->has_stalled = true;
+    return runner->on_event(runner, STALLED);
+}
+
+static bool stall_inside(Channel *channel) {
+    return stall((Runner *)((char *)channel - offsetof(Runner, inside)));
+}
+
+static void ignore(Channel *channel) { (void)channel; }
+
+void runner_use_inside(Runner *runner, const Channel *channel) {
+    runner->inside = *channel;
+    runner->inside.on_slow = ignore; /* All of a schedule counts as slow. */
+    runner->inside.on_tick = stall_inside;
+}
+
 static double now(void) { return (double)now_ns() / 1e9; }
 
 /* Start a step that sends or receives the span, or its header. */
@@ -151,28 +168,57 @@ static bool pause_if_due(Runner *runner, int64_t time) {
     return runner->on_event(runner, STILL_BUSY);
 }
 
+/* Report the end of a wait if it has stalled. Return false if the call is to be abandoned. */
+static bool resume(Runner *runner) {
+    if (!runner->has_stalled)
+        return pause_if_due(runner, now_ns());
+    runner->has_stalled = false;
+    return runner->on_event(runner, RESUMED);
+}
+
 /* Move bytes until the steps from `first` to `end` are done. Return false to abandon the call. */
 static bool wait_for(Runner *runner, size_t first, size_t end) {
-    bool has_stalled = false;
     while (advance_all(runner, first, end)) {
         int64_t began = now_ns();
         if (!pause_if_due(runner, began))
             return false;
         if (await_transfers(runner))
             continue;
-        has_stalled = true;
         runner->drained_at = (double)began / 1e9;
-        if (!runner->on_event(runner, STALLED))
+        if (!stall(runner))
             return false;
     }
-    if (has_stalled)
-        return runner->on_event(runner, RESUMED);
-    return pause_if_due(runner, now_ns());
+    return resume(runner);
+}
+
+/* Run a collective with the other ranks of this host. Return false to abandon the call. */
+static bool run_inside(Runner *runner, Collective call) {
+    call.signature = runner->schedule->signature;
+    if (!call.block)
+        call.kind = BARRIER;
+    if (!runner->agreed) /* Real signatures are odd, so this one is unlike any other rank's. */
+        call = (Collective){.kind = BARRIER, .signature = 2 * (uint64_t)runner->inside.rank};
+    runner->is_inside = true;
+    Result result = run_collective(&runner->inside, &call);
+    runner->is_inside = false;
+    if (result == DISAGREED)
+        runner->agreed = false;
+    return result != ABANDONED && resume(runner);
+}
+
+/* End a call on which the ranks disagree. All ranks of a host take two steps together in any call,
+ * because the second is how their leader tells them what it has heard. */
+static Result stop(Runner *runner, int steps_inside) {
+    if (!wait_for(runner, 0, SIZE_MAX))
+        return ABANDONED;
+    if (steps_inside == 1 && !run_inside(runner, (Collective){0}))
+        return ABANDONED;
+    return DISAGREED;
 }
 
 Result runner_run(Runner *runner, const Schedule *schedule, const Collective *call) {
     char *const buffers[BUFFER_COUNT] = {(char *)call->source, call->target, runner->scratch};
-    int input_count = 0;
+    int input_count = 0, steps_inside = 0;
     runner->schedule = schedule;
     runner->agreed = true;
     runner->next_event_ns = now_ns() + BUSY_NS;
@@ -196,7 +242,7 @@ Result runner_run(Runner *runner, const Schedule *schedule, const Collective *ca
             break;
         case STOP:
             if (!runner->agreed)
-                return wait_for(runner, 0, index) ? DISAGREED : ABANDONED;
+                return stop(runner, steps_inside);
             break;
         case INPUT:
             runner->inputs[input_count++] = span;
@@ -208,6 +254,19 @@ Result runner_run(Runner *runner, const Schedule *schedule, const Collective *ca
         case COMBINE:
             call->reduce(span, span, runner->inputs, input_count, step->length);
             input_count = 0;
+            break;
+        case REDUCE_INSIDE: case BROADCAST_INSIDE: case GATHER_INSIDE:
+            if (!run_inside(runner, (Collective){
+                    .kind = (Kind[]){REDUCE, BROADCAST, GATHER}[step->action - REDUCE_INSIDE],
+                    .root = (int)step->peer,
+                    .source = runner->inputs[0],
+                    .target = span,
+                    .block = step[-1].length, /* The step before this one is its input. */
+                    .reduce = call->reduce,
+                }))
+                return ABANDONED;
+            input_count = 0;
+            steps_inside++;
             break;
         }
     }

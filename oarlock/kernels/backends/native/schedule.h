@@ -8,7 +8,10 @@
 #include "sockets.h"
 
 /* These three types must match Action, Buffer and STEP in tcp/schedule.py. */
-typedef enum { CONNECT, SEND, RECEIVE, ANNOUNCE, HEAR, WAIT, STOP, COPY, INPUT, COMBINE } Action;
+typedef enum {
+    CONNECT, SEND, RECEIVE, ANNOUNCE, HEAR, WAIT, STOP, COPY, INPUT, COMBINE,
+    REDUCE_INSIDE, BROADCAST_INSIDE, GATHER_INSIDE,
+} Action;
 typedef enum { SOURCE, TARGET, SCRATCH, BUFFER_COUNT } Buffer;
 typedef struct {
     uint64_t action, peer, buffer, start, length;
@@ -37,7 +40,7 @@ typedef struct {
 
 typedef enum {
     NEEDS_PEER, /* `needed_peer` has no socket. */
-    STALLED,    /* No socket has been ready for a tick, or a signal has come. */
+    STALLED,    /* Nothing has moved for a tick, or a signal has come. */
     RESUMED,    /* A wait that had stalled is over. */
     STILL_BUSY, /* Bytes have moved for a long time without a stall. */
 } Event;
@@ -47,6 +50,7 @@ typedef struct Runner Runner;
 struct Runner {
     int size;
     Peer *peers;
+    Channel inside; /* to the group's other ranks on this host, if the schedules use that */
     bool (*on_event)(Runner *, Event); /* If it returns false, the call is abandoned. */
     char *scratch;
     size_t scratch_bytes;
@@ -56,6 +60,8 @@ struct Runner {
     const void **inputs;   /* room for one for each rank */
     const Schedule *schedule;
     bool agreed;
+    bool has_stalled; /* in the present wait */
+    bool is_inside;   /* The present wait is on the channel, and not on sockets. */
     int needed_peer, broken_peer;
     double drained_at, broken_at; /* _native.pyi describes these. */
     int64_t next_event_ns;        /* when STILL_BUSY is due */
@@ -64,6 +70,9 @@ struct Runner {
 /* These two return false if memory has run out. */
 bool runner_open(Runner *runner, int size);
 bool runner_reserve(Runner *runner, const Schedule *schedule);
+
+/* Take over a channel. Its memory must outlive the runner's use of it. */
+void runner_use_inside(Runner *runner, const Channel *channel);
 
 /* Close the sockets and free the memory. Doing so again is harmless. */
 void runner_close(Runner *runner);

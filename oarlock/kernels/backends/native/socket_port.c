@@ -15,6 +15,7 @@ enum {
 typedef struct {
     Port port;
     Runner runner;
+    Port *inside;        /* It keeps the memory of the runner's channel. */
     PyObject *schedules; /* a dict of what `on_new_call` has returned, by the kernel's signature */
     unsigned long long steps;
     int64_t refresh_at;
@@ -94,6 +95,9 @@ static void release(Port *port) {
     SocketPort *self = (SocketPort *)port;
     runner_close(&self->runner);
     Py_CLEAR(self->schedules);
+    if (self->inside)
+        self->inside->release(self->inside);
+    Py_CLEAR(self->inside);
 }
 
 static PyObject *attach(SocketPort *self, PyObject *args) {
@@ -117,11 +121,19 @@ static PyObject *absent(SocketPort *self, PyObject *Py_UNUSED(unused)) {
     return peers;
 }
 
+static PyObject *absent_inside(SocketPort *self, PyObject *Py_UNUSED(unused)) {
+    if (!self->runner.is_inside)
+        Py_RETURN_NONE;
+    return list_absent(&self->runner.inside);
+}
+
 static PyObject *socket_port_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(names)) {
     int rank, size;
-    PyObject *owner;
-    if (!PyArg_ParseTuple(args, "iiO", &rank, &size, &owner))
+    PyObject *owner, *inside;
+    if (!PyArg_ParseTuple(args, "iiOO", &rank, &size, &owner, &inside))
         return NULL;
+    if (inside != Py_None && !Py_IS_TYPE(inside, &PortType))
+        return PyErr_Format(PyExc_TypeError, "`inside` must be a Port or None");
     if (rank < 0 || rank >= size || size < 2)
         return PyErr_Format(PyExc_ValueError, "sockets connect 2 or more ranks");
     SocketPort *self = (SocketPort *)port_allocate(type, rank, size, owner);
@@ -135,12 +147,17 @@ static PyObject *socket_port_new(PyTypeObject *type, PyObject *args, PyObject *P
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
+    if (inside != Py_None) {
+        self->inside = (Port *)Py_NewRef(inside);
+        runner_use_inside(&self->runner, &self->inside->channel);
+    }
     return (PyObject *)self;
 }
 
 static PyMethodDef methods[] = {
     METHOD("attach", attach, METH_VARARGS, NULL),
     METHOD("absent", absent, METH_NOARGS, NULL),
+    METHOD("absent_inside", absent_inside, METH_NOARGS, NULL),
     {NULL, NULL, 0, NULL},
 };
 
@@ -152,7 +169,7 @@ static PyMemberDef members[] = {
     {NULL, 0, 0, 0, NULL},
 };
 
-/* It inherits its garbage collection from Port, because the schedules refer to nothing. */
+/* It inherits its garbage collection from Port, as nothing else that it holds leads back to it. */
 PyTypeObject SocketPortType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "oarlock.kernels.backends._native.SocketPort",

@@ -1,10 +1,7 @@
 """The algorithms of the `tcp` backend. Each writes one rank's schedule for a call.
 
-In a small group, every rank sends a header to every other, along with its first data. A large group
-checks the call in log2(n) rounds instead. A small array travels along with those rounds, and the
-call is then complete.
-
-Large arrays go in the fewest bytes possible. To reduce one, each rank combines one share of it, in
+A small array goes in the fewest rounds possible, along with the headers that check the call. A
+large one goes in the fewest bytes possible. To reduce it, each rank combines one share of it, in
 rank order, and sends that share to the others. All ranks choose their algorithm alike.
 """
 
@@ -13,17 +10,24 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from oarlock.kernels import calls
-from oarlock.kernels.backends.tcp.schedule import NOTHING, Buffer, Schedule, Span, Writer
+from oarlock.kernels.backends.tcp.schedule import (
+    LINE,
+    NOTHING,
+    SMALL_GROUP,
+    Buffer,
+    Schedule,
+    Span,
+    Writer,
+)
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
-
-_SMALL_GROUP = 4  # Up to this many ranks, one round with everyone is quicker than log2(n) rounds.
 
 # All of these are in bytes.
 _SMALL = 128 << 10  # A rank may receive this much, more than it needs, if that saves a round.
 _PIECE = 256 << 10  # Large arrays move in pieces, which are used while they are still in the cache.
 _SCRATCH = 16 << 20  # The pieces from all peers together take at most this much.
-_LINE = 64  # Arrays are cut between cache lines, and so never inside an element.
+
+Hosts = tuple[tuple[int, ...], ...]  # the ranks of each host
 
 
 class Place(NamedTuple):
@@ -31,12 +35,206 @@ class Place(NamedTuple):
 
     rank: int
     size: int
-    hosts: tuple[tuple[int, ...], ...]  # the ranks of each host
-    agreed: bool = False  # If this is true, something else has checked each call already.
+    hosts: Hosts
 
     @classmethod
-    def among(cls, members: Members, agreed: bool = False) -> "Place":
-        return cls(members.rank, members.size, tuple(map(tuple, members.by_host())), agreed)
+    def among(cls, members: Members) -> "Place":
+        return cls(members.rank, members.size, tuple(map(tuple, members.by_host())))
+
+
+class Collective(NamedTuple):
+    """What a call does, and with which spans. A rank that has no source or target never uses it."""
+
+    call: Call  # Only its kind and its root matter.
+    block: int  # how many bytes one rank has for another
+    source: Span
+    target: Span
+
+    @classmethod
+    def on_arrays(cls, kind: str, root: int, block: int, size: int) -> "Collective":
+        """Describe a call on the caller's own arrays, in a group of this size."""
+        source_bytes = target_bytes = block
+        if kind in calls.DEALING:
+            source_bytes *= size
+        if kind not in calls.FROM_ROOT and kind not in calls.REDUCING:
+            target_bytes *= size
+        source = Span(Buffer.SOURCE, 0, source_bytes)
+        target = Span(Buffer.TARGET, 0, target_bytes)
+        return cls(Call(kind, ("", 0), root=root), block, source, target)
+
+    def block_for(self, receiver: int, source: Span) -> Span:
+        """Return the part of a source that a rank needs."""
+        if self.call.kind in calls.DEALING:
+            return source.part(receiver, self.block)
+        return source
+
+    def block_from(self, sender: int) -> Span:
+        """Return the part of the target that a rank's block is copied to."""
+        if self.call.kind in calls.FROM_ROOT:
+            return self.target
+        return self.target.part(sender, self.block)
+
+
+@functools.lru_cache(256)
+def plan(place: Place, kind: str, root: int, block: int) -> Schedule:
+    """Return the schedule of a call in which one rank has `block` bytes for another."""
+    writer = Writer(place.rank, place.size)
+    write(writer, Collective.on_arrays(kind, root, block, place.size), place.hosts)
+    return writer.finish()
+
+
+def write(writer: Writer, collective: Collective, hosts: Hosts = ()) -> None:
+    """Write the steps of the algorithm that suits a call. Some may be left to wait for."""
+    kind, size = collective.call.kind, writer.size
+    fits_in_rounds = collective.source.length * (size - 1) <= _SMALL
+    is_large = collective.block * (size - 1) > _SMALL
+    if not writer.agreed and size > SMALL_GROUP and fits_in_rounds:
+        rows = writer.check_in_rounds(row_of(writer, collective))
+        compute_from_rows(writer, collective, rows)
+    elif kind in calls.REDUCING:
+        reduction = Reduction(writer, collective)
+        pipeline(writer, reduction.count, reduction.collect, reduction.combine)
+    elif kind == "broadcast" and is_large and size > 2:
+        _broadcast_in_shares(writer, collective)
+    elif kind == "all_gather" and is_large and 1 < len(hosts) < size:
+        _all_gather_by_host(writer, collective, hosts)
+    else:
+        _send_directly(writer, collective)
+
+
+def row_of(writer: Writer, collective: Collective) -> Span:
+    """Return this rank's source, or as many bytes of no meaning if it has nothing to give."""
+    if calls.gives(collective.call, writer.rank):
+        return collective.source
+    return writer.scratch(collective.source.length)
+
+
+def compute_from_rows(writer: Writer, collective: Collective, rows: Sequence[Span]) -> None:
+    """Work out this rank's result from the whole of every rank's source."""
+    if not calls.takes(collective.call, writer.rank):
+        return
+    blocks = [collective.block_for(writer.rank, row) for row in rows]
+    if collective.call.kind in calls.REDUCING:
+        writer.combine(blocks, collective.target)
+        return
+    for sender, block in enumerate(blocks):
+        if calls.gives(collective.call, sender):
+            writer.copy(block, collective.block_from(sender))
+
+
+def _send_directly(writer: Writer, collective: Collective) -> None:
+    """Send each block straight from its sender's array into its receiver's."""
+    call, rank = collective.call, writer.rank
+    sends = {}
+    receives = {}
+    for peer in writer.peers:
+        if calls.gives(call, rank) and calls.takes(call, peer):
+            sends[peer] = collective.block_for(peer, collective.source)
+        if calls.gives(call, peer) and calls.takes(call, rank):
+            receives[peer] = collective.block_from(peer)
+    writer.exchange(sends, receives)
+    if calls.gives(call, rank) and calls.takes(call, rank):
+        writer.wait(end=0)  # This sets the transfers going.
+        writer.copy(collective.block_for(rank, collective.source), collective.block_from(rank))
+
+
+def pipeline(
+    writer: Writer, count: int, fetch: Callable[[int], object], use: Callable[[int], None]
+) -> None:
+    """Fetch and use so many chunks. The next chunk is under way while one is used.
+
+    When a chunk is used, the transfers that the use of earlier ones has started are done too.
+    """
+    fetch(0)
+    for index in range(count):
+        fetched = writer.position
+        if index + 1 < count:
+            fetch(index + 1)
+        writer.wait(end=fetched)
+        use(index)
+
+
+def count_chunks(length: int, chunk_bytes: int) -> int:
+    return (length + chunk_bytes - 1) // chunk_bytes
+
+
+def piece_bytes(size: int) -> int:
+    """Return how much goes to one rank at a time. Scratch space holds two pieces from each."""
+    return max(LINE, min(_PIECE, _SCRATCH // (2 * size)) // LINE * LINE)
+
+
+def chunk_bytes(kind: str, block: int, size: int) -> int:
+    """Return how much of a block is reduced at a time."""
+    if _goes_in_shares(kind, block, size):
+        return piece_bytes(size) * size
+    return piece_bytes(size)
+
+
+def _goes_in_shares(kind: str, block: int, size: int) -> bool:
+    # Two ranks would send as many bytes in shares as they do otherwise.
+    return kind != "reduce_scatter" and size > 2 and block * (size - 1) > _SMALL
+
+
+class Reduction:
+    """Each rank combines all that it needs of a chunk, or else one share, which it passes on."""
+
+    def __init__(self, writer: Writer, collective: Collective) -> None:
+        self._writer = writer
+        self._collective = collective
+        self._call = call = collective.call
+        self._in_shares = _goes_in_shares(call.kind, collective.block, writer.size)
+        self._chunk_bytes = chunk_bytes(call.kind, collective.block, writer.size)
+        self.count = count_chunks(collective.block, self._chunk_bytes)
+        room = min(piece_bytes(writer.size), collective.block)
+        self._slots = [[writer.scratch(room) for _ in range(writer.size)] for _ in range(2)]
+        self._own_pieces: dict[int, Span] = {}  # by the index of their chunk
+
+    def collect(self, index: int, chunk: Span | None = None) -> None:
+        """Start to exchange the pieces of a chunk. By default that is a part of the source."""
+        writer = self._writer
+        pieces = self._pieces_of(index, chunk)
+        self._own_pieces[index] = pieces[writer.rank]
+        slots = self._slots_for(index)
+        writer.exchange(
+            {peer: pieces[peer] for peer in writer.peers},
+            {peer: slots[peer] for peer in writer.peers},
+        )
+
+    def combine(self, index: int) -> None:
+        """Combine the pieces that have arrived, and start to exchange the results if need be."""
+        writer, call, rank = self._writer, self._call, self._writer.rank
+        inputs = self._slots_for(index)
+        # This rank's own piece is read where it is, so its slot is free.
+        result = inputs[rank]
+        inputs[rank] = self._own_pieces.pop(index)
+        target = self._collective.target.part(index, self._chunk_bytes)
+        if not self._in_shares:
+            if calls.takes(call, rank):
+                writer.combine(inputs, target)
+            return
+        receives = {}
+        if calls.takes(call, rank):
+            receives = dict(enumerate(target.shares(writer.size)))
+            result = receives.pop(rank)
+        writer.combine(inputs, result)
+        writer.exchange(
+            {peer: result for peer in writer.peers if calls.takes(call, peer)}, receives
+        )
+
+    def _pieces_of(self, index: int, chunk: Span | None) -> list[Span]:
+        """Return the piece that each rank combines."""
+        collective, ranks = self._collective, range(self._writer.size)
+        if self._call.kind == "reduce_scatter":
+            blocks = [collective.block_for(rank, collective.source) for rank in ranks]
+            return [block.part(index, self._chunk_bytes) for block in blocks]
+        if chunk is None:
+            chunk = collective.source.part(index, self._chunk_bytes)
+        if self._in_shares:
+            return chunk.shares(len(ranks))
+        return [chunk if calls.takes(self._call, rank) else NOTHING for rank in ranks]
+
+    def _slots_for(self, index: int) -> list[Span]:
+        return [slot.part(0, self._own_pieces[index].length) for slot in self._slots[index % 2]]
 
 
 class _Route(NamedTuple):
@@ -49,209 +247,53 @@ class _Route(NamedTuple):
     target: Span  # where the others put it
 
 
-def plan(place: Place, call: Call, block: int) -> Schedule:
-    """Return the schedule of a call in which one rank has `block` bytes for another."""
-    return _plan(place, call.kind, call.root, block)
+def _broadcast_in_shares(writer: Writer, collective: Collective) -> None:
+    """Have the root send each byte only once, and the other ranks pass on their shares."""
+    root = collective.call.root
+    receivers = [rank for rank in range(writer.size) if rank != root]
+    sources = collective.source.shares(len(receivers))
+    targets = collective.target.shares(len(receivers))
+    routes = []
+    for relay, source, target in zip(receivers, sources, targets, strict=True):
+        routes.append(_Route(root, relay, receivers, source, target))
+    _relay(writer, routes)
 
 
-@functools.lru_cache(256)
-def _plan(place: Place, kind: str, root: int, block: int) -> Schedule:
-    writer = Writer(place.rank, place.size, place.agreed)
-    algorithms = _Algorithms(writer, Call(kind, ("", 0), root=root), block)
-    if not place.agreed and place.size > _SMALL_GROUP:
-        if algorithms.source.length * (place.size - 1) <= _SMALL:
-            algorithms.send_along_with_checks()
-            return writer.finish()
-        algorithms.check_in_rounds(0)
-
-    is_large = block * (place.size - 1) > _SMALL
-    if kind in calls.REDUCING:
-        algorithms.reduce(in_shares=is_large and place.size > 2)
-    elif kind == "broadcast" and is_large and place.size > 2:
-        algorithms.broadcast_in_shares()
-    elif kind == "all_gather" and is_large and 1 < len(place.hosts) < place.size:
-        algorithms.all_gather_by_host(place.hosts)
-    else:
-        algorithms.send_directly()
-    return writer.finish()
+def _all_gather_by_host(writer: Writer, collective: Collective, hosts: Hosts) -> None:
+    """Send each block to only one rank of each other host, which passes it on there."""
+    routes = []
+    for home in hosts:
+        for index, origin in enumerate(home):
+            spans = collective.source, collective.block_from(origin)
+            for host in hosts:
+                if host is not home:
+                    routes.append(_Route(origin, host[index % len(host)], host, *spans))
+            routes += [_Route(origin, rank, (), *spans) for rank in home if rank != origin]
+    _relay(writer, routes)
+    writer.wait(end=0)  # This sets the last transfers going.
+    writer.copy(collective.source, collective.block_from(writer.rank))
 
 
-class _Algorithms:
-    def __init__(self, writer: Writer, call: Call, block: int) -> None:
-        self.writer = writer
-        self.call = call
-        self.block = block
-        self.source = Span(Buffer.SOURCE, 0, block)
-        if call.kind in calls.DEALING:
-            self.source = Span(Buffer.SOURCE, 0, block * writer.size)
-        # Two pieces from each rank are in scratch space at once.
-        self.piece = max(_LINE, min(_PIECE, _SCRATCH // (2 * writer.size)) // _LINE * _LINE)
+def _relay(writer: Writer, routes: Sequence[_Route]) -> None:
+    """Move spans along their routes. No two routes may have the same origin and relay."""
+    rank, piece = writer.rank, piece_bytes(writer.size)
+    outgoing = {route.relay: route.source for route in routes if route.origin == rank}
+    incoming = {route.origin: route.target for route in routes if route.relay == rank}
+    passing = [route for route in routes if rank in route.followers]
 
-    def check_in_rounds(self, row_bytes: int) -> list[Span]:
-        """Check the call by Bruck's all-gather. Return where each rank's row has arrived."""
-        writer, rank, size = self.writer, self.writer.rank, self.writer.size
-        # The table starts with this rank's own row, and each round's message is a prefix of it.
-        table = writer.scratch(size * row_bytes)
-        if calls.gives(self.call, rank):
-            writer.copy(self.source.part(0, row_bytes), table.part(0, row_bytes))
-        distance = 1
-        while distance < size:
-            incoming = table.part(1, distance * row_bytes)
-            writer.exchange_with_headers(
-                {(rank - distance) % size: table.part(0, incoming.length)},
-                {(rank + distance) % size: incoming},
-            )
-            writer.wait()
-            distance *= 2
-        writer.stop_unless_agreed()
-        return [table.part((sender - rank) % size, row_bytes) for sender in range(size)]
+    def first_hop(index: int) -> None:
+        writer.exchange(
+            {peer: span.part(index, piece) for peer, span in outgoing.items()},
+            {peer: span.part(index, piece) for peer, span in incoming.items()},
+        )
 
-    def send_along_with_checks(self) -> None:
-        """Give every rank the whole of every source, from which it works out its own result."""
-        writer, call = self.writer, self.call
-        rows = self.check_in_rounds(self.source.length)
-        if not calls.takes(call, writer.rank):
-            return
-        blocks = [self._block_for(writer.rank, row) for row in rows]
-        if call.kind in calls.REDUCING:
-            writer.combine(blocks, self._block_from(0))
-            return
-        for sender, block in enumerate(blocks):
-            if calls.gives(call, sender):
-                writer.copy(block, self._block_from(sender))
+    def second_hop(index: int) -> None:
+        for route in passing:
+            span = route.target.part(index, piece)
+            if route.relay == rank:
+                writer.exchange({peer: span for peer in route.followers if peer != rank}, {})
+            else:
+                writer.exchange({}, {route.relay: span})
 
-    def send_directly(self) -> None:
-        """Send each block straight from its sender's array into its receiver's."""
-        writer, call, rank = self.writer, self.call, self.writer.rank
-        sends = {}
-        receives = {}
-        for peer in writer.peers:
-            if calls.gives(call, rank) and calls.takes(call, peer):
-                sends[peer] = self._block_for(peer, self.source)
-            if calls.gives(call, peer) and calls.takes(call, rank):
-                receives[peer] = self._block_from(peer)
-        writer.exchange(sends, receives)
-        if calls.gives(call, rank) and calls.takes(call, rank):
-            writer.copy(self._block_for(rank, self.source), self._block_from(rank))
-
-    def reduce(self, in_shares: bool) -> None:
-        """Have each rank combine what it needs, or else one share, which it then passes on."""
-        writer, call, rank, piece = self.writer, self.call, self.writer.rank, self.piece
-        ranks = range(writer.size)
-        in_shares = in_shares and call.kind != "reduce_scatter"
-        shares = [NOTHING] * writer.size  # the part of the sources that each rank combines
-        for each in ranks:
-            if in_shares:
-                shares[each] = self._share(each, writer.size)
-            elif calls.takes(call, each):
-                shares[each] = self._block_for(each, self.source)
-        room = min(piece, shares[rank].length)
-        slots = [[writer.scratch(room) for _ in ranks] for _ in range(2)]
-
-        def slots_of(index: int) -> list[Span]:
-            length = shares[rank].part(index, piece).length
-            return [slot.part(0, length) for slot in slots[index % 2]]
-
-        def collect(index: int) -> None:
-            inputs = slots_of(index)
-            writer.exchange(
-                {peer: shares[peer].part(index, piece) for peer in writer.peers},
-                {peer: inputs[peer] for peer in writer.peers},
-            )
-
-        def combine(index: int) -> None:
-            inputs = slots_of(index)
-            # This rank's own piece is read where it is, so its slot is free.
-            result = inputs[rank]
-            inputs[rank] = shares[rank].part(index, piece)
-            receives = {}
-            if not in_shares and calls.takes(call, rank):
-                result = self._block_from(0).part(index, piece)
-            elif calls.takes(call, rank):  # The call is in place, so the source is the target.
-                result = inputs[rank]
-                receives = {peer: shares[peer].part(index, piece) for peer in writer.peers}
-            writer.combine(inputs, result)
-            if in_shares:
-                takers = [peer for peer in writer.peers if calls.takes(call, peer)]
-                writer.exchange(dict.fromkeys(takers, result), receives)
-
-        self._pipeline(max(share.length for share in shares), collect, combine)
-
-    def broadcast_in_shares(self) -> None:
-        """Have the root send each byte only once, and the other ranks pass on their shares."""
-        root = self.call.root
-        receivers = [rank for rank in range(self.writer.size) if rank != root]
-        routes = []
-        for index, relay in enumerate(receivers):
-            share = self._share(index, len(receivers))
-            routes.append(_Route(root, relay, receivers, share, share))
-        self._relay(routes)
-
-    def all_gather_by_host(self, hosts: Sequence[Sequence[int]]) -> None:
-        """Send each block to only one rank of each other host, which passes it on there."""
-        routes = []
-        for home in hosts:
-            for index, origin in enumerate(home):
-                target = self._block_from(origin)
-                for host in hosts:
-                    if host is not home:
-                        relay = host[index % len(host)]
-                        routes.append(_Route(origin, relay, host, self.source, target))
-                for neighbour in home:
-                    if neighbour != origin:
-                        routes.append(_Route(origin, neighbour, (), self.source, target))
-        self._relay(routes)
-        self.writer.copy(self.source, self._block_from(self.writer.rank))
-
-    def _relay(self, routes: Sequence[_Route]) -> None:
-        """Move spans along their routes. No two routes may have the same origin and relay."""
-        writer, rank, piece = self.writer, self.writer.rank, self.piece
-        outgoing = {route.relay: route.source for route in routes if route.origin == rank}
-        incoming = {route.origin: route.target for route in routes if route.relay == rank}
-        passing = [route for route in routes if rank in route.followers]
-
-        def first_hop(index: int) -> None:
-            writer.exchange(
-                {peer: span.part(index, piece) for peer, span in outgoing.items()},
-                {peer: span.part(index, piece) for peer, span in incoming.items()},
-            )
-
-        def second_hop(index: int) -> None:
-            for route in passing:
-                span = route.target.part(index, piece)
-                if route.relay == rank:
-                    writer.exchange({peer: span for peer in route.followers if peer != rank}, {})
-                else:
-                    writer.exchange({}, {route.relay: span})
-
-        self._pipeline(max(route.source.length for route in routes), first_hop, second_hop)
-
-    def _pipeline(
-        self, length: int, fetch: Callable[[int], None], use: Callable[[int], None]
-    ) -> None:
-        """Fetch and use each piece of so many bytes. The next is under way while one is used."""
-        count = (length + self.piece - 1) // self.piece
-        fetch(0)
-        for index in range(count):
-            fetched = self.writer.position
-            if index + 1 < count:
-                fetch(index + 1)
-            self.writer.wait(end=fetched)
-            use(index)
-
-    def _share(self, index: int, count: int) -> Span:
-        """Return one of `count` nearly equal parts of the source."""
-        lines = (self.block + count * _LINE - 1) // (count * _LINE)
-        return self.source.part(index, lines * _LINE)
-
-    def _block_for(self, receiver: int, source: Span) -> Span:
-        """Return the part of a source that a rank needs."""
-        if self.call.kind in calls.DEALING:
-            return source.part(receiver, self.block)
-        return source
-
-    def _block_from(self, sender: int) -> Span:
-        """Return the part of the target that a rank's block goes into."""
-        if self.call.kind in calls.FROM_ROOT or self.call.kind in calls.REDUCING:
-            return Span(Buffer.TARGET, 0, self.block)
-        return Span(Buffer.TARGET, sender * self.block, self.block)
+    longest = max(route.source.length for route in routes)
+    pipeline(writer, count_chunks(longest, piece), first_hop, second_hop)

@@ -7,6 +7,7 @@ from oarlock.kernels.backends import _native
 from oarlock.kernels.backends.port import PortBackend, call_of
 from oarlock.kernels.backends.tcp.algorithms import Place, plan
 from oarlock.kernels.backends.tcp.connections import connect
+from oarlock.kernels.backends.tcp.schedule import Schedule
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
@@ -14,21 +15,18 @@ from oarlock.kernels.peers.transfer import check_connection
 
 
 class CompiledTcp(PortBackend):
-    """With `agreed`, the caller sees to it that all ranks make the same call."""
-
     name = "tcp"
     _port: _native.SocketPort
 
-    def __init__(self, members: Members, agreed: bool = False) -> None:
+    def __init__(self, members: Members, inside: _native.Port | None = None) -> None:
         super().__init__(members)
-        self._place = Place.among(members, agreed)
-        self._port = _native.SocketPort(members.rank, members.size, self)
+        self._place = Place.among(members)
+        self._port = _native.SocketPort(members.rank, members.size, self, inside)
 
     def on_new_call(
         self, kind: str, subject: Any, op: int, root: int, block: int
     ) -> tuple[int, int, bytes]:
-        call = call_of(kind, subject, op, root)
-        return call.signature, *plan(self._place, call, block)
+        return call_of(kind, subject, op, root).signature, *self._plan(kind, root, block)
 
     def on_new_peer(self, kind: str, subject: Any, op: int, root: int, peer: int) -> None:
         monitor = self._monitor_for(call_of(kind, subject, op, root))
@@ -36,14 +34,14 @@ class CompiledTcp(PortBackend):
         with interrupts.deferred:
             self._port.attach(peer, connection.detach())
 
+    def _plan(self, kind: str, root: int, block: int) -> Schedule:
+        return plan(self._place, kind, root, block)
+
     def _extra_of(self, call: Call) -> int:
         return call.signature  # The port keeps this with the schedule, so it must be in the key.
 
     def _monitor_for(self, call: Call) -> CallMonitor:
-        # The port counts the steps, because the shortcuts run no Python. If this backend is only
-        # one stage of another, that one has counted.
-        if self.members is self.members.whole:
-            self.members.steps = self._port.steps
+        self.members.steps = self._port.steps  # The shortcuts run no Python that could count them.
         return self.members.monitor(call)
 
     def _tick(self, monitor: CallMonitor) -> None:

@@ -24,7 +24,7 @@ _CHEAP_TO_COPY = 64 << 10
 _EMPTY = memoryview(b"")
 
 # Looking up a member of an enum takes longer than most steps do.
-_CONNECT, _SEND, _RECEIVE, _ANNOUNCE, _HEAR, _WAIT, _STOP, _COPY, _INPUT, _COMBINE = Action
+_CONNECT, _SEND, _RECEIVE, _ANNOUNCE, _HEAR, _WAIT, _STOP, _COPY, _INPUT, _COMBINE, *_ = Action
 
 
 class PortableTcp(Backend):
@@ -48,7 +48,7 @@ class PortableTcp(Backend):
             block = present(source).nbytes // self.members.size
         elif source is not None:
             block = source.nbytes
-        schedule = plan(self._place, call, block)
+        schedule = plan(self._place, call.kind, call.root, block)
         if len(self._scratch) < schedule.scratch_bytes:
             self._scratch = np.zeros(schedule.scratch_bytes, np.uint8).data
         run = _Run(self.members, self._connections, call)
