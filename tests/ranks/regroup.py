@@ -20,7 +20,7 @@ from oarlock.kernels.peers.directory import PeerDirectory
 from oarlock.kernels.peers.monitor import CallMonitor
 
 PATIENCE = 120  # No wait should come near this many seconds.
-LARGE = 1 << 19  # No transport buffers this many float64 values.
+LARGE = 1 << 21  # No transport buffers this many float64 values.
 
 backend = sys.argv[1]
 if "HOSTS" in os.environ:  # HOSTS=0,0,1 has the ranks behave as if they were on those hosts.
