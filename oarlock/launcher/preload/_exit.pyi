@@ -10,5 +10,8 @@ def unfreeze(item: object, /) -> None:
 def hide_globals(module: object, /) -> None:
     """Give a module an empty dictionary, so that Python never empties or frees its real one."""
 
+def acts_at_its_end(item: object, /) -> bool:
+    """Say whether an object has a finaliser, or is a weak reference with a callback."""
+
 def libraries() -> list[str]:
     """Return the paths of the loaded shared libraries. That of the program itself is empty."""

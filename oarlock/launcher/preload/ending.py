@@ -152,25 +152,18 @@ def _standard_streams(*names: str) -> list[Any]:
 
 def _any_needs_finalising() -> bool:
     """Say whether the end of any object that is not frozen could have an effect."""
+    streams = _standard_streams("__stdin__", "__stdout__", "__stderr__")
+    items = filter(_exit.acts_at_its_end, gc.get_objects())
     try:
-        items = gc.get_objects()
-        kinds = set(filter(_acts_at_its_end, set(map(type, items))))
-        streams = _standard_streams("__stdin__", "__stdout__", "__stderr__")
-        return any(not _ends_quietly(item, streams) for item in items if type(item) in kinds)
+        return not all(_ends_quietly(item, streams) for item in items)
     except Exception:  # Any class can make a look at it fail.
         return True
 
 
-def _acts_at_its_end(kind: type) -> bool:
-    return issubclass(kind, weakref.ref) or any("__del__" in vars(base) for base in kind.__mro__)
-
-
 def _ends_quietly(item: Any, streams: list[Any]) -> bool:
     kind = type(item)
-    if issubclass(kind, weakref.ref):
+    if issubclass(kind, weakref.ref) and not hasattr(kind, "__del__"):
         callback = item.__callback__
-        if callback is None:
-            return True
         if callback.__module__ is None:  # C code has made it, as for the caches of `abc`.
             return isinstance(callback, BuiltinFunctionType)
         return callback.__module__.partition(".")[0] in _TIDYING

@@ -1,4 +1,4 @@
-/* The parts of a quick exit that Python cannot do. ending.py explains how they are used. */
+/* The parts of a quick exit that Python cannot do, or not fast enough. See ending.py. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -51,6 +51,12 @@ static PyObject *hide_globals(PyObject *Py_UNUSED(module), PyObject *target) {
     Py_RETURN_NONE;
 }
 
+static PyObject *acts_at_its_end(PyObject *Py_UNUSED(module), PyObject *object) {
+    if (Py_TYPE(object)->tp_finalize)
+        Py_RETURN_TRUE;
+    return PyBool_FromLong(PyWeakref_CheckRef(object) && ((PyWeakReference *)object)->wr_callback);
+}
+
 static int append_path(struct dl_phdr_info *library, size_t Py_UNUSED(size), void *paths) {
     PyObject *path = PyUnicode_DecodeFSDefault(library->dlpi_name);
     int result = path ? PyList_Append(paths, path) : -1;
@@ -70,6 +76,7 @@ static PyMethodDef functions[] = {
     {"stop_at_mark", stop_at_mark, METH_NOARGS, NULL},
     {"unfreeze", unfreeze, METH_O, NULL},
     {"hide_globals", hide_globals, METH_O, NULL},
+    {"acts_at_its_end", acts_at_its_end, METH_O, NULL},
     {"libraries", libraries, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
