@@ -11,8 +11,10 @@ import sys
 import textwrap
 import time
 
+import nbclient
 from harness import PATIENCE, PRELUDE
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
+from traitlets.config import Config
 
 # In a kernel that has run this, output waits for the other ranks however busy the machine is.
 PATIENT_MERGING = """\
@@ -28,6 +30,21 @@ def kernel_options(sandbox):
         environ[name] = str(sandbox.folder)
     environ["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     return {"cwd": str(sandbox.folder), "env": environ}
+
+
+def without_ports():
+    """Return a kernel manager's keywords for Unix sockets. Another test might take its ports."""
+    return {"transport": "ipc", "ip": f"@kernel-{os.urandom(8).hex()}"}
+
+
+def execute(sandbox, notebook, timeout=PATIENCE):
+    """Run a notebook as nbconvert would, and return its cells with their outputs."""
+    config = Config({"KernelManager": without_ports()})
+    client = nbclient.NotebookClient(
+        notebook, timeout=timeout, kernel_name="python3", config=config
+    )
+    client.execute(**kernel_options(sandbox))
+    return notebook.cells
 
 
 class Cell:
@@ -75,8 +92,11 @@ class Cell:
 
 class Kernel:
     def __init__(self, sandbox):
-        options = kernel_options(sandbox)
-        self.manager, self.client = start_new_kernel(PATIENCE, "python3", **options)
+        self.manager = KernelManager(kernel_name="python3", **without_ports())
+        self.manager.start_kernel(**kernel_options(sandbox))
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(PATIENCE)
         self._cells = {}
         self.run(PRELUDE + "import oarlock\ndef me(): return int(os.environ['RANK'])")
 

@@ -38,7 +38,9 @@ def train(state: Any) -> None:
         if first_step and state.step == first_step + 1:
             Path(f"stamp-{group.rank}").write_text(str(time.monotonic()))
     if group.rank == 0:
-        Path("result").write_text(json.dumps([(time.monotonic() - began) / STEPS, in_commits / STEPS]))
+        Path("result").write_text(
+            json.dumps([(time.monotonic() - began) / STEPS, in_commits / STEPS])
+        )
 
 
 oarlock.recover(train, weights=np.zeros((784, 256), np.float32), step=0)

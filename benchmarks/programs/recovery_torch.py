@@ -26,7 +26,9 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 START = Path("start")
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+model = nn.Sequential(
+    nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+)
 optimizer = torch.optim.Adam(model.parameters(), 1e-4)
 images, labels = torch.randn(64, 784), torch.randint(10, (64,))
 

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,8 +75,7 @@ class Magics:
         filename = self._name_cell(source)
         with _short_errors():
             chosen = self._choose(line)
-            if error := _find_syntax_error(source, filename):
-                raise error
+            _check_syntax(source, filename)
             self._last_cell = contextvars.copy_context()
             self._end_completion()
             lines = f"%%ranks {line}{source}\n".splitlines(keepends=True)
@@ -166,18 +166,19 @@ class Magics:
             completion.exception()
 
 
-def _find_syntax_error(source: str, filename: str) -> Exception | None:
+def _check_syntax(source: str, filename: str) -> None:
     """A slip is found in the kernel, where it does not cost the ranks their groups."""
     try:
         cells.compile_cell(source, filename)
     except SyntaxError as error:
         if (error.text or "").lstrip().startswith(("%", "!")):
-            return SettingError(
+            raise SettingError(
                 f"line {error.lineno} is for IPython, but the ranks run plain Python",
                 "move it to a cell of its own",
-            )
-        return error.with_traceback(None)
-    return None
+            ) from None
+        # IPython would show a SyntaxError with all the frames that have led here.
+        text = "".join(traceback.format_exception_only(error)).rstrip()
+        raise Error(f"the cell was not run\n{text}") from error
 
 
 def _say(text: str) -> None:

@@ -9,6 +9,8 @@ from oarlock.env import values
 from oarlock.errors import SettingError
 from oarlock.flags import JOB_COMMAND, given_flags, takes_job_options
 
+_ABOUT_A_SCRIPT = "module", "no-python", "run-path"
+
 _app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
@@ -20,7 +22,7 @@ class PoolLine(NamedTuple):
 
 
 @_app.command(context_settings=JOB_COMMAND | {"help_option_names": ["-h", "--help"]})
-@takes_job_options(unlisted=["module", "no-python", "run-path"])
+@takes_job_options(unlisted=_ABOUT_A_SCRIPT)
 def _pool(
     context: typer.Context,
     variable: Annotated[str | None, typer.Argument(help="A Pool of your own to use.")] = None,
@@ -53,6 +55,9 @@ def parse_pool_line(line: str) -> PoolLine | None:
             "%pool takes the launcher's options, or --close, or the name of a Pool",
             "give it only one of those",
         )
+    for name, _ in flags:
+        if name in _ABOUT_A_SCRIPT:
+            raise SettingError(f"--{name} is about a script, but a pool runs cells", "drop it")
     return found[0]
 
 

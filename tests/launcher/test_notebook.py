@@ -4,31 +4,18 @@ import os
 import signal
 import textwrap
 
-import nbclient
 import nbformat
 import pytest
-from front_end import kernel_options
+from front_end import Kernel, execute
 from harness import NEVER, PATIENCE, PRELUDE, ROOT
-from jupyter_client.manager import start_new_kernel
 
 
-@pytest.fixture
-def options(sandbox):
-    return kernel_options(sandbox)
-
-
-def execute(options, notebook):
-    """Run a notebook, and return its cells with their outputs."""
-    nbclient.NotebookClient(notebook, timeout=PATIENCE, kernel_name="python3").execute(**options)
-    return notebook.cells
-
-
-def run_cells(options, *sources):
+def run_cells(sandbox, *sources):
     """Run each source as a cell, going on after errors, and return the cells."""
     cells = [nbformat.v4.new_code_cell(textwrap.dedent(source)) for source in sources]
     for cell in cells:
         cell.metadata.tags = ["raises-exception"]
-    return execute(options, nbformat.v4.new_notebook(cells=cells))
+    return execute(sandbox, nbformat.v4.new_notebook(cells=cells))
 
 
 def printed(cell):
@@ -37,7 +24,7 @@ def printed(cell):
     return "".join(output.text for output in cell.outputs if output.output_type == "stream")
 
 
-def test_cells_can_be_spawned_edited_and_spawned_again(options):
+def test_cells_can_be_spawned_edited_and_spawned_again(sandbox):
     define = PRELUDE + textwrap.dedent("""
         import inspect, os, oarlock
         import oarlock.launcher.notebook.merging as merging; merging.HOLD = 1e6
@@ -52,14 +39,14 @@ def test_cells_can_be_spawned_edited_and_spawned_again(options):
     """)
     define = define.replace("{name}", "{{name}}")
     cells = run_cells(
-        options,
+        sandbox,
         define.format(factor=10),
         "job = oarlock.spawn(train, nprocs=2)\njob",
         "K = 2\nprint(type(job.results[0]) is Model, job.results[0].scale(), Model().scale())",
         define.format(factor=100),
         "background = oarlock.spawn(train, ['a'], join=False)",
-        "print('another cell')",
-        "open_gate('a'); print(background.results[0].scale())",
+        "open_gate('a'); print('another cell')\nwhile background.processes[0].is_alive(): pass",
+        "print(background.results[0].scale())",
         """
         def look():
             name = inspect.getsource(look).split()[1]
@@ -76,9 +63,9 @@ def test_cells_can_be_spawned_edited_and_spawned_again(options):
 
 
 @pytest.mark.heavy
-def test_errors_show_the_cells_source(options):
+def test_errors_show_the_cells_source(sandbox):
     cells = run_cells(
-        options,
+        sandbox,
         """
         import ctypes, oarlock, resource, threading
         class Diverged(Exception): pass
@@ -100,41 +87,35 @@ def test_errors_show_the_cells_source(options):
 
 
 @pytest.mark.heavy
-def test_the_example_notebook_runs(options):
-    cells = execute(options, nbformat.read(ROOT / "examples" / "spawn.ipynb", as_version=4))
+def test_the_example_notebook_runs(sandbox):
+    cells = execute(sandbox, nbformat.read(ROOT / "examples" / "spawn.ipynb", as_version=4))
     assert "3.14" in "".join(printed(cell) for cell in cells if cell.cell_type == "code")
 
 
-@pytest.mark.parametrize("action", ["interrupt", "kill"])
-def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(sandbox, options, action):
+@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("action", ["interrupt", "kill", "shut down"])
+def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(sandbox, action):
     source = f"""
-        import oarlock
         def work():
             try:
-                print("ready", os.getpid()); forever()
+                print("ready", me()); forever()
             finally:
-                print("cleaned", os.getpid())
-        oarlock.spawn(work, nprocs=2, grace={NEVER})
+                print("cleaned", me())
+        oarlock.spawn(work, nprocs=2, grace={NEVER}, join={action != "shut down"})
     """
-    manager, client = start_new_kernel(kernel_name="python3", **options)
+    kernel = Kernel(sandbox)
     try:
-        kernel = sandbox.survivors()
-        client.execute(PRELUDE + textwrap.dedent(source))
-        # The ranks' output must arrive while the cell is still running.
-        text = ""
-        while text.count("ready") < 2:
-            text += client.get_iopub_msg(timeout=PATIENCE)["content"].get("text", "")
+        before = sandbox.survivors()
+        cell = kernel.start(source).expect("ready 0").expect("ready 1")
+        if action == "interrupt":
+            kernel.interrupt()
+            assert cell.finish("KeyboardInterrupt").text.count("cleaned") == 2
+            assert sandbox.survivors() == before
+            return
         if action == "kill":
-            os.kill(manager.provisioner.pid, signal.SIGKILL)
-            assert sandbox.survivors(within=PATIENCE) == []
+            os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)
         else:
-            manager.interrupt_kernel()
-            message = {}
-            while "ename" not in message:
-                message = client.get_iopub_msg(timeout=PATIENCE)["content"]
-                text += message.get("text", "")
-            assert (message["ename"], text.count("cleaned")) == ("KeyboardInterrupt", 2)
-            assert sandbox.survivors() == kernel
+            kernel.client.shutdown()  # Unlike the manager, this follows up with no signal.
+        assert sandbox.survivors(within=PATIENCE) == []
     finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+        kernel.close()

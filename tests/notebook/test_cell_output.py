@@ -22,15 +22,15 @@ def test_lines_displays_bars_and_prompts_reach_the_cell(sandbox, kernel, where):
             os.system("echo from a child >&2")
             display(sorted({{"IPython", "matplotlib"}} & set(sys.modules)))
             from tqdm.auto import tqdm
-            for step in tqdm(range(2), mininterval=0, bar_format="bar {{n}}"):
+            for step in tqdm(range(2), mininterval=0, position=me(), bar_format="bar {{n}}"):
                 await_gate("ab"[step])
             print("no newline", end="")
             return input("name? ")
         results = oarlock.spawn(work, log_dir="logs", {where}).results
     """)
-    cell.expect("[0,1] bar 0")
+    cell.expect("[0] bar 0").expect("[1] bar 0")
     sandbox.open_gate("a")
-    assert "bar 0" not in cell.expect("[0,1] bar 1").text
+    assert "bar 0" not in cell.expect("[0] bar 1").expect("[1] bar 1").text
     sandbox.open_gate("b")
     for _ in range(2):
         kernel.client.input("I am " + kernel.prompt()["prompt"])

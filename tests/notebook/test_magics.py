@@ -2,10 +2,9 @@
 
 import sys
 
-import nbclient
 import nbformat
 import pytest
-from front_end import PATIENT_MERGING, kernel_options
+from front_end import PATIENT_MERGING, execute
 from harness import PRELUDE, ROOT
 
 from oarlock.errors import SettingError
@@ -24,6 +23,7 @@ def test_the_magics_lines_are_parsed():
         (parse_pool_line, "--preloa torch", "--preload"),
         (parse_pool_line, "-n", "requires an argument"),
         (parse_pool_line, "--env 'A", "no closing quotation"),
+        (parse_pool_line, "-m", "runs cells"),
         (parse_pool_line, "-n 2 --close", "only one of those"),
         (parse_ranks, "print(1)", "on the next line"),
         (parse_ranks, "-1", "not a list of ranks"),
@@ -60,7 +60,7 @@ def test_cells_run_on_ranks_that_outlive_errors_and_interrupts(sandbox, kernel):
     assert "there is no rank 3" in refusal(kernel, "%%ranks 3\n1", "SettingError")
     assert "plain Python" in refusal(kernel, "%%ranks\n!ls", "SettingError")
     assert "-n" in refusal(kernel, "%pool -n many", "SettingError")
-    kernel.run("%%ranks\n1 +", "SyntaxError")
+    assert "^\nSyntaxError" in refusal(kernel, "%%ranks\n1 +", "Error")
 
     cell = kernel.start("%%ranks\nprint('ready'); forever()").expect("ready")
     kernel.interrupt()
@@ -148,8 +148,7 @@ def test_the_magics_work_on_a_terminal(sandbox):
 @pytest.mark.peers
 def test_the_example_trains_over_several_cells(sandbox):
     notebook = nbformat.read(ROOT / "examples" / "pool.ipynb", as_version=4)
-    client = nbclient.NotebookClient(notebook, timeout=100, kernel_name="python3")
-    client.execute(**kernel_options(sandbox))
+    execute(sandbox, notebook, timeout=100)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     (error,) = [output for output in outputs if output.output_type == "error"]
     assert "rank 1 raised RuntimeError" in error.evalue

@@ -90,6 +90,18 @@ def test_a_flood_is_cut_but_counted_and_its_end_is_kept():
     assert items[-1].text == b"9999"
 
 
+def test_a_flood_of_displays_is_cut_but_one_display_passes_a_flood_of_lines():
+    gate = FloodGate(0, 1, lambda: "")
+    display = messages.Displayed(0, "[{}, {}]", "", "", False)
+    for _ in range(3):
+        gate.pass_lines(messages.Printed(0, 1, b"x" * (2 << 20) + b"\n", []), 100)
+    assert gate.pass_display(display, 100)[-1] == display
+    items = []
+    for step in range(100_000):
+        items += gate.pass_display(display, 100 + step / 10_000) + gate.reopen(100 + step / 10_000)
+    assert 1000 < len(items) < 1500
+
+
 def test_messages_of_two_hosts_survive_any_cuts_and_other_text():
     large = messages.Displayed(0, "x" * 600_000, "", "", False)
     small = messages.Printed(1, 2, b"\xff\x1eoarlock a AAAA\n", [])

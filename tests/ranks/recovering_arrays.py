@@ -43,7 +43,9 @@ def train(state):
     return state.scale
 
 
-assert oarlock.recover(train, weights=weights, totals=totals, random=random, scale=0, step=0) == STEPS
+assert (
+    oarlock.recover(train, weights=weights, totals=totals, random=random, scale=0, step=0) == STEPS
+)
 again = np.random.default_rng(0)
 assert totals == [again.integers(100) for _ in range(STEPS)]
 expected = (group.size - 1) * sum(range(STEPS + 1)) + sum(totals)

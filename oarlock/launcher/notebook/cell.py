@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any, cast
 
 from oarlock.env.rank_id import tag_ranks
@@ -16,8 +17,10 @@ from oarlock.launcher.notebook.merging import Item, Line
 from oarlock.launcher.output.messages import Cleared, Displayed, Drawn
 
 _LINK = re.compile(r"\x1b\]8;[^\x07\x1b\n]*(?:\x07|\x1b\\)")  # Jupyter knows only colours.
-_MOST_UPDATABLE = 1000  # Updates reach so many of a job's latest displays,
-_MOST_JOINABLE = 16  # and a late rank can join so many.
+_MOST_HELD = 1000  # So many of the latest batches of output wait for a cell.
+_MOST_JOINABLE = 16  # A late rank can join so many of the latest displays.
+# Updates reach so many of a job's latest displays, counting each rank's, or so many bytes of them.
+_MOST_UPDATABLE, _MOST_UPDATABLE_BYTES = 4096, 128 << 20
 
 
 class Exhibit:
@@ -48,9 +51,17 @@ Updatable = dict[tuple[int, str], deque[Exhibit]]
 
 
 class Cell:
-    """The cell that is running when this is made."""
+    """The cell that is running when this is made.
+
+    A program that runs a notebook unattended, such as nbconvert, drops the output of cells that
+    have ended. There, such output is held for the next cell that waits for the job.
+    """
 
     def __init__(self, shell: Any, updatable: Updatable) -> None:
+        self.is_unattended = not getattr(shell.kernel, "_allow_stdin", True)
+        self._shell = shell
+        self._result_before = shell.last_execution_result  # This changes when the cell ends.
+        self._held: deque[Callable[[], None]] = deque(maxlen=_MOST_HELD)
         # The kernel finds the cell that output belongs to through the context.
         self._context = contextvars.copy_context()
         self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
@@ -69,15 +80,24 @@ class Cell:
 
     def show(self, groups: list[list[Item]]) -> None:
         """Show each group of equal items once."""
-        self._context.copy().run(self._show, groups)
+        self._run(functools.partial(self._show, groups))
 
     def say(self, text: str) -> None:
         """Show a line of the launcher's own."""
-        self._context.copy().run(self._say, text)
+        self._run(functools.partial(self._say, text))
 
     def move_here(self) -> None:
         """Send further output to the cell that is running now."""
         self._context = contextvars.copy_context()
+        self._result_before = self._shell.last_execution_result
+        while self._held:
+            self._held.popleft()()
+
+    def _run(self, output: Callable[[], None]) -> None:
+        if self.is_unattended and self._shell.last_execution_result is not self._result_before:
+            self._held.append(output)
+        else:
+            self._context.copy().run(output)
 
     def _say(self, text: str) -> None:
         self._write(STDERR, text)
@@ -135,9 +155,16 @@ class Cell:
                 key = each.rank, each.display_id
                 self._updatable[key] = self._updatable.pop(key, deque(maxlen=_MOST_JOINABLE))
                 self._updatable[key].append(exhibit)
-        while len(self._updatable) > _MOST_UPDATABLE:
-            del self._updatable[next(iter(self._updatable))]
+        if group[0].display_id:
+            self._forget_old_displays()
         self._draw(exhibit)
+
+    def _forget_old_displays(self) -> None:
+        size = 0
+        for count, (key, exhibits) in enumerate(reversed(list(self._updatable.items()))):
+            if count >= _MOST_UPDATABLE or size > _MOST_UPDATABLE_BYTES:
+                del self._updatable[key]
+            size += len(exhibits[-1].bundles[key[0]])
 
     def _find_earlier(self, group: list[Displayed]) -> Exhibit | None:
         """Return the same display of quicker ranks, if these have shown nothing since."""
@@ -194,7 +221,10 @@ class Cell:
         self._flush()
         data, metadata = json.loads(bundle)
         transient = {"display_id": display_id}
-        self._publisher.publish(data, metadata, transient=transient, update=is_update)
+        try:
+            self._publisher.publish(data, metadata, transient=transient, update=is_update)
+        except (TypeError, ValueError) as error:  # A rank's bad data must not end the job.
+            self._say(f"oarlock: the notebook has refused a display ({error!r:.200})")
 
 
 @functools.lru_cache(maxsize=256)

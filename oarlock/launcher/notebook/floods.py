@@ -74,7 +74,9 @@ class FloodGate:
     def pass_display(self, displayed: Displayed, now: float) -> list[Item]:
         if displayed.is_update:  # It adds nothing to the cell.
             return [displayed]
-        if self._displays.spend(max(len(displayed.bundle), _LEAST_DISPLAY_SIZE), now):
+        size = max(len(displayed.bundle), _LEAST_DISPLAY_SIZE)
+        is_flood = any(isinstance(item, Displayed) for item in self._last)
+        if not is_flood and self._displays.spend(size, now):  # It may pass a flood of lines.
             return [*self.reopen(float("inf")), displayed]
         self._last.append(displayed)
         self._hold(1, now)

@@ -47,6 +47,7 @@ class NotebookOutput:
         self._last_answer = -1, 0.0  # This rank was answered at this time.
         self._attended_at = 0.0
         self._announced: set[str] = set()  # The user has been told of these prompts.
+        self._cell = Cell(shell, self._updatable)
         self.begin()
         self.expect(None, range(size))
 
@@ -55,6 +56,7 @@ class NotebookOutput:
         with self._lock:
             if self._merger:
                 self.flush()
+            self.print()
             self._cell = Cell(self._shell, self._updatable)
             self._gates: dict[int, FloodGate] = {}
             self._refuses_prompts = False
@@ -106,7 +108,10 @@ class NotebookOutput:
             self._announced.clear()
 
     def print(self) -> None:
-        """Nothing is held for a thread that waits."""
+        """A cell calls this whenever it asks about the job."""
+        if self._cell.is_unattended:
+            with self._lock:
+                self._cell.move_here()
 
     def attend(self) -> None:
         """A cell calls this often while it waits for the job. It may stay here for a prompt."""
@@ -114,9 +119,6 @@ class NotebookOutput:
             return
         self._attended_at = time.monotonic()
         with self._lock:
-            # A program that runs a notebook unattended drops the output of cells that have ended.
-            if not self._has_user():
-                self._cell.move_here()
             prompt = self._next_prompt()
         if prompt:
             self._ask(prompt)
@@ -168,9 +170,6 @@ class NotebookOutput:
         if groups := list(self._merger.take(now, self._running or range(self._size))):
             self._cell.show(groups)
         self._shown_at = time.monotonic()
-
-    def _has_user(self) -> bool:
-        return bool(getattr(self._shell.kernel, "_allow_stdin", True))
 
     def _next_prompt(self) -> messages.Prompted | None:
         last_rank, answered_at = self._last_answer

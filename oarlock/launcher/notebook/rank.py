@@ -134,8 +134,8 @@ def clear_output(wait: bool = False) -> None:
 
 
 def _input(prompt: object = "", /) -> str:
-    if sys.stdin is not sys.__stdin__ and not hasattr(sys.stdin, "name"):
-        return _python_input(prompt)  # The script supplies its own answers, as from a StringIO.
+    if getattr(sys.stdin, "name", "") not in ("<stdin>", "/dev/stdin"):
+        return _python_input(prompt)  # The script supplies its own answers.
     return _ask(str(prompt), is_secret=False)
 
 

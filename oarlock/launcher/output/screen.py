@@ -38,10 +38,15 @@ _COLOUR_OR_NEWLINE = re.compile(rb"\x1b\[[0-9;]*m|\n")
 
 
 class Screen:
-    """It is used like `Lines`. `size` returns the size that the rank takes its terminal to have."""
+    """It is used like `Lines`. `size` returns the size that the rank takes its terminal to have.
 
-    def __init__(self, size: Callable[[], os.terminal_size]) -> None:
+    A bar that tqdm has drawn further down ends by drawing itself at the top, and leaves its old row
+    under the cursor. With `is_tidy`, `finish` drops such rows.
+    """
+
+    def __init__(self, size: Callable[[], os.terminal_size], is_tidy: bool = False) -> None:
         self._size = size
+        self._is_tidy = is_tidy
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._cut_sequence = ""
         self._finished = b""  # the end of the finished lines
@@ -88,6 +93,9 @@ class Screen:
         """At the end of the stream or of a notebook's cell, return all the rows that are left."""
         self._write(self._decoder.decode(b"", final=True))
         self._hides_cursor = False
+        is_on_old_row = self._current.is_frame and not self._column and not self._frame_begins
+        if self._is_tidy and (is_on_old_row or (self._reach and not self._current.cells)):
+            self._erase_below()
         while self._rows and self._rows[-1].is_blank():
             self._rows.pop()
         block = self._finish_above(self._top + len(self._rows))

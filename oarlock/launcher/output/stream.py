@@ -59,7 +59,7 @@ class Stream:
         if pty and outlet and (ends := outlet.open_pty(rank)):
             from oarlock.launcher.output import screen
 
-            self._lines = screen.Screen(partial(outlet.size_for, rank))
+            self._lines = screen.Screen(partial(outlet.size_for, rank), not outlet.is_terminal)
         self.is_pty = ends is not None
         self._read_end, self.write_end = ends or os.pipe()
         os.set_blocking(self._read_end, False)

@@ -15,7 +15,8 @@ from oarlock.errors import Error, JobTimeout, RankFailed
 from oarlock.launcher.failure import report
 from oarlock.launcher.failure.outcome import HANGS, Failure
 from oarlock.launcher.spawn import job_table, pickling
-from oarlock.launcher.spawn.session import Session
+from oarlock.launcher.spawn.options import with_keywords
+from oarlock.launcher.spawn.session import LaunchRefused, Session
 from oarlock.launcher.spawn.worker import RAISED, RETURNED
 from oarlock.text import printable
 
@@ -73,6 +74,8 @@ class Job(Generic[T]):
             error.exit_code = failure.exit_code
             error.job = self
             raise error from self._cause(failure)
+        if isinstance(self._session.error, LaunchRefused):
+            raise with_keywords(self._session.error)
         if self._session.error:
             raise self._session.error
         outcome = self._session.outcome

@@ -30,7 +30,6 @@ from oarlock.launcher.description import Caller
 from oarlock.launcher.failure.outcome import Outcome
 from oarlock.launcher.requests import Request, Stop
 from oarlock.launcher.spawn import descriptors, output, payloads
-from oarlock.launcher.spawn.options import with_keywords
 from oarlock.rendezvous import protocol
 
 if TYPE_CHECKING:
@@ -248,7 +247,7 @@ class Session:
                 case events.JobEnded(outcome):
                     self.outcome = outcome
                 case events.JobRefused() as refusal:
-                    self.error = with_keywords(LaunchRefused(*refusal))
+                    self.error = LaunchRefused(*refusal)
             if self.on_change:
                 self.on_change(event.change)
 
