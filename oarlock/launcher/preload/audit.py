@@ -63,6 +63,8 @@ class Audit:
                 self._apply(patch, import_patches)
             for target in targets:
                 self._load_target(target)
+            if "numpy" in sys.modules and _script_calls_recover():
+                self._load_for_recovery()
         self._randomness.find_numpy_instances()
         self._apply(self._variables.putenv_patch(), self._lasting_patches)
 
@@ -110,6 +112,12 @@ class Audit:
         package = module.partition(".")[0]
         self._packages.add(package)
         self._check_script(package)
+
+    def _load_for_recovery(self) -> None:
+        """Import what a lost rank's replacement would, while all other ranks wait for it."""
+        if "torch" in sys.modules:  # The first optimizer imports this, which takes a second.
+            self._load_target("torch._dynamo")
+        self._load_target("oarlock.recovery.api")
 
     def _report(self, problem: str, frame: FrameType | None = None) -> None:
         """Refuse because of a problem, unless the module that caused it can be repaired."""
@@ -172,15 +180,24 @@ class Audit:
 
 def script_before_import(package: str) -> str | None:
     """Return the script's text up to its first import of a package, or None if it shows none."""
-    try:
-        with open(sys.argv[0], errors="replace") as script:
-            text = script.read(_LONGEST_SCRIPT)
-    except OSError:
-        return None
+    text = _read_script()
     statement = re.search(rf"(?m)^\s*(?:from|import)\s(?:.*[\s,])?{package}\b", text)
     if statement is None:
         return None
     return text[: statement.start()]
+
+
+def _script_calls_recover() -> bool:
+    pattern = r"\boarlock\.recover\b|\bfrom oarlock import .*\brecover\b"
+    return re.search(pattern, _read_script()) is not None
+
+
+def _read_script() -> str:
+    try:
+        with open(sys.argv[0], errors="replace") as script:
+            return script.read(_LONGEST_SCRIPT)
+    except OSError:
+        return ""
 
 
 def _can_share(descriptor: int, path: str) -> bool:
