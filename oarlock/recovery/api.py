@@ -13,7 +13,6 @@ import contextlib
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import TimeoutError as TaskTimeout
@@ -25,6 +24,7 @@ from oarlock.kernels import generations, observation, world
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.group import Group
 from oarlock.kernels.peers.monitor import Timeout
+from oarlock.linux.processes import seconds_since_boot, start_of
 from oarlock.recovery import arrays, frameworks, generators, sharing
 from oarlock.recovery.journal import Journal, State, check_step
 from oarlock.recovery.prelude import Prelude
@@ -80,7 +80,7 @@ class _Recovery:
         frameworks.track()
         self._survivor = survivor
         self._state = state
-        self._called_at = time.time()
+        self._time_to_start = seconds_since_boot() - (start_of(os.getpid()) or 0)
         self._prelude = Prelude()
         self._streams = generators.Streams(vars(state), state.step)
         self._history = History()
@@ -202,13 +202,10 @@ class _Recovery:
         if not self._has_survived:
             yield
             return
-        import psutil
-
         # The script's own timeout is meant for steps, and may be too short for a rank to start.
         scripts = generations.job_registry().timeout
         usual = scripts.seconds, timeout.seconds
-        needed = max(self._called_at - psutil.Process().create_time(), 0)
-        scripts.seconds = timeout.seconds = _TIME_TO_ARRIVE + 5 * needed
+        scripts.seconds = timeout.seconds = _TIME_TO_ARRIVE + 5 * self._time_to_start
         try:
             yield
         except CollectiveTimeout:

@@ -9,9 +9,8 @@ import hashlib
 import random
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from oarlock.recovery import packing
 from oarlock.recovery.arrays import is_instance
@@ -20,14 +19,18 @@ _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # This is odd, so seeds never come
 
 
 def is_generator(value: Any) -> bool:
-    if value is random or value is np.random:
-        return True
-    is_numpys = isinstance(value, np.random.Generator | np.random.RandomState)
-    return is_numpys or type(value) is random.Random or is_instance(value, "torch", "Generator")
+    if isinstance(value, ModuleType):
+        return value.__name__ in ("random", "numpy.random")
+    kinds = ("numpy.random", "Generator"), ("numpy.random", "RandomState"), ("torch", "Generator")
+    return type(value) is random.Random or any(is_instance(value, *kind) for kind in kinds)
+
+
+def _is_numpys(generator: Any) -> bool:
+    return is_instance(generator, "numpy.random", "Generator")
 
 
 def state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
+    if _is_numpys(generator):
         return generator.bit_generator.state
     if hasattr(generator, "getstate"):
         return generator.getstate()
@@ -35,7 +38,7 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+    if _is_numpys(generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
@@ -55,7 +58,7 @@ class _Stream:
         return None
 
     def seed(self, seed: int) -> None:
-        if isinstance(self.generator, np.random.Generator):
+        if _is_numpys(self.generator):
             bits = self.generator.bit_generator
             bits.state = type(bits)(seed).state
         elif hasattr(self.generator, "manual_seed"):
@@ -99,8 +102,9 @@ def _find_global_streams() -> dict[str, _Stream]:
             on_gpu = torch.cuda.default_generators[torch.cuda.current_device()]
             streams["torch.cuda"] = _TorchStream(on_gpu)
     # Only `numpy.random.seed` removes this. A script that has not called it may yet do so.
-    if np.random.mtrand._rand._bit_generator._seed_seq is None:  # type: ignore[attr-defined]
-        streams["numpy.random"] = _Stream(np.random)
+    numpys = sys.modules.get("numpy.random")
+    if numpys and numpys.mtrand._rand._bit_generator._seed_seq is None:
+        streams["numpy.random"] = _Stream(numpys)
     return streams
 
 

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from oarlock.kernels import observation
 from oarlock.recovery import arrays, generators, packing, parts
 from oarlock.recovery.arrays import is_instance
@@ -36,6 +38,8 @@ def unwrapped(value: Any) -> Any:
 
 
 def make_part(value: Any, named: Mapping[str, Any]) -> Part:
+    if type(value) is np.ndarray and arrays.is_array(value):
+        return parts.NumpyArray(value, named)
     if generators.is_generator(value):
         return parts.Generator(value, named)
     if not is_loaded_in_place(value):
@@ -290,18 +294,25 @@ class Program(Large):
         self._tables = [each.name for each in persistable if each.table]
 
     def contents(self) -> Any:
+        if not self._has_started():
+            return None
         return self._state.state_dict()
 
     def load(self, contents: Any) -> None:
-        self._state.set_state_dict(contents)
+        if contents is not None:
+            self._state.set_state_dict(contents)
 
     def is_sharded(self) -> bool:
         # Fleet keeps the values on its servers, and fetches them before each run.
         return bool(self.value.layout or self._scope._before_run)
 
     def _sample(self) -> Any:
-        from oarlock.graph.scope import value_in
-
-        dense = [value_in(self._scope, name) for name in self._dense]
-        steps = [value_in(self._scope, name).steps for name in self._tables]
+        if not self._has_started():
+            return None
+        dense = [self._scope[name] for name in self._dense]
+        steps = [self._scope[name].steps for name in self._tables]
         return self._probe.read(dense, list(map(id, dense))), steps
+
+    def _has_started(self) -> bool:
+        """The startup program may make collective calls, so the function itself may run it."""
+        return all(name in self._scope for name in self._dense + self._tables)

@@ -13,7 +13,7 @@ from oarlock.recovery import arrays
 # Values of these types cannot change, and hold no other values.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_LARGE = 16384  # An array with more elements than this is copied only if that has proved necessary.
+LARGE = 16384  # An array with more elements than this is copied only if that has proved necessary.
 
 
 class Packed(NamedTuple):
@@ -139,7 +139,7 @@ class Snapshot:
             spare = next(spares, None)
             if arrays.on_gpu(x):
                 self.has_gpu_arrays = True
-            elif arrays.count(x) > _LARGE and not copies_all:
+            elif arrays.count(x) > LARGE and not copies_all:
                 self._large.append(x)
                 copies.append(None)
                 continue

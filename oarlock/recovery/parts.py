@@ -86,6 +86,33 @@ def is_sharded_tensor(x: Any) -> bool:
     )
 
 
+class NumpyArray(Part):
+    """This does what `Part` would, in a tenth of the time."""
+
+    def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
+        super().__init__(value, named)
+        self._copy: Any = None
+        self._sampled = arrays.sampled(value)
+
+    def save(self, copies_all: bool) -> None:
+        if self._copy is not None:
+            self._copy[...] = self.value
+        elif copies_all or self.value.size <= packing.LARGE:
+            self._copy = self.value.copy()
+        else:
+            self._sample = self._sampled.tobytes()
+
+    def is_spoilt(self) -> bool:
+        return self._copy is None and self._sampled.tobytes() != self._sample
+
+    def restore(self) -> None:
+        if self._copy is not None:
+            arrays.assign(self.value, self._copy)
+
+    def is_on_gpu(self) -> bool:
+        return False
+
+
 class Generator(Part):
     """A random generator that draws the same numbers on all ranks."""
 

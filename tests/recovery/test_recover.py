@@ -1,0 +1,313 @@
+"""`oarlock.recover` with real ranks, which kill themselves at chosen places."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+RANKS = Path(__file__).parent.parent / "ranks"
+FLAGS = "--max-restarts=9", "--preload=numpy"
+
+# `fail_once(1, name)` kills rank 1 the first time that any process comes there with this name.
+PRELUDE = """
+import numpy as np, oarlock
+def fail_once(which, name="fault"):
+    if rank == which and not os.path.exists(name):
+        open(name, "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+def train(state):
+    group = oarlock.init()
+    print("from", state.step)
+    while state.step < 6:
+        if state.step == 3:
+            fail_once(1)
+        step(state, group)
+        state.step += 1
+def step(state, group):
+    state.w += group.all_reduce(np.ones(1))
+"""
+
+
+def run(sandbox, source, *flags, **options):
+    return sandbox.run(PRELUDE + textwrap.dedent(source), *(flags or FLAGS), **options)
+
+
+def train(sandbox, *arguments, faults=()):
+    """Return the digest of recovering.py on three ranks, and the job."""
+    faults = [f"--fault={each}" for each in faults]
+    job = sandbox.launch("-n", 3, *FLAGS, RANKS / "recovering.py", *arguments, *faults).finish(0)
+    (digest,) = set(re.findall(r"digest (\w+)", job.out))
+    assert job.out.count("digest") == 3
+    return digest, job
+
+
+def processes(job):
+    return len(set(re.findall(r"pid (\d+) goes on", job.out)))
+
+
+def test_a_broken_job_ends_with_the_bits_of_an_unbroken_one(sandbox):
+    expected, _ = train(sandbox)
+    # Step 5 begins an epoch. One loss follows another before any step, and one is after the last.
+    faults = "0:5:backward", "1:5:start", "2:19:update", "0:40:end"
+    digest, job = train(sandbox, "--checkpoint=saved", faults=faults)
+    assert digest == expected
+    assert processes(job) == 3 + len(faults)
+    assert re.findall(r"going on from step (\d+)", job.err) == ["5", "5", "20", "40"]
+    assert "warning" not in job.err
+
+
+@pytest.mark.heavy
+def test_an_update_before_the_last_call_of_a_step_is_undone(sandbox):
+    expected, _ = train(sandbox)
+    digest, job = train(sandbox, "--late-call", faults=["1:7:late", "0:9:late", "2:9:late"])
+    assert digest == expected
+    assert "alone" in job.err
+
+
+@pytest.mark.heavy
+def test_a_restart_from_a_checkpoint_keeps_the_bits(sandbox):
+    expected, _ = train(sandbox)
+    faults = [f"{rank}:25:backward" for rank in range(3)]
+    digest, job = train(sandbox, "--checkpoint=saved", faults=faults)
+    assert digest == expected
+    assert "goes on from step 20" in job.out
+
+
+def test_values_that_change_before_a_call_are_put_back(sandbox):
+    job = sandbox.launch("-n", 2, *FLAGS, RANKS / "recovering_arrays.py", "numpy").finish(0)
+    assert job.out.count("the right values") == 2
+    assert processes(job) == 2 + 3
+
+
+@pytest.mark.peers
+@pytest.mark.timeout(200)
+def test_arrays_on_gpus_are_put_back(gpus):
+    job = gpus.launch("-n", 2, "--max-restarts=3", RANKS / "recovering_arrays.py", "cupy").finish(0)
+    assert job.out.count("the right values") == 2
+    assert processes(job) == 2 + 3
+
+
+@pytest.mark.peers
+@pytest.mark.timeout(300)
+def test_training_on_gpus_keeps_its_bits(gpus):
+    expected, _ = train(gpus, "--steps=8")
+    digest, job = train(gpus, "--steps=8", faults=["0:3:backward", "1:5:update"])
+    assert digest == expected
+    assert processes(job) == 3 + 2
+
+
+@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("oarlock.recover(train, w=np.full(3, 1.0 * rank), step=0)", "state.w differs between"),
+        (
+            """
+            def step(state, group):
+                state.w += rank + group.all_reduce(np.ones(1))
+            oarlock.recover(train, w=np.zeros(1), step=0)
+            """,
+            "state.w differs between",
+        ),
+        (
+            """
+            oarlock.init().barrier()
+            oarlock.recover(train, w=np.zeros(1), step=0)
+            """,
+            "before oarlock.recover",
+        ),
+        (
+            """
+            oarlock.recover(lambda state: None, step=0)
+            oarlock.recover(train, w=np.zeros(1), step=0)
+            """,
+            "earlier call of oarlock.recover",
+        ),
+        (
+            """
+            from oarlock.train import nn
+            def step(state, group):
+                group.barrier()
+                state.model = nn.Linear(1, 1)
+            oarlock.recover(train, step=0)
+            """,
+            "state.model was set inside the function",
+        ),
+    ],
+)
+def test_all_ranks_restart_if_the_state_cannot_be_copied(sandbox, source, reason):
+    job = run(sandbox, source, "--max-restarts=1", "--preload=numpy")
+    assert job.lines(0) == ["from 0", "from 0"]
+    assert re.search(f"warning: a lost rank will restart all ranks, because .*{reason}", job.err)
+    assert job.err.count(reason) > 1  # The report has it too.
+
+
+@pytest.mark.heavy
+def test_an_unforeseen_change_is_never_taken_for_a_good_state(sandbox):
+    source = """
+        def train(state):
+            group = oarlock.init()
+            print("from", state.step)
+            while state.step < 120:
+                group.barrier()
+                state.w += 1
+                if state.step == 110:
+                    fail_once(1)
+                    group.barrier()
+                state.step += 1
+            assert (state.w == 120).all()
+        oarlock.recover(train, w=np.zeros(100_000), step=0)
+    """
+    job = run(sandbox, source)
+    assert job.lines(0) == ["from 0", "from 0"]
+    assert "state.w had changed when a collective call failed" in job.err
+
+
+@pytest.mark.heavy
+def test_a_survivor_that_is_one_step_behind_catches_up(sandbox):
+    source = """
+        def step(state, group):
+            state.w += 1
+            if state.step == 2 and rank == 0:
+                group.recv(np.zeros(1), 1)
+                open_gate("a")
+            elif state.step == 2 and rank == 1:
+                group.send(np.zeros(1), 0)
+                await_gate("a")
+                fail_once(1)
+            if (state.step, rank) in [(2, 2), (3, 0)] and not os.path.exists("resumed"):
+                group.recv(np.zeros(1), 1)
+        def train(state):
+            print("from", state.step)
+            if state.step:
+                open("resumed", "w").close()
+            while state.step < 5:
+                step(state, oarlock.init())
+                state.step += 1
+            assert state.w == 5
+        oarlock.recover(train, w=np.zeros(1), step=0)
+    """
+    job = run(sandbox, source, n=3)
+    assert job.lines(2) == ["from 0", "from 3"]
+
+
+@pytest.mark.heavy
+def test_a_loss_during_the_copy_leaves_no_half_loaded_state(sandbox):
+    source = """
+        from oarlock.recovery import arrays
+        bytes_of = arrays.bytes_of
+        def fail_at_second_array(x):
+            if x is second and sys._getframe(1).f_code.co_name == "give":
+                fail_once(0, "copy")
+            return bytes_of(x)
+        arrays.bytes_of = fail_at_second_array
+        def step(state, group):
+            group.barrier()
+            state.w += 1
+            state.second += 1
+        first, second = np.zeros(100_000), np.zeros(100_000)
+        oarlock.recover(train, w=first, second=second, step=0)
+        assert (first == 6).all() and (second == 6).all()
+    """
+    job = run(sandbox, source, n=3)
+    assert (sandbox.folder / "copy").exists()
+    assert job.lines(2) == ["from 0", "from 3"]
+    for name in "fault", "copy":
+        (sandbox.folder / name).unlink()
+    job = run(sandbox, source, n=2)
+    assert "no survivor has the state" in job.err
+
+
+@pytest.mark.heavy
+def test_each_rank_keeps_its_own_generators(sandbox):
+    source = """
+        import random
+        np.random.seed(rank)
+        def step(state, group):
+            drawn = state.own.random() + state.pythons.random() + np.random.random()
+            state.w += group.all_gather(np.array(drawn))
+            state.last = drawn
+        w = np.zeros(2)
+        own, pythons = np.random.default_rng(rank), random.Random(rank)
+        oarlock.recover(train, w=w, own=own, pythons=pythons, last=0, step=0)
+        assert w[0] != w[1]
+        print(w.tolist())
+    """
+    broken = run(sandbox, source)
+    assert broken.lines(0)[1] == "from 3"
+    assert "state.last differed between the ranks, and rank 1 got the values of" in broken.err
+    assert broken.lines(0)[-1] == run(sandbox, source).lines(0)[-1]
+
+
+@pytest.mark.heavy
+def test_a_rank_that_hangs_is_replaced(sandbox):
+    source = """
+        def fail_once(which):
+            if not os.path.exists("fault"):
+                if rank == which:
+                    open_gate("a")
+                    forever()
+                await_gate("a")
+                oarlock.init(timeout=0.2)
+        def outer(state):
+            if state.step:
+                open("fault", "w").close()
+                oarlock.init(timeout=1000).barrier()
+            train(state)
+        oarlock.recover(outer, w=np.zeros(1), step=0)
+    """
+    assert run(sandbox, source).lines(0) == ["from 0", "from 3"]
+
+
+@pytest.mark.heavy
+def test_a_rank_that_always_raises_uses_up_the_restarts(sandbox):
+    source = """
+        def fail_once(which):
+            assert rank != which, "bad batch"
+        oarlock.recover(train, w=np.zeros(1), step=0)
+    """
+    job = run(sandbox, source, "--max-restarts=2", code=1)
+    assert job.lines(0) == ["from 0", "from 3", "from 3"]
+    assert "AssertionError: bad batch" in job.report
+
+
+@pytest.mark.heavy
+def test_a_large_state_is_copied_without_a_second_one_in_memory(sandbox):
+    source = """
+        import resource
+        w = np.ones(25_000_000)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        oarlock.recover(train, w=w, step=0)
+        assert w.min() == w.max() == 13
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < before + 50_000
+    """
+    assert run(sandbox, source).lines(0) == ["from 0", "from 3"]
+
+
+@pytest.mark.heavy
+def test_a_static_program_is_recovered(sandbox):
+    source = """
+        from oarlock import fleet, train as ot
+        ot.enable_static()
+        ot.seed(0)
+        fleet.init(is_collective=True)
+        x = ot.static.data("x", [-1, 3])
+        loss = ot.mean(ot.square(ot.static.fc(x, 2) - 1))
+        fleet.distributed_optimizer(ot.optimizer.Adam(0.1)).minimize(loss)
+        executor = ot.static.Executor()
+        program = ot.static.default_main_program()
+        def step(state, group):
+            feed = {"x": np.full((2, 3), rank + state.step, "float32")}
+            (last,) = executor.run(feed=feed, fetch_list=[loss])
+            if state.step == 5:
+                print(last)
+        def start_and_train(state):
+            if state.step == 0:
+                executor.run(ot.static.default_startup_program())
+            train(state)
+        oarlock.recover(start_and_train, program=program, step=0)
+    """
+    broken = run(sandbox, source)
+    assert broken.lines(0)[:2] == ["from 0", "from 3"], broken.err
+    assert broken.lines(1)[-1] == run(sandbox, source).lines(1)[-1]
