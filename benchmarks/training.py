@@ -1,11 +1,11 @@
-"""Time a step of oarlock.train against PyTorch's DDP and Paddle's DataParallel."""
+"""Time training steps: oarlock.train against the frameworks, and PyTorch's on oarlock's backend."""
 
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from benchmarks.harness import run, show, take_turns
-from benchmarks.launchers import OARLOCK, PADDLE, TORCHRUN, Launcher
+from benchmarks.launchers import OARLOCK, OARLOCK_WITH_TORCH, PADDLE, TORCHRUN, Launcher
 
 
 class Model(NamedTuple):
@@ -47,3 +47,27 @@ def step() -> None:
         show(title, "us", select(samples, "step_us"), f"at most {model.target}x the faster")
         show("A rank's peak memory", "MB", select(samples, "peak_mb"), "at most 1x")
         show("Of that, after the imports", "MB", select(samples, "growth_mb"), "at most 1x")
+
+
+def ddp() -> None:
+    compare_with_gloo("ddp", "A DDP step")
+
+
+def pipeline() -> None:
+    compare_with_gloo("pipeline", "A 1F1B pipeline step")
+
+
+def compare_with_gloo(kind: str, title: str) -> None:
+    """Time a step of PyTorch's on the `oarlock` backend and on Gloo, for MLPs of two widths."""
+    widths = 64, 1024
+
+    def time_steps(launcher: Launcher) -> Figures:
+        arguments = "torch_step.py", launcher.name.lower(), kind, *widths
+        return run(launcher.command(2, *arguments, flags="--preload torch._dynamo")).result
+
+    # oarlock launches both jobs, so that only the backend differs.
+    launchers = [OARLOCK_WITH_TORCH, replace(OARLOCK_WITH_TORCH, name="Gloo")]
+    samples = take_turns(launchers, time_steps, rounds=5)
+    for width in widths:
+        heading = f"{title} of an MLP of width {width}, 2 ranks"
+        show(heading, "us", select(samples, str(width)), "at most 0.6x Gloo")

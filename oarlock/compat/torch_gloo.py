@@ -67,6 +67,4 @@ def _is_available(backend: str) -> bool:
 
 
 def _create(options: Any, _: object) -> ProcessGroup:
-    # The caller is `make`. It is about to discard the group in which it has put the other backends.
-    frame: Any = inspect.currentframe()
-    return torch_world.create(options, GlooReplacement, frame.f_back.f_locals["pg"])
+    return torch_world.create(options, GlooReplacement)

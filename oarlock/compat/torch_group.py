@@ -4,6 +4,7 @@ One of PyTorch's collectives can take several of Group's. So each becomes a Plan
 calls, and the plans take turns on a queue of their own.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from oarlock import interrupts
 from oarlock.compat import torch_operators
 from oarlock.compat import torch_plans as plans
+from oarlock.compat.torch_backlog import backlog
 from oarlock.compat.torch_errors import for_torch
 from oarlock.compat.torch_plans import Options, Plan
 from oarlock.compat.torch_work import Tensors, Work, never_compiled, profiled
@@ -28,9 +30,11 @@ from oarlock.kernels.validation import INVALID
 from oarlock.rendezvous.store.wait import check_timeout
 
 _LOG = "torch"  # PyTorch's calls are always logged, under this name, as they are on Gloo.
+_LARGEST_HELD_RECV = 1 << 20  # in bytes
 _CPU = torch.device("cpu")
 _TENSORS = torch.Tensor, list
 _groups: "interrupts.WeakList[ProcessGroup]" = interrupts.WeakList()
+_backward_pass = torch._C._current_graph_task_id  # This returns -1 outside of one.
 _is_profiling = torch.autograd._profiler_enabled
 
 
@@ -93,6 +97,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.group = group
         self._global_ranks = list(global_ranks)
         self._others = others
+        self._may_hold = group.backend == "shm"  # A network does its part in the background.
         self._name = ""
         self._description = ""
         self._calls_made = 0
@@ -141,11 +146,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
 
-    def barrier(self, *arguments: Any, **named: Any) -> Any:
-        # A script that has GPUs also counts on a barrier to wait for their earlier calls.
-        if self._others._device_types:
-            self._others.barrier(*arguments, **named).wait()
-        return self._barrier(*arguments, **named)
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
+        device = getattr(opts, "device", None)
+        if device is not None and torch.device(device.type) in self._others._device_types:
+            return self._others.barrier(opts)
+        return self._barrier(opts, timeout)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Wait in a barrier with this timeout. On every rank, the error names all absent ranks."""
@@ -170,13 +175,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
         (x,) = plans.views(tensors)
-        self.group._state.note_message(_LOG)
-        task = self.group._recv(
-            x, src, tag, wait=False, context=Context.TORCH, any_shape=True, with_src=True
+        state = self.group._state
+        state.note_message(_LOG)
+        site = calls.caller()
+        receive = partial(
+            self.group._recv, x, src, tag, context=Context.TORCH, any_shape=True, with_src=True
         )
-        work = Work(tensors, task)
-        work.source = lambda: task.result()[1]
-        return work
+
+        def start(wait: bool) -> Any:
+            state.members.directory.raise_if_dropped()
+            return calls.on_behalf_of(site, partial(receive, wait=wait))
+
+        # The sender of a larger message would have to wait for as long as its recv is held.
+        if self._may_hold and x.nbytes <= _LARGEST_HELD_RECV:
+            task = backlog.hold(object(), partial(start, True), partial(start, False))
+        else:
+            backlog.release()
+            task = start(False)
+        return Work(tensors, task, is_recv=True)
 
     def _recv_from_anyone(self, tensors: Tensors, tag: int = 0) -> Work:
         return self._recv(tensors, None, tag)
@@ -239,7 +255,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if device.type != "meta" and torch.device(device.type) not in self._device_types:
             raise TypeError(
                 f"the tensor is on {device}, and this group takes only CPU tensors; "
-                "ask for the backend 'cpu:gloo,cuda:nccl' to have both"
+                f"for GPUs too, ask for the backend 'cuda:nccl,cpu:{self.name()}'"
             )
         return torch_operators.dispatch(getattr(self._others, name), arguments, named)
 
@@ -258,11 +274,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             state.members.directory.raise_if_dropped()
             calls.on_behalf_of(site, run)
 
+        queues = state.other_queues
+        run_here = partial(queues.run, Context.TORCH, work)
+        submit = partial(queues.submit, Context.TORCH, work, state.members.announce_exit)
+        if options.is_async and self._may_hold and _is_from_backward_pass():
+            held = Work(plan.results, backlog.hold(_backward_pass(), run_here, submit))
+            # The pass ends with its callbacks, and DDP adds the one that waits after its last call.
+            torch.autograd.Variable._execution_engine.queue_callback(held.before_wait)
+            return held
+        backlog.release()
         if options.is_async:
-            task = state.other_queues.submit(Context.TORCH, work, state.members.announce_exit)
-            return Work(plan.results, task)
-        state.other_queues.run(Context.TORCH, work)
+            return Work(plan.results, submit())
+        run_here()
         return Work(plan.results)
+
+
+def _is_from_backward_pass() -> bool:
+    """Say whether the group was called by C++ in a backward pass, as DDP's reducer calls it."""
+    if _backward_pass() < 0:
+        return False
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def _own_group(group: Any) -> ProcessGroup | None:

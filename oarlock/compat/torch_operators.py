@@ -113,11 +113,9 @@ class _Kernel:
             _thread.is_in_kernel = False
         if _thread.started is not None:
             _thread.started.append(work)
-        # C++ would not keep a Python work alive, but this kind of work keeps its callback.
-        boxed = torch._C._distributed_c10d.PythonCallbackWork(work.wait).boxed()
         if len(self._operator._schema.returns) > 1:
-            return arguments[0], boxed
-        return boxed
+            return arguments[0], work.boxed()
+        return work.boxed()
 
 
 def _options_of(named: dict[str, Any]) -> Options:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from oarlock.compat.torch_backlog import backlog
 from oarlock.compat.torch_errors import for_torch
 from oarlock.kernels.tasks import Task
 
@@ -35,26 +36,36 @@ class Work(dist.Work):  # type: ignore[misc]
     """PyTorch's handle on a call. It has no task if the call was done at once."""
 
     advice = ""  # for an error of the call itself
-    source: Callable[[], int] | None = None  # For a recv, this returns the rank that has sent.
 
-    def __init__(self, results: Tensors, task: Task[Any] | None = None) -> None:
+    def __init__(
+        self, results: Tensors, task: Task[Any] | None = None, is_recv: bool = False
+    ) -> None:
         super().__init__()
-        self.task = task
+        self.task = self._own_task = task  # The profiler may put another task in the first place.
         self._results = list(results)
+        self._is_recv = is_recv
         self._future: Any = None
 
+    def before_wait(self) -> None:
+        if self._own_task is not None:
+            backlog.before_wait(self._own_task)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self.task is not None:
-            seconds = None
-            if timeout:  # To PyTorch, a timeout of zero means none.
-                seconds = timeout.total_seconds()
-            try:
-                self.task.wait(seconds)
-            except Exception as error:
-                raise for_torch(error, self.advice) from error.__cause__
+        if self.task is None:
+            return True
+        seconds = None
+        if timeout:  # To PyTorch, a timeout of zero means none.
+            seconds = timeout.total_seconds()
+            backlog.release()
+        self.before_wait()
+        try:
+            self.task.wait(seconds)
+        except Exception as error:
+            raise for_torch(error, self.advice) from error.__cause__
         return True
 
     def is_completed(self) -> bool:
+        backlog.release()
         return self.task is None or self.task.done()
 
     def exception(self) -> BaseException | None:
@@ -69,17 +80,34 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._results
 
     def _source_rank(self) -> int:
-        if self.source is None:
+        if not self._is_recv or self._own_task is None:
             raise RuntimeError("only the work of a recv has a source rank")
         self.wait()
-        return self.source()
+        return int(self._own_task.result()[1])
 
     source_rank = _source_rank
 
+    def boxed(self) -> Any:
+        """C++ would not keep a Python work alive, but this kind of work keeps its callback."""
+        return torch._C._distributed_c10d.PythonCallbackWork(self.wait).boxed()
+
     def get_future(self) -> Any:
+        if self._is_recv:  # Whoever waits for the future will not do the recv.
+            backlog.release()
         if self._future is None:
             self._future = _future_of(self.task, self._results)
         return self._future
+
+
+def _keep_work_for_reducer(reducer: Any, work: Any, *arguments: Any) -> None:
+    """Under `join`, DDP's C++ reads the result of a work, which it cannot do for a Python one."""
+    if isinstance(work, Work):
+        work = torch._C._distributed_c10d._create_work_from_future(work.get_future())
+    _keep_work(reducer, work, *arguments)
+
+
+_keep_work = dist.Reducer._set_forward_pass_work_handle
+dist.Reducer._set_forward_pass_work_handle = _keep_work_for_reducer
 
 
 def _future_of(task: Task[Any] | None, results: Tensors) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -30,15 +31,14 @@ class _Introduction(NamedTuple):
     host: str
 
 
-def create(
-    options: Any, kind: type[ProcessGroup] = ProcessGroup, others: Any = None
-) -> ProcessGroup:
+def create(options: Any, kind: type[ProcessGroup] = ProcessGroup) -> ProcessGroup:
     """Make a process group from PyTorch's options. Only the group's members call this."""
-    if others is None:
-        others = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
+    # PyTorch's `_new_process_group_helper` has called the function that has called this one. It has
+    # put the backends of other devices into a group of its own, which it is about to discard.
+    others = sys._getframe(2).f_locals["pg"]
     try:
         group = kind(_connect(options), options.global_ranks_in_group, others)
-        group.set_timeout(options.timeout)
+        group._set_default_timeout(options.timeout)
     except Exception as error:
         raise for_torch(error, kind.advice) from error.__cause__
     return group

@@ -102,8 +102,24 @@ def test_every_way_of_asking_for_gloo_is_served(sandbox):
                 dist.monitored_barrier(pair)
             dist.destroy_process_group()
 
-        # This is how a job on NCCL gets a group for its CPU tensors.
+        # PyTorch's fake backend takes NCCL's part here, and fake tensors are on its GPU.
         import torch.testing._internal.distributed.fake_pg
+        gpu = torch.device("cuda")
+        for backend in "cpu:gloo,cuda:fake", "cuda:fake,cpu:oarlock", "oarlock":
+            start(backend)
+            for group in dist.group.WORLD, dist.new_group():
+                check(group, 3)
+                dist.barrier(group)
+                with torch._subclasses.FakeTensorMode():
+                    if backend == "oarlock":
+                        with pytest.raises(RuntimeError, match="'cuda:nccl,cpu:oarlock'"):
+                            dist.all_reduce(torch.empty(1, device=gpu), group=group)
+                    else:
+                        assert gpu in group._device_types and not is_replaced(group._get_backend(gpu))
+                        dist.all_reduce(torch.empty(1, device=gpu), group=group)
+            dist.destroy_process_group()
+
+        # This is how a job on NCCL gets a group for its CPU tensors.
         dist.init_process_group("fake", store=dist.FileStore("store"), rank=rank, world_size=3)
         assert not is_replaced()
         check(dist.new_group(backend="gloo"), 3)

@@ -156,12 +156,12 @@ def with_hook(group):
     return gradients(wrap)
 
 
-def uneven_inputs(group):
+def uneven_inputs(group, counts_everyone):
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(
         torch.nn.Linear(4, 2), process_group=group, find_unused_parameters=True
     )
-    with model.join():
+    with model.join(divide_by_initial_world_size=counts_everyone):
         for _ in range(1 + rank):
             model(numbers(2, 4)).sum().backward()
     if rank < size - 1:  # Only the rank with the most inputs has the last gradient.
@@ -179,7 +179,8 @@ def results(group):
         methods(group),
         sparse_gradient(group),
         with_hook(group),
-        uneven_inputs(group),
+        uneven_inputs(group, True),
+        uneven_inputs(group, False),
         gradients(lambda m: torch.nn.parallel.DistributedDataParallel(m, process_group=group)),
         gradients(lambda m: fully_shard(m, mesh=DeviceMesh.from_group(group, "cpu"))),
     ]
@@ -214,6 +215,29 @@ if rank in (0, size - 1):
     assert x == (size - 1) / 2
     assert dist.get_backend(pair) == "oarlock"
 
+# A recv that is held back for its waiter starts in time for a sender that needs it first.
+store = oarlock.Store()
+receiving = [dist.irecv(torch.empty(200_000), before) for _ in range(20)]
+for number in range(20):
+    dist.send(torch.full((200_000,), float(number)), after)
+for number, work in enumerate(receiving):
+    work.wait()
+    assert (work.result()[0][-1], work._source_rank()) == (number, before)
+
+
+# Likewise a bucket of DDP's starts although a backward pass goes on. Rank 0's waits for the others.
+def await_the_others(_):
+    if rank == 0:
+        store.get(f"rank {size - 1} has its gradients")
+
+
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+copied = numbers(1).requires_grad_().clone()
+copied.register_hook(await_the_others)
+model(copied * 1).backward()
+store.set(f"rank {rank} has its gradients", "")
+assert model.module.weight.grad.item() == pytest.approx((size - 1) / 2)
+
 # The backend's messages are kept apart from those of the oarlock group behind it.
 behind = dist.group.WORLD.group
 sending = behind.send(numbers(1) + 777, after, wait=False)
@@ -225,7 +249,6 @@ sending.wait()
 
 # A call that only rank 0 has made is forgotten when the groups are formed anew.
 dist.barrier()
-store = oarlock.Store()
 store.set(f"past the barrier {rank}", "")
 for each in range(size):
     store.get(f"past the barrier {each}")
