@@ -5,7 +5,7 @@ WHEELS_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/*/*.[ch] oarlock/kernels/backends/*/*.[ch])
 
-.PHONY: demo simulated-gpu-demo test test-all lint soak bench gpu-wheels gpu-check clean
+.PHONY: demo simulated-gpu-demo test test-all lint soak torch-suite bench gpu-wheels gpu-check clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
@@ -29,6 +29,9 @@ lint: $(VENV)/has-lint
 soak: $(VENV)/has-test
 	$(BIN)/python tests/soak.py $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 	$(BIN)/python tests/soak_recovery.py $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
+
+torch-suite: $(VENV)/has-test $(VENV)/has-peers
+	$(BIN)/python tests/torch_suite.py $(FLAGS)
 
 bench:
 	$(PYTHON) -m benchmarks $(ONLY)

@@ -5,14 +5,12 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from benchmarks import plot
-from benchmarks.harness import run, show, take_turns
+from benchmarks.harness import run, take_turns
 from benchmarks.launchers import (
     MPIS,
     OARLOCK,
-    OARLOCK_WITH_TORCH,
     PROGRAMS,
     TORCHRUN,
     Launcher,
@@ -148,17 +146,3 @@ def crowded() -> None:
     times = measure([OARLOCK, *MPIS], ["all_reduce"], sizes, ranks=8)["all_reduce"]
     title = "all_reduce, 8 ranks (target on 2 cores: at most 1x in the mean)"
     show_table(title, sizes, times, compare={OARLOCK.name: MPI_NAMES})
-
-
-def ddp() -> None:
-    """Time a step of PyTorch's DDP on the `oarlock` backend and on Gloo."""
-
-    def time_step(width: int, launcher: Launcher) -> float:
-        backend = launcher.name.lower()
-        return run(launcher.command(2, "ddp.py", backend, width)).result
-
-    # oarlock launches both jobs, so that only the backend differs.
-    launchers = [OARLOCK_WITH_TORCH, replace(OARLOCK_WITH_TORCH, name="Gloo")]
-    for width in 64, 1024:
-        samples = take_turns(launchers, partial(time_step, width), rounds=5)
-        show(f"A DDP step of an MLP of width {width}, 2 ranks", "us", samples, "at most 0.8x Gloo")

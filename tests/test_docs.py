@@ -22,7 +22,6 @@ class Setup(NamedTuple):
 
 SETUPS = {
     "README": Setup(None),
-    "backends": Setup("-n 2", "import torch"),
     "collectives": Setup(
         "-n 2", "import numpy; other = 1 - rank; mine = numpy.ones(2); theirs = numpy.ones(2)"
     ),
@@ -34,6 +33,7 @@ SETUPS = {
     "gpu": Setup("-n 2", "import numpy as cupy, oarlock"),
     "migrating": Setup("-n 2"),
     "programs": Setup("-n 2"),
+    "pytorch": Setup("-n 2", "import torch"),
     "spawn": Setup(None, "import oarlock; func = print; options = {}"),
     "training": Setup("-n 2"),
 }

@@ -268,7 +268,7 @@ def _nccl_backends() -> list[Any]:
     return [
         group._get_backend(torch.device("cuda"))
         for group, config in list(c10d._world.pg_backend_config.items())
-        if "cuda:nccl" in config and type(group) is dist.ProcessGroup
+        if "cuda:nccl" in config and torch.device("cuda") in group._device_types
     ]
 
 
