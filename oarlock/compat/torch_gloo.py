@@ -21,7 +21,7 @@ _BACKEND = "oarlock_for_gloo"  # PyTorch knows this name, but the script never s
 class GlooReplacement(ProcessGroup):
     """oarlock's process group, with Gloo's name."""
 
-    advice = "oarlock's backend is standing in for Gloo; if Gloo can do this, drop --replace-gloo"
+    advice = " (oarlock's backend stands in for Gloo; if Gloo can do this, drop --replace-gloo)"
 
     # Only Python gets this name. With it, DDP's C++ would look for Gloo's own objects.
     def name(self) -> str:

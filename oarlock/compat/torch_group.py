@@ -4,6 +4,7 @@ One of PyTorch's collectives can take several of Group's. So each becomes a Plan
 calls, and the plans take turns on a queue of their own.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -17,7 +18,7 @@ from oarlock import interrupts
 from oarlock.compat import torch_operators
 from oarlock.compat import torch_plans as plans
 from oarlock.compat.torch_backlog import backlog
-from oarlock.compat.torch_errors import for_torch
+from oarlock.compat.torch_errors import raise_for_torch
 from oarlock.compat.torch_plans import Options, Plan
 from oarlock.compat.torch_work import Tensors, Work, never_compiled, profiled
 from oarlock.errors import CollectiveTimeout
@@ -32,7 +33,6 @@ from oarlock.rendezvous.store.wait import check_timeout
 _LOG = "torch"  # PyTorch's calls are always logged, under this name, as they are on Gloo.
 _LARGEST_HELD_RECV = 1 << 20  # in bytes
 _CPU = torch.device("cpu")
-_TENSORS = torch.Tensor, list
 _groups: "interrupts.WeakList[ProcessGroup]" = interrupts.WeakList()
 _backward_pass = torch._C._current_graph_task_id  # This returns -1 outside of one.
 _is_profiling = torch.autograd._profiler_enabled
@@ -53,7 +53,7 @@ def _method(name: str, title: str, start: Callable[..., Work]) -> Callable[..., 
             else:
                 work = start(self, *arguments, **named)
         except Exception as error:
-            raise for_torch(error, self.advice) from error.__cause__
+            raise_for_torch(error, self.advice)
         work.advice = self.advice
         return work
 
@@ -61,12 +61,14 @@ def _method(name: str, title: str, start: Callable[..., Work]) -> Callable[..., 
 
 
 def _collective(name: str, title: str, make_plan: Callable[..., Plan]) -> Callable[..., Any]:
+    # These are the parameters after the group and the options. Any further arguments are options.
+    parameters = list(inspect.signature(make_plan).parameters)[2:]
+
     def start(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
-        tensors = [each for each in arguments if isinstance(each, _TENSORS)]
-        options = _options_of([*arguments[len(tensors) :], *named.values()])
-        named = {key: each for key, each in named.items() if isinstance(each, _TENSORS)}
+        data = {key: named.pop(key) for key in parameters if key in named}
+        options = _options_of([*arguments[len(parameters) :], *named.values()])
         try:
-            plan = make_plan(self.group, options, *tensors, **named)
+            plan = make_plan(self.group, options, *arguments[: len(parameters)], **data)
         except INVALID as error:
             # An invalid call still takes its turn, so that the other ranks do not wait for it.
             call = calls.Call(title, calls.caller())

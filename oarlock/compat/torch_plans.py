@@ -193,14 +193,14 @@ def all_to_all_single(
     options: Options,
     output: Any,
     input: Any,
-    output_split_sizes: list[int],
-    input_split_sizes: list[int],
+    output_split_sizes: Sequence[int],
+    input_split_sizes: Sequence[int],
 ) -> Plan:
     out = view(output)
     x = view(input)
     out_blocks = _split_rows(out, output_split_sizes, group.size)
     blocks = _split_rows(x, input_split_sizes, group.size)
-    is_uneven = bool(output_split_sizes or input_split_sizes or out.size != x.size)
+    is_uneven = bool(len(output_split_sizes) or len(input_split_sizes) or out.size != x.size)
 
     def run() -> None:
         # A rank whose own blocks are even cannot know that the other ranks' blocks are too.
@@ -343,10 +343,10 @@ def _check_blocks(parts: Sequence[Array], count: int, model: Array) -> None:
         )
 
 
-def _split_rows(x: Array, lengths: list[int], size: int) -> list[Array]:
+def _split_rows(x: Array, lengths: Sequence[int], size: int) -> list[Array]:
     """Cut axis 0 into a block for each rank. Without `lengths` the blocks are equal."""
     rows = len(x)
-    lengths = lengths or [rows // size] * size
+    lengths = list(map(int, lengths)) or [rows // size] * size
     if len(lengths) != size or min(lengths) < 0 or sum(lengths) != rows:
         raise ValueError(f"{rows} rows cannot be split as {lengths} among {size} ranks")
     return np.split(x, np.cumsum(lengths)[:-1])

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock.compat.torch_backlog import backlog
-from oarlock.compat.torch_errors import for_torch
+from oarlock.compat.torch_errors import raise_for_torch
 from oarlock.kernels.tasks import Task
 
 Tensors = Sequence[Any]
@@ -61,7 +61,7 @@ class Work(dist.Work):  # type: ignore[misc]
         try:
             self.task.wait(seconds)
         except Exception as error:
-            raise for_torch(error, self.advice) from error.__cause__
+            raise_for_torch(error, self.advice)
         return True
 
     def is_completed(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from oarlock.compat.torch_errors import for_torch
+from oarlock.compat.torch_errors import raise_for_torch
 from oarlock.compat.torch_group import ProcessGroup
 from oarlock.env.parallel import ParallelEnv
 from oarlock.errors import Error
@@ -40,7 +40,7 @@ def create(options: Any, kind: type[ProcessGroup] = ProcessGroup) -> ProcessGrou
         group = kind(_connect(options), options.global_ranks_in_group, others)
         group._set_default_timeout(options.timeout)
     except Exception as error:
-        raise for_torch(error, kind.advice) from error.__cause__
+        raise_for_torch(error, kind.advice)
     return group
 
 

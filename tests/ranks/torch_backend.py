@@ -68,7 +68,7 @@ def collectives(group, asynchronous):
     yield call("reduce_scatter", out := numbers(2), out, parts())
     yield call("reduce_scatter_single", out := numbers(2, 2), out, numbers(2 * size, 2))
     yield call("all_to_all_single", out := numbers(size, 2), out, numbers(size, 2))
-    given = list(range(size))
+    given = tuple(range(size))
     out = numbers(rank * size)
     yield call("all_to_all_single", out, out, numbers(sum(given)), [rank] * size, given)
     yield call("all_to_all", out := parts(), out, parts())
