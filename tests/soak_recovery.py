@@ -7,6 +7,7 @@ nothing may be left. All ranks may restart only if a fault has hit several at on
 
 import argparse
 import contextlib
+import itertools
 import random
 import signal
 import sys
@@ -51,7 +52,8 @@ class RecoveryTrial(soak.Trial):
     def run(self):
         self.launchers = self._start()
         self._await_steps([0] * self.size)
-        for self.fault in self.faults:
+        for fault in self.faults:
+            self.fault = fault
             time.sleep(0.05 * self.random.random())
             self._break_and_check()
         (self.sandbox.folder / "enough").touch()
@@ -85,7 +87,7 @@ class RecoveryTrial(soak.Trial):
         if len(new) < self.size:
             for log, earlier in zip(after, before, strict=True):
                 steps = [line.step for line in log[len(earlier) - 1 :]]
-                for previous, step in zip(steps, steps[1:], strict=False):
+                for previous, step in itertools.pairwise(steps):
                     assert step >= previous - 1, f"step {step} came after {previous}"
 
     def _log(self, rank):
