@@ -78,6 +78,7 @@ def recover(function: Callable[[State], T], /, *, step: int, **state: Any) -> T:
 class _Recovery:
     def __init__(self, survivor: Survivor, state: State) -> None:
         frameworks.track()
+        frameworks.track_paddle()
         self._survivor = survivor
         self._state = state
         self._time_to_start = seconds_since_boot() - (start_of(os.getpid()) or 0)
@@ -302,6 +303,7 @@ class _Recovery:
     def _compare(self, step: int) -> None:
         """Find sharded state now, as a loss may leave a single survivor with none to compare to."""
         self._read_comparison()
+        self._refuse(frameworks.obstacle())
         self._journal.survey()
         digests = {}
         if not self._journal.refusal:

@@ -1,4 +1,4 @@
-"""Frees, destroys and forms anew all the groups of a rank: oarlock's own, and PyTorch's.
+"""Frees, destroys and forms anew all the groups of a rank: oarlock's own, and a framework's.
 
     track()                    # before the user's code
     drop("was interrupted")    # on any thread; the main thread's wait raises
@@ -14,6 +14,8 @@ import sys
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from oarlock.recovery import waits
+
 
 class DefaultGroup(NamedTuple):
     """What a rank needs to make PyTorch's default group. It is the same for all ranks."""
@@ -25,6 +27,7 @@ class DefaultGroup(NamedTuple):
 
 _is_tracking = False
 _torch: Any = None  # This is the module `torch_groups`, once PyTorch has been imported.
+_paddle: Any = None  # This is the module `paddle_groups`, after `track_paddle`.
 _key_prefix = ""  # PyTorch's groups put this before their keys in a store.
 
 
@@ -52,9 +55,10 @@ def drop(how: str) -> None:
     """
     from oarlock.kernels import generations
 
+    waits.dropped.set()
     generations.drop_groups(how)
-    if _torch is not None:
-        _torch.drop()
+    for framework in filter(None, [_torch, _paddle]):
+        framework.drop()
 
 
 def describe() -> DefaultGroup | None:
@@ -72,8 +76,8 @@ def destroy() -> DefaultGroup | None:
     From now on, their subgroups and DDP wrappers raise an error that says what to make again.
     """
     default = describe()
-    if _torch is not None:
-        _torch.destroy()
+    for framework in filter(None, [_torch, _paddle]):
+        framework.destroy()
     return default
 
 
@@ -98,6 +102,7 @@ def allow() -> None:
     """Let the frameworks make groups again, as they would in a new process."""
     global _key_prefix
     _key_prefix = ""
+    waits.dropped.clear()
     if _torch is not None:
         _torch.allow()
 
@@ -119,6 +124,16 @@ def make_default(default: DefaultGroup) -> None:
     _torch.make_default(*default)
 
 
+def track_paddle() -> None:
+    """Track Paddle too, if the script has imported it and has yet to make a group."""
+    global _paddle
+    if _paddle is None and "paddle.base.libpaddle" in sys.modules and not _has_paddle_groups():
+        from oarlock.recovery import paddle_groups
+
+        paddle_groups.install(lambda: _key_prefix)
+        _paddle = paddle_groups
+
+
 def release_destroyed() -> None:
     """Free the sockets and threads of the groups that the script has destroyed."""
     if _torch is not None:
@@ -131,15 +146,19 @@ def has_been_used() -> bool:
 
 
 def report_calls() -> None:
-    """Have the calls that Python makes on PyTorch's groups reach `observation.observer` too."""
+    """Have the calls that Python makes on a framework's groups reach `observation.observer` too."""
     if _torch is not None:
         _torch.check_calls()
+    if _paddle is not None:
+        _paddle.report_calls()
 
 
 def obstacle() -> str:
     """Say why this process cannot form its groups again, if it cannot."""
+    if _paddle is not None:
+        return str(_paddle.obstacle)
     if _has_paddle_groups():
-        return "Paddle's groups cannot be formed again"
+        return "Paddle was imported after oarlock.recover had begun"
     return ""
 
 

@@ -82,7 +82,7 @@ def is_sharded_tensor(x: Any) -> bool:
         or arrays.is_instance(x, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
         or arrays.is_instance(x, "torch.distributed.fsdp", "FlatParameter")
         or getattr(x, "_fsdp_flattened", False) is True
-        or (arrays.is_instance(x, "paddle", "Tensor") and x.is_dist())
+        or (hasattr(type(x), "is_dist") and x.is_dist())
     )
 
 
@@ -144,6 +144,8 @@ class Stateful(Part):
         return packing.digest(self.contents(), self._named), ""
 
     def is_sharded(self) -> bool:
+        if arrays.is_instance(self.value, "paddle.nn", "Layer"):
+            return any(map(is_sharded_tensor, self.value.parameters()))
         return arrays.is_instance(self.value, "torch.distributed.optim", "ZeroRedundancyOptimizer")
 
 

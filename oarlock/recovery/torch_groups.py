@@ -31,15 +31,12 @@ from torch.nn.parallel import DistributedDataParallel
 from oarlock.env.values import LOOPBACK
 from oarlock.errors import Error
 from oarlock.kernels import observation
-from oarlock.kernels.cancellation import GroupDropped
-from oarlock.recovery import torch_sockets
-from oarlock.recovery.torch_sockets import Address
+from oarlock.recovery import waits
+from oarlock.recovery.waits import Address
 
-_TICK = 0.005  # A wait that has no event to end it looks again after this many seconds.
 _ERRORS_ONLY = 2  # This is a level of PyTorch's C++ log.
 _WHY_STALE = "was made before an error, an interrupt or the loss of a rank, which ended its group"
 
-_dropped = threading.Event()
 _store_is_made = threading.Event()  # This is clear while a TCPStore is being made.
 _store_addresses: set[Address] = set()
 _gloo_addresses: "weakref.WeakKeyDictionary[Any, bytes]" = weakref.WeakKeyDictionary()
@@ -56,12 +53,12 @@ def install(key_prefix: Callable[[], str]) -> None:
     # Otherwise PyTorch's watchdog ends this process when NCCL loses a peer.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     _store_is_made.set()
-    _wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _make_store)
-    _wrap(c10d, "rendezvous", functools.partial(_meet_with_fresh_keys, key_prefix))
-    _wrap(c10d, "_new_process_group_helper", _make_group)
-    _wrap(DistributedDataParallel, "_ddp_init_helper", _prepare_wrapper)
+    waits.wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _make_store)
+    waits.wrap(c10d, "rendezvous", functools.partial(_meet_with_fresh_keys, key_prefix))
+    waits.wrap(c10d, "_new_process_group_helper", _make_group)
+    waits.wrap(DistributedDataParallel, "_ddp_init_helper", _prepare_wrapper)
     if dist.is_gloo_available() and os.environ.get("OARLOCK_REPLACE_GLOO") != "1":
-        _wrap(dist.ProcessGroupGloo, "__init__", _call_unless_dropped)
+        waits.wrap(dist.ProcessGroupGloo, "__init__", waits.call_unless_dropped)
     hold_groups()
     for group, (_, store) in c10d._world.pg_map.items():
         _note_group(group, store)
@@ -70,7 +67,6 @@ def install(key_prefix: Callable[[], str]) -> None:
 
 
 def drop() -> None:
-    _dropped.set()
     _mute_warnings(True)
     _shut_down_sockets()
     if not _store_is_made.is_set():
@@ -85,8 +81,7 @@ def hold_groups() -> None:
 
 
 def allow() -> None:
-    """Let groups be made again."""
-    _dropped.clear()
+    """Undo what `drop` has done to PyTorch itself."""
     _mute_warnings(False)
 
 
@@ -142,17 +137,6 @@ def destroy() -> None:
         sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function by `wrapper`, which gets the function before its own arguments."""
-    function = getattr(owner, name)
-
-    @functools.wraps(function)
-    def wrapped(*arguments: Any, **named: Any) -> Any:
-        return wrapper(function, *arguments, **named)
-
-    setattr(owner, name, wrapped)
-
-
 def _mute_warnings(is_muted: bool) -> None:
     """PyTorch's C++ logs forty lines for each wait that a drop frees in the store."""
     with contextlib.suppress(OSError, ValueError):
@@ -166,29 +150,22 @@ def _log_level() -> tuple[ctypes.c_int, int]:
     return level, level.value
 
 
-def _raise_if_dropped() -> None:
-    if _dropped.is_set():
-        raise GroupDropped("PyTorch's groups were dropped")
-
-
 def _make_store(
     make: Callable[..., Any], host: str, port: int, rank: int, size: int, timeout: Any, *more: Any
 ) -> Any:
     # The launcher may lead a store to its own port, or to loopback.
-    _store_addresses.update(
-        torch_sockets.resolve(host, port), torch_sockets.resolve(LOOPBACK, port)
-    )
+    _store_addresses.update(waits.resolve(host, port), waits.resolve(LOOPBACK, port))
     if "MASTER_ADDR" in os.environ and os.environ.get("MASTER_PORT", "").isdigit():
         master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        _store_addresses.update(torch_sockets.resolve(*master))
+        _store_addresses.update(waits.resolve(*master))
     # PyTorch's own tries cannot be stopped, and are up to seconds apart.
     deadline = time.monotonic() + timeout.total_seconds()
-    while rank != 0 and not torch_sockets.is_listening(host, port) and not _dropped.wait(_TICK):
+    while rank != 0 and not waits.is_listening(host, port) and not waits.dropped.wait(waits.TICK):
         if time.monotonic() > deadline:
             raise dist.DistNetworkError(f"timed out waiting for rank 0's store at {host}:{port}")
     _store_is_made.clear()
     try:
-        _raise_if_dropped()
+        waits.raise_if_dropped()
         return make(host, port, rank, size, timeout, *more)
     finally:
         _store_is_made.set()
@@ -207,13 +184,13 @@ def _meet_with_fresh_keys(
 
 
 def _make_group(make: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    _raise_if_dropped()
+    waits.raise_if_dropped()
     group, store = make(*arguments, **named)
     if store is not None:  # A rank that is not a member gets none.
         _timeouts[group] = named["timeout"]
         hold_groups()
         _note_group(group, store)
-    if _dropped.is_set():  # The drop may have come too early to find this group.
+    if waits.dropped.is_set():  # The drop may have come too early to find this group.
         drop()
     return group, store
 
@@ -222,45 +199,19 @@ def _note_group(group: Any, store: Any) -> None:
     if type(group) is not dist.ProcessGroup:  # oarlock's backend is freed with oarlock's groups.
         return
     _gloo_addresses[group] = b"".join(
-        torch_sockets.published_by_gloo(dist.PrefixStore(f"{device.type}/", store), group.size())
+        waits.published_by_gloo(dist.PrefixStore(f"{device.type}/", store), group.size())
         for device in group._device_types
     )
 
 
-def _call_unless_dropped(function: Callable[..., Any], *arguments: Any, **named: Any) -> None:
-    """Call a function on a thread, and stop waiting for it if the groups are dropped."""
-    errors: list[BaseException] = []
-
-    def call() -> None:
-        try:
-            function(*arguments, **named)
-        except BaseException as error:
-            errors.append(error.with_traceback(None))
-
-    thread = threading.Thread(target=call, name="oarlock-gloo", daemon=True)
-    thread.start()
-    while thread.is_alive():
-        thread.join(_TICK)
-        _raise_if_dropped()
-    if errors:
-        raise errors.pop()
-
-
 def _shut_down_sockets() -> None:
-    stores = set(_store_addresses)
     published = b"".join(_gloo_addresses.get(group, b"") for group in list(c10d._world.pg_map))
-
-    def is_pytorchs(local: Address, remote: Address) -> bool:
-        # One end of each of Gloo's connections is where a rank listens.
-        is_gloos = any(torch_sockets.is_published(end, published) for end in (local, remote))
-        return is_gloos or remote in stores
-
-    torch_sockets.shut_down(is_pytorchs)
+    waits.shut_down(published, set(_store_addresses))
 
 
 def _shut_down_until_store_fails() -> None:
     """A store that is being made may connect only after the drop."""
-    while not _store_is_made.wait(_TICK) and _dropped.is_set():
+    while not _store_is_made.wait(waits.TICK) and waits.dropped.is_set():
         _shut_down_sockets()
 
 

@@ -69,6 +69,7 @@ class _Groups:
         self._has_wrapped = False
         self._world_is_the_job = False
         self._backends: set[str] = set()
+        self._attempt: str | None = None
         self._times_made: collections.Counter[str] = collections.Counter()
 
     def add(self, group: "Any") -> None:
@@ -86,7 +87,11 @@ class _Groups:
         backend = group.backend.lower()
         self._backends.add(backend)
         # Groups that share no rank may have the same id, and an id is free again after a destroy.
+        # A rank that has outlived an attempt must count as a new one does.
         name = f"{backend} paddle/{group.id}/{min(group.ranks)}"
+        if (attempt := os.environ.get("OARLOCK_ATTEMPT")) != self._attempt:
+            self._attempt = attempt
+            self._times_made.clear()
         self._times_made[name] += 1
         log = self._open_log()
         name = f"{name}/{self._times_made[name]}"

@@ -1,29 +1,79 @@
-"""Finds the sockets of Gloo and of PyTorch's store. Only their end frees a thread that waits there.
+"""The means to free a thread that waits in a framework's C++.
 
-Sockets are told apart by their addresses, so those of the user's own code are never touched.
+Only the end of its socket frees a thread that waits in Gloo or in a store. Sockets are told apart
+by their addresses, so those of the user's own code are never touched.
 """
 
 import contextlib
+import functools
 import os
 import socket
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from oarlock.kernels.cancellation import GroupDropped
+
 Address = tuple[str, int]
 
+TICK = 0.005  # A wait that has no event to end it looks again after this many seconds.
 
-def shut_down(is_wanted: Callable[[Address, Address], bool]) -> None:
-    """End this process's TCP connections whose local and remote address `is_wanted` accepts.
+dropped = threading.Event()  # This is set from a drop until groups may be made again.
+
+
+def raise_if_dropped() -> None:
+    if dropped.is_set():
+        raise GroupDropped("the framework's groups were dropped")
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function by `wrapper`, which gets the function before its own arguments."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def wrapped(*arguments: Any, **named: Any) -> Any:
+        return wrapper(function, *arguments, **named)
+
+    setattr(owner, name, wrapped)
+
+
+def call_unless_dropped(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Call a function on a thread, and leave that thread behind if the groups are dropped."""
+    results: list[Any] = []
+    errors: list[BaseException] = []
+
+    def call() -> None:
+        try:
+            results.append(function(*arguments, **named))
+        except BaseException as error:
+            errors.append(error.with_traceback(None))
+
+    thread = threading.Thread(target=call, name="oarlock-connecting", daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(TICK)
+        raise_if_dropped()
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def shut_down(published: bytes, stores: set[Address]) -> None:
+    """End the connections to these stores, and those of the Gloo groups that have `published`.
 
     The descriptors stay open, for their owners to close.
     """
     for connection in _sockets():
         with connection, contextlib.suppress(OSError):  # It may not be connected.
             is_internet = connection.family in (socket.AF_INET, socket.AF_INET6)
-            if not is_internet or connection.type != socket.SOCK_STREAM:
+            kind = connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE)
+            if not is_internet or kind != socket.SOCK_STREAM:
                 continue
-            if is_wanted(connection.getsockname()[:2], connection.getpeername()[:2]):
+            local, remote = connection.getsockname()[:2], connection.getpeername()[:2]
+            # One end of each of Gloo's connections is where a rank listens.
+            is_gloos = _is_published(local, published) or _is_published(remote, published)
+            if is_gloos or remote in stores:
                 connection.shutdown(socket.SHUT_RDWR)
 
 
@@ -55,7 +105,7 @@ def published_by_gloo(store: Any, size: int) -> bytes:
     return b"".join(values)
 
 
-def is_published(address: Address, published: bytes) -> bool:
+def _is_published(address: Address, published: bytes) -> bool:
     """Say whether an address is among those of `published_by_gloo`, which are C's `sockaddr`."""
     host, port = address
     if ":" in host:
