@@ -23,7 +23,7 @@ from oarlock.kernels.validation import INVALID, check_rank, check_tag
 from oarlock.kernels.work_queue import Work
 
 # A backend may replace these methods with faster ones of its own.
-_REPLACEABLE = (*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier")
+_REPLACEABLE = (*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier", "send", "recv")
 
 
 class Group:
@@ -297,6 +297,7 @@ class Group:
             vars(self).pop(name, None)
         if not state.is_traced:  # The shortcuts log nothing.
             vars(self).update(state.main_backend.shortcuts(general))
+            vars(self).update(state.messages.shortcuts(general))
 
     def _on_array(
         self, kind: str, wait: bool, x: Any, op: Any = "sum", root: Any = 0, out: Any = None

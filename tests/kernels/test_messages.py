@@ -42,7 +42,7 @@ def test_a_send_fails_once_its_receiver_has_given_up_inside_a_message(sandbox, b
             else:
                 await_gate("a")
                 try:
-                    with mock.patch.object(StreamTransport, "_move", side_effect=KeyboardInterrupt):
+                    with mock.patch.object(StreamTransport, "move", side_effect=KeyboardInterrupt):
                         group.recv(None, 0)
                 except KeyboardInterrupt:
                     open_gate("b")

@@ -1,5 +1,8 @@
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, NoReturn, Protocol
+
+from oarlock.kernels.backends import wire
 
 INSTRUCTIONS: str  # portable, avx2 or avx512
 
@@ -39,8 +42,8 @@ class _SocketOwner(_Owner, Protocol):
 def segment_size(size: int, /) -> int:
     """Return the bytes of shared memory that the ports of `size` ranks need."""
 
-def ring_size(capacity: int, /) -> int:
-    """Return the bytes of shared memory that a ring needs."""
+def pools_size(size: int, /) -> int:
+    """Return the bytes of a file in which `size` ranks can have their pools for messages."""
 
 class Mapping:
     """This rank's part of the memory from `Group.empty`. It stays valid after its port closes."""
@@ -109,23 +112,43 @@ class SocketPort(Port):
     def attach(self, peer: int, descriptor: int, /) -> None:
         """Take over the connection to a peer. The port will close it."""
 
-class Ring:
-    """One end of a ring buffer. Only one thread at a time may use it. Freeing it closes it."""
+class Wire(wire.PythonWire):
+    """The C form of `wire.PythonWire`, for a group of `size` ranks. It can also share memory."""
 
-    def __init__(self, descriptor: int, capacity: int, sending: bool, crowded: bool, /) -> None: ...
-    def move(self, buffer: Any, start: int, /) -> int:
-        """Write or fill the buffer from `start` on, and return the number of bytes moved.
+    def __init__(self, size: int, /) -> None: ...
+    def share(
+        self, descriptor: int, offset: int, ranks: tuple[int, ...], own: int, crowded: bool, /
+    ) -> None:
+        """Reach these ranks through pools, from `offset` on in a file. This one is `ranks[own]`."""
 
-        It returns early if the other end stalls, and after some megabytes so that signals are seen.
-        """
+class _MessengerOwner(Protocol):
+    def remark_for(self, frame: FrameType, /) -> bytes | None:
+        """Return what follows the layout in a send's note, or None if the frame is a library's."""
 
-    def wait(self) -> bool:
-        """Wait for up to one tick until `is_ready`, and return that."""
+    def finish(self, rank: int, sending: bool, x: Any, tag: int, head: bytes, done: int, /) -> None:
+        """Move the rest of a message that has stalled, or has taken a tick."""
 
-    def is_ready(self) -> bool:
-        """Say whether `move` could move a byte. A sender never can once the ring is closed."""
+    def break_off(self, rank: int, sending: bool, error: BaseException, /) -> None:
+        """This error has stopped a message halfway."""
 
-    def is_closed(self) -> bool:
-        """Say whether either end has closed."""
+class Messenger:
+    """Has a `send` and a `recv` like Group's, which pass on the calls that they cannot do."""
 
-    def close(self) -> None: ...
+    def __init__(
+        self,
+        wire: Wire,
+        rank: int,
+        owner: _MessengerOwner,
+        array_type: type,
+        dtype_names: dict[Any, bytes],
+        general_send: Callable[..., Any],
+        general_recv: Callable[..., Any],
+        in_progress: set[Any],
+        sends: dict[Any, None],
+        recvs: dict[Any, None],
+        stored: dict[Any, Any],
+        readers: dict[int, Any],
+        /,
+    ) -> None: ...
+    send: Callable[..., Any]
+    recv: Callable[..., Any]

@@ -8,11 +8,10 @@ from oarlock.kernels.arrays import dtypes, reduction
 from oarlock.kernels.arrays.host import Array, present
 from oarlock.kernels.backends.base import Methods
 from oarlock.kernels.backends.shm.backend import SharedMemory
-from oarlock.kernels.backends.shm.transport import SharedMemoryTransport
 from oarlock.kernels.backends.tcp import stages
 from oarlock.kernels.backends.tcp.compiled import CompiledTcp
 from oarlock.kernels.backends.tcp.schedule import Schedule
-from oarlock.kernels.backends.transport import Transport
+from oarlock.kernels.backends.transport import StreamTransport, Transport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
@@ -32,13 +31,14 @@ class HierarchicalBackend(CompiledTcp):
     def __init__(self, members: Members, call: Call) -> None:
         here = next(ranks for ranks in members.by_host() if members.rank in ranks)
         self._neighbours = members.part("host", here)
-        inside = None
+        inside = self._wire = None
         if self._neighbours.size > 1:
-            inside = SharedMemory(self._neighbours, call)._port
+            shared = SharedMemory(self._neighbours, call)
+            inside, self._wire = shared._port, shared.wire
         super().__init__(members, inside)
 
     def new_transport(self) -> Transport:
-        return SharedMemoryTransport(self.members)
+        return StreamTransport(self.members, self._wire)
 
     def shortcuts(self, general: Methods) -> Methods:
         direct = super().shortcuts(general)

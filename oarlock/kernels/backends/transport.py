@@ -14,13 +14,18 @@ from typing import Any, NamedTuple, Protocol
 from oarlock import interrupts
 from oarlock.env.rank_id import name_ranks
 from oarlock.errors import Error, PeerLost
-from oarlock.kernels.backends.wire import FIELDS, PythonWire, Wire
+from oarlock.kernels.backends.wire import FIELDS, PythonWire
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.peers.members import EXITING, Members
 from oarlock.kernels.peers.monitor import IGNORE_EXITS, CallMonitor
 from oarlock.kernels.peers.transfer import CLOSED, EXIT_KNOWN_WITHIN, TICK
 
 _DISCARD_PIECE = 1 << 20  # An unwanted message is read in pieces of this many bytes.
+
+# These say until when the shortcuts may use a direction, in nanoseconds. They never ask whether the
+# receiver is lost, so a send must come this way regularly.
+_NEVER, _ALWAYS = 0, 2**63 - 1
+_CHECK_LASTS = 4_000_000
 
 _PURPOSE = "messages"
 _BROKE_OFF = "gave up in the middle of a message"
@@ -40,6 +45,9 @@ class Transport(Protocol):
 
     def send(self, call: Call, header: Header, data: Any) -> None:
         """Send a message. Up to 32 messages and 64 KiB are buffered, and the rest waits."""
+
+    def try_send(self, call: Call, header: Header, data: Any) -> bool:
+        """Send a message if that is sure to need no wait, and say whether it was. Defer signals."""
 
     def peek(self, rank: int) -> Header | None:
         """Return the header of the next message from a rank, if that has come. It never waits."""
@@ -69,12 +77,11 @@ class Transport(Protocol):
 
 
 class _Channel:
-    """One direction between this rank and one other. It is connected for its first message."""
+    """One direction between this rank and one other."""
 
-    def __init__(self, rank: int, sending: bool, is_connected: bool) -> None:
+    def __init__(self, rank: int, sending: bool) -> None:
         self.rank = rank
         self.sending = sending
-        self.is_connected = is_connected
         self.lock = threading.Lock()  # A thread holds it while it sends.
         self.is_broken = False  # It stopped inside a message, so no later message can be found.
         self.is_in_message = False
@@ -82,30 +89,29 @@ class _Channel:
 
 
 class StreamTransport:
-    """Uses Unix sockets within a host and TCP between hosts."""
+    """Where the wire has no shared memory, a direction gets a socket for its first message."""
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: Members, wire: PythonWire | None = None) -> None:
         self.members = members
-        self._wire: Wire = PythonWire()
+        self.wire = wire or _new_wire(members)
         self._channels: dict[tuple[int, bool], _Channel] = {}
 
     def send(self, call: Call, header: Header, data: Any) -> None:
-        head = FIELDS.pack(header.context, header.tag, header.length, len(header.note))
         channel = self._channel(call.root, sending=True)
         with channel.lock:
-            self._check_receiver(call)
-            self._check_unbroken(channel)
-            try:
-                channel.is_in_message = True
-                if not channel.is_connected:
-                    connection = self.members.dial(call.root, _PURPOSE, self.monitor(call))
-                    self._wire.attach(call.root, True, connection)
-                    channel.is_connected = True
-                self._move(call, channel, head + header.note, data)
-                channel.is_in_message = False
-            except BaseException as error:
-                self._break_off(channel, error)
-                raise
+            self._send(call, channel, header, data)
+
+    def try_send(self, call: Call, header: Header, data: Any) -> bool:
+        channel = self._channel(call.root, sending=True)
+        if not channel.lock.acquire(blocking=False):
+            return False
+        try:
+            has_room = self.wire.has_room(call.root, FIELDS.size + len(header.note) + header.length)
+            if has_room:
+                self._send(call, channel, header, data)
+            return has_room
+        finally:
+            channel.lock.release()
 
     def peek(self, rank: int) -> Header | None:
         channel = self._channel(rank, sending=False)
@@ -113,12 +119,11 @@ class StreamTransport:
             self._break_off(channel, KeyboardInterrupt())
         if channel.is_broken:
             return None
-        if not channel.is_connected and self.members.await_dial([rank], _PURPOSE, 0):
+        if not self.wire.is_attached(rank, False) and self.members.await_dial([rank], _PURPOSE, 0):
             with interrupts.deferred:
                 monitor = self.monitor(Call("recv", caller(), root=rank))
-                self._wire.attach(rank, False, self.members.accept(rank, _PURPOSE, monitor))
-                channel.is_connected = True
-        fields = self._wire.peek(rank)
+                self.wire.attach(rank, False, self.members.accept(rank, _PURPOSE, monitor))
+        fields = self.wire.peek(rank)
         if fields is None:
             return None
         channel.closed_at = 0.0
@@ -127,26 +132,53 @@ class StreamTransport:
     def recv(self, call: Call, header: Header, buffer: Any) -> None:
         channel = self._channel(call.root, sending=False)
         head = bytearray(FIELDS.size + len(header.note))
+        self.wire.allow_direct(call.root, False, _NEVER, channel.lock)
         try:
             channel.is_in_message = True
             if buffer is not None:
-                self._move(call, channel, head, buffer)
+                self.move(call, head, buffer)
             else:
                 waste = memoryview(bytearray(min(header.length, _DISCARD_PIECE)))
-                self._move(call, channel, head, waste[:0])
+                self.move(call, head, waste[:0])
                 for start in range(0, header.length, _DISCARD_PIECE):
-                    self._move(call, channel, waste[:0], waste[: header.length - start])
+                    self.move(call, waste[:0], waste[: header.length - start])
             channel.is_in_message = False
         except BaseException as error:
             self._break_off(channel, error)
             raise
+        self.wire.allow_direct(call.root, False, _ALWAYS, channel.lock)
+
+    def move(self, call: Call, head: Any, data: Any, done: int = 0) -> None:
+        """Write or fill both buffers, of which `done` bytes have moved. The caller has the turn."""
+        channel = self._channel(call.root, sending=call.kind == "send")
+        total = len(head) + len(data)
+        peer = self.members.ranks[channel.rank]
+        monitor = None  # Most messages never stall for long enough to need one.
+        ticked_at = time.monotonic()
+        try:
+            while done < total:
+                began = time.monotonic()
+                before = done
+                done = self.wire.move(channel.rank, channel.sending, head, data, done)
+                if done > before:
+                    channel.closed_at = 0.0
+                    if monitor is not None:
+                        monitor.finish()
+                elif began > ticked_at + TICK / 2:
+                    ticked_at = began
+                    monitor = monitor or self.monitor(call)
+                    monitor.tick(lambda: [peer], began)
+                    if self._is_cut(channel):
+                        monitor.lose(peer, CLOSED)
+        finally:
+            if monitor is not None:
+                monitor.finish()
 
     def wait(self, ranks: Sequence[int]) -> None:
-        channels = [self._channel(rank, sending=False) for rank in ranks]
-        if len(channels) == 1:
-            self._check_unbroken(channels[0])
-        if any(channel.is_connected for channel in channels):
-            self._wire.wait(ranks)  # A rank that dials meanwhile is noticed a tick later.
+        if len(ranks) == 1:
+            self._check_unbroken(self._channel(ranks[0], sending=False))
+        if any(self.wire.is_attached(rank, False) for rank in ranks):
+            self.wire.wait(ranks)  # A rank that dials meanwhile is noticed a tick later.
         else:
             self.members.await_dial(ranks, _PURPOSE, TICK)
 
@@ -181,19 +213,35 @@ class StreamTransport:
             monitor.lose([*closed, *gone][0], CLOSED)
 
     def break_off(self, call: Call, error: BaseException) -> None:
-        channel = self._channel(call.root, sending=call.kind == "send")
-        with channel.lock:
-            self._break_off(channel, error)
+        self._break_off(self._channel(call.root, sending=call.kind == "send"), error)
 
     def close(self) -> None:
-        self._wire.close()
+        self.wire.close()
 
     def _channel(self, rank: int, sending: bool) -> _Channel:
         key = rank, sending
         channel = self._channels.get(key)
         if channel is None:
-            channel = self._channels.setdefault(key, _Channel(rank, sending, False))
+            channel = self._channels.setdefault(key, _Channel(rank, sending))
         return channel
+
+    def _send(self, call: Call, channel: _Channel, header: Header, data: Any) -> None:
+        head = FIELDS.pack(header.context, header.tag, header.length, len(header.note))
+        rank, wire = call.root, self.wire
+        wire.allow_direct(rank, True, _NEVER, channel.lock)
+        checked_at = time.monotonic_ns()
+        self._check_receiver(call)
+        self._check_unbroken(channel)
+        try:
+            channel.is_in_message = True
+            if not wire.is_attached(rank, True):
+                wire.attach(rank, True, self.members.dial(rank, _PURPOSE, self.monitor(call)))
+            self.move(call, head + header.note, data)
+            channel.is_in_message = False
+        except BaseException as error:
+            self._break_off(channel, error)
+            raise
+        wire.allow_direct(rank, True, checked_at + _CHECK_LASTS, channel.lock)
 
     def _scope(self, peer: int, sending: bool) -> str:
         """Name what a rank gives up when it breaks off a message to this peer, or from it."""
@@ -201,34 +249,9 @@ class StreamTransport:
             return f"{self.members.name} to {peer}"
         return f"{self.members.name} from {peer}"
 
-    def _move(self, call: Call, channel: _Channel, head: Any, data: Any, done: int = 0) -> None:
-        """Write or fill both buffers."""
-        total = len(head) + len(data)
-        peer = self.members.ranks[channel.rank]
-        monitor = None  # Most messages never stall for long enough to need one.
-        ticked_at = time.monotonic()
-        try:
-            while done < total:
-                began = time.monotonic()
-                before = done
-                done = self._wire.move(channel.rank, channel.sending, head, data, done)
-                if done > before:
-                    channel.closed_at = 0.0
-                    if monitor is not None:
-                        monitor.finish()
-                elif began > ticked_at + TICK / 2:
-                    ticked_at = began
-                    monitor = monitor or self.monitor(call)
-                    monitor.tick(lambda: [peer], began)
-                    if self._is_cut(channel):
-                        monitor.lose(peer, CLOSED)
-        finally:
-            if monitor is not None:
-                monitor.finish()
-
     def _is_cut(self, channel: _Channel) -> bool:
         """Say whether a stalled channel is closed, and the store has had time to say why."""
-        if not self._wire.is_closed(channel.rank, channel.sending):
+        if not self.wire.is_closed(channel.rank, channel.sending):
             return False
         channel.closed_at = channel.closed_at or time.monotonic()
         return time.monotonic() > channel.closed_at + EXIT_KNOWN_WITHIN
@@ -256,8 +279,17 @@ class StreamTransport:
         if channel.is_broken:
             return
         channel.is_broken = True
-        self._wire.shut(channel.rank, channel.sending)
+        self.wire.shut(channel.rank, channel.sending)
         directory = self.members.directory
         if directory.dropped is None and not isinstance(error, PeerLost):
             directory.give_up(self._scope(channel.rank, channel.sending), _BROKE_OFF)
             directory.monitor.wait_to_be_heard()
+
+
+def _new_wire(members: Members) -> PythonWire:
+    directory = members.directory
+    if members.size == 1 or not directory.peers[directory.rank].has_kernel:
+        return PythonWire()
+    from oarlock.kernels.backends import _native
+
+    return _native.Wire(members.size)

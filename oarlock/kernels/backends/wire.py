@@ -11,7 +11,7 @@ import socket
 import struct
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from oarlock import interrupts
 from oarlock.kernels.peers.transfer import TICK
@@ -23,42 +23,26 @@ _SPIN = 200e-6  # A wait spins first, because waking from a sleep takes longer t
 _HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR
 
 
-class Wire(Protocol):
-    """Only one thread at a time may `peek` at a stream or `move` its bytes. Any may `wait`."""
-
-    def attach(self, rank: int, sending: bool, connection: socket.socket, /) -> None:
-        """Use this connection for one direction."""
-
-    def peek(self, rank: int, /) -> tuple[int, int, int, bytes] | None:
-        """Return the next message's context, tag, length and note, if all those have come."""
-
-    def move(self, rank: int, sending: bool, head: Any, data: Any, start: int, /) -> int:
-        """Write or fill two buffers as if they were one, from `start` on. Return the new start."""
-
-    def wait(self, ranks: Sequence[int], /) -> None:
-        """Wait until more may have come from one of these ranks, or a tick has passed."""
-
-    def is_closed(self, rank: int, sending: bool, /) -> bool:
-        """Say whether the other end has closed. What it had written can still be read."""
-
-    def shut(self, rank: int, sending: bool, /) -> None:
-        """Close this end of one direction."""
-
-    def close(self) -> None:
-        """Close all directions."""
-
-
 class PythonWire:
-    """A wire made of sockets, for an installation without the C code."""
+    """A wire of sockets. native/wire.c has a faster one with the same methods and the same bytes.
+
+    Only one thread at a time may `peek` at a stream or `move` its bytes. Any may `wait`.
+    """
 
     def __init__(self) -> None:
         self._connections: dict[tuple[int, bool], socket.socket] = {}
         self._closed: set[tuple[int, bool]] = set()
 
     def attach(self, rank: int, sending: bool, connection: socket.socket) -> None:
+        """Use this connection for one direction."""
         self._connections[rank, sending] = connection
 
+    def is_attached(self, rank: int, sending: bool) -> bool:
+        """Say whether the direction has a connection, or needs none."""
+        return (rank, sending) in self._connections
+
     def peek(self, rank: int) -> tuple[int, int, int, bytes] | None:
+        """Return the next message's context, tag, length and note, if all those have come."""
         head = self._peek_bytes(rank, FIELDS.size)
         if len(head) < FIELDS.size:
             return None
@@ -72,6 +56,7 @@ class PythonWire:
         return context, tag, length, note
 
     def move(self, rank: int, sending: bool, head: Any, data: Any, start: int) -> int:
+        """Write or fill two buffers as if they were one, from `start` on. Return the new start."""
         connection = self._connections.get((rank, sending))
         parts = [memoryview(head)[start:], memoryview(data)[max(0, start - len(head)) :]]
         try:
@@ -94,12 +79,22 @@ class PythonWire:
         return start + count
 
     def wait(self, ranks: Sequence[int]) -> None:
+        """Wait until more may have come from one of these ranks, or a tick has passed."""
         self._await_any([(rank, False) for rank in ranks])
 
+    def has_room(self, rank: int, length: int) -> bool:
+        """Say whether a message of this many bytes is sure to be sent without a wait."""
+        return False
+
+    def allow_direct(self, rank: int, sending: bool, until: int, lock: Any) -> None:
+        """Let the shortcuts, which only C has, use a direction until this `time.monotonic_ns()`."""
+
     def is_closed(self, rank: int, sending: bool) -> bool:
+        """Say whether either end has closed. What the other had written can still be read."""
         return (rank, sending) in self._closed
 
     def shut(self, rank: int, sending: bool) -> None:
+        """Close this end of one direction."""
         self._closed.add((rank, sending))
         # The socket closes when no thread uses it any more. A forked child may hold it too, in
         # which case closing alone would tell nobody.

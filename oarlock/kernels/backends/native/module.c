@@ -1,7 +1,7 @@
 /* The module _native. _native.pyi describes what it holds. */
 #include "port.h"
 #include "copy.h"
-#include "ring.h"
+#include "wire.h"
 
 static PyObject *segment_size(PyObject *Py_UNUSED(module), PyObject *args) {
     int size;
@@ -12,16 +12,16 @@ static PyObject *segment_size(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromSize_t(segment_bytes(size));
 }
 
-static PyObject *ring_size(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned int capacity;
-    if (!PyArg_ParseTuple(args, "I", &capacity))
+static PyObject *pools_size(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned short size;
+    if (!PyArg_ParseTuple(args, "H", &size))
         return NULL;
-    return PyLong_FromSize_t(ring_bytes(capacity));
+    return PyLong_FromSize_t(pool_file_bytes(size));
 }
 
 static PyMethodDef functions[] = {
     METHOD("segment_size", segment_size, METH_VARARGS, NULL),
-    METHOD("ring_size", ring_size, METH_VARARGS, NULL),
+    METHOD("pools_size", pools_size, METH_VARARGS, NULL),
     {NULL, NULL, 0, NULL},
 };
 
@@ -35,13 +35,14 @@ PyMODINIT_FUNC PyInit__native(void) {
         return PyErr_Format(PyExc_ValueError, "OARLOCK_SIMD is '%s'; use portable, avx2 or avx512",
                             limit);
     copy_allow_avx2(strcmp(instructions, "portable") != 0);
-    if (!intern_words())
+    if (!intern_words() || !intern_message_words())
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &PortType) < 0 ||
                    PyModule_AddType(module, &SocketPortType) < 0 ||
                    PyModule_AddType(module, &MappingType) < 0 ||
-                   PyModule_AddType(module, &RingType) < 0 ||
+                   PyModule_AddType(module, &WireType) < 0 ||
+                   PyModule_AddType(module, &MessengerType) < 0 ||
                    PyModule_AddStringConstant(module, "INSTRUCTIONS", instructions) < 0))
         Py_CLEAR(module);
     port_watch_forks();

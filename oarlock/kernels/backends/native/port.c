@@ -9,6 +9,7 @@
 static unsigned long forks;
 static void count_fork(void) { forks++; }
 void port_watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+unsigned long port_forks(void) { return forks; }
 
 static Port *port_of(Channel *channel) {
     return (Port *)((char *)channel - offsetof(Port, channel));

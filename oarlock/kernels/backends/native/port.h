@@ -53,6 +53,7 @@ extern const char *const KIND_NAMES[KIND_COUNT];
 
 /* port.c */
 void port_watch_forks(void);
+unsigned long port_forks(void);
 Port *port_allocate(PyTypeObject *type, int rank, int size, PyObject *owner);
 PyObject *list_absent(const Channel *channel);
 void port_take_gil(Port *self);

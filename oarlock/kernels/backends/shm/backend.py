@@ -11,10 +11,11 @@ from oarlock import interrupts, linux
 from oarlock.kernels.backends import _native
 from oarlock.kernels.backends.port import PortBackend
 from oarlock.kernels.backends.shm import descriptors
-from oarlock.kernels.backends.shm.transport import SharedMemoryTransport
-from oarlock.kernels.backends.transport import Transport
+from oarlock.kernels.backends.transport import StreamTransport, Transport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
+
+_SPARE_DESCRIPTORS = 256  # Each group keeps a descriptor. However many there are, these are left.
 
 
 class SharedMemory(PortBackend):
@@ -25,12 +26,29 @@ class SharedMemory(PortBackend):
         super().__init__(members)
         self._region_count = 0  # `Group.empty` makes a region of memory each time.
         is_crowded = members.directory.is_crowded
-        create = partial(linux.anonymous_memory, _native.segment_size(members.size))
+        whole = members.whole  # Messages go between all members, even if this is one host's stage.
+        self.wire = _native.Wire(whole.size)
+        segment_size = _native.segment_size(members.size)
+        pools_start = -(-segment_size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+        def create() -> int:
+            descriptor = linux.anonymous_memory(segment_size)
+            # The pools take no memory until they are used. If `ulimit -f` leaves them no room,
+            # messages go over sockets.
+            with contextlib.suppress(OSError):
+                os.ftruncate(descriptor, pools_start + _native.pools_size(members.size))
+            return descriptor
+
         with self._share_memory(call, create) as descriptor:
             self._port = _native.Port(descriptor, members.rank, members.size, is_crowded, self)
+            if os.fstat(descriptor).st_size > pools_start:
+                linux.allow_descriptors(descriptor + _SPARE_DESCRIPTORS)
+                on_host = set(members.ranks)
+                ranks = tuple(rank for rank, each in enumerate(whole.ranks) if each in on_host)
+                self.wire.share(descriptor, pools_start, ranks, members.rank, is_crowded)
 
     def new_transport(self) -> Transport:
-        return SharedMemoryTransport(self.members)
+        return StreamTransport(self.members, self.wire)
 
     @interrupts.defer
     def allocate(self, call: Call, size: int) -> Any:

@@ -1,0 +1,203 @@
+/* What a pool consists of. Only pool.c, pool_send.c and pool_receive.c use this.
+ *
+ * The pools' part of the file holds `Shared`, and then each rank's cells. A cell's *place* is its
+ * offset from the start of that part.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "channel.h"
+#include "copy.h"
+#include "pool.h"
+#include "single_copy.h"
+
+/* Cells come in three sizes. A medium one holds 16 KiB and a head. */
+enum { SMALL, MEDIUM, LARGE, SIZE_COUNT };
+enum { SMALL_CELLS = 256, MEDIUM_CELLS = 56, LARGE_CELLS = 10 };
+enum { ALL_CELLS = SMALL_CELLS + MEDIUM_CELLS + LARGE_CELLS };
+static const size_t CELL_BYTES[SIZE_COUNT] = {512, 17 << 10, 128 << 10};
+static const int CELL_COUNTS[SIZE_COUNT] = {SMALL_CELLS, MEDIUM_CELLS, LARGE_CELLS};
+
+/* A message of this many bytes would not stay in the caches, so its copies go past them. */
+enum { BYPASS_FROM = 8 << 20 };
+
+typedef struct {
+    uint64_t previous; /* the place of the cell that was in the slot before this one, or 0 */
+    uint32_t length;   /* A spill that has been given back reads as zeros. */
+    uint16_t source, receipt;
+    uint8_t padding; /* The data starts this far in, so that it is aligned like the sender's. */
+    bool is_offer; /* The data is an Offer, which stands for the next bytes of the message. */
+    alignas(32) char data[];
+} Cell;
+
+/* A sleeper adds itself to the count, and then sleeps until the number of calls changes. */
+typedef struct {
+    _Atomic uint32_t sleepers, calls;
+} Bell;
+
+/* Each rank has one of these. */
+typedef struct {
+    alignas(APART) _Atomic uint64_t slot; /* the place of the newest cell, or 0 */
+    Bell arrival;
+    alignas(APART) Bell room; /* This line is rarely written, so reading it is cheap. */
+    _Atomic uint32_t is_closed;
+    _Atomic int core; /* where the rank last waited, plus 1 */
+    Desk desk;
+    /* For each cell that the rank has sent, this is 0, or the place of the one that it gets back. */
+    _Atomic uint64_t receipts[ALL_CELLS];
+} Office;
+
+typedef struct {
+    alignas(APART) _Atomic uint64_t spilled; /* the bytes of the file that spills have ever taken */
+    Office offices[];
+} Shared;
+
+/* A piece is this process's own record of a cell. */
+typedef struct Piece {
+    struct Piece *next;
+    uint64_t place;
+    uint32_t length;
+    uint16_t source, receipt; /* Receipts are numbered in the order of the cells' sizes. */
+    uint8_t padding;
+    bool is_offer;
+} Piece;
+
+typedef struct {
+    Piece *first, *last;
+    _Atomic int count; /* A waiter reads this without the lock. */
+    size_t bytes;
+} Queue;
+
+/* These are the free cells of one size. The warm ones were last read by this rank. */
+typedef struct {
+    Queue warm, cold;
+} Stock;
+
+typedef enum { UNTRIED, REACHABLE, UNREACHABLE } Reach;
+
+typedef struct {
+    Queue sent;    /* Its first few may have been read since this rank last looked. */
+    Queue arrived; /* `offset` bytes of the first have been read. */
+    size_t offset;
+    int blocked_with;    /* A send waits until fewer cells than this are unread. */
+    bool has_declined;   /* An offer of the present message has come to nothing. */
+    _Atomic Reach reach; /* for single copies */
+} Peer;
+
+struct Pool {
+    int descriptor, rank, size;
+    bool crowded;
+    size_t offset, bytes;
+    Shared *shared;
+    uint64_t mark;
+    pthread_mutex_t lock; /* It guards the queues, and is never held during a wait. */
+    int cell_count;       /* This is 0 until the pool is reserved. */
+    Stock stocks[SIZE_COUNT];
+    Piece *unsorted;              /* the cells taken from the slot so far, oldest first */
+    _Atomic uint64_t uncollected; /* the place of the one before those, or 0 */
+    Peer peers[];
+};
+
+static inline void queue_count(Queue *queue, int change) {
+    int count = atomic_load_explicit(&queue->count, memory_order_relaxed);
+    atomic_store_explicit(&queue->count, count + change, memory_order_relaxed);
+}
+
+static inline void queue_append(Queue *queue, Piece *piece) {
+    piece->next = NULL;
+    if (queue->first)
+        queue->last->next = piece;
+    else
+        queue->first = piece;
+    queue->last = piece;
+    queue->bytes += piece->length;
+    queue_count(queue, 1);
+}
+
+static inline Piece *queue_pop(Queue *queue) {
+    Piece *piece = queue->first;
+    queue->first = piece->next;
+    queue->bytes -= piece->length;
+    queue_count(queue, -1);
+    return piece;
+}
+
+static inline int size_of(int receipt) {
+    return (receipt >= SMALL_CELLS) + (receipt >= SMALL_CELLS + MEDIUM_CELLS);
+}
+
+static inline Stock *stock_of(Pool *pool, int receipt) { return &pool->stocks[size_of(receipt)]; }
+
+static inline Office *office_of(const Pool *pool, int rank) { return &pool->shared->offices[rank]; }
+
+static inline bool is_spill(const Pool *pool, uint64_t place) { return place >= pool->bytes; }
+
+static inline void ring_bell(Bell *bell) {
+    if (atomic_load(&bell->sleepers)) {
+        atomic_fetch_add(&bell->calls, 1);
+        wake_all(&bell->calls);
+    }
+}
+
+static inline void shorten(struct iovec *part, size_t count) {
+    *part = (struct iovec){(char *)part->iov_base + count, part->iov_len - count};
+}
+
+static inline void prefetch_to_write(const void *address) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(address)); /* GCC would emit a prefetch to read. */
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
+static inline uint64_t data_of(const Piece *piece) {
+    return piece->place + sizeof(Cell) + piece->padding;
+}
+
+/* memcpy writes whole lines without fetching them first, which is fastest between two caches. But
+ * it is slow unless both sides are aligned alike, as copy.h describes. */
+static inline void copy_piece(void *to, const void *from, size_t length, bool bypass_cache) {
+    bool is_aligned_alike = ((uintptr_t)to - (uintptr_t)from) % 32 == 0;
+    if (length < BATCH_FROM || (is_aligned_alike && !bypass_cache)) {
+        memcpy(to, from, length);
+        return;
+    }
+    Batch batch;
+    batch.count = 0;
+    batch_add(&batch, (Copy){to, from, bypass_cache}, length);
+    batch_run(&batch);
+}
+
+/* These two reach a cell, whether it is mapped or is a spill. */
+
+static inline bool cell_load(const Pool *pool, uint64_t place, void *to, size_t length,
+                             bool bypass_cache) {
+    if (is_spill(pool, place))
+        return pread(pool->descriptor, to, length, (off_t)(pool->offset + place)) == (ssize_t)length;
+    copy_piece(to, (char *)pool->shared + place, length, bypass_cache);
+    return true;
+}
+
+static inline bool cell_store(const Pool *pool, uint64_t place, const void *from, size_t length,
+                              bool bypass_cache) {
+    if (is_spill(pool, place))
+        return pwrite(pool->descriptor, from, length, (off_t)(pool->offset + place)) ==
+               (ssize_t)length;
+    copy_piece((char *)pool->shared + place, from, length, bypass_cache);
+    return true;
+}
+
+/* pool.c */
+size_t in_pages(size_t bytes);
+bool can_reach(Pool *pool, int rank);
+
+/* pool_send.c. `send_piece` and `receive_piece` return FLOW_DONE if they should be called again. */
+void reclaim(Pool *pool, Peer *peer); /* Take back the cells that have been read. Hold the lock. */
+Progress send_piece(Pool *pool, int rank, Flow *flow, size_t done);
+
+/* pool_receive.c */
+void collect(Pool *pool);
+Progress receive_piece(Pool *pool, int rank, Flow *flow, size_t done);

@@ -1,8 +1,0 @@
-/* The Ring type, which carries the bytes of messages. _native.pyi describes its methods. */
-#pragma once
-
-#include "port.h"
-
-extern PyTypeObject RingType;
-
-size_t ring_bytes(size_t capacity);
