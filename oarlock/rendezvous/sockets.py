@@ -5,7 +5,8 @@ import functools
 import os
 import socket as plain_sockets
 import struct
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import zmq
@@ -25,6 +26,12 @@ _DESCRIPTORS = 8
 
 class _Context(zmq.Context):  # type: ignore[type-arg]
     """By this class, launcher/preload/ending.py knows that a context is not the script's."""
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, pyzmq would wait for ever for the sockets of threads that no longer run. It
+        # refrains only while its module's globals last, and a preloaded rank may get here later.
+        if not is_finalizing():
+            super().__del__()
 
 
 def new_context() -> "zmq.Context[Socket]":

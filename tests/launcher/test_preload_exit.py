@@ -241,6 +241,17 @@ def test_the_exit_is_quick_for_a_script_with_a_group_and_open_files(sandbox):
     assert (sandbox.folder / "unclosed0").read_text() == "flushed"
 
 
+def test_a_rank_with_a_group_and_a_descriptor_that_nothing_closes_exits_cleanly(sandbox):
+    source = """
+        import numpy as np, oarlock
+        group, store = oarlock.init(), oarlock.Store()
+        store.barrier()
+        group.all_gather_v(np.ones(10**5), wait=False)
+        os.open("file", os.O_CREAT | os.O_RDWR)
+    """
+    assert not sandbox.run(source, "--preload", "numpy").err
+
+
 @pytest.mark.heavy
 def test_a_daemon_thread_that_reads_stdin_does_not_hold_up_the_exit(sandbox):
     source = """
