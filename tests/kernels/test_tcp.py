@@ -14,7 +14,7 @@ from oarlock import linux
 from oarlock.kernels import calls
 from oarlock.kernels.backends import _native
 from oarlock.kernels.backends.hierarchical import HierarchicalBackend
-from oarlock.kernels.backends.tcp import algorithms, compiled, portable, stages
+from oarlock.kernels.backends.tcp import algorithms, stages
 from oarlock.kernels.backends.tcp.compiled import CompiledTcp
 from oarlock.kernels.backends.tcp.portable import PortableTcp
 from oarlock.kernels.backends.tcp.schedule import STEP, Action
@@ -65,10 +65,6 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(algorithms, "_SMALL", 1 << 10)
     monkeypatch.setattr(algorithms, "_PIECE", 6 << 10)
     monkeypatch.setattr(stages, "_SMALL", 4 << 10)
-    for module in algorithms, stages:
-        monkeypatch.setattr(module, "plan", module.plan.__wrapped__)  # This has no cache.
-    for module in compiled, portable:
-        monkeypatch.setattr(module, "plan", algorithms.plan)
 
 
 def random_call(chance, size):
@@ -150,6 +146,16 @@ def test_random_calls_give_the_right_bits_or_change_nothing(small_pieces, make, 
                     assert target.tobytes() == expected.tobytes(), (call, rank)
 
 
+@pytest.mark.heavy
+def test_calls_go_on_after_the_kernel_has_forgotten_its_schedules():
+    with group_of_threads([CompiledTcp(members) for members in connected([[0, 1]])]) as run:
+        for number in [*range(10_000), 0]:  # Their schedules take more than the cache holds.
+            call = Call("all_reduce", ("", 0), np.dtype(int), (1,), extra=number)
+            arrays = np.array([number]), np.array([1])
+            assert run([(call, each, each) for each in arrays]) == [True, True]
+            assert arrays[0] == arrays[1] == number + 1
+
+
 def bytes_sent(hosts, kind, block):
     """Return the bytes that each rank sends to each other in a call."""
     size = sum(map(len, hosts))
@@ -188,7 +194,7 @@ def test_a_repeated_call_runs_no_python_and_others_are_still_right(sandbox):
             sys.setprofile(lambda frame, event, _: calls.append(calls.pop() + (event == "call")))
             group.all_reduce(x, op="max")
             sys.setprofile(None)
-        for length in 2 * list(range(300)):  # These are more schedules than the kernel keeps.
+        for length in [*range(20), *range(20), *range(2**16, 2**16 + 5)]:
             # One rank takes the shortcut and the other does not.
             x = np.full(length, rank + 1.0)
             task = group.all_reduce(x, wait=bool(rank))

@@ -35,7 +35,7 @@ typedef struct {
 typedef struct {
     int socket;             /* This is -1 until the first schedule connects to the peer. */
     bool blocked[2];        /* for receiving and for sending: the socket has to be waited for */
-    uint64_t headers[2][2]; /* the one that comes in and the one that goes out */
+    uint64_t headers[2][8]; /* the one that comes in and the one that goes out, each a HEADER */
 } Peer;
 
 typedef enum {

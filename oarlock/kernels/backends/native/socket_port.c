@@ -6,7 +6,7 @@
 #include "schedule.h"
 
 enum {
-    MAX_SCHEDULES = 256,
+    CACHE_BYTES = 4 << 20, /* When the kept schedules have grown to this, all are forgotten. */
     /* The owner is asked this often whether a peer has abandoned a call. peers/monitor.py says why
      * that is enough. */
     REFRESH_NS = 4000000,
@@ -17,6 +17,7 @@ typedef struct {
     Runner runner;
     Port *inside;        /* It keeps the memory of the runner's channel. */
     PyObject *schedules; /* a dict of what `on_new_call` has returned, by the kernel's signature */
+    size_t cached_bytes;
     unsigned long long steps;
     int64_t refresh_at;
 } SocketPort;
@@ -50,9 +51,12 @@ static bool find_schedule(SocketPort *self, const Collective *call, Schedule *sc
     if (!key)
         return false;
     PyObject *found = PyDict_GetItem(self->schedules, key);
-    if (!found) {
-        if (PyDict_GET_SIZE(self->schedules) >= MAX_SCHEDULES)
+    const bool is_new = !found;
+    if (is_new) {
+        if (self->cached_bytes >= CACHE_BYTES) {
             PyDict_Clear(self->schedules);
+            self->cached_bytes = 0;
+        }
         PyObject *made = ask_owner(&self->port, "on_new_call", call->block);
         if (made && PyDict_SetItem(self->schedules, key, made) == 0)
             found = made;
@@ -64,6 +68,8 @@ static bool find_schedule(SocketPort *self, const Collective *call, Schedule *sc
     const char *steps;
     if (!found || !PyArg_ParseTuple(found, "Kny#", &signature, &scratch_bytes, &steps, &length))
         return false;
+    if (is_new)
+        self->cached_bytes += (size_t)length;
     size_t count = (size_t)length / sizeof(Step);
     *schedule = (Schedule){signature, (size_t)scratch_bytes, (const Step *)steps, count};
     return true;

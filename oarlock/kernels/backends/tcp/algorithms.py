@@ -5,7 +5,6 @@ large one goes in the fewest bytes possible. To reduce it, each rank combines on
 rank order, and sends that share to the others. All ranks choose their algorithm alike.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from oarlock.kernels.peers.members import Members
 
 # All of these are in bytes.
 _SMALL = 128 << 10  # A rank may receive this much, more than it needs, if that saves a round.
-_PIECE = 256 << 10  # Large arrays move in pieces, which are used while they are still in the cache.
+_PIECE = 512 << 10  # Large arrays move in pieces, which are used while they are still in the cache.
 _SCRATCH = 16 << 20  # The pieces from all peers together take at most this much.
 
 Hosts = tuple[tuple[int, ...], ...]  # the ranks of each host
@@ -75,7 +74,6 @@ class Collective(NamedTuple):
         return self.target.part(sender, self.block)
 
 
-@functools.lru_cache(256)
 def plan(place: Place, kind: str, root: int, block: int) -> Schedule:
     """Return the schedule of a call in which one rank has `block` bytes for another."""
     writer = Writer(place.rank, place.size)
@@ -261,14 +259,16 @@ def _broadcast_in_shares(writer: Writer, collective: Collective) -> None:
 
 def _all_gather_by_host(writer: Writer, collective: Collective, hosts: Hosts) -> None:
     """Send each block to only one rank of each other host, which passes it on there."""
-    routes = []
+    here = next(host for host in hosts if writer.rank in host)
+    routes = []  # Only those are listed that may concern this rank.
     for home in hosts:
         for index, origin in enumerate(home):
             spans = collective.source, collective.block_from(origin)
-            for host in hosts:
-                if host is not home:
+            for host in hosts if origin == writer.rank else [here]:
+                if host is home:
+                    routes += [_Route(origin, rank, (), *spans) for rank in home if rank != origin]
+                else:
                     routes.append(_Route(origin, host[index % len(host)], host, *spans))
-            routes += [_Route(origin, rank, (), *spans) for rank in home if rank != origin]
     _relay(writer, routes)
     writer.wait(end=0)  # This sets the last transfers going.
     writer.copy(collective.source, collective.block_from(writer.rank))

@@ -1,5 +1,6 @@
 """The `tcp` backend of an installation without the C kernel. It carries out schedules in Python."""
 
+import functools
 import socket
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -32,7 +33,7 @@ class PortableTcp(Backend):
 
     def __init__(self, members: Members) -> None:
         super().__init__(members)
-        self._place = Place.among(members)
+        self._plan = functools.lru_cache(64)(functools.partial(plan, Place.among(members)))
         self._connections: dict[int, socket.socket] = {}
         self._scratch = _EMPTY
 
@@ -48,7 +49,7 @@ class PortableTcp(Backend):
             block = present(source).nbytes // self.members.size
         elif source is not None:
             block = source.nbytes
-        schedule = plan(self._place, call.kind, call.root, block)
+        schedule = self._plan(call.kind, call.root, block)
         if len(self._scratch) < schedule.scratch_bytes:
             self._scratch = np.zeros(schedule.scratch_bytes, np.uint8).data
         run = _Run(self.members, self._connections, call)

@@ -20,7 +20,8 @@ from typing import NamedTuple
 # A step is an Action, a peer, and a Span's three numbers.
 STEP = struct.Struct("=5Q")
 # A header is the call's signature, or 0 after a disagreement, and the length of the data behind it.
-HEADER = struct.Struct("<QQ")
+# Zeros fill it up to a cache line, so that the kernel's copies of the data keep their alignment.
+HEADER = struct.Struct("<QQ48x")
 
 LINE = 64  # Arrays are cut between cache lines, and so never inside an element.
 SMALL_GROUP = 4  # Up to this many ranks, one round with everyone is quicker than log2(n) rounds.

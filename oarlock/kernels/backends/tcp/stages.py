@@ -8,8 +8,6 @@ whether all ranks make the same call, and the others know after the third. Until
 write only to its scratch space.
 """
 
-import functools
-
 from oarlock.kernels.backends.tcp import algorithms
 from oarlock.kernels.backends.tcp.algorithms import Collective, Place
 from oarlock.kernels.backends.tcp.schedule import NOTHING, Action, Schedule, Span, Writer
@@ -19,7 +17,6 @@ _SMALL = 256 << 10  # Copying this much is quicker than a round between the host
 _TINY = 16 << 10  # Sending this much, needed or not, is quicker than such a round.
 
 
-@functools.lru_cache(256)
 def plan(place: Place, kind: str, root: int, block: int) -> Schedule:
     """Return the schedule of a call in which one rank has `block` bytes for another."""
     collective = Collective.on_arrays(kind, root, block, place.size)
