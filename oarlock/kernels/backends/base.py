@@ -80,7 +80,7 @@ class Backend:
     def release(self) -> None:
         """Free sockets and shared memory. No step will follow, and none is in progress.
 
-        The exception is shm, whose steps take no turn here. Its C code delays the release itself.
+        The exception is a PortBackend, whose steps take no turn here. Its C delays the release.
         """
 
     def abandoned_by(self) -> int | None:
@@ -98,7 +98,7 @@ class Backend:
     def step(self, call: Call, source: Array | None, target: Array | None) -> bool:
         """Call `try_run` if the group can still be used. Any error ends its use.
 
-        The shm backend replaces this. It makes the same checks in C, in `port_run`, because its
+        A PortBackend replaces this. It makes the same checks in C, in `port_run`, because its
         shortcuts never come through here.
         """
         token = object()
