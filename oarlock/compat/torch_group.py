@@ -173,6 +173,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         (x,) = plans.views(tensors)
         self.group._state.note_message(_LOG)
         task = self.group._send(x, dst, tag, wait=False, context=Context.TORCH, any_shape=True)
+        if task.done() and task.exception() is None:  # The message has fitted the buffer.
+            return Work(tensors)
         return Work(tensors, task)
 
     def _recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
