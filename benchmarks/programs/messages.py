@@ -2,14 +2,15 @@
 
 Usage: messages.py LIBRARY PATTERNS SIZES
 
-LIBRARY is oarlock, oarlock-tcp or mpi. PATTERNS and SIZES (in bytes) are lists with commas. For each
-pattern, the result lists the microseconds of one message, which is half a round trip, at each size.
+LIBRARY is oarlock, oarlock-tcp or mpi. PATTERNS and SIZES (in bytes) are lists with commas. For
+each pattern, the result lists the microseconds of one message, or half a round trip, at each size.
 
 In the pattern `echo`, each rank sends back the array that it has received. In `fixed`, it sends an
 array that never changes and receives into another, so the data may stay in the receiver's cache.
 """
 
 import json
+import os
 import statistics
 import sys
 import timeit
@@ -20,6 +21,8 @@ library, _, variant = sys.argv[1].partition("-")
 if library == "oarlock":
     import oarlock
 
+    if variant == "tcp":  # Ranks that know they share a host would use a Unix socket.
+        os.environ["GROUP_RANK"] = os.environ["RANK"]
     group = oarlock.init(variant or "shm")
     rank = group.rank
     agree = group.broadcast_object
