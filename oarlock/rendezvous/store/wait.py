@@ -23,6 +23,9 @@ class Wait:
     or in a debugger. Without an agent, the wait does both itself.
     """
 
+    # This is the latest timeout or mismatch in this process. A pool reads whose fault it was.
+    last_error: Waiting | None = None
+
     def __init__(self, socket: ClientSocket | None, call: str, timeout: float) -> None:
         self._agent = None
         if socket is not None and socket.has_agent:
@@ -89,6 +92,8 @@ class Wait:
             return time.monotonic() - self._since
         self._reported_as_slow = state == "slow"
         report = Waiting(state, self._call, list(ranks), self._since, self._warn_after)
+        if state in ("timeout", "mismatch"):
+            Wait.last_error = report
         return float(self._agent.ask(report, float))
 
 
