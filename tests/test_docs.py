@@ -32,6 +32,7 @@ SETUPS = {
     # NumPy stands in for CuPy here. `make gpu-check` makes the same calls on a GPU.
     "gpu": Setup("-n 2", "import numpy as cupy, oarlock"),
     "migrating": Setup("-n 2"),
+    "pools": Setup(None),
     "programs": Setup("-n 2"),
     "pytorch": Setup("-n 2", "import torch"),
     "spawn": Setup(None, "import oarlock; func = print; options = {}"),

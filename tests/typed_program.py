@@ -3,6 +3,7 @@
 Each `type: ignore` marks a mistake that mypy must find, because it reports any that is not needed.
 """
 
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,22 @@ def tasks(group: Group, x: Floats, wait: bool) -> None:
     assert_type(group.all_reduce(x, wait=wait), Floats | Task[Floats])
     of_any_type: list[Task] = [task, group.barrier(wait=False)]
     assert_type(of_any_type[0].wait(), Any)
+
+
+def pools() -> None:
+    def work(steps: int, *, func: str = "") -> float:
+        return steps / 2
+
+    async def fetch() -> str:
+        return ""
+
+    with oarlock.Pool(2, preload=["torch"]) as pool:
+        assert_type(pool.run(work, 1, func="a"), list[float])
+        assert_type(pool.on([0]).run(fetch), list[str])
+        assert_type(pool.submit(work, 1), Future[list[float]])
+        assert_type(pool.pull("loss"), list[Any])
+        pool.run(work, "1")  # type: ignore[call-overload]
+    assert_type(oarlock.namespace(), dict[str, Any])
 
 
 def mistakes(group: Group, x: Floats) -> None:

@@ -14,11 +14,11 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from oarlock import interrupts, limits
 from oarlock.env.rank_id import name_ranks
-from oarlock.errors import Error, UsageError
+from oarlock.errors import Error, RankFailed, UsageError
 from oarlock.launcher.spawn import job_table, pickling, preparation
 from oarlock.launcher.spawn.options import as_flags, with_keywords
 from oarlock.launcher.spawn.reducers import Unsendable
-from oarlock.pool import parcels, variables
+from oarlock.pool import variables
 from oarlock.pool.calls import Call
 from oarlock.pool.job import PoolJob
 from oarlock.text import counted, printable
@@ -189,7 +189,6 @@ class Pool(Ranks):
         self._flags = flags
         self._pid = os.getpid()
         self._is_closed = False
-        self._packer = parcels.Packer()
         self._changing = threading.RLock()
         # A call is kept by its thread for as long as it runs, and its results by nobody here.
         self._call: Callable[[], Call | None] = lambda: None
@@ -235,8 +234,9 @@ class Pool(Ranks):
     def _prepare(
         self, work: pickling.Call, ranks: Sequence[int], sources: dict[str, list[str]] | None
     ) -> Call:
-        self._check_free()
-        return Call(self._job, self._packer.pack(work, sources), ranks)
+        self._check_free()  # This comes before the pickling, which may take long.
+        job = self._job
+        return Call(job, job.packer.pack(work, sources), ranks)
 
     def _begin(self, call: Call, *, is_awaited: bool) -> None:
         with interrupts.deferred:
@@ -271,6 +271,8 @@ class _Future(concurrent.futures.Future[list[Any]]):
         self.set_running_or_notify_cancel()
         self._running: tuple[Pool, Call] | None = pool, call  # This keeps the pool open.
         self._job = pool._job
+        self._is_seen = False  # A thread has asked how the call has ended.
+        self._failure = ""
         call.on_done = self._complete
 
     def result(self, timeout: float | None = None) -> list[Any]:
@@ -282,16 +284,22 @@ class _Future(concurrent.futures.Future[list[Any]]):
         return super().exception()
 
     def _attend(self, timeout: float | None) -> None:
+        self._is_seen = True
         if running := self._running:
             if not running[1].wait(timeout):
+                self._is_seen = False
                 raise concurrent.futures.TimeoutError
         else:
             self._job.wait(lambda: True)
+        if self._job.unseen_failure is self._failure:
+            self._job.unseen_failure = ""
 
     def _complete(self, call: Call) -> None:
         try:
             results = call.take_results()
         except Exception as error:
+            if not self._is_seen and isinstance(error, RankFailed):
+                self._job.unseen_failure = self._failure = str(error)
             self.set_exception(error)
         else:
             self.set_result(results)
@@ -327,6 +335,7 @@ def _checked_ranks(chosen: Any, size: int) -> tuple[int, ...]:
 def _end(job: PoolJob, *, gently: bool) -> None:
     """End a job, and wait until its ranks are gone. An interrupt kills them."""
     try:
+        job.tell_of_unseen_failure()
         job.end(gently=gently)
         if not job.wait(lambda: False, job.settings.spec.grace):
             job.end(gently=False)  # A rank's threads or exit hooks keep it alive.
@@ -346,7 +355,10 @@ def _end_dropped(job: PoolJob, pid: int) -> None:
 @atexit.register
 def _end_all() -> None:
     for job in list(_jobs):
-        _end(job, gently=not any(link.state == "running" for link in job.links.values()))
+        is_busy = any(link.state == "running" for link in job.links.values())
+        if is_busy:
+            job.tell_user("stopping a submitted call, as Python exits; result() would have waited")
+        _end(job, gently=not is_busy)
 
 
 def _disown_all() -> None:

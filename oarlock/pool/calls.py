@@ -16,7 +16,8 @@ from oarlock.errors import Error, RankFailed
 from oarlock.launcher import requests
 from oarlock.launcher.spawn import output, pickling
 from oarlock.pool import failures, groups, messages, parcels
-from oarlock.pool.job import Link, PoolJob, Reply
+from oarlock.pool.job import PoolJob
+from oarlock.pool.links import Link, Reply
 from oarlock.pool.steps import Step
 
 _QUICK = 0.02  # seconds
@@ -42,6 +43,7 @@ class Call:
         job = self._job
         output.hand_over_streams()
         job.session.output.begin()
+        job.tell_of_unseen_failure()
         job.share_sources(self._parcel.sources)
         step = None
         needs_carriers = self._parcel.file and not job.session.is_local
@@ -123,7 +125,7 @@ class Call:
             self._error = limits.explain(error) or error.with_traceback(None)
         job.session.request(requests.SetBusy(False))
         for link in self._carriers:
-            _thread.start_new_thread(link.connection.send, (messages.Keep(),))
+            _thread.start_new_thread(link.control.send, (messages.Keep(),))
         self._finish()
         job.session.notify()
         if self.on_done:
@@ -143,7 +145,7 @@ class Call:
             job.wait_quietly(lambda: job.is_ready or self._interrupts)
             failures.announce_losses(job)
             self._check()
-            job.note_calm()
+            job.was_disrupted = False
         self._check()
 
     def _repair_groups(self) -> None:
@@ -158,15 +160,16 @@ class Call:
                 of_survivors = [held[rank] for rank, link in job.links.items() if not link.is_new]
                 job.groups = job.groups or groups.in_common(of_survivors)
                 self._run_everywhere(groups.form, job.groups)
-        except RankFailed:
-            if not job.is_disrupted:
+        except Exception as error:
+            job.is_out_of_step = True
+            if isinstance(error, RankFailed) and not job.is_disrupted:
                 job.groups = None  # They cannot be made, and the pool must go on without them.
             raise
         job.groups = None
 
     def _run_everywhere(self, func: Callable[..., Any], *args: Any) -> list[Any]:
         step = Step(self._job, range(self._job.size), self._interrupts, is_repair=True)
-        step.send(parcels.Packer().pack(pickling.Call(func, args, {})), {})
+        step.send(self._job.packer.pack(pickling.Call(func, args, {})), {})
         step.follow()
         return [reply.value([]) for reply in step.replies()]
 
@@ -180,7 +183,7 @@ class Call:
         content = mmap.mmap(self._parcel.file.fileno(), 0, access=mmap.ACCESS_READ)
         for link in self._carriers:
             link.kept = None
-            _thread.start_new_thread(link.connection.send, (messages.Keep(), [content]))
+            _thread.start_new_thread(link.control.send, (messages.Keep(), [content]))
         job.wait_quietly(
             lambda: (
                 all(link.kept for link in self._carriers) or job.is_disrupted or self._interrupts

@@ -10,7 +10,8 @@ from oarlock.launcher import requests
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.spawn import pickling
 from oarlock.pool import messages
-from oarlock.pool.job import PoolJob, Reply
+from oarlock.pool.job import PoolJob
+from oarlock.pool.links import Reply
 from oarlock.pool.stranding import Stranding
 
 _LOGGED = 100_000  # A rank's log gets at most so many characters of a traceback.
@@ -22,7 +23,6 @@ class Ending(NamedTuple):
 
     replies: list[Reply]  # These are in the order of their arrival.
     stranding: Stranding | None
-    killed: list[int]  # A second interrupt has killed these ranks.
     is_interrupted: bool
 
 
@@ -41,7 +41,7 @@ def explain(job: PoolJob, ending: Ending, classes: Sequence[type]) -> Exception 
     culprit = _find_culprit(raises)
     is_own = culprit is not None and culprit.failed.kind == "own"
     if ending.is_interrupted and not is_own:
-        announce_losses(job, ending.killed)
+        announce_losses(job)
         return interrupted()
     losses = job.take_losses()
     loss = next((each.failure for each in losses if each.failure), None)
@@ -53,6 +53,8 @@ def explain(job: PoolJob, ending: Ending, classes: Sequence[type]) -> Exception 
         failure = _describe_stranding(job, ending.stranding, ending.replies)
     elif culprit:
         failure = _describe_raise(job, culprit)
+        if culprit.failed.kind == "victim":
+            failure = _look_past_victim(job, culprit, raises) or failure
         pickles = list(map(bytes, culprit.reply.frames))
         cause = pickling.rebuild_error(culprit.failed.text, pickles, classes)
     else:
@@ -77,13 +79,13 @@ def explain(job: PoolJob, ending: Ending, classes: Sequence[type]) -> Exception 
     return error
 
 
-def announce_losses(job: PoolJob, killed: Sequence[int] = ()) -> None:
+def announce_losses(job: PoolJob) -> None:
     """Tell the user of the ranks that were lost, where no call's error does."""
     for loss in job.take_losses():
         if not loss.replaced:
             continue
         text = f"replaced {_describe_replacement(job, loss.replaced)}"
-        if loss.failure and loss.failure.rank not in killed:
+        if loss.failure:
             text = f"{loss.failure.summary}\n{' ' * len('oarlock: ')}{text}"
         job.tell_user(text)
 
@@ -104,7 +106,7 @@ def _raises(replies: list[Reply]) -> list[_Raise]:
 
 def _find_culprit(raises: list[_Raise]) -> _Raise | None:
     """Choose the first rank that failed by itself, or the lowest with the very same error."""
-    for kinds in ["own"], ["victim", "stopped"], ["result"]:
+    for kinds in ["own"], ["victim"], ["stopped"], ["result"]:
         if suspects := [each for each in raises if each.failed.kind in kinds]:
             alike = [each for each in suspects if each.failed.raised == suspects[0].failed.raised]
             return min(alike, key=lambda each: each.reply.rank)
@@ -118,6 +120,25 @@ def _describe_raise(job: PoolJob, culprit: _Raise) -> Failure:
     return failure
 
 
+def _look_past_victim(job: PoolJob, victim: _Raise, raises: list[_Raise]) -> Failure | None:
+    """No rank has an error of its own. Blame the one that has differed, or has come too late."""
+    raised = victim.failed.raised
+    suspects = victim.failed.at_fault
+    if raised.is_timeout:  # A framework does not say whom it has waited for.
+        suspects = [each.reply.rank for each in raises if each.failed.kind == "stopped"]
+    if not suspects:
+        return None
+    kind, what = "timeout", "kept the others waiting until they timed out"
+    if raised.origin.startswith("oarlock.CollectiveMismatch"):
+        kind, what = "mismatch", "made a different collective call than the others"
+    rank = suspects[0]
+    failure = _blame(job, rank, kind, f"{name_rank(rank)} {what}")
+    # The suspect's own traceback shows where it was.
+    own = [each.failed.raised for each in raises if each.reply.rank == rank]
+    failure.detail = [*own, raised][0].traceback.rstrip("\n")
+    return failure
+
+
 def _describe_stranding(job: PoolJob, stranding: Stranding, replies: list[Reply]) -> Failure:
     rank = stranding.absent[0]
     how = "had no part in this call"
@@ -126,7 +147,7 @@ def _describe_stranding(job: PoolJob, stranding: Stranding, replies: list[Reply]
     summary = f"{name_rank(rank)} {how}, while others still needed it"
     failure = _blame(job, rank, "early-exit", summary)
     failure.call = stranding.call
-    failure.detail = "Every rank of a group must make each of its collective calls."
+    failure.detail = "Each collective call needs all ranks of its group, and each recv a send."
     return failure
 
 

@@ -1,4 +1,4 @@
-"""Lets an interrupt reach a rank's call, and nothing before or after that call."""
+"""Lets an interrupt, or the freeing of groups, reach a rank's call, and nothing after that call."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds a slow conversion to enums.
 import signal
@@ -6,37 +6,49 @@ import threading
 from types import FrameType
 from typing import Any
 
+from oarlock.pool import groups
+
 _RETRY_AFTER = 0.05  # seconds
 
 
 class Interrupter:
-    """The main thread runs each call in `allowed`. Another thread calls the other methods.
+    """The main thread runs each call in `allowed`. Other threads call `interrupt` and `free`.
 
-    SIGINT is ignored between calls. A handler that a call installs serves the later calls too.
+    Those two may come before their call has begun. SIGINT is ignored between calls, and a handler
+    that a call installs serves the later calls too.
     """
 
     def __init__(self) -> None:
         self._main_thread = threading.get_ident()
         self._handler: Any = self._on_signal
+        self._lock = threading.Lock()  # No call begins while this is held.
         self._number = -1  # This is the latest call that has begun.
         self._is_running = False
-        self._asked = -1  # This is the latest call that was to be interrupted.
-        self._spares_imports = False
         self._has_raised = False
-        self._lock = threading.Lock()
+        self._interrupted = -1  # This is the latest call that was to be interrupted.
+        self._is_wanted = False  # That interrupt has yet to be raised.
+        self._spares_imports = False
+        self._freed = -1  # This is the latest call under which the groups have been dropped.
         signal.signal(signal.SIGINT, _ignore)
 
+    @property
+    def was_interrupted(self) -> bool:
+        return self._interrupted == self._number
+
+    @property
+    def was_freed(self) -> bool:
+        return self._freed == self._number
+
     def allowed(self, number: int) -> "Interrupter":
-        self._has_raised = False
-        self._number = number
+        with self._lock:
+            self._has_raised = False
+            self._number = number
         return self
 
     def __enter__(self) -> None:
         _signal.signal(signal.SIGINT, self._handler)
-        with self._lock:
-            self._is_running = True
-            is_late = self._asked == self._number
-        if is_late:
+        self._is_running = True
+        if self.was_interrupted:
             self.__exit__()
             raise KeyboardInterrupt
 
@@ -47,38 +59,42 @@ class Interrupter:
             self._handler = self._on_signal
 
     def interrupt(self, number: int, spares_imports: bool) -> None:
+        # The signal has come first, from the agent, if this thread could not get the GIL.
+        is_repeated = self._has_raised and self._number == number and not self.was_interrupted
+        self._interrupted = number
+        self._spares_imports = spares_imports
+        if not is_repeated:
+            self._is_wanted = True
+            self._signal(number)
+
+    def free(self, number: int | None = None) -> None:
+        """Fail a call's waits for other ranks. Without a number, drop the groups in any case."""
         with self._lock:
-            # The signal has come first, from the agent, if this thread could not get the GIL.
-            is_repeated = self._has_raised and self._number == number and self._asked != number
-            self._asked = number
-            self._spares_imports = spares_imports
-            if not is_repeated:
-                self._signal(number)
-
-    def was_asked(self, number: int) -> bool:
-        return self._asked == number
-
-    def needs_freeing(self, number: int) -> bool:
-        """A call that has got its KeyboardInterrupt may be using its groups to save its work."""
-        return number > self._number or (self._is_running and not self._has_raised)
+            if number is None:
+                number = self._number
+            elif number < self._number or (number == self._number and self._has_raised):
+                return  # A call that has got its KeyboardInterrupt may use its groups to save.
+            self._freed = number
+            groups.free()
 
     def _signal(self, number: int) -> None:
-        if self._is_running and self._number == number:
-            signal.pthread_kill(self._main_thread, signal.SIGINT)
+        with self._lock:
+            if self._is_running and self._number == number:
+                signal.pthread_kill(self._main_thread, signal.SIGINT)
 
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
+        if self._has_raised and self.was_interrupted and not self._is_wanted:
+            return  # This is the agent's signal, for an interrupt that has come already.
         is_outside_call = not self._is_running or (frame and frame.f_globals is globals())
-        is_spared = self._spares_imports and self.was_asked(self._number) and _is_importing(frame)
+        is_spared = self._spares_imports and self.was_interrupted and _is_importing(frame)
         if is_outside_call or is_spared:
-            self._try_again()
+            timer = threading.Timer(_RETRY_AFTER, self._signal, [self._number])
+            timer.daemon = True
+            timer.start()
         else:
             self._has_raised = True
+            self._is_wanted = False
             raise KeyboardInterrupt
-
-    def _try_again(self) -> None:
-        timer = threading.Timer(_RETRY_AFTER, self._signal, [self._number])
-        timer.daemon = True
-        timer.start()
 
 
 def _ignore(number: int, frame: FrameType | None) -> None:

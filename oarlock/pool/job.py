@@ -1,30 +1,30 @@
 """The caller's view of a pool's job: its session with the agent, and a link to each rank.
 
-A thread for each rank reads what it sends. As in spawn/session.py, only background threads change
-what is known here, and each change wakes whoever waits on the session.
+A thread for each rank reads its control messages, and the session's thread brings the events of
+the agent. Each change that they make wakes whoever waits on the session.
 """
 
 import _thread
-import io
 import os
 import signal
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-from oarlock import interrupts, limits
 from oarlock.env import addresses
 from oarlock.env.cluster import Cluster
-from oarlock.errors import Error, JobTimeout, RankFailed
+from oarlock.env.rank_id import name_rank
+from oarlock.errors import Error, JobTimeout, RankFailed, SettingError
 from oarlock.kernels.peers.listener import PeerListener
 from oarlock.launcher import events, requests
 from oarlock.launcher.failure import report
 from oarlock.launcher.failure.outcome import HANGS, Failure
 from oarlock.launcher.spawn import pickling, preparation
 from oarlock.launcher.spawn.session import Session
-from oarlock.pool import groups, messages, server
+from oarlock.pool import groups, messages, packing, server
+from oarlock.pool.connection import CALLER, Connection, Invitation
+from oarlock.pool.links import Link
 
 _MOST_RESTARTS = 1_000_000  # Each replacement is a restart, and by default there is no limit.
 _MOST_FAILED_STARTS = 3
@@ -32,74 +32,27 @@ _LONGEST_SOURCES = 1 << 20  # Source with more characters than this is mostly da
 _LINGERING = 2.0  # A rank that has hung up is killed if it is still there after so many seconds.
 
 
-class Link:
-    """One process of one rank. Its replacement gets a new link."""
-
-    def __init__(self, rank: int, connection: messages.Connection, place: messages.Ready) -> None:
-        self.rank = rank
-        self.connection = connection
-        self.place = place
-        self.is_new = True  # It has run none of the user's calls.
-        self.is_leaving = False
-        self.is_lost = False
-        self.inbox: list[Reply] | None = None  # While it runs a call, its reply is to go here.
-        self.kept: messages.Kept | None = None
-        self.located: messages.Located | None = None
-        self.owes_answer = False  # It has been sent Locate.
-
-    @property
-    def state(self) -> str:
-        if self.is_lost:
-            return "lost"
-        if self.inbox is not None:
-            return "running"
-        return "idle"
-
-
-class Reply(NamedTuple):
-    """What a rank has answered to a call."""
-
-    rank: int
-    message: messages.Returned | messages.Failed
-    frames: list[bytearray]
-    is_before_loss: bool  # No rank was known to be lost when it came.
-
-    @property
-    def is_out_of_step(self) -> bool:
-        """Whether the rank has left the call before its end."""
-        return isinstance(self.message, messages.Failed) and self.message.kind != "result"
-
-    def value(self, classes: Sequence[type]) -> Any:
-        """Unpickle what the rank has returned."""
-        rank = self.rank
-        try:
-            return pickling.receive(io.BytesIO(self.frames[0]), classes, self.frames[1:])
-        except Exception as error:
-            if interrupts.is_interrupt(error):
-                raise
-            if cause := limits.explain(error):
-                raise cause.within(f"the result of rank {rank} cannot be read") from error
-            raise Error(
-                f"what rank {rank} returned cannot be unpickled here ({error!r})"
-            ) from error
-
-
 class PoolJob:
     def __init__(self, settings: preparation.Settings) -> None:
         """Nothing is opened until `start`."""
+        if settings.spec.host.roles.servers:
+            raise SettingError("a pool has no parameter servers", "use spawn() for those")
         if "max_restarts" not in settings.spec.sources:
             settings.flags.append(("max-restarts", str(_MOST_RESTARTS)))
         self.settings = settings
         self.size = settings.size
         self.session = Session(self.size, is_local=not settings.spec.cluster)
         self.session.on_change = self._on_change
+        self.packer = packing.Packer()
         self.links: dict[int, Link] = {}
         self.is_out_of_step = False  # The groups must be formed anew before the next call.
         self.groups: groups.Held | None = None  # These remain to be made by a repair.
+        self.unseen_failure = ""  # This is the report of a submitted call.
         self.last_step = -1
-        self.flushed_step = -1
+        self.flushes_asked = 0
+        self.flushes_done = 0
         self.waits: list[events.RankWaiting] = []
-        self._was_disrupted = False
+        self.was_disrupted = False  # A rank has been lost, and no call has waited for the next.
         self._attempt = 0  # The ranks are in this attempt, or on their way to it.
         self._failed_starts = _MOST_FAILED_STARTS - 1  # The pool's very first start has one try.
         self._losses: deque[events.Restarting] = deque()  # The user has yet to hear of these.
@@ -107,16 +60,17 @@ class PoolJob:
         self._sources: dict[str, list[str]] = {}
         self._failure: Failure | None = None  # For this, we have stopped the job.
         self._is_closing = False
+        self._unpaired: dict[int, Connection] = {}  # A rank has yet to make its other one.
         self._listener: PeerListener | None = None
 
     def start(self) -> None:
         token = os.urandom(32)
-        self._listener = PeerListener(token, server.CALLER, self._on_connection)
+        self._listener = PeerListener(token, CALLER, self._on_connection)
         try:
-            invitation = server.Invitation(token, self._listener.address, 0)
+            invitation = Invitation(token, self._listener.address, 0)
             if cluster := self.settings.spec.cluster:
                 port = self._listener.listen_on(_address_for(cluster))
-                invitation = server.Invitation(token, cluster.master, port)
+                invitation = Invitation(token, cluster.master, port)
             call = pickling.Call(server.serve, (invitation,), {})
             launch, _ = preparation.prepare(self.settings, call, "Pool")
             self.session.start(launch._replace(caller=launch.caller._replace(is_pool=True)))
@@ -137,11 +91,7 @@ class PoolJob:
 
     @property
     def is_disrupted(self) -> bool:
-        """Say whether the job is not ready, or has lost a rank since `note_calm`."""
-        return self._was_disrupted or not self.is_ready
-
-    def note_calm(self) -> None:
-        self._was_disrupted = False
+        return self.was_disrupted or not self.is_ready
 
     def await_restart(self, give_up: Callable[[], object]) -> None:
         """After a disruption, wait until the agent has said what has happened."""
@@ -151,7 +101,8 @@ class PoolJob:
             return [link for link in links if link.place.attempt >= self._attempt]
 
         if not self.wait_quietly(lambda: not gone() or give_up(), _LINGERING):
-            self.session.request(requests.KillRanks([link.rank for link in gone() if link.is_lost]))
+            lingering = [link for link in gone() if link.is_lost]
+            self.session.request(requests.KillRanks([link.rank for link in lingering]))
             self.wait_quietly(lambda: not gone() or give_up())
 
     def take_losses(self) -> list[events.Restarting]:
@@ -180,15 +131,20 @@ class PoolJob:
         return self.session.wait(print_and_check, timeout)
 
     def tell_user(self, text: str) -> None:
+        """The next thread that waits for the pool prints this, within a moment."""
         self._notices.append(text)
-        self.session.notify()
+
+    def tell_of_unseen_failure(self) -> None:
+        if text := self.unseen_failure:
+            self.unseen_failure = ""
+            self.tell_user(f"nobody has asked for the result of a submitted call, in which {text}")
 
     def end(self, *, gently: bool) -> None:
         """Begin to end the job. Ranks that are not ended `gently` get SIGTERM."""
         self._is_closing = True
         if gently and self.is_ready:
             for link in list(self.links.values()):
-                link.connection.send(messages.Close())
+                link.calls.send(messages.Close())
         else:
             self.session.stop(signal.SIGTERM)
 
@@ -196,7 +152,8 @@ class PoolJob:
         """A forked child has no part in its parent's pool."""
         self.session.release()
         for link in self.links.values():
-            link.connection.disown()
+            link.calls.disown()
+            link.control.disown()
 
     def error_for(self, failure: Failure, more_facts: dict[str, str] | None = None) -> RankFailed:
         message = report.render_for_exception(failure, self.session.recording.key, more_facts)
@@ -212,10 +169,10 @@ class PoolJob:
         session = self.session
         if session.error:
             return session.error
-        if self._is_closing:
-            return Error("the pool was closed or restarted during this call")
         if failure := self._failure or (session.outcome and session.outcome.failure):
-            return self.error_for(failure, {"pool": "has ended, and all its variables are lost"})
+            return self.error_for(failure, {"pool": "has ended with its variables; see restart()"})
+        if self._is_closing:
+            return Error("the call was stopped, as the pool was closed or restarted")
         cause = "the death of its agent"
         if session.outcome and session.outcome.exit_code:
             cause = signal.Signals(session.outcome.exit_code - 128).name
@@ -226,7 +183,7 @@ class PoolJob:
     def _on_change(self, change: events.Change | None) -> None:
         match change:
             case events.OutputFlushed(number):
-                self.flushed_step = max(self.flushed_step, number)
+                self.flushes_done = max(self.flushes_done, number)
             case events.WaitsListed(waits):
                 self.waits = waits
             case events.Restarting():
@@ -235,7 +192,7 @@ class PoolJob:
                 assert self._listener
                 self._listener.close()
                 for link in list(self.links.values()):
-                    link.connection.hang_up()
+                    link.hang_up()
 
     def _on_restart(self, restarting: events.Restarting) -> None:
         self._disrupt()
@@ -244,62 +201,68 @@ class PoolJob:
             self._failed_starts = 0
         else:
             self._failed_starts += 1
-        if self._failed_starts == _MOST_FAILED_STARTS or self._is_closing:
+        if self._failed_starts == _MOST_FAILED_STARTS:
             self._failure = restarting.failure
+        if self._failure or self._is_closing:
             self.session.stop(signal.SIGTERM)
             return
         for link in links:
             # The connection to a host that cannot be reached does not end by itself.
             if link.rank not in restarting.kept and link.place.attempt <= self._attempt:
                 link.is_lost = True
-                link.connection.hang_up()
+                link.hang_up()
+                failure = restarting.failure
+                if failure and failure.rank == link.rank and link.how_it_left:
+                    failure.summary = f"{name_rank(link.rank)} {link.how_it_left}"
         replaced = [rank for rank in range(self.size) if rank not in restarting.kept]
         self._losses.append(restarting._replace(replaced=replaced))
         self._attempt += 1
 
     def _disrupt(self) -> None:
         self.is_out_of_step = True
-        self._was_disrupted = True
+        self.was_disrupted = True
 
-    def _on_connection(self, rank: int, connected: socket.socket) -> None:
-        connection = messages.Connection(connected, messages.ToCaller)
-        _thread.start_new_thread(self._read, (rank, connection))
+    def _on_connection(self, number: int, connected: socket.socket) -> None:
+        rank, is_control = divmod(number, 2)
+        if not is_control:
+            self._unpaired[rank] = Connection(connected, messages.CallsToCaller)
+        elif calls := self._unpaired.pop(rank, None):
+            control = Connection(connected, messages.ControlToCaller)
+            _thread.start_new_thread(self._read, (rank, calls, control))
 
-    def _read(self, rank: int, connection: messages.Connection) -> None:
+    def _read(self, rank: int, calls: Connection, control: Connection) -> None:
         link = None
         try:
-            link = self.links[rank] = Link(rank, connection, connection.receive()[0])
+            link = self.links[rank] = Link(rank, calls, control, control.receive()[0])
             while True:
                 self.session.notify()
-                self._on_message(link, *connection.receive())
+                self._on_message(link, control.receive()[0])
         except EOFError:
             pass
-        except MemoryError:
-            self.tell_user(f"this process has no memory left for the result of rank {rank}")
         finally:
             if link and not link.is_lost and self.links[rank] is link:
-                link.is_lost = True
                 self._disrupt()
-            connection.close()
+                link.is_lost = True
+            calls.close()
+            control.close()
             self.session.notify()
 
-    def _on_message(self, link: Link, message: messages.ToCaller, frames: list[bytearray]) -> None:
+    def _on_message(self, link: Link, message: messages.ControlToCaller) -> None:
         match message:
             case messages.Ready():
                 link.place = message
                 link.is_leaving = False
             case messages.Leaving():
-                link.is_leaving = True
                 self._disrupt()
+                link.is_leaving = True
+                link.calls.send(messages.Rejoin())
+            case messages.Exiting(how):
+                link.how_it_left = how
             case messages.Located():
                 link.located = message
-                link.owes_answer = False
+                link.owes_location = False
             case messages.Kept():
                 link.kept = message
-            case _:
-                assert link.inbox is not None
-                link.inbox.append(Reply(link.rank, message, frames, not self.is_disrupted))
-                link.inbox = None
 
 
 def _address_for(cluster: Cluster) -> str:

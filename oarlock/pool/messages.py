@@ -1,22 +1,13 @@
-"""The messages between a pool's caller and its ranks, and the connection that carries them.
+"""The messages between a pool's caller and its ranks. Pickles follow a message as raw frames.
 
-Each rank has one connection, on which both sides have proved the pool's token before anything else
-is read. Pickles follow a message as raw frames.
+Each rank has two connections. That for *calls* joins its main thread to the thread that made the
+call, so that a quick call wakes no other. That for *control* is read by a thread on each side, and
+so works while a call runs.
 """
 
-import contextlib
-import os
-import socket
-import struct
-import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from oarlock.launcher.failure.raised import Raised
-from oarlock.rendezvous import protocol
-
-_LENGTH = struct.Struct("!Q")
-_MOST_JOINED = 1 << 17  # Frames of up to so many bytes in all are copied, to be sent in one piece.
 
 
 class Run(NamedTuple):
@@ -25,6 +16,40 @@ class Run(NamedTuple):
     number: int
     file: str
     sizes: list[int]  # These are of the pickle and its buffers in that file.
+
+
+class Rejoin(NamedTuple):
+    """This answers Leaving. Drop all groups, and wait for the next attempt."""
+
+
+class Close(NamedTuple):
+    """Exit as a script does at its end."""
+
+
+class Returned(NamedTuple):
+    """The frames are the result's pickle and its buffers."""
+
+    has_written: bool  # The rank may have printed something.
+
+
+# A rank with an error of its "own" has failed by itself. A "victim" has lost a peer or was freed,
+# and a "stopped" rank was interrupted. With "result", a rank has only no result to send back.
+FailureKind = Literal["own", "victim", "stopped", "result"]
+
+
+class Failed(NamedTuple):
+    """The call has raised. The frames are those of `pickling.describe_error`."""
+
+    has_written: bool
+    raised: Raised
+    text: str  # This is what `str` makes of the exception.
+    kind: FailureKind
+    has_torch_group: bool
+    at_fault: list[int]  # After a timeout or a mismatch in oarlock's groups, these ranks are.
+
+
+CallsToRank = Run | Rejoin | Close
+CallsToCaller = Returned | Failed
 
 
 class Keep(NamedTuple):
@@ -48,13 +73,6 @@ class Locate(NamedTuple):
     """The answer is Located."""
 
 
-class Close(NamedTuple):
-    """Exit as a script does at its end."""
-
-
-ToRank = Run | Keep | Free | Interrupt | Locate | Close
-
-
 class Ready(NamedTuple):
     """The rank takes calls. It says so again in each attempt that it lives to see."""
 
@@ -66,6 +84,12 @@ class Ready(NamedTuple):
 
 class Leaving(NamedTuple):
     """The attempt is ending, as when another rank has died."""
+
+
+class Exiting(NamedTuple):
+    """A call has raised SystemExit."""
+
+    how: str  # This completes the sentence "rank N ...".
 
 
 class Located(NamedTuple):
@@ -80,79 +104,5 @@ class Kept(NamedTuple):
     problem: str
 
 
-class Returned(NamedTuple):
-    """The frames are the result's pickle and its buffers."""
-
-    number: int
-    has_written: bool  # The rank may have printed something.
-
-
-class Failed(NamedTuple):
-    """The call has raised. The frames are those of `pickling.describe_error`."""
-
-    number: int
-    has_written: bool
-    raised: Raised
-    text: str  # This is what `str` makes of the exception.
-    # With "own" the rank has failed by itself. A "victim" has lost a peer or was freed, and a
-    # "stopped" rank was interrupted. With "result", it has only failed to send its result back.
-    kind: str
-    has_torch_group: bool
-
-
-ToCaller = Ready | Leaving | Located | Kept | Returned | Failed
-
-
-class Connection:
-    """One thread receives, and any may send. The end of the connection shows only in `receive`."""
-
-    def __init__(self, connected: socket.socket, expected: Any) -> None:
-        connected.settimeout(None)
-        self._socket = connected
-        self._reader = open(connected.fileno(), "rb", closefd=False)  # noqa: SIM115
-        self._expected = expected
-        self._sending = threading.Lock()
-
-    def send(self, message: ToRank | ToCaller, frames: Sequence[Any] = ()) -> None:
-        """The frames are bytes, or other buffers whose items are bytes."""
-        sizes = [len(frame) for frame in frames]
-        head = protocol.encode(message)
-        pieces = [struct.pack(f"!QQ{len(sizes)}Q", len(head), len(sizes), *sizes), head, *frames]
-        if sum(sizes) <= _MOST_JOINED:
-            pieces = [b"".join(pieces)]
-        with self._sending, contextlib.suppress(OSError):
-            for piece in pieces:
-                self._socket.sendall(piece, socket.MSG_NOSIGNAL)
-
-    def receive(self) -> tuple[Any, list[bytearray]]:
-        """Return the next message and its frames. Raises EOFError once the other side has gone."""
-        head_size, count = struct.unpack("!QQ", self._read(2 * _LENGTH.size))
-        sizes = struct.unpack(f"!{count}Q", self._read(count * _LENGTH.size))
-        message = protocol.decode(bytes(self._read(head_size)), self._expected)
-        return message, [self._read(size) for size in sizes]
-
-    def hang_up(self) -> None:
-        """End `receive`, and any `send` that waits."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        """Only the thread that receives may call this."""
-        self.hang_up()
-        with self._sending:
-            self._socket.close()
-
-    def disown(self) -> None:
-        """In a forked child, let go of the socket, which would hide the parent's death."""
-        if self._socket.fileno() >= 0:
-            os.close(self._socket.detach())
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        try:
-            count = self._reader.readinto(data)
-        except OSError:
-            count = -1
-        if count != size:
-            raise EOFError
-        return data
+ControlToRank = Keep | Free | Interrupt | Locate
+ControlToCaller = Ready | Leaving | Exiting | Located | Kept

@@ -3,15 +3,19 @@
 Most calls have one step. After a failure, the next call begins with steps that repair the groups.
 """
 
+import _thread
 import os
+import select
 import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from oarlock import linux
 from oarlock.env.rank_id import name_ranks
 from oarlock.launcher import requests
-from oarlock.pool import failures, messages
-from oarlock.pool.job import Link, PoolJob, Reply
+from oarlock.pool import connection, failures, messages
+from oarlock.pool.job import PoolJob
+from oarlock.pool.links import Link, Reply
 from oarlock.pool.parcels import Parcel
 from oarlock.pool.stranding import Stranding, StrandingFinder
 
@@ -34,7 +38,7 @@ class Step:
         self._interrupts = interrupts
         self._is_repair = is_repair
         self._replies: list[Reply] = []
-        self._killed: list[int] = []
+        self._has_signalled = False
 
     def send(self, parcel: Parcel, files: Mapping[int, str]) -> None:
         """`files` has the parcel's file by node, if it has one and the ranks are on other hosts."""
@@ -42,22 +46,37 @@ class Step:
         self._classes = parcel.classes
         self._number = job.last_step = job.last_step + 1
         job.session.output.expect(self._number, [link.rank for link in self._links])
+        if parcel.file is None:
+            pieces = connection.encode(messages.Run(self._number, "", []), [parcel.data])
         for link in self._links:
-            link.inbox = self._replies
+            if parcel.file:
+                file = files.get(link.place.node) or linux.reopen(parcel.file.fileno(), os.getpid())
+                pieces = connection.encode(messages.Run(self._number, file, parcel.sizes), [])
+            link.owes_reply = True
             link.is_new = link.is_new and self._is_repair
-            if parcel.file is None:
-                link.connection.send(messages.Run(self._number, "", []), [parcel.data])
-                continue
-            file = files.get(link.place.node) or linux.reopen(parcel.file.fileno(), os.getpid())
-            link.connection.send(messages.Run(self._number, file, parcel.sizes))
+            link.calls.send_encoded(pieces)
 
     def is_over_within(self, seconds: float) -> bool:
         """Say whether all ranks return in this time, with nothing left for `follow` to do."""
-        self._job.wait_quietly(self._has_settled, seconds)
-        return len(self._replies) == len(self._links) and all(
-            isinstance(reply.message, messages.Returned) and not reply.message.has_written
-            for reply in self._replies
-        )
+        deadline = time.monotonic() + seconds
+        awaited = {link.calls.fileno(): link for link in self._links}
+        if -1 in awaited:
+            return False
+        poll = select.poll()
+        for descriptor in awaited:
+            poll.register(descriptor, select.POLLIN)
+        while len(self._replies) < len(self._links):
+            ready = poll.poll(1000 * max(0, deadline - time.monotonic()))
+            if not ready:
+                return False
+            for descriptor, _ in ready:
+                poll.unregister(descriptor)
+                if not awaited[descriptor].calls.has_whole_message():
+                    return False
+                message = self._receive(awaited[descriptor])
+                if message.has_written or isinstance(message, messages.Failed):
+                    return False
+        return True
 
     def replies(self) -> list[Reply]:
         """Return the replies in the order of the ranks, once all have returned."""
@@ -67,8 +86,11 @@ class Step:
     def follow(self) -> None:
         """Return when all ranks have returned. Otherwise stop the others, and raise."""
         job = self._job
+        for link in self._running():
+            _thread.start_new_thread(self._await_reply, (link,))
         stranding = self._watch()
-        if stranding or self._interrupts or self._has_trouble():
+        must_stop = bool(stranding or self._interrupts or self._has_trouble())
+        if must_stop:
             job.is_out_of_step = True
             self._stop_after_failure()
             self._stop_after_interrupt()
@@ -77,17 +99,36 @@ class Step:
         def is_interrupted_again() -> bool:
             return len(self._interrupts) > interrupts
 
+        if self._has_signalled:  # The signal must not come so late that it hits the next call.
+            self._await_agents(is_interrupted_again)
         if job.is_disrupted:
             job.await_restart(is_interrupted_again)
         self._await_output(is_interrupted_again)
         if job.session.ended:
             raise job.why_ended()
-        ending = failures.Ending(self._replies, stranding, self._killed, bool(self._interrupts))
+        ending = failures.Ending(self._replies, stranding, must_stop and interrupts > 0)
         if error := failures.explain(job, ending, self._classes):
             raise error
 
+    def _await_reply(self, link: Link) -> None:
+        try:
+            self._receive(link)
+        except MemoryError:
+            self._job.tell_user(f"this process has no memory for the result of rank {link.rank}")
+            link.hang_up()
+        except EOFError:
+            link.hang_up()
+        self._job.session.notify()
+
+    def _receive(self, link: Link) -> messages.CallsToCaller:
+        message, frames = link.calls.receive()
+        reply = Reply(link.rank, message, frames, not self._job.was_disrupted)
+        self._replies.append(reply)
+        link.owes_reply = False
+        return reply.message
+
     def _running(self) -> list[Link]:
-        return [link for link in self._links if link.inbox is not None and not link.is_lost]
+        return [link for link in self._links if link.owes_reply and not link.is_lost]
 
     def _has_trouble(self) -> bool:
         return self._job.is_disrupted or any(reply.is_out_of_step for reply in self._replies)
@@ -109,14 +150,14 @@ class Step:
                 return stranding
             # The answers are there by the next look.
             job.waits = []
-            if any(place and place.may_have_groups for place in places.values()):
+            if any(place is None or place.may_have_groups for place in places.values()):
                 job.session.request(requests.ListWaits())
             for link in running:
                 # A rank that holds the GIL reads nothing, and its socket must not fill up.
-                if not link.owes_answer:
+                if not link.owes_location:
                     link.located = None
-                    link.owes_answer = True
-                    link.connection.send(messages.Locate())
+                    link.owes_location = True
+                    link.control.send(messages.Locate())
         return None
 
     def _stop_after_failure(self) -> None:
@@ -140,33 +181,35 @@ class Step:
 
         job = self._job
         for link in self._running():
-            link.owes_answer = True
-            link.connection.send(messages.Interrupt(self._number, self._is_repair))
-            link.connection.send(messages.Locate())
+            link.owes_location = True
+            link.control.send(messages.Interrupt(self._number, self._is_repair))
+            link.control.send(messages.Locate())
         if self._tell_after(_FREE_AFTER_INTERRUPT, is_over, messages.Free(self._number)):
             return
         # C code that holds the GIL keeps a rank from reading, but may well look out for signals.
-        if deaf := [link.rank for link in self._running() if link.owes_answer]:
+        if deaf := [link.rank for link in self._running() if link.owes_location]:
             job.session.request(requests.KillRanks(deaf, signal.SIGINT))
+            self._has_signalled = True
         # Even two quick interrupts kill no rank that is about to stop by itself.
         if job.wait_quietly(is_over, _STUCK_AFTER):
             return
         if len(self._interrupts) == 1:
             job.tell_user(self._describe_stuck("interrupt again"))
         job.wait_quietly(lambda: is_over() or len(self._interrupts) > 1)
-        self._killed = [link.rank for link in self._running()]
-        if self._killed:
-            job.session.request(requests.KillRanks(self._killed))
+        if stuck := self._running():
+            for link in stuck:
+                link.how_it_left = "did not stop when it was interrupted, and was killed"
+            job.session.request(requests.KillRanks([link.rank for link in stuck]))
             job.wait_quietly(is_over)
 
     def _tell_after(
-        self, seconds: float, is_over: Callable[[], object], message: messages.ToRank
+        self, seconds: float, is_over: Callable[[], object], message: messages.ControlToRank
     ) -> bool:
         """Send a message to the ranks that still run after this time, unless it `is_over`."""
         if self._job.wait_quietly(is_over, seconds):
             return True
         for link in self._running():
-            link.connection.send(message)
+            link.control.send(message)
         return False
 
     def _describe_stuck(self, action: str) -> str:
@@ -182,8 +225,14 @@ class Step:
         if job.session.in_notebook:
             self._await_cell(writers, give_up)
         elif writers:
-            job.session.request(requests.FlushOutput(self._number))
-            job.wait_quietly(lambda: job.flushed_step >= self._number or give_up())
+            self._await_agents(give_up)
+
+    def _await_agents(self, give_up: Callable[[], bool]) -> None:
+        """Wait until all agents have dealt with the requests and the output so far."""
+        job = self._job
+        job.flushes_asked += 1
+        job.session.request(requests.FlushOutput(job.flushes_asked))
+        job.wait_quietly(lambda: job.flushes_done == job.flushes_asked or give_up())
 
     def _await_cell(self, writers: list[int], give_up: Callable[[], bool]) -> None:
         """A notebook is told where each rank's output ends, unless the rank's host is lost."""

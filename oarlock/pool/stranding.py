@@ -14,20 +14,25 @@ from typing import NamedTuple
 from oarlock.launcher.events import RankWaiting
 from oarlock.pool import groups, messages
 
-# The code in these folders does little else than wait for other ranks.
-_FOLDERS_THAT_WAIT = (
-    "oarlock/compat",
-    "oarlock/kernels",
-    "oarlock/recovery",
-    "oarlock/rendezvous",
-    "paddle/distributed",
-    "torch/autograd",
-    "torch/distributed",
-    "torch/nn/parallel",
+# The code at these paths does little else than wait for other ranks.
+_CODE_THAT_WAITS = (
+    "/oarlock/compat/",
+    "/oarlock/interrupts.py",
+    "/oarlock/kernels/",
+    "/oarlock/recovery/",
+    "/oarlock/rendezvous/",
+    "/paddle/distributed/communication/",
+    "/torch/distributed/c10d_logger.py",
+    "/torch/distributed/distributed_c10d.py",
+    "/torch/distributed/rendezvous.py",
 )
 _MESSAGE_CALLS = ("recv", "probe", "send")  # One of these may be meant for a later call to answer.
+_CALLS_OF_ALL = ("init", "new_group")
 _BUSY_SHARE = 0.1  # A rank that uses more of a core than this is moving data, or computing.
-_QUIET_LOOKS = 4
+# Ranks are stranded if they are quiet in so many looks. It takes more if they may be busy with each
+# other, as over a slow network.
+_QUIET_LOOKS = 3
+_QUIET_LOOKS_IN_DOUBT = 60
 
 
 class Stranding(NamedTuple):
@@ -41,10 +46,11 @@ def locate(main_thread: int) -> messages.Located:
     frame = sys._current_frames().get(main_thread)
     while frame and frame.f_code.co_filename == threading.__file__:
         frame = frame.f_back
-    place = ""
+    name = place = ""
     # The outermost of the frames that wait is the function that the user has called.
-    while frame and any(f"/{each}/" in frame.f_code.co_filename for each in _FOLDERS_THAT_WAIT):
-        name = frame.f_code.co_name
+    while frame and any(path in frame.f_code.co_filename for path in _CODE_THAT_WAITS):
+        if frame.f_code.co_name not in ("wrapper", "with_signals_deferred"):
+            name = frame.f_code.co_name
         frame = frame.f_back
         if frame:
             place = f"{name}() at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
@@ -77,11 +83,15 @@ class StrandingFinder:
         self._quiet_looks += 1
         if not is_quiet:
             self._quiet_looks = 0
-        if self._quiet_looks < _QUIET_LOOKS:
+        first = places[min(places)]
+        if first is None:
             return None
         awaited = [rank for wait in lasting for rank in wait.waiting_for if rank in idle]
-        first = places[min(places)]
-        assert first
+        needed = _QUIET_LOOKS_IN_DOUBT
+        if awaited or len(places) == 1 or first.place.startswith(_CALLS_OF_ALL):
+            needed = _QUIET_LOOKS
+        if self._quiet_looks < needed:
+            return None
         return Stranding(sorted(places), sorted(set(awaited or idle)), first.place)
 
 

@@ -47,6 +47,8 @@ def test_calls_variables_and_definitions(inside, monkeypatch):
 
     with oarlock.Pool(2, env={"COLOUR": "red"}) as pool:
         assert pool.run(lambda: (rank(), os.environ["COLOUR"])) == [(0, "red"), (1, "red")]
+        for source in "def f(n): return [n + len(x) for x in ['a']][0]", "def f(n): return 2":
+            assert pool.run(define(source)["f"], 1) == [2, 2]
         assert pool.run(later, 1, func=2) == [3, 3]
         pool.push(rate=0.5, self=1)
         pool.execute("import os\nown = rate * int(os.environ['RANK'])")
@@ -87,6 +89,14 @@ def test_calls_variables_and_definitions(inside, monkeypatch):
         pool.on(0).push(back=thing, own=4)
         pool.on(0).execute("assert type(back) is Own and back.get() == thing.get() == 4")
 
+        # A child that is not forked finds the namespace's definitions, as a data loader's must.
+        pool.on(0).execute(
+            "import multiprocessing\n"
+            "def pair(item): return item, Own()\n"
+            "with multiprocessing.get_context('spawn').Pool(1) as children:\n"
+            "    assert list(map(type, children.apply(pair, [net]))) == [Net, Own]"
+        )
+
         (inside.folder / "more").mkdir()
         (inside.folder / "more" / "added_late.py").write_text("def answer(): return 42")
         monkeypatch.syspath_prepend(inside.folder / "more")
@@ -116,7 +126,7 @@ def test_each_rank_has_its_own_copy_of_a_large_argument():
         assert future.result() == [999_999, 999_999]
 
 
-def test_mistakes_get_clear_errors_and_the_pool_lives_on(inside):
+def test_mistakes_get_clear_errors_and_the_pool_lives_on(inside, capsys):
     class Unloadable:
         def __reduce__(self):
             return int, ("x",)
@@ -173,6 +183,10 @@ def test_mistakes_get_clear_errors_and_the_pool_lives_on(inside):
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         list(threads.map(call_often, range(4)))
 
+    concurrent.futures.wait([pool.submit(divmod, 1, 0)])
+    pool.run(rank)
+    assert "submitted call, in which rank 0 raised ZeroDivisionError" in capsys.readouterr().err
+
     future = pool.submit(await_gate, "b")
     pool.restart()
     assert "closed or restarted" in str(future.exception())
@@ -193,7 +207,7 @@ def test_a_pool_that_cannot_start_says_why(inside):
 
 
 @pytest.mark.heavy_after(1)
-@pytest.mark.parametrize(("calls", "errors"), [(200, 10), (3000, 200)])
+@pytest.mark.parametrize(("calls", "errors"), [(200, 10), (3000, 100)])
 def test_memory_and_descriptors_stay_flat(calls, errors):
     def fail(array):
         if rank() == 1:

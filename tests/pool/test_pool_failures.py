@@ -47,6 +47,9 @@ def test_an_error_costs_only_its_call(sandbox):
         fails(pool.on(0).execute, "group.all_reduce(np.full(1, 100.0), wait=False); 1 / 0")
         assert pool.run(total) == [6, 6, 6]
 
+        error = fails(pool.execute, "group.all_reduce(np.ones(2 + (group.rank == 2)))")
+        assert str(error).startswith("rank 2 made a different collective call"), error
+
         # An import is not cut short for another rank's error.
         with open("slow.py", "w") as file:
             file.write("import time\\nif __import__('os').environ['RANK'] == '0': time.sleep(0.7)")
@@ -105,7 +108,7 @@ def test_a_rank_that_dies_is_replaced(sandbox):
     job = sandbox.python(script(source)).finish(0)
     lost = "rank 1, whose variables are lost; the others keep theirs"
     assert job.out.startswith("rank 1 was killed by SIGSEGV")
-    assert "rank 1 exited with code 0" in job.out
+    assert f"rank 1 called exit(0) at {sandbox.folder}/job.py:" in job.out
     assert job.out.count(f"replaced  {lost}") == 2
     assert job.err.startswith("oarlock: rank 1 was killed by SIGKILL")
     assert job.err.endswith(f"replaced {lost}\n")
@@ -152,6 +155,36 @@ def test_interrupts(sandbox):
     job.expect("stuck").expect("result").signal(signal.SIGINT)
     job.expect("rank 1 still runs; interrupt again").signal(signal.SIGINT).finish(0)
     assert "replaced rank 1, whose variables are lost; the others keep theirs" in job.err
+
+
+@pytest.mark.heavy
+def test_interrupts_at_any_moment_leave_the_pool_whole(sandbox):
+    source = """
+        import random
+        def interrupt(*_):
+            raise KeyboardInterrupt
+        def work(number, array):
+            if number % 7 == me():
+                raise KeyError
+            return group.all_reduce(np.full(1, number))[0]
+        signal.signal(signal.SIGALRM, interrupt)
+        random.seed(0)
+        pool = oarlock.Pool(2)
+        pool.execute("import oarlock; group = oarlock.init()")
+        pids = pool.run(os.getpid)
+        for turn in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-4.5, -1))
+                for number in range(turn, 10**9):
+                    try:
+                        assert pool.run(work, number, bytes(turn % 2 << 17)) == [2 * number] * 2
+                    except oarlock.RankFailed as error:
+                        assert error.rank == number % 7, error
+            except KeyboardInterrupt:
+                assert not pool.busy
+        assert (pool.run(total), pool.run(os.getpid)) == ([3, 3], pids)
+    """
+    sandbox.python(script(source)).finish(0)
 
 
 def test_a_pool_is_a_job_that_may_rest(sandbox):

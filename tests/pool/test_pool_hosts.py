@@ -58,14 +58,13 @@ def test_calls_errors_and_replacements_over_ssh(sandbox, hosts):
         assert pool.run(lambda: "me" in oarlock.namespace()) == [True, False, True]
         check()
         # This ends the agent of node2, which is then started again.
-        fails("me == 1 and os.kill(os.getppid(), 9); group.barrier()")
+        fails("me == 1 and os.kill(os.getppid(), 9); import time; time.sleep(999)")
         assert pool.run(lambda: "me" in oarlock.namespace()) == [True, False, False]
         check()
     """
     job = hosts.popen("login", sys.executable, sandbox.script(source))
-    job.expect("stuck", 3).signal(signal.SIGINT).expect("interrupt again").signal(
-        signal.SIGINT
-    ).finish(0)
+    job.expect("stuck", 3).signal(signal.SIGINT)
+    job.expect("interrupt again").signal(signal.SIGINT).finish(0)
     assert "rank 2 raised ZeroDivisionError" in job.out
     assert "rank 2 exited with code 3" in job.out
     assert "ranks 1, 2, whose variables are lost" in job.out

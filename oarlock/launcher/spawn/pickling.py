@@ -99,12 +99,16 @@ def name_the_culprit(
 
 
 class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
-    """The pickler for what goes to the ranks."""
+    """The pickler for what goes to the ranks.
+
+    It adds to `importable` the modules that ranks can import, and trusts those that are in there.
+    """
 
     def __init__(
         self, file: IO[bytes], reducers: sharing.SharingReducers, on_buffer: OnBuffer | None = None
     ) -> None:
         super().__init__(file, buffer_callback=on_buffer)
+        self.importable: set[ModuleType] = set()
         self.definitions: list[Any] = []
         self.sources: dict[str, list[str]] = {}
         self.reducers = reducers
@@ -159,11 +163,7 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_code(self, code: CodeType) -> Any:
         """Keep the file name, which cloudpickle would drop, and note the source for tracebacks."""
-        name = code.co_filename
-        if not os.path.exists(name):
-            lines = linecache.getlines(name)
-            if lines:
-                self.sources[name] = lines
+        self.sources |= source_of(code)
         return marshal.loads, (marshal.dumps(code),)
 
     def _register_if_needed(self, name: object) -> bool:
@@ -176,12 +176,22 @@ class Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         by_value = name in cloudpickle.list_registry_pickle_by_value()  # The user has asked for it.
         module = sys.modules.get(name)
         if not by_value and type(module) is ModuleType and module.__name__ == name:
-            by_value = not _is_importable(module)
-            if by_value:
+            if module in self.importable or _is_importable(module):
+                self.importable.add(module)
+            else:
+                by_value = True
                 self._registered.append(module)
                 cloudpickle.register_pickle_by_value(module)
         self._goes_by_value[name] = by_value
         return by_value
+
+
+def source_of(code: CodeType) -> dict[str, list[str]]:
+    """Return the lines of code that is in no file, by its name. Ranks can read any others."""
+    name = code.co_filename
+    if not os.path.exists(name) and (lines := linecache.getlines(name)):
+        return {name: lines}
+    return {}
 
 
 def _is_importable(module: ModuleType) -> bool:
