@@ -148,13 +148,16 @@ class Magics:
         match = _RANKS_LINE.match(context.full_text)
         if match and context.cursor_line > match[0].count("\n") - 1:
             # A pool that is missing, busy or slow has no names to offer.
-            with contextlib.suppress(Error, UsageError, concurrent.futures.TimeoutError):
-                names = self._ask_for_names(self._choose(match[1]), context.token)
+            with contextlib.suppress(Error, UsageError):
+                chosen = self._choose(match[1])
+                # What the ranks' threads print meanwhile still belongs to the last cell.
+                names = self._last_cell.copy().run(self._ask_for_names, chosen, context.token)
         return {"completions": [SimpleCompletion(name) for name in names]}
 
     def _ask_for_names(self, chosen: Ranks, text: str) -> list[str]:
-        # What the ranks' threads print meanwhile still belongs to the last cell.
-        self._completion = self._last_cell.copy().run(chosen.submit, cells.complete, text)
+        if self._open_pool()._job.is_disrupted:  # The next cell must tell of the lost ranks.
+            return []
+        self._completion = chosen.submit(cells.complete, text)
         if concurrent.futures.wait([self._completion], _COMPLETE_WITHIN).not_done:
             return []
         return sorted({name for names in self._completion.result() for name in names})

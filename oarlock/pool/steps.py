@@ -92,6 +92,7 @@ class Step:
         must_stop = bool(stranding or self._interrupts or self._has_trouble())
         if must_stop:
             job.is_out_of_step = True
+            job.session.output.refuse_prompts()
             self._stop_after_failure()
             self._stop_after_interrupt()
         interrupts = len(self._interrupts)

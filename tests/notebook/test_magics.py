@@ -109,6 +109,12 @@ def test_pools_are_replaced_restarted_closed_and_adopted(kernel):
     kernel.run("%pool --restart")
     assert "NameError" in kernel.run("%%ranks\nx", "RankFailed").error["evalue"]
     assert "variables are lost" in kernel.run("%pool -n 2").text
+    kernel.run("from oarlock.launcher.notebook import output; output._STEP = 1e6")
+    cell = kernel.start("%%ranks\nbreakpoint()\npass")
+    assert kernel.answer("quit") == "(rank 0 Pdb) "
+    if sys.version_info >= (3, 14):
+        kernel.answer("y")
+    cell.finish("RankFailed")
     kernel.run("%pool --close")
     assert "there is no pool" in refusal(kernel, "%pool", "Error")
     kernel.run("mine = oarlock.Pool(1)\nmine.push(x=5)\n%pool mine")

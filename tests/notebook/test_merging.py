@@ -47,6 +47,13 @@ def test_only_a_rank_that_writes_alone_waits_for_the_whole_time():
     assert taken(merger_with("a"), HOLD / 2, running=[0]) == ["a0"]
 
 
+def test_values_are_shown_in_the_order_of_their_ranks():
+    merger = Merger()
+    for now, rank in enumerate([2, 0, 1]):
+        merger.add(messages.Displayed(rank, str(rank), "", "", False), now / 100)
+    assert [group[0].rank for group in merger.take(HOLD, range(3))] == [0, 1, 2]
+
+
 def test_a_bar_takes_back_what_looked_like_a_line():
     merger = merger_with("ab", "")
     merger.take_back(Line(0, 1, b"a"))

@@ -75,6 +75,10 @@ class Merger:
         if not ready:
             return []
         key = ready[0]
+        # Lines keep the order in which they came, but values read best in that of their ranks.
+        displays = [each for each in ready if self._is_display(groups[each][0])]
+        if key in displays:
+            key = min(displays, key=lambda each: min(groups[each]))
         if all(rank in self._holders[key] for rank in running):
             is_due = now >= since[key] + _SHORTEST_HOLD
         else:
@@ -84,6 +88,9 @@ class Merger:
         if is_due:
             return groups[key]
         return []
+
+    def _is_display(self, rank: int) -> bool:
+        return isinstance(self._queues[rank][0].item, Displayed)
 
     def _note_if_all_differ(self, now: float, running: Collection[int]) -> None:
         if all(rank in self._queues for rank in running):

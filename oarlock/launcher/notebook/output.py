@@ -44,7 +44,8 @@ class NotebookOutput:
         self._updatable: Updatable = {}
         self._shown_at = 0.0
         self._prompts: list[messages.Prompted] = []
-        self._last_answer = -1, 0.0  # This rank was answered at this time.
+        self._prompted_at = 0.0  # There have been prompts since this time.
+        self._last_answer = -1, -_FOREVER  # This rank was answered at this time.
         self._attended_at = 0.0
         self._announced: set[str] = set()  # The user has been told of these prompts.
         self._cell = Cell(shell, self._updatable)
@@ -101,7 +102,7 @@ class NotebookOutput:
         Cell(self._shell, {}).say(f"oarlock: {text}")
 
     def refuse_prompts(self) -> None:
-        """Call this on an interrupt. A debugger would only prompt again, but quits if refused."""
+        """Call this to stop the ranks. An interrupted debugger prompts again, unless refused."""
         with self._lock:
             self._refuses_prompts = True
             self._prompts = []
@@ -143,6 +144,8 @@ class NotebookOutput:
             case messages.Prompted(prompt_id=prompt_id) if self._refuses_prompts:
                 self._request(Typed(prompt_id, None))
             case messages.Prompted():
+                if not self._prompts:
+                    self._prompted_at = now
                 self._prompts.append(message)
             case messages.PromptClosed(prompt_id):
                 self._forget_prompt(prompt_id)
@@ -176,7 +179,10 @@ class NotebookOutput:
         for prompt in self._prompts:
             if prompt.rank == last_rank:
                 return prompt
-        if last_rank in self._running and time.monotonic() < answered_at + _STEP:
+        # The last rank may be about to prompt again, or to fail. A lower one may be about to come.
+        now = time.monotonic()
+        are_all_here = len(self._prompts) >= len(self._running)
+        if now < answered_at + _STEP or (now < self._prompted_at + _STEP and not are_all_here):
             return None
         return min(self._prompts, default=None)
 
