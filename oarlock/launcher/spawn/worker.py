@@ -44,7 +44,8 @@ def run(payload: int, caller: Caller) -> None:
     def write_result(kind: str, value: Any) -> None:
         if os.getpid() == pid:  # A child that the function has forked may come this way too.
             with open(linux.reopen(result_file), "wb") as file:
-                pickle.dump((attempt, kind), file)
+                # A rank in `recover` may have gone on into a later attempt.
+                pickle.dump((int(os.environ.get("OARLOCK_ATTEMPT", attempt)), kind), file)
                 pickling.send_back(value, file, originals)
 
     try:
