@@ -37,7 +37,10 @@ TO_ROOT = frozenset({"reduce", "gather", "gather_v", "gather_object", "send"})
 ANY_SOURCE = -1
 
 # `caller` skips the code in these folders: oarlock itself, and whatever `look_past` adds.
-_library_folders: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
+_library_folders: tuple[str, ...] = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    contextlib.__file__,  # Its decorators stand between some of our own functions.
+)
 
 # A site is a line of source code, given as the file's path and the line number. It is a plain
 # tuple because every call builds one, and a NamedTuple is slower to build.
