@@ -5,6 +5,7 @@ soon as this module has been imported.
 """
 
 import contextlib
+import gc
 import os
 import queue
 import socket
@@ -90,6 +91,9 @@ class Survivor:
         while (message := self._messages.get()) is not None:
             if isinstance(message, offers.AttemptEnding):
                 self._send(offers.Ready(step, refusal))
+                # Dropped groups are cycles that hold sockets, and a script may have turned the
+                # collector off. This rank has to wait for the new ones now anyway.
+                gc.collect()
             else:
                 self._enter(message)
                 return True

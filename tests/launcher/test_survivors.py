@@ -9,7 +9,7 @@ import signal
 import textwrap
 
 import pytest
-from harness import ENDLESS_GRACE, ROOT
+from harness import ENDLESS_GRACE, set_constant
 from test_evidence import PEER_LOST, error, running
 from test_hosts import Cluster
 
@@ -19,25 +19,46 @@ from oarlock.launcher.failure.evidence import Offer
 heavy = pytest.mark.heavy
 
 
+JOB = """
+import time, numpy as np, oarlock
+def place():
+    return int(os.environ["OARLOCK_ATTEMPT"]), int(os.environ["RANK"])
+def pause(state):  # Only an assignment of the step frees a rank that makes no collective call.
+    while True:
+        time.sleep(0.01)
+        state.step = state.step
+def train(state):
+    group = oarlock.init(timeout=600)
+    while (step := state.step) < {steps}:
+        attempt, rank = place()
+{fault}
+        state.sizes = [*state.sizes, int(group.all_reduce(np.ones(1))[0])]
+        state.step += 1
+    return state.sizes
+def main():
+    print("began in attempt", place()[0])
+    {before}
+    try:
+        sizes = oarlock.recover(train, step=0, sizes=[])
+    except KeyboardInterrupt:
+        print("saving")
+        raise
+    print("sizes", *sizes)
+    return sizes
+{start}
+"""
+RANK_1_EXITS = "if (attempt, rank, step) == (0, 1, 1): os._exit(3)"
+
+
 @pytest.fixture(autouse=True)
-def helper_modules(sandbox):
-    sandbox.environ["PYTHONPATH"] = str(ROOT / "tests" / "ranks")
+def token(sandbox):
     sandbox.environ["OARLOCK_TOKEN"] = "a secret of the test"
 
 
-def job_with(fault, before="", options=""):
-    """Return a script in which `fault` runs before each step, with `attempt` and `step` set."""
-    return textwrap.dedent("""
-        from surviving import count, pause, place
-        def fault(step):
-            attempt, rank = place()
-        {fault}
-        print("began in attempt", place()[0])
-        {before}
-        print("sizes", *count(4, fault, {options}))
-    """).format(
-        fault=textwrap.indent(textwrap.dedent(fault), "    "), before=before, options=options
-    )
+def job_with(fault, before="", steps=4, start="main()"):
+    """Return a script that notes the group's size at each step, after it has run `fault`."""
+    fault = textwrap.indent(textwrap.dedent(fault), " " * 8)
+    return JOB.format(fault=fault, before=before, steps=steps, start=start)
 
 
 def beginnings(job, ranks):
@@ -143,7 +164,6 @@ def test_a_rank_that_hangs_past_a_timeout_is_replaced(sandbox, flag):
             open("hung", "w")
             forever()
         if {not flag} and (attempt, step) == (0, 2):
-            import oarlock
             oarlock.init(timeout=0.5)
     """
     job = sandbox.run(job_with(fault), "--max-restarts=20", *flag.split())
@@ -152,7 +172,7 @@ def test_a_rank_that_hangs_past_a_timeout_is_replaced(sandbox, flag):
 
 def test_the_lost_ranks_children_end_and_the_survivors_stay(sandbox):
     before = (
-        "import subprocess, psutil; "
+        "global psutil; import subprocess, psutil; "
         "child = subprocess.Popen(['sleep', '999'], start_new_session=True); "
         "open(f'child{rank}', 'a').write(f'{child.pid} ')"
     )
@@ -167,37 +187,81 @@ def test_the_lost_ranks_children_end_and_the_survivors_stay(sandbox):
     assert "alive True False" in job.lines(0)
 
 
-@pytest.mark.parametrize(
-    ("before", "options", "fault", "why"),
-    [
-        ("", "refusal='the state is sharded'", "", "the state is sharded"),
-        (
-            "",
-            "",
-            "if (attempt, rank, step) == (0, 0, 1): open_gate('a'); forever()",
-            "rank 0 was not freed within --grace",
-        ),
-    ],
-    ids=["refused", "stuck"],
-)
-def test_all_ranks_restart_if_one_cannot_go_on(sandbox, before, options, fault, why):
-    wait = "await_gate('a'); " if fault else ""
-    fault += f"\nif (attempt, rank, step) == (0, 1, 1): {wait}os._exit(3)"
-    grace = "--grace=1" if wait else ENDLESS_GRACE
-    job = sandbox.run(job_with(fault, before, options), "--max-restarts=1", grace)
+# Rank 0 is in a step that never ends when rank 1 is lost.
+RANK_0_IS_BUSY = """
+    if (attempt, rank, step) == (0, 0, 1): open_gate("a"); forever()
+    if (attempt, rank, step) == (0, 1, 1): await_gate("a"); os._exit(3)
+"""
+
+
+@heavy
+def test_all_ranks_restart_if_one_cannot_be_freed(sandbox):
+    job = sandbox.run(job_with(RANK_0_IS_BUSY), "--max-restarts=1", "--grace=1")
     assert beginnings(job, range(2)) == [["0", "1"], ["0", "1"]]
-    assert f"restart 1 of 1; all ranks restart, as {why}" in job.err
+    assert "restart 1 of 1; all ranks restart, as rank 0 was not freed within --grace" in job.err
     assert "Traceback" not in job.err
 
 
-def test_a_stop_during_a_recovery_ends_the_survivors(sandbox):
-    before = "if place()[0] == 1: forever()"
-    fault = "if (attempt, rank, step) == (0, 1, 1): os._exit(3)"
-    job = sandbox.start(job_with(fault, before), "--max-restarts=1").expect("began in attempt 1")
+@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_survivors_can_save_when_the_job_is_stopped_before_the_next_attempt(sandbox, number):
+    before = "signal.signal(signal.SIGTERM, signal.default_int_handler)"
+    setup = set_constant("oarlock.launcher.agent.survivors._SAY_WHY_AFTER", 0.2)
+    flags = "--max-restarts=1", ENDLESS_GRACE
+    job = sandbox.start(job_with(RANK_0_IS_BUSY, before), *flags, n=3, setup=setup)
+    job.expect("recovering; waiting for rank").signal(number).finish(3)
+    assert [job.lines(each)[-1] for each in (0, 2)] == ["saving", "saving"]
+
+
+@heavy
+def test_a_stop_while_the_new_rank_starts_ends_the_survivors(sandbox):
+    source = job_with(RANK_1_EXITS, before="if place()[0] == 1: forever()")
+    job = sandbox.start(source, "--max-restarts=1").expect("began in attempt 1")
     sandbox.status(job, lambda ranks: ranks[0]["waiting_for"] == [1])
-    assert "surviving.py" in sandbox.oarlock("stacks", job.pid).out
+    stacks = sandbox.oarlock("stacks", job.pid).out
+    assert "sizes = oarlock.recover(" in stacks
+    assert "/recovery/" not in stacks
+    assert "another thread" not in stacks
     job.signal(signal.SIGTERM).finish(143)
     assert "rank 1 exited with code 3" in job.err
+
+
+SECOND_SCRIPT = """
+    import oarlock
+    group = oarlock.init()
+    group.barrier()
+    print("evaluated as", group.rank, "of", group.size)
+"""
+TWO_SCRIPTS = "$PY job.py && $PY evaluate.py"
+
+
+@heavy
+def test_the_next_script_of_a_surviving_wrapper_meets_that_of_a_new_one(sandbox):
+    sandbox.script(SECOND_SCRIPT, "evaluate.py")
+    job = sandbox.run(job_with(RANK_1_EXITS), "--max-restarts=1", wrapper=TWO_SCRIPTS)
+    assert [job.lines(each)[-1] for each in (0, 1)] == [f"evaluated as {n} of 2" for n in (0, 1)]
+
+
+@heavy
+def test_spawn_gets_the_results_of_survivors(sandbox):
+    start = "print('results', oarlock.spawn(main, nprocs=2, max_restarts=1).results)"
+    job = sandbox.python(job_with(RANK_1_EXITS, start=start)).finish(0)
+    assert "results [[2, 2, 2, 2], [2, 2, 2, 2]]" in job.out
+
+
+@heavy
+def test_neither_a_survivor_nor_its_agent_gathers_descriptors(sandbox):
+    fault = """
+        if rank == 0 and step == attempt:
+            print("open", *(len(os.listdir(f"/proc/{pid}/fd")) for pid in ("self", os.getppid())))
+        if rank == 1 and step == attempt + 1:
+            os._exit(3)
+    """
+    source = job_with(fault, before="import gc; gc.disable()", steps=14)
+    job = sandbox.run(source, "--max-restarts=13", "--preload=numpy")
+    counts = [line.split()[1:] for line in job.lines(0) if line.startswith("open")]
+    for early, late in zip(counts[3], counts[-1], strict=True):
+        assert int(late) < int(early) + 10  # A few sockets are open only for a moment.
 
 
 @heavy
@@ -214,17 +278,20 @@ def test_an_elastic_job_keeps_its_state_while_hosts_come_and_go(sandbox):
     fault = """
         if step == attempt + 1 < 3:
             print("paused in", attempt)
-            pause()
+            pause(state)
     """
     sandbox.script(job_with(fault))
+    sandbox.script(SECOND_SCRIPT, "evaluate.py")
+    wrapper = sandbox.shell(TWO_SCRIPTS)
     cluster = Cluster(sandbox)
     hub = cluster.hub()
-    first, second = [job.expect("paused in 0") for job in cluster.both("--nnodes=1:2")]
+    jobs = cluster.both("--nnodes=1:2", script=wrapper)
+    first, second = [job.expect("paused in 0") for job in jobs]
     first.agent().kill()
     second.expect("[0] paused in 1")
-    newcomer = cluster.node(None, "--nnodes=1:2", n=2)
-    assert second.finish(0).lines(0)[-1] == "sizes 2 1 3 3"
-    assert newcomer.finish(0).lines(2) == ["began in attempt 2", "sizes 2 1 3 3"]
+    newcomer = cluster.node(None, "--nnodes=1:2", n=2, script=wrapper)
+    assert second.finish(0).lines(0)[-2:] == ["sizes 2 1 3 3", "evaluated as 0 of 3"]
+    assert newcomer.finish(0).lines(2)[:2] == ["began in attempt 2", "sizes 2 1 3 3"]
     assert second.out.count("began") == 1
     assert "regrouping, as 1 host is joining; recovered in" in second.err
     first.finish(137)

@@ -41,13 +41,18 @@ class Shutdown:
     def run(self, decision: Decision, has_joined_store: Callable[[int], bool]) -> None:
         """Stop the ranks in the way that fits a failure, a request to stop, or success."""
         self._ranks.monitor.terminal.cancel()
-        self._ranks.decline_offers()
         if self._spec.is_remote_launcher:  # It has no ranks, and its starters must stay.
             return
         stop_signal = self._stop.signal
+        # Survivors hold the latest state, so they get the signal and their time to save. It must
+        # come first, as a rank whose offer is declined goes on to raise its collective's error.
+        interrupts_recovery = bool(stop_signal and self._ranks.spared)
+        if interrupts_recovery and not self._stop.kill:
+            self._signal(_as_ranks_get(stop_signal), spare=lambda rank: rank.id.is_server)
+        self._ranks.decline_offers()
         if decision.regroup and not stop_signal:
             stop_signal = signal.SIGTERM
-        if decision.failure:
+        if decision.failure and not interrupts_recovery:
             self._stop_after_failure(decision, has_joined_store)
         elif stop_signal:
             self._stop_on_request(stop_signal)
@@ -83,10 +88,8 @@ class Shutdown:
     def _stop_on_request(self, signum: int) -> None:
         if self._stop.kill:
             return
-        if signum != signal.SIGINT:
-            signum = signal.SIGTERM
         # Trainers may need the parameter servers for a last save. Those then end by themselves.
-        self._signal(signum, spare=lambda rank: rank.id.is_server)
+        self._signal(_as_ranks_get(signum), spare=lambda rank: rank.id.is_server)
         trainers = [rank for rank in self._ranks if not rank.id.is_server]
         has_servers = any(rank.id.is_server for rank in self._ranks)
         # On several hosts, some trainers are elsewhere, so servers get the whole grace period.
@@ -151,6 +154,12 @@ def end_leftovers(
     if remaining := ranks.end_leftovers(gone_within, max(patience, tree.PATIENCE)):
         pids = ", ".join(map(str, remaining))
         events.say(f"even SIGKILL did not end pid {pids}; is a disk or a device stuck?")
+
+
+def _as_ranks_get(stop_signal: int) -> int:
+    if stop_signal == signal.SIGINT:
+        return signal.SIGINT
+    return signal.SIGTERM
 
 
 def _is_leaving(rank: Rank) -> bool:

@@ -98,6 +98,8 @@ class SignalHandler:
         # The caller of spawn() gets the same Ctrl-C as the keeper, and may have passed it on first.
         if attempt is None or not attempt.peers.is_shutting_down or self._stop.signal == signum:
             return False
+        if attempt.ranks.spared:  # The job is recovering, and these ranks may want to save it.
+            return False
         # A host whose own ranks have ended is only waiting for the others, which must be told.
         return attempt.ranks.any_running or not self._cluster.spans_hosts
 

@@ -43,6 +43,7 @@ class PartialShutdown:
         candidates = self._find_candidates(decision)
         if not candidates:
             return []
+        self._ranks.spared = candidates
         self._ranks.monitor.terminal.cancel()
         reason = decision.regroup
         if decision.failure:
@@ -63,9 +64,11 @@ class PartialShutdown:
             return []
         ready = [rank for rank in candidates if rank.evidence.is_ready_to_survive]
         if ready:
-            self._end([rank for rank in candidates if rank not in ready])
             self._ranks.spared = ready
-            end_leftovers(self._loop, self._events, self._stop, self._ranks, tree.PATIENCE)
+            self._end([rank for rank in candidates if rank not in ready])
+        if not ready or self._stop.signal:
+            return []
+        end_leftovers(self._loop, self._events, self._stop, self._ranks, tree.PATIENCE)
         return ready
 
     def _find_candidates(self, decision: Decision) -> list[Rank]:

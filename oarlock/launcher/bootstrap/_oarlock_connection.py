@@ -7,6 +7,7 @@ socket are stacks, which faulthandler writes to it directly.
 
 import _io
 import _socket
+import marshal
 import os
 import sys
 import threading
@@ -122,9 +123,26 @@ def connect(address: str) -> "AgentConnection | None":
     hook may forbid sockets.
     """
     try:
-        return AgentConnection(*address.split(":", 2))
+        rank, stderr_inode, path = address.split(":", 2)
+        changes = _catch_up(f"{path}-{os.environ.get('OARLOCK_ATTEMPT')}-{rank}")
+        return AgentConnection(changes.get("RANK") or rank, stderr_inode, path)
     except Exception:
         return None
+
+
+def _catch_up(path: str) -> "dict[str, str | None]":
+    """Set and return the variables that have changed, if our wrapper has outlived its attempt."""
+    try:
+        with open(path, "rb") as file:
+            changes: dict[str, str | None] = marshal.load(file)
+    except OSError:
+        return {}
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    return changes
 
 
 def _open_socket(path: str) -> _socket.socket:

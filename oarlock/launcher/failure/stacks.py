@@ -17,8 +17,10 @@ _PACKAGE = os.path.abspath(os.path.join(__file__, "../../.."))
 # Where exactly a rank is inside these folders tells a user nothing, and would keep equal stacks
 # from being merged.
 _OURS = tuple(
-    f"{_PACKAGE}/{name}/" for name in ("fleet", "kernels", "rendezvous", "launcher/bootstrap")
+    f"{_PACKAGE}/{name}/"
+    for name in ("fleet", "kernels", "recovery", "rendezvous", "launcher/bootstrap")
 )
+_CALLS_THE_USER = f"{_PACKAGE}/launcher/spawn/", f"{_PACKAGE}/recovery/api.py"
 _MOST_PIDS = 3  # More children than this are only counted.
 
 _Owner = TypeVar("_Owner", int, "_Child")
@@ -82,7 +84,7 @@ def _unescape(match: re.Match[str]) -> str:
 
 def _trimmed(frames: list[Frame]) -> Frames:
     """Leave out oarlock's own frames, both around the user's code and below it."""
-    frames = [frame for frame in frames if not frame.file.startswith(f"{_PACKAGE}/launcher/spawn/")]
+    frames = [frame for frame in frames if not frame.file.startswith(_CALLS_THE_USER)]
     for depth, frame in enumerate(frames):
         if frame.function == "catch_up_and_shut_down":  # the bootstrap calls on into `threading`
             return _trimmed(frames[depth + 1 :])

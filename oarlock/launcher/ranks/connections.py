@@ -5,6 +5,7 @@ the script ends, and writes the process's stacks when the agent asks with a sign
 """
 
 import contextlib
+import marshal
 import os
 import signal
 import socket
@@ -125,6 +126,14 @@ class RankConnections:
             self._by_rank[rank].append(connection)
             self._loop.unwatch(connection.socket.fileno())
             self._loop.watch(connection.socket.fileno(), partial(self._read, connection))
+
+    def leave_variables(self, attempt: int, rank: int, changes: Mapping[str, str | None]) -> None:
+        """Leave changes for the later scripts of a wrapper that began as that attempt's rank.
+
+        The wrapper still has its first variables, so each script's bootstrap looks for this file.
+        """
+        with contextlib.suppress(OSError), open(f"{self._path}-{attempt}-{rank}", "wb") as file:
+            marshal.dump(dict(changes), file, 2)  # Any Python can read this version.
 
     def close(self, spared: Collection[int] = ()) -> None:
         """Stop listening, and close the connections of all but the `spared` ranks."""

@@ -105,6 +105,7 @@ class LocalRanks:
     def _start_process(self, plan: RankPlan) -> None:
         process = self._processes.new(self._spec, plan.rank, self._local_ranks[plan.rank])
         rank = self._add(plan, process)
+        rank.first_place = self._round.number, rank.number
         environ = self._environment(plan)
         address = self.monitor.connections.address_for(rank.number, process.stderr.write_end)
         environ |= bootstrap_variables(address, environ)
@@ -137,8 +138,14 @@ class LocalRanks:
         self.monitor.connections.take_over(earlier.monitor.connections, survivor.number, plan.rank)
         self.monitor.follow_offer(rank, survivor.offer_socket)
         self._announce(rank, is_kept=True)
-        changed = [name for name in {*before, *plan.env} if before.get(name) != plan.env.get(name)]
-        survivor.offer_socket.send(NextAttempt({name: plan.env.get(name) for name in changed}))
+
+        names = [name for name in {*before, *plan.env} if before.get(name) != plan.env.get(name)]
+        changes = {name: plan.env.get(name) for name in names}
+        survivor.offer_socket.send(NextAttempt(changes))
+        rank.first_place = survivor.first_place
+        rank.new_variables = survivor.new_variables | changes
+        if rank.evidence.is_wrapped:
+            self.monitor.connections.leave_variables(*rank.first_place, rank.new_variables)
 
     def _add(self, plan: RankPlan, process: Process) -> Rank:
         log = self._processes.logs.path(plan.rank)

@@ -1,5 +1,6 @@
 """Turns what the ranks report, and their exits, into evidence and events."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -152,7 +153,11 @@ class RankMonitor:
         self._evidence_changed(rank)
 
     def _on_report(self, number: int, connection: RankConnection, report: Report) -> None:
-        rank = self.ranks[number]
+        rank = self.ranks.get(number)
+        if rank is None:  # A survivor's child may still go by the number of an earlier attempt.
+            with contextlib.suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RDWR)
+            return
         match report:
             case Hello():
                 self._on_hello(rank, connection, report)
