@@ -56,7 +56,7 @@ static void swap(float *restrict sums, float *restrict staged, const float *rest
     }
 }
 
-/* In step k, a process adds to the other's piece k, takes back its piece k - 1, and stages k + 1. */
+/* In step k, a process adds to the other's piece k, takes back its k - 1, and stages its k + 1. */
 static void all_reduce(float *x, size_t count, size_t piece, bool in_one_loop) {
     float *kept = x + rank * count / 2, *given = x + !rank * count / 2;
     size_t pieces = count / 2 / piece, bytes = piece * sizeof(float);

@@ -81,16 +81,18 @@ static const char *incoming(const Channel *channel, const Collective *call, int 
 /* Say whether a call's arrays are so large that its result cannot stay in the cache. */
 static bool exceeds_cache(const Channel *channel, const Collective *call) {
     const Pattern *pattern = &PATTERNS[call->kind];
-    size_t blocks = 1;
-    if (!pattern->from_root)
-        blocks += (size_t)channel->size;
+    size_t source = call->block, target = call->block;
     if (pattern->splits)
-        blocks += (size_t)channel->size - 1;
-    return blocks * call->block >= CACHE_BYTES;
+        source *= (size_t)channel->size;
+    if (!pattern->from_root)
+        target *= (size_t)channel->size;
+    if (call->kind == BROADCAST) /* The two are one array. */
+        source = 0;
+    return source + target >= CACHE_BYTES;
 }
 
 /* Take in the piece that has arrived in this step, and stage the piece for the next step. Either
- * may be empty. A tray is refilled in the same batch that empties it, while its lines are at hand. */
+ * may be empty. A tray is refilled in the batch that empties it, while its lines are at hand. */
 static void move_pieces(Channel *channel, const Collective *call, Span arrived, Span next) {
     const Pattern *pattern = &PATTERNS[call->kind];
     const int me = channel->rank, size = channel->size, root = call->root;

@@ -20,9 +20,9 @@ enum {
 typedef struct {
     char *to;
     const char *from;
-    bool bypass_cache; /* The target is too large to stay in the cache, so it is not read into it. */
-    /* The source is shared memory that only this core reads, and that another will fill again. It is
-     * overwritten, as the other core gets a modified line back sooner than one that both hold. */
+    bool bypass_cache; /* The target is too large to stay in the cache, so it may skip it. */
+    /* The source is shared memory that only this core reads, and that another will fill again. It
+     * may be overwritten, as that core gets a modified line back sooner than one that both hold. */
     bool spoil_source;
 } Copy;
 
