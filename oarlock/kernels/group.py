@@ -8,10 +8,12 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from oarlock import interrupts
 from oarlock.errors import CollectiveMismatch
 from oarlock.kernels import arguments, calls, message_notes, objects, subgroups, uneven
-from oarlock.kernels.arrays.host import on_gpu
+from oarlock.kernels.arrays.host import as_array, framework_of, on_gpu
 from oarlock.kernels.calls import ANY_SOURCE, Call, Site, caller, root_name
 from oarlock.kernels.generations import GroupRegistry
 from oarlock.kernels.inbox import Envelope
@@ -23,7 +25,8 @@ from oarlock.kernels.validation import INVALID, check_rank, check_tag
 from oarlock.kernels.work_queue import Work
 
 # A backend may replace these methods with faster ones of its own.
-_REPLACEABLE = (*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier", "send", "recv")
+_REPLACEABLE = (*calls.IN_PLACE, *calls.DEALING, "all_gather", "gather", "barrier")
+_REPLACEABLE += ("send", "recv", "_try_shortcut")
 
 
 class Group:
@@ -231,6 +234,8 @@ class Group:
         any_shape: bool = False,
     ) -> Any:
         """Send `x` to rank `dst`'s next `_recv` from this one that has the same tag."""
+        if self._try_shortcut(True, _viewed(x), dst, tag, context, any_shape, wait):
+            return None if wait else _finished_task()
         state = self._state
         prepare = partial(state.prepare_message, x=x, any_shape=any_shape)
         return _message(state, "send", dst, tag, context, wait, prepare)
@@ -247,6 +252,8 @@ class Group:
         with_src: bool = False,
     ) -> Any:
         """Do what `recv` does. With `with_src`, the result is the array and the sender's rank."""
+        if self._try_shortcut(False, _viewed(x), src, tag, context, any_shape, wait):
+            return (x, src) if with_src else x
         state = self._state
 
         def prepare(call: Call, envelope: Envelope) -> Work:
@@ -283,6 +290,10 @@ class Group:
         state = self._state
         prepare = partial(state.prepare_object_message, value=None)
         return _message(state, "recv", src, tag, context, wait, prepare)
+
+    def _try_shortcut(self, *_: object) -> bool:
+        """Say that C has not done a message. Where it can, `Messenger.attempt` hides this."""
+        return False
 
     def _attach(self, state: GroupState) -> None:
         """Start to use the state of a new generation.
@@ -329,6 +340,27 @@ class Group:
         child = Group(state, self._registry, self.local_rank)
         self._registry.add(child)
         return child
+
+
+def _viewed(x: Any) -> Any:
+    """Return a tensor's memory as a NumPy array, for the shortcuts. Leave all else as it is."""
+    if type(x) is np.ndarray or not framework_of(x) or on_gpu(x):
+        return x
+    try:
+        return as_array(x)
+    except TypeError as error:  # The general way raises it again, and tells the other rank.
+        if interrupts.is_interrupt(error):
+            raise
+        return x
+
+
+@interrupts.defer
+def _finished_task() -> Any:
+    from oarlock.kernels.tasks import Task  # Few scripts need it, and importing it takes 10 ms.
+
+    task: Task[None] = Task()
+    task.set_result(None)
+    return task
 
 
 def _message(

@@ -17,18 +17,17 @@ import numpy as np
 
 from oarlock import interrupts
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, Error
-from oarlock.kernels import message_notes, objects
+from oarlock.kernels import message_notes, objects, p2p_shortcuts
 from oarlock.kernels.arrays import host
-from oarlock.kernels.arrays.host import Array, bytes_of, is_plain, plain
+from oarlock.kernels.arrays.host import bytes_of, is_plain, plain
 from oarlock.kernels.backends.base import Methods
-from oarlock.kernels.backends.transport import Header, StreamTransport, Transport
-from oarlock.kernels.backends.wire import PythonWire
+from oarlock.kernels.backends.transport import Header, Transport
 from oarlock.kernels.calls import ANY_SOURCE, Call
 from oarlock.kernels.cancellation import raise_if_cancelled
 from oarlock.kernels.inbox import Context as Context
 from oarlock.kernels.inbox import Envelope, Inbox, Message, Recv
 from oarlock.kernels.message_notes import Note
-from oarlock.kernels.p2p_shortcuts import DTYPE_NAMES, MessengerOwner
+from oarlock.kernels.p2p_shortcuts import InHand
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.transfer import TICK
 from oarlock.kernels.validation import describe
@@ -56,17 +55,6 @@ class MessageInfo(NamedTuple):
     dtype: "np.dtype[Any] | None"
 
 
-class _Send:
-    """The work of a send from the host, which `submit` can also do without a thread."""
-
-    def __init__(self, post: Callable[..., bool], array: Array) -> None:
-        self.post = post
-        self.array = array
-
-    def __call__(self) -> None:
-        self.post(bytes_of(plain(self.array)).data)
-
-
 class _ThisThread(threading.local):
     queued: Recv | None = None  # the place that `submit` has kept for the work that is running
     last_source = ANY_SOURCE
@@ -90,28 +78,10 @@ class Messages:
         self._sends: dict[object, None] = {}  # the sends that are queued or in progress, as a set
 
     def shortcuts(self, general: Methods) -> Methods:
-        """Return faster versions of Group's `send` and `recv`, as `Backend.shortcuts` does."""
-        transport, inbox = self._transport, self._inbox
-        if not isinstance(transport, StreamTransport) or type(transport.wire) is PythonWire:
-            return {}
-        from oarlock.kernels.backends import _native
-
-        assert isinstance(transport.wire, _native.Wire)
-        messenger = _native.Messenger(
-            transport.wire,
-            self.members.rank,
-            MessengerOwner(transport),
-            np.ndarray,
-            DTYPE_NAMES,
-            general["send"],
-            general["recv"],
-            self._in_progress,
-            self._sends,
-            inbox.recvs,
-            inbox.stored,
-            inbox.readers,
-        )
-        return {"send": messenger.send, "recv": messenger.recv}
+        """Return faster versions of Group's methods, as `Backend.shortcuts` does."""
+        inbox = self._inbox
+        in_hand = InHand(self._in_progress, self._sends, inbox.recvs, inbox.stored, inbox.readers)
+        return p2p_shortcuts.make(self._transport, general, in_hand)
 
     def prepare(self, call: Call, envelope: Envelope, x: Any, any_shape: bool) -> Work:
         """Prepare the send or recv of an array on the host."""
@@ -120,7 +90,7 @@ class Messages:
         array = host.as_array(x)
         call = describe_array(call, host, array, any_shape)
         if call.kind == "send":
-            return _Send(partial(self.post, call, envelope), array)
+            return lambda: self.post(call, envelope, bytes_of(plain(array)).data)
 
         def recv() -> Any:
             staged = array
@@ -140,8 +110,7 @@ class Messages:
         """Prepare the send of a value as its pickle, or the recv of one."""
         call = call._replace(detail=message_notes.detail_of(envelope.tag, is_object=True))
         if call.kind == "send":
-            pickled = np.frombuffer(objects.dumps(value), np.uint8)
-            return _Send(partial(self.post, call, envelope), pickled)
+            return partial(self.post, call, envelope, objects.dumps(value))
         return lambda: pickle.loads(self.take(call, envelope, _new_buffer))
 
     def prepare_probe(self, call: Call, envelope: Envelope) -> Work:
@@ -164,8 +133,6 @@ class Messages:
 
     @interrupts.defer
     def submit(self, call: Call, envelope: Envelope, work: Work) -> "Task[Any]":
-        if isinstance(work, _Send) and (finished := self._send_at_once(work)):
-            return finished
         key = _queue_key(call, envelope)
         if call.kind == "send":  # Another rank may be waiting for a send, but never for a recv.
             self._sends[work] = None
@@ -194,13 +161,8 @@ class Messages:
         if call.root != ANY_SOURCE:  # Otherwise no message in particular was meant for the call.
             self.submit(call, envelope, work)
 
-    def post(
-        self, call: Call, envelope: Envelope, data: Any, on_gpu: bool = False, at_once: bool = False
-    ) -> bool:
-        """Send flat bytes, or any other buffer that the transport takes, and say whether it did.
-
-        With `at_once`, it does nothing if it might have to wait.
-        """
+    def post(self, call: Call, envelope: Envelope, data: Any, on_gpu: bool = False) -> None:
+        """Send flat bytes, or any other buffer that the transport takes."""
         length = getattr(data, "nbytes", None)
         if length is None:
             length = len(data)
@@ -210,15 +172,12 @@ class Messages:
             self.members.directory.raise_if_dropped()
             with interrupts.deferred:
                 self._inbox.store(Message(call.root, header, bytearray(data)))
-            return True
+            return
         direction = _direction_of(call)
         try:
             self._in_progress.add(direction)
             self._sends[direction] = None
-            if at_once:
-                return self._transport.try_send(call, header, data)
             self._transport.send(call, header, data)
-            return True
         finally:
             self._in_progress.discard(direction)
             self._sends.pop(direction, None)
@@ -290,21 +249,6 @@ class Messages:
             if call.root != ANY_SOURCE:
                 other += f" with rank {self.members.ranks[call.root]}"
             raise interrupts.reentry_error(call.kind, other)
-
-    def _send_at_once(self, send: _Send) -> "Task[None] | None":
-        """Return a finished task, if the send fits the buffer. A thread would take far longer."""
-        if self._sends or not is_plain(send.array):
-            return None
-        from oarlock.kernels.tasks import Task
-
-        task: Task[None] = Task()
-        try:
-            if not send.post(bytes_of(send.array).data, at_once=True):
-                return None
-            task.set_result(None)
-        except Error as error:
-            task.set_exception(error)
-        return task
 
     def _run_send(self, work: Work) -> None:
         try:

@@ -61,6 +61,17 @@ def test_plain_messages_run_no_python_and_still_name_their_mistakes(sandbox, bac
     ]
 
 
+def test_a_send_that_fits_the_buffer_needs_no_thread(sandbox):
+    source = """
+        x = np.full((2, 4096), rank)
+        task = group._send(x, other, wait=False, context=2, any_shape=True)
+        was_done = task.done()
+        room, src = group._recv(x.ravel(), other, context=2, any_shape=True, with_src=True)
+        print(was_done, task.wait(), set(room.tolist()), src)
+    """
+    assert sandbox.run(WARM_UP + source).lines(0) == ["True None {1} 1"]
+
+
 @pytest.mark.heavy_after(1)
 def test_shortcuts_overtake_no_task_and_no_other_thread(sandbox, backend):
     source = """

@@ -6,6 +6,7 @@ each method here, `call` is the send or recv on whose behalf the bytes move, and
 other rank.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -22,10 +23,7 @@ from oarlock.kernels.peers.transfer import CLOSED, EXIT_KNOWN_WITHIN, TICK
 
 _DISCARD_PIECE = 1 << 20  # An unwanted message is read in pieces of this many bytes.
 
-# These say until when the shortcuts may use a direction, in nanoseconds. They never ask whether the
-# receiver is lost, so a send must come this way regularly.
-_NEVER, _ALWAYS = 0, 2**63 - 1
-_CHECK_LASTS = 4_000_000
+_CHECK_LASTS = 4_000_000  # The shortcuts take a receiver to be alive for this many nanoseconds.
 
 _PURPOSE = "messages"
 _BROKE_OFF = "gave up in the middle of a message"
@@ -45,9 +43,6 @@ class Transport(Protocol):
 
     def send(self, call: Call, header: Header, data: Any) -> None:
         """Send a message. Up to 32 messages and 64 KiB are buffered, and the rest waits."""
-
-    def try_send(self, call: Call, header: Header, data: Any) -> bool:
-        """Send a message if that is sure to need no wait, and say whether it was. Defer signals."""
 
     def peek(self, rank: int) -> Header | None:
         """Return the header of the next message from a rank, if that has come. It never waits."""
@@ -97,21 +92,36 @@ class StreamTransport:
         self._channels: dict[tuple[int, bool], _Channel] = {}
 
     def send(self, call: Call, header: Header, data: Any) -> None:
-        channel = self._channel(call.root, sending=True)
+        head = FIELDS.pack(header.context, header.tag, header.length, len(header.note))
+        rank, wire = call.root, self.wire
+        channel = self._channel(rank, sending=True)
         with channel.lock:
-            self._send(call, channel, header, data)
+            # If the send fails in any way, the shortcuts stay out of this direction.
+            wire.allow_direct(rank, True, 0, channel.lock)
+            trusted_until = self.check_receiver(rank)
+            if not trusted_until:  # The wire would buffer the message, but nobody will receive it.
+                self.monitor(call).refuse_to_start(self.members.ranks[rank], _BROKE_OFF)
+            self._check_unbroken(channel)
+            try:
+                channel.is_in_message = True
+                if not wire.is_attached(rank, True):
+                    wire.attach(rank, True, self.members.dial(rank, _PURPOSE, self.monitor(call)))
+                self.move(call, head + header.note, data)
+                channel.is_in_message = False
+            except BaseException as error:
+                self._break_off(channel, error)
+                raise
+            wire.allow_direct(rank, True, trusted_until, channel.lock)
 
-    def try_send(self, call: Call, header: Header, data: Any) -> bool:
-        channel = self._channel(call.root, sending=True)
-        if not channel.lock.acquire(blocking=False):
-            return False
-        try:
-            has_room = self.wire.has_room(call.root, FIELDS.size + len(header.note) + header.length)
-            if has_room:
-                self._send(call, channel, header, data)
-            return has_room
-        finally:
-            channel.lock.release()
+    def check_receiver(self, rank: int) -> int:
+        """Return 0 if the rank is known to be lost, or else when to ask again, in nanoseconds."""
+        peers = self.members.directory.monitor
+        peers.refresh()
+        peer = self.members.ranks[rank]
+        has_broken_off = peers.gave_up(peer, self._scope(self.members.rank, sending=False))
+        if has_broken_off or peers.has_exited(peer) or peers.ended_by is not None:
+            return 0
+        return time.monotonic_ns() + _CHECK_LASTS
 
     def peek(self, rank: int) -> Header | None:
         channel = self._channel(rank, sending=False)
@@ -132,7 +142,7 @@ class StreamTransport:
     def recv(self, call: Call, header: Header, buffer: Any) -> None:
         channel = self._channel(call.root, sending=False)
         head = bytearray(FIELDS.size + len(header.note))
-        self.wire.allow_direct(call.root, False, _NEVER, channel.lock)
+        self.wire.allow_direct(call.root, False, 0, channel.lock)
         try:
             channel.is_in_message = True
             if buffer is not None:
@@ -146,7 +156,7 @@ class StreamTransport:
         except BaseException as error:
             self._break_off(channel, error)
             raise
-        self.wire.allow_direct(call.root, False, _ALWAYS, channel.lock)
+        self.wire.allow_direct(call.root, False, sys.maxsize, channel.lock)
 
     def move(self, call: Call, head: Any, data: Any, done: int = 0) -> None:
         """Write or fill both buffers, of which `done` bytes have moved. The caller has the turn."""
@@ -225,24 +235,6 @@ class StreamTransport:
             channel = self._channels.setdefault(key, _Channel(rank, sending))
         return channel
 
-    def _send(self, call: Call, channel: _Channel, header: Header, data: Any) -> None:
-        head = FIELDS.pack(header.context, header.tag, header.length, len(header.note))
-        rank, wire = call.root, self.wire
-        wire.allow_direct(rank, True, _NEVER, channel.lock)
-        checked_at = time.monotonic_ns()
-        self._check_receiver(call)
-        self._check_unbroken(channel)
-        try:
-            channel.is_in_message = True
-            if not wire.is_attached(rank, True):
-                wire.attach(rank, True, self.members.dial(rank, _PURPOSE, self.monitor(call)))
-            self.move(call, head + header.note, data)
-            channel.is_in_message = False
-        except BaseException as error:
-            self._break_off(channel, error)
-            raise
-        wire.allow_direct(rank, True, checked_at + _CHECK_LASTS, channel.lock)
-
     def _scope(self, peer: int, sending: bool) -> str:
         """Name what a rank gives up when it breaks off a message to this peer, or from it."""
         if sending:
@@ -255,15 +247,6 @@ class StreamTransport:
             return False
         channel.closed_at = channel.closed_at or time.monotonic()
         return time.monotonic() > channel.closed_at + EXIT_KNOWN_WITHIN
-
-    def _check_receiver(self, call: Call) -> None:
-        """Refuse a send that nobody will receive, even though the wire would buffer it."""
-        peers = self.members.directory.monitor
-        peers.refresh()
-        peer = self.members.ranks[call.root]
-        has_broken_off = peers.gave_up(peer, self._scope(self.members.rank, sending=False))
-        if has_broken_off or peers.has_exited(peer) or peers.ended_by is not None:
-            self.monitor(call).refuse_to_start(peer, _BROKE_OFF)
 
     def _check_unbroken(self, channel: _Channel) -> None:
         self.members.directory.raise_if_dropped()

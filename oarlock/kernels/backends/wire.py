@@ -82,12 +82,11 @@ class PythonWire:
         """Wait until more may have come from one of these ranks, or a tick has passed."""
         self._await_any([(rank, False) for rank in ranks])
 
-    def has_room(self, rank: int, length: int) -> bool:
-        """Say whether a message of this many bytes is sure to be sent without a wait."""
-        return False
-
     def allow_direct(self, rank: int, sending: bool, until: int, lock: Any) -> None:
-        """Let the shortcuts, which only C has, use a direction until this `time.monotonic_ns()`."""
+        """Open a direction to the shortcuts, which only C has, or with `until=0` close it.
+
+        From that `time.monotonic_ns()` on, they check the receiver before they send.
+        """
 
     def is_closed(self, rank: int, sending: bool) -> bool:
         """Say whether either end has closed. What the other had written can still be read."""

@@ -3,6 +3,9 @@
  * They serve the most common message: a contiguous NumPy array of numbers, to or from one named
  * rank, that is to be waited for, while the group has no other message on its hands. They pass any
  * other call on to Group's general method, and also a recv whose message is late or does not fit.
+ * That method may come back through `attempt`, which also takes other contexts, and a send that is
+ * not to be waited for if it fits the buffer.
+ *
  * A message that has begun and takes long is finished by the owner, which can watch over the wait.
  */
 #include "wire.h"
@@ -48,6 +51,8 @@ typedef struct {
     Py_buffer view;
     long rank;
     long long tag;
+    uint32_t context;
+    bool any_shape, may_wait;
     Link *link;
     size_t layout_length;
     char layout[LONGEST_NAME + 2 + 8 * MOST_AXES]; /* message_notes.py describes it. */
@@ -109,15 +114,18 @@ static bool read_array(Messenger *self, PyObject *array, bool sending, Message *
     Py_buffer *view = &message->view;
     if (PyObject_GetBuffer(array, view, sending ? PyBUF_CONTIG_RO : PyBUF_CONTIG) < 0)
         return false;
-    if (view->ndim > MOST_AXES) {
+    Py_ssize_t elements = view->len / view->itemsize;
+    const Py_ssize_t *shape = message->any_shape ? &elements : view->shape;
+    int axes = message->any_shape ? 1 : view->ndim;
+    if (axes > MOST_AXES) {
         PyBuffer_Release(view);
         return false;
     }
     size_t length = (size_t)PyBytes_GET_SIZE(name) + 1;
     memcpy(message->layout, PyBytes_AS_STRING(name), length);
-    message->layout[length++] = (char)view->ndim;
-    for (int axis = 0; axis < view->ndim; axis++, length += 8) {
-        uint64_t extent = htole64((uint64_t)view->shape[axis]);
+    message->layout[length++] = (char)axes;
+    for (int axis = 0; axis < axes; axis++, length += 8) {
+        uint64_t extent = htole64((uint64_t)shape[axis]);
         memcpy(message->layout + length, &extent, 8);
     }
     message->layout_length = length;
@@ -125,12 +133,12 @@ static bool read_array(Messenger *self, PyObject *array, bool sending, Message *
     return true;
 }
 
-/* Return the end of the note for the calling line, as a borrowed reference. If the caller is a
- * library, the line lies further up the stack, and the result is None. NULL means an exception. */
+/* Return the end of the note for the user's line, None if the thread runs no Python code, or NULL.
+ * It is remembered if that line is the caller itself, and not further up the stack. */
 static PyObject *find_remark(Messenger *self) {
     PyFrameObject *frame = PyEval_GetFrame();
     if (!frame)
-        return Py_None;
+        return Py_NewRef(Py_None);
 #if PY_VERSION_HEX >= 0x030B0000
     int instruction = PyFrame_GetLasti(frame);
 #else
@@ -140,16 +148,21 @@ static PyObject *find_remark(Messenger *self) {
     Py_DECREF(code); /* The frame holds it. */
     Site *site = &self->sites[((uintptr_t)code / 16 + (unsigned)instruction / 2) % SITES];
     if (site->code == code && site->instruction == instruction)
-        return site->remark;
-    PyObject *remark = PyObject_CallMethod(self->owner, "remark_for", "O", frame);
-    if (!remark)
+        return Py_NewRef(site->remark);
+    PyObject *answer = PyObject_CallMethod(self->owner, "remark_for", "O", frame), *remark = NULL;
+    int is_the_caller;
+    if (!answer || !PyArg_ParseTuple(answer, "Sp", &remark, &is_the_caller)) {
+        Py_XDECREF(answer);
         return NULL;
-    if (!PyBytes_Check(remark) || PyBytes_GET_SIZE(remark) > LONGEST_REMARK)
-        Py_SETREF(remark, Py_NewRef(Py_None));
-    Site old = *site;
-    *site = (Site){Py_NewRef(code), remark, instruction};
-    Py_XDECREF(old.code);
-    Py_XDECREF(old.remark);
+    }
+    Py_INCREF(remark);
+    Py_DECREF(answer);
+    if (is_the_caller) {
+        Site old = *site;
+        *site = (Site){Py_NewRef(code), Py_NewRef(remark), instruction};
+        Py_XDECREF(old.code);
+        Py_XDECREF(old.remark);
+    }
     return remark;
 }
 
@@ -235,23 +248,46 @@ static bool is_free(const Messenger *self, const Link *link) {
     if (link->is_shut || !link->direct_until)
         return false;
     if (link->sending)
-        return !PyDict_GET_SIZE(self->sends) && coarse_now_ns() < link->direct_until;
+        return !PyDict_GET_SIZE(self->sends);
     return !PyDict_GET_SIZE(self->recvs) && !PyDict_GET_SIZE(self->stored) &&
            !PyDict_GET_SIZE(self->readers);
 }
 
+/* Have the owner check now and then that the receiver is not lost. If it is, close the shortcut. */
+static bool check_receiver(Messenger *self, const Message *message) {
+    Link *link = message->link;
+    if (coarse_now_ns() < link->direct_until)
+        return true;
+    PyObject *answer = PyObject_CallMethod(self->owner, "check_receiver", "l", message->rank);
+    long long until = answer ? PyLong_AsLongLong(answer) : -1;
+    Py_XDECREF(answer);
+    if (until >= 0 && link->direct_until)
+        link->direct_until = until;
+    return until >= 0;
+}
+
 static Outcome send_directly(Messenger *self, Message *message, PyObject *direction) {
-    PyObject *remark = find_remark(self); /* This may run Python, so the checks come after it. */
+    Link *link = message->link;
+    if (!is_free(self, link))
+        return UNFIT;
+    PyObject *remark = check_receiver(self, message) ? find_remark(self) : NULL;
     if (!remark)
         return FAILED;
-    if (remark == Py_None || !is_free(self, message->link))
-        return UNFIT;
     char head[FIELDS_BYTES + sizeof(message->layout) + LONGEST_REMARK];
-    size_t note_length = message->layout_length + (size_t)PyBytes_GET_SIZE(remark);
-    write_fields(head, &(Fields){0, message->tag, (uint64_t)message->view.len, note_length});
-    memcpy(head + FIELDS_BYTES, message->layout, message->layout_length);
-    memcpy(head + FIELDS_BYTES + message->layout_length, PyBytes_AS_STRING(remark),
-           (size_t)PyBytes_GET_SIZE(remark));
+    size_t note_length = message->layout_length, length = (size_t)message->view.len;
+    bool fits = remark != Py_None && PyBytes_GET_SIZE(remark) <= LONGEST_REMARK;
+    if (fits) {
+        memcpy(head + FIELDS_BYTES, message->layout, note_length);
+        memcpy(head + FIELDS_BYTES + note_length, PyBytes_AS_STRING(remark),
+               (size_t)PyBytes_GET_SIZE(remark));
+        note_length += (size_t)PyBytes_GET_SIZE(remark);
+    }
+    Py_DECREF(remark);
+    if (!fits || !is_free(self, link)) /* Other threads may have run while the owner did. */
+        return UNFIT;
+    if (!message->may_wait && !wire_has_room(self->wire, link, FIELDS_BYTES + note_length + length))
+        return UNFIT;
+    write_fields(head, &(Fields){message->context, message->tag, length, note_length});
     return move(self, message, direction, head, FIELDS_BYTES + note_length);
 }
 
@@ -259,11 +295,15 @@ static Outcome recv_directly(Messenger *self, Message *message, PyObject *direct
     Link *link = message->link;
     char head[LONGEST_HEAD];
     Fields fields;
-    /* Other threads may run during the wait, so the check is made again. */
-    if (!is_free(self, link) || !wire_wait(self->wire, &link, 1) || !is_free(self, link) ||
-        !wire_peek(self->wire, link, head, &fields))
+    if (!is_free(self, link) || !wire_wait(self->wire, &link, 1))
         return UNFIT;
-    if (fields.context || fields.tag != message->tag ||
+    /* Other threads may have run. If one has dropped the group, the general method may already
+     * belong to the next generation, which this call must not join. */
+    if (self->wire->is_closed && !succeeded(PyObject_CallMethod(self->owner, "check_open", NULL)))
+        return FAILED;
+    if (!is_free(self, link) || !wire_peek(self->wire, link, head, &fields))
+        return UNFIT;
+    if (fields.context != message->context || fields.tag != message->tag ||
         fields.length != (uint64_t)message->view.len ||
         fields.note_length < message->layout_length ||
         memcmp(head + FIELDS_BYTES, message->layout, message->layout_length))
@@ -284,26 +324,51 @@ static PyObject *name_direction(Messenger *self, bool sending, PyObject *rank) {
     return Py_XNewRef(*last);
 }
 
+/* Try to do a call. An exception is set only if the outcome is FAILED. */
+static Outcome try_call(Messenger *self, bool sending, PyObject *const *given, Message *message) {
+    Outcome outcome = UNFIT;
+    if (self->wire->forks == port_forks() && read_address(self, given, message) &&
+        read_array(self, given[X], sending, message)) {
+        message->link = link_of(self->wire, message->rank, sending);
+        PyObject *direction = name_direction(self, sending, given[PEER]);
+        if (direction)
+            outcome = (sending ? send_directly : recv_directly)(self, message, direction);
+        Py_XDECREF(direction);
+        PyBuffer_Release(&message->view);
+    }
+    if (outcome == UNFIT)
+        PyErr_Clear(); /* The general method says better what is wrong. */
+    return outcome;
+}
+
 static PyObject *call(Messenger *self, bool sending, PyObject *const *args, Py_ssize_t count,
                       PyObject *names) {
     PyObject *given[PARAMETER_COUNT] = {NULL};
     Message message;
+    message.context = 0;
+    message.any_shape = false;
+    message.may_wait = true;
     Outcome outcome = UNFIT;
-    if (self->wire->forks == port_forks() && bind_arguments(sending, args, count, names, given) &&
-        read_address(self, given, &message) && read_array(self, given[X], sending, &message)) {
-        message.link = link_of(self->wire, message.rank, sending);
-        PyObject *direction = name_direction(self, sending, given[PEER]);
-        if (direction)
-            outcome = (sending ? send_directly : recv_directly)(self, &message, direction);
-        Py_XDECREF(direction);
-        PyBuffer_Release(&message.view);
-    }
+    if (bind_arguments(sending, args, count, names, given))
+        outcome = try_call(self, sending, given, &message);
     if (outcome == FINISHED)
         return Py_NewRef(sending ? Py_None : message.array);
     if (outcome == FAILED)
         return NULL;
-    PyErr_Clear(); /* The general method says better what is wrong. */
     return PyObject_Vectorcall(self->general[sending], args, (size_t)count, names);
+}
+
+static PyObject *attempt(Messenger *self, PyObject *args) {
+    PyObject *given[PARAMETER_COUNT] = {NULL};
+    Message message;
+    int sending, any_shape, may_wait;
+    if (!PyArg_ParseTuple(args, "pOOOIpp", &sending, &given[X], &given[PEER], &given[TAG],
+                          &message.context, &any_shape, &may_wait))
+        return NULL;
+    message.any_shape = any_shape;
+    message.may_wait = may_wait;
+    Outcome outcome = sending || may_wait ? try_call(self, sending, given, &message) : UNFIT;
+    return outcome == FAILED ? NULL : PyBool_FromLong(outcome == FINISHED);
 }
 
 static PyObject *send_array(Messenger *self, PyObject *const *args, Py_ssize_t count,
@@ -353,6 +418,7 @@ static PyMethodDef methods[] = {
            "send($self, x, dst, tag=0, *, wait=True)\n--\n\nSee oarlock.Group.send."),
     METHOD("recv", recv_array, METH_FASTCALL | METH_KEYWORDS,
            "recv($self, x=None, src=None, tag=0, *, wait=True)\n--\n\nSee oarlock.Group.recv."),
+    METHOD("attempt", attempt, METH_VARARGS, NULL),
     {NULL, NULL, 0, NULL},
 };
 

@@ -91,6 +91,10 @@ bool wire_peek(Wire *self, Link *link, char head[LONGEST_HEAD], Fields *fields) 
     return count >= length || peek_bytes(self, link, head, length) == length;
 }
 
+bool wire_has_room(Wire *self, const Link *link, size_t bytes) {
+    return is_shared(link) && pool_has_room(self->pool, link->neighbour, bytes);
+}
+
 static size_t bytes_left(const Flow *flow) {
     return flow->parts[0].iov_len + flow->parts[1].iov_len;
 }
@@ -307,16 +311,6 @@ static PyObject *wait_for_ranks(Wire *self, PyObject *sequence) {
     return has_waited ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *has_room(Wire *self, PyObject *args) {
-    int rank;
-    Py_ssize_t bytes;
-    Link *link;
-    if (!PyArg_ParseTuple(args, "in", &rank, &bytes) || !(link = open_link(self, rank, true)))
-        return NULL;
-    return PyBool_FromLong(is_shared(link) &&
-                           pool_has_room(self->pool, link->neighbour, (size_t)bytes));
-}
-
 static PyObject *allow_direct(Wire *self, PyObject *args) {
     int rank, sending;
     long long until;
@@ -402,7 +396,6 @@ static PyMethodDef methods[] = {
     METHOD("peek", peek, METH_O, NULL),
     METHOD("move", move, METH_VARARGS, NULL),
     METHOD("wait", wait_for_ranks, METH_O, NULL),
-    METHOD("has_room", has_room, METH_VARARGS, NULL),
     METHOD("allow_direct", allow_direct, METH_VARARGS, NULL),
     METHOD("is_closed", is_closed, METH_VARARGS, NULL),
     METHOD("shut", shut, METH_VARARGS, NULL),

@@ -27,7 +27,8 @@ typedef struct {
     PyObject *connection;
     bool sending;
     _Atomic bool is_shut, has_hung_up; /* by this end, and by the other */
-    /* A messenger may use the link until this time, and takes the lock to send without the GIL. */
+    /* A messenger may use the link unless this is 0. From this time on it must check the receiver
+     * before it sends. It takes the lock to send without the GIL. */
     int64_t direct_until;
     PyObject *lock;
 } Link;
@@ -54,6 +55,9 @@ void write_fields(char *head, const Fields *fields);
 
 /* Say whether the next message's whole head has come. If so, copy it and read its fields. */
 bool wire_peek(Wire *self, Link *link, char head[LONGEST_HEAD], Fields *fields);
+
+/* Say whether a message of this many bytes is sure to be sent without a wait. */
+bool wire_has_room(Wire *self, const Link *link, size_t bytes);
 
 /* Move a message of which `*done` bytes have moved, and add to that. Without `may_wait` this keeps
  * the GIL and stops where it would have to wait. Otherwise it stops after about a tick. */

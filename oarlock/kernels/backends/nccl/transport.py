@@ -64,9 +64,6 @@ class NcclTransport:
             data = bytes_of(data.get()).data
         self._host.send(call, header._replace(note=_BY_NCCL.pack(0) + header.note), data)
 
-    def try_send(self, call: Call, header: Header, data: Any) -> bool:
-        return self._host.try_send(call, header._replace(note=_BY_NCCL.pack(0) + header.note), data)
-
     def peek(self, rank: int) -> Header | None:
         outer = self._host.peek(rank)
         if outer is None:
