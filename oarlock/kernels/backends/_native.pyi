@@ -122,8 +122,14 @@ class Wire(wire.PythonWire):
         """Reach these ranks through pools, from `offset` on in a file. This one is `ranks[own]`."""
 
 class _MessengerOwner(Protocol):
-    def remark_for(self, frame: FrameType, /) -> bytes | None:
-        """Return what follows the layout in a send's note, or None if the frame is a library's."""
+    def remark_for(self, frame: FrameType, /) -> tuple[bytes, bool]:
+        """Return what follows the layout in a send's note, and if it is about this very frame."""
+
+    def check_receiver(self, rank: int, /) -> int:
+        """Return the next `until` for `Wire.allow_direct`, now that the last has passed."""
+
+    def check_open(self) -> None:
+        """Raise the error for a recv whose wire was closed while it waited."""
 
     def finish(self, rank: int, sending: bool, x: Any, tag: int, head: bytes, done: int, /) -> None:
         """Move the rest of a message that has stalled, or has taken a tick."""
@@ -150,5 +156,17 @@ class Messenger:
         readers: dict[int, Any],
         /,
     ) -> None: ...
+    def attempt(
+        self,
+        sending: bool,
+        x: Any,
+        rank: Any,
+        tag: Any,
+        context: int,
+        any_shape: bool,
+        wait: bool,
+        /,
+    ) -> bool:
+        """Do a call of Group's `_send` or `_recv` if that is possible, and say whether it was."""
     send: Callable[..., Any]
     recv: Callable[..., Any]
