@@ -77,11 +77,21 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
         digest(sandbox, ranks, "shm", *flags)
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("large_copies.py"), 17)
-    for program in "messages.py", "regroup.py":  # They use rings, and close ports that are in use.
+    for program in "messages.py", "regroup.py":  # They use pools, and close ports that are in use.
         sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name(program), "shm")
     sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name("regroup.py"), "tcp")
-    tests = ROOT / "tests/kernels/test_tcp.py", ROOT / "tests/test_fuzz.py"
-    in_process = "-n", 0, "-p", "no:cacheprovider", "-k", "random_calls or tcp_collectives"
+    tests = [
+        ROOT / "tests" / name
+        for name in ("kernels/test_tcp.py", "kernels/test_wire.py", "test_fuzz.py")
+    ]
+    in_process = (
+        "-n",
+        0,
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "random_calls or tcp_collectives or test_wire",
+    )
     environ = {name: str(value) for name, value in variables.items()}
     sandbox.popen([sys.executable, "-m", "pytest", *tests, *in_process], env=environ).finish(0)
 
