@@ -84,6 +84,12 @@ def checks(gpus, has_torch):
             yield Check(f"watching PyTorch: {scenario}", 2, 30, program, proof)
     yield Check("messages and kernel loads", 2, 40, [RANKS / "gpu_messages.py"], "no deadlock")
     yield Check("groups formed anew", 2, 60, [RANKS / "regroup.py", "nccl"], "regrouped")
+    arrays = ["--max-restarts=3", RANKS / "recovering_arrays.py", "cupy"]
+    yield Check("recovery", 2, 60, arrays, "recovered with the right values")
+    if has_torch:
+        faults = "--fault=0:3:backward", "--fault=1:9:update"
+        ddp = ["--max-restarts=2", RANKS / "recovering_torch.py", "nccl", *faults]
+        yield Check("recovery of PyTorch's DDP", 2, 90, ddp, "of rank 1 alone; recovered")
     yield Check("ops and steps", 1, 90, [RANKS / "gpu_training.py"], "the same as on the CPU")
     if gpus > 1:
         yield Check("tensors on two GPUs", 1, 40, [RANKS / "gpu_places.py"], "in their places")

@@ -11,6 +11,7 @@ last step, and `sharing.py` copies it.
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import traceback
@@ -25,7 +26,7 @@ from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.group import Group
 from oarlock.kernels.peers.monitor import Timeout
 from oarlock.linux.processes import seconds_since_boot, start_of
-from oarlock.recovery import arrays, frameworks, generators, sharing
+from oarlock.recovery import arrays, frameworks, generators, sharing, waits
 from oarlock.recovery.journal import Journal, State, check_step
 from oarlock.recovery.prelude import Prelude
 from oarlock.recovery.sharing import Arrival, History
@@ -38,6 +39,7 @@ _COMPARED_AT = frozenset(16**power for power in range(12))  # These count commit
 _TIME_TO_COMPARE = 1.0  # A rank waits so many seconds for the others' digests, and then goes on.
 # A new rank has this many seconds to reach `recover`, and five times what this rank has needed.
 _TIME_TO_ARRIVE = 60.0
+_TIME_TO_HEAR = 1.0  # After a doubtful error, a rank waits so many seconds for news of a loss.
 _HOW = "left its groups to recover"
 
 _calls = 0
@@ -108,12 +110,19 @@ class _Recovery:
                 frameworks.release_destroyed()
                 return result
             except Exception as error:
-                is_loss = self._survivor.is_told or is_effect(error)
-                if not is_loss or not self._outlive_attempt(error):
+                if not self._is_loss(error) or not self._outlive_attempt(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # They hold wrappers and activations.
 
     # These methods run between two calls of the function.
+
+    def _is_loss(self, error: Exception) -> bool:
+        if self._survivor.is_told or is_effect(error):
+            return True
+        # A framework has many ways to say that it cannot reach a peer, and the agent may be slower.
+        if re.search(r"(?i)gloo|nccl|store|socket", f"{type(error).__name__} {error}"):
+            waits.dropped.wait(_TIME_TO_HEAR)
+        return self._survivor.is_told
 
     def _outlive_attempt(self, error: Exception) -> bool:
         """Leave all groups, and return True once this process is a rank of the next attempt."""

@@ -7,7 +7,7 @@ A rank can wait in four places, and each needs a way out of its own:
 | A call of Gloo's, or a key in the store | The sockets are shut down |
 | A call of NCCL's | The communicator is aborted |
 | The store to listen | This file does the waiting, instead of PyTorch |
-| A peer to connect to a new Gloo group | The group is made on a thread, which is left behind |
+| A connection to the store, or from a Gloo peer | It is made on a thread, which is left behind |
 """
 
 import contextlib
@@ -166,7 +166,14 @@ def _make_store(
     _store_is_made.clear()
     try:
         waits.raise_if_dropped()
-        return make(host, port, rank, size, timeout, *more)
+        if rank == 0:
+            return make(host, port, rank, size, timeout, *more)
+        # The store may have stopped listening again by now.
+        store = waits.call_unless_dropped(make, host, port, rank, size, timeout, *more)
+        # The bootstrap does this only on the thread of init_process_group; see `_oarlock_torch.py`.
+        if store.check(["oarlock/served"]):
+            store.wait(["oarlock/group"])
+        return store
     finally:
         _store_is_made.set()
 

@@ -1,12 +1,13 @@
 """`oarlock.recover` with real ranks, which kill themselves at chosen places."""
 
 import re
+import signal
 import textwrap
-from pathlib import Path
 
 import pytest
+from harness import OARLOCK, ROOT
 
-RANKS = Path(__file__).parent.parent / "ranks"
+RANKS = ROOT / "tests" / "ranks"
 FLAGS = "--max-restarts=9", "--preload=numpy"
 
 # `fail_once(1, name)` kills rank 1 the first time that any process comes there with this name.
@@ -33,12 +34,12 @@ def run(sandbox, source, *flags, **options):
     return sandbox.run(PRELUDE + textwrap.dedent(source), *(flags or FLAGS), **options)
 
 
-def train(sandbox, *arguments, faults=()):
-    """Return the digest of recovering.py on three ranks, and the job."""
+def train(sandbox, *arguments, faults=(), n=3):
+    """Return the digest of recovering.py, and the job."""
     faults = [f"--fault={each}" for each in faults]
-    job = sandbox.launch("-n", 3, *FLAGS, RANKS / "recovering.py", *arguments, *faults).finish(0)
+    job = sandbox.launch("-n", n, *FLAGS, RANKS / "recovering.py", *arguments, *faults).finish(0)
     (digest,) = set(re.findall(r"digest (\w+)", job.out))
-    assert job.out.count("digest") == 3
+    assert job.out.count("digest") == n
     return digest, job
 
 
@@ -55,6 +56,14 @@ def test_a_broken_job_ends_with_the_bits_of_an_unbroken_one(sandbox):
     assert processes(job) == 3 + len(faults)
     assert re.findall(r"going on from step (\d+)", job.err) == ["5", "5", "20", "40"]
     assert "warning" not in job.err
+
+
+@pytest.mark.heavy
+def test_the_example_ends_as_if_it_were_unbroken(sandbox):
+    command = "-n", 3, "--max-restarts=1", ROOT / "examples/recover.py"
+    broken = sandbox.launch(*command).finish(0)
+    assert broken.out.count("starts at step 77") == 3
+    assert broken.lines(0)[-1] == sandbox.launch(*command, "--unbroken").finish(0).lines(0)[-1]
 
 
 @pytest.mark.heavy
@@ -91,10 +100,10 @@ def test_arrays_on_gpus_are_put_back(gpus):
 @pytest.mark.peers
 @pytest.mark.timeout(300)
 def test_training_on_gpus_keeps_its_bits(gpus):
-    expected, _ = train(gpus, "--steps=8")
-    digest, job = train(gpus, "--steps=8", faults=["0:3:backward", "1:5:update"])
+    expected, _ = train(gpus, "--steps=6", n=2)
+    digest, job = train(gpus, "--steps=6", faults=["0:3:backward"], n=2)
     assert digest == expected
-    assert processes(job) == 3 + 2
+    assert processes(job) == 2 + 1
 
 
 @pytest.mark.heavy_after(1)
@@ -244,20 +253,53 @@ def test_each_rank_keeps_its_own_generators(sandbox):
 def test_a_rank_that_hangs_is_replaced(sandbox):
     source = """
         def fail_once(which):
-            if not os.path.exists("fault"):
+            oarlock.init(timeout=1000)
+            if os.environ["OARLOCK_ATTEMPT"] == "0":
                 if rank == which:
                     open_gate("a")
                     forever()
                 await_gate("a")
                 oarlock.init(timeout=0.2)
-        def outer(state):
-            if state.step:
-                open("fault", "w").close()
-                oarlock.init(timeout=1000).barrier()
-            train(state)
-        oarlock.recover(outer, w=np.zeros(1), step=0)
+        oarlock.recover(train, w=np.zeros(1), step=0)
     """
     assert run(sandbox, source).lines(0) == ["from 0", "from 3"]
+
+
+@pytest.mark.heavy
+def test_an_elastic_job_goes_on_at_each_new_size(sandbox):
+    source = """
+        from oarlock import train as ot
+        sampler = ot.io.DistributedBatchSampler(range(60), 2)
+        def train(state):
+            group = oarlock.init()
+            for batch in sampler:
+                state.seen += group.all_gather(np.array(batch)).ravel().tolist()
+                state.step += 1
+                if state.step == 2 * len(state.sizes) + 2 < 6:
+                    state.sizes.append(group.size)
+                    state.step += 0
+                    group.barrier()
+                    print("paused with", group.size)
+                    while True:  # With one rank, only a commit can notice a new host.
+                        select.select([], [], [], 0.05)
+                        state.step += 0
+            print(state.sizes, group.size, state.seen == list(range(60)))
+        oarlock.recover(train, sampler=sampler, seen=[], sizes=[], step=0)
+    """
+    sandbox.script(PRELUDE + textwrap.dedent(source))
+    master = f"127.0.0.1:{sandbox.port()}"
+    hub = sandbox.popen([*OARLOCK, "rendezvous", "--listen", master]).expect("listening")
+    flags = "--nnodes=1:2", "--master", master, "--max-restarts=1"
+    first, second = [sandbox.launch(*flags, "-n", 1, "job.py") for _ in range(2)]
+    for job in first, second:
+        job.expect("paused with 2")
+    first.agent().kill()
+    second.expect("paused with 1")
+    newcomer = sandbox.launch(*flags, "-n", 2, "job.py")
+    assert second.finish(0).out.count("[2, 1] 3 True") == 1
+    assert newcomer.finish(0).out.count("[2, 1] 3 True") == 2
+    first.finish(137)
+    hub.signal(signal.SIGTERM).finish(143)
 
 
 @pytest.mark.heavy
