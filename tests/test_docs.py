@@ -35,6 +35,7 @@ SETUPS = {
     "pools": Setup(None),
     "programs": Setup("-n 2"),
     "pytorch": Setup("-n 2", "import torch"),
+    "recovery": Setup("-n 2", "import torch"),
     "spawn": Setup(None, "import oarlock; func = print; options = {}"),
     "training": Setup("-n 2"),
 }
