@@ -44,7 +44,7 @@ class Group:
         self._registry = registry
         self._attach(state)
 
-    # On shm and nccl, the array methods below run only for calls that the backend's own, faster
+    # On most backends, the array methods below run only for calls that the backend's own, faster
     # versions pass on. `_attach` puts those in front of them.
 
     def all_reduce(self, x: Any, op: str = "sum", *, wait: bool = True) -> Any:
