@@ -4,9 +4,11 @@ The caller has all ranks run `disband`, and then `form`. A pool that has never u
 neither, because nothing is imported until then.
 """
 
+import functools
 import sys
+import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import oarlock
 from oarlock.recovery import frameworks
@@ -16,6 +18,7 @@ _HOW = "left a call that had failed"
 
 # PyTorch's default group has been destroyed, and this says how to make it again.
 _destroyed: frameworks.DefaultGroup | None = None
+_remade: "weakref.WeakSet[Any]" = weakref.WeakSet()  # These are the default groups of `form`.
 
 
 class Held(NamedTuple):
@@ -68,5 +71,22 @@ def form(held: Held) -> None:
     global _destroyed
     _destroyed = None
     frameworks.form(held.default)
+    if held.default:
+        _tolerate_repeated_init()
+        _remade.add(sys.modules["torch.distributed"].group.WORLD)
     for backend in held.backends:
         oarlock.init(backend)
+
+
+@functools.cache  # Once is enough.
+def _tolerate_repeated_init() -> None:
+    """Let users run their setup again, although we have made PyTorch's default group for them."""
+    dist = sys.modules["torch.distributed"]
+    init = dist.init_process_group
+
+    @functools.wraps(init)
+    def wrapper(backend: str | None = None, *arguments: Any, **named: Any) -> None:
+        if dist.group.WORLD not in _remade or backend not in (None, dist.get_backend()):
+            init(backend, *arguments, **named)
+
+    vars(dist)["init_process_group"] = wrapper

@@ -19,6 +19,7 @@ _CODE_THAT_WAITS = (
     "/oarlock/compat/",
     "/oarlock/interrupts.py",
     "/oarlock/kernels/",
+    "/oarlock/pool/groups.py",
     "/oarlock/recovery/",
     "/oarlock/rendezvous/",
     "/paddle/distributed/communication/",

@@ -59,6 +59,7 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
             assert pool.run(lambda: "model" in oarlock.namespace()) == [lost != 0, lost != 1]
             pool.on(lost).execute(SETUP)
             check()
+            pool.execute("dist.init_process_group('gloo')")  # A setup cell may be run again.
             assert pool.run(lambda: oarlock.init().all_gather_object(me)) == [[0, 1], [0, 1]]
 
         # A tensor is the rank's own, even if it is in shared memory here.
