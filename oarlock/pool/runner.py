@@ -86,7 +86,7 @@ class Runner:
         if is_unavailable:
             error = error.__cause__ or error
         raised = _describe(error)
-        first = _first_in_chain(error)
+        first = _chain(error)[-1]
         was_freed = self.interrupter.was_freed and _may_come_from_freeing(first)
         kind: messages.FailureKind
         if is_unavailable:
@@ -101,6 +101,9 @@ class Runner:
         pickles: list[bytes] = []
         with contextlib.suppress(Exception):  # The traceback has the exception's text anyway.
             text, pickles = pickling.describe_error(error, self._unpacker.originals)
+        # An exception is often in a cycle, and its frames may hold all the memory of a GPU.
+        for each in _chain(error):
+            traceback.clear_frames(each.__traceback__)
         has_torch_group = groups.has_torch_group()
         failed = messages.Failed(False, raised, text, kind, has_torch_group, _at_fault(first))
         return failed, pickles
@@ -140,12 +143,14 @@ def _end_forked_child() -> None:
     sys.exit(int(error is not None))
 
 
-def _first_in_chain(error: BaseException) -> BaseException:
-    seen = set()
-    while id(error) not in seen:
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__ or error
-    return error
+def _chain(error: BaseException) -> list[BaseException]:
+    """Return an exception, the one that has led to it, and so on."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None:
+        if any(earlier is each for each in chain):
+            break
+        chain.append(earlier)
+    return chain
 
 
 def _at_fault(error: BaseException) -> list[int]:
@@ -173,7 +178,7 @@ def _describe(error: BaseException) -> Raised:
     while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
-    return Raised(_summarise(error), _summarise(_first_in_chain(error)), text, printed=False)
+    return Raised(_summarise(error), _summarise(_chain(error)[-1]), text, printed=False)
 
 
 def _summarise(error: BaseException) -> str:
