@@ -162,8 +162,9 @@ class Pool(Ranks):
     def close(self) -> None:
         """Stop any call, and return when the ranks are gone. Closing again does nothing."""
         if os.getpid() == self._pid:
-            self._is_closed = True
-            self._end_job()
+            with self._changing:
+                self._is_closed = True
+                self._end_job()
 
     def __enter__(self) -> "Pool":
         return self

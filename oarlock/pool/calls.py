@@ -6,6 +6,7 @@ interrupts on.
 """
 
 import _thread
+import contextlib
 import mmap
 import time
 from collections.abc import Callable, Sequence
@@ -34,7 +35,8 @@ class Call:
         self._ranks = ranks
         self._has_started = False
         self._interrupts: list[None] = []  # Unlike a count, a list may be added to by any thread.
-        self._carriers: list[Link] = []
+        self._carriers: list[Link] = []  # These keep the parcel's file on other hosts.
+        self._keep_number = -1
         self._replies: list[Reply] = []
         self._error: Exception | None = None
 
@@ -55,7 +57,13 @@ class Call:
                 self._finish()
                 self._has_started = True
                 return
-        _thread.start_new_thread(self._follow, (step,))
+        try:
+            _thread.start_new_thread(self._follow, (step,))
+        except RuntimeError:  # The machine allows no more threads.
+            self.is_done = True
+            if step:
+                step.abandon()
+            raise
         self._has_started = True
 
     def interrupt(self) -> None:
@@ -105,7 +113,8 @@ class Call:
     def _finish(self) -> None:
         if self._parcel.file:
             # Freeing a large file takes long, and nobody need wait for that.
-            _thread.start_new_thread(self._parcel.file.close, ())
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(self._parcel.file.close, ())
         self.is_done = True
 
     # The rest runs on the call's own thread.
@@ -123,9 +132,11 @@ class Call:
             self._replies = step.replies()
         except Exception as error:
             self._error = limits.explain(error) or error.with_traceback(None)
+            if step:
+                step.abandon()
         job.session.request(requests.SetBusy(False))
         for link in self._carriers:
-            _thread.start_new_thread(link.control.send, (messages.Keep(),))
+            _thread.start_new_thread(link.control.send, (messages.Keep(self._keep_number),))
         self._finish()
         job.session.notify()
         if self.on_done:
@@ -180,22 +191,24 @@ class Call:
             return {}
         by_node = {job.links[rank].place.node: job.links[rank] for rank in self._ranks}
         self._carriers = list(by_node.values())
+        number = self._keep_number = job.last_step = job.last_step + 1
         content = mmap.mmap(self._parcel.file.fileno(), 0, access=mmap.ACCESS_READ)
         for link in self._carriers:
-            link.kept = None
-            _thread.start_new_thread(link.control.send, (messages.Keep(), [content]))
+            _thread.start_new_thread(link.control.send, (messages.Keep(number), [content]))
+
+        def has_kept(link: Link) -> bool:
+            return link.kept is not None and link.kept.number == number
+
         job.wait_quietly(
-            lambda: (
-                all(link.kept for link in self._carriers) or job.is_disrupted or self._interrupts
-            )
+            lambda: all(map(has_kept, self._carriers)) or job.is_disrupted or self._interrupts
         )
         self._check()
         files = {}
         for node, link in by_node.items():
-            if not link.kept or link.kept.problem:
-                problem = "a rank was lost meanwhile"
-                if link.kept:
-                    problem = link.kept.problem
-                raise Error(f"the arguments cannot be sent to {link.place.host}: {problem}")
+            failed = f"the arguments cannot be sent to {link.place.host}"
+            if link.kept is None or link.kept.number != number:
+                raise Error(f"{failed}, as a rank was lost meanwhile; try again")
+            if link.kept.problem:
+                raise Error(f"{failed}: {link.kept.problem}")
             files[node] = link.kept.file
         return files

@@ -12,6 +12,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 
+from oarlock import linux
 from oarlock.env import addresses
 from oarlock.env.cluster import Cluster
 from oarlock.env.rank_id import name_rank
@@ -64,6 +65,7 @@ class PoolJob:
         self._listener: PeerListener | None = None
 
     def start(self) -> None:
+        linux.allow_descriptors(3 * self.size + 256)
         token = os.urandom(32)
         self._listener = PeerListener(token, CALLER, self._on_connection)
         try:

@@ -55,6 +55,8 @@ CallsToCaller = Returned | Failed
 class Keep(NamedTuple):
     """Put the one frame in a file for all ranks of this host. Without a frame, close that file."""
 
+    number: int  # An interrupted call may have left an earlier Keep on its way.
+
 
 class Free(NamedTuple):
     """A call has failed elsewhere. If it still runs here, fail its waits for other ranks."""
@@ -100,6 +102,7 @@ class Located(NamedTuple):
 
 
 class Kept(NamedTuple):
+    number: int
     file: str  # This is empty if the file could not be made, for the reason in `problem`.
     problem: str
 

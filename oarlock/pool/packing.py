@@ -83,7 +83,8 @@ class Packer:
         if not isinstance(func, FunctionType | BuiltinFunctionType):
             return None
         module = sys.modules.get(func.__module__)
-        if getattr(module, func.__qualname__, None) is func and module in self._importable:
+        goes_by_name = isinstance(func, BuiltinFunctionType) or module in self._importable
+        if goes_by_name and getattr(module, func.__qualname__, None) is func:
             return func
         if isinstance(func, FunctionType) and func.__module__ == "__main__" and _is_bare(func):
             return marshal.dumps(func.__code__), _needs_namespace(func)

@@ -44,6 +44,7 @@ class _Server:
         self._runner = runner.Runner()
         self._main_thread = threading.get_ident()
         self._kept: io.FileIO | None = None
+        self._kept_number = -1
         survivor = Survivor.offer(self._on_loss, shares_state=False)
         if survivor is None:
             raise Error("a pool's rank cannot reach its agent; see what `oarlock doctor` says")
@@ -96,8 +97,8 @@ class _Server:
     def _handle(self, message: messages.ControlToRank, frames: list[bytearray]) -> None:
         interrupter = self._runner.interrupter
         match message:
-            case messages.Keep():
-                self._keep(frames)
+            case messages.Keep(number) if number >= self._kept_number:
+                self._keep(number, frames)
             case messages.Free(number):
                 interrupter.free(number)
             case messages.Interrupt(number, spares_imports):
@@ -107,7 +108,8 @@ class _Server:
 
                 self._control.send(stranding.locate(self._main_thread))
 
-    def _keep(self, frames: list[bytearray]) -> None:
+    def _keep(self, number: int, frames: list[bytearray]) -> None:
+        self._kept_number = number
         if self._kept:
             self._kept.close()
         if not frames:
@@ -115,6 +117,8 @@ class _Server:
         try:
             self._kept = parcels.write_file(frames)
         except OSError as error:
-            self._control.send(messages.Kept("", str(limits.explain(error) or error)))
+            self._control.send(messages.Kept(number, "", str(limits.explain(error) or error)))
         else:
-            self._control.send(messages.Kept(linux.reopen(self._kept.fileno(), os.getpid()), ""))
+            self._control.send(
+                messages.Kept(number, linux.reopen(self._kept.fileno(), os.getpid()), "")
+            )

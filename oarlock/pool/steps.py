@@ -111,6 +111,11 @@ class Step:
         if error := failures.explain(job, ending, self._classes):
             raise error
 
+    def abandon(self) -> None:
+        """Give up the ranks that still run, whose replies would be taken for a later call's."""
+        for link in self._running():
+            link.hang_up()
+
     def _await_reply(self, link: Link) -> None:
         try:
             self._receive(link)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -185,6 +186,19 @@ def test_interrupts_at_any_moment_leave_the_pool_whole(sandbox):
         assert (pool.run(total), pool.run(os.getpid)) == ([3, 3], pids)
     """
     sandbox.python(script(source)).finish(0)
+
+
+@pytest.mark.heavy
+def test_a_debugger_borrows_the_terminal(sandbox):
+    source = """
+        import oarlock
+        pool = oarlock.Pool(2)
+        pool.on(1).execute("secret = 6 * 7\\nbreakpoint()\\nsecret += 1")
+        print(input("name? ").upper(), pool.on(1).pull("secret"))
+    """
+    terminal = sandbox.terminal(sandbox.script(source), command=[sys.executable])
+    terminal.expect("Pdb)").type("p secret * 100\n").expect("4200").type("c\n")
+    terminal.expect("name?").type("ada\n").expect("ADA [43]").finish(0)
 
 
 def test_a_pool_is_a_job_that_may_rest(sandbox):
