@@ -45,7 +45,7 @@ typedef struct {
     _Atomic uint32_t is_closed;
     _Atomic int core; /* where the rank last waited, plus 1 */
     Desk desk;
-    /* For each cell that the rank has sent, this is 0, or the place of the one that it gets back. */
+    /* For each cell that the rank has sent, this is 0 or the place of the one it gets back. */
     _Atomic uint64_t receipts[ALL_CELLS];
 } Office;
 
@@ -176,7 +176,8 @@ static inline void copy_piece(void *to, const void *from, size_t length, bool by
 static inline bool cell_load(const Pool *pool, uint64_t place, void *to, size_t length,
                              bool bypass_cache) {
     if (is_spill(pool, place))
-        return pread(pool->descriptor, to, length, (off_t)(pool->offset + place)) == (ssize_t)length;
+        return pread(pool->descriptor, to, length, (off_t)(pool->offset + place)) ==
+               (ssize_t)length;
     copy_piece(to, (char *)pool->shared + place, length, bypass_cache);
     return true;
 }

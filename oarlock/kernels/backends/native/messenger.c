@@ -39,7 +39,7 @@ typedef struct {
     PyObject *held; /* a tuple of the arguments, which the pointers here borrow from */
     PyObject *owner, *array_type, *dtype_names;
     PyObject *general[2]; /* Group's recv and send */
-    PyObject *in_progress, *sends, *recvs, *stored, *readers; /* p2p.py and inbox.py explain these. */
+    PyObject *in_progress, *sends, *recvs, *stored, *readers; /* See p2p_shortcuts.InHand. */
     PyObject *directions[2]; /* those of the last recv and send, and their threads */
     unsigned long threads[2];
     Site sites[SITES];
@@ -219,7 +219,8 @@ static Outcome move(Messenger *self, Message *message, PyObject *direction, char
                     size_t head_length) {
     Link *link = message->link;
     size_t done = 0, total = head_length + (size_t)message->view.len;
-    Flow flow = {-1, link->sending, {{head, head_length}, {message->view.buf, total - head_length}}};
+    struct iovec data = {message->view.buf, (size_t)message->view.len};
+    Flow flow = {-1, link->sending, {{head, head_length}, data}};
     if (total <= QUICK_BYTES && !wire_move(self->wire, link, &flow, &done, false))
         PyErr_Clear();
     if (done == total)
@@ -268,8 +269,6 @@ static bool check_receiver(Messenger *self, const Message *message) {
 
 static Outcome send_directly(Messenger *self, Message *message, PyObject *direction) {
     Link *link = message->link;
-    if (!is_free(self, link))
-        return UNFIT;
     PyObject *remark = check_receiver(self, message) ? find_remark(self) : NULL;
     if (!remark)
         return FAILED;
@@ -295,7 +294,7 @@ static Outcome recv_directly(Messenger *self, Message *message, PyObject *direct
     Link *link = message->link;
     char head[LONGEST_HEAD];
     Fields fields;
-    if (!is_free(self, link) || !wire_wait(self->wire, &link, 1))
+    if (!wire_wait(self->wire, &link, 1))
         return UNFIT;
     /* Other threads may have run. If one has dropped the group, the general method may already
      * belong to the next generation, which this call must not join. */
@@ -312,7 +311,7 @@ static Outcome recv_directly(Messenger *self, Message *message, PyObject *direct
 }
 
 /* Return the message's direction as p2p.py names it, or NULL. Making a tuple may start the garbage
- * collector, and with it any Python code, so this comes before the checks. */
+ * collector, and with it any Python code, so this comes before the last checks. */
 static PyObject *name_direction(Messenger *self, bool sending, PyObject *rank) {
     PyObject **last = &self->directions[sending];
     unsigned long thread = PyThread_get_thread_ident();
@@ -326,10 +325,15 @@ static PyObject *name_direction(Messenger *self, bool sending, PyObject *rank) {
 
 /* Try to do a call. An exception is set only if the outcome is FAILED. */
 static Outcome try_call(Messenger *self, bool sending, PyObject *const *given, Message *message) {
+    if (self->wire->forks != port_forks() || !read_address(self, given, message))
+        return UNFIT;
+    Link *link = message->link = link_of(self->wire, message->rank, sending);
+    if (!is_free(self, link))
+        return UNFIT;
+    if (sending && link->neighbour >= 0)
+        pool_expect_send(self->wire->pool, link->neighbour);
     Outcome outcome = UNFIT;
-    if (self->wire->forks == port_forks() && read_address(self, given, message) &&
-        read_array(self, given[X], sending, message)) {
-        message->link = link_of(self->wire, message->rank, sending);
+    if (read_array(self, given[X], sending, message)) {
         PyObject *direction = name_direction(self, sending, given[PEER]);
         if (direction)
             outcome = (sending ? send_directly : recv_directly)(self, message, direction);
@@ -389,8 +393,8 @@ static PyObject *messenger_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     if (!PyArg_ParseTuple(args, "O!iOOO!OOO!O!O!O!O!", &WireType, &self->wire, &self->rank,
                           &self->owner, &self->array_type, &PyDict_Type, &self->dtype_names,
                           &self->general[true], &self->general[false], &PySet_Type,
-                          &self->in_progress, &PyDict_Type, &self->sends, &PyDict_Type, &self->recvs,
-                          &PyDict_Type, &self->stored, &PyDict_Type, &self->readers))
+                          &self->in_progress, &PyDict_Type, &self->sends, &PyDict_Type,
+                          &self->recvs, &PyDict_Type, &self->stored, &PyDict_Type, &self->readers))
         Py_CLEAR(self);
     return (PyObject *)self;
 }

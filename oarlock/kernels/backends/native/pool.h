@@ -43,6 +43,9 @@ bool pool_is_closed(const Pool *pool, int rank);
  * is the message's head. FLOW_BROKEN means that the system has refused memory, and sets errno. */
 Progress pool_advance(Pool *pool, int rank, Flow *flow, size_t done);
 
+/* Begin to fetch a rank's slot, which takes about as long as preparing a small message for it. */
+void pool_expect_send(const Pool *pool, int rank);
+
 /* Copy up to `length` bytes that have come from a rank, leave them unread, and return how many. */
 size_t pool_peek(Pool *pool, int rank, char *buffer, size_t length);
 

@@ -1,4 +1,4 @@
-/* The receiver's side of a pool: it sorts the cells from its slot, reads them, and hands them on. */
+/* The receiver's side of a pool: it sorts the cells from its slot, reads them, and trades them. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -92,10 +92,14 @@ static void finish_with_first(Pool *pool, Peer *peer) {
 static void take_offer(Pool *pool, int rank, const Piece *piece, struct iovec *data) {
     Offer offer;
     memcpy(&offer, (char *)pool->shared + data_of(piece), sizeof(offer));
+    /* The kernel's copy has the trap that copy.h describes. The cells are then twice as fast. */
+    uintptr_t ahead = ((uintptr_t)data->iov_base - (uintptr_t)offer.source) % 4096;
+    bool is_slow = ahead > 0 && ahead < 32;
     char *target = NULL;
-    if (data->iov_len >= offer.length && can_reach(pool, rank))
+    if (data->iov_len >= offer.length && !is_slow && can_reach(pool, rank))
         target = data->iov_base;
-    if (offer_take(&office_of(pool, pool->rank)->desk, &office_of(pool, rank)->desk, &offer, target))
+    Desk *mine = &office_of(pool, pool->rank)->desk, *theirs = &office_of(pool, rank)->desk;
+    if (offer_take(mine, theirs, &offer, target))
         shorten(data, offer.length);
 }
 

@@ -9,7 +9,7 @@ enum {
     PROMISED_CELLS = 40,
     PROMISED_BYTES = 112 << 10,
     SPILL_BYTES = 256 << 10,
-    /* Below this, two copies in a pipeline are faster than a single one, which must pin each page. */
+    /* Below this, two copies in a pipeline beat a single one, which must pin each page. */
     SINGLE_COPY_FROM = 3 << 20,
     SHORTEST_OFFER = 256 << 10,
     LONGEST_OFFER = 16 << 20,
@@ -84,7 +84,7 @@ static size_t bytes_to_spill(const Peer *peer, const Flow *flow, size_t done) {
     return smaller(bytes, SPILL_BYTES - sizeof(Cell));
 }
 
-/* Find a cell for the flow's next bytes. Return NULL to wait, and then set errno only on failure. */
+/* Find a cell for the flow's next bytes. If there is none, errno is 0 for a wait or says why. */
 static Piece *next_cell(Pool *pool, Peer *peer, const Flow *flow, size_t done) {
     size_t bytes = flow->parts[0].iov_len + flow->parts[1].iov_len;
     /* Looking whether cells have been read costs cache misses, so it is put off until needed. */
@@ -115,7 +115,8 @@ static bool deliver(Pool *pool, int rank, Piece piece, struct iovec *part, bool 
         uintptr_t start = (uintptr_t)part[1].iov_base - part[0].iov_len;
         piece.padding = (uint8_t)((start - sizeof(Cell)) % LINE);
     }
-    Cell cell = {0, piece.length, (uint16_t)pool->rank, piece.receipt, piece.padding, piece.is_offer};
+    uint16_t source = (uint16_t)pool->rank;
+    Cell cell = {0, piece.length, source, piece.receipt, piece.padding, piece.is_offer};
     if (!cell_store(pool, piece.place, &cell, sizeof(cell), false))
         return false;
     for (size_t done = 0; done < piece.length; part++) {
@@ -140,7 +141,7 @@ static void note_sent(Pool *pool, Peer *peer, Piece *piece) {
     pthread_mutex_unlock(&pool->lock);
 }
 
-/* Offer the next bytes for a single copy, if the receiver is there to take them. Say if it was. */
+/* Offer the next bytes for a single copy if the receiver is there, and say whether it is. */
 static bool try_offer(Pool *pool, int rank, struct iovec *data, size_t done) {
     Peer *peer = &pool->peers[rank];
     Desk *desk = &office_of(pool, pool->rank)->desk;
@@ -195,6 +196,10 @@ Progress send_piece(Pool *pool, int rank, Flow *flow, size_t done) {
     }
     note_sent(pool, peer, piece);
     return FLOW_DONE;
+}
+
+void pool_expect_send(const Pool *pool, int rank) {
+    prefetch_to_write(&office_of(pool, rank)->slot);
 }
 
 bool pool_has_room(Pool *pool, int rank, size_t bytes) {

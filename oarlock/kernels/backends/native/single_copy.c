@@ -42,7 +42,7 @@ bool desk_can_reach(const Desk *theirs) {
            mark == theirs->mark;
 }
 
-/* Set a flag, unless the offer is an old one or has any of the flags `unless`. Say if it was set. */
+/* Set a flag, unless the offer is old or has any of the flags `unless`. Say if it was set. */
 static bool set_flag(Desk *desk, const Offer *offer, uint32_t flag, uint32_t unless) {
     uint32_t state = atomic_load(&desk->state);
     do

@@ -20,7 +20,7 @@ static void release(Wire *self) {
         pool_close(self->pool);
         pool_free(self->pool);
     }
-    self->pool = NULL; /* A forked child leaves the pool be, as a thread may have been changing it. */
+    self->pool = NULL; /* A forked child frees nothing, as a thread may have been at work there. */
 }
 
 static PyThreadState *leave_python(Wire *self) {
@@ -146,15 +146,16 @@ bool wire_move(Wire *self, Link *link, Flow *flow, size_t *done, bool may_wait) 
 }
 
 /* No system call waits for both sockets and a futex, so this looks at the pool each millisecond. */
-static void await_both(Pool *pool, const int *ranks, int count, struct pollfd *events, int sockets) {
+static void await_both(Pool *pool, const int *ranks, int count, struct pollfd *events, int links) {
     for (int64_t began = now_ns(); !pool_is_ready(pool, ranks, count, false); sched_yield()) {
         int64_t waited = now_ns() - began;
-        if (waited > TICK_NS || poll(events, (nfds_t)sockets, waited > YIELD_NS))
+        if (waited > TICK_NS || poll(events, (nfds_t)links, waited > YIELD_NS))
             return;
     }
 }
 
-static void wait_with(Wire *self, Link *const *links, int count, int *ranks, struct pollfd *events) {
+static void wait_with(Wire *self, Link *const *links, int count, int *ranks,
+                      struct pollfd *events) {
     int shared = 0, sockets = 0;
     for (int i = 0; i < count; i++) {
         events[i] = (struct pollfd){-1, POLLIN | POLLRDHUP, 0};
@@ -217,7 +218,9 @@ static Link *find_link(Wire *self, long rank, bool sending) {
 /* Find a link, and get its memory ready if it has any. */
 static Link *open_link(Wire *self, long rank, bool sending) {
     Link *link = find_link(self, rank, sending);
-    if (!link || !is_shared(link) || (pool_open(self->pool) && (!sending || pool_reserve(self->pool))))
+    if (!link || !is_shared(link))
+        return link;
+    if (pool_open(self->pool) && (!sending || pool_reserve(self->pool)))
         return link;
     raise_no_memory();
     return NULL;
@@ -232,7 +235,8 @@ static PyObject *share(Wire *self, PyObject *args) {
         return NULL;
     int size = (int)PyTuple_GET_SIZE(ranks);
     if (self->pool || self->is_closed || rank < 0 || rank >= size)
-        return PyErr_Format(PyExc_ValueError, "a wire shares memory once, among ranks with its own");
+        return PyErr_Format(PyExc_ValueError,
+                            "the wire has a pool already, or is not among these ranks");
     if (!(self->pool = pool_new(descriptor, (size_t)offset, rank, size, crowded)))
         return PyErr_SetFromErrno(PyExc_OSError);
     for (int neighbour = 0; neighbour < size; neighbour++) {
@@ -280,7 +284,8 @@ static PyObject *move(Wire *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "ipy*y*n", &rank, &sending, &head, &data, &start))
         return NULL;
     Link *link = open_link(self, rank, sending);
-    size_t done = (size_t)start, of_head = smaller(done, (size_t)head.len), of_data = done - of_head;
+    size_t done = (size_t)start;
+    size_t of_head = smaller(done, (size_t)head.len), of_data = done - of_head;
     if (link && (of_data > (size_t)data.len || (!sending && (head.readonly || data.readonly))))
         PyErr_SetString(PyExc_ValueError, "the buffers are too short, or cannot be filled");
     if (!PyErr_Occurred()) {
