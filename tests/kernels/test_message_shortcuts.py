@@ -23,7 +23,7 @@ def test_plain_messages_run_no_python_and_still_name_their_mistakes(sandbox, bac
     source = """
         def send(x, tag):
             group.send(x, dst=other, tag=tag)
-        arrays = [np.array(3, "f2"), np.ones((2, 0)), np.arange(6).reshape(2, 3), np.ones(5000, "c8")]
+        arrays = [np.array(3, "f2"), np.ones((2, 0)), np.eye(2, 3, dtype=int), np.ones(5000, "c8")]
         send(np.ones(2, "i4"), -7)
         try:
             group.recv(np.ones(2, "f4"), other, -7)
@@ -108,7 +108,8 @@ def test_an_interrupt_breaks_off_a_shortcuts_message(sandbox, backend):
             raise KeyboardInterrupt("stop")
         if rank == 0:
             signal.signal(signal.SIGUSR1, handler)
-            tick, CallMonitor.tick = CallMonitor.tick, lambda *_: signal.raise_signal(signal.SIGUSR1)
+            tick = CallMonitor.tick
+            CallMonitor.tick = lambda *_: signal.raise_signal(signal.SIGUSR1)
             attempt(group.send, np.ones(1 << 22), 1)
             CallMonitor.tick = tick
             attempt(group.send, np.ones(1), 1)
@@ -163,7 +164,7 @@ def test_a_receiver_reads_the_half_that_its_sender_may_not_write(sandbox):
 
 
 @pytest.mark.heavy
-def test_messages_use_sockets_if_the_limit_on_files_leaves_no_room_for_pools(sandbox):
+def test_messages_use_sockets_if_the_limit_on_files_leaves_no_room_for_arenas(sandbox):
     source = """
         import resource, numpy as np, oarlock
         from oarlock.kernels.backends import _native

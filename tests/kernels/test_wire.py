@@ -1,4 +1,4 @@
-"""The wires, in one process: damaged bytes on sockets, and pools among threads that play ranks."""
+"""The wires, in one process: damaged bytes on sockets, and arenas among threads that play ranks."""
 
 import itertools
 import os
@@ -100,10 +100,10 @@ def test_the_shortcut_takes_a_damaged_message_only_if_it_still_fits():
 
 
 class Host:
-    """Some wires that share pools."""
+    """Some wires that share arenas."""
 
     def __init__(self, size):
-        self.file = linux.anonymous_memory(_native.pools_size(size), reserve=False)
+        self.file = linux.anonymous_memory(_native.arenas_size(size), reserve=False)
         self.wires = [_native.Wire(size) for _ in range(size)]
         for rank, wire in enumerate(self.wires):
             wire.share(self.file, 0, tuple(range(size)), rank, True)
@@ -156,7 +156,7 @@ def test_random_messages_arrive_whole_and_in_order(host):
         for note, data in plans[pair]:
             host.send(*pair, data, note)
 
-    def receive(dst):  # It leaves the later senders waiting, so that their pools run out.
+    def receive(dst):  # It leaves the later senders waiting, so that their arenas run out.
         for src in set(range(4)) - {dst}:
             for number, (note, data) in enumerate(plans[src, dst]):
                 assert host.recv(src, dst, offset=number) == (note, bytes(data))
@@ -188,10 +188,23 @@ def test_a_sender_buffers_what_it_promises_for_every_receiver_and_then_frees_it(
         messages = [bytes([number]) * length for number, length in enumerate(lengths)]
         for dst, data in itertools.product(range(1, 12), messages):
             ranks.send(0, dst, data, bytes(1000), may_wait=False)
-        assert ranks.memory() > before  # The pool alone cannot hold them.
+        assert ranks.memory() > before  # The arena alone cannot hold them.
         for dst in range(11, 0, -1):
             assert [ranks.recv(0, dst)[1] for _ in messages] == messages
         assert ranks.memory() == before
+
+
+def test_buffering_again_and_again_does_not_make_the_file_grow(host):
+    ranks, sizes = host(12), set()
+    for _ in range(5):
+        for dst in range(1, 12):
+            for _ in range(32):
+                ranks.send(0, dst, bytes(2000), may_wait=False)
+        for dst in range(1, 12):
+            for _ in range(32):
+                ranks.recv(0, dst)
+        sizes.add(os.fstat(ranks.file).st_size)
+    assert len(sizes) == 1 and sizes.pop() > _native.arenas_size(12)
 
 
 def test_receivers_that_read_nothing_hold_up_no_other(host):

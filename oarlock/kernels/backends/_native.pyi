@@ -42,8 +42,8 @@ class _SocketOwner(_Owner, Protocol):
 def segment_size(size: int, /) -> int:
     """Return the bytes of shared memory that the ports of `size` ranks need."""
 
-def pools_size(size: int, /) -> int:
-    """Return the bytes of a file in which `size` ranks can have their pools for messages."""
+def arenas_size(size: int, /) -> int:
+    """Return the bytes of a file in which `size` ranks can have their arenas for messages."""
 
 class Mapping:
     """This rank's part of the memory from `Group.empty`. It stays valid after its port closes."""
@@ -119,7 +119,7 @@ class Wire(wire.PythonWire):
     def share(
         self, descriptor: int, offset: int, ranks: tuple[int, ...], own: int, crowded: bool, /
     ) -> None:
-        """Reach these ranks through pools, from `offset` on in a file. This one is `ranks[own]`."""
+        """Reach these ranks by arenas, from `offset` on in a file. This one is `ranks[own]`."""
 
 class _MessengerOwner(Protocol):
     def remark_for(self, frame: FrameType, /) -> tuple[bytes, bool]:

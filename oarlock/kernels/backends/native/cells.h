@@ -1,6 +1,6 @@
-/* What a pool consists of. Only pool.c, pool_send.c and pool_receive.c use this.
+/* What an arena consists of. Only arena.c, arena_send.c and arena_receive.c use this.
  *
- * The pools' part of the file holds `Shared`, and then each rank's cells. A cell's *place* is its
+ * The arenas' part of the file holds `Shared`, and then each rank's cells. A cell's *place* is its
  * offset from the start of that part.
  */
 #pragma once
@@ -10,7 +10,7 @@
 
 #include "channel.h"
 #include "copy.h"
-#include "pool.h"
+#include "arena.h"
 #include "single_copy.h"
 
 /* Cells come in three sizes. A medium one holds 16 KiB and a head. */
@@ -19,6 +19,9 @@ enum { SMALL_CELLS = 256, MEDIUM_CELLS = 56, LARGE_CELLS = 10 };
 enum { ALL_CELLS = SMALL_CELLS + MEDIUM_CELLS + LARGE_CELLS };
 static const size_t CELL_BYTES[SIZE_COUNT] = {512, 17 << 10, 128 << 10};
 static const int CELL_COUNTS[SIZE_COUNT] = {SMALL_CELLS, MEDIUM_CELLS, LARGE_CELLS};
+
+/* A spill has room for this many bytes, of which only those that it uses take memory. */
+enum { SPILL_BYTES = 256 << 10 };
 
 /* A message of this many bytes would not stay in the caches, so its copies go past them. */
 enum { BYPASS_FROM = 8 << 20 };
@@ -37,21 +40,21 @@ typedef struct {
     _Atomic uint32_t sleepers, calls;
 } Bell;
 
-/* Each rank has one of these. */
+/* This is what the other ranks see of a rank. */
 typedef struct {
     alignas(APART) _Atomic uint64_t slot; /* the place of the newest cell, or 0 */
     Bell arrival;
     alignas(APART) Bell room; /* This line is rarely written, so reading it is cheap. */
     _Atomic uint32_t is_closed;
     _Atomic int core; /* where the rank last waited, plus 1 */
-    Desk desk;
+    Copier copier;
     /* For each cell that the rank has sent, this is 0 or the place of the one it gets back. */
     _Atomic uint64_t receipts[ALL_CELLS];
-} Office;
+} Status;
 
 typedef struct {
-    alignas(APART) _Atomic uint64_t spilled; /* the bytes of the file that spills have ever taken */
-    Office offices[];
+    alignas(APART) _Atomic uint64_t spilled; /* the bytes that are set aside for spills */
+    Status statuses[];
 } Shared;
 
 /* A piece is this process's own record of a cell. */
@@ -86,15 +89,16 @@ typedef struct {
     _Atomic Reach reach; /* for single copies */
 } Peer;
 
-struct Pool {
+struct Arena {
     int descriptor, rank, size;
     bool crowded;
     size_t offset, bytes;
     Shared *shared;
     uint64_t mark;
     pthread_mutex_t lock; /* It guards the queues, and is never held during a wait. */
-    int cell_count;       /* This is 0 until the pool is reserved. */
+    int cell_count;       /* This is 0 until the arena is reserved. */
     Stock stocks[SIZE_COUNT];
+    Queue free_spills;
     Piece *unsorted;              /* the cells taken from the slot so far, oldest first */
     _Atomic uint64_t uncollected; /* the place of the one before those, or 0 */
     Peer peers[];
@@ -128,11 +132,19 @@ static inline int size_of(int receipt) {
     return (receipt >= SMALL_CELLS) + (receipt >= SMALL_CELLS + MEDIUM_CELLS);
 }
 
-static inline Stock *stock_of(Pool *pool, int receipt) { return &pool->stocks[size_of(receipt)]; }
+static inline Stock *stock_of(Arena *arena, int receipt) {
+    return &arena->stocks[size_of(receipt)];
+}
 
-static inline Office *office_of(const Pool *pool, int rank) { return &pool->shared->offices[rank]; }
+static inline Status *status_of(const Arena *arena, int rank) {
+    return &arena->shared->statuses[rank];
+}
 
-static inline bool is_spill(const Pool *pool, uint64_t place) { return place >= pool->bytes; }
+static inline Copier *copier_of(const Arena *arena, int rank) {
+    return &status_of(arena, rank)->copier;
+}
+
+static inline bool is_spill(const Arena *arena, uint64_t place) { return place >= arena->bytes; }
 
 static inline void ring_bell(Bell *bell) {
     if (atomic_load(&bell->sleepers)) {
@@ -173,32 +185,31 @@ static inline void copy_piece(void *to, const void *from, size_t length, bool by
 
 /* These two reach a cell, whether it is mapped or is a spill. */
 
-static inline bool cell_load(const Pool *pool, uint64_t place, void *to, size_t length,
+static inline bool cell_load(const Arena *arena, uint64_t place, void *to, size_t length,
                              bool bypass_cache) {
-    if (is_spill(pool, place))
-        return pread(pool->descriptor, to, length, (off_t)(pool->offset + place)) ==
+    if (is_spill(arena, place))
+        return pread(arena->descriptor, to, length, (off_t)(arena->offset + place)) ==
                (ssize_t)length;
-    copy_piece(to, (char *)pool->shared + place, length, bypass_cache);
+    copy_piece(to, (char *)arena->shared + place, length, bypass_cache);
     return true;
 }
 
-static inline bool cell_store(const Pool *pool, uint64_t place, const void *from, size_t length,
+static inline bool cell_store(const Arena *arena, uint64_t place, const void *from, size_t length,
                               bool bypass_cache) {
-    if (is_spill(pool, place))
-        return pwrite(pool->descriptor, from, length, (off_t)(pool->offset + place)) ==
+    if (is_spill(arena, place))
+        return pwrite(arena->descriptor, from, length, (off_t)(arena->offset + place)) ==
                (ssize_t)length;
-    copy_piece((char *)pool->shared + place, from, length, bypass_cache);
+    copy_piece((char *)arena->shared + place, from, length, bypass_cache);
     return true;
 }
 
-/* pool.c */
-size_t in_pages(size_t bytes);
-bool can_reach(Pool *pool, int rank);
+/* arena.c */
+bool can_reach(Arena *arena, int rank);
 
-/* pool_send.c. `send_piece` and `receive_piece` return FLOW_DONE if they should be called again. */
-void reclaim(Pool *pool, Peer *peer); /* Take back the cells that have been read. Hold the lock. */
-Progress send_piece(Pool *pool, int rank, Flow *flow, size_t done);
+/* arena_send.c. `send_piece` and `receive_piece` return FLOW_DONE to be called again. */
+void reclaim(Arena *arena, Peer *peer); /* Take back cells that were read. Hold the lock. */
+Progress send_piece(Arena *arena, int rank, Flow *flow, size_t done);
 
-/* pool_receive.c */
-void collect(Pool *pool);
-Progress receive_piece(Pool *pool, int rank, Flow *flow, size_t done);
+/* arena_receive.c */
+void collect(Arena *arena);
+Progress receive_piece(Arena *arena, int rank, Flow *flow, size_t done);

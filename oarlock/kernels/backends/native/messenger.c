@@ -331,7 +331,7 @@ static Outcome try_call(Messenger *self, bool sending, PyObject *const *given, M
     if (!is_free(self, link))
         return UNFIT;
     if (sending && link->neighbour >= 0)
-        pool_expect_send(self->wire->pool, link->neighbour);
+        arena_expect_send(self->wire->arena, link->neighbour);
     Outcome outcome = UNFIT;
     if (read_array(self, given[X], sending, message)) {
         PyObject *direction = name_direction(self, sending, given[PEER]);

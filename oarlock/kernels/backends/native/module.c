@@ -12,16 +12,16 @@ static PyObject *segment_size(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromSize_t(segment_bytes(size));
 }
 
-static PyObject *pools_size(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *arenas_size(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned short size;
     if (!PyArg_ParseTuple(args, "H", &size))
         return NULL;
-    return PyLong_FromSize_t(pool_file_bytes(size));
+    return PyLong_FromSize_t(arena_file_bytes(size));
 }
 
 static PyMethodDef functions[] = {
     METHOD("segment_size", segment_size, METH_VARARGS, NULL),
-    METHOD("pools_size", pools_size, METH_VARARGS, NULL),
+    METHOD("arenas_size", arenas_size, METH_VARARGS, NULL),
     {NULL, NULL, 0, NULL},
 };
 

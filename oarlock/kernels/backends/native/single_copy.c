@@ -24,18 +24,18 @@ enum {
 
 enum { PATIENCE_NS = 2 * TICK_NS };
 
-static bool read_from(const Desk *theirs, void *to, const void *from, size_t length) {
+static bool read_from(const Copier *theirs, void *to, const void *from, size_t length) {
     struct iovec local = {to, length}, remote = {(void *)from, length};
     return process_vm_readv(theirs->pid, &local, 1, &remote, 1, 0) == (ssize_t)length;
 }
 
-void desk_open(Desk *mine, uint64_t *mark) {
+void copier_open(Copier *mine, uint64_t *mark) {
     mine->mark = *mark = (uint64_t)now_ns();
     mine->mark_address = mark;
     mine->pid = getpid();
 }
 
-bool desk_can_reach(const Desk *theirs) {
+bool copier_can_reach(const Copier *theirs) {
     /* Ranks in different PID namespaces may know another process by the same number. */
     uint64_t mark;
     return theirs->pid && read_from(theirs, &mark, theirs->mark_address, sizeof(mark)) &&
@@ -43,20 +43,20 @@ bool desk_can_reach(const Desk *theirs) {
 }
 
 /* Set a flag, unless the offer is old or has any of the flags `unless`. Say if it was set. */
-static bool set_flag(Desk *desk, const Offer *offer, uint32_t flag, uint32_t unless) {
-    uint32_t state = atomic_load(&desk->state);
+static bool set_flag(Copier *copier, const Offer *offer, uint32_t flag, uint32_t unless) {
+    uint32_t state = atomic_load(&copier->state);
     do
         if ((state & ~FLAGS) != offer->number || (state & unless))
             return false;
-    while (!atomic_compare_exchange_weak(&desk->state, &state, state | flag));
-    wake_all(&desk->state);
+    while (!atomic_compare_exchange_weak(&copier->state, &state, state | flag));
+    wake_all(&copier->state);
     return true;
 }
 
 /* Wait a while for any of the flags, and return those that are set. An old offer has them all. */
-static uint32_t await_flags(Desk *desk, const Offer *offer, uint32_t flags) {
+static uint32_t await_flags(Copier *copier, const Offer *offer, uint32_t flags) {
     for (int64_t began = now_ns();;) {
-        uint32_t state = atomic_load(&desk->state);
+        uint32_t state = atomic_load(&copier->state);
         if ((state & ~FLAGS) != offer->number)
             return flags;
         int64_t waited = now_ns() - began;
@@ -65,11 +65,11 @@ static uint32_t await_flags(Desk *desk, const Offer *offer, uint32_t flags) {
         if (waited < YIELD_NS)
             sched_yield();
         else
-            sleep_on(&desk->state, state, TICK_NS);
+            sleep_on(&copier->state, state, TICK_NS);
     }
 }
 
-bool offer_begin(Desk *mine, Offer *offer) {
+bool offer_begin(Copier *mine, Offer *offer) {
     pid_t nobody = 0;
     if (!atomic_compare_exchange_strong(&mine->offering_thread, &nobody, syscall(SYS_gettid)))
         return false;
@@ -78,7 +78,7 @@ bool offer_begin(Desk *mine, Offer *offer) {
     return true;
 }
 
-bool offer_serve(Desk *mine, const Desk *theirs, const Offer *offer) {
+bool offer_serve(Copier *mine, const Copier *theirs, const Offer *offer) {
     if (await_flags(mine, offer, ACCEPTED | GIVEN_UP) == ACCEPTED) {
         if (set_flag(mine, offer, WRITING, READING | GIVEN_UP)) {
             struct iovec local = {offer->source, offer->length / 2};
@@ -93,7 +93,7 @@ bool offer_serve(Desk *mine, const Desk *theirs, const Offer *offer) {
 }
 
 /* Say whether the thread that makes an offer is running, or waits inside the kernel. */
-static bool may_be_writing(const Desk *theirs) {
+static bool may_be_writing(const Copier *theirs) {
     char text[512];
     snprintf(text, sizeof(text), "/proc/%d/task/%d/stat", theirs->pid, theirs->offering_thread);
     FILE *file = fopen(text, "re");
@@ -108,7 +108,7 @@ static bool may_be_writing(const Desk *theirs) {
 /* Take back the first half from a sender that is late with it, and may be stopped or dead. The
  * kernel reads `first_half` when the write begins. So once that is empty, it is enough to wait for
  * a write that has begun, in the middle of which no thread stops. */
-static void revoke_access(Desk *mine, Desk *theirs, const Offer *offer) {
+static void revoke_access(Copier *mine, Copier *theirs, const Offer *offer) {
     __atomic_store_n(&mine->first_half.iov_len, 0, __ATOMIC_SEQ_CST);
     set_flag(theirs, offer, GIVEN_UP, FINISHED);
     do
@@ -120,7 +120,7 @@ static void revoke_access(Desk *mine, Desk *theirs, const Offer *offer) {
     /* The sender may yet read `first_half`, so this rank takes no more offers. */
 }
 
-bool offer_take(Desk *mine, Desk *theirs, const Offer *offer, char *target) {
+bool offer_take(Copier *mine, Copier *theirs, const Offer *offer, char *target) {
     if (!target || atomic_exchange(&mine->is_taking, true)) {
         set_flag(theirs, offer, GIVEN_UP, 0);
         return false;

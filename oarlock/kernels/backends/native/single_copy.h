@@ -14,7 +14,7 @@
 
 #include "platform.h"
 
-/* Each rank has a desk in shared memory. It makes one offer at a time, and takes one at a time. */
+/* Each rank has one in shared memory. It makes one offer at a time, and takes one at a time. */
 typedef struct {
     alignas(APART) _Atomic uint32_t state; /* that of its latest offer */
     _Atomic pid_t offering_thread;         /* This is 0 while no offer is being made. */
@@ -24,7 +24,7 @@ typedef struct {
     alignas(APART) _Atomic pid_t pid;
     uint64_t mark;
     const uint64_t *mark_address;
-} Desk;
+} Copier;
 
 typedef struct {
     char *source;
@@ -32,16 +32,16 @@ typedef struct {
     uint32_t number;
 } Offer;
 
-/* Tell the other ranks how to reach this process. `*mark` must last as long as the desk is used. */
-void desk_open(Desk *mine, uint64_t *mark);
+/* Tell the other ranks how to reach this process. `*mark` must last as long as the copier. */
+void copier_open(Copier *mine, uint64_t *mark);
 
-/* Try whether this process may copy to and from the one that has opened the desk. */
-bool desk_can_reach(const Desk *theirs);
+/* Try whether this process may copy to and from the one that has opened the copier. */
+bool copier_can_reach(const Copier *theirs);
 
 /* Give an offer its number, unless another thread is making one. Then pass it to the receiver, and
  * call offer_serve. That returns whether all of the bytes have arrived. */
-bool offer_begin(Desk *mine, Offer *offer);
-bool offer_serve(Desk *mine, const Desk *theirs, const Offer *offer);
+bool offer_begin(Copier *mine, Offer *offer);
+bool offer_serve(Copier *mine, const Copier *theirs, const Offer *offer);
 
 /* Fill the target from an offer, and return whether that worked. A NULL target declines it. */
-bool offer_take(Desk *mine, Desk *theirs, const Offer *offer, char *target);
+bool offer_take(Copier *mine, Copier *theirs, const Offer *offer, char *target);

@@ -16,11 +16,11 @@ static void release(Wire *self) {
         link->socket = -1;
         Py_CLEAR(link->connection);
     }
-    if (self->pool && self->forks == port_forks()) {
-        pool_close(self->pool);
-        pool_free(self->pool);
+    if (self->arena && self->forks == port_forks()) {
+        arena_close(self->arena);
+        arena_free(self->arena);
     }
-    self->pool = NULL; /* A forked child frees nothing, as a thread may have been at work there. */
+    self->arena = NULL; /* A forked child frees nothing, as a thread may have been at work there. */
 }
 
 static PyThreadState *leave_python(Wire *self) {
@@ -70,7 +70,7 @@ static Fields read_fields(const char *head) {
 
 static size_t peek_bytes(Wire *self, const Link *link, char *buffer, size_t length) {
     if (is_shared(link))
-        return pool_peek(self->pool, link->neighbour, buffer, length);
+        return arena_peek(self->arena, link->neighbour, buffer, length);
     if (!is_socket(link))
         return 0;
     ssize_t count = recv(link->socket, buffer, length, MSG_PEEK | MSG_DONTWAIT);
@@ -92,7 +92,7 @@ bool wire_peek(Wire *self, Link *link, char head[LONGEST_HEAD], Fields *fields) 
 }
 
 bool wire_has_room(Wire *self, const Link *link, size_t bytes) {
-    return is_shared(link) && pool_has_room(self->pool, link->neighbour, bytes);
+    return is_shared(link) && arena_has_room(self->arena, link->neighbour, bytes);
 }
 
 static size_t bytes_left(const Flow *flow) {
@@ -102,7 +102,7 @@ static size_t bytes_left(const Flow *flow) {
 /* Move what can be moved now. Return FLOW_BROKEN only if the system refuses memory. */
 static Progress advance(Wire *self, Link *link, Flow *flow, size_t total) {
     if (is_shared(link))
-        return pool_advance(self->pool, link->neighbour, flow, total - bytes_left(flow));
+        return arena_advance(self->arena, link->neighbour, flow, total - bytes_left(flow));
     Progress progress = FLOW_BROKEN;
     flow->socket = link->socket;
     if (is_socket(link))
@@ -116,8 +116,8 @@ static Progress advance(Wire *self, Link *link, Flow *flow, size_t total) {
 
 static bool await_flow(Wire *self, const Link *link, const Flow *flow) {
     if (is_shared(link))
-        return pool_spin(self->pool, &link->neighbour, 1, link->sending) ||
-               pool_await(self->pool, &link->neighbour, 1, link->sending);
+        return arena_spin(self->arena, &link->neighbour, 1, link->sending) ||
+               arena_await(self->arena, &link->neighbour, 1, link->sending);
     struct pollfd event = flow_event(flow);
     return await_sockets(&event, 1);
 }
@@ -145,9 +145,10 @@ bool wire_move(Wire *self, Link *link, Flow *flow, size_t *done, bool may_wait) 
     return false;
 }
 
-/* No system call waits for both sockets and a futex, so this looks at the pool each millisecond. */
-static void await_both(Pool *pool, const int *ranks, int count, struct pollfd *events, int links) {
-    for (int64_t began = now_ns(); !pool_is_ready(pool, ranks, count, false); sched_yield()) {
+/* No system call waits for both sockets and a futex, so this polls for a millisecond a time. */
+static void await_both(Arena *arena, const int *ranks, int count, struct pollfd *events,
+                       int links) {
+    for (int64_t began = now_ns(); !arena_is_ready(arena, ranks, count, false); sched_yield()) {
         int64_t waited = now_ns() - began;
         if (waited > TICK_NS || poll(events, (nfds_t)links, waited > YIELD_NS))
             return;
@@ -166,13 +167,13 @@ static void wait_with(Wire *self, Link *const *links, int count, int *ranks,
             sockets++;
         }
     }
-    if (shared && pool_spin(self->pool, ranks, shared, false))
+    if (shared && arena_spin(self->arena, ranks, shared, false))
         return;
     PyThreadState *thread = leave_python(self);
     if (shared && sockets)
-        await_both(self->pool, ranks, shared, events, count);
+        await_both(self->arena, ranks, shared, events, count);
     else if (shared)
-        pool_await(self->pool, ranks, shared, false);
+        arena_await(self->arena, ranks, shared, false);
     else
         await_sockets(events, (size_t)count);
     enter_python(self, thread);
@@ -220,7 +221,7 @@ static Link *open_link(Wire *self, long rank, bool sending) {
     Link *link = find_link(self, rank, sending);
     if (!link || !is_shared(link))
         return link;
-    if (pool_open(self->pool) && (!sending || pool_reserve(self->pool)))
+    if (arena_open(self->arena) && (!sending || arena_reserve(self->arena)))
         return link;
     raise_no_memory();
     return NULL;
@@ -234,10 +235,10 @@ static PyObject *share(Wire *self, PyObject *args) {
                           &crowded))
         return NULL;
     int size = (int)PyTuple_GET_SIZE(ranks);
-    if (self->pool || self->is_closed || rank < 0 || rank >= size)
+    if (self->arena || self->is_closed || rank < 0 || rank >= size)
         return PyErr_Format(PyExc_ValueError,
-                            "the wire has a pool already, or is not among these ranks");
-    if (!(self->pool = pool_new(descriptor, (size_t)offset, rank, size, crowded)))
+                            "the wire has an arena already, or is not among these ranks");
+    if (!(self->arena = arena_new(descriptor, (size_t)offset, rank, size, crowded)))
         return PyErr_SetFromErrno(PyExc_OSError);
     for (int neighbour = 0; neighbour < size; neighbour++) {
         Link *links = find_link(self, PyLong_AsLong(PyTuple_GET_ITEM(ranks, neighbour)), false);
@@ -345,7 +346,7 @@ static PyObject *is_closed(Wire *self, PyObject *args) {
     if (!link)
         return NULL;
     if (is_shared(link))
-        return PyBool_FromLong(pool_is_closed(self->pool, link->neighbour));
+        return PyBool_FromLong(arena_is_closed(self->arena, link->neighbour));
     return PyBool_FromLong(link->is_shut || link->has_hung_up);
 }
 

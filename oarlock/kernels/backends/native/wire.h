@@ -1,11 +1,11 @@
-/* The Wire type, which moves the bytes of messages through a pool or over sockets, and the
+/* The Wire type, which moves the bytes of messages through an arena or over sockets, and the
  * Messenger type, which sends and receives on one without Python. wire.py describes the first, and
  * _native.pyi the second. */
 #pragma once
 
 #include "port.h"
 
-#include "pool.h"
+#include "arena.h"
 
 /* This many bytes take only microseconds to copy, so the GIL is kept meanwhile. */
 enum { QUICK_BYTES = 72 << 10 };
@@ -22,7 +22,7 @@ typedef struct {
 
 /* A link is one direction between this rank and another. */
 typedef struct {
-    int neighbour; /* the other rank's number in the pool, or -1 */
+    int neighbour; /* the other rank's number in the arena, or -1 */
     int socket;    /* the descriptor of `connection`, or -1 */
     PyObject *connection;
     bool sending;
@@ -37,7 +37,7 @@ typedef struct {
     PyObject_HEAD
     int size;
     Link *links;         /* two for each rank */
-    Pool *pool;          /* This is NULL if there is none, or if it has been released. */
+    Arena *arena;          /* This is NULL if there is none, or if it has been released. */
     int users;           /* the threads that are at work here without the GIL */
     bool is_closed;
     unsigned long forks; /* If the process's own count differs, this is a forked child. */

@@ -29,23 +29,23 @@ class SharedMemory(PortBackend):
         whole = members.whole  # Messages go between all members, even if this is one host's stage.
         self.wire = _native.Wire(whole.size)
         segment_size = _native.segment_size(members.size)
-        pools_start = -(-segment_size // mmap.PAGESIZE) * mmap.PAGESIZE
+        arenas_start = -(-segment_size // mmap.PAGESIZE) * mmap.PAGESIZE
 
         def create() -> int:
             descriptor = linux.anonymous_memory(segment_size)
-            # The pools take no memory until they are used. If `ulimit -f` leaves them no room,
+            # The arenas take no memory until they are used. If `ulimit -f` leaves them no room,
             # messages go over sockets.
             with contextlib.suppress(OSError):
-                os.ftruncate(descriptor, pools_start + _native.pools_size(members.size))
+                os.ftruncate(descriptor, arenas_start + _native.arenas_size(members.size))
             return descriptor
 
         with self._share_memory(call, create) as descriptor:
             self._port = _native.Port(descriptor, members.rank, members.size, is_crowded, self)
-            if os.fstat(descriptor).st_size > pools_start:
+            if os.fstat(descriptor).st_size > arenas_start:
                 linux.allow_descriptors(descriptor + _SPARE_DESCRIPTORS)
                 on_host = set(members.ranks)
                 ranks = tuple(rank for rank, each in enumerate(whole.ranks) if each in on_host)
-                self.wire.share(descriptor, pools_start, ranks, members.rank, is_crowded)
+                self.wire.share(descriptor, arenas_start, ranks, members.rank, is_crowded)
 
     def new_transport(self) -> Transport:
         return StreamTransport(self.members, self.wire)
