@@ -35,7 +35,8 @@ def test_lines_displays_bars_and_prompts_reach_the_cell(sandbox, kernel, where):
     for _ in range(2):
         kernel.client.input("I am " + kernel.prompt()["prompt"])
     cell.finish()
-    assert cell.lines[:6] == [
+    # On a busy machine, the launcher says that it is waiting for a host.
+    assert [line for line in cell.lines if not line.startswith("oarlock: ")][:6] == [
         "[0,1] same",
         "[0,1] [1, 2]",
         "[0,1]",
@@ -70,7 +71,10 @@ def test_figures_updates_and_rich_bars(sandbox, kernel):
                 print("above")
                 progress.advance(task)
             handle.update(HTML(f"of {me()}"))
-            plt.plot([2, 1])
+            plt.figure().show()
+            plt.plot([2, 1])[0].figure.show()
+            plt.title("$\\\\nonsense$")
+            plt.figure().add_subplot()
         oarlock.spawn(work, nprocs=2);
     """)
     assert cell.expect("[0,1] done 0").shown("text/html") == ["first"]
@@ -78,8 +82,9 @@ def test_figures_updates_and_rich_bars(sandbox, kernel):
     cell.finish()
     assert cell.shown("text/html") == ["of 0", "of 1"]
     images = [base64.b64decode(image) for image in cell.shown("image/png")]
-    assert [image[1:4] for image in images] == [b"PNG", b"PNG"]
-    assert images[0] != images[1]
+    assert [image[1:4] for image in images] == [b"PNG"] * 3
+    assert len(set(images)) == 3
+    assert "[0,1] oarlock: a figure cannot be drawn: ValueError" in cell.text
     assert [line for line in cell.lines if " done" in line or "above" in line] == [
         "[0,1] above",
         "[0,1] done 1",
@@ -159,3 +164,7 @@ def test_an_interrupt_stops_only_the_job_that_the_cell_waits_for(sandbox, kernel
     cell = kernel.start("job.results")
     kernel.answer("alive")
     assert cell.finish().text == "['alive']\n"
+
+    cell = kernel.run("job = oarlock.spawn(lambda: await_gate('c') or 1 / 0, join=False)")
+    sandbox.open_gate("c")
+    cell.expect("the job has failed").expect("rank 0 raised ZeroDivisionError")

@@ -1,10 +1,12 @@
 """The rules by which a notebook gets equal output once, and is spared a flood."""
 
 import random
+from unittest import mock
 
 import pytest
 
-from oarlock.launcher.notebook import merging
+from oarlock.launcher.notebook import formats, merging
+from oarlock.launcher.notebook.cell import Cell
 from oarlock.launcher.notebook.floods import FloodGate
 from oarlock.launcher.notebook.merging import HOLD, Line, Merger
 from oarlock.launcher.output import messages
@@ -106,12 +108,52 @@ def test_a_flood_of_displays_is_cut_but_one_display_passes_a_flood_of_lines():
     items = []
     for step in range(100_000):
         items += gate.pass_display(display, 100 + step / 10_000) + gate.reopen(100 + step / 10_000)
-    assert 1000 < len(items) < 1500
+    items += gate.empty()
+    shown = [item for item in items if item == display]
+    notices = [item.text.split() for item in items if item != display]
+    assert 2000 < len(shown) < 2100
+    assert len(shown) + sum(int(words[5].replace(b",", b"")) for words in notices) == 100_000
+
+
+def test_large_displays_are_cut_by_their_size_and_the_last_is_kept():
+    gate = FloodGate(0, 2, lambda: "")
+    bundle = "x" * (10 << 20)
+    items = []
+    for step in range(600):
+        now = 100 + step / 10
+        items += gate.pass_display(messages.Displayed(0, bundle, "", str(step), False), now)
+        items += gate.reopen(now)
+    items += gate.empty()
+    assert sum(isinstance(item, messages.Displayed) for item in items) < 10
+    assert items[-1].display_id == "599"
+
+
+def test_one_display_cannot_be_of_any_size(monkeypatch):
+    monkeypatch.setattr(formats, "_LONGEST_TEXT", 3)
+    monkeypatch.setattr(formats, "_LARGEST_BUNDLE", 100)
+    assert "abc... (2 more characters)" in formats.as_json({"text/plain": "abcde"}, {})
+    assert "was left out" in formats.as_json({"text/html": "x" * 100}, {})
+
+
+def test_output_for_an_unattended_cell_outlasts_a_long_bar(capsys):
+    shell = mock.Mock(last_execution_result=1)
+    shell.get_parent.return_value = {"content": {"allow_stdin": False}}
+    cell = Cell(shell, {})
+    shell.last_execution_result = 2
+    cell.show([[Line(0, 1, b"first")], [messages.Displayed(0, '[{"a": 0}, {}]', "", "id", False)]])
+    for step in range(5000):
+        update = messages.Displayed(0, f'[{{"a": {step}}}, {{}}]', "", "id", True)
+        cell.show([[messages.Drawn(0, 2, [b"%d" % step])], [update]])
+    assert capsys.readouterr().out == ""
+    cell.move_here()
+    assert capsys.readouterr().out == "[0] first\n"
+    shown = [call.args[0] for call in shell.display_pub.publish.call_args_list]
+    assert shown == [{"text/plain": "[0]"}, {"a": 0}, {"a": 4999}, {"text/plain": "[0] 4999"}]
 
 
 def test_messages_of_two_hosts_survive_any_cuts_and_other_text():
     large = messages.Displayed(0, "x" * 600_000, "", "", False)
-    small = messages.Printed(1, 2, b"\xff\x1eoarlock a AAAA\n", [])
+    small = messages.Printed(1, 2, b"\xff\x1eoarlock a 0 AAAA\n", [])
     first, *rest = messages.as_lines("a", large).splitlines(keepends=True)
     data = b"".join([first, b"Welcome\nno newline", messages.as_lines("b", small), *rest, b"end"])
     reader = messages.MessageReader()
@@ -119,3 +161,10 @@ def test_messages_of_two_hosts_survive_any_cuts_and_other_text():
     for start in range(0, len(data), 50_001):
         found += reader.feed(data[start : start + 50_001])
     assert found + reader.feed(b"") == [b"Welcome", b"no newline", small, large, b"end"]
+
+
+@pytest.mark.parametrize("missing", range(2, 7))
+def test_a_line_that_was_cut_short_costs_only_its_message(missing):
+    message = messages.Printed(1, 2, b"text\n", [])
+    line = messages.as_lines("a", message)
+    assert messages.MessageReader().feed(line[: -missing - 2] + b"\n" + line) == [message]

@@ -8,7 +8,6 @@ import os
 import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import Any, cast
 
 from oarlock.env.rank_id import tag_ranks
@@ -17,7 +16,6 @@ from oarlock.launcher.notebook.merging import Item, Line
 from oarlock.launcher.output.messages import Cleared, Displayed, Drawn
 
 _LINK = re.compile(r"\x1b\]8;[^\x07\x1b\n]*(?:\x07|\x1b\\)")  # Jupyter knows only colours.
-_MOST_HELD = 1000  # So many of the latest batches of output wait for a cell.
 _MOST_JOINABLE = 16  # A late rank can join so many of the latest displays.
 # Updates reach so many of a job's latest displays, counting each rank's, or so many bytes of them.
 _MOST_UPDATABLE, _MOST_UPDATABLE_BYTES = 4096, 128 << 20
@@ -58,10 +56,11 @@ class Cell:
     """
 
     def __init__(self, shell: Any, updatable: Updatable) -> None:
-        self.is_unattended = not getattr(shell.kernel, "_allow_stdin", True)
+        self.is_unattended = _is_unattended(shell)
         self._shell = shell
         self._result_before = shell.last_execution_result  # This changes when the cell ends.
-        self._held: deque[Callable[[], None]] = deque(maxlen=_MOST_HELD)
+        self._pending: list[list[Item] | str] = []  # A string is a line of the launcher's own.
+        self._updates: dict[tuple[int, str], Displayed] = {}  # These are the latest pending ones.
         # The kernel finds the cell that output belongs to through the context.
         self._context = contextvars.copy_context()
         self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
@@ -78,50 +77,58 @@ class Cell:
         self._bars_id = ""  # in this display,
         self._bars_position = -1  # which is at this position.
 
+    @property
+    def has_ended(self) -> bool:
+        return self._shell.last_execution_result is not self._result_before
+
     def show(self, groups: list[list[Item]]) -> None:
-        """Show each group of equal items once."""
-        self._run(functools.partial(self._show, groups))
+        """Show each group of equal items once, unless something later has replaced it."""
+        for group in groups:
+            first = group[0]
+            if isinstance(first, Drawn):
+                self._rows[first.rank, first.stream] = first.rows
+            elif isinstance(first, Cleared):
+                self._pending = [group]
+            elif isinstance(first, Displayed) and first.is_update:
+                for each in cast(list[Displayed], group):
+                    self._updates[each.rank, each.display_id] = each._replace(bundle=first.bundle)
+            else:
+                if isinstance(first, Displayed):
+                    for each in cast(list[Displayed], group):
+                        self._updates.pop((each.rank, each.display_id), None)
+                self._pending.append(group)
+        self._send_if_seen()
 
     def say(self, text: str) -> None:
         """Show a line of the launcher's own."""
-        self._run(functools.partial(self._say, text))
+        self._pending.append(text)
+        self._send_if_seen()
 
     def move_here(self) -> None:
         """Send further output to the cell that is running now."""
         self._context = contextvars.copy_context()
         self._result_before = self._shell.last_execution_result
-        while self._held:
-            self._held.popleft()()
+        self._send_if_seen()
 
-    def _run(self, output: Callable[[], None]) -> None:
-        if self.is_unattended and self._shell.last_execution_result is not self._result_before:
-            self._held.append(output)
-        else:
-            self._context.copy().run(output)
+    def _send_if_seen(self) -> None:
+        if not (self.is_unattended and self.has_ended):
+            self._context.copy().run(self._send)
 
-    def _say(self, text: str) -> None:
-        self._write(STDERR, text)
-        self._flush()
-
-    def _show(self, groups: list[list[Item]]) -> None:
-        # What would be cleared at once is not worth sending.
-        clears = [index for index, group in enumerate(groups[:-1]) if type(group[0]) is Cleared]
-        for index, group in enumerate(groups):
-            first = group[0]
-            if isinstance(first, Drawn):
-                self._rows[first.rank, first.stream] = first.rows
-            elif isinstance(first, Displayed) and first.is_update:
-                self._update(cast(list[Displayed], group))
-            elif clears and index < clears[-1]:
-                continue
-            elif isinstance(first, Line):
+    def _send(self) -> None:
+        pending, self._pending = self._pending, []
+        for group in pending:
+            if isinstance(group, str):
+                self._write(STDERR, group)
+            elif isinstance(first := group[0], Line):
                 ranks = [line.rank for line in group]
                 self._write(first.stream, _tagged(ranks, _decode(first.text)))
                 self._positions.update(dict.fromkeys(ranks, self._position))
-            elif isinstance(first, Displayed):
-                self._display(cast(list[Displayed], group))
-            else:
+            elif isinstance(first, Cleared):
                 self._clear(first.wait)
+            else:
+                self._display(cast(list[Displayed], group))
+        while self._updates:
+            self._update(self._updates.popitem()[1])
         while self._outdated:
             self._draw(self._outdated.popitem()[0])
         self._draw_bars()
@@ -148,10 +155,10 @@ class Cell:
             exhibit = Exhibit(self._position)
             self._joinable.append(exhibit)
         for each in group:
-            exhibit.bundles[each.rank] = each.bundle
+            exhibit.bundles[each.rank] = group[0].bundle  # The ranks' copies are equal, and large.
             self._positions[each.rank] = exhibit.position
             if each.display_id:
-                self._update([each])  # Jupyter shows the same in all displays that have one id.
+                self._update(each)  # Jupyter shows the same in all displays that have one id.
                 key = each.rank, each.display_id
                 self._updatable[key] = self._updatable.pop(key, deque(maxlen=_MOST_JOINABLE))
                 self._updatable[key].append(exhibit)
@@ -174,14 +181,13 @@ class Cell:
                 return exhibit
         return None
 
-    def _update(self, group: list[Displayed]) -> None:
-        for each in group:
-            exhibits = self._updatable.get((each.rank, each.display_id), ())
-            for exhibit in exhibits:
-                exhibit.bundles[each.rank] = each.bundle
-                self._outdated[exhibit] = None
-            if not exhibits and each.is_update:  # The kernel may have made this display itself.
-                self._publish(each.display_id, each.bundle, is_update=True)
+    def _update(self, displayed: Displayed) -> None:
+        exhibits = self._updatable.get((displayed.rank, displayed.display_id), ())
+        for exhibit in exhibits:
+            exhibit.bundles[displayed.rank] = displayed.bundle
+            self._outdated[exhibit] = None
+        if not exhibits and displayed.is_update:  # The kernel may have made this display itself.
+            self._publish(displayed.display_id, displayed.bundle, is_update=True)
 
     def _draw(self, exhibit: Exhibit) -> None:
         bundles = exhibit.layout()
@@ -224,7 +230,15 @@ class Cell:
         try:
             self._publisher.publish(data, metadata, transient=transient, update=is_update)
         except (TypeError, ValueError) as error:  # A rank's bad data must not end the job.
-            self._say(f"oarlock: the notebook has refused a display ({error!r:.200})")
+            self._write(STDERR, f"oarlock: the notebook has refused a display ({error!r:.200})")
+
+
+def _is_unattended(shell: Any) -> bool:
+    """A front end that nobody sits at says in each request that it cannot prompt."""
+    if not hasattr(shell, "get_parent"):  # This kernel is not ipykernel.
+        return False
+    request = shell.get_parent() or {}
+    return not request.get("content", {}).get("allow_stdin", True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,6 +12,9 @@ Bundle = tuple[dict[str, Any], dict[str, Any]]
 _KINDS = "html markdown svg png pdf jpeg latex json javascript mimebundle pretty"
 _RICH_METHODS = ["_ipython_display_", *(f"_repr_{kind}_" for kind in _KINDS.split())]
 _LINE_WIDTH = 79  # IPython breaks a longer list or dict into lines.
+# More than this would freeze the browser, and the kernel holds several copies on the way.
+_LONGEST_TEXT = 1_000_000  # characters
+_LARGEST_BUNDLE = 64 << 20  # bytes
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -33,7 +36,19 @@ def bundle_of(value: Any, include: Any = None, exclude: Any = None) -> Bundle:
 def as_json(data: dict[str, Any], metadata: dict[str, Any]) -> str:
     # A widget's view would look for its model in the kernel, so its text is shown instead.
     data = {kind: value for kind, value in data.items() if kind != _WIDGET}
-    return json.dumps([data, metadata], default=_as_plain)
+    if "text/plain" in data:
+        data["text/plain"] = shortened(str(data["text/plain"]))
+    bundle = json.dumps([data, metadata], default=_as_plain)
+    if len(bundle) > _LARGEST_BUNDLE:
+        notice = f"oarlock: a display of over {_LARGEST_BUNDLE >> 20} MiB was left out"
+        return json.dumps([{"text/plain": notice}, {}])
+    return bundle
+
+
+def shortened(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:_LONGEST_TEXT]}... ({len(text) - _LONGEST_TEXT:,} more characters)"
 
 
 def _as_plain(value: Any) -> Any:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+from oarlock import interrupts
 from oarlock.env.rank_id import name_rank, tag_ranks
 from oarlock.env.spec import STDERR, STDOUT
 from oarlock.launcher.notebook.cell import Cell, Updatable
@@ -38,7 +39,7 @@ class NotebookOutput:
         self._size = size
         self._request = request
         self._record = record
-        self._lock = threading.RLock()
+        self._lock = interrupts.DeferringLock()  # An interrupt must not leave a change half made.
         self._reader = messages.MessageReader()
         self._merger = Merger()
         self._updatable: Updatable = {}
@@ -48,6 +49,7 @@ class NotebookOutput:
         self._last_answer = -1, -_FOREVER  # This rank was answered at this time.
         self._attended_at = 0.0
         self._announced: set[str] = set()  # The user has been told of these prompts.
+        self._gates: dict[int, FloodGate] = {}
         self._cell = Cell(shell, self._updatable)
         self.begin()
         self.expect(None, range(size))
@@ -57,9 +59,10 @@ class NotebookOutput:
         with self._lock:
             if self._merger:
                 self.flush()
+            if self._cell.has_ended:  # A loop of calls in one cell can be a flood too.
+                self._gates = {}
             self.print()
             self._cell = Cell(self._shell, self._updatable)
-            self._gates: dict[int, FloodGate] = {}
             self._refuses_prompts = False
 
     def expect(self, call: int | None, ranks: Collection[int]) -> None:
@@ -67,6 +70,7 @@ class NotebookOutput:
         with self._lock:
             self._call = call
             self._running = set(ranks)
+            self._call_size = len(ranks)
 
     def has_all_of(self, ranks: Collection[int]) -> bool:
         """Say whether all that these ranks have written in the current call has arrived."""
@@ -100,6 +104,12 @@ class NotebookOutput:
         """Tell the user something in the cell that is running."""
         self.flush()
         Cell(self._shell, {}).say(f"oarlock: {text}")
+
+    def announce(self, text: str) -> None:
+        """Tell the user something in the job's own cell, after the output so far."""
+        with self._lock:
+            self.flush()
+            self._cell.say(f"oarlock: {text}")
 
     def refuse_prompts(self) -> None:
         """Call this to stop the ranks. An interrupted debugger prompts again, unless refused."""
@@ -150,7 +160,7 @@ class NotebookOutput:
             case messages.PromptClosed(prompt_id):
                 self._forget_prompt(prompt_id)
             case messages.CallEnded(rank, call) if call in (None, self._call):
-                items = self._gate(rank).reopen(_FOREVER)
+                items = self._gate(rank).empty()
                 items += [messages.Drawn(rank, stream, []) for stream in (STDOUT, STDERR)]
                 self._running.discard(rank)
         for item in items:
@@ -158,7 +168,7 @@ class NotebookOutput:
 
     def _gate(self, rank: int) -> FloodGate:
         if rank not in self._gates:
-            self._gates[rank] = FloodGate(rank, self._size, self._advice)
+            self._gates[rank] = FloodGate(rank, self._call_size, self._advice)
         return self._gates[rank]
 
     def _advice(self) -> str:
@@ -220,6 +230,5 @@ class NotebookOutput:
         for prompt in self._prompts:
             if prompt.prompt_id not in self._announced and now > self._attended_at + 2 * _STEP:
                 self._announced.add(prompt.prompt_id)
-                self.flush()
                 who = name_rank(prompt.rank)
-                self._cell.say(f"oarlock: {who} is at a prompt; to answer, wait for it in a cell")
+                self.announce(f"{who} is at a prompt; to answer, wait for it in a cell")

@@ -63,7 +63,7 @@ def cell() -> Iterator[None]:
     finally:
         figures = sys.modules.get(f"{__package__}.figures")
         if figures and os.getpid() == pid:  # A child that the block has forked may come here too.
-            figures.show_all()
+            figures.show_at_end()
 
 
 def end_call(number: int) -> None:
@@ -115,15 +115,18 @@ def display(
 def publish_display_data(
     data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **_: Any
 ) -> None:
-    from oarlock.launcher.notebook.formats import as_json
+    from oarlock.launcher.notebook.formats import as_json, shortened
     from oarlock.launcher.output.messages import Displayed
 
+    if not isinstance(data, dict):
+        raise TypeError(f"raw data must be a dict by MIME type, not {type(data).__name__}")
     text = str(data.get("text/plain", ""))
     if not _state.store_address:
         print(text)
         return
     display_id = str((transient or {}).get("display_id", ""))
-    _send(Displayed(_state.rank, as_json(data, metadata or {}), text, display_id, update))
+    bundle = as_json(data, metadata or {})
+    _send(Displayed(_state.rank, bundle, shortened(text), display_id, update))
 
 
 def clear_output(wait: bool = False) -> None:

@@ -1,11 +1,12 @@
 """What an agent's stdout carries to a notebook's kernel, in place of tagged lines.
 
 A remote launcher passes its agents' output on line by line. So messages travel as lines of text,
-each with a mark, the sender's name and a piece of the sender's frames in Base64. Any other line,
-such as one of the agent's own or of ssh's, is plain text.
+each with a mark, the sender's name, the number of pieces that follow, and a piece of a message in
+Base64. Any other line, such as one of the agent's own or of ssh's, is plain text.
 """
 
 import binascii
+import contextlib
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from oarlock.rendezvous import protocol
 SOCKET_NAME = "notebook"  # In the job's folder, an agent listens for its ranks under this name.
 
 _PIECE = 256 << 10  # bytes
-_LINE = re.compile(rb"\x1eoarlock (\w+) ([\w+/=]+)\Z")
+_LINE = re.compile(rb"\x1eoarlock (\w+) (\d+) ([\w+/=]*)\Z")
 
 
 class Printed(NamedTuple):
@@ -73,11 +74,12 @@ Message = Printed | Drawn | PromptClosed | FromRank
 
 
 def as_lines(sender: str, message: Message) -> bytes:
-    frame = protocol.frame(message)
+    data = protocol.encode(message)
+    starts = range(0, len(data), _PIECE)
     lines = []
-    for start in range(0, len(frame), _PIECE):
-        piece = binascii.b2a_base64(frame[start : start + _PIECE])
-        lines.append(b"\x1eoarlock %s %s" % (sender.encode(), piece))
+    for number, start in enumerate(starts, 1):
+        piece = binascii.b2a_base64(data[start : start + _PIECE])
+        lines.append(b"\x1eoarlock %s %d %s" % (sender.encode(), len(starts) - number, piece))
     return b"".join(lines)
 
 
@@ -86,9 +88,7 @@ class MessageReader:
 
     def __init__(self) -> None:
         self._unfinished = b""
-        self._frames: dict[bytes, protocol.FrameReader] = defaultdict(
-            lambda: protocol.FrameReader(Message)
-        )
+        self._pieces: dict[bytes, list[bytes]] = defaultdict(list)  # These are by sender.
 
     def feed(self, data: bytes) -> list[Message | bytes]:
         """Return what `data` completes. It is empty at the end of the output."""
@@ -100,7 +100,13 @@ class MessageReader:
             if match := _LINE.search(line):
                 if match.start():  # A login script may have left its line unfinished.
                     found.append(line[: match.start()])
-                found += self._frames[match[1]].feed(binascii.a2b_base64(match[2]))
+                sender, pieces_to_come, piece = match.groups()
+                self._pieces[sender].append(piece)
+                if pieces_to_come == b"0":
+                    # A sender that dies leaves a line cut short. That must cost only its message.
+                    with contextlib.suppress(binascii.Error, protocol.Refusal):
+                        data = b"".join(map(binascii.a2b_base64, self._pieces.pop(sender)))
+                        found.append(protocol.decode(data, Message))
             else:
                 found.append(line)
         return found

@@ -62,6 +62,7 @@ def spawn(
                 atexit.unregister(_finish_all)
                 atexit.register(_finish_all)
         session = Session(settings.size, is_local=not spec.cluster)
+        session.in_background = not join
         job = Job(session, spec.job_id, originals, spec.max_restarts)
         _unfinished[job] = daemon
         session.start(launch)

@@ -62,6 +62,8 @@ class Job(Generic[T]):
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait for the job, and raise if it fails. Return False if `timeout` seconds pass first."""
+        if timeout is None:
+            self._session.in_background = False
         if not self._wait(lambda: False, timeout):
             return False
         self._reported = True

@@ -68,6 +68,9 @@ class HeldOutput:
     def say(self, text: str) -> None:
         pass
 
+    def announce(self, text: str) -> None:
+        pass
+
     def refuse_prompts(self) -> None:
         pass
 

@@ -72,6 +72,7 @@ class Session:
         self.recording = events.Recording(None)
         self.error: Exception | None = None  # This kept the job from starting, or from going on.
         self.ended = False  # The keeper has exited, or will never start.
+        self.in_background = False  # Nobody is sure to wait for the job's end.
         self.in_notebook = output.notebook_shell() is not None
         self.output = self._new_output(size)
         self._resources = contextlib.ExitStack()
@@ -212,6 +213,9 @@ class Session:
             if self._channel.fileno() not in selector.get_map():
                 timeout = 0  # The launcher has gone, so all output is already in the pipes.
         self.output.flush()
+        if self.in_background and self.outcome and self.outcome.failure:
+            summary = self.outcome.failure.summary
+            self.output.announce(f"the job has failed, and its join() will tell more: {summary}")
 
     def _note_launchers_error(self) -> None:
         """The keeper or the agent leaves a cause in this file, if the machine has ended it."""
