@@ -12,6 +12,7 @@ from fake_members import connected
 
 from oarlock import linux
 from oarlock.kernels import calls
+from oarlock.kernels.arrays import dtypes
 from oarlock.kernels.backends import _native
 from oarlock.kernels.backends.hierarchical import HierarchicalBackend
 from oarlock.kernels.backends.tcp import algorithms, stages
@@ -144,6 +145,27 @@ def test_random_calls_give_the_right_bits_or_change_nothing(small_pieces, make, 
                     expected = result_of(*made[rank], rank, make is in_stages and hosts)
                 if target is not None:
                     assert target.tobytes() == expected.tobytes(), (call, rank)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_c_and_python_give_the_same_nan(size):
+    """Processors and compilers differ in which of two NaNs wins, and in the sign of a new one."""
+    chance = np.random.default_rng(size)
+    values = np.array([np.nan, -np.nan, np.inf, -np.inf, 0, 1])
+    values.view("uint64")[:2] |= np.uint64(1 << 50)  # Even bfloat16 keeps this bit of a NaN.
+    everyone = with_and_without_the_kernel([range(size)], random.Random(0))
+    with group_of_threads(everyone) as run:
+        for name in dtypes.bfloat16(), *"efdFD":
+            dtype = np.dtype(name)
+            part = np.empty(0, dtype).real.dtype
+            for op in dtypes.ops_for(dtype):
+                arrays = chance.choice(values, (size, 202)).astype(part).view(dtype)
+                call = Call("all_reduce", ("", 0), dtype, arrays[0].shape, op)
+                assert all(run([(call, each, each) for each in arrays]))
+                assert len({each.tobytes() for each in arrays}) == 1, call
+                parts = arrays[0].view(part)
+                nans = {each.tobytes() for each in parts[np.isnan(parts)]}
+                assert nans == {np.array(np.nan, part).tobytes()}, call
 
 
 @pytest.mark.heavy

@@ -134,7 +134,9 @@ def start(group, kind, everyones, op, root, own, on_gpu):
             assert_same(on_host(x), mine)
         if kind == "all_reduce" and group is world:
             bits = np.array(on_host(result), wanted.dtype)
-            digest.update(bits[bits == bits].tobytes())  # No standard says which NaN wins.
+            if any_order(on_gpu):  # These libraries also choose which NaN wins.
+                bits = bits[bits == bits]
+            digest.update(bits.tobytes())
 
     return check
 

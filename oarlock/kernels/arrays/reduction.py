@@ -44,6 +44,11 @@ def combine(inputs: Sequence[Array], op: str, out: Array) -> None:
             divide(total, len(inputs))
         if total is not out:
             out[...] = total
+        if is_half or out.dtype.kind == "f":
+            _make_nans_canonical(out)
+        elif out.dtype.kind == "c":
+            _make_nans_canonical(out.real)
+            _make_nans_canonical(out.imag)
 
 
 def divide(total: Array, count: int) -> None:
@@ -54,9 +59,14 @@ def divide(total: Array, count: int) -> None:
     np.divide(parts, count, out=parts)
 
 
+def _make_nans_canonical(result: Array) -> None:
+    """Give every NaN the same bits. They would otherwise depend on the processor."""
+    result[np.isnan(result)] = np.nan
+
+
 def _choose_operator(op: str, dtype: dtypes.DType) -> _Operator:
     # NumPy's own functions for these three cases depend on the processor: the maximum and the
-    # minimum differ in which zero or NaN they return, and the complex product in how it rounds.
+    # minimum differ in which zero they return, and the complex product in how it rounds.
     if dtype.kind == "f" and op == "max":
         return _float_maximum
     if dtype.kind == "f" and op == "min":

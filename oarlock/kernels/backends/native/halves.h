@@ -22,12 +22,11 @@ static inline float from_bf16(uint16_t half) {
     return (Single){.bits = (uint32_t)half << 16}.value;
 }
 
+/* A NaN must be the canonical one. Rounding could turn another into a number. */
 static inline uint16_t to_bf16(float value) {
     uint32_t bits = (Single){value}.bits;
     /* Adding just under half of the last place rounds to nearest. An odd last bit breaks a tie. */
-    uint32_t rounded = bits + 0x7fffu + ((bits >> 16) & 1u);
-    /* A NaN gets its quiet bit set instead, so that it cannot turn into another value. */
-    return (uint16_t)(((bits & 0x7fffffffu) > 0x7f800000u ? bits | 0x400000u : rounded) >> 16);
+    return (uint16_t)((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
 }
 
 static inline float from_f16(uint16_t half) {

@@ -4,6 +4,7 @@
  * must match those of kernels/arrays/reduction.py bit for bit. */
 #include "reduce.h"
 
+#include <math.h>
 #include <stdbool.h>
 #include <string.h>
 
@@ -36,9 +37,14 @@ typedef Reducer *Table[TYPE_COUNT][OP_COUNT];
 #define LARGER(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b)) /* NaN wins, as in NumPy. */
 #define SMALLER(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 
+/* Processors and compilers differ in which of two NaNs wins, and in the sign of a new one. Ranks
+ * must get the same bits, so every NaN in a result is replaced by the one that is `numpy.nan`. */
+#define CANONICAL(a) ((a) != (a) ? NAN : (a))
+
 /* A reducer's FINISH argument is one of these macros, which turn a total into the result. */
 #define TOTAL(a, n) (a)
-#define MEAN(a, n) ((a) / (float)(n))
+#define REAL_TOTAL(a, n) CANONICAL(a)
+#define MEAN(a, n) CANONICAL((a) / (float)(n))
 
 /* This macro defines a complex type with parts of type T, and its multiplication. */
 #define COMPLEX(bits, T)                                                                       \
@@ -46,7 +52,8 @@ typedef Reducer *Table[TYPE_COUNT][OP_COUNT];
         T re, im;                                                                              \
     } Complex##bits;                                                                           \
     static inline Complex##bits times_c##bits(Complex##bits a, Complex##bits b) {              \
-        return (Complex##bits){a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};          \
+        T re = a.re * b.re - a.im * b.im, im = a.re * b.im + a.im * b.re;                      \
+        return (Complex##bits){CANONICAL(re), CANONICAL(im)};                                  \
     }
 COMPLEX(64, float)
 COMPLEX(128, double)
@@ -70,7 +77,7 @@ COMPLEX(128, double)
                 }                                                                              \
             T *to = (T *)out + at, *also = (T *)copy + at;                                     \
             EACH(i, length) {                                                                  \
-                T a = left[i], b = right[i], result = FINISH(COMBINE(a, b), n);                \
+                T a = left[i], b = right[i], total = COMBINE(a, b), result = FINISH(total, n); \
                 to[i] = result;                                                                \
                 also[i] = result;                                                              \
             }                                                                                  \
@@ -109,10 +116,10 @@ COMPLEX(128, double)
 
 /* This macro defines the reducers for one type of float. DEFINE is REDUCER or HALF_REDUCER. */
 #define REALS(DEFINE, name, T)                                                                 \
-    DEFINE(sum_##name, T, PLUS, TOTAL)                                                         \
-    DEFINE(max_##name, T, LARGER, TOTAL)                                                       \
-    DEFINE(min_##name, T, SMALLER, TOTAL)                                                      \
-    DEFINE(prod_##name, T, TIMES, TOTAL)                                                       \
+    DEFINE(sum_##name, T, PLUS, REAL_TOTAL)                                                    \
+    DEFINE(max_##name, T, LARGER, REAL_TOTAL)                                                  \
+    DEFINE(min_##name, T, SMALLER, REAL_TOTAL)                                                 \
+    DEFINE(prod_##name, T, TIMES, REAL_TOTAL)                                                  \
     DEFINE(avg_##name, T, PLUS, MEAN)
 
 /* These macros build the rows of a Table. The sum and the average of complex numbers work on each
