@@ -1,0 +1,24 @@
+"""The collectives in shared memory must not rely on x86, which orders more accesses than Arm."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+NATIVE = ROOT / "oarlock/kernels/backends/native"
+
+
+@pytest.mark.heavy
+def test_thread_sanitizer_finds_no_race(sandbox):
+    program = sandbox.folder / "channel_threads"
+    sources = [NATIVE / name for name in ("channel.c", "collectives.c", "copy.c")]
+    sources.append(Path(__file__).with_name("channel_threads.c"))
+    flags = "-O1", "-g", "-fsanitize=thread", f"-I{NATIVE}"
+    subprocess.run(["gcc", *flags, *sources, "-o", program], check=True)
+    # The sanitizer cannot start if the system places mappings too randomly.
+    fixed_addresses = "setarch", os.uname().machine, "--addr-no-randomize"
+    for ranks in 2, 3:
+        job = sandbox.popen([*fixed_addresses, program, ranks]).finish(0)
+        assert (job.out, job.err) == ("done\n", "")
