@@ -103,6 +103,9 @@ def step_of(call, sources, rank):
     target = np.full_like(result_of(call, sources, rank), -1)
     if call.kind == "all_gather" or call.kind == "gather":
         target = target.reshape(sources.shape)
+        if rank % 2:  # These ranks gather in place.
+            target[rank] = source
+            source = target[rank]
     return (
         call,
         source if calls.gives(call, rank) else None,

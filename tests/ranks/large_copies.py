@@ -67,6 +67,10 @@ def check_all(block):
     blocks = wholes[:, :block]
     check_call("all_gather", blocks[rank], blocks)
     check_call("gather", blocks[rank], blocks if rank == root else None, dst=root)
+    table, check_table = guarded(~blocks)
+    table[rank] = blocks[rank]
+    assert np.array_equal(group.all_gather(table[rank], out=table), blocks), block
+    check_table()
 
 
 for edge in 2 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20:

@@ -31,7 +31,7 @@ typedef struct {
     int root;
     uint64_t signature; /* a hash of everything that the ranks must agree on */
     const char *source;
-    char *target; /* This is either the source itself, or does not overlap it. */
+    char *target; /* This is the source, or has it as this rank's block, or is apart from it. */
     size_t block; /* the number of bytes that one rank sends to another */
     Reducer *reduce;
     const Region *region; /* the region that holds the source, or NULL */

@@ -41,9 +41,11 @@ void batch_run(Batch *batch);
 
 /* Add a copy to the batch. It may be made at any time until batch_run returns.
  *
- * The copies must not overlap, with one exception: a copy may overwrite an earlier one's source,
+ * The copies must not overlap, except that a copy may overwrite its own source or an earlier one's,
  * if it starts at the same address. */
 static inline void batch_add(Batch *batch, Copy copy, size_t length) {
+    if (copy.to == copy.from)
+        return;
     if (batch->count && (batch->count == BATCH_SIZE || batch->length != length))
         batch_run(batch);
     if (length < BATCH_FROM) {

@@ -56,6 +56,8 @@ static bool in_place(Kind kind) {
     return kind == ALL_REDUCE || kind == REDUCE || kind == BROADCAST;
 }
 
+static bool gathers(Kind kind) { return kind == ALL_GATHER || kind == GATHER; }
+
 typedef struct {
     int axes;
     Py_ssize_t lengths[MAX_AXES + 1];
@@ -63,7 +65,7 @@ typedef struct {
 
 /* Work out the result's shape. Return false if the source's first axis cannot be split evenly. */
 static bool result_shape(Kind kind, const Py_buffer *source, int size, Shape *shape) {
-    int added = kind == ALL_GATHER || kind == GATHER;
+    int added = gathers(kind);
     shape->axes = source->ndim + added;
     shape->lengths[0] = size;
     for (int axis = 0; axis < source->ndim; axis++)
@@ -81,7 +83,7 @@ static Type type_in(const Py_buffer *view) {
     return type_of(view->format, (size_t)view->itemsize);
 }
 
-/* Say whether the target has the result's type and shape, and does not overlap the source. */
+/* Say whether the target has the result's type and shape. */
 static bool fits(const Py_buffer *target, const Py_buffer *source, const Shape *shape) {
     if (target->ndim != shape->axes || target->itemsize != source->itemsize ||
         type_in(target) != type_in(source))
@@ -89,7 +91,15 @@ static bool fits(const Py_buffer *target, const Py_buffer *source, const Shape *
     for (int axis = 0; axis < shape->axes; axis++)
         if (target->shape[axis] != shape->lengths[axis])
             return false;
+    return true;
+}
+
+/* Say whether writing the target leaves the source as it is. That is so if the two are apart, or if
+ * a gather's source already lies in this rank's block of the target. */
+static bool spares_source(Kind kind, int rank, const Py_buffer *target, const Py_buffer *source) {
     uintptr_t from = (uintptr_t)source->buf, to = (uintptr_t)target->buf;
+    if (gathers(kind) && from == to + (size_t)rank * (size_t)source->len)
+        return true;
     return !source->len || from + (size_t)source->len <= to || to + (size_t)target->len <= from;
 }
 
@@ -135,9 +145,12 @@ static Outcome run(Port *self, const Request *request, const Py_buffer *source,
     if (!model || (!source && sends(kind, rank, call.root)) ||
         (receives(kind, rank, call.root) && (!target || target->readonly)))
         return UNFIT;
-    if (source && !in_place(kind) &&
-        (!result_shape(kind, source, size, &shape) || (target && !fits(target, source, &shape))))
-        return UNFIT;
+    if (source && !in_place(kind)) {
+        if (!result_shape(kind, source, size, &shape))
+            return UNFIT;
+        if (target && !(fits(target, source, &shape) && spares_source(kind, rank, target, source)))
+            return UNFIT;
+    }
     Type type = type_in(model);
     if (request->bfloat16 && model->itemsize == 2)
         type = BF16;
