@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from benchmarks import plot
 from benchmarks.harness import run, take_turns
@@ -14,6 +15,7 @@ from benchmarks.launchers import (
     PROGRAMS,
     TORCHRUN,
     Launcher,
+    install,
     mpi,
 )
 
@@ -50,7 +52,7 @@ def measure(
 
     def run_once(launcher: Launcher) -> dict[str, list[float]]:
         args = launcher.library, ",".join(calls), ",".join(map(str, sizes))
-        return run(launcher.command(ranks, "collectives.py", *args)).result
+        return run(launcher.command(ranks, "collectives.py", *args)).result[launcher.library]
 
     times: dict[str, Times] = {call: {} for call in calls}
     for launcher, results in take_turns(launchers, run_once, rounds=5).items():
@@ -93,6 +95,53 @@ def show_table(
         print(f"  {heading}: {summary}", flush=True)
 
 
+class Pair(NamedTuple):
+    """The microseconds of one call, for oarlock and for an MPI in the same job."""
+
+    ours: float
+    theirs: float
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+
+def measure_in_pairs(
+    ours: Launcher, mpis: Sequence[Launcher], calls: Sequence[str], sizes: Sequence[int]
+) -> dict[str, list[Pair]]:
+    """Return the times of each collective on 2 ranks, beside the best MPI's at each size.
+
+    The host of a virtual machine moves its cores about, which changes the time of a copy between
+    them fourfold within a second. So oarlock runs inside each MPI's job, and the two take turns
+    every few milliseconds. Of an MPI's 3 jobs, the one with the median ratio counts.
+    """
+
+    def run_once(launcher: Launcher) -> dict[str, Times]:
+        args = f"{ours.library},mpi", ",".join(calls), ",".join(map(str, sizes))
+        mpiexec = launcher.command(2, "collectives.py")[:-2]
+        home = install(launcher.packages).parent
+        (packages,) = home.glob("lib/python*/site-packages")
+        (library,) = home.glob("lib/libmpi.so.??")
+        variables = f"PYTHONPATH={packages}", f"MPI4PY_LIBMPI={library}"
+        return run([*mpiexec, "env", *variables, *ours.python("collectives.py", *args)]).result
+
+    jobs = {launcher.name: [run_once(launcher) for _ in range(3)] for launcher in mpis}
+
+    def median_pair(name: str, call: str, row: int) -> Pair:
+        pairs = [Pair(job[ours.library][call][row], job["mpi"][call][row]) for job in jobs[name]]
+        return sorted(pairs, key=lambda pair: pair.ratio)[1]
+
+    def hardest_pair(call: str, row: int) -> Pair:
+        return max((median_pair(name, call, row) for name in jobs), key=lambda pair: pair.ratio)
+
+    return {call: [hardest_pair(call, row) for row in range(len(sizes))] for call in calls}
+
+
+def show_pairs(title: str, sizes: Sequence[int], pairs: Sequence[Pair]) -> None:
+    times = {"oarlock": [pair.ours for pair in pairs], "MPI": [pair.theirs for pair in pairs]}
+    show_table(title, sizes, times, {"oarlock": ["MPI"]})
+
+
 def all_reduce() -> None:
     """Time all-reduce in shared memory and over TCP, and redraw docs/all-reduce.png."""
     launchers = [OARLOCK, OARLOCK_EMPTY, *MPIS, OARLOCK_TCP, OPEN_MPI_TCP, GLOO]
@@ -112,9 +161,9 @@ def all_reduce() -> None:
 
 def other_collectives() -> None:
     """Time each collective in shared memory against the MPIs, and all-reduce against bare C."""
-    for call, times in measure([OARLOCK, *MPIS], list(MEAN_TARGETS), SIZES).items():
+    for call, pairs in measure_in_pairs(OARLOCK, MPIS, list(MEAN_TARGETS), SIZES).items():
         target = f"at most 1x at each size, and {MEAN_TARGETS[call]}x in the mean"
-        show_table(f"{call}, 2 ranks (target: {target})", SIZES, times, {OARLOCK.name: MPI_NAMES})
+        show_pairs(f"{call}, 2 ranks (target: {target})", SIZES, pairs)
     _against_bare_c()
 
 
@@ -132,9 +181,9 @@ def _against_bare_c() -> None:
             if launcher is bare:
                 return run([program, argument]).result
             command = launcher.command(2, "collectives.py", "oarlock", "all_reduce", argument)
-            return run(command).result["all_reduce"]
+            return run(command).result["oarlock"]["all_reduce"]
 
-        samples = take_turns([OARLOCK, bare], run_once, rounds=5)
+        samples = take_turns([OARLOCK, bare], run_once, rounds=9)
     times = {launcher.name: _medians(results) for launcher, results in samples.items()}
     title = "all_reduce against bare C, 2 ranks (target: at most 1.3x at each size)"
     show_table(title, sizes, times, compare={OARLOCK.name: [bare.name]})

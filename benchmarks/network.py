@@ -11,7 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.collectives import GLOO, OARLOCK_TCP, OPEN_MPI_TCP, SIZES, measure, show_table
+from benchmarks.collectives import (
+    GLOO,
+    OARLOCK_TCP,
+    OPEN_MPI_TCP,
+    SIZES,
+    Times,
+    measure,
+    measure_in_pairs,
+    show_pairs,
+    show_table,
+)
 from benchmarks.harness import run, take_turns
 from benchmarks.launchers import ENVIRON, OARLOCK, OPEN_MPI, Launcher
 
@@ -25,16 +35,15 @@ OARLOCK_AUTO = replace(OARLOCK, library="oarlock-auto")
 
 def loopback() -> None:
     """Time the `tcp` backend on one host, with 2 ranks and then with more ranks than cores."""
-    launchers = [OARLOCK_TCP, OPEN_MPI_TCP]
-    compare = {OARLOCK_TCP.name: [OPEN_MPI_TCP.name]}
-    times = measure(launchers, CALLS[:1], SIZES)["all_reduce"]
+    pairs = measure_in_pairs(OARLOCK_TCP, [OPEN_MPI_TCP], CALLS[:1], SIZES)["all_reduce"]
     title = "all_reduce over TCP, 2 ranks (target: at most 1x at each size, and 0.9x in the mean)"
-    show_table(title, SIZES, times, compare)
+    show_pairs(title, SIZES, pairs)
     sizes = SIZES[:-1:2]
-    for call, times in measure(launchers, CALLS[1:], sizes).items():
-        show_table(f"{call} over TCP, 2 ranks", sizes, times, compare)
+    for call, pairs in measure_in_pairs(OARLOCK_TCP, [OPEN_MPI_TCP], CALLS[1:], sizes).items():
+        show_pairs(f"{call} over TCP, 2 ranks", sizes, pairs)
     sizes = sizes[:-1]
-    times = measure(launchers, CALLS[:1], sizes, ranks=8)["all_reduce"]
+    times = measure([OARLOCK_TCP, OPEN_MPI_TCP], CALLS[:1], sizes, ranks=8)["all_reduce"]
+    compare = {OARLOCK_TCP.name: [OPEN_MPI_TCP.name]}
     show_table("all_reduce over TCP, 8 ranks", sizes, times, compare)
 
 
@@ -49,8 +58,8 @@ def slow_link() -> None:
     for call in CALLS:
         times = {}
         for launcher, results in samples.items():
-            samples_by_size = zip(*(result[call] for result in results), strict=True)
-            times[launcher.name] = [statistics.median(each) for each in samples_by_size]
+            runs = [result[launcher.library][call] for result in results]
+            times[launcher.name] = [statistics.median(each) for each in zip(*runs, strict=True)]
         title = f"{call}, 4 ranks on 2 hosts with a link of {LINK_RATE}"
         show_table(title, LINK_SIZES, times, {OARLOCK.name: [OPEN_MPI.name, GLOO.name]})
 
@@ -94,7 +103,7 @@ def _two_hosts() -> Iterator[_Hosts]:
         yield _Hosts(enter, ssh)
 
 
-def _run_job(launcher: Launcher, hosts: _Hosts) -> dict[str, list[float]]:
+def _run_job(launcher: Launcher, hosts: _Hosts) -> dict[str, Times]:
     """Run programs/collectives.py with 2 ranks on each host, and return its result."""
     args = "collectives.py", launcher.library, ",".join(CALLS), ",".join(map(str, LINK_SIZES))
     if launcher is OPEN_MPI:

@@ -28,6 +28,7 @@ enum { SHORTEST_PIECE = 4 << 10, LONGEST_PIECE = 64 << 10 }; /* in floats */
 /* Each of the two processes has one of these in shared memory. */
 typedef struct {
     alignas(128) _Atomic unsigned long step;
+    double elapsed; /* Both processes must choose alike, so they go by the first one's clock. */
     alignas(128) float pieces[2][LONGEST_PIECE];
 } Side;
 
@@ -93,7 +94,9 @@ static double time_calls(float *x, size_t count, size_t piece, bool in_one_loop)
         for (size_t call = 0; call < calls; call++)
             all_reduce(x, count, piece, in_one_loop);
         barrier();
-        samples[i] = (now_us() - began) / calls;
+        mine->elapsed = now_us() - began;
+        barrier();
+        samples[i] = (rank ? theirs : mine)->elapsed / calls;
     }
     return fmax(fmin(samples[0], samples[1]), fmin(fmax(samples[0], samples[1]), samples[2]));
 }
@@ -113,6 +116,8 @@ static double best_time(size_t bytes) {
     if (bytes >= 4 << 20) /* NumPy does this too. */
         madvise(x, bytes, MADV_HUGEPAGE);
     double best = INFINITY;
+    size_t best_piece = 0;
+    bool best_way = false;
     for (size_t piece = SHORTEST_PIECE; piece <= LONGEST_PIECE && piece <= count / 2; piece *= 4) {
         for (size_t i = 0; i < count; i++)
             x[i] = (int)(i % 1021) + rank;
@@ -121,9 +126,17 @@ static double best_time(size_t bytes) {
             if (x[i] != 2 * (int)(i % 1021) + 1)
                 fail("a sum is wrong");
         memset(x, 0, bytes);
-        best = fmin(best, time_calls(x, count, piece, false));
-        best = fmin(best, time_calls(x, count, piece, true));
+        for (int in_one_loop = 0; in_one_loop < 2; in_one_loop++) {
+            double time = time_calls(x, count, piece, in_one_loop);
+            if (time < best) {
+                best = time;
+                best_piece = piece;
+                best_way = in_one_loop;
+            }
+        }
     }
+    /* The least of several noisy times is too low, so the winner is timed again. */
+    best = time_calls(x, count, best_piece, best_way);
     free(x);
     return best;
 }

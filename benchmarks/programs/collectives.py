@@ -1,9 +1,10 @@
 """Time CPU collectives on float32 arrays.
 
-Usage: collectives.py LIBRARY CALLS SIZES
+Usage: collectives.py LIBRARIES CALLS SIZES
 
-LIBRARY is oarlock, oarlock-empty, oarlock-tcp, oarlock-auto, mpi or torch. CALLS and SIZES (in
-bytes) are lists with commas. For each call, the result lists the microseconds at each size, on the
+All three are lists with commas. A library is oarlock, oarlock-empty, oarlock-tcp, oarlock-auto, mpi
+or torch, and the sizes are in bytes. mpi may follow one of oarlock's, and the two then
+take turns. For each library and call, the result lists the microseconds at each size, on the
 slowest rank.
 
 The calls follow each other with no pause, on arrays that already exist. Each call is a statement
@@ -22,14 +23,16 @@ import numpy as np
 
 SAMPLE_SECONDS = 0.005  # A sample takes about this long, unless one call takes longer.
 
-library, _, variant = sys.argv[1].partition("-")
+libraries = sys.argv[1].split(",")
 calls = sys.argv[2].split(",")
 sizes_in_bytes = [int(text) for text in sys.argv[3].split(",")]
 
 allocate = np.empty
-if library == "oarlock":
+STATEMENTS = {}
+if libraries[0].startswith("oarlock"):
     import oarlock
 
+    variant = libraries[0].partition("-")[2]
     if variant in ("tcp", "auto"):
         group = oarlock.init(variant)
     else:
@@ -39,14 +42,14 @@ if library == "oarlock":
     rank = group.rank
     world_size = group.size
     MAX_OVER_RANKS = "group.all_reduce(x, 'max')"
-    STATEMENTS = {
+    STATEMENTS[libraries[0]] = {
         "all_reduce": ["group.all_reduce(x)"],
         "broadcast": ["group.broadcast(x, 0)"],
         "all_gather": ["group.all_gather(x, out=gathered)"],
         "reduce_scatter": ["group.reduce_scatter(x, out=block)"],
         "all_to_all": ["group.all_to_all(x, out=y)"],
     }
-elif library == "mpi":
+if "mpi" in libraries:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
@@ -56,7 +59,7 @@ elif library == "mpi":
     MAX_OVER_RANKS = "world.Allreduce(IN_PLACE, x, MPI.MAX)"
     # mpi4py is about a tenth faster on small arrays if it is told their type.
     FLOAT = MPI.FLOAT
-    STATEMENTS = {
+    STATEMENTS["mpi"] = {
         "all_reduce": [
             "world.Allreduce(IN_PLACE, (x, FLOAT))",
             "world.Allreduce((x, FLOAT), (y, FLOAT))",
@@ -69,7 +72,7 @@ elif library == "mpi":
         ],
         "all_to_all": ["world.Alltoall((x, FLOAT), (y, FLOAT))"],
     }
-else:
+if "torch" in libraries:
     import torch
     import torch.distributed as dist
 
@@ -77,7 +80,7 @@ else:
     rank = dist.get_rank()
     world_size = dist.get_world_size()
     MAX_OVER_RANKS = "dist.all_reduce(x, dist.ReduceOp.MAX)"
-    STATEMENTS = {
+    STATEMENTS["torch"] = {
         "all_reduce": ["dist.all_reduce(x)"],
         "broadcast": ["dist.broadcast(x, 0)"],
         "all_gather": ["dist.all_gather_into_tensor(gathered.view(-1), x)"],
@@ -88,7 +91,7 @@ else:
 
 def for_library(array):
     """Return the NumPy array as the type that the library takes, without copying it."""
-    if library == "torch":
+    if "torch" in libraries:
         return torch.from_numpy(array)
     return array
 
@@ -106,35 +109,45 @@ def seconds_per_call(timer, count):
     return seconds[0]
 
 
-def microseconds_per_call(statement, length):
-    """Time the statement, with an `x` of `length` floats."""
+def calls_per_sample(timer):
+    seconds_per_call(timer, 1)  # This call warms up.
+    estimate = seconds_per_call(timer, 1)
+    if estimate < SAMPLE_SECONDS:  # A few short calls say little, as the ranks start unevenly.
+        estimate = seconds_per_call(timer, math.ceil(SAMPLE_SECONDS / 4 / estimate))
+    return math.ceil(SAMPLE_SECONDS / estimate)
+
+
+def microseconds_per_call(statements, length):
+    """Time the statements in turns, with an `x` of `length` floats. Return a dict of the times."""
     shapes = {
         "x": (length,),
         "y": (length,),
         "gathered": (world_size, length),
         "block": (length // world_size,),
     }
-    # The arrays can be large, so only those that the statement uses are allocated.
-    used_names = re.findall(r"\w+", statement)
+    # The arrays can be large, so only those that the statements use are allocated.
+    used_names = re.findall(r"\w+", " ".join(statements))
     arrays = {name: zeros(shape) for name, shape in shapes.items() if name in used_names}
-    timer = timeit.Timer(statement, globals=globals() | arrays)
+    timers = {each: timeit.Timer(each, globals=globals() | arrays) for each in statements}
+    counts = {each: calls_per_sample(timer) for each, timer in timers.items()}
+    samples = {each: [] for each in statements}
+    for _ in range(3):
+        for each, timer in timers.items():
+            if counts[each] > 1:  # The statement before has left the caches in its own state.
+                timer.timeit(1)
+            samples[each].append(1e6 * seconds_per_call(timer, counts[each]))
+    return {each: statistics.median(samples[each]) for each in statements}
 
-    seconds_per_call(timer, 1)  # This call warms up.
-    estimate = seconds_per_call(timer, 1)
-    if estimate < SAMPLE_SECONDS:  # A few short calls say little, as the ranks start unevenly.
-        estimate = seconds_per_call(timer, math.ceil(SAMPLE_SECONDS / 4 / estimate))
-    count = math.ceil(SAMPLE_SECONDS / estimate)
-    return 1e6 * statistics.median(seconds_per_call(timer, count) for _ in range(3))
 
-
-results = {}
+results = {library: {call: [] for call in calls} for library in libraries}
 for call in calls:
-    results[call] = []
+    statements = [each for library in libraries for each in STATEMENTS[library][call]]
     for size in sizes_in_bytes:
-        times = [microseconds_per_call(statement, size // 4) for statement in STATEMENTS[call]]
-        results[call].append(min(times))
+        times = microseconds_per_call(statements, size // 4)
+        for library in libraries:
+            results[library][call].append(min(times[each] for each in STATEMENTS[library][call]))
 if rank == 0:
     with open("result", "w") as file:
         json.dump(results, file)
-if library == "torch":
+if "torch" in libraries:
     dist.destroy_process_group()
