@@ -144,7 +144,7 @@ def _prepare_with_result(backend: Backend, call: Call, x: Any, array: Any, out: 
         staged = target
         try:
             if source is not None:
-                if memory.may_overlap(source, target):
+                if memory.may_overlap(source, target) and not _stays(backend, call, source, target):
                     source = source.copy()
                 source = memory.plain(source)
             if not memory.is_plain(target):
@@ -158,6 +158,13 @@ def _prepare_with_result(backend: Backend, call: Call, x: Any, array: Any, out: 
         return result
 
     return work
+
+
+def _stays(backend: Backend, call: Call, source: Array, target: Array) -> bool:
+    """Say whether the source is this rank's block of a gather's target, and can be left there."""
+    if not backend.gathers_in_place or call.kind in calls.DEALING:
+        return False
+    return bool(source.ctypes.data == target[backend.members.rank, ...].ctypes.data)
 
 
 def _result_shape(call: Call, size: int) -> tuple[int, ...]:

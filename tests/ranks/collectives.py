@@ -277,6 +277,11 @@ def overlapping_arguments():
         assert (np.arange(world.size) * 100 + world.rank == table.T).all()
         world.all_gather(table[world.rank], out=table)
         assert (np.arange(world.size) * 101 == table.T).all()
+        for row in world.rank, 0:  # A rank's own row stays where it is, and another is copied.
+            table[...] = -1
+            table[row] = world.rank
+            world.all_gather(table[row], out=table, wait=False).wait()
+            assert (np.arange(world.size) == table.T).all()
 
 
 def back_to_back():

@@ -48,6 +48,7 @@ class Backend:
     # If this is true, the peers see at once that this rank has abandoned a call. Otherwise they
     # hear it from the store, a moment later.
     shows_abandonment = False
+    gathers_in_place = False  # whether a gather's source may be this rank's block of its target
 
     def __init__(self, members: Members) -> None:
         self.members = members
@@ -58,7 +59,7 @@ class Backend:
         """Do one step. If the ranks disagree on the call, change nothing and return False on all.
 
         Either array is None where this rank has none. For a call in place they are the same array,
-        and otherwise they do not overlap.
+        and otherwise they overlap only as `gathers_in_place` allows.
         """
         raise NotImplementedError
 

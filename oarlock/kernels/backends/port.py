@@ -18,6 +18,7 @@ from oarlock.kernels.peers.monitor import CallMonitor
 class PortBackend(Backend):
     """The C kernel calls the methods that start with `on_`. _native.pyi says when."""
 
+    gathers_in_place = True
     _port: _native.Port  # A subclass makes it.
 
     def __init__(self, members: Members) -> None:

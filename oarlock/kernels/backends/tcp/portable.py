@@ -30,6 +30,7 @@ _CONNECT, _SEND, _RECEIVE, _ANNOUNCE, _HEAR, _WAIT, _STOP, _COPY, _INPUT, _COMBI
 
 class PortableTcp(Backend):
     name = "tcp"
+    gathers_in_place = True
 
     def __init__(self, members: Members) -> None:
         super().__init__(members)
