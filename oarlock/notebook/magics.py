@@ -155,7 +155,8 @@ class Magics:
         return {"completions": [SimpleCompletion(name) for name in names]}
 
     def _ask_for_names(self, chosen: Ranks, text: str) -> list[str]:
-        if self._open_pool()._job.is_disrupted:  # The next cell must tell of the lost ranks.
+        job = self._open_pool()._job
+        if job.is_disrupted or job.unseen_failure:  # The next cell must tell of that.
             return []
         self._completion = chosen.submit(cells.complete, text)
         if concurrent.futures.wait([self._completion], _COMPLETE_WITHIN).not_done:

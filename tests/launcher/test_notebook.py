@@ -55,7 +55,7 @@ def test_cells_can_be_spawned_edited_and_spawned_again(sandbox):
         """,
     )
     assert printed(cells[1]) == "[0,1] training 10\n"
-    assert "<table>" in cells[1].outputs[-1].data["text/html"]
+    assert "mathjax_ignore'><table>" in cells[1].outputs[-1].data["text/html"]
     assert printed(cells[2]) == "True 20 20\n"
     assert printed(cells[5]) == "another cell\n"
     assert printed(cells[6]) == "[0] training 100\n100\n"
@@ -105,12 +105,14 @@ def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(sandbox, action):
     """
     kernel = Kernel(sandbox)
     try:
+        kernel.run("pool = oarlock.Pool(1); future = pool.submit(forever)")
         before = sandbox.survivors()
         cell = kernel.start(source).expect("ready 0").expect("ready 1")
         if action == "interrupt":
             kernel.interrupt()
             assert cell.finish("KeyboardInterrupt").text.count("cleaned") == 2
             assert sandbox.survivors() == before
+            assert kernel.run("pool.busy").text == "True\n"
             return
         if action == "kill":
             os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)

@@ -106,7 +106,7 @@ def test_a_flood_is_cut_and_can_be_interrupted(kernel):
 
 
 @pytest.mark.heavy
-def test_debuggers_use_the_prompt_and_quit_on_an_interrupt(kernel):
+def test_debuggers_use_the_prompt_and_quit_on_an_interrupt(sandbox, kernel):
     cell = kernel.start("""
         def work():
             secret = 6
@@ -122,6 +122,20 @@ def test_debuggers_use_the_prompt_and_quit_on_an_interrupt(kernel):
     kernel.prompt()
     kernel.interrupt()
     cell.finish("KeyboardInterrupt")
+
+    cell = kernel.start("""
+        def fail_behind_a_prompt():
+            if me() == 0:
+                input()
+            await_gate("a")
+            raise KeyError
+        oarlock.spawn(fail_behind_a_prompt, nprocs=2)
+    """)
+    kernel.prompt()
+    sandbox.open_gate("a")
+    cell.expect("rank 0 has left its prompt; press Enter")
+    kernel.client.input("")
+    assert "rank 1 raised KeyError" in cell.finish("RankFailed").error["evalue"]
 
     cell = kernel.run("oarlock.spawn(lambda: input())", "RankFailed", allow_stdin=False)
     assert "EOFError" in cell.error["evalue"]

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from oarlock.launcher.notebook import formats, merging
+from oarlock.launcher.notebook import formats, merging, output
 from oarlock.launcher.notebook.cell import Cell
 from oarlock.launcher.notebook.floods import FloodGate
 from oarlock.launcher.notebook.merging import HOLD, Line, Merger
@@ -149,6 +149,35 @@ def test_output_for_an_unattended_cell_outlasts_a_long_bar(capsys):
     assert capsys.readouterr().out == "[0] first\n"
     shown = [call.args[0] for call in shell.display_pub.publish.call_args_list]
     assert shown == [{"text/plain": "[0]"}, {"a": 0}, {"a": 4999}, {"text/plain": "[0] 4999"}]
+
+
+def test_a_prompt_is_announced_only_if_no_cell_comes_for_it(monkeypatch, capsys):
+    clock = mock.Mock()
+    monkeypatch.setattr(output, "time", clock)
+    notebook = output.NotebookOutput(mock.MagicMock(), 1, mock.Mock(), mock.Mock())
+    clock.monotonic.return_value = 100
+    notebook.add("stdout", messages.as_lines("a", messages.Prompted(0, "id", "name? ", False)))
+    notebook.tick()
+    assert capsys.readouterr().err == ""
+    clock.monotonic.return_value = 102
+    assert notebook.tick() is None
+    assert "rank 0 is at a prompt" in capsys.readouterr().err
+
+
+def test_a_loop_of_calls_in_one_cell_is_cut_like_one_call(capsys):
+    shell = mock.MagicMock(last_execution_result=1)
+    notebook = output.NotebookOutput(shell, 1, mock.Mock(), lambda: None)
+
+    def call():
+        notebook.begin()
+        printed = messages.Printed(0, 1, (b"x" * 10_000 + b"\n") * 300, [])
+        notebook.add("stdout", messages.as_lines("a", printed))
+        notebook.flush()
+        return "too much output" in capsys.readouterr().err
+
+    assert [call(), call()] == [False, True]
+    shell.last_execution_result = 2
+    assert not call()
 
 
 def test_messages_of_two_hosts_survive_any_cuts_and_other_text():

@@ -48,6 +48,7 @@ class NotebookOutput:
         self._prompted_at = 0.0  # There have been prompts since this time.
         self._last_answer = -1, -_FOREVER  # This rank was answered at this time.
         self._attended_at = 0.0
+        self._asked: messages.Prompted | None = None  # The notebook is showing this prompt.
         self._announced: set[str] = set()  # The user has been told of these prompts.
         self._gates: dict[int, FloodGate] = {}
         self._cell = Cell(shell, self._updatable)
@@ -159,6 +160,9 @@ class NotebookOutput:
                 self._prompts.append(message)
             case messages.PromptClosed(prompt_id):
                 self._forget_prompt(prompt_id)
+                asked = self._asked
+                if asked and asked.prompt_id == prompt_id:  # A kernel cannot take a prompt back.
+                    self.announce(f"{name_rank(asked.rank)} has left its prompt; press Enter")
             case messages.CallEnded(rank, call) if call in (None, self._call):
                 items = self._gate(rank).empty()
                 items += [messages.Drawn(rank, stream, []) for stream in (STDOUT, STDERR)]
@@ -205,7 +209,7 @@ class NotebookOutput:
             text = f"[{tag_ranks([prompt.rank])}] {text}"
         line = None
         try:
-            self._attended_at = _FOREVER
+            self._asked = prompt
             self._request(AtPrompt(True))
             if prompt.is_secret:
                 line = getpass.getpass(text)
@@ -215,6 +219,7 @@ class NotebookOutput:
             pass
         finally:
             self._attended_at = time.monotonic()
+            self._asked = None
             self._request(AtPrompt(False))
         with self._lock:
             self._forget_prompt(prompt.prompt_id)
@@ -227,8 +232,11 @@ class NotebookOutput:
 
     def _announce_prompts(self, now: float) -> None:
         """Say that a rank is stuck at a prompt, if no cell is there to show it."""
+        # A call that prompts at once may do so before its cell has begun to wait.
+        if self._asked or now < max(self._attended_at, self._prompted_at) + 2 * _STEP:
+            return
         for prompt in self._prompts:
-            if prompt.prompt_id not in self._announced and now > self._attended_at + 2 * _STEP:
+            if prompt.prompt_id not in self._announced:
                 self._announced.add(prompt.prompt_id)
                 who = name_rank(prompt.rank)
                 self.announce(f"{who} is at a prompt; to answer, wait for it in a cell")

@@ -34,7 +34,8 @@ def as_html(table: Table, record: str | None) -> str:
     text = f"<table><caption>{html.escape(table.title)}</caption>{body}</table>"
     if record:
         text += _plots(record)
-    return text
+    # Jupyter would take text between dollar signs for a formula.
+    return f"<div class='tex2jax_ignore mathjax_ignore'>{text}</div>"
 
 
 def _plots(record: str) -> str:
