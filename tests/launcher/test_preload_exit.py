@@ -8,6 +8,7 @@ import textwrap
 import zipfile
 
 import pytest
+from harness import ENDLESS_GRACE, NO_HURRY
 
 BUFFERED = {"PYTHONUNBUFFERED": ""}
 
@@ -85,11 +86,12 @@ WRITERS = """
     def suspended():
         next(started := generator())
         return started
-    def watched():
+    def watched(kind=weakref.ref):
         item = Plain()
-        reference = weakref.ref(item, eval("lambda _: mkdir('watched')", {"mkdir": os.mkdir}))
+        reference = kind(item, eval("lambda _: mkdir('watched')", {"mkdir": os.mkdir}))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(reference))
         return item
+    def proxied(): return watched(weakref.proxy)
     ALL = [text, binary, gzipped, bzipped, xzipped, zipped, tarred, table, sound, shelf, database]
     ALL += [temporary, suspended, watched, Summary, Marker, Talker]
 """
@@ -164,7 +166,8 @@ def test_unclosed_writers_end_as_in_plain_python(sandbox, place):
 
 @pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
-    "writer", ["database", "text", "zipped", "temporary", "suspended", "watched", "Marker"]
+    "writer",
+    ["database", "text", "zipped", "temporary", "suspended", "watched", "proxied", "Marker"],
 )
 def test_each_kind_of_writer_is_noticed_on_its_own(sandbox, writer):
     source = f"import heavy, writers; heavy.Holder.kept.append(writers.{writer}())"
@@ -214,6 +217,25 @@ def test_hooks_run_and_the_code_is_kept_on_the_quick_path(sandbox, ending, code)
     assert files.keys() == {"stdio", "multiprocessing", "log", "gzipped"}
     assert [files["stdio"], files["log"]] == [b"stdio", b"logged\n"]
     assert lines == ["thread", "finalize", "atexit", "from a finaliser", "C hook"]
+
+
+@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("has_early_hook", [False, True])
+def test_a_rank_that_will_be_restarted_loses_no_hook_and_no_c_stream(sandbox, has_early_hook):
+    """Coverage.py registers its hook this early, before the template begins its work."""
+    hook = "import atexit; atexit.register(print, 'early hook')"
+    write(sandbox.folder, heavy="", sitecustomize=hook * has_early_hook)
+    source = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(os.environb[b"OARLOCK_ATTEMPT"], ctypes.c_void_p(libc.fopen(b"stdio", b"a")))
+        sys.exit(3)
+    """
+    flags = "--preload=heavy", "--max-restarts=1", f"--env=PYTHONPATH={sandbox.folder}"
+    job = sandbox.run(source, ENDLESS_GRACE, *flags, n=1, code=3, setup=NO_HURRY)
+    assert job.lines(0) == ["early hook"] * 2 * has_early_hook
+    assert (sandbox.folder / "stdio").read_text() == "01"
 
 
 # A handler that is registered during the import stands in for a framework's C++ destructors.

@@ -4,6 +4,9 @@ def mark() -> None:
 def stop_at_mark() -> None:
     """Have `exit` run only the handlers that came after the mark, and flush C's streams."""
 
+def flush_streams() -> None:
+    """Flush C's streams, as `exit` would. The process must end right afterwards."""
+
 def unfreeze(item: object, /) -> None:
     """Do for one object what `gc.unfreeze` does for all."""
 

@@ -162,6 +162,9 @@ def _any_needs_finalising() -> bool:
 
 def _ends_quietly(item: Any, streams: list[Any]) -> bool:
     kind = type(item)
+    if kind in weakref.ProxyTypes:  # ctypes keeps its cache of array types tidy with these.
+        (callback,) = gc.get_referents(item)
+        return type(callback).__module__ == "_ctypes"
     if issubclass(kind, weakref.ref) and not hasattr(kind, "__del__"):
         callback = item.__callback__
         if callback.__module__ is None:  # C code has made it, as for the caches of `abc`.

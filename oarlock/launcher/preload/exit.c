@@ -32,6 +32,13 @@ static PyObject *stop_at_mark(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
     Py_RETURN_NONE;
 }
 
+static PyObject *flush_streams(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+#ifdef __GLIBC__
+    fcloseall();
+#endif
+    Py_RETURN_NONE;
+}
+
 static PyObject *unfreeze(PyObject *Py_UNUSED(module), PyObject *object) {
     if (PyObject_GC_IsTracked(object)) {
         PyObject_GC_UnTrack(object);
@@ -54,7 +61,7 @@ static PyObject *hide_globals(PyObject *Py_UNUSED(module), PyObject *target) {
 static PyObject *acts_at_its_end(PyObject *Py_UNUSED(module), PyObject *object) {
     if (Py_TYPE(object)->tp_finalize)
         Py_RETURN_TRUE;
-    return PyBool_FromLong(PyWeakref_CheckRef(object) && ((PyWeakReference *)object)->wr_callback);
+    return PyBool_FromLong(PyWeakref_Check(object) && ((PyWeakReference *)object)->wr_callback);
 }
 
 static int append_path(struct dl_phdr_info *library, size_t Py_UNUSED(size), void *paths) {
@@ -74,6 +81,7 @@ static PyObject *libraries(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argu
 static PyMethodDef functions[] = {
     {"mark", mark, METH_NOARGS, NULL},
     {"stop_at_mark", stop_at_mark, METH_NOARGS, NULL},
+    {"flush_streams", flush_streams, METH_NOARGS, NULL},
     {"unfreeze", unfreeze, METH_O, NULL},
     {"hide_globals", hide_globals, METH_O, NULL},
     {"acts_at_its_end", acts_at_its_end, METH_O, NULL},

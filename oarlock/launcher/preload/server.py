@@ -213,15 +213,20 @@ class _LastExitHook:
     def __init__(self, exit_code: Callable[[], int]) -> None:
         self.restart_can_follow = False
         self._exit_code = exit_code
+        # A hook that is older than this one runs after it. Coverage.py has such a hook.
+        self._is_last = atexit._ncallbacks() == 0
         self._frozen_files: weakref.WeakSet[io.IOBase] = weakref.WeakSet()
         # Frozen objects are never finalised, and neither are the files that they refer to.
         self._begin_exit: Callable[[], None] = gc.unfreeze
+        self._flush_c_streams: Callable[[], None] = lambda: None
 
     def prepare_quick_exit(self) -> None:
         with contextlib.suppress(ImportError):  # Its C part was not built for this Python.
+            from oarlock.launcher.preload import _exit
             from oarlock.launcher.preload.ending import QuickExit
 
             self._begin_exit = QuickExit().begin
+            self._flush_c_streams = _exit.flush_streams
 
     def remember_open_files(self) -> None:
         """Note the files that exist before gc.freeze(), which hides them from the collector."""
@@ -229,11 +234,12 @@ class _LastExitHook:
 
     def run(self) -> None:
         code = self._exit_code()
-        if code and self.restart_can_follow:
+        if code and self.restart_can_follow and self._is_last:
             # Taking a framework's modules apart would be most of the time that the restart takes.
             for file in *_file_objects(), *self._frozen_files, sys.stdout, sys.stderr:
                 with contextlib.suppress(Exception):
                     file.flush()
+            self._flush_c_streams()
             os._exit(code)
         self._begin_exit()
 
