@@ -104,3 +104,19 @@ def test_a_leftover_that_keeps_forking_is_ended(sandbox):
     source = "import subprocess; subprocess.Popen([sys.executable, 'leftover.py']); await_gate('a')"
     sandbox.run(source, n=1)
     assert sandbox.survivors() == []
+
+
+@pytest.mark.peers
+def test_pytorch_gets_to_remove_its_shared_files_of_every_attempt(sandbox):
+    source = """
+        import torch.multiprocessing
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        shared = torch.ones(1).share_memory_()
+        print("/dev/shm" + shared.untyped_storage()._share_filename_cpu_()[1].decode())
+        if os.environ["OARLOCK_ATTEMPT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    job = sandbox.run(source, "--max-restarts=1", "--preload=torch", n=1)
+    assert sandbox.survivors() == []
+    assert [os.path.exists(path) for path in job.lines(0)] == [False, False]
+    assert "background" not in job.err

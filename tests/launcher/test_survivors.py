@@ -4,6 +4,7 @@ The ranks' own side of `recover` is tested in tests/recovery.
 """
 
 import json
+import os
 import re
 import signal
 import textwrap
@@ -11,7 +12,7 @@ import textwrap
 import pytest
 from harness import ENDLESS_GRACE, set_constant
 from test_evidence import PEER_LOST, error, running
-from test_hosts import Cluster
+from test_hosts import TALKATIVE, Cluster
 
 from oarlock.launcher.failure import survival
 from oarlock.launcher.failure.evidence import Offer
@@ -294,5 +295,25 @@ def test_an_elastic_job_keeps_its_state_while_hosts_come_and_go(sandbox):
     assert newcomer.finish(0).lines(2)[:2] == ["began in attempt 2", "sizes 2 1 3 3"]
     assert second.out.count("began") == 1
     assert "regrouping, as 1 host is joining; recovered in" in second.err
+    first.finish(137)
+    hub.signal(signal.SIGTERM).finish(143)
+
+
+@heavy
+def test_a_survivor_that_dies_while_its_host_waits_for_others_is_named(sandbox):
+    sandbox.script(job_with("if (attempt, step) == (0, 1): print('as', os.getpid()); pause(state)"))
+    cluster = Cluster(sandbox)
+    hub = cluster.hub()
+    jobs = cluster.both("--nnodes=2:3", n=2, setup=TALKATIVE)
+    first, second = [job.expect("] as ", 2) for job in jobs]
+    alone = "(1 of 2 to 3 hosts are here)"
+    earlier = second.err.count(alone)
+    first.agent().kill()
+    second.expect(alone, earlier + 1)
+    os.kill(int(second.lines(2)[-1].split()[1]), signal.SIGKILL)
+    sandbox.status(second, lambda ranks: ranks[0]["returncode"] is not None)
+    cluster.node(None, "--nnodes=2:3").finish(0)
+    assert re.search("rank 2 was killed by SIGKILL.* between two attempts", second.finish(0).err)
+    assert second.out.count("sizes 4 3 3 3") == 2
     first.finish(137)
     hub.signal(signal.SIGTERM).finish(143)

@@ -77,6 +77,7 @@ class Agent:
         self._events.emit(JobEnded(outcome))
         if self._recorder:
             self._recorder.close()
+        shutdown.await_shm_managers(self._loop, self._stop)
         is_flushed = self._console.flush(self._writers, lambda: self._stop.signal)
         if outcome.exit_code:
             return outcome.exit_code

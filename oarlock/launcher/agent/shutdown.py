@@ -156,6 +156,15 @@ def end_leftovers(
         events.say(f"even SIGKILL did not end pid {pids}; is a disk or a device stuck?")
 
 
+def await_shm_managers(loop: Loop, stop: StopRequest) -> None:
+    """Let them finish before the job ends. No restart has waited for them."""
+
+    def have_gone() -> bool:
+        return stop.kill or not tree.descendants(lambda process: not tree.is_shm_manager(process))
+
+    loop.run_until(have_gone, LONGEST_WAIT)
+
+
 def _as_ranks_get(stop_signal: int) -> int:
     if stop_signal == signal.SIGINT:
         return signal.SIGINT

@@ -13,7 +13,7 @@ from oarlock import linux
 # These many seconds let helpers such as multiprocessing's resource tracker clean up and leave.
 PATIENCE = 1.0
 
-# This says whether to leave a child alone, together with everything below it.
+# This says whether to leave a process alone, together with everything below it.
 Spare = Callable[[linux.Process], bool]
 
 
@@ -40,10 +40,21 @@ def descendants(spare: Spare = lambda _: False) -> list[int]:
     if not has_children():
         return []
     children = linux.children_by_parent()
-    found = [child.pid for child in children.pop(os.getpid(), ()) if not spare(child)]
+    found = [os.getpid()]
     for pid in found:  # The list grows as the loop goes down the tree.
-        found.extend(child.pid for child in children.pop(pid, ()))
-    return found
+        found.extend(child.pid for child in children.pop(pid, ()) if not spare(child))
+    return found[1:]
+
+
+def is_shm_manager(process: linux.Process) -> bool:
+    """Say whether this is PyTorch's helper that removes files in /dev/shm, and then exits.
+
+    It does so two seconds after its last client has gone. A signal would leave the files behind.
+    """
+    try:
+        return linux.program_of(process.pid) == "torch_shm_manager"
+    except OSError:
+        return False
 
 
 def send(pids: Iterable[int], number: int) -> None:

@@ -11,6 +11,7 @@ from oarlock.env.rank_id import name_ranks
 from oarlock.env.spec import STDERR
 from oarlock.launcher.base import tree
 from oarlock.launcher.events import EventStream, RankExited, RankStarted, RankStateChanged
+from oarlock.launcher.failure import causes
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.stacks import Dumps
@@ -118,10 +119,14 @@ class LocalRanks:
         earlier, self._earlier = self._earlier, None
         if earlier is None:
             return
-        survivors = [rank for rank in earlier.spared if rank.evidence.is_ready_to_survive]
-        for survivor in survivors:
-            self._take_over(earlier, survivor)
-        # The others have died since, while this host waited for the next round.
+        survivors = []
+        for rank in earlier.spared:
+            if rank.evidence.is_ready_to_survive:
+                survivors.append(rank)
+                self._take_over(earlier, rank)
+            else:
+                name, how = name_ranks([rank.number]), causes.how_it_left(rank.evidence)
+                self._events.say(f"{name} {how} between two attempts, so it starts anew too")
         earlier.spared = survivors
         earlier.close()
         earlier.spared = []
@@ -236,9 +241,9 @@ class LocalRanks:
         return self._processes.children.orphans_killed
 
     def has_leftovers(self) -> bool:
-        """Say whether any process is below the agent, but for the template and spared ranks."""
-        if self._template.pid is None and not self.spared:
-            return tree.has_children()  # This is much quicker than listing them.
+        """Say whether any process is below the agent that must not outlive the attempt."""
+        if not linux.can_list_processes():
+            return tree.has_children() and not self.spared
         return bool(tree.descendants(self._is_spared))
 
     def end_leftovers(self, gone_within: Callable[[float], bool], patience: float) -> list[int]:
@@ -300,7 +305,9 @@ class LocalRanks:
     def _is_spared(self, process: linux.Process) -> bool:
         if process.pid == self._template.pid:
             return True
-        return any(rank.process.pid in (process.pid, process.group) for rank in self.spared)
+        if any(rank.process.pid in (process.pid, process.group) for rank in self.spared):
+            return True
+        return tree.is_shm_manager(process)
 
     def _on_exit(self, rank: Rank, returncode: int) -> None:
         self._running.discard(rank.number)
