@@ -41,7 +41,7 @@ class RankStarted(NamedTuple):
 
 class RankStateChanged(NamedTuple):
     rank: int
-    state: Literal["running", "debugging", "stopping", "failed"]
+    state: Literal["running", "waiting", "debugging", "stopping", "failed"]
 
 
 class RankWaiting(NamedTuple):

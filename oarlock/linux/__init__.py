@@ -25,6 +25,7 @@ from oarlock.linux.processes import program_of as program_of
 from oarlock.linux.processes import seconds_since_boot as seconds_since_boot
 from oarlock.linux.processes import start_of as start_of
 from oarlock.linux.processes import this_machine as this_machine
+from oarlock.linux.processes import variables_of as variables_of
 
 if TYPE_CHECKING:
     import mmap

@@ -158,3 +158,10 @@ def _stat_fields(pid: int | str) -> list[str]:
 def program_of(pid: int) -> str:
     """Return the name of the file that a process runs. Raises OSError if it cannot be seen."""
     return os.path.basename(os.readlink(f"/proc/{pid_in_proc(pid)}/exe"))
+
+
+def variables_of(pid: int) -> dict[str, str]:
+    """Return the variables with which a process's program was started, if they can be seen."""
+    text = read_text(f"/proc/{pid_in_proc(pid)}/environ")
+    entries = [entry.partition("=") for entry in text.split("\0")]
+    return {name: value for name, _, value in entries}

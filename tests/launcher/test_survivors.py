@@ -12,7 +12,7 @@ import textwrap
 import pytest
 from harness import ENDLESS_GRACE, set_constant
 from test_evidence import PEER_LOST, error, running
-from test_hosts import TALKATIVE, Cluster
+from test_hosts import TALKATIVE, Cluster, states
 
 from oarlock.launcher.failure import survival
 from oarlock.launcher.failure.evidence import Offer
@@ -188,6 +188,28 @@ def test_the_lost_ranks_children_end_and_the_survivors_stay(sandbox):
     assert "alive True False" in job.lines(0)
 
 
+@heavy
+@pytest.mark.parametrize("flag", ["", "--preload=numpy"])
+def test_a_daemon_lives_as_long_as_the_rank_that_started_it(sandbox, flag):
+    fault = """
+        import psutil, subprocess
+        if (attempt, step) in [(0, 0), (1, 2)]:
+            subprocess.run("setsid sh -c 'sleep 999 & echo $!' >> daemons$RANK", shell=True)
+        if (attempt, rank, step) == (0, 1, 0):
+            if not (child := os.fork()):
+                os.setsid()
+                forever()
+            open("daemons1", "a").write(str(child) + "\\n")
+        if (attempt, rank, step) in [(0, 1, 1), (1, 1, 3)]:
+            os._exit(3)
+        if (attempt, rank, step) == (2, 0, 3):
+            for name in "daemons0", "daemons1":
+                print("alive", *(psutil.pid_exists(int(pid)) for pid in open(name)))
+    """
+    job = sandbox.run(job_with(fault), "--max-restarts=2", *flag.split())
+    assert job.lines(0)[1:3] == ["alive True True", "alive False False False"]
+
+
 # Rank 0 is in a step that never ends when rank 1 is lost.
 RANK_0_IS_BUSY = """
     if (attempt, rank, step) == (0, 0, 1): open_gate("a"); forever()
@@ -210,7 +232,9 @@ def test_survivors_can_save_when_the_job_is_stopped_before_the_next_attempt(sand
     setup = set_constant("oarlock.launcher.agent.survivors._SAY_WHY_AFTER", 0.2)
     flags = "--max-restarts=1", ENDLESS_GRACE
     job = sandbox.start(job_with(RANK_0_IS_BUSY, before), *flags, n=3, setup=setup)
-    job.expect("recovering; waiting for rank").signal(number).finish(3)
+    job.expect("recovering; waiting for rank")
+    sandbox.status(job, lambda ranks: states(ranks) == ["running", "failed", "waiting"])
+    job.signal(number).finish(3)
     assert [job.lines(each)[-1] for each in (0, 2)] == ["saving", "saving"]
 
 
@@ -224,7 +248,8 @@ def test_a_stop_while_the_new_rank_starts_ends_the_survivors(sandbox):
     assert "/recovery/" not in stacks
     assert "another thread" not in stacks
     job.signal(signal.SIGTERM).finish(143)
-    assert "rank 1 exited with code 3" in job.err
+    assert "rank 1 exited with code 3" in job.report
+    assert "the job ended before it had recovered" in job.report
 
 
 SECOND_SCRIPT = """

@@ -47,22 +47,22 @@ class Progress:
             case Restarting(shares_state=False):
                 pass  # A pool tells its caller itself.
             case Restarting() as restarting:
-                self._report_held()
+                self._report_held("the recovery was cut short")
                 self._held = restarting
                 if restarting.kept:
                     self._loop.after(_SAY_WHY_AFTER, partial(self._explain_wait, restarting))
                 else:
                     self._report_held()
             case Recovered(_, step, seconds):
-                self._report_held(report.describe_recovery(step, seconds))
+                self._report_held(report.describe_recovery(step, seconds), has_recovered=True)
             case JobEnded():
-                self._report_held()
+                self._report_held("the job ended before it had recovered")
 
     def _explain_wait(self, restarting: Restarting) -> None:
         if self._held is restarting and restarting.failure:
             self._console.say(f"recovering, as {restarting.failure.summary}")
 
-    def _report_held(self, recovery: str = "") -> None:
+    def _report_held(self, ending: str = "", has_recovered: bool = False) -> None:
         if self._held is None:
             return
         failure, restart, most, regroup, kept, replaced, fallback, _ = self._held
@@ -71,13 +71,13 @@ class Progress:
             text = report.describe_regroup(regroup, kept, fallback)
         else:
             text = report.describe_restart(restart, most, kept, replaced, fallback)
-        if recovery:
-            text += f"; {recovery}"
+        if ending:
+            text += f"; {ending}"
         if failure is None:
             self._console.say(text)
         else:
             parts = failure, self._job_id, text, self._record
-            self._console.show(partial(report.render, *parts, has_recovered=bool(recovery)))
+            self._console.show(partial(report.render, *parts, has_recovered=has_recovered))
 
 
 class FinalReport:

@@ -18,6 +18,7 @@ from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.ranks.offers import AttemptEnding
 from oarlock.launcher.ranks.rank import Rank
 from oarlock.launcher.requests import StopRequest
+from oarlock.text import duration
 
 _SAY_WHY_AFTER = 2.0
 
@@ -122,7 +123,10 @@ class PartialShutdown:
         left = limit - self._loop.clock.since(self._began)
         if left > 0:
             busy = name_ranks(rank.number for rank in candidates if _is_inside(rank))
-            self._events.say(f"recovering; waiting for {busy} to reach a collective")
+            self._events.say(
+                f"recovering; waiting for {busy} to reach a collective or the end of a step, "
+                f"for at most {duration(left)} more"
+            )
             self._loop.run_until(have_answered, left)
 
 

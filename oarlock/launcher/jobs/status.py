@@ -71,7 +71,8 @@ class StatusTracker:
                 self._ranks[rank] = RankStatus(rank, host, pid)
             case events.RankStateChanged(rank, state) if rank in self._ranks:
                 is_ending = self._ranks[rank].state in ("stopping", "failed")
-                if state == "failed" or not is_ending:
+                # A victim has failed, but may then survive and wait for the next attempt.
+                if state in ("failed", "waiting") or not is_ending:
                     self._ranks[rank].state = state
             case events.RankWaiting(rank, call, waiting_for) if rank in self._ranks:
                 self._ranks[rank].collective = call

@@ -1,6 +1,7 @@
 """The ranks of one attempt on this host: starts them, signals them, and releases them."""
 
 import contextlib
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.stacks import Dumps
 from oarlock.launcher.output.lines import Block
 from oarlock.launcher.ranks import last_words
-from oarlock.launcher.ranks.connections import bootstrap_variables
+from oarlock.launcher.ranks.connections import BOOTSTRAP_VARIABLE, bootstrap_variables
 from oarlock.launcher.ranks.monitor import RankMonitor
 from oarlock.launcher.ranks.offers import NextAttempt
 from oarlock.launcher.ranks.process import Process, ProcessFactory
@@ -106,7 +107,7 @@ class LocalRanks:
     def _start_process(self, plan: RankPlan) -> None:
         process = self._processes.new(self._spec, plan.rank, self._local_ranks[plan.rank])
         rank = self._add(plan, process)
-        rank.first_place = self._round.number, rank.number
+        rank.places = [(self._round.number, rank.number)]
         environ = self._environment(plan)
         address = self.monitor.connections.address_for(rank.number, process.stderr.write_end)
         environ |= bootstrap_variables(address, environ)
@@ -147,10 +148,10 @@ class LocalRanks:
         names = [name for name in {*before, *plan.env} if before.get(name) != plan.env.get(name)]
         changes = {name: plan.env.get(name) for name in names}
         survivor.offer_socket.send(NextAttempt(changes))
-        rank.first_place = survivor.first_place
+        rank.places = [*survivor.places, (self._round.number, rank.number)]
         rank.new_variables = survivor.new_variables | changes
         if rank.evidence.is_wrapped:
-            self.monitor.connections.leave_variables(*rank.first_place, rank.new_variables)
+            self.monitor.connections.leave_variables(*rank.places[0], rank.new_variables)
 
     def _add(self, plan: RankPlan, process: Process) -> Rank:
         log = self._processes.logs.path(plan.rank)
@@ -307,7 +308,18 @@ class LocalRanks:
             return True
         if any(rank.process.pid in (process.pid, process.group) for rank in self.spared):
             return True
-        return tree.is_shm_manager(process)
+        return self._is_daemon_of_spared(process) or tree.is_shm_manager(process)
+
+    def _is_daemon_of_spared(self, process: linux.Process) -> bool:
+        """A daemon has left its rank's group and lost its parent, so only its variables tell."""
+        if not self.spared or process.parent != os.getpid():
+            return False
+        variables = linux.variables_of(process.pid)
+        if variables.get(BOOTSTRAP_VARIABLE, "").startswith("template:"):
+            return False  # Whatever any rank has only forked still shows the template's variables.
+        origin = variables.get("OARLOCK_ATTEMPT"), variables.get("RANK")
+        places = [place for rank in self.spared for place in rank.places]
+        return any(origin == (str(attempt), str(number)) for attempt, number in places)
 
     def _on_exit(self, rank: Rank, returncode: int) -> None:
         self._running.discard(rank.number)

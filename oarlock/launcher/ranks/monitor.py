@@ -144,6 +144,8 @@ class RankMonitor:
                 evidence.was_interrupted(raised, self._loop.clock.now())
             case offers.Ready(step, refusal) if offer and offer.state == "inside":
                 evidence.offer_changed(offer._replace(state="ready", step=step, refusal=refusal))
+                if evidence.is_ready_to_survive:
+                    self._events.emit(RankStateChanged(rank.number, "waiting"))
             case offers.Leaves(by_error=True) if offer and offer.state != "stuck":
                 evidence.offer_changed(offer._replace(state="raised"))
             case offers.Leaves() if offer and offer.state != "stuck":

@@ -21,9 +21,9 @@ class Rank:
         self.waiting_for: Sequence[int] = ()  # A collective of its own is held up by these ranks.
         self.script_failed_at = 0.0
         self.offer_socket: OfferSocket | None = None
-        # These differ from the present ones once the process has survived an attempt.
-        self.first_place = 0, self.number  # This is the attempt and the rank that it began as.
-        self.new_variables: dict[str, str | None] = {}  # These have changed since then.
+        # A process that survives attempts has been a rank of each. These are the pairs of numbers.
+        self.places: list[tuple[int, int]] = []
+        self.new_variables: dict[str, str | None] = {}  # These have changed since the first.
 
     @property
     def has_stdin(self) -> bool:
