@@ -380,3 +380,14 @@ def test_pytorch_exits_quickly_and_finishes_what_it_has_begun(sandbox):
     job = sandbox.run(source, "--preload", "torch,heavy")
     assert [job.lines(0), job.lines(1)] == [[], ["2.0"]]
     assert zipfile.ZipFile(sandbox.folder / "archive").read("archive/record") == b"text"
+
+
+@pytest.mark.peers
+def test_a_data_loader_leaves_the_modules_frozen(sandbox):
+    source = """
+        import gc, torch
+        tell = "lambda *_: count() or write(1, b'unfrozen')"
+        gc.callbacks.append(eval(tell, {"count": gc.get_freeze_count, "write": os.write}))
+        print(sum(torch.utils.data.DataLoader([1, 2], num_workers=1)).item())
+    """
+    assert sandbox.run(source, "--preload", "torch", n=1).lines(0) == ["3"]

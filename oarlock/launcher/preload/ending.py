@@ -62,6 +62,9 @@ _TIDYING = {
     "torch",
     "oarlock",
 }
+# The finalisers of these modules' classes only free what the process's end frees anyway. PyTorch
+# keeps such objects for the tensors that have come from a DataLoader's workers.
+_ONLY_FREEING = {"oarlock.rendezvous.sockets", "torch.multiprocessing.reductions"}
 _SPECIAL = "__main__", "sys", "builtins"
 _FILE_TYPES = io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 
@@ -176,7 +179,7 @@ def _ends_quietly(item: Any, streams: list[Any]) -> bool:
         return item in streams or item.closed
     if kind in (io.BytesIO, io.StringIO, _OnRelease) or kind.__del__ is vars(SocketType)["__del__"]:
         return True
-    return gc.is_finalized(item) or kind.__module__ == "oarlock.rendezvous.sockets"
+    return gc.is_finalized(item) or kind.__module__ in _ONLY_FREEING
 
 
 # By the time of the last check, the other modules are empty. So the functions below can use only
