@@ -1,6 +1,6 @@
 """PyTorch's part of `frameworks.py`. PyTorch has no public means for any of this.
 
-A rank can wait in four places, and each needs a way out of its own:
+A rank can wait in five places, and each needs a way out of its own:
 
 | The wait is for | It ends because |
 |---|---|
@@ -8,6 +8,7 @@ A rank can wait in four places, and each needs a way out of its own:
 | A call of NCCL's | The communicator is aborted |
 | The store to listen | This file does the waiting, instead of PyTorch |
 | A connection to the store, or from a Gloo peer | It is made on a thread, which is left behind |
+| A Gloo message from anyone, which watches no socket | It too is left behind on a thread |
 """
 
 import contextlib
@@ -59,6 +60,7 @@ def install(key_prefix: Callable[[], str]) -> None:
     waits.wrap(DistributedDataParallel, "_ddp_init_helper", _prepare_wrapper)
     if dist.is_gloo_available() and os.environ.get("OARLOCK_REPLACE_GLOO") != "1":
         waits.wrap(dist.ProcessGroupGloo, "__init__", waits.call_unless_dropped)
+        waits.wrap(dist.ProcessGroup, "recv_anysource", _ReceiveFromAnyone.begin)
     hold_groups()
     for group, (_, store) in c10d._world.pg_map.items():
         _note_group(group, store)
@@ -200,6 +202,26 @@ def _make_group(make: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     if waits.dropped.is_set():  # The drop may have come too early to find this group.
         drop()
     return group, store
+
+
+class _ReceiveFromAnyone:
+    """Stands in for Gloo's `Work`, and has a `wait` that a drop can end."""
+
+    def __init__(self, work: Any) -> None:
+        self._work = work
+
+    @classmethod
+    def begin(cls, receive: Callable[..., Any], group: Any, *arguments: Any, **named: Any) -> Any:
+        work = receive(group, *arguments, **named)
+        if _gloo_addresses.get(group):
+            return cls(work)
+        return work
+
+    def wait(self, *arguments: Any, **named: Any) -> Any:
+        return waits.call_unless_dropped(self._work.wait, *arguments, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
 
 
 def _note_group(group: Any, store: Any) -> None:
