@@ -20,7 +20,9 @@ _OURS = tuple(
     f"{_PACKAGE}/{name}/"
     for name in ("fleet", "kernels", "recovery", "rendezvous", "launcher/bootstrap")
 )
-_CALLS_THE_USER = f"{_PACKAGE}/launcher/spawn/", f"{_PACKAGE}/recovery/api.py"
+_CALLS_THE_USER = tuple(
+    f"{_PACKAGE}/{name}" for name in ("launcher/spawn/", "notebook/", "pool/", "recovery/api.py")
+)
 _MOST_PIDS = 3  # More children than this are only counted.
 
 _Owner = TypeVar("_Owner", int, "_Child")
