@@ -19,7 +19,8 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from oarlock.launcher.spawn import pickling, sharing
+from oarlock import paths
+from oarlock.launcher.spawn import pickling, preparation, sharing
 from oarlock.launcher.spawn.reducers import Unsendable
 from oarlock.pool import parcels, unpacking, variables
 from oarlock.pool.parcels import Parcel
@@ -33,14 +34,15 @@ class Packer:
     def __init__(self) -> None:
         self._numbers: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count()
-        self._first_path = list(sys.path)
-        self._path = self._first_path
+        self._first_path = preparation.import_path()
+        self._path = list(sys.path)
+        self._folder = paths.working_folder()  # Relative entries of the path lead from here.
         self._added_path: list[tuple[int, str]] = []
         self._importable: set[ModuleType] = set()  # To find these takes longer than a quick call.
 
     def pack(self, call: pickling.Call, sources: Sources | None = None) -> Parcel:
         """Raises TypeError, which names the part that cannot be sent."""
-        if sys.path != self._path:
+        if sys.path != self._path or paths.working_folder() != self._folder:
             self._note_path()
         sources = sources or {}
         living = {}
@@ -68,11 +70,12 @@ class Packer:
 
     def _note_path(self) -> None:
         self._path = list(sys.path)
+        self._folder = paths.working_folder()
         self._importable = set()
         self._added_path = [
             (index, entry)
-            for index, entry in enumerate(self._path)
-            if isinstance(entry, str) and entry not in self._first_path
+            for index, entry in enumerate(preparation.import_path())
+            if entry not in self._first_path
         ]
 
     def _as_plain(self, call: pickling.Call) -> Any:
