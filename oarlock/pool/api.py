@@ -7,6 +7,7 @@ import hashlib
 import operator
 import os
 import signal
+import textwrap
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
@@ -14,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from oarlock import interrupts, limits
 from oarlock.env.rank_id import name_ranks
-from oarlock.errors import Error, RankFailed, UsageError
+from oarlock.errors import Error, UsageError
 from oarlock.launcher.spawn import job_table, pickling, preparation
 from oarlock.launcher.spawn.options import as_flags, with_keywords
 from oarlock.launcher.spawn.reducers import Unsendable
@@ -75,9 +76,11 @@ class Ranks:
         return future
 
     def execute(self, source: str) -> None:
-        """Run Python source in each rank's lasting namespace."""
+        """Run Python source in each rank's lasting namespace. It may be indented as a whole."""
         if not isinstance(source, str):
             raise TypeError(f"execute() needs text, not {type(source).__name__}; try run()")
+        if source.lstrip("\n").startswith((" ", "\t")):
+            source = textwrap.dedent(source)
         digest = hashlib.blake2b(source.encode(errors="replace"), digest_size=4).hexdigest()
         filename = f"<source {digest}>"
         call = pickling.Call(variables.execute, (source, filename), {})
@@ -272,35 +275,29 @@ class _Future(concurrent.futures.Future[list[Any]]):
         self.set_running_or_notify_cancel()
         self._running: tuple[Pool, Call] | None = pool, call  # This keeps the pool open.
         self._job = pool._job
-        self._is_seen = False  # A thread has asked how the call has ended.
-        self._failure = ""
+        self._report = ""
         call.on_done = self._complete
 
     def result(self, timeout: float | None = None) -> list[Any]:
-        self._attend(timeout)
+        self.exception(timeout)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._attend(timeout)
-        return super().exception()
-
-    def _attend(self, timeout: float | None) -> None:
-        self._is_seen = True
         if running := self._running:
             if not running[1].wait(timeout):
-                self._is_seen = False
                 raise concurrent.futures.TimeoutError
         else:
             self._job.wait(lambda: True)
-        if self._job.unseen_failure is self._failure:
+        error = super().exception()
+        if self._job.unseen_failure is self._report:
             self._job.unseen_failure = ""
+        return error
 
     def _complete(self, call: Call) -> None:
+        self._report = call.report
         try:
             results = call.take_results()
-        except Exception as error:
-            if not self._is_seen and isinstance(error, RankFailed):
-                self._job.unseen_failure = self._failure = str(error)
+        except BaseException as error:  # Even unpickling a result may call `exit`.
             self.set_exception(error)
         else:
             self.set_result(results)

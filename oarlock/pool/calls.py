@@ -30,10 +30,12 @@ class Call:
     def __init__(self, job: PoolJob, parcel: parcels.Parcel, ranks: Sequence[int]) -> None:
         self.is_done = False
         self.on_done: Callable[[Call], None] | None = None
+        self.report = ""  # This is set if the call was submitted, and has failed.
         self._job = job
         self._parcel = parcel
         self._ranks = ranks
         self._has_started = False
+        self._is_awaited = False
         self._interrupts: list[None] = []  # Unlike a count, a list may be added to by any thread.
         self._carriers: list[Link] = []  # These keep the parcel's file on other hosts.
         self._keep_number = -1
@@ -43,6 +45,7 @@ class Call:
     def start(self, *, is_awaited: bool) -> None:
         """Call this with signals deferred."""
         job = self._job
+        self._is_awaited = is_awaited
         output.hand_over_streams()
         job.session.output.begin()
         job.tell_of_unseen_failure()
@@ -132,6 +135,8 @@ class Call:
             self._replies = step.replies()
         except Exception as error:
             self._error = limits.explain(error) or error.with_traceback(None)
+            if isinstance(error, RankFailed) and not self._is_awaited:
+                job.unseen_failure = self.report = str(error)
             if step:
                 step.abandon()
         job.session.request(requests.SetBusy(False))
