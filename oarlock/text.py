@@ -51,6 +51,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; {question}"
 
 
+def shortened(text: str, longest: int) -> str:
+    """Cut the middle out of a text that has more than `longest` characters."""
+    if len(text) <= longest:
+        return text
+    half = longest // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters were cut here]\n{text[-half:]}"
+
+
 def printable(text: str) -> str:
     """Escape control characters and undecodable bytes, so that the text stays on one line."""
     if text.isprintable():

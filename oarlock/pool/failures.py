@@ -14,7 +14,6 @@ from oarlock.pool.job import PoolJob
 from oarlock.pool.links import Reply
 from oarlock.pool.stranding import Stranding
 
-_LOGGED = 100_000  # A rank's log gets at most so many characters of a traceback.
 _MAKE_AGAIN = "DDP wrappers and PyTorch's subgroups; its default group will work"
 
 
@@ -62,7 +61,7 @@ def explain(job: PoolJob, ending: Ending, classes: Sequence[type]) -> Exception 
 
     for reply, failed in raises:
         if failed.kind == "own":
-            job.session.request(requests.LogError(reply.rank, failed.raised.traceback[-_LOGGED:]))
+            job.session.request(requests.LogError(reply.rank, failed.raised.traceback))
     by_kind = {"victim": failure.victims, "stopped": failure.stopped}
     for reply, failed in raises:
         if reply.rank != failure.rank:

@@ -7,11 +7,11 @@ neither, because nothing is imported until then.
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import oarlock
-from oarlock.recovery import frameworks
+from oarlock.recovery import frameworks, waits
 
 _USERS_OF_GROUPS = "oarlock.kernels.generations", "torch.distributed.distributed_c10d"
 _HOW = "left a call that had failed"
@@ -38,6 +38,7 @@ def has_torch_group() -> bool:
 
 def free() -> None:
     """Fail this rank's waits for others. Any thread may call this."""
+    waits.dropped.set()  # The call may be about to import PyTorch, and to wait for its group.
     if may_have_any():
         frameworks.drop(_HOW)
 
@@ -46,6 +47,7 @@ def disband() -> Held | None:
     """Return None if this rank needs no `form`."""
     global _destroyed
     if not may_have_any():
+        waits.dropped.clear()
         return None
     frameworks.drop(_HOW)
     _destroyed = frameworks.destroy() or _destroyed
@@ -82,11 +84,12 @@ def form(held: Held) -> None:
 def _tolerate_repeated_init() -> None:
     """Let users run their setup again, although we have made PyTorch's default group for them."""
     dist = sys.modules["torch.distributed"]
-    init = dist.init_process_group
 
-    @functools.wraps(init)
-    def wrapper(backend: str | None = None, *arguments: Any, **named: Any) -> None:
-        if dist.group.WORLD not in _remade or backend not in (None, dist.get_backend()):
+    def init_unless_remade(
+        init: Callable[..., None], backend: str | None = None, *arguments: Any, **named: Any
+    ) -> None:
+        is_remade = dist.group.WORLD in _remade
+        if not is_remade or (backend and backend.lower() != dist.get_backend()):
             init(backend, *arguments, **named)
 
-    vars(dist)["init_process_group"] = wrapper
+    waits.wrap(dist, "init_process_group", init_unless_remade)

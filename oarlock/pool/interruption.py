@@ -19,10 +19,11 @@ class Interrupter:
     """
 
     def __init__(self) -> None:
+        self.lock = threading.Lock()  # While this is held, no call begins and none is freed.
         self._main_thread = threading.get_ident()
         self._handler: Any = self._on_signal
-        self._lock = threading.Lock()  # No call begins while this is held.
         self._number = -1  # This is the latest call that has begun.
+        self._ended = -1  # This is the latest call that has ended.
         self._is_running = False
         self._has_raised = False
         self._interrupted = -1  # This is the latest call that was to be interrupted.
@@ -40,9 +41,11 @@ class Interrupter:
         return self._freed == self._number
 
     def allowed(self, number: int) -> "Interrupter":
-        with self._lock:
+        with self.lock:
             self._has_raised = False
             self._number = number
+            if self.was_freed:
+                groups.free()
         return self
 
     def __enter__(self) -> None:
@@ -54,6 +57,7 @@ class Interrupter:
 
     def __exit__(self, *_: object) -> None:
         self._is_running = False
+        self._ended = self._number
         self._handler = _signal.signal(signal.SIGINT, _ignore)
         if self._handler is signal.default_int_handler or not callable(self._handler):
             self._handler = self._on_signal
@@ -67,18 +71,28 @@ class Interrupter:
             self._is_wanted = True
             self._signal(number)
 
-    def free(self, number: int | None = None) -> None:
-        """Fail a call's waits for other ranks. Without a number, drop the groups in any case."""
-        with self._lock:
-            if number is None:
-                number = self._number
-            elif number < self._number or (number == self._number and self._has_raised):
-                return  # A call that has got its KeyboardInterrupt may use its groups to save.
+    def free(self, number: int, spares_handlers: bool) -> None:
+        """Fail a call's waits for other ranks.
+
+        Groups are dropped only during that call. At other times the rank may be between two
+        attempts, where it has no store to tell.
+        """
+        with self.lock:
+            is_current = number == self._number
+            if number <= self._ended or (spares_handlers and is_current and self._has_raised):
+                return
             self._freed = number
+            if is_current:
+                groups.free()
+
+    def free_any(self) -> None:
+        """Drop the groups, whether or not a call runs."""
+        with self.lock:
+            self._freed = max(self._freed, self._number)
             groups.free()
 
     def _signal(self, number: int) -> None:
-        with self._lock:
+        with self.lock:
             if self._is_running and self._number == number:
                 signal.pthread_kill(self._main_thread, signal.SIGINT)
 

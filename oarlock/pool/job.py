@@ -30,6 +30,7 @@ from oarlock.pool.links import Link
 _MOST_RESTARTS = 1_000_000  # Each replacement is a restart, and by default there is no limit.
 _MOST_FAILED_STARTS = 3
 _LONGEST_SOURCES = 1 << 20  # Source with more characters than this is mostly data.
+_STUCK = "did not stop when it was interrupted, and was killed"
 _LINGERING = 2.0  # A rank that has hung up is killed if it is still there after so many seconds.
 
 
@@ -214,8 +215,8 @@ class PoolJob:
                 link.is_lost = True
                 link.hang_up()
                 failure = restarting.failure
-                if failure and failure.rank == link.rank and link.how_it_left:
-                    failure.summary = f"{name_rank(link.rank)} {link.how_it_left}"
+                if failure and failure.rank == link.rank and link.was_stuck:
+                    failure.summary = f"{name_rank(link.rank)} {_STUCK}"
         replaced = [rank for rank in range(self.size) if rank not in restarting.kept]
         self._losses.append(restarting._replace(replaced=replaced))
         self._attempt += 1
@@ -258,8 +259,6 @@ class PoolJob:
                 self._disrupt()
                 link.is_leaving = True
                 link.calls.send(messages.Rejoin())
-            case messages.Exiting(how):
-                link.how_it_left = how
             case messages.Located():
                 link.located = message
                 link.owes_location = False

@@ -25,7 +25,7 @@ class Link:
         self.is_new = True  # It has run none of the user's calls.
         self.is_leaving = False
         self.is_lost = False
-        self.how_it_left = ""  # This is set where the caller knows better than the agent.
+        self.was_stuck = False  # The caller has had it killed, after a second interrupt.
         self.owes_reply = False  # It has been sent a call.
         self.kept: messages.Kept | None = None
         self.located: messages.Located | None = None

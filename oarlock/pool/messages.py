@@ -62,6 +62,7 @@ class Free(NamedTuple):
     """A call has failed elsewhere. If it still runs here, fail its waits for other ranks."""
 
     number: int
+    spares_handlers: bool = True  # A call that has got its KeyboardInterrupt may be saving.
 
 
 class Interrupt(NamedTuple):
@@ -88,12 +89,6 @@ class Leaving(NamedTuple):
     """The attempt is ending, as when another rank has died."""
 
 
-class Exiting(NamedTuple):
-    """A call has raised SystemExit."""
-
-    how: str  # This completes the sentence "rank N ...".
-
-
 class Located(NamedTuple):
     may_have_groups: bool
     place: str  # If the main thread is in a call that may wait for other ranks, this names it.
@@ -108,4 +103,4 @@ class Kept(NamedTuple):
 
 
 ControlToRank = Keep | Free | Interrupt | Locate
-ControlToCaller = Ready | Leaving | Exiting | Located | Kept
+ControlToCaller = Ready | Leaving | Located | Kept

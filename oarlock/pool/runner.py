@@ -6,20 +6,21 @@ import os
 import pickle
 import sys
 import traceback
-from types import CoroutineType
 from typing import Any
 
 import oarlock
-from oarlock import limits, linux
+from oarlock import interrupts, limits, linux
 from oarlock.errors import CollectiveMismatch, CollectiveTimeout, PeerLost
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.notebook import rank as notebook
-from oarlock.launcher.spawn import pickling
+from oarlock.launcher.spawn import pickling, worker
 from oarlock.pool import groups, messages, parcels, unpacking, variables
 from oarlock.pool.interruption import Interrupter
+from oarlock.text import shortened
 
 _PACKAGE = os.path.join(os.path.dirname(oarlock.__file__), "")
+_LONGEST_TEXT = 100_000  # A traceback is cut to about so many characters, as a script's is.
 
 
 class Runner:
@@ -32,16 +33,20 @@ class Runner:
         self._writes = linux.WriteCounter()
 
     def run(self, run: messages.Run, frames: list[Any]) -> tuple[messages.CallsToCaller, list[Any]]:
-        """Return the reply and its frames. Only SystemExit is let through."""
+        """Return the reply and its frames. Only an exit that is meant is let through."""
         written = self._writes.read()
         try:
             frames = self._pickle_result(*self._call(run, frames))
-        except SystemExit:
-            raise
         except BaseException as error:
+            if isinstance(error, SystemExit) and not self._is_mistake(error):
+                raise
             failed, frames = self._describe_failure(error)
             return failed._replace(has_written=self._end_output(run.number, written)), frames
         return messages.Returned(self._end_output(run.number, written)), frames
+
+    def _is_mistake(self, error: SystemExit) -> bool:
+        """argparse exits on a bad flag, for instance. But a handler of SIGTERM means its exit."""
+        return os.getpid() == self._pid and not interrupts.came_from_handler(error)
 
     def _call(self, run: messages.Run, frames: list[Any]) -> tuple[Any, str]:
         """Return the result, and the name under which the user knows it."""
@@ -50,12 +55,7 @@ class Runner:
                 if run.file:
                     frames = parcels.read_file(run.file, run.sizes)
                 call = self._unpacker.unpack(frames)
-                with notebook.cell():
-                    result = call.func(*call.args, **call.kwargs)
-                    if isinstance(result, CoroutineType):
-                        import asyncio
-
-                        result = asyncio.run(result)
+                result = worker.run_call(call)
         finally:
             if os.getpid() != self._pid:
                 _end_forked_child()
@@ -126,13 +126,6 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def describe_exit(error: SystemExit) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    # Python's own `exit`, and the bootstrap's, add a frame.
-    place = next(each for each in reversed(frames) if each.name not in ("exit", "__call__"))
-    return f"called exit({error.code or 0!r}) at {place.filename}:{place.lineno}"
-
-
 def _end_forked_child() -> None:
     """A child that a call has forked ends with the call, as it would with a spawned function."""
     error = sys.exc_info()[1]
@@ -178,7 +171,9 @@ def _describe(error: BaseException) -> Raised:
     while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
-    return Raised(_summarise(error), _summarise(_chain(error)[-1]), text, printed=False)
+    fields = _summarise(error), _summarise(_chain(error)[-1]), text
+    summary, origin, text = (shortened(field, _LONGEST_TEXT) for field in fields)
+    return Raised(summary, origin, text, printed=False)
 
 
 def _summarise(error: BaseException) -> str:

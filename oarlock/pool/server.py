@@ -29,9 +29,6 @@ def serve(invitation: Invitation) -> None:
     os.register_at_fork(after_in_child=control.disown)
     try:
         _Server(calls, control).run()
-    except SystemExit as error:
-        control.send(messages.Exiting(runner.describe_exit(error)))
-        raise
     finally:
         runner.flush_streams()
         control.hang_up()  # After `exit`, threads may keep this process alive.
@@ -69,7 +66,8 @@ class _Server:
         if isinstance(message, messages.Run):
             self._calls.send(*self._runner.run(message, frames))
         elif isinstance(message, messages.Rejoin):
-            groups.disband()
+            with self._runner.interrupter.lock:
+                groups.disband()
             if not self._survivor.wait(None):
                 return False
             self._say_ready()
@@ -82,7 +80,7 @@ class _Server:
 
     def _on_loss(self, reason: str) -> None:
         self._control.send(messages.Leaving())
-        self._runner.interrupter.free()
+        self._runner.interrupter.free_any()
 
     def _listen(self) -> None:
         try:
@@ -99,8 +97,8 @@ class _Server:
         match message:
             case messages.Keep(number) if number >= self._kept_number:
                 self._keep(number, frames)
-            case messages.Free(number):
-                interrupter.free(number)
+            case messages.Free(number, spares_handlers):
+                interrupter.free(number, spares_handlers)
             case messages.Interrupt(number, spares_imports):
                 interrupter.interrupt(number, spares_imports)
             case messages.Locate():

@@ -24,6 +24,7 @@ _FREE_AFTER_ERROR = 0.03  # The other ranks may be just leaving a collective tha
 _INTERRUPT_AFTER_FREEING = 0.5  # Those that wait for nobody get a moment to finish by themselves.
 _FREE_AFTER_INTERRUPT = 0.2  # Most ranks get their KeyboardInterrupt first.
 _STUCK_AFTER = 1.0
+_KILL_AFTER_FREEING = 0.3
 _LOOKS_APART = 1.0
 
 
@@ -88,7 +89,7 @@ class Step:
         job = self._job
         for link in self._running():
             _thread.start_new_thread(self._await_reply, (link,))
-        stranding = self._watch()
+        stranding = self._watch(self._has_settled)
         must_stop = bool(stranding or self._interrupts or self._has_trouble())
         if must_stop:
             job.is_out_of_step = True
@@ -142,11 +143,11 @@ class Step:
     def _has_settled(self) -> bool:
         return bool(not self._running() or self._has_trouble() or self._interrupts)
 
-    def _watch(self) -> Stranding | None:
-        """Wait until the ranks have settled, or some are found to wait for others in vain."""
+    def _watch(self, is_over: Callable[[], object]) -> Stranding | None:
+        """Wait until it `is_over`, or some ranks are found to wait for others in vain."""
         job = self._job
         finder = StrandingFinder()
-        while not job.wait_quietly(self._has_settled, _LOOKS_APART):
+        while not job.wait_quietly(is_over, _LOOKS_APART):
             running = self._running()
             places = {link.rank: link.located for link in running}
             idle = [rank for rank in range(job.size) if rank not in places]
@@ -201,10 +202,18 @@ class Step:
             return
         if len(self._interrupts) == 1:
             job.tell_user(self._describe_stuck("interrupt again"))
-        job.wait_quietly(lambda: is_over() or len(self._interrupts) > 1)
+
+        def is_over_or_repeated() -> bool:
+            return is_over() or len(self._interrupts) > 1
+
+        # A handler of the interrupt may wait for a rank that has left. That need cost no variables.
+        self._watch(is_over_or_repeated)
+        self._tell_after(0, is_over, messages.Free(self._number, spares_handlers=False))
+        job.wait_quietly(is_over_or_repeated)
+        job.wait_quietly(is_over, _KILL_AFTER_FREEING)
         if stuck := self._running():
             for link in stuck:
-                link.how_it_left = "did not stop when it was interrupted, and was killed"
+                link.was_stuck = True
             job.session.request(requests.KillRanks([link.rank for link in stuck]))
             job.wait_quietly(is_over)
 

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from oarlock.errors import Error
-from oarlock.text import did_you_mean
+from oarlock.text import suggestion
 
 _namespace: dict[str, Any] | None = None
 
@@ -33,7 +33,11 @@ def begin() -> None:
 
 
 def execute(source: str, filename: str) -> None:
-    exec(compile(source, filename, "exec", dont_inherit=True), namespace())
+    try:
+        code = compile(source, filename, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise Unavailable from error
+    exec(code, namespace())
 
 
 def push(**variables: Any) -> None:
@@ -43,8 +47,6 @@ def push(**variables: Any) -> None:
 def pull(name: str) -> Any:
     variables = namespace()
     if name not in variables:
-        message = f"name {name!r} is not defined"
-        if hint := did_you_mean(name, filter(str.isidentifier, variables)):
-            message += f"; {hint}"
-        raise Unavailable from NameError(message)
+        hint = suggestion(name, filter(str.isidentifier, variables))
+        raise Unavailable from NameError(f"name {name!r} is not defined{hint}")
     return variables[name]

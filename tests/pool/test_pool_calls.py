@@ -103,6 +103,15 @@ def test_calls_variables_and_definitions(inside, monkeypatch):
         assert pool.run(__import__("added_late").answer) == [42, 42]
         del sys.modules["added_late"]
 
+        # A notebook's path has the working folder, which `%cd` changes.
+        (inside.folder / "other").mkdir()
+        (inside.folder / "other" / "after_cd.py").write_text("def answer(): return 43")
+        monkeypatch.syspath_prepend("")
+        pool.execute("\n    if True:\n        indented = 1\n")
+        monkeypatch.chdir("other")
+        assert pool.run(__import__("after_cd").answer) == [43, 43]
+        del sys.modules["after_cd"]
+
 
 def test_each_rank_has_its_own_copy_of_a_large_argument():
     def change(array, other):
@@ -149,6 +158,8 @@ def test_mistakes_get_clear_errors_and_the_pool_lives_on(inside, capsys):
         (oarlock.Error, "rank 0 returned cannot be unpickled", lambda: pool.run(Unloadable)),
         (failed, "'lok' is not defined; did you mean lock", lambda: pool.pull("lok")),
         (failed, "rank 0 raised SyntaxError", lambda: pool.execute("1 +")),
+        (failed, "rank 0 raised SystemExit: 2", lambda: pool.run(sys.exit, 2)),
+        (failed, "characters were cut", lambda: pool.run(getattr, 1, "x" * 200_000)),
         (TypeError, "give source code to execute", lambda: pool.run("1")),
         (TypeError, "pass it uncalled", lambda: pool.submit(None)),
         (ValueError, "no rank 2; the pool has ranks 0, 1", lambda: pool.on([0, 2])),
@@ -198,6 +209,15 @@ def test_mistakes_get_clear_errors_and_the_pool_lives_on(inside, capsys):
     for call in (lambda: pool.run(rank)), pool.restart:
         with pytest.raises(oarlock.Error, match="the pool is closed"):
             call()
+
+
+def test_a_block_does_not_hide_the_failure_of_its_submitted_call(capsys):
+    with oarlock.Pool(1) as pool:
+        assert isinstance(pool.submit(int, "seen").exception(), oarlock.RankFailed)
+        pool.submit(divmod, 1, 0)
+    err = capsys.readouterr().err
+    assert "submitted call, in which rank 0 raised ZeroDivisionError" in err
+    assert "seen" not in err
 
 
 def test_a_pool_that_cannot_start_says_why(inside):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -98,7 +99,10 @@ def test_a_rank_that_dies_is_replaced(sandbox):
             pool.push(kept=1)
         pool = oarlock.Pool(2, preload=["numpy"])
         pool.execute("import oarlock; group = oarlock.init(); kept = 1")
-        for how in lambda: ctypes.string_at(0), lambda: sys.exit(0):
+        def obey_signal():
+            signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+            signal.raise_signal(signal.SIGUSR1)
+        for how in lambda: ctypes.string_at(0), obey_signal:
             print(fails(pool.run, die, how))
             check()
         os.kill(pool.run(os.getpid)[1], signal.SIGKILL)
@@ -109,7 +113,7 @@ def test_a_rank_that_dies_is_replaced(sandbox):
     job = sandbox.python(script(source)).finish(0)
     lost = "rank 1, whose variables are lost; the others keep theirs"
     assert job.out.startswith("rank 1 was killed by SIGSEGV")
-    assert f"rank 1 called exit(0) at {sandbox.folder}/job.py:" in job.out
+    assert f"rank 1 called exit(7) at {sandbox.folder}/job.py:" in job.out
     assert job.out.count(f"replaced  {lost}") == 2
     assert job.err.startswith("oarlock: rank 1 was killed by SIGKILL")
     assert job.err.endswith(f"replaced {lost}\n")
@@ -159,33 +163,32 @@ def test_interrupts(sandbox):
 
 
 @pytest.mark.heavy
-def test_interrupts_at_any_moment_leave_the_pool_whole(sandbox):
+def test_a_handler_that_waits_for_a_rank_that_has_left_is_freed(sandbox):
     source = """
-        import random
-        def interrupt(*_):
-            raise KeyboardInterrupt
-        def work(number, array):
-            if number % 7 == me():
-                raise KeyError
-            return group.all_reduce(np.full(1, number))[0]
-        signal.signal(signal.SIGALRM, interrupt)
-        random.seed(0)
+        def wait():
+            try:
+                print("waiting", flush=True)
+                forever()
+            finally:
+                if me() == 0:
+                    group.barrier()
         pool = oarlock.Pool(2)
         pool.execute("import oarlock; group = oarlock.init()")
-        pids = pool.run(os.getpid)
-        for turn in range(100):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-4.5, -1))
-                for number in range(turn, 10**9):
-                    try:
-                        assert pool.run(work, number, bytes(turn % 2 << 17)) == [2 * number] * 2
-                    except oarlock.RankFailed as error:
-                        assert error.rank == number % 7, error
-            except KeyboardInterrupt:
-                assert not pool.busy
-        assert (pool.run(total), pool.run(os.getpid)) == ([3, 3], pids)
+        for _ in range(2):
+            fails(pool.run, wait, kind=KeyboardInterrupt)
+            assert pool.run(total) == [3, 3]
     """
-    sandbox.python(script(source)).finish(0)
+    job = sandbox.python(script(source))
+    job.expect("waiting", 2).signal(signal.SIGINT)
+    job.expect("waiting", 4).signal(signal.SIGINT)
+    job.expect("interrupt again", 2).signal(signal.SIGINT).finish(0)
+    assert "replaced" not in job.err
+
+
+@pytest.mark.heavy
+def test_errors_interrupts_and_kills_at_any_moment_leave_the_pool_whole(sandbox):
+    stress = Path(__file__).with_name("stress.py")
+    sandbox.popen([sys.executable, stress, "1", "25"]).finish(0)
 
 
 @pytest.mark.heavy
@@ -216,7 +219,10 @@ def test_a_pool_is_a_job_that_may_rest(sandbox):
     job = sandbox.python(source).expect("in the cell", 2)
     in_order = "".join(f"before {number}\n[0] {number}\n" for number in range(20))
     assert job.out.startswith(f"{in_order}[0] child\nafter\n")
-    assert "wait()  # This line is in no file." in sandbox.oarlock("stacks", "resting").out
+    stacks = sandbox.oarlock("stacks", "resting").out
+    assert "wait()  # This line is in no file." in stacks
+    assert "oarlock/pool" not in stacks
+    assert "another thread" not in stacks
     job.signal(signal.SIGKILL).finish()
     assert not sandbox.survivors(within=sandbox.patience)
 

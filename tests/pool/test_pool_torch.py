@@ -16,7 +16,7 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
             raise AssertionError(f"this has not failed: {source}")
         def check():
             assert pool.run(lambda: total()) == [3, 3]
-        SETUP = """if True:
+        SETUP = """
             import os, signal, time, torch, torch.distributed as dist
             from torch.nn.parallel import DistributedDataParallel as DDP
             me = int(os.environ["RANK"])
@@ -33,8 +33,9 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         assert report.startswith("rank 0 raised ZeroDivisionError"), report
         pool.execute("dist.init_process_group('gloo'); ddp = DDP(model); step()")
 
-        # To fetch what cannot be fetched is no reason to make anything again.
+        # A call in which nothing has run is no reason to make anything again.
         fails(pool.pull, "absent")
+        fails(pool.execute, "step(")
         pool.execute("step()")
 
         report = fails(pool.execute, "1 / (1 - me); step()")
@@ -43,6 +44,12 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         check()
         assert "make it again" in fails(pool.execute, "step()")
         pool.execute("ddp = DDP(model); step()")
+
+        # Gloo's wait for a message from anyone does not end with its sockets.
+        fails(pool.execute, "1 / me; dist.recv(torch.ones(1))")
+        pool.execute("x = torch.ones(1); sender = dist.recv(x) if me else dist.send(x, 1)")
+        assert pool.pull("sender") == [None, 0]
+        pool.execute("ddp = DDP(model)")
 
         report = fails(pool.on(0).execute, "step()")
         assert report.startswith("rank 1 had no part in this call"), report
@@ -69,3 +76,17 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         assert not shared.any()
     '''
     assert not sandbox.python(source).finish(0).err
+
+
+def test_a_rank_is_freed_from_a_wait_that_it_begins_after_the_error(sandbox):
+    # The interrupt spares the import, and cannot end the wait in C++ that follows it.
+    source = """
+        import oarlock
+        def set_up():
+            assert os.environ["RANK"] == "0"
+            import torch.distributed
+            torch.distributed.init_process_group("gloo")
+        error = oarlock.Pool(2).submit(set_up).exception()
+        assert error.rank == 1, error
+    """
+    sandbox.python(source).finish(0)

@@ -13,6 +13,7 @@ from oarlock.launcher.failure.outcome import Failure, Outcome
 from oarlock.launcher.jobs import control
 from oarlock.records import liveness
 from oarlock.records.events import FORMAT, Entry
+from oarlock.text import shortened
 
 _KILLED = 137  # This is the exit code of a job whose launcher has died.
 _LONGEST_TEXT = 200_000  # A traceback or a notice is cut to about so many characters.
@@ -125,7 +126,4 @@ def _describe_failure(failure: Failure | None) -> dict[str, Any] | None:
 
 
 def _shortened(text: str) -> str:
-    if len(text) <= _LONGEST_TEXT:
-        return text
-    half = _LONGEST_TEXT // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters were cut here]\n{text[-half:]}"
+    return shortened(text, _LONGEST_TEXT)

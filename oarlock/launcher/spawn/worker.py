@@ -52,12 +52,7 @@ def run(payload: int, caller: Caller) -> None:
         call, originals, has_locks = load(main, attempt)
         if has_locks and attempt < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
             _release_locks_when_stopped()
-        with notebook.cell():
-            result = call.func(*call.args, **call.kwargs)
-            if isinstance(result, CoroutineType):
-                import asyncio
-
-                result = asyncio.run(result)
+        result = run_call(call)
         try:
             write_result(RETURNED, result)
         except Exception as error:
@@ -71,6 +66,17 @@ def run(payload: int, caller: Caller) -> None:
             with contextlib.suppress(Exception):
                 write_result(RAISED, pickling.describe_error(error, originals))
         raise
+
+
+def run_call(call: pickling.Call) -> Any:
+    """Return the result of the user's function, or that of its coroutine. Pools use this too."""
+    with notebook.cell():
+        result = call.func(*call.args, **call.kwargs)
+        if isinstance(result, CoroutineType):
+            import asyncio
+
+            result = asyncio.run(result)
+    return result
 
 
 def load(main: ModuleType, attempt: int) -> pickling.LoadedCall:
