@@ -20,7 +20,7 @@ void collect(Arena *arena) {
     while (place) {
         Cell cell;
         Piece *piece = malloc(sizeof(Piece));
-        if (!piece || !cell_load(arena, place, &cell, sizeof(cell), false)) {
+        if (!piece || !cell_load(arena, place, &cell, sizeof(cell), 0)) {
             free(piece);
             break;
         }
@@ -45,7 +45,7 @@ size_t arena_peek(Arena *arena, int rank, char *buffer, size_t length) {
     pthread_mutex_lock(&arena->lock);
     for (Piece *piece = peer->arrived.first; piece && done < length; piece = piece->next) {
         size_t count = smaller(length - done, piece->length - offset);
-        if (!cell_load(arena, data_of(piece) + offset, buffer + done, count, false))
+        if (!cell_load(arena, data_of(piece) + offset, buffer + done, count, 0))
             break;
         done += count;
         offset = 0;
@@ -75,7 +75,7 @@ static uint64_t trade(Arena *arena, const Piece *read) {
 static void erase_spill(const Arena *arena, uint64_t place) {
     int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
     if (fallocate(arena->descriptor, mode, (off_t)(arena->offset + place), SPILL_BYTES) < 0)
-        cell_store(arena, place, &(Cell){0}, sizeof(Cell), false);
+        cell_store(arena, place, &(Cell){0}, sizeof(Cell), 0);
 }
 
 static void finish_with_first(Arena *arena, Peer *peer) {
@@ -122,13 +122,13 @@ Progress receive_piece(Arena *arena, int rank, Flow *flow, size_t done) {
         finish_with_first(arena, peer);
         return FLOW_DONE;
     }
-    bool bypass_cache = done + flow->parts[1].iov_len >= BYPASS_FROM;
+    size_t total = done + flow->parts[1].iov_len;
     for (struct iovec *part = flow->parts; part < flow->parts + 2; part++) {
         size_t count = smaller(piece->length - peer->offset, part->iov_len);
         uint64_t place = data_of(piece) + peer->offset;
         if (!count)
             continue;
-        if (!cell_load(arena, place, part->iov_base, count, bypass_cache))
+        if (!cell_load(arena, place, part->iov_base, count, total))
             return FLOW_BROKEN;
         shorten(part, count);
         peer->offset += count;

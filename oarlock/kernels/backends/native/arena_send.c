@@ -18,7 +18,7 @@ enum {
 static bool is_read(const Arena *arena, Piece *piece) {
     if (is_spill(arena, piece->place)) {
         Cell cell;
-        return cell_load(arena, piece->place, &cell, sizeof(cell), false) && !cell.length;
+        return cell_load(arena, piece->place, &cell, sizeof(cell), 0) && !cell.length;
     }
     _Atomic uint64_t *receipt = &status_of(arena, arena->rank)->receipts[piece->receipt];
     uint64_t place = atomic_load(receipt);
@@ -52,7 +52,7 @@ static size_t capacity_of(int size) { return CELL_BYTES[size] - sizeof(Cell) - L
 static Piece *take_cell(Arena *arena, const Peer *peer, size_t bytes, size_t done) {
     /* A message's first pieces are short, so that the receiver can soon begin. */
     int size = LARGE;
-    size_t capacity = smaller(capacity_of(LARGE), 3 * done);
+    size_t capacity = smaller(capacity_of(LARGE), 2 * done);
     if (bytes <= capacity_of(MEDIUM) || done < capacity_of(MEDIUM)) {
         size = bytes <= capacity_of(SMALL) ? SMALL : MEDIUM;
         capacity = capacity_of(size);
@@ -116,7 +116,7 @@ static Piece *next_cell(Arena *arena, Peer *peer, const Flow *flow, size_t done)
 }
 
 /* Copy the next bytes of the parts into a cell, and put that into the receiver's slot. */
-static bool deliver(Arena *arena, int rank, Piece piece, struct iovec *part, bool bypass_cache) {
+static bool deliver(Arena *arena, int rank, Piece piece, struct iovec *part, size_t total) {
     Status *status = status_of(arena, rank);
     if (size_of(piece.receipt) != SMALL) {
         uintptr_t start = (uintptr_t)part[1].iov_base - part[0].iov_len;
@@ -124,19 +124,19 @@ static bool deliver(Arena *arena, int rank, Piece piece, struct iovec *part, boo
     }
     uint16_t source = (uint16_t)arena->rank;
     Cell cell = {0, piece.length, source, piece.receipt, piece.padding, piece.is_offer};
-    if (!cell_store(arena, piece.place, &cell, sizeof(cell), false))
+    if (!cell_store(arena, piece.place, &cell, sizeof(cell), 0))
         return false;
     for (size_t done = 0; done < piece.length; part++) {
         size_t count = smaller(piece.length - done, part->iov_len);
         if (!count)
             continue;
-        if (!cell_store(arena, data_of(&piece) + done, part->iov_base, count, bypass_cache))
+        if (!cell_store(arena, data_of(&piece) + done, part->iov_base, count, total))
             return false;
         shorten(part, count);
         done += count;
     }
     while (!atomic_compare_exchange_strong(&status->slot, &cell.previous, piece.place))
-        if (!cell_store(arena, piece.place, &cell.previous, sizeof(cell.previous), false))
+        if (!cell_store(arena, piece.place, &cell.previous, sizeof(cell.previous), 0))
             return false;
     ring_bell(&status->arrival);
     return true;
@@ -169,7 +169,7 @@ static bool try_offer(Arena *arena, int rank, struct iovec *data, size_t done) {
         return false;
     Piece with_offer = *piece;
     with_offer.is_offer = true;
-    deliver(arena, rank, with_offer, (struct iovec[2]){{&offer, sizeof(offer)}}, false);
+    deliver(arena, rank, with_offer, (struct iovec[2]){{&offer, sizeof(offer)}}, 0);
     note_sent(arena, peer, piece);
     if (offer_serve(copier, copier_of(arena, rank), &offer))
         shorten(data, offer.length);
@@ -199,7 +199,7 @@ Progress send_piece(Arena *arena, int rank, Flow *flow, size_t done) {
     pthread_mutex_unlock(&arena->lock);
     if (!piece)
         return errno ? FLOW_BROKEN : FLOW_BLOCKED;
-    if (!deliver(arena, rank, *piece, flow->parts, total >= BYPASS_FROM)) {
+    if (!deliver(arena, rank, *piece, flow->parts, total)) {
         free(piece); /* Only a spill can fail. */
         return FLOW_BROKEN;
     }

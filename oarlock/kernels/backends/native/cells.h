@@ -23,8 +23,11 @@ static const int CELL_COUNTS[SIZE_COUNT] = {SMALL_CELLS, MEDIUM_CELLS, LARGE_CEL
 /* A spill has room for this many bytes, of which only those that it uses take memory. */
 enum { SPILL_BYTES = 256 << 10 };
 
-/* A message of this many bytes would not stay in the caches, so its copies go past them. */
-enum { BYPASS_FROM = 8 << 20 };
+/* From these lengths of a message on, its copies use the two options that copy.h describes. */
+enum {
+    SPOIL_FROM = 1 << 20,  /* The sender fills the same cells again for one message. */
+    BYPASS_FROM = 8 << 20, /* The message would not stay in the caches. */
+};
 
 typedef struct {
     uint64_t previous; /* the place of the cell that was in the slot before this one, or 0 */
@@ -169,37 +172,43 @@ static inline uint64_t data_of(const Piece *piece) {
     return piece->place + sizeof(Cell) + piece->padding;
 }
 
-/* memcpy writes whole lines without fetching them first, which is fastest between two caches. But
- * it is slow unless both sides are aligned alike, as copy.h describes. */
-static inline void copy_piece(void *to, const void *from, size_t length, bool bypass_cache) {
-    bool is_aligned_alike = ((uintptr_t)to - (uintptr_t)from) % 32 == 0;
-    if (length < BATCH_FROM || (is_aligned_alike && !bypass_cache)) {
-        memcpy(to, from, length);
-        return;
-    }
+static inline void copy_alone(Copy copy, size_t length) {
     Batch batch;
     batch.count = 0;
-    batch_add(&batch, (Copy){to, from, bypass_cache}, length);
-    batch_run(&batch);
+    batch_add(&batch, copy, length);
+    if (batch.count)
+        batch_run(&batch);
 }
 
-/* These two reach a cell, whether it is mapped or is a spill. */
+/* These two reach a cell, whether it is mapped or is a spill. The bytes belong to a message of
+ * `total` bytes, which decides how they are best copied. It is 0 for a look at a cell. */
 
 static inline bool cell_load(const Arena *arena, uint64_t place, void *to, size_t length,
-                             bool bypass_cache) {
-    if (is_spill(arena, place))
-        return pread(arena->descriptor, to, length, (off_t)(arena->offset + place)) ==
-               (ssize_t)length;
-    copy_piece(to, (char *)arena->shared + place, length, bypass_cache);
+                             size_t total) {
+    if (is_spill(arena, place)) {
+        ssize_t count = pread(arena->descriptor, to, length, (off_t)(arena->offset + place));
+        return count == (ssize_t)length;
+    }
+    Copy copy = {.to = to, .from = (char *)arena->shared + place};
+    copy.bypass_cache = total >= BYPASS_FROM;
+    copy.spoil_source = total >= SPOIL_FROM && !copy.bypass_cache;
+    copy_alone(copy, length);
     return true;
 }
 
 static inline bool cell_store(const Arena *arena, uint64_t place, const void *from, size_t length,
-                              bool bypass_cache) {
-    if (is_spill(arena, place))
-        return pwrite(arena->descriptor, from, length, (off_t)(arena->offset + place)) ==
-               (ssize_t)length;
-    copy_piece((char *)arena->shared + place, from, length, bypass_cache);
+                              size_t total) {
+    if (is_spill(arena, place)) {
+        ssize_t count = pwrite(arena->descriptor, from, length, (off_t)(arena->offset + place));
+        return count == (ssize_t)length;
+    }
+    char *to = (char *)arena->shared + place;
+    /* memcpy writes whole lines without fetching them first. A cell's padding keeps it out of the
+     * trap that copy.h describes. */
+    if (total < BYPASS_FROM)
+        memcpy(to, from, length);
+    else
+        copy_alone((Copy){.to = to, .from = from, .bypass_cache = true}, length);
     return true;
 }
 
