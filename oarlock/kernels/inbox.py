@@ -5,7 +5,8 @@ from the transport itself. Messages from one rank can be read only in their orde
 finds a message for which no recv is waiting reads that too, and stores it for later.
 
 Each recv waits on its own thread. Among those with the same source, only the first watches the
-transport. It wakes any other whose message it sees.
+transport. It wakes any other whose message it sees. Hundreds of recvs may be waiting, so a message
+must wake only those that it concerns.
 """
 
 import collections
@@ -102,6 +103,8 @@ class Inbox:
             recv.is_running = True
             recv.is_held_up = False
             recv.drained = []
+            running = (each for each in list(self.recvs) if each.is_running)
+            recv.is_watcher = next(each for each in running if each.source == recv.source) is recv
             for source in self._sources_of(recv):
                 message = self._next_from(source, recv)
                 if message is None:
@@ -111,14 +114,14 @@ class Inbox:
                     self._give(recv, message)
                     return None
                 if owner is not None and (owner.is_running or message.data is not None):
-                    recv.is_held_up = True
+                    # The watcher will see what lies behind a message in the transport.
+                    if recv.is_watcher or message.data is not None:
+                        recv.is_held_up = True
                     owner.wake()
                 else:
                     self._pass_turn(recv, source + 1)
                     self.readers[source] = recv
                     return message
-            running = (each for each in list(self.recvs) if each.is_running)
-            recv.is_watcher = next(each for each in running if each.source == recv.source) is recv
             return None
 
     def store(self, message: Message) -> None:
@@ -147,6 +150,10 @@ class Inbox:
                 elif other.is_held_up:
                     other.wake()
 
+    def wake_all(self) -> None:
+        for recv in list(self.recvs):
+            recv.wake()
+
     def _sources_of(self, recv: Recv) -> Sequence[int]:
         """List the ranks to try. Any source takes them in turn, so that none is starved."""
         if recv.source != ANY_SOURCE:
@@ -173,7 +180,8 @@ class Inbox:
         if source == self._rank:
             return None
         if source in self.readers:
-            recv.is_held_up = True
+            if recv.is_watcher:
+                recv.is_held_up = True
             return None
         header = self._peek(source)
         if header is None:

@@ -37,9 +37,13 @@ if TYPE_CHECKING:
     from oarlock.kernels.tasks import Task
 
 # Both of these are in seconds. A recv that does not watch the transport is woken when it can go on.
-# So it needs to look only rarely for its deadline and for an interrupt, and hundreds cost little.
+# So it needs to look only rarely for its deadline and for an interrupt.
 _WAITER_TICK = 0.25
 _HELD_UP_TICK = 0.001  # A watcher that is held up by one source looks at the others this often.
+
+# Each further so many waiting recvs make all of them look more rarely. Otherwise a few hundred
+# would keep the interpreter so busy that no message got through.
+_CROWD = 32
 
 # This is given a message's header, and returns the buffer that the message is to fill.
 Allocate = Callable[[Header], Any]
@@ -228,6 +232,7 @@ class Messages:
     def close(self) -> None:
         self._queues.close()
         self._transport.close()
+        self._inbox.wake_all()
         self._inbox = Inbox(self.members.rank, self.members.size, self._transport.peek)
 
     def join(self, deadline: float) -> None:
@@ -317,6 +322,7 @@ class Messages:
                 in_the_way = inbox.look(recv)
                 if recv.message is not None:
                     return recv.message
+                slowdown = 1 + len(inbox.recvs) // _CROWD
                 if in_the_way is not None:
                     self._store(call, in_the_way, inbox)
                 elif not sources:
@@ -326,15 +332,18 @@ class Messages:
                 elif recv.is_watcher:
                     recv.sleep(_HELD_UP_TICK)
                 else:
-                    recv.sleep(_WAITER_TICK)
-                if not sources or time.monotonic() < ticked_at + TICK:
+                    recv.sleep(_WAITER_TICK * slowdown)
+                if not sources or time.monotonic() < ticked_at + TICK * slowdown:
                     continue
                 ticked_at = time.monotonic()
                 monitor = monitor or self._transport.monitor(call)
                 before, arrivals = arrivals, sum(inbox.arrivals[source] for source in sources)
                 if arrivals != before:  # A rank that is still sending is not absent.
                     monitor.finish()
-                self._transport.check_senders(monitor, sources, recv.drained, looked_at)
+                if recv.is_watcher or slowdown == 1:
+                    self._transport.check_senders(monitor, sources, recv.drained, looked_at)
+                else:  # This only keeps the time. Once the watcher has failed, the next one checks.
+                    monitor.tick(lambda: [])
         finally:
             if monitor is not None:
                 monitor.finish()

@@ -152,3 +152,28 @@ def test_a_recv_that_waits_behind_others_begins_its_timeout_anew_with_each_messa
         print([int(task.wait()[0]) for task in tasks], len(waits) >= 3)
     """
     assert sandbox.run(source).lines(0) == ["[0, 1, 2] True"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("error", ["PeerLost", "CollectiveTimeout"])
+def test_a_crowd_of_recvs_gets_its_messages_and_the_rest_all_fail(sandbox, error):
+    source = f"""
+        import numpy as np, oarlock
+        group = oarlock.init()
+        if rank == 1:
+            group.barrier()
+            for tag in reversed(range(50)):
+                group.send(np.full(1, tag), 0, tag)
+            if "{error}" == "CollectiveTimeout":
+                await_gate("a")
+            sys.exit()
+        tasks = [group.recv(None, 1, tag, wait=False) for tag in range(50)]
+        group.barrier()
+        assert [task.wait()[0] for task in tasks] == list(range(50))
+        if "{error}" == "CollectiveTimeout":
+            oarlock.init(timeout=1)
+        tasks = [group.recv(None, 1, tag, wait=False) for tag in range(50)]
+        print(*{{type(task.exception()).__name__ for task in tasks}})
+        open_gate("a")
+    """
+    assert sandbox.run(source).lines(0) == [error]
