@@ -59,15 +59,9 @@ def pipeline() -> None:
 
 def compare_with_gloo(kind: str, title: str) -> None:
     """Time a step of PyTorch's on the `oarlock` backend and on Gloo, for MLPs of two widths."""
-    widths = 64, 1024
-
-    def time_steps(launcher: Launcher) -> Figures:
-        arguments = "torch_step.py", launcher.name.lower(), kind, *widths
-        return run(launcher.command(2, *arguments, flags="--preload torch._dynamo")).result
-
-    # oarlock launches both jobs, so that only the backend differs.
-    launchers = [OARLOCK_WITH_TORCH, replace(OARLOCK_WITH_TORCH, name="Gloo")]
-    samples = take_turns(launchers, time_steps, rounds=5)
-    for width in widths:
-        heading = f"{title} of an MLP of width {width}, 2 ranks"
-        show(heading, "us", select(samples, str(width)), "at most 0.6x Gloo")
+    command = OARLOCK_WITH_TORCH.command(
+        2, "torch_step.py", kind, 64, 1024, flags="--preload torch._dynamo"
+    )
+    for width, backends in run(command).result.items():
+        samples = {replace(OARLOCK, name=name): times for name, times in backends.items()}
+        show(f"{title} of an MLP of width {width}, 2 ranks", "us", samples, "at most 0.6x Gloo")
