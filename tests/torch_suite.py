@@ -4,7 +4,7 @@ Usage: torch_suite.py [--failed] [PATTERN...]
 
 Each test runs on Gloo first. If it passes there, it must also pass on the backend "oarlock", and
 with Gloo "replaced" as by `--replace-gloo`, unless EXCEPTIONS has it. A skip is no pass.
-`--failed` runs again only what was unexpected the last time.
+`--failed` runs again only what has not run yet, has failed on Gloo, or was unexpected.
 """
 
 import argparse
@@ -176,6 +176,11 @@ def surprises(name, results):
     return [backend for backend in ours if (results[backend] == "passed") == (backend in excepted)]
 
 
+def is_settled(name, results):
+    """A test can fail on Gloo only because the machine is busy, which would leave it uncompared."""
+    return results.get("gloo") in ("passed", "skipped") and not surprises(name, results)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--failed", action="store_true")
@@ -185,14 +190,15 @@ def main():
     results = {}
     if options.failed:
         results = json.loads(RESULTS.read_text())
-        names = [name for name in names if surprises(name, results.get(name, {}))]
+        names = [name for name in names if not is_settled(name, results.get(name, {}))]
 
+    RESULTS.parent.mkdir(exist_ok=True)
     # The tests spend most of their time asleep in their own barriers.
     with concurrent.futures.ProcessPoolExecutor(2 * len(os.sched_getaffinity(0)), FORK) as pool:
         known = [results.get(name, {}) for name in names]
-        results.update(zip(names, pool.map(compare, names, known), strict=True))
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps(results, indent=1))
+        for name, result in zip(names, pool.map(compare, names, known), strict=True):
+            results[name] = result
+            RESULTS.write_text(json.dumps(results, indent=1))  # An interrupted run can be resumed.
 
     for backend in GROUP_TYPES:
         counts = Counter(each[backend] for each in results.values() if backend in each)
