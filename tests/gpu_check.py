@@ -79,9 +79,13 @@ def checks(gpus, has_torch):
     yield Check("streams", 2, 40, [RANKS / "gpu_streams.py"], "all in order")
     if has_torch:
         yield Check("PyTorch's streams", 2, 40, [RANKS / "gpu_streams.py", "torch"], "all in order")
+        yield Check("oarlock beside NCCL", 2, 40, [RANKS / "torch_with_nccl.py"], "both work")
         for scenario, proof in WATCHING.items():
             program = ["--warn-after=3", RANKS / "torch_watching.py", "nccl", scenario]
             yield Check(f"watching PyTorch: {scenario}", 2, 30, program, proof)
+    matched = "all matched on nccl"
+    yield Check("tags, probes and objects", 3, 40, [RANKS / "messages.py", "nccl"], matched)
+    yield Check("uneven collectives", 3, 40, [RANKS / "uneven.py", "nccl", 32], matched)
     yield Check("messages and kernel loads", 2, 40, [RANKS / "gpu_messages.py"], "no deadlock")
     yield Check("groups formed anew", 2, 60, [RANKS / "regroup.py", "nccl"], "regrouped")
     arrays = ["--max-restarts=3", RANKS / "recovering_arrays.py", "cupy"]

@@ -24,7 +24,8 @@ LINUXES = "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29))
 
 
 def download(folder, python_version):
-    requirements = ["setuptools", "scikit-learn"]  # for the C kernels, and for the digits example
+    # These are for the C kernels, the digits example and the checks of messages.
+    requirements = ["setuptools", "scikit-learn", "pytest"]
     requirements += [each for each in importlib.metadata.requires("oarlock") if "extra" not in each]
     platforms = [f"--platform={linux}_{platform.machine()}" for linux in LINUXES]
     options = "--only-binary=:all:", f"--python-version={python_version}", *platforms
