@@ -1,6 +1,7 @@
 """Registers the `oarlock` backend with PyTorch, and acts on `--replace-gloo`.
 
-Every `import torch` runs `register`, so it must be quick and must never fail.
+Every `import torch` runs `register`. So it must be quick, must never fail, and must change nothing
+for a script that does not use the backend.
 """
 
 import contextlib
@@ -16,11 +17,22 @@ def register() -> None:
     with contextlib.suppress(Exception):
         dist = sys.modules["torch"].distributed
         dist.Backend.register_backend("oarlock", _create, extended_api=True, devices=["cpu"])
-        _allow_gloos_functions(dist)
+        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
         if os.environ.get("OARLOCK_REPLACE_GLOO") == "1":
             _replace_gloo(dist.distributed_c10d)
         if frameworks := sys.modules.get("oarlock.recovery.frameworks"):
             frameworks.notice_torch()
+        _allow_gloos_functions(dist)
+
+
+class _Plugins(dict[str, Any]):
+    """PyTorch's table of added backends, in which oarlock's is found by name but is not listed.
+
+    If the table lists anything, PyTorch gives no default backend to a group like "cpu:gloo".
+    """
+
+    def keys(self) -> Any:
+        return [name for name in self if not name.startswith("OARLOCK")]
 
 
 def _create(options: object, _: object) -> object:
@@ -30,7 +42,10 @@ def _create(options: object, _: object) -> object:
 
 
 def _allow_gloos_functions(dist: Any) -> None:
-    """Wrap the two functions that would refuse oarlock's groups only for not being Gloo's."""
+    """Wrap the two functions that would refuse oarlock's groups only for not being Gloo's.
+
+    For any other group they pass on all arguments, even those that a later PyTorch may add.
+    """
     c10d = dist.distributed_c10d
     monitored_barrier = c10d.monitored_barrier
     set_timeout = c10d._set_pg_timeout
@@ -42,16 +57,18 @@ def _allow_gloos_functions(dist: Any) -> None:
         return None
 
     @functools.wraps(monitored_barrier)
-    def barrier_on_any(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
+    def barrier_on_any(group: Any = None, timeout: Any = None, *more: Any, **named: Any) -> Any:
         if own := own_group(group):
             return own.monitored_barrier(timeout)
-        return monitored_barrier(group, timeout, wait_all_ranks)
+        return monitored_barrier(group, timeout, *more, **named)
 
     @functools.wraps(set_timeout)
-    def set_timeout_on_any(timeout: Any, group: Any = None) -> Any:
+    def set_timeout_on_any(timeout: Any, group: Any = None, *more: Any, **named: Any) -> Any:
         if own := own_group(group):
-            return own.set_timeout(timeout)
-        return set_timeout(timeout, group)
+            own._set_default_timeout(timeout)
+            if not own._others._device_types:  # Otherwise PyTorch has NCCL's timeout to set.
+                return None
+        return set_timeout(timeout, group, *more, **named)
 
     dist.monitored_barrier = c10d.monitored_barrier = barrier_on_any
     c10d._set_pg_timeout = set_timeout_on_any

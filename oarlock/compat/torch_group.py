@@ -205,6 +205,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     recv = _method("recv", "recv", _recv)
     recv_anysource = _method("recv_anysource", "recvAnySource", _recv_from_anyone)
 
+    def split_group(self, ranks: Sequence[int], timeout: Any = None, **named: Any) -> Any:
+        """All ranks call this. A DeviceMesh does so if the default group is bound to a GPU."""
+        if not self._others._device_types:
+            raise RuntimeError("only a group that has GPUs can be split; call new_group instead")
+        has_cpu = True
+        if devices := named.get("device_types"):
+            has_cpu = _CPU in devices
+            named["device_types"] = [device for device in devices if device != _CPU]
+        others = self._others.split_group(ranks, timeout=timeout, **named)
+        if others is None or not has_cpu:
+            return others
+        members = sorted(ranks)
+        global_ranks = self._global_ranks or range(self.size())
+        child = type(self)(self.group.subgroup(members), [global_ranks[r] for r in members], others)
+        child.setGroupName(others.group_name)
+        child.setGroupDesc(others.group_desc)
+        child._set_default_timeout(timeout or self.options._timeout)
+        return child
+
     def getBackendName(self) -> str:
         return "oarlock"
 

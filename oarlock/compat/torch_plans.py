@@ -313,7 +313,11 @@ def views(tensors: Any) -> list[Array]:
 def view(tensor: Any) -> Array:
     if tensor.layout != torch.strided:
         raise TypeError("only all_reduce takes sparse tensors, and only in the COO layout")
-    array = as_array(tensor)
+    if tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1:
+        # NumPy has no 8-bit floats. As plain bytes they can be moved, but not reduced by mistake.
+        array = as_array(tensor.view(torch.uint8)).view("V1")
+    else:
+        array = as_array(tensor)
     if not array.ndim:  # Scripts often receive a scalar in a tensor of shape [1].
         return array.reshape(1)
     return array

@@ -1,10 +1,12 @@
 """Makes the oarlock group behind each of torch.distributed's groups."""
 
+import functools
 import os
 import socket
 import sys
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from oarlock.compat.torch_errors import raise_for_torch
@@ -41,7 +43,29 @@ def create(options: Any, kind: type[ProcessGroup] = ProcessGroup) -> ProcessGrou
         group._set_default_timeout(options.timeout)
     except Exception as error:
         raise_for_torch(error, kind.advice)
+    if others._device_types:
+        _keep_gpu_messages_batched()
     return group
+
+
+@functools.cache
+def _keep_gpu_messages_batched() -> None:
+    """Give a P2POp on a GPU the group of PyTorch's own that has NCCL.
+
+    `batch_isend_irecv` batches messages only on such a group. If NCCL got them one at a time, two
+    ranks that both begin with a send would wait for each other.
+    """
+    initialize = dist.P2POp.__init__
+
+    @functools.wraps(initialize)
+    def initialize_for_nccl(op: Any, *arguments: Any, **named: Any) -> None:
+        initialize(op, *arguments, **named)
+        if isinstance(op.group, ProcessGroup):
+            others = op.group._others
+            if torch.device(op.tensor.device.type) in others._device_types:
+                op.group = others
+
+    dist.P2POp.__init__ = initialize_for_nccl
 
 
 def _connect(options: Any) -> Group:

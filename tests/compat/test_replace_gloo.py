@@ -116,7 +116,12 @@ def test_every_way_of_asking_for_gloo_is_served(sandbox):
                             dist.all_reduce(torch.empty(1, device=gpu), group=group)
                     else:
                         assert gpu in group._device_types and not is_replaced(group._get_backend(gpu))
-                        dist.all_reduce(torch.empty(1, device=gpu), group=group)
+                        dist.all_reduce(x := torch.empty(1, device=gpu), group=group)
+                        # PyTorch batches messages only on a group of its own class.
+                        send = dist.P2POp(dist.isend, x, (rank + 1) % 3, group)
+                        assert type(send.group) is dist.ProcessGroup
+                        assert len(dist.batch_isend_irecv([send])) == 1
+                        assert dist.P2POp(dist.isend, torch.empty(1), 0, group).group is group
             dist.destroy_process_group()
 
         # This is how a job on NCCL gets a group for its CPU tensors.
@@ -131,6 +136,37 @@ def test_every_way_of_asking_for_gloo_is_served(sandbox):
 
 
 @needs_peers
+def test_a_group_with_gpus_can_be_split(sandbox):
+    """Gloo takes NCCL's part, since it can be split too. The call is that of `dist.split_group`."""
+    source = """
+        dist.init_process_group("cuda:gloo,cpu:oarlock")
+        world = dist.group.WORLD
+        gpu = torch.device("cuda")
+        ranks = [[0, 2], [1], [0, 2]][rank]
+        options = world._get_backend(gpu).options
+        part = world.split_group(ranks, opts=options, group_name=f"part {ranks}", group_desc="part")
+        dist.all_reduce(x := torch.tensor([rank]), group=part)
+        print(is_replaced(part), part.group_name, x.item(), part._get_backend(gpu).size())
+    """
+    job = sandbox.run(with_torch(source), "--preload", "torch", n=3)
+    assert job.lines(1) == ["True part [1] 1 1"]
+    assert job.lines(2) == ["True part [0, 2] 2 2"]
+
+
+@needs_peers
+def test_a_script_that_does_not_use_the_backend_sees_no_change(sandbox):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert dist.Backend.OARLOCK == "oarlock"
+        assert dist.group.WORLD.name() == "gloo"
+        dist.monitored_barrier(dist.new_group(backend="gloo"), wait_all_ranks=True)
+        dist.destroy_process_group()
+    """
+    assert not sandbox.python(source, env={"GLOO_SOCKET_IFNAME": "lo"}).finish(0).err
+
+
+@needs_peers
 def test_what_gloo_allows_works_or_names_the_flag(sandbox):
     source = """
         import pickle
@@ -140,11 +176,15 @@ def test_what_gloo_allows_works_or_names_the_flag(sandbox):
         x.resize_(1000)
         dist.all_reduce((x := torch.ones(2, 4))[:, ::2])
         assert x.tolist() == [[2, 1, 2, 1]] * 2
+        small = torch.full([2], 3.0 + rank).to(torch.float8_e4m3fn)
+        [dist.send, dist.recv][rank](small, 1 - rank)
+        assert small.tolist() == [3, 3]
 
         for call in (
             lambda: dist.all_reduce(torch.ones(1), dist.ReduceOp.BOR),
             lambda: dist.all_reduce(torch.ones(1).int(), dist.ReduceOp.AVG, async_op=True).wait(),
             lambda: dist.broadcast(x.to_sparse(), 0),
+            lambda: dist.all_reduce(small),
         ):
             with pytest.raises(RuntimeError, match="drop --replace-gloo"):
                 call()
