@@ -152,9 +152,10 @@ def test_the_magics_work_on_a_terminal(sandbox):
 
 
 @pytest.mark.peers
+@pytest.mark.timeout(600)  # On a busy machine, PyTorch's imports alone can take minutes.
 def test_the_example_trains_over_several_cells(sandbox):
     notebook = nbformat.read(ROOT / "examples" / "pool.ipynb", as_version=4)
-    execute(sandbox, notebook, timeout=100)
+    execute(sandbox, notebook, timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     (error,) = [output for output in outputs if output.output_type == "error"]
     assert "rank 1 raised RuntimeError" in error.evalue
