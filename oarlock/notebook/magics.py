@@ -152,7 +152,7 @@ class Magics:
                 chosen = self._choose(match[1])
                 # What the ranks' threads print meanwhile still belongs to the last cell.
                 names = self._last_cell.copy().run(self._ask_for_names, chosen, context.token)
-        return {"completions": [SimpleCompletion(name) for name in names]}
+        return {"completions": [SimpleCompletion(name, type="on ranks") for name in names]}
 
     def _ask_for_names(self, chosen: Ranks, text: str) -> list[str]:
         job = self._open_pool()._job
