@@ -138,6 +138,7 @@ def host():
         os.close(each.file)
 
 
+@pytest.mark.heavy
 def test_random_messages_arrive_whole_and_in_order(host):
     chance, host = random.Random(1), host(4)
     noise = memoryview(chance.randbytes(5 * MIB))
@@ -165,6 +166,14 @@ def test_random_messages_arrive_whole_and_in_order(host):
         tasks = [threads.submit(send, pair) for pair in host.pairs]
         for task in [threads.submit(receive, dst) for dst in range(4)] + tasks:
             task.result()
+
+
+def test_a_message_that_is_long_enough_for_a_single_copy_arrives_whole(host):
+    ranks, data = host(2), random.Random(3).randbytes(MIB + 1) * 17
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(ranks.send, 0, 1, data)
+        assert ranks.recv(0, 1, offset=100)[1] == data
+        sending.result()
 
 
 def test_memory_grows_only_with_the_number_of_ranks(host):

@@ -37,7 +37,7 @@ for name in sys.argv[1:] if group.rank == 1 else ():
     forbid(NUMBERS[name])
 
 expected = np.arange(5_000_001)
-for length in 400_001, expected.size, 400_001:
+for length in 2_200_001, expected.size:
     for src in 0, 1:
         if group.rank == src:
             group.send(expected[-length:], 1 - src)

@@ -71,5 +71,5 @@ def check_movable(dtype: DType) -> None:
     if dtype.hasobject:
         raise TypeError(
             f"dtype {dtype} holds pointers, which mean nothing to another rank; "
-            "use broadcast_object or all_gather_object"
+            "use send_object, broadcast_object or all_gather_object"
         )

@@ -9,7 +9,7 @@ enum {
     PROMISED_CELLS = 40,
     PROMISED_BYTES = 112 << 10,
     /* Below this, two copies in a pipeline beat a single one, which must pin each page. */
-    SINGLE_COPY_FROM = 3 << 20,
+    SINGLE_COPY_FROM = 16 << 20,
     SHORTEST_OFFER = 256 << 10,
     LONGEST_OFFER = 16 << 20,
 };
@@ -154,7 +154,7 @@ static bool try_offer(Arena *arena, int rank, struct iovec *data, size_t done) {
     if (peer->reach == UNREACHABLE)
         return false;
     Copier *copier = copier_of(arena, arena->rank);
-    Offer offer = {data->iov_base, smaller(data->iov_len, LONGEST_OFFER)};
+    Offer offer = {.source = data->iov_base, .length = smaller(data->iov_len, LONGEST_OFFER)};
     Piece *piece = NULL;
     pthread_mutex_lock(&arena->lock);
     reclaim(arena, peer);
