@@ -90,7 +90,8 @@ def _trimmed(frames: list[Frame]) -> Frames:
     for depth, frame in enumerate(frames):
         if frame.function == "catch_up_and_shut_down":  # the bootstrap calls on into `threading`
             return _trimmed(frames[depth + 1 :])
-        if depth and frame.file.startswith(_OURS):
+        # The bootstrap's handler comes first if the user's function is written in C.
+        if frame.file.startswith(_OURS) and (depth or frame.function == "send_stacks"):
             return tuple(frames[:depth])
     return tuple(frames)
 
