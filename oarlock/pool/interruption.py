@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds a slow conversion to enums.
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -31,6 +32,7 @@ class Interrupter:
         self._spares_imports = False
         self._freed = -1  # This is the latest call under which the groups have been dropped.
         signal.signal(signal.SIGINT, _ignore)
+        self._print_unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
 
     @property
     def was_interrupted(self) -> bool:
@@ -102,13 +104,25 @@ class Interrupter:
         is_outside_call = not self._is_running or (frame and frame.f_globals is globals())
         is_spared = self._spares_imports and self.was_interrupted and _is_importing(frame)
         if is_outside_call or is_spared:
-            timer = threading.Timer(_RETRY_AFTER, self._signal, [self._number])
-            timer.daemon = True
-            timer.start()
+            self._signal_later()
         else:
             self._has_raised = True
             self._is_wanted = False
             raise KeyboardInterrupt
+
+    def _on_unraisable(self, unraisable: Any) -> None:
+        """Python discards an interrupt that it has raised in a destructor, so it is sent again."""
+        if unraisable.exc_type is KeyboardInterrupt and self._has_raised and self._is_running:
+            self._has_raised = False
+            self._is_wanted = True
+            self._signal_later()
+        else:
+            self._print_unraisable(unraisable)
+
+    def _signal_later(self) -> None:
+        timer = threading.Timer(_RETRY_AFTER, self._signal, [self._number])
+        timer.daemon = True
+        timer.start()
 
 
 def _ignore(number: int, frame: FrameType | None) -> None:

@@ -24,7 +24,7 @@ _FREE_AFTER_ERROR = 0.03  # The other ranks may be just leaving a collective tha
 _INTERRUPT_AFTER_FREEING = 0.5  # Those that wait for nobody get a moment to finish by themselves.
 _FREE_AFTER_INTERRUPT = 0.2  # Most ranks get their KeyboardInterrupt first.
 _STUCK_AFTER = 1.0
-_KILL_AFTER_FREEING = 0.3
+_KILL_AFTER = 0.3
 _LOOKS_APART = 1.0
 
 
@@ -137,6 +137,9 @@ class Step:
     def _running(self) -> list[Link]:
         return [link for link in self._links if link.owes_reply and not link.is_lost]
 
+    def _is_over(self) -> bool:
+        return not self._running()
+
     def _has_trouble(self) -> bool:
         return self._job.is_disrupted or any(reply.is_out_of_step for reply in self._replies)
 
@@ -183,39 +186,46 @@ class Step:
             self._job.wait_quietly(is_over)
 
     def _stop_after_interrupt(self) -> None:
-        def is_over() -> bool:
-            return not self._running()
-
         job = self._job
         for link in self._running():
             link.owes_location = True
             link.control.send(messages.Interrupt(self._number, self._is_repair))
             link.control.send(messages.Locate())
-        if self._tell_after(_FREE_AFTER_INTERRUPT, is_over, messages.Free(self._number)):
+        if self._tell_after(_FREE_AFTER_INTERRUPT, self._is_over, messages.Free(self._number)):
             return
         # C code that holds the GIL keeps a rank from reading, but may well look out for signals.
         if deaf := [link.rank for link in self._running() if link.owes_location]:
             job.session.request(requests.KillRanks(deaf, signal.SIGINT))
             self._has_signalled = True
         # Even two quick interrupts kill no rank that is about to stop by itself.
-        if job.wait_quietly(is_over, _STUCK_AFTER):
+        if job.wait_quietly(self._is_over, _STUCK_AFTER):
             return
         if len(self._interrupts) == 1:
             job.tell_user(self._describe_stuck("interrupt again"))
+        self._stop_after_second_interrupt()
+
+    def _stop_after_second_interrupt(self) -> None:
+        """Killing costs a rank its variables, so the gentler ways are tried once more."""
 
         def is_over_or_repeated() -> bool:
-            return is_over() or len(self._interrupts) > 1
+            return self._is_over() or len(self._interrupts) > 1
 
-        # A handler of the interrupt may wait for a rank that has left. That need cost no variables.
-        self._watch(is_over_or_repeated)
-        self._tell_after(0, is_over, messages.Free(self._number, spares_handlers=False))
+        job = self._job
+        self._watch(is_over_or_repeated)  # A handler may wait for a rank that has left.
+        self._tell(messages.Free(self._number, spares_handlers=False))
         job.wait_quietly(is_over_or_repeated)
-        job.wait_quietly(is_over, _KILL_AFTER_FREEING)
-        if stuck := self._running():
-            for link in stuck:
-                link.was_stuck = True
-            job.session.request(requests.KillRanks([link.rank for link in stuck]))
-            job.wait_quietly(is_over)
+        self._tell(messages.Interrupt(self._number, self._is_repair))
+        if job.wait_quietly(self._is_over, _KILL_AFTER):
+            return
+        stuck = self._running()
+        for link in stuck:
+            link.was_stuck = True
+        job.session.request(requests.KillRanks([link.rank for link in stuck]))
+        job.wait_quietly(self._is_over)
+
+    def _tell(self, message: messages.ControlToRank) -> None:
+        for link in self._running():
+            link.control.send(message)
 
     def _tell_after(
         self, seconds: float, is_over: Callable[[], object], message: messages.ControlToRank
@@ -223,8 +233,7 @@ class Step:
         """Send a message to the ranks that still run after this time, unless it `is_over`."""
         if self._job.wait_quietly(is_over, seconds):
             return True
-        for link in self._running():
-            link.control.send(message)
+        self._tell(message)
         return False
 
     def _describe_stuck(self, action: str) -> str:

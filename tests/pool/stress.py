@@ -79,6 +79,12 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
+def interrupt_again(unraisable):
+    """Python discards an interrupt that comes in a destructor."""
+    assert unraisable.exc_type is KeyboardInterrupt, unraisable
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+
 def kill(pid):
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
@@ -155,6 +161,8 @@ class Stress:
             time.sleep(0.01)
         os.remove("stuck")
         self.pool.interrupt()
+        while repr(self.pool).count("running") > 1:
+            time.sleep(0.01)
         self.pool.interrupt()
         assert "interrupted" in str(future.exception())
         self.replace([rank])
@@ -177,6 +185,7 @@ class Stress:
 
 def main():
     signal.signal(signal.SIGALRM, interrupt)
+    sys.unraisablehook = interrupt_again
     with oarlock.Pool(SIZE, preload=["torch" if USES_GLOO else "numpy"]) as pool:
         stress = Stress(pool, int(sys.argv[1]))
         mishaps = [stress.error, stress.interrupt, stress.death, stress.kill, stress.stuck]

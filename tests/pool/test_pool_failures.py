@@ -137,8 +137,13 @@ def test_interrupts(sandbox):
                 print("stuck", flush=True)
                 ctypes.PyDLL(None).sleep(1000)
             group.barrier()
+        class Slow:
+            def __del__(self):
+                print("destructor", flush=True)
+                forever()
         pool = oarlock.Pool(2)
         pool.execute("import oarlock; group = oarlock.init()")
+        fails(pool.run, lambda: Slow() is None or forever(), kind=KeyboardInterrupt)
         fails(pool.run, wait, kind=KeyboardInterrupt)
         assert pool.pull("saved") == [True, True]
         assert pool.run(total) == [3, 3]
@@ -154,28 +159,29 @@ def test_interrupts(sandbox):
         assert pool.run(lambda: "saved" in oarlock.namespace()) == [True, False]
     """
     job = sandbox.python(script(source), start_new_session=True)
-    for text, times in ("waiting", 2), ("elsewhere", 1):
+    for text, times in ("destructor", 2), ("waiting", 2), ("elsewhere", 1):
         job.expect(text, times)
         os.killpg(job.pid, signal.SIGINT)  # This is what Ctrl-C does.
     job.expect("stuck").expect("result").signal(signal.SIGINT)
-    job.expect("rank 1 still runs; interrupt again").signal(signal.SIGINT).finish(0)
+    job.expect("; interrupt again to replace").signal(signal.SIGINT).finish(0)
     assert "replaced rank 1, whose variables are lost; the others keep theirs" in job.err
 
 
 @pytest.mark.heavy
-def test_a_handler_that_waits_for_a_rank_that_has_left_is_freed(sandbox):
+def test_a_rank_that_goes_on_after_an_interrupt_keeps_its_variables(sandbox):
     source = """
-        def wait():
+        def wait(handler):
             try:
                 print("waiting", flush=True)
                 forever()
             finally:
                 if me() == 0:
-                    group.barrier()
+                    handler()
         pool = oarlock.Pool(2)
         pool.execute("import oarlock; group = oarlock.init()")
-        for _ in range(2):
-            fails(pool.run, wait, kind=KeyboardInterrupt)
+        # The wait for a rank that has left ends by itself, and the other by a second interrupt.
+        for handler in lambda: group.barrier(), forever:
+            fails(pool.run, wait, handler, kind=KeyboardInterrupt)
             assert pool.run(total) == [3, 3]
     """
     job = sandbox.python(script(source))
