@@ -1,8 +1,8 @@
 """Reads, copies and fills the arrays in a state, whichever library they are from."""
 
+import hashlib
 import math
 import sys
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import Array
 
 _SAMPLED_ELEMENTS = 32
+_CHECKSUM_COLUMNS = 1021  # This is a prime, so that few patterns repeat with it.
 _OURS = "oarlock.graph.tensor"
 
 
@@ -91,9 +92,24 @@ def allocate(layout: Layout) -> Any:
     return array
 
 
-def is_writable(x: Any) -> bool:
+def fits(x: Any, layout: Layout) -> bool:
+    """Say whether an array can be overwritten with one of this layout."""
     library, bare = _open(x)
-    return library != "numpy" or bool(bare.flags.writeable)
+    if library == "numpy" and not bare.flags.writeable:
+        return False
+    # A parameter that is frozen on only one of the two ranks is still the same parameter.
+    return layout_of(x)._replace(needs_gradient=layout.needs_gradient) == layout
+
+
+def is_sharded(x: Any) -> bool:
+    """Say whether a value's type shows that it is one rank's share of an array."""
+    return (
+        is_instance(x, "torch.distributed.tensor", "DTensor")
+        or is_instance(x, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+        or is_instance(x, "torch.distributed.fsdp", "FlatParameter")
+        or getattr(x, "_fsdp_flattened", False) is True
+        or (hasattr(type(x), "is_dist") and x.is_dist())
+    )
 
 
 def on_host(x: Any) -> Array:
@@ -167,14 +183,16 @@ def sampled(x: Any) -> Array:
     return view[tuple(slice(None, None, length // 4 | 1) for length in view.shape)]
 
 
-def checksum(x: Any) -> tuple[int, int]:
-    """Return numbers that tell two arrays apart. A sum is as fast as memory can be read."""
+def checksum(x: Any) -> bytes:
+    """Return bytes that tell two arrays apart. Sums are several times faster than a hash."""
     data = bytes_of(x)
-    whole = data.size - data.size % 8
-    words = data[:whole].view(np.uint64)
-    # The sum does not notice a change of order, and a few words in their order do.
-    some = words[:: words.size // 1024 | 1].tobytes() + data[whole:].tobytes()
-    return int(words.sum()), zlib.crc32(some)
+    whole = data.size - data.size % (8 * _CHECKSUM_COLUMNS)
+    table = data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_COLUMNS)
+    result = hashlib.blake2b(data[whole:], digest_size=8)
+    if whole:
+        # Adding up the rows and the columns also notices an element that is in another place.
+        result.update(table.sum(axis=0).tobytes() + table.sum(axis=1).tobytes())
+    return result.digest()
 
 
 class Probe:
@@ -182,8 +200,8 @@ class Probe:
 
     def __init__(self) -> None:
         self.sees_gpu = False  # Arrays on a GPU are not sampled.
+        self.arrays: Sequence[Any] = ()  # Holding these keeps their addresses from being reused.
         self._addresses: list[int] = []
-        self._held: Sequence[Any] = ()  # An id means an object only while that lives.
         self._views: list[Array] = []
 
     def read(self, arrays: Sequence[Any], addresses: list[int]) -> list[bytes]:
@@ -192,7 +210,7 @@ class Probe:
             self._views = [sampled(x) for x in arrays if not on_gpu(x)]
             self.sees_gpu = len(self._views) < len(arrays)
             self._addresses = addresses
-            self._held = arrays
+            self.arrays = arrays
         return [view.tobytes() for view in self._views]
 
 

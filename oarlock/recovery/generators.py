@@ -5,10 +5,12 @@ each step begins by seeding them with `origin + step * _STRIDE`, where the *orig
 generator's state when `recover` was called. All ranks know each other's origins.
 """
 
+import contextlib
 import hashlib
 import random
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -113,17 +115,21 @@ class Streams:
 
     def __init__(self, values: Mapping[str, Any], step: int) -> None:
         self._streams = _find_global_streams()
+        self._globals = set(self._streams)
         for name, value in values.items():
             if is_generator(value):
                 self._streams[name] = _Stream(value)
         self.own_origins = {name: _origin_of(each, step) for name, each in self._streams.items()}
         self._origins: dict[str, int] = {}
+        self._loaders = 0  # So many passes of a DataLoader have begun in this step.
         self._step = step
 
-    def follow(self, origins: Mapping[str, int], step: int) -> None:
-        """From this step on, seed the generators that have an origin here."""
-        self._origins = {name: origins[name] for name in self._streams if name in origins}
+    def follow(self, origins: Mapping[str, int], keywords: set[str], step: int) -> None:
+        """From this step on, seed the global generators and these keywords from their origins."""
+        names = (self._globals | keywords) & self._streams.keys() & origins.keys()
+        self._origins = {name: origins[name] for name in names}
         self._step = step
+        self._loaders = 0
         for name in self._origins:
             self._streams[name].seed(self._seed_for(name, step))
 
@@ -137,6 +143,36 @@ class Streams:
             else:
                 del self._origins[name]
         self._step = step
+        self._loaders = 0
+
+    @contextlib.contextmanager
+    def data_loaders_aside(self) -> Iterator[None]:
+        """Keep PyTorch's DataLoader from drawing from the step's numbers when a pass begins.
+
+        After a recovery a pass begins in the middle of an epoch, which would change that step's
+        dropout. So each pass draws its seeds from a generator that is seeded for it alone.
+        """
+        if "torch.cpu" not in self._origins:
+            yield
+            return
+        torch = sys.modules["torch"]
+        loader_class = torch.utils.data.DataLoader
+        begin_pass = loader_class.__iter__
+        thread = threading.get_ident()
+
+        def begin_pass_aside(loader: Any) -> Any:
+            if threading.get_ident() != thread or "torch.cpu" not in self._origins:
+                return begin_pass(loader)
+            self._loaders += 1
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed((torch.initial_seed() + self._loaders) % 2**64)
+                return begin_pass(loader)
+
+        loader_class.__iter__ = begin_pass_aside
+        try:
+            yield
+        finally:
+            loader_class.__iter__ = begin_pass
 
     def _seed_for(self, name: str, step: int) -> int:
         return (self._origins[name] + step * _STRIDE) % (1 << self._streams[name].bits)
@@ -145,7 +181,8 @@ class Streams:
 def _origin_of(stream: _Stream, step: int) -> int:
     seed = stream.last_seed()
     if seed is None:
-        return int(packing.digest(state_of(stream.generator), {}), 16)
+        text, _ = packing.digest(state_of(stream.generator), {})
+        return int(text, 16)
     if step == 0:  # The first step must not draw the numbers again that have made the weights.
         return seed + _STRIDE
     return seed - step * _STRIDE  # So a job that starts from a checkpoint keeps its seeds.

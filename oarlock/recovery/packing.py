@@ -99,10 +99,15 @@ def unpack(packed: Packed, named: Mapping[str, Any]) -> Any:
     return Unpickler(io.BytesIO(packed.skeleton)).load()
 
 
-def digest(value: Any, named: Mapping[str, Any]) -> str:
-    """Return a text that is the same for equal values on all ranks, which a pickle need not be."""
+def digest(value: Any, named: Mapping[str, Any]) -> tuple[str, bool]:
+    """Return a text that is the same for equal values on all ranks, which a pickle need not be.
+
+    Also say whether the value holds any array.
+    """
+    has_arrays = False
 
     def describe(each: Any) -> Any:
+        nonlocal has_arrays
         if type(each) in ATOMS:
             return each
         if isinstance(each, list | tuple):
@@ -112,9 +117,11 @@ def digest(value: Any, named: Mapping[str, Any]) -> str:
         if isinstance(each, set | frozenset):
             return sorted(repr(describe(item)) for item in each)
         skeleton, found = pack(each, named)
+        has_arrays = has_arrays or bool(found)
         return skeleton, [(tuple(x.shape), arrays.checksum(x)) for x in found]
 
-    return hashlib.blake2b(repr(describe(value)).encode(), digest_size=8).hexdigest()
+    text = hashlib.blake2b(repr(describe(value)).encode(), digest_size=8).hexdigest()
+    return text, has_arrays
 
 
 class Snapshot:
@@ -123,9 +130,9 @@ class Snapshot:
     def __init__(self, named: Mapping[str, Any]) -> None:
         self.packed = Packed(b"", [])
         self.has_gpu_arrays = False
+        self.sampled_arrays: list[Any] = []
         self._named = named
         self._copies: Sequence[Any] = ()  # An array that is only sampled has None.
-        self._large: list[Any] = []
         self._probe = arrays.Probe()
         self._samples: list[bytes] = []
 
@@ -133,14 +140,14 @@ class Snapshot:
         self.packed = pack(value, self._named)
         spares = iter(self._copies)
         copies: list[Any] = []
-        self._large = []
+        self.sampled_arrays = []
         self.has_gpu_arrays = False
         for x in self.packed.arrays:
             spare = next(spares, None)
             if arrays.on_gpu(x):
                 self.has_gpu_arrays = True
             elif arrays.count(x) > LARGE and not copies_all:
-                self._large.append(x)
+                self.sampled_arrays.append(x)
                 copies.append(None)
                 continue
             copies.append(arrays.copy(x, spare))
@@ -161,5 +168,5 @@ class Snapshot:
 
     def _sample(self) -> list[bytes]:
         # DataParallel moves oarlock's tensors into other arrays.
-        bare = [getattr(x, "array", x) for x in self._large]
+        bare = [getattr(x, "array", x) for x in self.sampled_arrays]
         return self._probe.read(bare, list(map(id, bare)))

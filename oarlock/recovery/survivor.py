@@ -40,6 +40,8 @@ def is_effect(error: BaseException) -> bool:
 class Survivor:
     """A standing offer to survive. All methods are for the main thread."""
 
+    _is_offered = False  # A process makes one offer at a time, and a pool's rank has made it.
+
     @classmethod
     def offer(cls, on_loss: Callable[[str], None], shares_state: bool = True) -> "Survivor | None":
         """Make the offer, or return None if this process has no agent to make it to.
@@ -47,7 +49,7 @@ class Survivor:
         `on_loss` is called on another thread when the attempt is ending, with the reason. It must
         free the main thread from any wait for other ranks, so that that can call `wait`.
         """
-        if _agent is None or not _agent.is_open():
+        if _agent is None or not _agent.is_open() or Survivor._is_offered:
             return None
         try:
             unix_socket = socket.socket(fileno=_agent.open_line("offer").detach())
@@ -71,6 +73,7 @@ class Survivor:
         self._socket = unix_socket
         self._on_loss = on_loss
         self._pid = os.getpid()
+        Survivor._is_offered = True
         # The thread passes each message on once it has acted on it, and None at the socket's end.
         self._messages: queue.SimpleQueue[offers.FromAgent | None] = queue.SimpleQueue()
         self._may_listen = threading.Event()
@@ -115,6 +118,7 @@ class Survivor:
             self._may_listen.set()
             self._thread.join(0.1)
         self._socket.close()
+        Survivor._is_offered = False
 
     def _send(self, message: offers.FromRank) -> None:
         with contextlib.suppress(OSError):  # The thread will find that the agent has gone.

@@ -76,6 +76,7 @@ class Optimizer:
         # The rest is for eager mode. For each buffer there are flat arrays with the moments, laid
         # out as its weights are.
         self._flat_moments: dict[FlatBuffer, list[Any]] = {}
+        self._updates = 0  # This counts the calls of `step` in this process, for `oarlock.recover`.
         # These lists have an item for each parameter: the steps that it has taken, the buffer that
         # it was last seen in, and its own views of the flat moments.
         self._steps = [0] * len(self._parameters)
@@ -216,6 +217,7 @@ class Optimizer:
         Signals are deferred, so that a checkpoint after an interrupt never has half of a step.
         """
         self._lay_out_state()
+        self._updates += 1
         segments: list[_Segment] = []
         last = None
         for index, each in enumerate(self._parameters):

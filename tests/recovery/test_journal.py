@@ -12,12 +12,15 @@ import pytest
 import oarlock
 from oarlock import train
 from oarlock.recovery import generators, packing
-from oarlock.recovery.journal import Journal, State
-from oarlock.recovery.sharing import Arrival, History, choose_step
+from oarlock.recovery.comparison import Differences
+from oarlock.recovery.journal import Journal
+from oarlock.recovery.parts.base import Digest
+from oarlock.recovery.sharing import Arrival, choose_step
+from oarlock.recovery.state import State
 
 
 def committed(**values):
-    journal = Journal(State(0, values), lambda name, value: False)
+    journal = Journal(State(0, values))
     journal.commit(0)
     return journal, journal.state
 
@@ -93,7 +96,7 @@ def test_a_large_array_that_has_changed_is_restored_or_given_up(order, wrap):
     journal.roll_back()
     assert journal.step is None
 
-    journal.copied.add("value")
+    journal.copies_all = True
     journal.commit(1)
     large += 1
     journal.roll_back()
@@ -104,15 +107,15 @@ def test_gradients_that_add_up_over_steps_are_no_commit():
     model = train.nn.Linear(2, 1)
     optimizer = train.optimizer.SGD(0.1, model.parameters())
     journal, _ = committed(model=model, optimizer=optimizer)
-    assert not journal.is_accumulating()
+    assert not journal.has_pending_gradients()
     model(train.ones([1, 2])).sum().backward()
-    assert journal.is_accumulating()
+    assert journal.has_pending_gradients()
     model.eval()
     journal.roll_back()
     assert (journal.step, model.training, model.weight.grad) == (0, True, None)
     model(train.ones([1, 2])).sum().backward()
     optimizer.step()
-    assert not journal.is_accumulating()
+    assert not journal.has_pending_gradients()
     assert journal.find_spoilt() == ["model", "optimizer"]
 
 
@@ -124,15 +127,29 @@ def test_digests_ignore_order_but_no_element():
         changed = array.copy()
         changed[index] += 1
         assert packing.digest({"a": {"x", "y"}, "b": changed}, {}) != expected
+    array[[10, 20]] = array[[20, 10]]
+    assert packing.digest({"a": {"x", "y"}, "b": array}, {}) != expected
 
 
 def test_only_state_that_stays_unequal_counts_as_sharded():
-    history = History(began_unequal={"model", "shard"})
-    assert "state.model differs" in history.refusal()
-    history.compare([{"model": ("a", ""), "loss": ("", str(rank))} for rank in range(2)])
-    assert (history.refusal(), history.drifted) == ("", {"loss"})
-    history.compare([{"shard": ("", str(rank))} for rank in range(2)])
-    assert "state.shard differs" in history.refusal()
+    found = Differences(began_unequal={"model", "shard"})
+    assert "state.model differs" in found.refusal()
+    found.compare([{"model": Digest("a"), "loss": Digest(loose=rank)} for rank in "01"])
+    assert (found.refusal(), found.drifted) == ("", {"loss"})
+    found.compare([{"shard": Digest(loose=rank)} for rank in "01"])
+    assert "state.shard differs" in found.refusal()
+
+
+def test_a_single_survivor_gives_only_arrays_that_were_equal_after_a_change():
+    def state(weights, late):
+        return {"weights": Digest(weights, "", True), "late": Digest(late, "", True)}
+
+    found = Differences.at_start([state("zeros", "zeros")] * 2)
+    found.compare([state("a", "zeros")] * 2)
+    assert not found.refusal_of_single(state("b", "zeros"))
+    assert "state.late may be sharded" in found.refusal_of_single(state("b", "c"))
+    found.compare([state("b", "c")] * 2)
+    assert not found.refusal_of_single(state("d", "e"))
 
 
 def test_the_highest_step_wins_except_on_gpus():
@@ -144,7 +161,7 @@ def test_the_highest_step_wins_except_on_gpus():
 def test_a_seed_that_the_script_sets_later_is_respected():
     train.seed(1)
     streams = generators.Streams({}, 0)
-    streams.follow({"oarlock.train": streams.own_origins["oarlock.train"]}, 0)
+    streams.follow(streams.own_origins, set(), 0)
     train.seed(2)
     streams.advance(1)
     drawn = train.rand([3]).tolist()

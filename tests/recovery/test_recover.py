@@ -6,32 +6,7 @@ import textwrap
 
 import pytest
 from harness import OARLOCK, ROOT
-
-RANKS = ROOT / "tests" / "ranks"
-FLAGS = "--max-restarts=9", "--preload=numpy"
-
-# `fail_once(1, name)` kills rank 1 the first time that any process comes there with this name.
-PRELUDE = """
-import numpy as np, oarlock
-def fail_once(which, name="fault"):
-    if rank == which and not os.path.exists(name):
-        open(name, "w").close()
-        os.kill(os.getpid(), signal.SIGKILL)
-def train(state):
-    group = oarlock.init()
-    print("from", state.step)
-    while state.step < 6:
-        if state.step == 3:
-            fail_once(1)
-        step(state, group)
-        state.step += 1
-def step(state, group):
-    state.w += group.all_reduce(np.ones(1))
-"""
-
-
-def run(sandbox, source, *flags, **options):
-    return sandbox.run(PRELUDE + textwrap.dedent(source), *(flags or FLAGS), **options)
+from recovery_scripts import FLAGS, PRELUDE, RANKS, run
 
 
 def train(sandbox, *arguments, faults=(), n=3):
@@ -353,3 +328,23 @@ def test_a_static_program_is_recovered(sandbox):
     broken = run(sandbox, source)
     assert broken.lines(0)[:2] == ["from 0", "from 3"], broken.err
     assert broken.lines(1)[-1] == run(sandbox, source).lines(1)[-1]
+
+
+@pytest.mark.heavy
+def test_in_a_pool_the_function_is_simply_called(sandbox):
+    source = """
+        import oarlock
+        def train(state):
+            state.step += oarlock.init().size
+            if state.step > 2 and oarlock.init().rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return state.step
+        with oarlock.Pool(2) as pool:
+            print(pool.run(oarlock.recover, train, step=0))
+            try:
+                pool.run(oarlock.recover, train, step=1)
+            except oarlock.Error:
+                print("failed")
+            print(pool.run(oarlock.recover, train, step=0))
+    """
+    assert sandbox.python(source).finish(0).out.splitlines() == ["[2, 2]", "failed", "[2, 2]"]

@@ -1,18 +1,11 @@
 """`oarlock.recover` with PyTorch and with Paddle."""
 
-import importlib.util
 import re
-from pathlib import Path
 
 import pytest
-
-RANKS = Path(__file__).parent.parent / "ranks"
+from recovery_scripts import RANKS, needs
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
-
-
-def needs(name):
-    return pytest.mark.skipif(not importlib.util.find_spec(name), reason="run make test-all")
 
 
 def train(sandbox, *arguments, faults=()):

@@ -1,13 +1,23 @@
-"""Saves, restores and loads one keyword's value, a *part* of the state. See also `models.py`."""
+"""The parts that are saved whole at each commit, apart from any large arrays in them."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from oarlock.env.parallel import ParallelEnv
 from oarlock.recovery import arrays, generators, packing
 from oarlock.recovery.packing import Snapshot
+
+
+class Digest(NamedTuple):
+    """What ranks compare to learn whether a part is the same on all of them."""
+
+    strict: str = ""  # If this differs, the part is sharded.
+    loose: str = ""  # This may drift apart, as each rank's last loss does.
+    has_arrays: bool = False
+
+
+Digests = dict[str, Digest]  # These are by the parts' names.
 
 
 class Part:
@@ -17,6 +27,8 @@ class Part:
         self.value = value
         self._named = named
         self._snapshot = Snapshot(named)
+
+    # These methods serve other ranks.
 
     def contents(self) -> Any:
         """Return all that another rank needs. Arrays in the result are not copies."""
@@ -42,32 +54,45 @@ class Part:
         else:
             self.value = contents
 
+    def digest(self) -> Digest:
+        text, has_arrays = packing.digest(self.contents(), self._named)
+        if has_arrays:
+            return Digest(strict=text, has_arrays=True)
+        return Digest(loose=text)
+
+    def survey(self) -> None:
+        """List the value's parameters and layers anew, which is too slow for every step."""
+
+    def is_sharded(self) -> bool:
+        """Say whether the part's type shows that each rank has only a share of it."""
+        return arrays.is_sharded(self.value)
+
+    def enter_attempt(self) -> None:
+        """Adapt to the rank's number and the job's size, which may have changed."""
+
+    # These methods serve this rank's journal.
+
     def save(self, copies_all: bool) -> None:
         """Remember the part as it is. Unless `copies_all`, large arrays are only sampled."""
         self._snapshot.take(self.contents(), copies_all)
+
+    def sampled_arrays(self) -> Sequence[Any]:
+        """Return the arrays that `save` has not copied."""
+        return self._snapshot.sampled_arrays
 
     def is_spoilt(self) -> bool:
         """Say whether something has changed since `save` that `restore` cannot undo."""
         return self._snapshot.is_spoilt()
 
     def restore(self) -> None:
-        """Go back to the last `save`, as far as possible, and clear any gradients."""
+        """Go back to the last `save`, as far as possible."""
         self.load(self._snapshot.restore())
+
+    def clear_gradients(self) -> None:
+        """Forget what a step that was cut short has left outside the contents."""
 
     def is_on_gpu(self) -> bool:
         return self._snapshot.has_gpu_arrays
-
-    def digests(self) -> tuple[str, str]:
-        """Return digests of what must be the same on all ranks, and of what may drift apart."""
-        contents = self.contents()
-        digest = packing.digest(contents, self._named)
-        if packing.pack(contents, self._named).arrays:
-            return digest, ""
-        return "", digest
-
-    def is_sharded(self) -> bool:
-        """Say whether the part's type shows that each rank has only a share of it."""
-        return is_sharded_tensor(self.value)
 
 
 def _is_only_attributes(value: Any) -> bool:
@@ -76,23 +101,14 @@ def _is_only_attributes(value: Any) -> bool:
     return is_pure_python and hasattr(value, "__dict__") and not hasattr(value, "__slots__")
 
 
-def is_sharded_tensor(x: Any) -> bool:
-    return (
-        arrays.is_instance(x, "torch.distributed.tensor", "DTensor")
-        or arrays.is_instance(x, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
-        or arrays.is_instance(x, "torch.distributed.fsdp", "FlatParameter")
-        or getattr(x, "_fsdp_flattened", False) is True
-        or (hasattr(type(x), "is_dist") and x.is_dist())
-    )
-
-
 class NumpyArray(Part):
     """This does what `Part` would, in a tenth of the time."""
 
     def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
         super().__init__(value, named)
         self._copy: Any = None
-        self._sampled = arrays.sampled(value)
+        self._view = arrays.sampled(value)
+        self._sample = b""
 
     def save(self, copies_all: bool) -> None:
         if self._copy is not None:
@@ -100,17 +116,19 @@ class NumpyArray(Part):
         elif copies_all or self.value.size <= packing.LARGE:
             self._copy = self.value.copy()
         else:
-            self._sample = self._sampled.tobytes()
+            self._sample = self._view.tobytes()
+
+    def sampled_arrays(self) -> Sequence[Any]:
+        if self._copy is None:
+            return [self.value]
+        return []
 
     def is_spoilt(self) -> bool:
-        return self._copy is None and self._sampled.tobytes() != self._sample
+        return self._copy is None and self._view.tobytes() != self._sample
 
     def restore(self) -> None:
         if self._copy is not None:
             arrays.assign(self.value, self._copy)
-
-    def is_on_gpu(self) -> bool:
-        return False
 
 
 class Generator(Part):
@@ -122,8 +140,9 @@ class Generator(Part):
     def load(self, contents: Any) -> None:
         generators.set_state(self.value, contents)
 
-    def digests(self) -> tuple[str, str]:
-        return packing.digest(self.contents(), self._named), ""
+    def digest(self) -> Digest:
+        text, _ = packing.digest(self.contents(), self._named)
+        return Digest(strict=text)
 
 
 class Stateful(Part):
@@ -137,38 +156,22 @@ class Stateful(Part):
             self.value.load_state_dict(contents)
         else:
             self.value.set_state_dict(contents)
+
+    def digest(self) -> Digest:
+        text, has_arrays = packing.digest(self.contents(), self._named)
+        return Digest(strict=text, has_arrays=has_arrays)
+
+    def clear_gradients(self) -> None:
         # PyTorch's GradScaler remembers here that the broken step has unscaled its gradients.
         getattr(self.value, "_per_optimizer_states", {}).clear()
 
-    def digests(self) -> tuple[str, str]:
-        return packing.digest(self.contents(), self._named), ""
 
-    def is_sharded(self) -> bool:
-        if arrays.is_instance(self.value, "paddle.nn", "Layer"):
-            return any(map(is_sharded_tensor, self.value.parameters()))
-        return arrays.is_instance(self.value, "torch.distributed.optim", "ZeroRedundancyOptimizer")
-
-
-class Sampler(Stateful):
-    """oarlock's sampler. Its position counts the samples of all ranks, so it suits any rank."""
-
-    def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
-        super().__init__(value, named)
-        place = ParallelEnv()
-        self._follows_job = (value.rank, value.nranks) == (place.rank, place.world_size)
+class Scheduler(Stateful):
+    """A scheduler of learning rates, from PyTorch or Paddle."""
 
     def save(self, copies_all: bool) -> None:
-        self._position = self.value.state_dict()
+        super().save(copies_all)
+        self._saved_count = self.value.last_epoch
 
-    def is_spoilt(self) -> bool:
-        return False
-
-    def restore(self) -> None:
-        self.load(self._position)
-
-    def load(self, contents: Any) -> None:
-        super().load(contents)
-        if self._follows_job:  # The job may have another size now.
-            place = ParallelEnv()
-            self.value.rank = place.rank
-            self.value.nranks = place.world_size
+    def has_stepped(self) -> bool:
+        return bool(self.value.last_epoch != self._saved_count)

@@ -1,0 +1,120 @@
+"""The parts for the objects of `oarlock.train`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from oarlock.env.parallel import ParallelEnv
+from oarlock.graph.scope import global_scope
+from oarlock.recovery import arrays
+from oarlock.recovery.parts.base import Stateful
+from oarlock.recovery.parts.large import Large, Model, Optimizer
+from oarlock.train.checkpoint import ProgramState
+from oarlock.train.parameter import GRAD_WRITTEN, Parameter
+
+
+class Layer(Model):
+    _gradient_flag = "stop_gradient"
+
+    def _list_parameters(self) -> list[Any]:
+        # In static mode they are variables, whose values belong to the program.
+        return [each for each in self.value.parameters() if isinstance(each, Parameter)]
+
+    def _sample(self) -> Any:
+        bare = [each.array for each in self._parameters]
+        return self._probe.read(bare, list(map(id, bare)))
+
+    def has_gradients(self) -> bool:
+        return any(each._grad_state == GRAD_WRITTEN for each in self._parameters)
+
+
+class OwnOptimizer(Optimizer):
+    """That of a program has no parameters here, and all its state in the program."""
+
+    def survey(self) -> None:
+        self._parameters = [each for each in self.value._parameters if isinstance(each, Parameter)]
+
+    def contents(self) -> Any:
+        if not self._parameters:
+            return self.value.get_lr()
+        return super().contents()
+
+    def load(self, contents: Any) -> None:
+        if not self._parameters:
+            self.value.set_lr(contents)
+        else:
+            super().load(contents)
+
+    def has_gradients(self) -> bool:
+        return any(each._grad_state == GRAD_WRITTEN for each in self._parameters)
+
+    def is_on_gpu(self) -> bool:
+        return bool(self._parameters) and arrays.on_gpu(self._parameters[0].array)
+
+    def _sample(self) -> Any:
+        return self.value._updates
+
+    def _settings(self) -> Any:
+        return self.value._rate, [each._grad_state for each in self._parameters]
+
+    def _set_settings(self, settings: Any) -> None:
+        # A gradient of zero makes a parameter take a step, which it does not with no gradient.
+        self.value._rate, grad_states = settings
+        for each, grad_state in zip(self._parameters, grad_states, strict=True):
+            each._grad_state = grad_state
+            each.clear_grad()
+
+
+class Program(Large):
+    """The persistable variables of a static program, as they are in the global scope."""
+
+    def survey(self) -> None:
+        self._state = ProgramState(self.value)
+        self._scope = global_scope()
+        persistable = [each for each in self.value.list_vars() if each.persistable]
+        self._dense = [each.name for each in persistable if not each.table]
+        self._tables = [each.name for each in persistable if each.table]
+
+    def contents(self) -> Any:
+        if not self._has_started():
+            return None
+        return self._state.state_dict()
+
+    def load(self, contents: Any) -> None:
+        if contents is not None:
+            self._state.set_state_dict(contents)
+
+    def is_sharded(self) -> bool:
+        # Fleet keeps the values on its servers, and fetches them before each run.
+        return bool(self.value.layout or self._scope._before_run)
+
+    def _sample(self) -> Any:
+        if not self._has_started():
+            return None
+        dense = [self._scope[name] for name in self._dense]
+        steps = [self._scope[name].steps for name in self._tables]
+        return self._probe.read(dense, list(map(id, dense))), steps
+
+    def _has_started(self) -> bool:
+        """The startup program may make collective calls, so the function itself may run it."""
+        return all(name in self._scope for name in self._dense + self._tables)
+
+
+class Sampler(Stateful):
+    """Its position counts the samples of all ranks, so it suits any rank of a job of any size."""
+
+    def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
+        super().__init__(value, named)
+        place = ParallelEnv()
+        self._follows_job = (value.rank, value.nranks) == (place.rank, place.world_size)
+
+    def save(self, copies_all: bool) -> None:
+        self._position = self.value.state_dict()
+
+    def restore(self) -> None:
+        self.load(self._position)
+
+    def enter_attempt(self) -> None:
+        if self._follows_job:
+            place = ParallelEnv()
+            self.value.rank = place.rank
+            self.value.nranks = place.world_size
