@@ -53,25 +53,30 @@ def one_recovery() -> None:
 
 
 def useful_work() -> None:
-    """Count the steps that stand after a fixed time. $SECONDS_PER_JOB changes that time."""
-    seconds = float(os.environ.get("SECONDS_PER_JOB", 60))
+    """Count the steps that stand once each rank has been killed. $SECONDS_PER_JOB sets the time."""
+    seconds = float(os.environ.get("SECONDS_PER_JOB", _RANKS * _KILL_EVERY))
 
-    def rate(launcher: Launcher, flags: str, *arguments: float) -> float:
-        command = launcher.command(_RANKS, "recovery_torch.py", seconds, *arguments, flags=flags)
+    def rate(launcher: Launcher, flags: str, length: float, *arguments: float) -> float:
+        command = launcher.command(_RANKS, "recovery_torch.py", length, *arguments, flags=flags)
         steps, _ = run(command).result
-        return float(steps / seconds)
+        return float(steps / length)
 
     print(
         f"\nUseful steps a second, {_RANKS} DDP ranks on Gloo for {seconds:g} s, with a kill every "
         f"{_KILL_EVERY} s (target: 90% of the unbroken rate)"
     )
-    unbroken = rate(OARLOCK_WITH_TORCH, _WITH_TORCH, 0, 0)
-    print(f"  {'unbroken, without recover or checkpoints':<44} {unbroken:6.1f}", flush=True)
+    # The machine's speed drifts, so half of the unbroken job comes before and half after.
+    before = rate(OARLOCK_WITH_TORCH, _WITH_TORCH, seconds / 2, 0, 0)
+    recovering = rate(OARLOCK_WITH_TORCH, _WITH_TORCH, seconds, _KILL_EVERY)
+    after = rate(OARLOCK_WITH_TORCH, _WITH_TORCH, seconds / 2, 0, 0)
+    unbroken = (before + after) / 2
+    halves = f"({before:.1f} and {after:.1f})"
+    print(f"  {'unbroken, without recover or checkpoints':<44} {unbroken:6.1f} {halves}")
 
     def compare(name: str, found: float) -> None:
         print(f"  {name:<44} {found:6.1f} {found / unbroken:5.0%}", flush=True)
 
-    compare("oarlock.recover", rate(OARLOCK_WITH_TORCH, _WITH_TORCH, _KILL_EVERY))
+    compare("oarlock.recover", recovering)
     for interval in _CHECKPOINT_INTERVALS:
-        found = rate(TORCHRUN, _FLAGS, _KILL_EVERY, interval)
+        found = rate(TORCHRUN, _FLAGS, seconds, _KILL_EVERY, interval)
         compare(f"torchrun, with a checkpoint every {interval:g} s", found)
