@@ -103,7 +103,7 @@ def fits(x: Any, layout: Layout) -> bool:
 
 def is_sharded(x: Any) -> bool:
     """Say whether a value's type shows that it is one rank's share of an array."""
-    return (
+    return type(x) is not np.ndarray and (
         is_instance(x, "torch.distributed.tensor", "DTensor")
         or is_instance(x, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
         or is_instance(x, "torch.distributed.fsdp", "FlatParameter")
@@ -185,6 +185,8 @@ def sampled(x: Any) -> Array:
 
 def checksum(x: Any) -> bytes:
     """Return bytes that tell two arrays apart. Sums are several times faster than a hash."""
+    if is_instance(x, "torch", "Tensor") and not count(x):
+        return b""  # PyTorch would no longer let this tensor grow, once NumPy has seen it.
     data = bytes_of(x)
     whole = data.size - data.size % (8 * _CHECKSUM_COLUMNS)
     table = data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_COLUMNS)

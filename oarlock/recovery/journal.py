@@ -14,7 +14,7 @@ from typing import Any
 
 from oarlock import interrupts
 from oarlock.recovery import arrays, parts
-from oarlock.recovery.packing import ATOMS
+from oarlock.recovery.packing import ATOMS, Sharded
 from oarlock.recovery.parts.base import Digests, Part
 from oarlock.recovery.parts.large import Large, Model, Optimizer
 from oarlock.recovery.state import State
@@ -51,8 +51,8 @@ class Journal:
         self.refusal = self.refusal or reason
 
     def survey(self) -> None:
-        """Look at the structure of each part again. The script may have changed or sharded it."""
-        for name, part in self.parts().items():
+        """Look at the structure of each model again. The script may have changed or sharded it."""
+        for name, part in self.named_parts.items():
             part.survey()
             if part.is_sharded():
                 self.refuse(f"state.{name} is sharded")
@@ -74,6 +74,9 @@ class Journal:
         for name, part in self._saved.items():
             try:
                 part.save(self.copies_all)
+            except Sharded:
+                self.refuse(f"state.{name} is sharded")
+                return
             except (TypeError, pickle.PicklingError) as error:
                 if interrupts.is_interrupt(error):
                     raise

@@ -16,6 +16,10 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 LARGE = 16384  # An array with more elements than this is copied only if that has proved necessary.
 
 
+class Sharded(Exception):
+    """A value holds an array of which this rank has only a share."""
+
+
 class Packed(NamedTuple):
     skeleton: bytes  # This is a pickle, with a number in the place of each array.
     arrays: list[Any]
@@ -143,6 +147,8 @@ class Snapshot:
         self.sampled_arrays = []
         self.has_gpu_arrays = False
         for x in self.packed.arrays:
+            if arrays.is_sharded(x):
+                raise Sharded
             spare = next(spares, None)
             if arrays.on_gpu(x):
                 self.has_gpu_arrays = True

@@ -49,6 +49,9 @@ class Steps:
     def _on_step(self, step: int) -> None:
         journal = self._journal
         self._streams.advance(step)
+        if self._is_first:  # The function may have moved, wrapped or sharded the model.
+            self._is_first = False
+            journal.survey()
         is_pending = not journal.refusal and journal.has_pending_gradients()
         if is_pending and journal.optimizers:
             # Each rank has gradients of its own now, so a recovery goes back to the last update.
@@ -64,9 +67,6 @@ class Steps:
         journal, history = self._journal, self._history
         if journal.uses_gpu:
             self._check_gpu()
-        if self._is_first:  # The function may have moved, wrapped or sharded the model.
-            self._is_first = False
-            journal.survey()
         if self._observer and self._observer.needs_copies:
             journal.copies_all = history.copies_all = True
         journal.commit(step, lacks_gradients)

@@ -118,6 +118,18 @@ def test_training_on_gpus_keeps_its_bits(gpus):
             """,
             "state.model was set inside the function",
         ),
+        (
+            """
+            from oarlock.train import enable_static, nn, static
+            enable_static()
+            layer = nn.Linear(2, 2)
+            layer(static.data("x", [1, 2]))
+            static.shard_tensor(layer.weight, static.ProcessMesh([0, 1], ["m"]), [None, "m"])
+            main, _ = static.parallelize(static.default_main_program(), static.default_startup_program())
+            oarlock.recover(train, w=np.zeros(1), program=main, step=0)
+            """,
+            "state.program is sharded",
+        ),
     ],
 )
 def test_all_ranks_restart_if_the_state_cannot_be_copied(sandbox, source, reason):

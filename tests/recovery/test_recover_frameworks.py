@@ -75,17 +75,22 @@ def test_sharded_state_restarts_all_ranks(sandbox):
                 from torch.distributed.fsdp import fully_shard
                 dist.init_process_group("gloo")
                 fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
-            while attempt < 2:
+            if attempt == 2:
+                from torch.distributed.tensor import Shard, ones
+                dist.init_process_group("gloo")
+                mesh = dist.init_device_mesh("cpu", (2,))
+                state.nested = {"x": ones(4, device_mesh=mesh, placements=[Shard(0)])}
+            while attempt < 3:
                 dist.barrier()
                 if (rank, state.step) == (1, 3):
                     os.kill(os.getpid(), signal.SIGKILL)
                 state.step += 1
         oarlock.recover(train, **state, step=0)
     """
-    job = sandbox.run(source, "--max-restarts=2", "--preload=torch")
-    assert job.lines(0) == ["from 0"] * 3
-    assert "all ranks restart, as state.model is sharded" in job.err
-    assert "all ranks restart, as state.zero is sharded" in job.err
+    job = sandbox.run(source, "--max-restarts=3", "--preload=torch")
+    assert job.lines(0) == ["from 0"] * 4
+    for name in "model", "zero", "nested":
+        assert f"all ranks restart, as state.{name} is sharded" in job.err
 
 
 @needs("paddle")

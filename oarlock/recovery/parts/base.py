@@ -64,8 +64,8 @@ class Part:
         """List the value's parameters and layers anew, which is too slow for every step."""
 
     def is_sharded(self) -> bool:
-        """Say whether the part's type shows that each rank has only a share of it."""
-        return arrays.is_sharded(self.value)
+        """Say whether each rank has only a share of the part, if that shows without saving it."""
+        return False
 
     def enter_attempt(self) -> None:
         """Adapt to the rank's number and the job's size, which may have changed."""

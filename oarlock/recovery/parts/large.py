@@ -154,7 +154,9 @@ class Model(Large):
         for index, given in buffers.items():
             own = self._layers[index]._buffers
             # A layer that registers a cache in its first call will do so on a new rank too.
-            own.update({name: x for name, x in given.items() if name in own})
+            for name, x in given.items():
+                if name in own:
+                    own[name] = x
 
 
 class Optimizer(Large):
