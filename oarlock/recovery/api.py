@@ -109,13 +109,12 @@ class _Recovery:
             self._streams,
             self._history,
             group,
-            self._raise_if_told,
+            self._survivor,
             self._warn_of_refusal,
         )
-        with contextlib.closing(steps), self._streams.data_loaders_aside():
-            result = function(self._state)
+        result = steps.call(function)
         # A rank that is lost before it has finished still needs the state, so this one stays.
-        self._raise_if_told()
+        self._survivor.raise_if_told()
         comparison.await_last(group)
         frameworks.release_destroyed()
         return result
@@ -124,7 +123,7 @@ class _Recovery:
 
     def _connect(self) -> Group:
         frameworks.allow()
-        self._raise_if_told()
+        self._survivor.raise_if_told()
         registry = generations.job_registry()
         timeout = Timeout()
         name = f"recover {ParallelEnv().attempt} {_calls}"
@@ -264,12 +263,6 @@ class _Recovery:
             arrays.await_gpu()
         if flaw := journal.roll_back():
             _warn(f"this rank's state is of no use, because {flaw}")
-
-    # These are small helpers for all of the above.
-
-    def _raise_if_told(self) -> None:
-        if self._survivor.is_told:
-            raise GroupDropped("the attempt is ending")
 
     def _warn_of_refusal(self) -> None:
         if self._has_warned or not self._journal.refusal:

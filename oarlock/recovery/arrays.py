@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.kernels.arrays import host
 from oarlock.kernels.arrays.host import Array
 
-_SAMPLED_ELEMENTS = 32
+_SAMPLED_ELEMENTS = 16  # Each costs a cache miss at every step.
 _CHECKSUM_COLUMNS = 1021  # This is a prime, so that few patterns repeat with it.
 _OURS = "oarlock.graph.tensor"
 

@@ -63,11 +63,11 @@ class Journal:
         self._lacks_gradients = lacks_gradients
         self._checksums = {}
         self._values = vars(self.state).copy()
-        self._saved = {
-            name: self.part(name, value)
-            for name, value in self._values.items()
-            if type(value) not in ATOMS and self.own_generators.get(name) is not value
-        }
+        saved = {}
+        for name, value in self._values.items():
+            if type(value) not in ATOMS and self.own_generators.get(name) is not value:
+                saved[name] = self.part(name, value)
+        self._saved = saved
         if self.refusal:  # The `state_dict` of a sharded model may even be a collective call.
             return
         self.uses_gpu = False
@@ -104,9 +104,10 @@ class Journal:
     def has_pending_gradients(self) -> bool:
         """Say whether gradients are adding up for an update that has yet to come."""
         trained = self.optimizers or self.models
-        if any(each.has_been_updated() for each in trained):
-            return False
-        return any(each.has_gradients() for each in trained)
+        for each in trained:
+            if each.has_been_updated():
+                return False
+        return bool(trained) and any(each.has_gradients() for each in trained)
 
     def roll_back(self) -> str:
         """Go back to the last commit. If that fails, `step` becomes None, and this returns why."""

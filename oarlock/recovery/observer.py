@@ -9,22 +9,17 @@ import threading
 from oarlock.kernels import generations, observation
 from oarlock.recovery import frameworks
 from oarlock.recovery.journal import Journal
-from oarlock.recovery.parts.base import Scheduler
-
-_TOO_LATE = "after state.step is assigned, which a recovery would undo; assign state.step last"
 
 
 class Observer:
     """Observes one call of the user's function, until it is stopped."""
 
-    def __init__(self, journal: Journal, is_jobs_start: bool) -> None:
+    def __init__(self, journal: Journal) -> None:
         self.needs_copies = False  # A large part has changed before a call.
         self._journal = journal
-        self._is_jobs_start = is_jobs_start
         self._thread = threading.get_ident()
         self._commits = 0
         self._awaits_update = False  # The last step has left gradients, and no call has followed.
-        self._stepped_first: set[str] = set()  # These schedulers step before the update.
         observation.observer = self._on_call
         for group in generations.job_registry().groups():
             group._state.diversion.observe()
@@ -54,27 +49,10 @@ class Observer:
             return
         is_updated = any(each.has_been_updated() for each in journal.optimizers)
         if is_updated and self._awaits_update:
-            journal.refuse(f"the optimizer steps {_TOO_LATE}")
+            journal.refuse("the optimizer steps after state.step is assigned; assign that last")
         self._awaits_update = False
         if is_updated:
             self.needs_copies = True
-            return
-        if self._is_jobs_start and self._commits <= 1:
-            self._check_schedulers()
         # Before its first commit the function may broadcast or load weights, which is no habit.
         if self._commits and not self.needs_copies and not journal.copies_all:
             self.needs_copies = bool(journal.find_spoilt())
-
-    def _check_schedulers(self) -> None:
-        """Find one that steps at the end of the loop's body, but after the commit.
-
-        It has stepped by the second step's first call, but unlike one at the top of the body it had
-        not by the first step's.
-        """
-        for name, part in self._journal.named_parts.items():
-            if not isinstance(part, Scheduler) or not part.has_stepped():
-                continue
-            if self._commits == 0:
-                self._stepped_first.add(name)
-            elif name not in self._stepped_first:
-                self._journal.refuse(f"state.{name} steps {_TOO_LATE}")

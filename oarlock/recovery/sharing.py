@@ -22,6 +22,7 @@ class History:
     copies_all: bool = False  # See `journal.py`.
     differences: Differences = field(default_factory=Differences)
     origins: dict[int, dict[str, int]] = field(default_factory=dict)  # See `generators.py`.
+    owed: dict[str, int] = field(default_factory=dict)  # See `schedulers.py`.
     own_generators: set[str] = field(default_factory=set)  # These keywords differ by rank.
 
 

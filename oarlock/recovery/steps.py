@@ -1,6 +1,7 @@
 """What happens while the user's function runs, each time that it assigns `state.step`."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from oarlock.kernels import generations, observation
 from oarlock.kernels.group import Group
@@ -9,15 +10,20 @@ from oarlock.recovery.comparison import Comparison
 from oarlock.recovery.generators import Streams
 from oarlock.recovery.journal import Journal
 from oarlock.recovery.observer import Observer
+from oarlock.recovery.schedulers import Schedulers
 from oarlock.recovery.sharing import History
+from oarlock.recovery.state import State
+from oarlock.recovery.survivor import Survivor
+
+T = TypeVar("T")
 
 # Both of these count commits.
 _OBSERVED = 100
-_COMPARED_AT = frozenset(4**power for power in range(24))
+_COMPARED_AT = frozenset(8**power for power in range(16))
 
 
 class Steps:
-    """Follows one call of the function, from a commit that all ranks share until `close`."""
+    """Follows one call of the function, which begins at a commit that all ranks share."""
 
     def __init__(
         self,
@@ -25,24 +31,36 @@ class Steps:
         streams: Streams,
         history: History,
         group: Group,
-        raise_if_told: Callable[[], None],
+        survivor: Survivor,
         warn_of_refusal: Callable[[], None],
     ) -> None:
         self._journal = journal
         self._streams = streams
         self._history = history
         self._group = group
-        self._raise_if_told = raise_if_told
+        self._survivor = survivor
         self._warn_of_refusal = warn_of_refusal
         self._is_first = True
+        self._was_told = False
+        self._schedulers = Schedulers(journal, history.owed)
         self._comparison: Comparison | None = None
         self._observer: Observer | None = None
         if history.commits < _OBSERVED:
-            self._observer = Observer(journal, is_jobs_start=not history.differences.has_compared)
-        journal.state._on_step = self._on_step
+            self._observer = Observer(journal)
 
-    def close(self) -> None:
+    def call(self, function: Callable[[State], T]) -> T:
+        self._journal.state._on_step = self._on_step
+        try:
+            with self._streams.data_loaders_aside():
+                result = function(self._journal.state)
+            self._schedulers.catch_up()
+            return result
+        finally:
+            self._close()
+
+    def _close(self) -> None:
         self._journal.state._on_step = None
+        self._schedulers.close()
         self._stop_observing()
         self._read_comparison()
 
@@ -61,7 +79,11 @@ class Steps:
             self._commit(step, lacks_gradients=is_pending)
         if journal.refusal:
             self._warn_of_refusal()
-        self._raise_if_told()
+        # The rest of the loop's body should run, so it is the next collective call that raises.
+        # Only a loop without any is stopped here.
+        if self._was_told:
+            self._survivor.raise_if_told()
+        self._was_told = self._survivor.is_told
 
     def _commit(self, step: int, lacks_gradients: bool) -> None:
         journal, history = self._journal, self._history
@@ -81,7 +103,7 @@ class Steps:
     def _check_gpu(self) -> None:
         """Calls on a GPU return at once, and leave rubbish behind if they are aborted later."""
         arrays.await_gpu()
-        self._raise_if_told()
+        self._survivor.raise_if_told()
         for group in generations.job_registry().groups():
             if group._state.gpu is not None and group._state.is_complete:
                 group._state.gpu.check_health()

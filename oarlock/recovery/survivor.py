@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from oarlock.kernels.cancellation import GroupDropped
 from oarlock.launcher.bootstrap._oarlock_endings import exception_fields
 from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.ranks import offers
@@ -102,6 +103,10 @@ class Survivor:
                 return True
         self._messages.put(None)
         return False
+
+    def raise_if_told(self) -> None:
+        if self.is_told:
+            raise GroupDropped("the attempt is ending")
 
     def resumed(self, step: int) -> None:
         """Tell the agent that the job goes on from this step."""

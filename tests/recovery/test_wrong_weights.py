@@ -87,7 +87,7 @@ class TestPyTorch:
     """
 
     def run(self, sandbox, source):
-        return run(sandbox, self.START + source, "--max-restarts=1", "--preload=torch")
+        return run(sandbox, self.START + source, "--max-restarts=2", "--preload=torch")
 
     def test_an_embedding_is_undone_with_its_optimizer(self, sandbox):
         source = """
@@ -130,25 +130,29 @@ class TestPyTorch:
         assert job.lines(1) == ["-6.0"]
         assert "put the optimizer into the state" in job.err
 
-    def test_a_scheduler_that_steps_after_the_commit_restarts_all_ranks(self, sandbox):
+    def test_a_scheduler_that_steps_after_the_commit_loses_no_step(self, sandbox):
         source = """
         model = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD(model.parameters(), 1)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         def train(state):
             while state.step < 6:
-                if state.step == 4:
+                if state.step == 2:
                     fail_once(1)
                 dist.barrier()
                 optimizer.step()
+                rates.append(optimizer.param_groups[0]["lr"])
                 state.step += 1
-                scheduler.step()
-        oarlock.recover(train, model=model, optimizer=optimizer, scheduler=scheduler, step=0)
-        print(scheduler.last_epoch)
+                if state.step % 2 == 0:
+                    scheduler.step()
+            fail_once(0, "end")
+        rates = []
+        oarlock.recover(train, optimizer=optimizer, scheduler=scheduler, rates=rates, step=0)
+        print(rates, scheduler.last_epoch)
         """
         job = self.run(sandbox, source)
-        assert job.lines(1) == ["6"]
-        assert "state.scheduler steps after state.step is assigned" in job.err
+        assert job.lines(0) == job.lines(1) == ["[1, 1, 0.5, 0.5, 0.25, 0.25] 3"]
+        assert re.findall(r"going on from step (\d)", job.err) == ["2", "6"]
 
     def test_an_update_after_the_commit_restarts_all_ranks(self, sandbox):
         source = """

@@ -50,8 +50,6 @@ def make_named(name: str, named: Mapping[str, Any]) -> Part:
             return part
     if not hasattr(value, "load_state_dict") and not hasattr(value, "set_state_dict"):
         raise TypeError(f"{name} has state_dict(), but no load_state_dict() to go with it")
-    if hasattr(value, "last_epoch"):
-        return base.Scheduler(value, named)
     return base.Stateful(value, named)
 
 

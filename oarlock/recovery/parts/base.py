@@ -164,14 +164,3 @@ class Stateful(Part):
     def clear_gradients(self) -> None:
         # PyTorch's GradScaler remembers here that the broken step has unscaled its gradients.
         getattr(self.value, "_per_optimizer_states", {}).clear()
-
-
-class Scheduler(Stateful):
-    """A scheduler of learning rates, from PyTorch or Paddle."""
-
-    def save(self, copies_all: bool) -> None:
-        super().save(copies_all)
-        self._saved_count = self.value.last_epoch
-
-    def has_stepped(self) -> bool:
-        return bool(self.value.last_epoch != self._saved_count)

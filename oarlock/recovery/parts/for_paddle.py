@@ -1,24 +1,10 @@
 """The parts for Paddle's layers and optimizers."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import paddle
 
 from oarlock.recovery import waits
 from oarlock.recovery.parts.large import Model, Optimizer
-
-_updates: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-
-
-def _count_update(update: Callable[..., Any], optimizer: Any, *arguments: Any, **named: Any) -> Any:
-    _updates[optimizer] = _updates.get(optimizer, 0) + 1
-    return update(optimizer, *arguments, **named)
-
-
-# Both `step` and `minimize` call this method, and Paddle has no hooks for them.
-waits.wrap(paddle.optimizer.Optimizer, "_apply_optimize", _count_update)
 
 
 class Layer(Model):
@@ -29,6 +15,18 @@ class Layer(Model):
 
 
 class PaddleOptimizer(Optimizer):
+    def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
+        super().__init__(value, named)
+        # Both `step` and `minimize` call this method, and Paddle has no hooks for them.
+        waits.wrap(type(value), "_apply_optimize", self._count_and_update)
+
+    def _count_and_update(
+        self, update: Callable[..., Any], optimizer: Any, *arguments: Any, **named: Any
+    ) -> Any:
+        if optimizer is self.value:
+            self.count_update()
+        return update(optimizer, *arguments, **named)
+
     def survey(self) -> None:
         self._parameters = []
         for each in self.value._parameter_list:
@@ -45,9 +43,6 @@ class PaddleOptimizer(Optimizer):
         state_dict, settings = contents
         super().load(state_dict)
         self._set_settings(settings)
-
-    def _sample(self) -> Any:
-        return _updates.get(self.value, 0)
 
     def _settings(self) -> Any:
         rate = self.value._learning_rate

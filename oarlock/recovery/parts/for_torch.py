@@ -53,9 +53,8 @@ def make_optimizer(value: Any, named: Mapping[str, Any]) -> Part:
 class TorchOptimizer(Optimizer):
     def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
         super().__init__(value, named)
-        self._updates = 0
         # This comes before the step, as a closure may make a collective call in the middle of it.
-        value.register_step_pre_hook(self._count_update)
+        value.register_step_pre_hook(self.count_update)
 
     def survey(self) -> None:
         self._parameters = [each for group in self.value.param_groups for each in group["params"]]
@@ -66,12 +65,6 @@ class TorchOptimizer(Optimizer):
 
     def is_on_gpu(self) -> bool:
         return bool(self._parameters) and not self._parameters[0].is_cpu
-
-    def _count_update(self, *_: object) -> None:
-        self._updates += 1
-
-    def _sample(self) -> Any:
-        return self._updates
 
     def _settings(self) -> Any:
         return [group.copy() for group in self.value.param_groups]

@@ -4,7 +4,7 @@ A commit takes only a sample that shows an update. It also saves the small *sett
 change early in a step: training modes, frozen parameters, running statistics and learning rates.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from oarlock.recovery import arrays, packing
@@ -161,3 +161,15 @@ class Model(Large):
 
 class Optimizer(Large):
     """An optimizer's sample is the number of its updates, so it misses none."""
+
+    before_update: Callable[[], None] | None = None
+    _updates = 0
+
+    def count_update(self, *_: object) -> None:
+        """A subclass has the framework call this before each update."""
+        if self.before_update:
+            self.before_update()
+        self._updates += 1
+
+    def _sample(self) -> Any:
+        return self._updates
