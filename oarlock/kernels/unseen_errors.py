@@ -20,6 +20,10 @@ def discard(task: object) -> None:
     _errors.pop(weakref.ref(task), None)
 
 
+def forget() -> None:
+    _errors.clear()
+
+
 def warn(*, at_exit: bool = False) -> None:
     for task in list(_errors):
         if at_exit or task() is None:
@@ -30,4 +34,4 @@ def warn(*, at_exit: bool = False) -> None:
                     print(message, file=sys.stderr)
 
 
-os.register_at_fork(after_in_child=_errors.clear)
+os.register_at_fork(after_in_child=forget)

@@ -17,7 +17,7 @@ from typing import Any, NoReturn, TypeVar
 from oarlock.env.parallel import ParallelEnv
 from oarlock.env.rank_id import name_ranks
 from oarlock.errors import CollectiveTimeout, Error
-from oarlock.kernels import generations, world
+from oarlock.kernels import generations, unseen_errors, world
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.group import Group
 from oarlock.kernels.peers.monitor import Timeout
@@ -244,6 +244,7 @@ class _Recovery:
         journal.refuse(frameworks.obstacle())
         frameworks.drop(_HOW)
         frameworks.destroy()
+        unseen_errors.forget()  # The report of the loss explains the calls that it has failed.
         differences = self._history.differences
         journal.refuse(differences.refusal())
         journal.survey()
