@@ -261,3 +261,6 @@ def test_ranks_without_the_kernel_work_with_those_that_have_it(sandbox):
     (line,) = output(*mixed, suite, "auto", 100, 3)
     assert [line.replace("tcp", "shm")] == output(suite, "auto", 100, 3)
     assert output(*mixed, RANKS / "regroup.py", "auto") == ["regrouped on tcp"]
+    sandbox.environ["PYTHONPATH"] = str(RANKS)
+    interrupted = output(*mixed, RANKS / "random_interrupts.py", "auto", 40, 1)
+    assert any(line.startswith("no wrong value") for line in interrupted)
