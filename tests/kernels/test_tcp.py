@@ -252,6 +252,7 @@ def test_disagreements_between_hosts_change_nothing(sandbox):
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(180)
 def test_ranks_without_the_kernel_work_with_those_that_have_it(sandbox):
     def output(*words):
         return sandbox.oarlock("launch", "-n", 3, *words).lines(1)
