@@ -81,7 +81,7 @@ class Keeper:
             self._end_leftovers()
         if returncode >= 0:
             return returncode
-        program.say(f"the agent was killed by signal {-returncode}, so the job was ended")
+        program.say(f"the agent was killed by signal {-returncode}, so its ranks were ended")
         return 128 - returncode
 
     def close(self) -> None:
