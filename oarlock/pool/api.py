@@ -112,6 +112,8 @@ class Pool(Ranks):
     `options` are those of spawn(). As a context manager, the pool is closed with its block.
     """
 
+    _changing: "threading.RLock"  # This is held to begin a call, to restart and to close.
+
     def __init__(self, nprocs: int = -1, **options: Any) -> None:
         try:
             self._open(list(as_flags(nprocs, options, "Pool()")))

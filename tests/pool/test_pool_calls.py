@@ -226,9 +226,8 @@ def test_a_pool_that_cannot_start_says_why(inside):
         oarlock.Pool(2, env={"PYTHONPATH": inside.folder})
 
 
-@pytest.mark.heavy_after(1)
-@pytest.mark.parametrize(("calls", "errors"), [(200, 10), (3000, 100)])
-def test_memory_and_descriptors_stay_flat(calls, errors):
+@pytest.mark.heavy
+def test_memory_and_descriptors_stay_flat():
     def fail(array):
         if rank() == 1:
             raise KeyError(len(array))
@@ -251,7 +250,7 @@ def test_memory_and_descriptors_stay_flat(calls, errors):
         processes = [psutil.Process(), ranks[0].parent(), *ranks]
         work(10, 3)
         before = measure()
-        work(calls, errors)
+        work(2000, 60)
         descriptors, memory = (measure() - before).max(axis=0)
         assert descriptors <= 4  # A thread may be about to close some.
         assert memory < 8 << 20

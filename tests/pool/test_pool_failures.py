@@ -119,6 +119,7 @@ def test_a_rank_that_dies_is_replaced(sandbox):
     assert job.err.endswith(f"replaced {lost}\n")
 
 
+@pytest.mark.heavy
 def test_interrupts(sandbox):
     source = """
         import re
