@@ -21,6 +21,12 @@ def test_messages_match_between_hosts(sandbox):
     assert job.out.count("all matched on shm+tcp") == 3
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("mpi_home", ["mpich"], indirect=True)  # No MPI carries their bytes.
+def test_messages_match_on_mpi(mpiexec):
+    assert mpiexec(2, PROGRAM, "mpi").out.count("all matched on mpi") == 2
+
+
 @pytest.mark.peers
 def test_messages_match_on_gpus(gpus):
     job = gpus.oarlock("launch", "-n", 3, PROGRAM, "nccl")
