@@ -77,7 +77,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
         digest(sandbox, ranks, "shm", *flags)
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("large_copies.py"), 17)
-    for program in "messages.py", "regroup.py":  # They use pools, and close ports that are in use.
+    for program in "messages.py", "regroup.py":  # They use arenas, and close ports in use.
         sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name(program), "shm")
     sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name("regroup.py"), "tcp")
     tests = [
