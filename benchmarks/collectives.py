@@ -46,13 +46,17 @@ MPI_NAMES = [launcher.name for launcher in MPIS]
 
 
 def measure(
-    launchers: Sequence[Launcher], calls: Sequence[str], sizes: Sequence[int], ranks: int = 2
+    launchers: Sequence[Launcher],
+    calls: Sequence[str],
+    sizes: Sequence[int],
+    ranks: int = 2,
+    program: str = "collectives.py",
 ) -> dict[str, Times]:
     """Return the times of each of these collectives. Each time is the median of 5 runs."""
 
     def run_once(launcher: Launcher) -> dict[str, list[float]]:
         args = launcher.library, ",".join(calls), ",".join(map(str, sizes))
-        return run(launcher.command(ranks, "collectives.py", *args)).result[launcher.library]
+        return run(launcher.command(ranks, program, *args)).result[launcher.library]
 
     times: dict[str, Times] = {call: {} for call in calls}
     for launcher, results in take_turns(launchers, run_once, rounds=5).items():
@@ -107,7 +111,11 @@ class Pair(NamedTuple):
 
 
 def measure_in_pairs(
-    ours: Launcher, mpis: Sequence[Launcher], calls: Sequence[str], sizes: Sequence[int]
+    ours: Launcher,
+    mpis: Sequence[Launcher],
+    calls: Sequence[str],
+    sizes: Sequence[int],
+    program: str = "collectives.py",
 ) -> dict[str, list[Pair]]:
     """Return the times of each collective on 2 ranks, beside the best MPI's at each size.
 
@@ -118,12 +126,12 @@ def measure_in_pairs(
 
     def run_once(launcher: Launcher) -> dict[str, Times]:
         args = f"{ours.library},mpi", ",".join(calls), ",".join(map(str, sizes))
-        mpiexec = launcher.command(2, "collectives.py")[:-2]
+        mpiexec = launcher.command(2, program)[:-2]
         home = install(launcher.packages).parent
         (packages,) = home.glob("lib/python*/site-packages")
         (library,) = home.glob("lib/libmpi.so.??")
         variables = f"PYTHONPATH={packages}", f"MPI4PY_LIBMPI={library}"
-        return run([*mpiexec, "env", *variables, *ours.python("collectives.py", *args)]).result
+        return run([*mpiexec, "env", *variables, *ours.python(program, *args)]).result
 
     jobs = {launcher.name: [run_once(launcher) for _ in range(3)] for launcher in mpis}
 

@@ -342,8 +342,8 @@ class Messages:
                     monitor.finish()
                 if recv.is_watcher or slowdown == 1:
                     self._transport.check_senders(monitor, sources, recv.drained, looked_at)
-                else:  # This only keeps the time. Once the watcher has failed, the next one checks.
-                    monitor.tick(lambda: [])
+                else:  # Awaiting no rank only keeps the time, until this recv is the watcher.
+                    monitor.tick(awaited=list)
         finally:
             if monitor is not None:
                 monitor.finish()

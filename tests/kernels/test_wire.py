@@ -213,7 +213,8 @@ def test_buffering_again_and_again_does_not_make_the_file_grow(host):
             for _ in range(32):
                 ranks.recv(0, dst)
         sizes.add(os.fstat(ranks.file).st_size)
-    assert len(sizes) == 1 and sizes.pop() > _native.arenas_size(12)
+    assert len(sizes) == 1
+    assert sizes.pop() > _native.arenas_size(12)
 
 
 def test_receivers_that_read_nothing_hold_up_no_other(host):
