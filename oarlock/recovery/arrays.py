@@ -190,7 +190,7 @@ def checksum(x: Any) -> bytes:
     data = bytes_of(x)
     whole = data.size - data.size % (8 * _CHECKSUM_COLUMNS)
     table = data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_COLUMNS)
-    result = hashlib.blake2b(data[whole:], digest_size=8)
+    result = hashlib.blake2b(data[whole:].tobytes(), digest_size=8)
     if whole:
         # Adding up the rows and the columns also notices an element that is in another place.
         result.update(table.sum(axis=0).tobytes() + table.sum(axis=1).tobytes())

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # Both of these count commits.
 _OBSERVED = 100
-_COMPARED_AT = frozenset(8**power for power in range(16))
+_COMPARED_AT = frozenset({2, 4} | {8**power for power in range(16)})
 
 
 class Steps:
