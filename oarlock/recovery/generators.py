@@ -75,6 +75,9 @@ class _TorchStream(_Stream):
     def last_seed(self) -> int:
         return int(self.generator.initial_seed())
 
+    def seed(self, seed: int) -> None:
+        self.generator.manual_seed(seed)
+
 
 class _OwnStream(_Stream):
     """The generator of `oarlock.train`, a PCG64. The seed is its increment, which draws keep."""
@@ -122,27 +125,27 @@ class Streams:
         self.own_origins = {name: _origin_of(each, step) for name, each in self._streams.items()}
         self._origins: dict[str, int] = {}
         self._loaders = 0  # So many passes of a DataLoader have begun in this step.
-        self._step = step
+        self._seeds: dict[str, int] = {}  # These are the present step's.
 
     def follow(self, origins: Mapping[str, int], keywords: set[str], step: int) -> None:
         """From this step on, seed the global generators and these keywords from their origins."""
         names = (self._globals | keywords) & self._streams.keys() & origins.keys()
         self._origins = {name: origins[name] for name in names}
-        self._step = step
         self._loaders = 0
         for name in self._origins:
-            self._streams[name].seed(self._seed_for(name, step))
+            self._seeds[name] = self._seed_for(name, step)
+            self._streams[name].seed(self._seeds[name])
 
     def advance(self, step: int) -> None:
         for name in list(self._origins):
             stream = self._streams[name]
             seed = self._seed_for(name, step)
             # A checkpoint may have brought the new seed. Any other one is the script's own choice.
-            if stream.last_seed() in (None, self._seed_for(name, self._step), seed):
+            if stream.last_seed() in (None, self._seeds[name], seed):
                 stream.seed(seed)
+                self._seeds[name] = seed
             else:
                 del self._origins[name]
-        self._step = step
         self._loaders = 0
 
     @contextlib.contextmanager
