@@ -72,6 +72,20 @@ def test_a_send_that_fits_the_buffer_needs_no_thread(sandbox):
     assert sandbox.run(WARM_UP + source).lines(0) == ["True None {1} 1"]
 
 
+def test_sends_fill_the_free_cells_at_once_and_never_wait_for_more(sandbox):
+    source = """
+        lengths = [130_000, 300_000, 17_000, 1, 131_072] * 6
+        arrays = [np.full(length, number, "u1") for number, length in enumerate(lengths)]
+        tasks = [group.send(arrays[0], other, wait=False)]
+        print(tasks[0].done())
+        tasks += [group.send(x, other, wait=False) for x in arrays[1:]]
+        group.barrier()  # No rank has read anything so far.
+        for x in arrays: assert (group.recv(src=other) == x).all()
+        for task in tasks: task.wait()
+    """
+    assert sandbox.run(WARM_UP + source).lines(0) == ["True"]
+
+
 @pytest.mark.heavy_after(1)
 def test_shortcuts_overtake_no_task_and_no_other_thread(sandbox, backend):
     source = """

@@ -211,12 +211,27 @@ void arena_expect_send(const Arena *arena, int rank) {
     prefetch_to_write(&status_of(arena, rank)->slot);
 }
 
+/* Say whether `take_cell` has cells for a whole message, even if the receiver reads nothing. */
+static bool has_cells(const Arena *arena, const Peer *peer, size_t bytes) {
+    /* The first and the last piece may be short, and three large cells may not be filled. */
+    int needed[SIZE_COUNT] = {1, 2, 3 + (int)(smaller(bytes, WINDOW_BYTES) / capacity_of(LARGE))};
+    int cells = peer->sent.count;
+    for (int size = 0; size < SIZE_COUNT; size++) {
+        const Stock *stock = &arena->stocks[size];
+        if (stock->warm.count + stock->cold.count < needed[size] + CELL_COUNTS[size] / 4)
+            return false;
+        cells += needed[size];
+    }
+    return cells <= WINDOW_CELLS && peer->sent.bytes + bytes <= WINDOW_BYTES;
+}
+
 bool arena_has_room(Arena *arena, int rank, size_t bytes) {
     Peer *peer = &arena->peers[rank];
     pthread_mutex_lock(&arena->lock);
     reclaim(arena, peer);
     /* A promised message takes at most three cells and a spill. */
     bool has_room = peer->sent.count + 4 < PROMISED_CELLS && is_promised(peer, bytes);
+    has_room = has_room || has_cells(arena, peer, bytes);
     pthread_mutex_unlock(&arena->lock);
     return has_room && !arena_is_closed(arena, rank);
 }

@@ -221,7 +221,9 @@ static Outcome move(Messenger *self, Message *message, PyObject *direction, char
     size_t done = 0, total = head_length + (size_t)message->view.len;
     struct iovec data = {message->view.buf, (size_t)message->view.len};
     Flow flow = {-1, link->sending, {{head, head_length}, data}};
-    if (total <= QUICK_BYTES && !wire_move(self->wire, link, &flow, &done, false))
+    /* A send that may not wait keeps the GIL, so that no other thread can take its room. */
+    bool keeps_gil = total <= QUICK_BYTES || !message->may_wait;
+    if (keeps_gil && !wire_move(self->wire, link, &flow, &done, false))
         PyErr_Clear();
     if (done == total)
         return FINISHED;
