@@ -50,6 +50,7 @@ class Steps:
 
     def call(self, function: Callable[[State], T]) -> T:
         self._journal.state._on_step = self._on_step
+        self._survivor.begin_steps()
         try:
             with self._streams.data_loaders_aside():
                 result = function(self._journal.state)
@@ -66,6 +67,7 @@ class Steps:
 
     def _on_step(self, step: int) -> None:
         journal = self._journal
+        self._survivor.end_step()
         self._streams.advance(step)
         if self._is_first:  # The function may have moved, wrapped or sharded the model.
             self._is_first = False

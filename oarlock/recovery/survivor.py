@@ -11,6 +11,7 @@ import queue
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -24,6 +25,8 @@ from oarlock.rendezvous import protocol
 
 if TYPE_CHECKING:
     from oarlock.launcher.bootstrap._oarlock_connection import AgentConnection
+
+_SHORT_STEP = 1.0  # The agent need not hear of steps that take fewer seconds than this.
 
 _agent: "AgentConnection | None" = None
 
@@ -74,6 +77,8 @@ class Survivor:
         self._socket = unix_socket
         self._on_loss = on_loss
         self._pid = os.getpid()
+        self._step_began = time.monotonic()
+        self._longest_step = _SHORT_STEP
         Survivor._is_offered = True
         # The thread passes each message on once it has acted on it, and None at the socket's end.
         self._messages: queue.SimpleQueue[offers.FromAgent | None] = queue.SimpleQueue()
@@ -107,6 +112,18 @@ class Survivor:
     def raise_if_told(self) -> None:
         if self.is_told:
             raise GroupDropped("the attempt is ending")
+
+    def begin_steps(self) -> None:
+        self._step_began = time.monotonic()
+
+    def end_step(self) -> None:
+        """Tell the agent how long steps can take, so that after a loss it waits for one to end."""
+        now = time.monotonic()
+        seconds = now - self._step_began
+        self._step_began = now
+        if seconds > self._longest_step:
+            self._longest_step = seconds
+            self._send(offers.LongStep(seconds))
 
     def resumed(self, step: int) -> None:
         """Tell the agent that the job goes on from this step."""

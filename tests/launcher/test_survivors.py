@@ -225,6 +225,21 @@ def test_all_ranks_restart_if_one_cannot_be_freed(sandbox):
     assert "Traceback" not in job.err
 
 
+@heavy
+def test_a_survivor_gets_more_than_the_grace_if_its_steps_are_long(sandbox):
+    fault = """
+        if step == 0:  # To the rank, this step seems to take ten hours.
+            from oarlock.recovery import survivor
+            survivor.time = type("Later", (), {"monotonic": lambda: time.monotonic() + 36000})
+        if (attempt, rank, step) == (0, 0, 2): open_gate("a"); await_gate("b")
+        if (attempt, rank, step) == (0, 1, 2): await_gate("a"); os._exit(3)
+    """
+    job = sandbox.start(job_with(fault), "--max-restarts=1", "--grace=1")
+    job.expect("recovering; waiting for rank 0")  # This comes after two seconds.
+    sandbox.open_gate("b")
+    assert beginnings(job.finish(0), range(2)) == [["0"], ["0", "1"]]
+
+
 @pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_survivors_can_save_when_the_job_is_stopped_before_the_next_attempt(sandbox, number):

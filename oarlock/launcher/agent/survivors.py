@@ -114,9 +114,11 @@ class PartialShutdown:
         if not any(map(_shares_state, candidates)):
             self._loop.run_until(have_answered)  # A pool's user decides when to give up on a rank.
             return
-        limit = self._spec.grace
+        # The lost rank counts too, as a new one among the candidates has yet to finish a step.
+        offers = [rank.evidence.offer for rank in self._ranks if rank.evidence.offer]
+        limit = self._spec.grace + 2 * max(offer.longest_step for offer in offers)
         if is_hang:
-            limit = time_for_exit_hooks(limit)
+            limit = time_for_exit_hooks(self._spec.grace)
         left = limit - self._loop.clock.since(self._began)
         if self._loop.run_until(have_answered, min(left, _SAY_WHY_AFTER)):
             return

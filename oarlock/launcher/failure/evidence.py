@@ -42,6 +42,7 @@ class Offer(NamedTuple):
     state: Literal["inside", "ready", "stuck", "left", "raised", "declined"] = "inside"
     step: int | None = None  # A rank that is ready has the state of this step, if it has any.
     refusal: str = ""  # This says why all ranks must restart, if they must.
+    longest_step: float = 0.0  # This is in seconds, and counts the steps of all attempts.
 
 
 @dataclass(eq=False, repr=False)
@@ -122,7 +123,9 @@ class Evidence:
         assert earlier.offer
         self.process_pid = earlier.process_pid
         self.script_started(earlier.script_pid, earlier.python, earlier.python_advice)
-        self.offer = Offer(earlier.offer.shares_state, has_survived=True)
+        self.offer = Offer(
+            earlier.offer.shares_state, has_survived=True, longest_step=earlier.offer.longest_step
+        )
 
     def script_started(self, pid: int, python: str = "", python_advice: str = "") -> None:
         """Start afresh. A wrapper that starts another script has dealt with the last one's end."""

@@ -140,6 +140,8 @@ class RankMonitor:
         match message:
             case offers.Offers(shares_state):
                 evidence.offer_changed(Offer(shares_state))
+            case offers.LongStep(seconds) if offer:
+                evidence.offer_changed(offer._replace(longest_step=seconds))
             case offers.Interrupted(raised):
                 evidence.was_interrupted(raised, self._loop.clock.now())
             case offers.Ready(step, refusal) if offer and offer.state == "inside":

@@ -4,6 +4,7 @@ The rank's end is in `recovery/survivor.py`. The socket stays open from one atte
 
     rank                        agent
     Offers          ──▶
+    LongStep        ──▶                     whenever a step has taken longer than any before
     Interrupted     ──▶                     only if a collective fails before the agent has spoken
                     ◀──  AttemptEnding
     Ready           ──▶
@@ -27,6 +28,12 @@ _TIME_TO_SEND = 5.0  # Messages fit in the socket's buffer, unless a rank's vari
 
 class Offers(NamedTuple):
     shares_state: bool
+
+
+class LongStep(NamedTuple):
+    """The rank may need this long to notice that its attempt is ending."""
+
+    seconds: float
 
 
 class Interrupted(NamedTuple):
@@ -56,7 +63,7 @@ class NextAttempt(NamedTuple):
     variables: dict[str, str | None]  # These have changed. None stands for one that is now unset.
 
 
-FromRank = Offers | Interrupted | Ready | Resumed | Leaves
+FromRank = Offers | LongStep | Interrupted | Ready | Resumed | Leaves
 FromAgent = AttemptEnding | NextAttempt
 
 
