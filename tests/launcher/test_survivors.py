@@ -14,7 +14,7 @@ from harness import ENDLESS_GRACE, set_constant
 from test_evidence import PEER_LOST, error, running
 from test_hosts import TALKATIVE, Cluster, states
 
-from oarlock.launcher.failure import survival
+from oarlock.launcher.failure import policy, survival
 from oarlock.launcher.failure.evidence import Offer
 
 heavy = pytest.mark.heavy
@@ -106,6 +106,15 @@ def test_who_survives_the_loss_of_rank_0(others, kept, fallback):
     assert sorted([*chosen.kept, *chosen.replaced]) == list(range(len(others) + 1))
     assert chosen.fallback.endswith(fallback)
     assert bool(chosen.fallback) == bool(fallback)
+
+
+@pytest.mark.parametrize(("allowed", "is_advised"), [(0, True), (1, False)])
+def test_the_report_says_if_recover_was_allowed_no_restart(allowed, is_advised):
+    ranks = [crashed(0), offering(1, "inside")]
+    situation = policy.Situation(ranks, 0, allowed, allowed, rank_failed=True)
+    decision = policy.decide(situation)
+    assert decision.action == "stop"
+    assert ("needs --max-restarts" in decision.failure.detail) == is_advised
 
 
 def test_a_pool_keeps_whoever_is_ready_and_other_jobs_have_nothing_to_say():

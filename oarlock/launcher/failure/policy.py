@@ -78,6 +78,8 @@ def decide(situation: Situation) -> Decision:
         restarts_used += 1
     else:
         restart = False
+        if situation.max_restarts == 0 and failure.kind not in _NOT_WORTH_A_RESTART:
+            failure = _with_advice_to_restart(failure, situation.ranks)
     returncodes = [rank.returncode for rank in situation.ranks]
     action: Literal["stop", "restart all"] = "stop"
     survivors = NO_SURVIVORS
@@ -87,6 +89,16 @@ def decide(situation: Situation) -> Decision:
     stragglers = list(situation.stragglers)
     regroup = situation.regroup
     return Decision(action, failure, restarts_used, regroup, returncodes, stragglers, survivors)
+
+
+def _with_advice_to_restart(failure: Failure, ranks: Sequence[Evidence]) -> Failure:
+    """A script that calls `oarlock.recover` expects to go on, but the default allows no restart."""
+    if not survival.is_in_recover(ranks):
+        return failure
+    advice = "oarlock.recover needs --max-restarts to replace a rank."
+    if failure.detail:
+        advice = f"{failure.detail}\n\n{advice}"
+    return replace(failure, detail=advice)
 
 
 def _lost_ranks(failure: Failure | None, situation: Situation) -> set[int]:

@@ -24,10 +24,9 @@ NO_SURVIVORS = Survivors()
 
 def choose(ranks: Sequence[Evidence], lost: Collection[int]) -> Survivors:
     """Choose from the complete evidence. `lost` has the culprit and the ranks of lost hosts."""
-    offers = [rank.offer for rank in ranks if rank.offer]
-    if not offers:
+    if not any(rank.offer for rank in ranks):
         return NO_SURVIVORS
-    shares_state = any(offer.shares_state for offer in offers)
+    shares_state = is_in_recover(ranks)
     ready = [rank for rank in ranks if rank.is_ready_to_survive and rank.rank not in lost]
     fallback = ""
     if shares_state:
@@ -37,6 +36,11 @@ def choose(ranks: Sequence[Evidence], lost: Collection[int]) -> Survivors:
         kept = {rank.rank for rank in ready}
     replaced = [rank.rank for rank in ranks if rank.rank not in kept]
     return Survivors(sorted(kept), replaced, fallback, shares_state)
+
+
+def is_in_recover(ranks: Sequence[Evidence]) -> bool:
+    """Say whether any rank has entered `oarlock.recover` in this attempt."""
+    return any(rank.offer and rank.offer.shares_state for rank in ranks)
 
 
 def find_obstacle(ranks: Sequence[Evidence], lost: Collection[int]) -> str:
