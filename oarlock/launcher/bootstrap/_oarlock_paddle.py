@@ -89,7 +89,8 @@ class _Groups:
         # Groups that share no rank may have the same id, and an id is free again after a destroy.
         # A rank that has outlived an attempt must count as a new one does.
         name = f"{backend} paddle/{group.id}/{min(group.ranks)}"
-        if (attempt := os.environ.get("OARLOCK_ATTEMPT")) != self._attempt:
+        attempt = os.environ.get("OARLOCK_ATTEMPT")
+        if attempt != self._attempt:
             self._attempt = attempt
             self._times_made.clear()
         self._times_made[name] += 1
