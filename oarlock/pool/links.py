@@ -5,9 +5,9 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock import interrupts, limits
-from oarlock.errors import Error
+from oarlock import interrupts
 from oarlock.launcher.spawn import pickling
+from oarlock.launcher.spawn.job import unreadable_result
 from oarlock.pool import messages
 from oarlock.pool.connection import Connection
 
@@ -59,7 +59,6 @@ class Reply(NamedTuple):
 
     def value(self, classes: Sequence[type]) -> Any:
         """Unpickle what the rank has returned."""
-        rank = self.rank
         try:
             if not classes:  # This is the same, but quicker.
                 return pickle.loads(self.frames[0], buffers=self.frames[1:])
@@ -67,8 +66,4 @@ class Reply(NamedTuple):
         except Exception as error:
             if interrupts.is_interrupt(error):
                 raise
-            if cause := limits.explain(error):
-                raise cause.within(f"the result of rank {rank} cannot be read") from error
-            raise Error(
-                f"what rank {rank} returned cannot be unpickled here ({error!r})"
-            ) from error
+            raise unreadable_result(self.rank, error) from error

@@ -23,6 +23,13 @@ from oarlock.text import printable
 T = TypeVar("T")
 
 
+def unreadable_result(rank: int, error: Exception) -> Exception:
+    """Return the error to raise if what a rank has returned cannot be unpickled."""
+    if cause := limits.explain(error):
+        return cause.within(f"the result of rank {rank} cannot be read")
+    return Error(f"what rank {rank} returned cannot be unpickled here ({error!r})")
+
+
 class Job(Generic[T]):
     """A function running on several ranks. As a context manager, it ends with its block."""
 
@@ -161,11 +168,7 @@ class Job(Generic[T]):
         except Exception as error:
             if interrupts.is_interrupt(error):
                 raise
-            if cause := limits.explain(error):
-                raise cause.within(f"the result of rank {rank} cannot be read") from error
-            raise Error(
-                f"what rank {rank} returned cannot be unpickled here ({error!r})"
-            ) from error
+            raise unreadable_result(rank, error) from error
 
     @interrupts.defer
     def _cause(self, failure: Failure) -> BaseException | None:
