@@ -58,7 +58,7 @@ def check_for_leaks(sandbox, backend, generations):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.heavy_after(2)
+@pytest.mark.heavy_after(1)
 def test_every_group_works_again_after_each_way_of_getting_out_of_step(sandbox, setup):
     backend, flags, name = SETUPS[setup]
     job = sandbox.oarlock("launch", "-n", 3, *flags, RANKS / "regroup.py", backend)

@@ -84,7 +84,7 @@ def test_the_store_survives_handlers_that_raise_or_use_it(sandbox):
     assert sandbox.run(source).lines(0) == ["b'30'"]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_a_handler_is_refused_a_call_that_would_wait_for_its_own_thread(sandbox, backend):
     source = """
         import numpy as np, oarlock

@@ -9,6 +9,7 @@ PROGRAM = Path(__file__).parent.parent / "ranks" / "messages.py"
 pytestmark = pytest.mark.timeout(180)
 
 
+@pytest.mark.heavy_after(1)
 def test_messages_match_by_context_and_tag(sandbox, backend):
     job = sandbox.oarlock("launch", "-n", 3, PROGRAM, backend)
     assert job.out.count(f"all matched on {backend}") == 3
@@ -79,6 +80,7 @@ def test_a_send_to_a_rank_that_has_exited_fails(sandbox, backend):
     assert sandbox.run(source).lines(0) == ["rank 1 exited with code 0"] * 2
 
 
+@pytest.mark.heavy_after(1)
 def test_a_recv_from_any_rank_says_why_nothing_can_come(sandbox, backend):
     source = """
         import numpy as np, oarlock
@@ -108,6 +110,7 @@ def test_a_recv_from_any_rank_says_why_nothing_can_come(sandbox, backend):
     ]
 
 
+@pytest.mark.heavy_after(1)
 def test_a_recv_that_is_interrupted_at_any_line_holds_up_no_later_one(sandbox, backend):
     source = """
         import itertools, numpy as np, oarlock

@@ -124,6 +124,7 @@ def test_ctrl_backslash_shows_all_stacks(sandbox):
     assert "SIGQUIT:\nranks 0-3:" in job.signal(signal.SIGQUIT).finish(131).err
 
 
+@pytest.mark.heavy
 def test_a_lost_host_is_started_again(sandbox):
     source = SUM + '    await_gate("a")'
     job = sandbox.start(source, *FAKE_SSH, "--hosts=a,b", "--max-restarts=1", n=1).expect("sum", 2)

@@ -180,6 +180,7 @@ def test_a_rank_that_hangs_past_a_timeout_is_replaced(sandbox, flag):
     assert re.search("of rank 1 alone; recovered in .* from step 2", job.err)
 
 
+@heavy
 def test_the_lost_ranks_children_end_and_the_survivors_stay(sandbox):
     before = (
         "global psutil; import subprocess, psutil; "

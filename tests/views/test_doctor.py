@@ -25,6 +25,7 @@ def test_doctor_gives_a_fix_for_each_problem(sandbox, four_gpus):
         assert f"fix: {fix}" in text
 
 
+@pytest.mark.heavy
 def test_doctor_names_a_patch_that_does_not_take_hold_and_what_is_lost(sandbox):
     (sandbox.folder / "site").mkdir()
     (sandbox.folder / "site" / "sitecustomize.py").write_text(
