@@ -45,9 +45,10 @@ def test_a_kernel_load_blocks_other_threads_until_the_device_is_idle(gpus):
         import concurrent.futures as futures, cupy, gpu_tools
         gpu_tools.load_a_kernel()
         pool, other = futures.ThreadPoolExecutor(), cupy.cuda.Stream(non_blocking=True)
+        event = cupy.cuda.Event()  # CuPy would hold the GIL while it freed a temporary one.
         release = gpu_tools.hold_stream()
         load = pool.submit(gpu_tools.load_a_kernel)
-        while futures.wait([record := pool.submit(other.record)], 0.5).done:
+        while futures.wait([record := pool.submit(event.record, other)], 0.5).done:
             assert not load.done()
         release.set()
         load.result(), record.result()
