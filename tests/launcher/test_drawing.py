@@ -1,5 +1,6 @@
 """Real ranks that draw on a real terminal, and what logs and pipes get of it."""
 
+import re
 import sys
 
 import pytest
@@ -122,8 +123,9 @@ def test_lightnings_bar_moves(sandbox):
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False)
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(7, 2)))
     """
-    terminal = launch(sandbox, source, n=1).expect("3/7")
+    # Lightning loses an update that comes while it draws, so the bar may rest at an earlier count.
+    terminal = launch(sandbox, source, n=1).expect("/7 ")
     sandbox.open_gate("a")
     shown = terminal.finish(0).text
     assert "7/7 " in shown.splitlines()[-1]
-    assert "3/7 " not in shown
+    assert not re.search("[0-3]/7 ", shown)
