@@ -51,7 +51,8 @@ def clear_file(path: str) -> None:
         if old.st_nlink == 1 and _attributes(draft.open()) == _attributes(target):
             os.unlink(target)
             return
-    os.truncate(path, 0)
+    with contextlib.suppress(FileNotFoundError):  # Hosts that share a folder all clear it at once.
+        os.truncate(path, 0)
 
 
 def copy_attributes(source: str, target: str | int) -> None:

@@ -212,6 +212,14 @@ def test_clearing_removes_a_file_only_if_nothing_was_set_up(file):
     assert (file.read_bytes(), stat.S_IMODE(file.stat().st_mode)) == (b"", 0o710)
 
 
+def test_clearing_a_file_that_another_process_has_just_removed(file, monkeypatch):
+    status = file.stat()
+    file.unlink()
+    monkeypatch.setattr(writing, "_status", lambda path: status)
+    writing.clear_file(str(file))
+    assert os.listdir(file.parent) == []
+
+
 def test_a_job_keeps_what_is_set_up_at_its_outcome(sandbox):
     kept = sandbox.folder / "kept.json"
     kept.write_text("an earlier job's")
