@@ -17,6 +17,7 @@ groups if they have been dropped. Nothing drops them automatically: that is up t
 """
 
 import contextlib
+import gc
 import os
 import time
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ from oarlock.rendezvous import api
 from oarlock.rendezvous.store.client import RendezvousClient
 
 _TIME_TO_END = 5.0  # The threads of a dropped generation are waited for at most this many seconds.
+_FEW_GROUPS = 32  # So many unused groups may wait for the garbage collector.
 
 
 class Renewable(Protocol):
@@ -54,6 +56,7 @@ class GroupRegistry:
         self._has_begun = False  # to connect `directory`
         self._groups: interrupts.WeakList[Renewable] = interrupts.WeakList()
         self._groups_lock = interrupts.DeferringLock()
+        self._collect_at = _FEW_GROUPS
         # `drop` never takes this lock, so it can free a thread that is waiting with the lock held.
         self._forming = interrupts.DeferringLock(patient=True)
 
@@ -62,6 +65,11 @@ class GroupRegistry:
         with self._groups_lock:
             if all(known is not group for known in self._groups):
                 self._groups.add(group)
+        # A group and its shortcuts refer to each other, so only the garbage collector frees them.
+        # It counts objects, and might not run before their file descriptors have run out.
+        if len(self.groups()) > self._collect_at:
+            gc.collect()
+            self._collect_at = 2 * len(self.groups()) + _FEW_GROUPS
 
     def groups(self) -> list[Renewable]:
         with self._groups_lock:

@@ -145,3 +145,17 @@ def test_a_process_outside_any_job_can_drop_its_groups_too(sandbox):
     """)
     job = sandbox.popen([sys.executable, script]).finish(0)
     assert job.out.splitlines() == ["the groups were dropped when rank 0 was stopped", "2 [1.]"]
+
+
+@pytest.mark.heavy_after(1)
+def test_unused_groups_do_not_pile_up_while_the_collector_rests(sandbox, backend):
+    source = """
+        import gc, oarlock
+        group = oarlock.init(os.environ["BACKEND"])
+        gc.disable()
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(120):
+            group.split(0).barrier()
+        print(len(os.listdir("/proc/self/fd")) - before)
+    """
+    assert int(sandbox.run(source).lines(0)[0]) < 50

@@ -4,6 +4,7 @@ mixed.py COUNT BACKEND    makes that many calls, and checks that nothing grows
 mixed.py BACKEND TIMEOUT  makes calls and saves checkpoints, while the soak injects faults
 """
 
+import gc
 import os
 import select
 import sys
@@ -89,6 +90,7 @@ def endure(count, backend):
     for step in range(steps):
         assert eight_calls(group, step), f"a wrong value in step {step}"
         if step in (steps // 10, steps - 1):
+            gc.collect()  # This frees the subgroups.
             marks.append((process.memory_info().rss >> 10, process.num_fds()))
     (memory, files), (memory_after, files_after) = marks
     print(f"{count:,} collectives on {backend}; after the first tenth and at the end:", end=" ")
