@@ -257,13 +257,13 @@ def test_a_pool_ends_when_it_is_dropped_but_not_with_a_forked_child(sandbox):
             assert "forked child" in str(fails(pool.run, me, kind=oarlock.Error))
             sys.exit()
         assert os.wait()[1] == 0
-        print(*pool.run(os.getppid), flush=True)
+        print(*pool.run(os.getppid), "is the agent", flush=True)
         await_gate("a")
         del pool
         await_gate("b")
     """
-    job = sandbox.python(script(source)).expect("\n")
-    keeper = psutil.Process(int(job.out)).parent()
+    job = sandbox.python(script(source)).expect("is the agent")
+    keeper = psutil.Process(int(job.out.split()[0])).parent()
     sandbox.open_gate("a")
     keeper.wait(sandbox.patience)
     sandbox.open_gate("b")
