@@ -82,7 +82,7 @@ class Unpacker:
             if isinstance(item, FunctionType):
                 scopes[id(item.__globals__)] = item.__globals__
                 # cloudpickle has put the usual ones back, and nested functions would get those.
-                own = item.__builtins__
+                own = item.__builtins__  # type: ignore[attr-defined, unused-ignore]
                 if isinstance(own, _BuiltinsOrNamespace):
                     item.__globals__["__builtins__"] = own
         self._scopes = [(scope, dict(scope)) for scope in scopes.values()]
