@@ -66,7 +66,7 @@ class GroupRegistry:
             if all(known is not group for known in self._groups):
                 self._groups.add(group)
         # A group and its shortcuts refer to each other, so only the garbage collector frees them.
-        # It counts objects, and might not run before their file descriptors have run out.
+        # The collector counts only objects, so unused groups could use up all file descriptors.
         if len(self.groups()) > self._collect_at:
             gc.collect()
             self._collect_at = 2 * len(self.groups()) + _FEW_GROUPS

@@ -80,7 +80,7 @@ def form(held: Held) -> None:
         oarlock.init(backend)
 
 
-@functools.cache  # Once is enough.
+@functools.cache  # The function must be wrapped only once.
 def _tolerate_repeated_init() -> None:
     """Let users run their setup again, although we have made PyTorch's default group for them."""
     dist = sys.modules["torch.distributed"]

@@ -75,7 +75,7 @@ class Attempt:
         self.ending_since: float | None = None
         self._recovering_since = recovering_since
         self._has_resumed = False
-        self._requests = RequestRouter()  # `listen` puts the agent's in its place.
+        self._requests = RequestRouter()  # `listen` replaces this with the agent's router.
         self.peers = peers
         self.ranks = ranks
         self.stacks = StackCollector(loop, stop, ranks, peers)

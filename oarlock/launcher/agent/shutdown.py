@@ -157,7 +157,7 @@ def end_leftovers(
 
 
 def await_shm_managers(loop: Loop, stop: StopRequest) -> None:
-    """Let them finish before the job ends. No restart has waited for them."""
+    """Wait for PyTorch's `torch_shm_manager` processes, which each attempt's clean-up spares."""
 
     def have_gone() -> bool:
         return stop.kill or not tree.descendants(lambda process: not tree.is_shm_manager(process))
