@@ -10,10 +10,18 @@ import sys
 import weakref
 
 _errors: dict["weakref.ref[object]", str] = {}  # by task
+_ignored: tuple[type[BaseException], ...] = ()
+
+
+def ignore(kind: type[BaseException]) -> None:
+    """Never warn of errors of this type, as this process reports them in another way."""
+    global _ignored
+    _ignored += (kind,)
 
 
 def add(task: object, error: BaseException) -> None:
-    _errors[weakref.ref(task)] = f"{type(error).__name__}: {error}"
+    if not isinstance(error, _ignored):
+        _errors[weakref.ref(task)] = f"{type(error).__name__}: {error}"
 
 
 def discard(task: object) -> None:

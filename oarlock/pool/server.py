@@ -10,7 +10,8 @@ import threading
 import traceback
 
 from oarlock import limits, linux
-from oarlock.errors import Error
+from oarlock.errors import Error, PeerLost
+from oarlock.kernels import unseen_errors
 from oarlock.pool import connection, definitions, groups, messages, parcels, runner, variables
 from oarlock.pool.connection import Connection, Invitation
 from oarlock.recovery import frameworks
@@ -21,6 +22,8 @@ def serve(invitation: Invitation) -> None:
     variables.begin()
     definitions.lend()
     frameworks.track()
+    # A peer is lost only after an error or a death, and the caller reports both.
+    unseen_errors.ignore(PeerLost)
     # The caller tells the two connections apart by their numbers, and needs them in this order.
     number = 2 * int(os.environ["RANK"])
     calls = Connection(connection.connect(invitation, number), messages.CallsToRank)

@@ -49,6 +49,12 @@ def test_an_error_costs_only_its_call(sandbox):
         fails(pool.on(0).execute, "group.all_reduce(np.full(1, 100.0), wait=False); 1 / 0")
         assert pool.run(total) == [6, 6, 6]
 
+        # Here the peer's error always comes first, and fails a call that nobody waits for.
+        pool.on(0).execute("task = group.all_reduce(np.ones(1), wait=False)")
+        pool.on(1).execute("oarlock.kernels.generations.drop_groups('has failed')")
+        fails(pool.on(0).execute, "import concurrent.futures as f; f.wait([task]); del task; 1 / 0")
+        assert pool.run(total) == [6, 6, 6]
+
         error = fails(pool.execute, "group.all_reduce(np.ones(2 + (group.rank == 2)))")
         assert str(error).startswith("rank 2 made a different collective call"), error
 
