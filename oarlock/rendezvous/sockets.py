@@ -38,6 +38,8 @@ def new_context() -> "zmq.Context[Socket]":
     """Return a context whose threads run. Raises MachineError where ZeroMQ would abort."""
     limits.check_room(_THREADS, _DESCRIPTORS)
     context: zmq.Context[Socket] = _Context()
+    # The default allows 1,023 sockets, and a trainer needs three for each parameter server.
+    context.set(zmq.MAX_SOCKETS, int(context.get(zmq.SOCKET_LIMIT)))
     context.socket(zmq.PAIR).close()  # The first socket starts the threads.
     return context
 
