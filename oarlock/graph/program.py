@@ -220,6 +220,8 @@ class Program:
         self._block = Block(self)
         self.layout: Layout | None = None  # set if this is one rank's part of a sharded program
         self.recorder: Recorder | None = None
+        # If this is true, compat's `program_guard` turns static mode on for this program.
+        self._implies_static_mode = False
         self._fleet_opt: dict[str, Any] | None = None  # fleet's options, under Paddle's name
 
     def global_block(self) -> Block:
@@ -361,10 +363,16 @@ def program_guard(
     main_program: Program, startup_program: Program | None = None
 ) -> contextlib.AbstractContextManager[None]:
     """Turn static mode on for a `with` block, and make these the default programs there."""
-    if not isinstance(main_program, Program):
-        raise TypeError(f"program_guard needs a Program, not {type(main_program).__name__}")
-    startup = startup_program or _state.startup
-    return _changed_state(main=main_program, startup=startup, static=True)
+    return default_programs(main_program, startup_program, static=True)
+
+
+def default_programs(
+    main: Program, startup: Program | None, **more_state: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Make these the default programs in a `with` block, which by itself leaves the mode alone."""
+    if not isinstance(main, Program):
+        raise TypeError(f"program_guard needs a Program, not {type(main).__name__}")
+    return _changed_state(main=main, startup=startup or _state.startup, **more_state)
 
 
 def unique_name(key: str) -> str:

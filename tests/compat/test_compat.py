@@ -110,6 +110,28 @@ def test_the_older_paths_build_shard_and_run_programs(sandbox):
     assert lines == ["(2,)", "sum count add_grad matmul_grad 2", "False", "True"]
 
 
+def test_program_guard_leaves_code_eager_until_it_declares_an_input(sandbox):
+    source = """
+        import numpy as np, paddle
+        from paddle import static
+        main, startup = static.Program(), static.Program()
+        with static.program_guard(main, startup):
+            assert static.default_main_program() is main and paddle.in_dynamic_mode()
+            assert paddle.nn.Linear(2, 3)(paddle.ones([2])).numpy().shape == (3,)
+            x = static.data("x", [-1, 2])
+            y = paddle.nn.Linear(2, 3)(x)
+        assert paddle.in_dynamic_mode()
+        with static.program_guard(main, startup):
+            z = paddle.nn.Linear(3, 4)(y)
+        static.Executor().run(startup)
+        print(static.Executor().run(main, {"x": np.ones((5, 2), "f")}, [z])[0].shape)
+        with static.program_guard(static.Program()):
+            paddle.enable_static()
+        print(paddle.in_dynamic_mode())
+    """
+    assert run_without_launcher(sandbox, source).out == "(5, 4)\nFalse\n"
+
+
 def test_paddles_collectives(sandbox):
     source = """
         import paddle, paddle.distributed as dist

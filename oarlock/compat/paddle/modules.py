@@ -37,8 +37,8 @@ def _table() -> dict[str, dict[str, Any]]:
     programs = {
         **_names(static, "CompiledProgram Executor Program Scope Variable cpu_places cuda_places"),
         **_names(static, "default_main_program default_startup_program global_scope"),
-        **_names(static, "program_guard scope_guard"),
-        **_names(fluid, "BuildStrategy ExecutionStrategy data"),
+        **_names(static, "scope_guard"),
+        **_names(fluid, "BuildStrategy ExecutionStrategy data program_guard"),
     }
     unique_name = {"generate": program.unique_name, "guard": program.unique_name_guard}
     sharding = _names(static, "ProcessMesh shard_tensor")
