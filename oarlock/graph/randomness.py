@@ -2,6 +2,7 @@
 
 import os
 import threading
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,27 @@ def seed_thread(seed: int) -> None:
     Threads that shared one generator would draw in no fixed order, and a run could not be repeated.
     """
     _thread.generator = _new_generator(seed)
+
+
+def truncate(draws: Any, mean: float, std: float, a: float, b: float) -> None:
+    """Turn draws from a normal distribution into draws from its part from `a` to `b`, in place.
+
+    A draw that is outside has a uniformly random position within the two tails, and moves to the
+    same position within the range. That needs no new draws, which a sparse table's rows could
+    not repeat.
+    """
+    is_outside = (draws < a) | (draws > b)
+    if not is_outside.any():
+        return
+    import statistics
+
+    normal = statistics.NormalDist(mean, std)
+    below = normal.cdf(a)
+    inside = normal.cdf(b) - below
+    shares = np.array([normal.cdf(each) for each in draws[is_outside].tolist()])
+    shares[draws[is_outside] > b] -= inside
+    shares = np.clip(below + inside * shares / max(1 - inside, 1e-16), 1e-300, 1 - 1e-16)
+    draws[is_outside] = np.clip([normal.inv_cdf(each) for each in shares.tolist()], a, b)
 
 
 def _new_generator(seed: int | None) -> np.random.Generator:

@@ -5,11 +5,13 @@ and a variable of the startup program in static mode.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 from oarlock.graph.devices import as_numpy
-from oarlock.graph.dispatch import to_tensor
+from oarlock.graph.dispatch import apply, to_tensor
 from oarlock.graph.ops import sources
 from oarlock.graph.rules import Shape
 
@@ -60,6 +62,26 @@ class Normal:
 
     def __call__(self, shape: Shape, dtype: Any) -> Any:
         return sources.normal(self.mean, self.std, shape, dtype=dtype)
+
+
+@dataclass
+class TruncatedNormal:
+    """Draws each element from the part of a normal distribution that lies from `a` to `b`.
+
+    As in Paddle 3, the bounds are values, and not multiples of `std`.
+    """
+
+    mean: float = 0.0
+    std: float = 1.0
+    a: float = -2.0
+    b: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not (self.std > 0 and self.a < self.b):
+            raise ValueError(f"std must be positive, and a less than b, unlike in {self}")
+
+    def __call__(self, shape: Shape, dtype: Any) -> Any:
+        return apply(sources.TRUNCATED_NORMAL, shape=shape, dtype=np.dtype(dtype), **asdict(self))
 
 
 class VarianceScaling:

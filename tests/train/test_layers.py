@@ -5,6 +5,7 @@ import pytest
 
 from oarlock import train
 from oarlock.train import nn
+from oarlock.train.sparse.table import make_kind
 
 
 def test_a_weight_that_is_used_twice_gets_both_gradients_at_every_step():
@@ -46,6 +47,21 @@ def test_an_initializer_has_its_variance(name, variance):
     weight = train.create_parameter([100, 200], "float64", attr=getattr(nn.initializer, name)())
     assert weight.dtype == "float64"
     assert weight.numpy().var() == pytest.approx(variance, rel=0.05)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_truncated_normal_is_a_normal_without_its_tails(sparse):
+    initializer = nn.initializer.TruncatedNormal(mean=1, std=3, a=-2, b=2)
+    train.seed(0)
+    drawn = initializer((2000, 10), "float32").numpy()
+    if sparse:
+        kind = make_kind([2000, 10], "float32", initializer, bounded=True)
+        drawn = kind.initial_rows(np.arange(2000), seed=0)
+    normal = np.random.default_rng(0).normal(1, 3, 100_000)
+    shares = np.linspace(0, 1, 11)
+    expected = np.quantile(normal[np.abs(normal) <= 2], shares)
+    assert np.quantile(drawn, shares) == pytest.approx(expected, abs=0.05)
+    assert np.abs(drawn).max() <= 2
 
 
 def test_defaults_follow_paddle(monkeypatch):

@@ -36,6 +36,11 @@ def is_compiled_with_cuda() -> bool:
     return cuda.is_wanted()
 
 
+def is_compiled_with_custom_device(device_type: str) -> bool:
+    """Return False, because oarlock has no kernels for Paddle's plug-in devices, such as "npu"."""
+    return False
+
+
 def device_count(kind: str) -> int:
     """Return how many devices of a kind, such as "gpu", are visible to this process."""
     return len(devices.find(KINDS[kind], os.environ, None).devices)

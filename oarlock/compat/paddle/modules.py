@@ -34,6 +34,7 @@ def _table() -> dict[str, dict[str, Any]]:
     A package must come before its submodules, because `install` goes through them in order.
     """
     places = _names(fluid, "CPUPlace CUDAPlace is_compiled_with_cuda")
+    custom_devices = _names(fluid, "is_compiled_with_custom_device")
     programs = {
         **_names(static, "CompiledProgram Executor Program Scope Variable cpu_places cuda_places"),
         **_names(static, "default_main_program default_startup_program global_scope"),
@@ -46,11 +47,12 @@ def _table() -> dict[str, dict[str, Any]]:
         "": {
             **_names(train),
             **places,
+            **custom_devices,
             **{name: np.dtype(name) for name in _DTYPES.split()},
             **_names(fluid, "get_flags set_flags"),
             "__version__": f"oarlock {oarlock.__version__}",
         },
-        "device": {**_names(train, "get_device set_device"), **places},
+        "device": {**_names(train, "get_device set_device"), **places, **custom_devices},
         "io": _names(io),
         "linalg": _names(train, "matmul norm"),
         "nn": _names(nn),

@@ -12,7 +12,7 @@ from oarlock.graph.ops.arithmetic import matmul, maximum
 from oarlock.graph.ops.indexing import LOOKUP, check_ids, check_integers
 from oarlock.graph.ops.layout import axes_of, cast, squeeze, unsqueeze
 from oarlock.graph.ops.sources import rand_like
-from oarlock.graph.ops.unary import abs, as_float, softplus, square
+from oarlock.graph.ops.unary import abs, as_float, log, softplus, square
 from oarlock.graph.rules import Rule, Shape
 from oarlock.graph.table import Ids, Positive, define, example
 from oarlock.kernels.fused import gpu_ops
@@ -254,3 +254,8 @@ def l1_loss(input: Any, label: Any, reduction: str = "mean") -> Any:
 
 def binary_cross_entropy_with_logits(logit: Any, label: Any, *, reduction: str = "mean") -> Any:
     return _reduced(softplus(logit) - logit * label, reduction)
+
+
+def log_loss(input: Any, label: Any, epsilon: float = 1e-4) -> Any:
+    """Return each probability's negative log likelihood. `epsilon` keeps the logarithms finite."""
+    return -label * log(input + epsilon) - (1 - label) * log(1 - input + epsilon)

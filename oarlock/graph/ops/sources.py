@@ -23,6 +23,14 @@ def _draw(xp: Any, *, shape: Shape, dtype: Any, kind: str, shift: float, scale: 
     return xp.asarray(values.astype(dtype, copy=False))
 
 
+def _draw_truncated(
+    xp: Any, *, shape: Shape, dtype: Any, mean: float, std: float, a: float, b: float
+) -> Any:
+    values = _draw(np, shape=shape, dtype=dtype, kind="standard_normal", shift=mean, scale=std)
+    randomness.truncate(values, mean, std, a, b)
+    return xp.asarray(values)
+
+
 _UNIT_INTERVAL = {"dtype": "float64", "kind": "random", "shift": 0.0, "scale": 1.0}
 
 RANDOM = define(
@@ -41,6 +49,14 @@ RANDOM_LIKE = define(
     dtype=given_dtype,
     random=True,
     examples=[example((4, 3), **_UNIT_INTERVAL)],
+)
+TRUNCATED_NORMAL = define(
+    "truncated_gaussian_random",
+    _draw_truncated,
+    rule=rules.source,
+    dtype=given_dtype,
+    random=True,
+    examples=[example(shape=(4, 3), dtype="float64", mean=1.0, std=2.0, a=-1.0, b=2.0)],
 )
 FILL_LIKE = define(
     "fill_any_like",

@@ -6,14 +6,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock.graph.randomness import truncate
 from oarlock.graph.rules import UNKNOWN
 from oarlock.kernels import fused
-from oarlock.train.initializers import Assign, Constant, Normal, Uniform, VarianceScaling
+from oarlock.train.initializers import (
+    Assign,
+    Constant,
+    Normal,
+    TruncatedNormal,
+    Uniform,
+    VarianceScaling,
+)
 from oarlock.train.sparse.index import GrowingArray, Index, scramble
 
 _SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 # Saved tables know their initializers by these names.
-_INITIALIZERS = {"assign": Assign, "constant": Constant, "normal": Normal, "uniform": Uniform}
+_INITIALIZERS = {
+    "assign": Assign,
+    "constant": Constant,
+    "normal": Normal,
+    "truncated_normal": TruncatedNormal,
+    "uniform": Uniform,
+}
 
 
 class Kind(NamedTuple):
@@ -47,7 +61,10 @@ class Kind(NamedTuple):
         # This is the Box-Muller transform, with the low 32 bits as its second uniform number.
         angles = bits.astype(np.uint32) * (2 * np.pi / 2**32)
         normal = np.sqrt(-2 * np.log(uniform)) * np.cos(angles)
-        return (initializer.mean + initializer.std * normal).astype(self.dtype)
+        rows = initializer.mean + initializer.std * normal
+        if isinstance(initializer, TruncatedNormal):
+            truncate(rows, initializer.mean, initializer.std, initializer.a, initializer.b)
+        return rows.astype(self.dtype)
 
 
 def make_kind(shape: Sequence[int], dtype: Any, initializer: Any, *, bounded: bool) -> Kind:
@@ -60,7 +77,7 @@ def make_kind(shape: Sequence[int], dtype: Any, initializer: Any, *, bounded: bo
         initializer = initializer._for_shape(tuple(shape))
     if bounded and isinstance(initializer, Assign):
         initializer._check_shape(tuple(shape))
-    elif not isinstance(initializer, Constant | Uniform | Normal):
+    elif not isinstance(initializer, Constant | Uniform | Normal | TruncatedNormal):
         raise TypeError(
             "rows are made one by one, so a sparse table needs a constant, uniform, normal, "
             f"Xavier or Kaiming initializer, not {type(initializer).__name__}"
