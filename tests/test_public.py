@@ -4,8 +4,12 @@ data/public.txt lists the public names, arguments and flags, and no line may eve
 it. After adding something public on purpose, write the list again:
 
     python tests/test_public.py > tests/data/public.txt
+
+When a function gains arguments, its earlier signature stays in the list too. Add that line to
+data/earlier_signatures.txt first. It is listed for as long as every call that fits it still works.
 """
 
+import ast
 import importlib
 import inspect
 import json
@@ -142,7 +146,52 @@ def commands_and_flags():
 
 def surface():
     """Return the lines that data/public.txt must hold."""
-    return [*exported_names(), *instance_attributes(), *paddle_names(), *commands_and_flags()]
+    earlier = (Path(__file__).parent / "data/earlier_signatures.txt").read_text().splitlines()
+    lines = []
+    for line in *exported_names(), *instance_attributes(), *paddle_names(), *commands_and_flags():
+        lines += [old for old in earlier if extends(line, old)]
+        lines.append(line)
+    return lines
+
+
+def parameters_in(line):
+    """Return a line's positional and keyword-only parameters, as texts such as `op='sum'`."""
+    node = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
+    positional = []
+    keywords = []
+    bare = [None] * (len(node.posonlyargs) + len(node.args) - len(node.defaults))
+    for texts, names, defaults in (
+        (positional, node.posonlyargs + node.args, bare + node.defaults),
+        (keywords, node.kwonlyargs, node.kw_defaults),
+    ):
+        for name, default in zip(names, defaults, strict=True):
+            texts.append(name.arg if default is None else f"{name.arg}={ast.unparse(default)}")
+    if node.vararg:
+        positional.append("*")
+    if node.kwarg:
+        keywords.append("**")
+    return positional, keywords
+
+
+def extends(line, old):
+    """Say whether a line is an older one with more parameters, all of which may be left out."""
+    if line == old or not line.startswith(old.partition("(")[0] + "("):
+        return False
+    positional, keywords = parameters_in(line)
+    old_positional, old_keywords = parameters_in(old)
+    added = {*positional, *keywords} - {*old_positional, *old_keywords, "*", "**"}
+    return (
+        positional[: len(old_positional)] == old_positional
+        and set(old_keywords) <= {*positional, *keywords}
+        and all("=" in each for each in added)
+    )
+
+
+def test_only_optional_arguments_extend_a_signature():
+    old = "f(x, y=1, *, z=2)"
+    assert extends("f(x, y=1, w=0, z=2, *, v=3)", old)
+    for line in "f(x, w=0, y=1, *, z=2)", "f(x, y=1, *, z=3)", "f(x, y=1, *, z=2, w)", "f(x, y=1)":
+        assert not extends(line, old)
 
 
 def test_the_public_surface_is_the_listed_one():
