@@ -7,8 +7,7 @@ import os
 import runpy
 import sys
 
-# This folder holds a package named `paddle`, which hides the real one when it comes first.
-_SHADOW_FOLDER = os.path.join(os.path.dirname(__file__), "shadow")
+from oarlock.compat import SHADOW_FOLDER
 
 
 def main() -> None:
@@ -25,7 +24,7 @@ def main() -> None:
     sys.argv[:] = words
     # The adapter goes on `sys.path`, and not into `sys.modules`, because the ranks that `spawn`
     # starts inherit only the path.
-    sys.path.insert(1, _SHADOW_FOLDER)
+    sys.path.insert(1, SHADOW_FOLDER)
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:

@@ -17,10 +17,12 @@ from oarlock.fleet.api import (
     is_first_worker,
     is_server,
     is_worker,
+    load_inference_model,
     load_model,
     node_num,
     run_server,
     save,
+    save_inference_model,
     save_persistables,
     server_endpoints,
     server_index,
@@ -30,12 +32,18 @@ from oarlock.fleet.api import (
     worker_index,
     worker_num,
 )
+from oarlock.fleet.data.datasets import InMemoryDataset, QueueDataset
+from oarlock.fleet.data.generators import MultiSlotDataGenerator, MultiSlotStringDataGenerator
 from oarlock.fleet.roles import PaddleCloudRoleMaker, Role, UserDefinedRoleMaker
 from oarlock.fleet.strategy import DistributedStrategy
 
 __all__ = [
     "DistributedStrategy",
+    "InMemoryDataset",
+    "MultiSlotDataGenerator",
+    "MultiSlotStringDataGenerator",
     "PaddleCloudRoleMaker",
+    "QueueDataset",
     "Role",
     "UserDefinedRoleMaker",
     "barrier_worker",
@@ -47,10 +55,12 @@ __all__ = [
     "is_first_worker",
     "is_server",
     "is_worker",
+    "load_inference_model",
     "load_model",
     "node_num",
     "run_server",
     "save",
+    "save_inference_model",
     "save_persistables",
     "server_endpoints",
     "server_index",

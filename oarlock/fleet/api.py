@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from oarlock.env.values import endpoint
@@ -14,6 +15,7 @@ from oarlock.fleet.strategy import DistributedStrategy
 from oarlock.graph.program import Program
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.train.files import Path
+from oarlock.train.inference import InferenceModel, Variables
 from oarlock.train.nn.layer import Layer
 from oarlock.train.optimizer import Optimizer
 from oarlock.train.parallel import DataParallel
@@ -165,10 +167,41 @@ def save_persistables(
 
 
 def save(dirname: Path, feed: Sequence[Any] = (), fetch: Sequence[Any] = (), mode: int = 0) -> None:
-    """Do the same as `save_persistables`."""
+    """Call `save_inference_model` if `feed` or `fetch` is given, and else `save_persistables`."""
     if feed or fetch:
-        raise ValueError("oarlock saves tables, not programs for inference; drop feed and fetch")
-    save_persistables(None, dirname, None, mode)
+        save_inference_model(None, dirname, feed, fetch, mode=mode)
+    else:
+        save_persistables(None, dirname, None, mode)
+
+
+def save_inference_model(
+    executor: object,
+    dirname: Path,
+    feeded_var_names: Variables,
+    target_vars: Variables,
+    main_program: Program | None = None,
+    export_for_deployment: bool = True,
+    mode: int = 0,
+) -> None:
+    """Save a checkpoint, and with it a model for `static.load_inference_model`.
+
+    Every trainer must call this. `executor` and `export_for_deployment` have no effect.
+    """
+    _check_mode(mode)
+    runtime = current()
+    program = getattr(main_program, "program", main_program)
+    inference = InferenceModel(program, feeded_var_names, target_vars)
+    runtime.on_first_trainer(partial(runtime.save, os.path.abspath(dirname), program, inference))
+
+
+def load_inference_model(path: Path, mode: int = 0) -> None:
+    """Do the same as `load_model`, except that every trainer calls this, and needs no barrier."""
+    _check_mode(mode)
+    runtime = current()
+    if runtime.has_servers:
+        runtime.on_first_trainer(partial(load_model, path))
+    else:
+        load_model(path)
 
 
 def load_model(path: Path, mode: int = 0) -> None:

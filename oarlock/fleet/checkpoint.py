@@ -17,8 +17,10 @@ from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.fleet.model import Entry, Model
 from oarlock.fleet.shard import PIECE_BYTES, Piece, Shard
+from oarlock.graph.scope import Scope
 from oarlock.text import suggestion
 from oarlock.train import files
+from oarlock.train.inference import InferenceModel
 from oarlock.writing import copy_attributes, write_file
 
 VERSION = 1
@@ -47,11 +49,20 @@ class _Manifest(NamedTuple):
     paths: list[str]
 
 
-def save(folder: str, model: Model, has_state: bool, write: Callable[[str], list[str]]) -> None:
+def save(
+    folder: str,
+    model: Model,
+    has_state: bool,
+    write: Callable[[str], list[str]],
+    inference: InferenceModel | None,
+    scope: Scope,
+) -> None:
     """Replace the checkpoint in a folder, atomically.
 
     `write` is given a new subfolder. It must have every shard written there, and return the names
-    of the files. `has_state` says whether the shards hold their optimizers' state.
+    of the files. `has_state` says whether the shards hold their optimizers' state. An inference model
+    is saved beside them. It takes its dense values from the scope, and refers to the new files for
+    its sparse tables.
     """
     with locked(folder, writing=True):
         save_id = f"tables-{os.urandom(6).hex()}"
@@ -67,10 +78,13 @@ def save(folder: str, model: Model, has_state: bool, write: Callable[[str], list
             if previous:
                 for name in names:
                     _inherit_attributes(os.path.join(previous, name), os.path.join(subfolder, name))
+            paths = [f"{save_id}/{name}" for name in names]
+            if inference is not None:
+                inference.save(folder, scope, paths)
             manifest = {
                 "format": VERSION,
                 "tables": {name: _describe(entry, has_state) for name, entry in model.items()},
-                "files": [f"{save_id}/{name}" for name in names],
+                "files": paths,
             }
             text = json.dumps(manifest, indent=1) + "\n"
             write_file(os.path.join(folder, _MANIFEST), text.encode())

@@ -14,6 +14,7 @@ from oarlock.fleet.model import Entry, Model
 from oarlock.fleet.shard import Shard
 from oarlock.graph import devices
 from oarlock.graph.scope import Scope
+from oarlock.train.inference import InferenceModel
 
 
 class _StateNames(NamedTuple):
@@ -23,7 +24,7 @@ class _StateNames(NamedTuple):
     moments: list[str]
 
 
-def save(folder: str, model: Model, scope: Scope) -> None:
+def save(folder: str, model: Model, scope: Scope, inference: InferenceModel | None) -> None:
     missing = model.keys() - scope.keys()
     if missing:
         raise Error(f"{min(missing)!r} has no value in this scope; run the startup program first")
@@ -38,7 +39,7 @@ def save(folder: str, model: Model, scope: Scope) -> None:
     def write(subfolder: str) -> list[str]:
         return checkpoint.write_shard(shard, subfolder)
 
-    checkpoint.save(folder, model, has_state=True, write=write)
+    checkpoint.save(folder, model, has_state=True, write=write, inference=inference, scope=scope)
 
 
 def load(folder: str, model: Model, scope: Scope) -> None:

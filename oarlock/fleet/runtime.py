@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from oarlock import interrupts, linux
@@ -24,6 +24,7 @@ from oarlock.kernels.group import Group
 from oarlock.kernels.work_queue import script_has_failed
 from oarlock.kernels.world import init
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
+from oarlock.train.inference import InferenceModel
 
 # A trainer that exits before it has connected waits only this many seconds for its servers.
 _CONNECT_TIMEOUT_AT_EXIT = 30.0
@@ -126,8 +127,21 @@ class Runtime:
                 )
             self.group().barrier()
 
-    def save(self, folder: str, program: Program | None) -> None:
-        self._using_folder.run(_SAVE, partial(self._save, folder, program))
+    def on_first_trainer(self, action: Callable[[], None]) -> None:
+        """Have trainer 0 do something between two barriers. Every trainer must call this."""
+        self.barrier()
+        try:
+            if self.role_info.number == 0:
+                action()
+        except (OSError, Error):
+            self.barrier()  # The script may catch the error, and must stay in step with the others.
+            raise
+        self.barrier()
+
+    def save(
+        self, folder: str, program: Program | None, inference: InferenceModel | None = None
+    ) -> None:
+        self._using_folder.run(_SAVE, partial(self._save, folder, program, inference))
 
     def load(self, folder: str) -> None:
         """Replace all tables with a checkpoint's. If any server cannot read it, none uses it."""
@@ -135,21 +149,22 @@ class Runtime:
             self.barrier()  # Rank 0 may still be saving.
         self._using_folder.run(_LOAD, partial(self._load, folder))
 
-    def _save(self, folder: str, program: Program | None) -> None:
+    def _save(self, folder: str, program: Program | None, inference: InferenceModel | None) -> None:
         if not self.has_servers:
             if self.role_info.number == 0:  # All ranks have the same values.
-                local.save(folder, self._local_model(program), global_scope())
+                local.save(folder, self._local_model(program), global_scope(), inference)
             return
-        client = self._flushed_worker(_SAVE).client
+        worker = self._flushed_worker(_SAVE)
 
         def write(subfolder: str) -> list[str]:
             names = []
             interrupts.postpone()
-            for answer in client.ask_all(_SAVE, messages.Save(subfolder)).values():
+            for answer in worker.client.ask_all(_SAVE, messages.Save(subfolder)).values():
                 names += answer.body.files
             return names
 
-        checkpoint.save(folder, self.model, has_state=self.strategy._mode != GEO, write=write)
+        has_state = self.strategy._mode != GEO
+        checkpoint.save(folder, self.model, has_state, write, inference, worker.scope)
 
     def _load(self, folder: str) -> None:
         if not self.has_servers:

@@ -43,6 +43,8 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "local_sparse": [],
         "remote_sparse": [],
     },
+    # Paddle can save to HDFS with these. oarlock cannot, so the uri must stay empty.
+    "fs_client_param": {"uri": "", "user": "", "passwd": "", "hadoop_bin": ""},
 }
 # oarlock lacks these features. They would change a job's result, so turning one on is an error.
 _UNSUPPORTED = (
@@ -61,10 +63,18 @@ _UNSUPPORTED = (
     "sync_batch_norm",
     "auto",
     "semi_auto",
+    "is_with_coordinator",
 )
 _MUST_STAY_OFF = {*_UNSUPPORTED, "use_ps_gpu", "use_gpu_graph"}
+# These must stay empty, for the same reason. Each comes with what to do instead.
+_MUST_STAY_EMPTY = {
+    "uri": "save to a folder that all hosts have mounted",
+    "sparse_table_configs": "a sparse table uses the script's optimizer, so leave them empty",
+}
 _SETTINGS: dict[str, Any] = {
     "a_sync": True,
+    "adam_d2sum": False,  # This has no effect, because the servers run the script's optimizer.
+    "sparse_table_configs": {},
     "fuse_grad_size_in_MB": 32,
     "last_comm_group_size_MB": 1.0,
     "find_unused_parameters": False,
@@ -119,7 +129,7 @@ class DistributedStrategy:
     last_comm_group_size_MB: float
 
     def __init__(self) -> None:
-        vars(self).update(_SETTINGS)
+        vars(self).update(copy.deepcopy(_SETTINGS))
         for name, defaults in _CONFIGS.items():
             vars(self)[name] = _Config(copy.deepcopy(defaults))
 
@@ -155,6 +165,8 @@ class DistributedStrategy:
 
 def _checked(name: str, value: Any, default: Any) -> Any:
     """Return a setting's value as the type of its default, or raise ValueError."""
+    if name in _MUST_STAY_EMPTY and value:
+        raise ValueError(f"oarlock does not provide {name}; {_MUST_STAY_EMPTY[name]}")
     if isinstance(default, bool):
         return _checked_switch(name, value)
     if isinstance(default, int):

@@ -13,6 +13,7 @@ import numpy as np
 from oarlock.graph import devices, randomness
 from oarlock.graph.devices import Place
 from oarlock.graph.ops.collective import COMMUNICATING
+from oarlock.graph.ops.metrics import BUCKET_COUNTS
 from oarlock.graph.parts import span
 from oarlock.graph.program import OPTIMIZE, Operator, Program, Variable, is_parameter_gradient
 from oarlock.graph.rules import UNKNOWN
@@ -57,6 +58,8 @@ class CompiledProgram:
             raise ValueError("places must name at least one")
         if len(self.places) > 1 and any(each.table for each in block.vars.values()):
             raise ValueError("a program with sparse tables runs on one place; use more trainers")
+        if len(self.places) > 1 and any(each.op is BUCKET_COUNTS for each in block.ops):
+            raise ValueError("static.auc counts on one place; use more ranks, or metric.Auc")
         return self
 
     def _run(self, feed: Feed | Sequence[Feed], fetches: list[Variable], scope: Scope) -> list[Any]:

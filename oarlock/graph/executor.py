@@ -1,7 +1,11 @@
 """The Executor, which takes a feed, runs a program and returns the fetched values."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+import time
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from oarlock import interrupts
 from oarlock.graph import devices
@@ -15,6 +19,14 @@ from oarlock.graph.tensor import Tensor
 # Any feed may describe its samples under these keys. They are for the program's recorder, and need
 # not be variables of the program.
 LABELS = frozenset({"ins_id", "ins_content"})
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    """This is what the executor needs of fleet's datasets."""
+
+    def _feeds(self, readers: int) -> Generator[dict[str, Any], None, None]:
+        """Yield the feeds of one pass. Closing the generator ends any process that it started."""
 
 
 class Executor:
@@ -41,10 +53,7 @@ class Executor:
         compiled = None
         if isinstance(program, CompiledProgram):
             compiled = program
-            program = compiled.program
-        program = program or default_main_program()
-        if not isinstance(program, Program):
-            raise TypeError(f"expected a Program, not {type(program).__name__}")
+        program = _plain(program)
         if scope is None:
             scope = global_scope()
         if isinstance(fetch_list, Variable | str):
@@ -75,6 +84,69 @@ class Executor:
             recorder.record(program, values, labelled_feed)
         return [_copy_for_user(array, return_numpy) for array in arrays[: len(fetches)]]
 
+    def train_from_dataset(
+        self,
+        program: Program | CompiledProgram | None = None,
+        dataset: Dataset | None = None,
+        scope: Scope | None = None,
+        thread: int = 0,
+        debug: bool = False,
+        fetch_list: Sequence[Variable | str] | None = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int = 100,
+    ) -> None:
+        """Run a program on each batch of a dataset, one batch after another.
+
+        After every `print_period` batches, the variables in `fetch_list` are printed with the
+        labels in `fetch_info`. `thread` replaces the dataset's `thread_num`. With `debug`, a last
+        line says how long the pass has waited for data.
+        """
+        if not isinstance(dataset, Dataset):
+            kind = type(dataset).__name__
+            raise TypeError(f"dataset must be a QueueDataset or an InMemoryDataset, not {kind}")
+        block = _plain(program).global_block()
+        fetches = [variable_in(block, each, "fetch") for each in fetch_list or ()]
+        labels = fetch_info or [each.name for each in fetches]
+        if len(labels) != len(fetches):
+            raise ValueError("fetch_info needs one label for each variable in fetch_list")
+        if fetches and print_period < 1:
+            raise ValueError(f"print_period must be at least 1, not {print_period}")
+
+        began = time.perf_counter()
+        running = 0.0
+        samples = 0
+        with contextlib.closing(dataset._feeds(max(thread, 0))) as feeds:
+            for number, feed in enumerate(feeds, start=1):
+                step_began = time.perf_counter()
+                if fetches and number % print_period == 0:
+                    _print_fetches(number, labels, self.run(program, feed, fetches, scope=scope))
+                else:
+                    self.run(program, feed, scope=scope)
+                running += time.perf_counter() - step_began
+                samples += batch_size(feed)
+        if debug:
+            total = time.perf_counter() - began
+            print(f"{samples} samples in {total:.3f} s, {total - running:.3f} s waiting for data")
+
+    def infer_from_dataset(
+        self,
+        program: Program | CompiledProgram | None = None,
+        dataset: Dataset | None = None,
+        scope: Scope | None = None,
+        thread: int = 0,
+        debug: bool = False,
+        fetch_list: Sequence[Variable | str] | None = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int = 100,
+    ) -> None:
+        """Work like `train_from_dataset`, on the program's clone for testing. Nothing trains."""
+        original = _plain(program)
+        forward = original.clone(for_test=True)
+        forward.recorder = original.recorder  # Dumps are how such a pass gives its predictions.
+        self.train_from_dataset(
+            forward, dataset, scope, thread, debug, fetch_list, fetch_info, print_period
+        )
+
     def close(self) -> None:
         """Do nothing, because an executor holds no resources. Paddle's scripts call this."""
 
@@ -95,6 +167,30 @@ class Executor:
         with interrupts.deferred:
             run.execute(operators)
         return [layout.whole(each.name, run.values[each.name]) for each in fetches]
+
+
+def _plain(program: Program | CompiledProgram | None) -> Program:
+    """Return the Program that an executor's argument stands for."""
+    if isinstance(program, CompiledProgram):
+        return program.program
+    program = program or default_main_program()
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a Program, not {type(program).__name__}")
+    return program
+
+
+def _print_fetches(batch: int, labels: Sequence[str], arrays: Sequence[Any]) -> None:
+    """Print one line in Paddle's format."""
+    parts = [f"time: [{time.strftime('%Y-%m-%d %H:%M:%S')}]", f"batch: [{batch}]"]
+    for label, array in zip(labels, arrays, strict=True):
+        parts.append(f"{label}:[{' '.join(map(_format_number, array.reshape(-1)))}]")
+    print(", ".join(parts), flush=True)
+
+
+def _format_number(number: Any) -> str:
+    if isinstance(number, np.floating):
+        return f"{number:g}"
+    return str(number)
 
 
 def _own_feed(program: Program, feed: Feed) -> dict[str, Any]:

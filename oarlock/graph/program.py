@@ -392,11 +392,24 @@ def unique_name_guard(prefix: str | None = None) -> contextlib.AbstractContextMa
 
 
 def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Variable:
-    """Declare an input, which every run must feed. A length of None or -1 allows any length."""
+    """Declare an input, which every run must feed. A length of None or -1 allows any length.
+
+    Declaring the same input again returns the same variable.
+    """
     lengths = tuple(_declared_length(length) for length in shape)
     if any(length < UNKNOWN for length in lengths):
         raise ValueError(f"{name}: a length is -1 or more, unlike {list(shape)}")
-    variable = _state.main.global_block().create(name, lengths, dtype or "float32")
+    block = _state.main.global_block()
+    dtype = np.dtype(dtype or "float32")
+    earlier = block.vars.get(name)
+    if earlier is not None and earlier.is_data:
+        if earlier._shape != lengths or earlier.dtype != dtype:
+            raise ValueError(
+                f"the program has the input {earlier!r} already; "
+                f"choose another name for one of {dtype}{list(lengths)}"
+            )
+        return earlier
+    variable = block.create(name, lengths, dtype)
     variable.is_data = True
     return variable
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oarlock.errors import Error
-from oarlock.graph.tensor import Tensor
+from oarlock.graph import devices
+from oarlock.graph.tensor import Tensor, as_array
 
 
 class Scope(dict[str, Any]):
@@ -18,17 +19,40 @@ class Scope(dict[str, Any]):
         """Return a tensor that shares memory with the named array, or None if there is none."""
         if name not in self:
             return None
-        return _ScopeTensor(self[name])
+        return self.var(name)
+
+    def var(self, name: str) -> "_ScopeTensor":
+        """Do the same as `find_var`, but also for a name that has no value until it is `set`."""
+        return _ScopeTensor(self, name)
 
 
 class _ScopeTensor(Tensor):
-    """Supports Paddle's way to a scope's array: `scope.find_var(name).get_tensor().set(value)`."""
+    """Supports Paddle's way to a scope's array: `scope.find_var(name).get_tensor().set(value)`.
+
+    It always stands for the name's present value, because a run may replace the array.
+    """
+
+    def __init__(self, scope: Scope, name: str) -> None:
+        self._scope = scope
+        self._name = name
+        self.stop_gradient = True
+        self._origin = None
+
+    @property
+    def array(self) -> Any:  # type: ignore[override]
+        return value_in(self._scope, self._name)
 
     def get_tensor(self) -> "_ScopeTensor":
         return self
 
     def set(self, value: Any, place: object = None) -> None:
-        self.set_value(value)
+        if self._name in self._scope:
+            self.set_value(value)
+        else:
+            self._scope[self._name] = devices.as_numpy(as_array(value)).copy()
+
+    def _get_dims(self) -> list[int]:
+        return self.shape
 
 
 def value_in(scope: Scope, name: str) -> Any:

@@ -29,7 +29,9 @@ from oarlock.kernels.validation import check_op
 from oarlock.train import nn
 from oarlock.train.checkpoint import load_program as load
 from oarlock.train.checkpoint import save_program as save
+from oarlock.train.inference import load_inference_model, save_inference_model
 from oarlock.train.nn.embedding import sparse_embedding
+from oarlock.train.running_auc import auc
 
 __all__ = [
     "CompiledProgram",
@@ -41,6 +43,7 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "append_backward",
+    "auc",
     "broadcast",
     "cpu_places",
     "cuda_places",
@@ -50,10 +53,12 @@ __all__ = [
     "fc",
     "global_scope",
     "load",
+    "load_inference_model",
     "parallelize",
     "program_guard",
     "reduce",
     "save",
+    "save_inference_model",
     "scope_guard",
     "shard_tensor",
     "sparse_embedding",

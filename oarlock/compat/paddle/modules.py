@@ -15,7 +15,7 @@ import numpy as np
 
 import oarlock
 from oarlock import fleet, train
-from oarlock.compat.paddle import auto_parallel, collectives, fluid, groups, spawning
+from oarlock.compat.paddle import auto_parallel, collectives, datasets, fluid, groups, spawning
 from oarlock.graph import program
 from oarlock.train import io, nn, optimizer, static
 
@@ -60,14 +60,24 @@ def _table() -> dict[str, dict[str, Any]]:
         "nn.initializer": _names(nn.initializer),
         "optimizer": _names(optimizer),
         "pir_utils": {"IrGuard": program.static_guard},
-        "static": {**programs, **_names(static, "append_backward load save")},
+        "static": {
+            **programs,
+            **_names(static, "append_backward auc load save"),
+            **_names(static, "load_inference_model save_inference_model"),
+        },
         "static.nn": {**_names(static, "fc"), **_names(fluid, "embedding sparse_embedding")},
         "utils": {},
         "utils.unique_name": unique_name,
-        "distributed": {**_names(groups), **_names(collectives), **_names(static, "ProcessMesh")},
+        "distributed": {
+            **_names(groups),
+            **_names(collectives),
+            **_names(datasets),
+            **_names(static, "ProcessMesh"),
+        },
         "distributed.spawn": _names(spawning),
         "distributed.fleet": {
             **_names(fleet),
+            **_names(datasets),
             "is_heter_worker": lambda: False,
             "local_rank": lambda: oarlock.ParallelEnv().local_rank,
             "rank": fleet.worker_index,
@@ -78,6 +88,9 @@ def _table() -> dict[str, dict[str, Any]]:
         "distributed.fleet.base.distributed_strategy": _names(fleet, "DistributedStrategy"),
         "distributed.fleet.base.role_maker": _names(
             fleet, "PaddleCloudRoleMaker Role UserDefinedRoleMaker"
+        ),
+        "distributed.fleet.data_generator": _names(
+            fleet, "MultiSlotDataGenerator MultiSlotStringDataGenerator"
         ),
         "distributed.fleet.auto": sharding,
         "distributed.auto_parallel": sharding,

@@ -71,6 +71,9 @@ def _slide(xp: Any, window: Any, counts: Any) -> Any:
     """
     window = window.copy()
     rows = window[:-1].reshape(-1, len(counts))
+    if len(rows) == 1:  # A window with no rows but the sum never forgets a batch.
+        rows[-1] += counts
+        return window
     oldest = int(window[-1]) % (len(rows) - 1)
     rows[-1] += counts - rows[oldest]
     rows[oldest] = counts

@@ -9,6 +9,7 @@ ordinary small array, and so is their gradient. Lookups of `a` and `b` in the ta
     b's rows = embedding(emb@ROWS, find_ids(emb@IDS, b))
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +58,8 @@ _PULL = Op(
     rule=unchanged,
     takes_tables=True,
 )
+# These are not in the op table, whose tests cannot give them a table or sorted ids.
+OPS = (_DISTINCT, _FIND, _PULL)
 
 
 def make_table(name: str, kind: Kind, trainable: bool) -> Variable:
@@ -96,6 +99,14 @@ def lookup(table: Variable, ids: Any, padding_idx: int | None) -> Any:
     if padding_idx is None:
         return rows
     return without_padding(rows, ids, padding_idx)
+
+
+def inputs_in_use(operator: Operator, later: Sequence[Operator]) -> Sequence[Variable]:
+    """Return the inputs that an operator needs, if only the `later` ones are kept after it."""
+    if operator.op is not _DISTINCT:
+        return operator.inputs
+    finds = [each for each in later if each.op is _FIND and each.inputs[0] is operator.output]
+    return [each.inputs[1] for each in finds] or operator.inputs
 
 
 def _extend_pull(block: Block, table: Variable, ids: Variable) -> None:
