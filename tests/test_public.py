@@ -33,10 +33,13 @@ MODULES = [
     "oarlock.fleet.util",
     "oarlock.train",
     "oarlock.train.io",
+    "oarlock.train.metric",
     "oarlock.train.nn",
     "oarlock.train.nn.functional",
     "oarlock.train.nn.initializer",
     "oarlock.train.optimizer",
+    "oarlock.train.optimizer.lr",
+    "oarlock.train.regularizer",
     "oarlock.train.static",
 ]
 
@@ -54,7 +57,7 @@ MADE_BY_OARLOCK = {
 }
 
 # The members of these base classes are listed once, and not again for each subclass.
-LISTED_BASES = {"Layer", "LayerList", "Optimizer"}
+LISTED_BASES = {"Layer", "LayerList", "LRScheduler", "Optimizer"}
 
 
 def arguments(function):

@@ -51,7 +51,7 @@ class Entry(NamedTuple):
             layout = f"sparse {layout}"
         rule = "frozen"
         if self.optimizer is not None:
-            rule = self.optimizer._rule()
+            rule = self.optimizer._rule(self.variable)
         return f"{self.variable.name}: {layout}, {rule}"
 
 

@@ -124,7 +124,7 @@ class DistributedOptimizer:
             self._optimizer.apply_gradients(pairs)
             passes.add_geo_send(block, pairs, runtime.worker)
         else:
-            passes.add_send(block, pairs, batch, runtime.worker)
+            passes.add_send(block, self._optimizer._clipped(pairs), batch, runtime.worker)
 
 
 def _add_up(losses: list[Variable]) -> Variable:

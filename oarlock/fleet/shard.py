@@ -95,8 +95,7 @@ class Shard:
         else:
             table = self.sparse[name]
         table.steps += 1
-        optimizer.set_lr(rate)
-        scalars = optimizer._scalars(table.steps, optimizer._decays(name))
+        scalars = optimizer._scalars_of(self.model[name].variable, rate, table.steps)
         self._apply(name, ids, gradients, optimizer._kind, scalars)
 
     def add(self, name: str, share: float, ids: Any, changes: Any) -> None:

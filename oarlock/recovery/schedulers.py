@@ -6,6 +6,7 @@ Many scripts step a scheduler after an epoch's last commit, and work out the epo
 
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.recovery.journal import Journal
+from oarlock.recovery.parts.large import Optimizer
 
 
 class Schedulers:
@@ -19,6 +20,10 @@ class Schedulers:
             for name, value in journal.named.items()
             if isinstance(getattr(value, "last_epoch", None), int)
         }
+        for name, part in journal.named_parts.items():
+            own = part.scheduler() if isinstance(part, Optimizer) else None
+            if own is not None and own not in self._schedulers.values():
+                self._schedulers[f"{name}'s scheduler"] = own
         self._counts_at_update: dict[str, int] = {}
         if self._schedulers:
             for optimizer in journal.optimizers:

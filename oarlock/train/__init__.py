@@ -54,11 +54,12 @@ from oarlock.graph.program import disable_static, enable_static, in_dynamic_mode
 from oarlock.graph.randomness import seed
 from oarlock.graph.tensor import Tensor
 from oarlock.graph.value import no_grad
-from oarlock.train import io, nn, optimizer, static
+from oarlock.train import io, metric, nn, optimizer, regularizer, static
 from oarlock.train.checkpoint import Checkpoint
 from oarlock.train.files import load, save
-from oarlock.train.nn.layer import ParamAttr, create_parameter
+from oarlock.train.nn.layer import create_parameter
 from oarlock.train.parallel import DataParallel
+from oarlock.train.parameter import ParamAttr
 
 __all__ = [
     "Checkpoint",
@@ -94,6 +95,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "metric",
     "min",
     "minimum",
     "multiply",
@@ -109,6 +111,7 @@ __all__ = [
     "pow",
     "rand",
     "randn",
+    "regularizer",
     "reshape",
     "save",
     "seed",

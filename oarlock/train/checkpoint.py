@@ -30,7 +30,7 @@ restored: list[files.Path] = []  # These were restored, or looked for. `oarlock.
 class Checkpoint:
     """Saves and restores the named parts of a job, in one file.
 
-    A part is a layer, an optimizer, a sampler, a program, or anything else that has `state_dict`
+    A part is a layer, an optimizer, a loader, a program, or anything else that has `state_dict`
     and `set_state_dict`. Every rank makes each call, but only rank 0 touches the file. If a call
     fails, it raises the same error on every rank.
     """
@@ -84,10 +84,16 @@ class Checkpoint:
         # A bad id on any rank's GPU has reached every rank's weights, which must not be saved then.
         meeting.do(ids.finish_checks)
         parts = {name: meeting.do(part.state_dict) for name, part in self._parts.items()}
+        # Loaders and metrics differ between the ranks. `parts` has only the writer's state.
+        by_rank = {
+            name: meeting.gather(parts[name])
+            for name, part in self._parts.items()
+            if getattr(part, "_is_per_rank", False)
+        }
 
         def write() -> None:
             if meeting.group.rank == 0:
-                self._write(parts, values, generators)
+                self._write(parts, values, generators, by_rank)
 
         meeting.do(write)
 
@@ -102,15 +108,25 @@ class Checkpoint:
         if rank != 0 and not is_first:
             return
         ids.finish_checks()
-        self._write({name: part.state_dict() for name, part in self._parts.items()}, values, [])
+        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        self._write(parts, values, generators=[], by_rank={})
         print(
             f"oarlock: warning: rank {rank} has saved {self.path} alone, "
             f"without the random generators: {reason}",
             file=sys.stderr,
         )
 
-    def _write(self, parts: dict[str, Any], values: dict[str, Any], generators: list[Any]) -> None:
-        files.save({"parts": parts, "values": values, "generators": generators}, self.path)
+    def _write(
+        self,
+        parts: dict[str, Any],
+        values: dict[str, Any],
+        generators: list[Any],
+        by_rank: dict[str, list[Any]],
+    ) -> None:
+        contents: dict[str, Any] = {"parts": parts, "values": values, "generators": generators}
+        if by_rank:
+            contents["by_rank"] = by_rank
+        files.save(contents, self.path)
 
     def _restore(self) -> dict[str, Any]:
         group = init()
@@ -126,7 +142,11 @@ class Checkpoint:
 
         def set_parts() -> None:
             for name, part in self._parts.items():
-                part.set_state_dict(saved["parts"][name])
+                by_rank = saved.get("by_rank", {}).get(name, ())
+                if group.rank < len(by_rank):
+                    part.set_state_dict(by_rank[group.rank])
+                else:
+                    part.set_state_dict(saved["parts"][name])
 
         lockstep.on_all_ranks(group, set_parts)
         if group.rank < len(saved["generators"]):  # The job may have more ranks than it had.

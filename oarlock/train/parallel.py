@@ -11,7 +11,7 @@ from oarlock.graph.tensor import Tensor
 from oarlock.kernels.group import Group
 from oarlock.kernels.world import init
 from oarlock.train.nn.layer import Layer
-from oarlock.train.optimizer import Optimizer, optimizers_of
+from oarlock.train.optimizer.base import Optimizer, optimizers_of
 from oarlock.train.parameter import Parameter
 from oarlock.train.reducer import BucketSizes, Reducer
 

@@ -1,6 +1,7 @@
 """Parameters, and the flat buffers that let one kernel or one collective serve many of them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.graph import program
@@ -9,6 +10,7 @@ from oarlock.graph.dispatch import as_shape
 from oarlock.graph.ops.sources import ASSIGN
 from oarlock.graph.tensor import Tensor
 from oarlock.graph.value import no_grad
+from oarlock.train.regularizer import Regularizer, checked
 
 # These are the states of a parameter's gradient. They are plain integers, because every step tests
 # them for every parameter, and an enum's members are slower to look up.
@@ -17,6 +19,31 @@ GRAD_ZERO = 1  # The gradient is zero, but the zeros are written only when somet
 GRAD_WRITTEN = 2  # The gradient's array holds the gradient.
 
 Initializer = Callable[[tuple[int, ...], Any], Any]
+
+
+@dataclass
+class ParamAttr:
+    """Holds the options of one parameter. Layers take it as `weight_attr` or `bias_attr`."""
+
+    name: str | None = None
+    initializer: Initializer | None = None
+    learning_rate: float = 1.0  # This multiplies the optimizer's.
+    regularizer: Regularizer | None = None  # This replaces the optimizer's `weight_decay`.
+    trainable: bool = True
+    # This is keyword-only, because Paddle's next positional argument means something else.
+    need_clip: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self.learning_rate = checked("learning_rate", self.learning_rate)
+        if self.regularizer is not None and not isinstance(self.regularizer, Regularizer):
+            raise TypeError(f"a regularizer is an L1Decay or an L2Decay, not {self.regularizer!r}")
+
+    def _apply_to(self, parameter: Any) -> Any:
+        """Give a parameter of either mode the options that optimizers read, and return it."""
+        parameter.optimize_attr = {"learning_rate": self.learning_rate}
+        parameter.regularizer = self.regularizer
+        parameter.need_clip = self.need_clip
+        return parameter
 
 
 class Parameter(Tensor):
@@ -29,6 +56,11 @@ class Parameter(Tensor):
     def __init__(self, array: Any, name: str, trainable: bool = True) -> None:
         super().__init__(array, stop_gradient=not trainable)
         self.name = name
+        # A ParamAttr sets these three, and a script may change them later.
+        self.optimize_attr = {"learning_rate": 1.0}
+        self.regularizer: Regularizer | None = None
+        self.need_clip = True
+        self._is_sparse = False  # whether it is the weight of an Embedding with `sparse=True`
         self._buffer: FlatBuffer | None = None
         self._span = slice(0, 0)  # its position in that buffer
         self._grad_state = GRAD_NONE
@@ -76,7 +108,9 @@ class Parameter(Tensor):
         self._grad_state = GRAD_WRITTEN
 
     def __reduce__(self) -> Any:
-        return Parameter, (self.array, self.name, self.trainable)
+        names = ("optimize_attr", "regularizer", "need_clip", "_is_sparse")
+        options = {name: getattr(self, name) for name in names}
+        return Parameter, (self.array, self.name, self.trainable), options
 
 
 class FlatBuffer:

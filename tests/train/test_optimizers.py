@@ -12,11 +12,13 @@ from oarlock.train import nn
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_c_step_equals_numpys(kind, dtype):
     start = np.random.default_rng(0).uniform(0.1, 1, (2 + fused.STATES[kind], 20_003)).astype(dtype)
+    start[0, ::3] *= -1  # L1 regularization depends on the signs of the weights.
+    start[0, ::7] = 0
 
     def arrays_after(step):
         arrays = start.copy()
         weights, gradients, *moments = arrays
-        step(kind, weights, gradients, moments, fused.Scalars(0.1, 0.2, 0.9, 0.8, 0.7, 0.01))
+        step(kind, weights, gradients, moments, fused.Scalars(0.1, 0.2, 0.9, 0.8, 0.7, 0.01, 0.3))
         return arrays
 
     assert fused._native()
@@ -48,8 +50,3 @@ def test_minimize_steps_only_the_parameters_that_it_is_given(option, named):
     sgd.minimize(loss, **{option: [getattr(layer, named)]})
     assert layer.weight.item() == 2
     assert layer.bias.item() == -1
-
-
-def test_lazy_mode_is_refused_in_eager_mode():
-    with pytest.raises(ValueError, match="drop lazy_mode"):
-        train.optimizer.Adam(parameters=nn.Linear(1, 1).parameters(), lazy_mode=True)

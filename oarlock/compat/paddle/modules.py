@@ -17,7 +17,7 @@ import oarlock
 from oarlock import fleet, train
 from oarlock.compat.paddle import auto_parallel, collectives, datasets, fluid, groups, spawning
 from oarlock.graph import program
-from oarlock.train import io, nn, optimizer, static
+from oarlock.train import io, metric, nn, optimizer, regularizer, static
 
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
 
@@ -55,11 +55,14 @@ def _table() -> dict[str, dict[str, Any]]:
         "device": {**_names(train, "get_device set_device"), **places, **custom_devices},
         "io": _names(io),
         "linalg": _names(train, "matmul norm"),
+        "metric": _names(metric),
         "nn": _names(nn),
         "nn.functional": _names(nn.functional),
         "nn.initializer": _names(nn.initializer),
         "optimizer": _names(optimizer),
+        "optimizer.lr": _names(optimizer.lr),
         "pir_utils": {"IrGuard": program.static_guard},
+        "regularizer": _names(regularizer),
         "static": {
             **programs,
             **_names(static, "append_backward auc load save"),

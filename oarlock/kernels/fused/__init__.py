@@ -21,9 +21,10 @@ class Scalars(NamedTuple):
     rate: float  # the learning rate; for Adam, it includes the bias correction
     decay: float = 0.0  # L2 regularisation: this share of the weight is added to the gradient
     keep: float = 1.0  # AdamW's weight decay: the weight is multiplied by this
-    first: float = 0.0  # the momentum, or Adam's beta1
+    first: float = 0.0  # the momentum, Adam's beta1, or what Adagrad's sum starts from
     second: float = 0.0  # Adam's beta2
     epsilon: float = 0.0  # Adam's epsilon, including the bias correction
+    l1: float = 0.0  # L1 regularisation: this times the weight's sign is added to the gradient
 
 
 class CudaSource(NamedTuple):
@@ -36,7 +37,7 @@ class CudaSource(NamedTuple):
 
 
 # Each kind of step keeps this many state arrays, of the same shape as the weights.
-STATES = {"sgd": 0, "momentum": 1, "nesterov": 1, "adam": 2}
+STATES = {"sgd": 0, "momentum": 1, "nesterov": 1, "adagrad": 1, "adam": 2}
 
 
 def step(kind: str, weights: Any, gradients: Any, states: Sequence[Any], scalars: Scalars) -> None:
@@ -60,10 +61,14 @@ def step_in_numpy(
     kind: str, weights: Any, gradients: Any, states: Sequence[Any], scalars: Scalars
 ) -> None:
     """Do what `step` does, with the formulas of formulas.h written in NumPy."""
-    rate, decay, keep, first, second, epsilon = scalars
-    gradients = gradients + decay * weights
+    rate, decay, keep, first, second, epsilon, l1 = scalars
+    gradients = gradients + decay * weights + l1 * np.sign(weights)
     if kind == "sgd":
         update = gradients
+    elif kind == "adagrad":
+        (squares,) = states
+        squares += gradients * gradients
+        update = gradients / (np.sqrt(first + squares) + epsilon)
     elif kind == "adam":
         mean, mean_square = states
         mean[...] = first * mean + (1 - first) * gradients

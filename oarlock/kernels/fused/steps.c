@@ -33,7 +33,7 @@ static void restore_mode(unsigned mode) { (void)mode; }
 /* A step gets its arrays in this order. It gets only the states that it uses. */
 enum { WEIGHTS, GRADIENTS, FIRST_STATE, SECOND_STATE, MAX_ARRAYS };
 
-enum { SCALAR_COUNT = 6 };
+enum { SCALAR_COUNT = 7 };
 
 /* For arrays of fewer bytes than this, releasing the GIL would cost more than it gains. */
 enum { RELEASE_GIL_FROM = 64 << 10 };
@@ -46,7 +46,7 @@ typedef void Loop(void *const *arrays, size_t bytes, const double *scalars);
 #define LOOP(name, T, FORMULA, root, states)                                                   \
     static void name(void *const *arrays, size_t bytes, const double *scalars) {               \
         const T rate = scalars[0], decay = scalars[1], keep = scalars[2];                      \
-        const T first = scalars[3], second = scalars[4], epsilon = scalars[5];                 \
+        const T first = scalars[3], second = scalars[4], epsilon = scalars[5], l1 = scalars[6]; \
         T *restrict ws = arrays[WEIGHTS], *restrict gs = arrays[GRADIENTS];                    \
         T *restrict ms = arrays[FIRST_STATE], *restrict vs = arrays[SECOND_STATE];             \
         (void)first, (void)second, (void)epsilon; /* Not every formula uses these. */          \
@@ -71,6 +71,8 @@ LOOP(momentum_float, float, MOMENTUM, sqrtf, 1)
 LOOP(momentum_double, double, MOMENTUM, sqrt, 1)
 LOOP(nesterov_float, float, NESTEROV, sqrtf, 1)
 LOOP(nesterov_double, double, NESTEROV, sqrt, 1)
+LOOP(adagrad_float, float, ADAGRAD, sqrtf, 1)
+LOOP(adagrad_double, double, ADAGRAD, sqrt, 1)
 LOOP(adam_float, float, ADAM, sqrtf, 2)
 LOOP(adam_double, double, ADAM, sqrt, 2)
 
@@ -82,6 +84,7 @@ static const struct {
     {"sgd", 0, sgd_float, sgd_double},
     {"momentum", 1, momentum_float, momentum_double},
     {"nesterov", 1, nesterov_float, nesterov_double},
+    {"adagrad", 1, adagrad_float, adagrad_double},
     {"adam", 2, adam_float, adam_double},
 };
 
@@ -129,8 +132,8 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *kind;
     double scalars[SCALAR_COUNT];
     PyObject *objects[MAX_ARRAYS] = {NULL};
-    if (!PyArg_ParseTuple(args, "s(dddddd)OO|OO", &kind, &scalars[0], &scalars[1], &scalars[2],
-                          &scalars[3], &scalars[4], &scalars[5], &objects[WEIGHTS],
+    if (!PyArg_ParseTuple(args, "s(ddddddd)OO|OO", &kind, &scalars[0], &scalars[1], &scalars[2],
+                          &scalars[3], &scalars[4], &scalars[5], &scalars[6], &objects[WEIGHTS],
                           &objects[GRADIENTS], &objects[FIRST_STATE], &objects[SECOND_STATE]))
         return NULL;
 

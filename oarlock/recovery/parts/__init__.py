@@ -14,7 +14,9 @@ from oarlock.recovery.parts.base import Part
 # The modules on the right import their frameworks, so each is loaded only for a value of its own.
 _CLASSES = {
     "oarlock.graph.program.Program": "for_oarlock.Program",
+    "oarlock.train.io.DataLoader": "for_oarlock.Loader",
     "oarlock.train.io.DistributedBatchSampler": "for_oarlock.Sampler",
+    "oarlock.train.metric.Metric": "for_oarlock.Metric",
     "oarlock.train.nn.layer.Layer": "for_oarlock.Layer",
     "oarlock.train.optimizer.Optimizer": "for_oarlock.OwnOptimizer",
     "paddle.nn.Layer": "for_paddle.Layer",

@@ -6,9 +6,10 @@ from typing import Any
 from oarlock.env.parallel import ParallelEnv
 from oarlock.graph.scope import global_scope
 from oarlock.recovery import arrays
-from oarlock.recovery.parts.base import Stateful
+from oarlock.recovery.parts.base import Digest, Stateful
 from oarlock.recovery.parts.large import Large, Model, Optimizer
 from oarlock.train.checkpoint import ProgramState
+from oarlock.train.io import DistributedBatchSampler
 from oarlock.train.parameter import GRAD_WRITTEN, Parameter
 
 
@@ -28,21 +29,17 @@ class Layer(Model):
 
 
 class OwnOptimizer(Optimizer):
-    """That of a program has no parameters here, and all its state in the program."""
+    """That of a program has no parameters here, and all its state but the rate in the program."""
+
+    def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
+        super().__init__(value, named)
+        value._before_update = self.count_update
 
     def survey(self) -> None:
-        self._parameters = [each for each in self.value._parameters if isinstance(each, Parameter)]
+        self._parameters = self.value._state.parameters
 
-    def contents(self) -> Any:
-        if not self._parameters:
-            return self.value.get_lr()
-        return super().contents()
-
-    def load(self, contents: Any) -> None:
-        if not self._parameters:
-            self.value.set_lr(contents)
-        else:
-            super().load(contents)
+    def scheduler(self) -> Any:
+        return self.value._schedule
 
     def has_gradients(self) -> bool:
         return any(each._grad_state == GRAD_WRITTEN for each in self._parameters)
@@ -50,15 +47,13 @@ class OwnOptimizer(Optimizer):
     def is_on_gpu(self) -> bool:
         return bool(self._parameters) and arrays.on_gpu(self._parameters[0].array)
 
-    def _sample(self) -> Any:
-        return self.value._updates
-
     def _settings(self) -> Any:
-        return self.value._rate, [each._grad_state for each in self._parameters]
+        return self.value._rate_state(), [each._grad_state for each in self._parameters]
 
     def _set_settings(self, settings: Any) -> None:
         # A gradient of zero makes a parameter take a step, which it does not with no gradient.
-        self.value._rate, grad_states = settings
+        rate_state, grad_states = settings
+        self.value._set_rate_state(rate_state)
         for each, grad_state in zip(self._parameters, grad_states, strict=True):
             each._grad_state = grad_state
             each.clear_grad()
@@ -118,3 +113,32 @@ class Sampler(Stateful):
             place = ParallelEnv()
             self.value.rank = place.rank
             self.value.nranks = place.world_size
+
+
+class Loader(Stateful):
+    """All ranks are at the same position, but each may shuffle with a seed of its own."""
+
+    def __init__(self, value: Any, named: Mapping[str, Any]) -> None:
+        super().__init__(value, named)
+        self._sampler = None
+        if isinstance(value.batch_sampler, DistributedBatchSampler):
+            self._sampler = Sampler(value.batch_sampler, named)
+
+    def contents(self) -> Any:
+        position = self.value.state_dict()
+        del position["seed"]
+        return position
+
+    def load(self, contents: Any) -> None:
+        self.value.set_state_dict(contents | {"seed": self.value._seed})
+
+    def enter_attempt(self) -> None:
+        if self._sampler:
+            self._sampler.enter_attempt()
+
+
+class Metric(Stateful):
+    """Each rank counts its own samples. One that has lost its counts gets another's."""
+
+    def digest(self) -> Digest:
+        return Digest()

@@ -165,6 +165,10 @@ class Optimizer(Large):
     before_update: Callable[[], None] | None = None
     _updates = 0
 
+    def scheduler(self) -> Any:
+        """Return the scheduler whose state is part of the optimizer's, if there is one."""
+        return None
+
     def count_update(self, *_: object) -> None:
         """A subclass has the framework call this before each update."""
         if self.before_update:

@@ -2,23 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock import interrupts
 from oarlock.graph.program import Variable, unique_name
 from oarlock.train.initializers import Constant, XavierUniform
-from oarlock.train.parameter import Initializer, Parameter, make_parameter
-
-
-@dataclass
-class ParamAttr:
-    """Holds the options of one parameter. Layers take it as `weight_attr` or `bias_attr`."""
-
-    name: str | None = None
-    initializer: Initializer | None = None
-    # This is keyword-only, because Paddle's third positional argument means something else.
-    trainable: bool = field(default=True, kw_only=True)
+from oarlock.train.parameter import Initializer, ParamAttr, Parameter, make_parameter
 
 
 def as_attr(attr: ParamAttr | Initializer | str | bool | None) -> ParamAttr:
@@ -55,7 +44,8 @@ def create_parameter(
         fallback = Constant()
     initializer = attr.initializer or default_initializer or fallback
     name = attr.name or name or unique_name("parameter")
-    return make_parameter(name, shape, dtype or "float32", initializer, attr.trainable)
+    parameter = make_parameter(name, shape, dtype or "float32", initializer, attr.trainable)
+    return attr._apply_to(parameter)
 
 
 class Layer:

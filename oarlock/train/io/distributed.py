@@ -8,8 +8,6 @@ import numpy as np
 from oarlock.env.parallel import ParallelEnv
 from oarlock.graph.parts import span
 
-__all__ = ["DistributedBatchSampler"]
-
 
 class DistributedBatchSampler:
     """Yields this rank's batches, each as a list of indices into the data set.
