@@ -1,17 +1,23 @@
 """Which of the job's ranks a group, or one part of its backend, connects."""
 
 import socket
+import time
 from collections.abc import Sequence
 from typing import TypeVar
 
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.directory import PeerDirectory
 from oarlock.kernels.peers.monitor import CallMonitor, Timeout
+from oarlock.kernels.peers.transfer import NoRoute
 
 T = TypeVar("T")
 
 EXITING = "exiting"  # A rank gives up this scope when its script has ended.
 GAVE_UP = "gave up on an earlier call"
+
+# A rank's host may be out of reach for so many seconds, in which it is dialled again and again.
+_LONGEST_OUTAGE = 5.0
+_REDIAL_AFTER = 0.05
 
 
 class Members:
@@ -78,11 +84,23 @@ class Members:
         self, rank: int, purpose: str, monitor: CallMonitor, *, tcp: bool = False
     ) -> socket.socket:
         """Open a connection to a member, who need not be waiting for it yet."""
-        return self.directory.dial(self.ranks[rank], f"{self.name} {purpose}", monitor, tcp=tcp)
+        peer = self.ranks[rank]
+        give_up_at = time.monotonic() + _LONGEST_OUTAGE
+        while True:
+            try:
+                return self.directory.dial(peer, f"{self.name} {purpose}", monitor, tcp=tcp)
+            except NoRoute:
+                pass
+            if time.monotonic() >= give_up_at:
+                monitor.lose(peer, "is on a host to which there is no route")
+            time.sleep(_REDIAL_AFTER)
+            monitor.tick(lambda: [peer])
 
     def accept(self, rank: int, purpose: str, monitor: CallMonitor) -> socket.socket:
         """Return the connection that a member has dialled, waiting for it if need be."""
-        return self.directory.accept(self.ranks[rank], f"{self.name} {purpose}", monitor)
+        connection = self.directory.accept(self.ranks[rank], f"{self.name} {purpose}", monitor)
+        monitor.follow(self.ranks[rank], connection)
+        return connection
 
     def await_dial(self, ranks: Sequence[int], purpose: str, timeout: float) -> bool:
         """Wait until `accept` would not have to wait for one of these members. Say whether so."""

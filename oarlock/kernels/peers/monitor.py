@@ -13,6 +13,7 @@ import contextlib
 import copy
 import math
 import os
+import socket
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
@@ -21,6 +22,7 @@ from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.kernels.calls import Call
 from oarlock.kernels.cancellation import GroupDropped, raise_if_cancelled
+from oarlock.kernels.peers.streams import Streams
 from oarlock.rendezvous.store import messages
 from oarlock.rendezvous.store.client import ExitFeed, RendezvousClient
 from oarlock.rendezvous.store.messages import RankExit
@@ -39,7 +41,8 @@ IGNORE_EXITS = -math.inf
 _REFRESH_AFTER = 0.004
 _TIME_TO_BE_HEARD = 0.03
 
-_LAG_BETWEEN_HOSTS = 1.0  # The last bytes of a rank may arrive this many seconds after its exit.
+# Where no connection shows the end of a rank's bytes, they get so many seconds after its exit.
+_LAG_BETWEEN_HOSTS = 1.0
 
 
 class Timeout:
@@ -63,6 +66,7 @@ class PeerMonitor:
         self.closed_by: GroupDropped | None = None
         self._feed: ExitFeed = store.exits()
         self.socket = self._feed.socket
+        self.streams = Streams()
         self._pids: Sequence[int] = ()
         self._lag = 0.0
         self._exits: dict[tuple[int, str], _HeardExit] = {}  # by rank and scope
@@ -104,14 +108,16 @@ class PeerMonitor:
     ) -> list[RankExit]:
         """Return the exits of those `ranks` that have left the job, or one of the scopes.
 
-        An exit counts only if the rank's last bytes were due before `drained_at`.
+        An exit counts only if the rank's last bytes, in the first scope, came before `drained_at`.
         """
-        found = []
+        found: list[RankExit] = []
+        if not self._exits:
+            return found
         for rank in ranks:
             for scope in WHOLE_JOB, *scopes:
                 heard = self._exits.get((rank, scope))
                 if heard is not None:
-                    if heard.heard_at + self._lag_of(heard.exit) <= drained_at:
+                    if self._last_bytes_at(heard, scopes) <= drained_at:
                         found.append(heard.exit)
                     break
         return found
@@ -165,10 +171,18 @@ class PeerMonitor:
             self._refresh_at = 0.0
             self.socket.close()
 
-    def _lag_of(self, exit: RankExit) -> float:
+    def _last_bytes_at(self, heard: _HeardExit, scopes: Sequence[str]) -> float:
+        """Return by when all that a rank sent before its exit had come. That may be in future."""
+        exit, heard_at = heard
         if exit.failed:  # The job is stopping, so a prompt error matters more than the last bytes.
-            return self._lag / 20
-        return self._lag
+            return heard_at + self._lag / 20
+        due_at = heard_at + self._lag
+        if exit.scope != WHOLE_JOB or not scopes or not self._lag:
+            return due_at
+        ended_at = self.streams.ended_at(exit.rank, scopes[0], heard_at)
+        if ended_at is None:
+            return math.inf
+        return max(due_at, ended_at)
 
 
 class CallMonitor:
@@ -204,12 +218,16 @@ class CallMonitor:
     def title(self) -> str:
         return f"{self._call} at {self._call.place}"
 
+    def follow(self, rank: int, connection: socket.socket) -> None:
+        """Name the connection that brings a rank's bytes, to this call and to all like it."""
+        self._peers.streams.add(rank, self._scopes[0], connection)
+
     def tick(self, awaited: Callable[[], Sequence[int]], drained_at: float = TRUST_EXITS) -> None:
         """Raise an error if the wait is hopeless or has timed out. Call this often while waiting.
 
         `awaited` returns the ranks that the call is waiting for. A rank that has exited may have
-        sent its part first, so its exit counts only if its last bytes were due before `drained_at`,
-        the time at which the caller last found nothing to read.
+        sent its part first, so its exit counts only if its last bytes came before `drained_at`, the
+        time at which the caller last found nothing to read.
         """
         interrupts.deliver()
         raise_if_cancelled()

@@ -1,6 +1,7 @@
 """Moves bytes over several sockets at once, so that no order of sending can deadlock."""
 
 import contextlib
+import errno
 import os
 import select
 import socket
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oarlock import interrupts
+from oarlock.errors import Error
 from oarlock.kernels.peers.monitor import CallMonitor
 
 # All of these are in seconds.
@@ -18,6 +20,13 @@ EXIT_KNOWN_WITHIN = 2.0  # After a peer's connection closes, the store usually s
 
 CLOSED = "closed its connection, or cannot be reached"  # This is all to say if the store does not.
 
+# A read says ENOTCONN if this host has refused the connection at once, for lack of a route.
+_NO_ROUTE = errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ETIMEDOUT, errno.ENOTCONN
+
+
+class NoRoute(Error):
+    """A connection to another host could not be made."""
+
 
 class Flow:
     """The bytes that go to a rank of the job, or come from it, over one socket.
@@ -26,7 +35,7 @@ class Flow:
     complete, so a generator can choose the next buffer by what has arrived.
     """
 
-    __slots__ = ("_buffers", "_remaining", "broken_at", "connection", "peer", "sending")
+    __slots__ = ("_buffers", "_remaining", "broken_at", "connection", "errno", "peer", "sending")
 
     def __init__(
         self, peer: int, connection: socket.socket, sending: bool, buffers: Iterable[Any]
@@ -35,6 +44,7 @@ class Flow:
         self.connection = connection
         self.sending = sending
         self.broken_at = 0.0  # the time at which the connection was found to be closed
+        self.errno: int | None = None  # the reason for that, if it was an error
         self._buffers = iter(buffers)
         self._remaining: Any = b""
 
@@ -56,6 +66,7 @@ class Flow:
             except OSError as error:
                 if interrupts.is_interrupt(error):  # An alarm's TimeoutError is an OSError too.
                     raise
+                self.errno = error.errno
                 count = 0
             if not count:
                 self.broken_at = self.broken_at or time.monotonic()
@@ -67,12 +78,17 @@ class Flow:
 
 
 def transfer(flows: Sequence[Flow], monitor: CallMonitor) -> None:
-    """Move all the bytes of all the flows."""
+    """Move all the bytes of all the flows. Raises NoRoute if the network turns one away."""
+    for flow in flows:
+        monitor.follow(flow.peer, flow.connection)
     unfinished = [flow for flow in flows if not flow.advance()]
     if not unfinished:
         return
     try:
         while unfinished:
+            for flow in unfinished:
+                if flow.errno in _NO_ROUTE and flow.connection.family != socket.AF_UNIX:
+                    raise NoRoute(f"there is no route to the host of rank {flow.peer}")
             ready = await_any(unfinished, monitor)
             unfinished = [
                 flow

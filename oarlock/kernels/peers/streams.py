@@ -1,0 +1,83 @@
+"""Finds out whether more may still come from a rank of another host, after that rank has exited.
+
+Word of an exit comes by way of the store, and can overtake the rank's last bytes by any length of
+time. Its host goes on sending those, and then closes the connection. So that is what to wait for.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from typing import NamedTuple
+
+from oarlock.linux import tcp
+
+# A connection that carries nothing for so many seconds after its rank's exit never will. Either
+# the link is cut and there is no agent to say so, or another process has kept the connection open.
+_LONGEST_SILENCE = 60.0
+
+
+class _Handle(NamedTuple):
+    """Names a socket without keeping it open. The C kernel holds only the descriptor."""
+
+    descriptor: int
+    inode: int
+
+    def is_open(self) -> bool:
+        try:
+            return os.fstat(self.descriptor).st_ino == self.inode
+        except OSError:
+            return False
+
+
+_inodes: dict[int, int] = {}  # for all streams of this process, by descriptor
+
+
+class Streams:
+    """One generation's TCP connections, each by the other rank and by the scope that it serves."""
+
+    def __init__(self) -> None:
+        self._handles: dict[tuple[int, str], set[_Handle]] = {}
+        self._ended_at: dict[tuple[int, str], float] = {}
+
+    def add(self, rank: int, scope: str, connection: socket.socket) -> None:
+        if connection.family != socket.AF_UNIX:
+            handle = _Handle(connection.fileno(), os.fstat(connection.fileno()).st_ino)
+            self._handles.setdefault((rank, scope), set()).add(handle)
+            _inodes[handle.descriptor] = handle.inode
+
+    def ended_at(self, rank: int, scope: str, exited_at: float) -> float | None:
+        """Return since when all of an exited rank's bytes are on this host, if they are."""
+        key = rank, scope
+        if key not in self._handles:
+            return exited_at
+        if key not in self._ended_at:
+            if any(_may_bring_more(handle, exited_at) for handle in self._handles[key].copy()):
+                return None
+            self._ended_at[key] = time.monotonic()
+        return self._ended_at[key]
+
+
+def _may_bring_more(handle: _Handle, exited_at: float) -> bool:
+    if not handle.is_open():
+        return False
+    try:
+        with tcp.copy_of(handle.descriptor) as connection:
+            info = tcp.info_of(connection)
+    except OSError:
+        return False
+    silent_for = min(info.silent_for, time.monotonic() - exited_at)
+    return info.state in (tcp.ESTABLISHED, tcp.SYN_SENT) and silent_for < _LONGEST_SILENCE
+
+
+def _let_go_in_child() -> None:
+    """A forked child that outlived its rank would keep the rank's connections from ending."""
+    for descriptor, inode in _inodes.items():
+        if _Handle(descriptor, inode).is_open():
+            # The number stays taken, because the child's copy of the owner will close it.
+            with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    _inodes.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
