@@ -9,29 +9,39 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import zmq
 from zmq.utils import z85
 
+from oarlock.rendezvous import liveness
 from oarlock.rendezvous.keys import Keys
 from oarlock.rendezvous.sockets import Socket, is_readable, new_context, send_frames, shared_socket
 
-_PEER_TIMEOUT = 5  # A peer counts as gone after this many seconds without an answer.
+_CONNECT_TIMEOUT = 5  # A connection that is not up after so many seconds is begun anew.
+# Without heartbeats, the kernel asks a peer's host once a second when it has been quiet for
+# _KEEPALIVE_AFTER seconds, and gives up after so many tries.
+_KEEPALIVE_AFTER = 2
+_KEEPALIVE_TRIES = 8
+# With them, it gives up after so many seconds without an answer. That matters only on a kernel that
+# cannot count a connection's packets.
+_UNANSWERED_LIMIT = 60
 # For this many seconds, a handshake may fail only because a proxy's target is not up yet.
 _HANDSHAKE_PATIENCE = 2.0
 # ZeroMQ reports a disconnection before it forgets the peer, so one probe could come too early.
 # The peers are probed this many seconds after the report.
 _PROBE_DELAYS = (0.02, 0.2, 1.0)
+_DELAY_PER_PEER = 0.0002
 
 # These are plain integers, because combining pyzmq's enums adds milliseconds to every rank's start.
 _HANDSHAKE_REJECTED = int(zmq.EVENT_HANDSHAKE_FAILED_AUTH) | int(
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 )
 _HANDSHAKE_FAILED = _HANDSHAKE_REJECTED | int(zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL)
+_OPENED = int(zmq.EVENT_CONNECTED) | int(zmq.EVENT_ACCEPTED)
 _MONITORED_EVENTS = (
-    int(zmq.EVENT_HANDSHAKE_SUCCEEDED) | int(zmq.EVENT_DISCONNECTED) | _HANDSHAKE_FAILED
+    int(zmq.EVENT_HANDSHAKE_SUCCEEDED) | int(zmq.EVENT_DISCONNECTED) | _HANDSHAKE_FAILED | _OPENED
 )
 _DONTWAIT = int(zmq.DONTWAIT)
 
@@ -40,12 +50,15 @@ class _MonitoredSocket:
     """A socket, and a `monitor` socket on which ZeroMQ reports its handshakes and disconnections.
 
     The owner waits for either of `sockets` to become readable. `largest` limits the bytes of one
-    incoming frame. With `heartbeats`, a peer that is stopped counts as gone. Without them, only a
-    peer that has exited does, or one whose host cannot be reached.
+    incoming frame. With `heartbeats`, a peer that is stopped counts as gone; see liveness.py.
+    Without them, only a peer that has exited does, or one whose host cannot be reached.
     """
 
     def __init__(self, kind: int, largest: int, heartbeats: bool, own_context: bool) -> None:
         self._own_context = own_context
+        self._heartbeats = heartbeats
+        self._connections = liveness.Connections(self._read_events)
+        self._next_check = 0.0
         new_socket: Callable[[int], Socket] = shared_socket
         if own_context:
             new_socket = new_context().socket
@@ -56,13 +69,14 @@ class _MonitoredSocket:
         self.socket.sndhwm = 0  # A high-water mark of 0 makes a queue unlimited.
         self.socket.rcvhwm = 0
         if heartbeats:
-            self.socket.heartbeat_ivl = 1000
-            self.socket.heartbeat_timeout = _PEER_TIMEOUT * 1000
+            self.socket.heartbeat_ivl = round(liveness.HEARTBEAT_INTERVAL * 1000)
+            self.socket.heartbeat_timeout = 0
+            self.socket.tcp_maxrt = _UNANSWERED_LIMIT * 1000
         else:
             self.socket.tcp_keepalive = 1
-            self.socket.tcp_keepalive_idle = _PEER_TIMEOUT
+            self.socket.tcp_keepalive_idle = _KEEPALIVE_AFTER
             self.socket.tcp_keepalive_intvl = 1
-            self.socket.tcp_keepalive_cnt = _PEER_TIMEOUT
+            self.socket.tcp_keepalive_cnt = _KEEPALIVE_TRIES
 
         monitor_address = f"inproc://{os.urandom(8).hex()}"
         self.socket.monitor(monitor_address, _MONITORED_EVENTS)
@@ -72,26 +86,54 @@ class _MonitoredSocket:
         self.monitor.connect(monitor_address)
         self.sockets = (self.socket, self.monitor)
 
+    @property
+    def is_sending(self) -> bool:
+        """Whether a living peer's link has yet to carry something that was sent."""
+        return any(info.awaits_answer for info in self._connections.infos())
+
     def close(self, linger: float = 0) -> None:
-        """Close both sockets, and wait up to `linger` seconds for unsent messages to leave.
+        """Close both sockets, and wait up to `linger` seconds for the last messages to arrive.
 
         ZeroMQ waits only when a context ends, so only a socket with its own context can linger.
         """
         assert self._own_context or not linger
         if self.socket.closed:
             return
+        if not linger:
+            self._close(0)
+            return
+        with self._connections.held_until_delivered(linger):
+            self._close(linger)
+
+    def _close(self, linger: float) -> None:
         self.socket.disable_monitor()
         self.monitor.close()
         self.socket.close(round(linger * 1000))
         if self._own_context:
             self.socket.context.term()
 
-    def _events(self) -> Iterator[int]:
-        """Yield the monitor's events that have not been read yet."""
+    def _look(self) -> float | None:
+        """Take in what has become of the connections, and return in how many seconds to repeat."""
+        self._read_events()
+        if not self._heartbeats or not self._connections:
+            return None
+        if time.monotonic() >= self._next_check:
+            self._connections.end_the_silent()
+            self._next_check = time.monotonic() + liveness.CHECK_INTERVAL
+        return max(0.001, self._next_check - time.monotonic())
+
+    def _read_events(self) -> None:
         while is_readable(self.monitor):
-            header, _address = self.monitor.recv_multipart()
-            (event,) = struct.unpack_from("=H", header)
-            yield event
+            header, address = self.monitor.recv_multipart()
+            event, descriptor = struct.unpack_from("=HI", header)
+            if event & _OPENED and address.startswith(b"tcp:"):
+                self._connections.add(descriptor)
+            elif event == zmq.EVENT_DISCONNECTED:
+                self._connections.remove(descriptor)
+            self._on_event(event)
+
+    def _on_event(self, event: int) -> None:
+        raise NotImplementedError
 
 
 class Link(_MonitoredSocket):
@@ -113,7 +155,7 @@ class Link(_MonitoredSocket):
         super().__init__(zmq.DEALER, largest, heartbeats, own_context=may_linger)
         self.state = "connecting"
         self._first_failure: float | None = None
-        self.socket.connect_timeout = _PEER_TIMEOUT * 1000
+        self.socket.connect_timeout = _CONNECT_TIMEOUT * 1000
         self.socket.ipv6 = "[" in address
         if keys is None:
             self.socket.reconnect_ivl = 10
@@ -125,15 +167,22 @@ class Link(_MonitoredSocket):
         self.socket.connect(address)
 
     def check(self) -> str:
-        """Bring `state` up to date, and return it. A lost Link may still have unread messages."""
-        for event in self._events():
-            if self.state == "up" and event == zmq.EVENT_DISCONNECTED:
-                self.state = "lost"
-            elif self.state == "connecting" and event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self.state = "up"
-            elif self.state == "connecting" and event & _HANDSHAKE_FAILED:
-                self._note_failed_handshake(event)
+        """Bring `state` up to date, and return it. A lost Link may still have unread messages.
+
+        With heartbeats, the owner must also call this every `liveness.CHECK_INTERVAL`.
+        """
+        self._read_events()
+        if self.state == "up":
+            self._look()
         return self.state
+
+    def _on_event(self, event: int) -> None:
+        if self.state == "up" and event == zmq.EVENT_DISCONNECTED:
+            self.state = "lost"
+        elif self.state == "connecting" and event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.state = "up"
+        elif self.state == "connecting" and event & _HANDSHAKE_FAILED:
+            self._note_failed_handshake(event)
 
     def _note_failed_handshake(self, event: int) -> None:
         now = time.monotonic()
@@ -182,15 +231,11 @@ class Listener(_MonitoredSocket):
 
     def until_probe(self) -> float | None:
         """Return in how many seconds `absent` must be called, or None if no peer can be absent."""
-        now = time.monotonic()
-        for event in self._events():
-            if event & _HANDSHAKE_REJECTED:
-                self.rejected_handshakes += 1
-            if event == zmq.EVENT_DISCONNECTED:
-                self._schedule_probes(now)
+        until_look = self._look()
         if not self._probe_times:
-            return None
-        return max(0.0, self._probe_times[0] - now)
+            return until_look
+        until_probe = max(0.0, self._probe_times[0] - time.monotonic())
+        return min(until_probe, until_look or until_probe)
 
     def absent(self, peers: Iterable[bytes]) -> list[bytes]:
         """If a probe is due, return those of the peers that have disconnected.
@@ -202,8 +247,16 @@ class Listener(_MonitoredSocket):
         del self._probe_times[0]
         return [peer for peer in peers if not self.send(peer, [b""])]
 
+    def _on_event(self, event: int) -> None:
+        if event & _HANDSHAKE_REJECTED:
+            self.rejected_handshakes += 1
+        if event == zmq.EVENT_DISCONNECTED:
+            self._schedule_probes(time.monotonic())
+
     def _schedule_probes(self, now: float) -> None:
-        times = [now + delay for delay in _PROBE_DELAYS]
+        # A probe goes to every peer, so with many of them the disconnections are taken in batches.
+        shortest = len(self._connections) * _DELAY_PER_PEER
+        times = [now + max(delay, shortest) for delay in _PROBE_DELAYS]
         # The next probe is never put off, or a stream of disconnections could delay it for ever.
         times[0] = min([times[0], *self._probe_times])
         self._probe_times = times

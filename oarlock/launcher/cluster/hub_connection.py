@@ -13,7 +13,7 @@ from oarlock.env.cluster import Cluster
 from oarlock.env.values import LOOPBACK, join_endpoint
 from oarlock.errors import MachineError, SettingError
 from oarlock.launcher.base.loop import Loop
-from oarlock.rendezvous import protocol
+from oarlock.rendezvous import liveness, protocol
 from oarlock.rendezvous.hub import messages
 from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
 from oarlock.rendezvous.hub.server import Hub
@@ -24,7 +24,7 @@ from oarlock.rendezvous.sockets import is_readable
 # All of these are in seconds.
 _ANSWER_WITHIN = 4.0  # If whatever holds the master's port takes longer, it is no hub.
 _RETRY_AFTER = 0.3
-_LAST_MESSAGES = 3.0  # The others get this long to hear the decision before we or our hub go.
+_LAST_MESSAGES = 3.0  # The others get at least this long to hear the decision before we go.
 
 
 class Master(NamedTuple):
@@ -105,7 +105,7 @@ class HubConnection:
         if port_is_taken:
             self._loop.after(_ANSWER_WITHIN, partial(self._check_port, link))
         self._owner.on_connecting(self.master)
-        self._receive()
+        self._keep_checking(link)
 
     def reconnect(self, may_share_port: bool = True) -> None:
         """Start over, as when what answered was an earlier job's hub on its way out."""
@@ -119,7 +119,7 @@ class HubConnection:
         if is_readable(self._link.socket):  # Sending can swallow the descriptor's signal.
             self._loop.soon(self._receive)
 
-    def disconnect(self, how: str) -> None:
+    def disconnect(self, how: str, linger: float = _LAST_MESSAGES) -> None:
         """Leave the hub. `how` completes a sentence that begins with this host's name."""
         link = self._link
         if link is None:
@@ -129,12 +129,15 @@ class HubConnection:
         for socket in link.sockets:
             self._loop.unwatch(socket.fileno())
         if link.check() == "up":
-            link.close(linger=_LAST_MESSAGES)
+            link.close(linger)
         else:
             link.close()
 
     def close(self, wait_for_others: bool) -> None:
-        self.disconnect("has left")
+        if wait_for_others:
+            self.disconnect("has left", linger=liveness.SILENCE_LIMIT)
+        else:
+            self.disconnect("has left")
         self._is_closed = True
         hub = self.hub
         if hub is None:
@@ -187,6 +190,12 @@ class HubConnection:
             self._loop.watch(descriptor, self.hub.serve)
         self.hub.serve()
         return False
+
+    def _keep_checking(self, link: Link) -> None:
+        """Silence has no event, so the link must be asked."""
+        if link is self._link:
+            self._receive()
+            self._loop.after(liveness.CHECK_INTERVAL + 0.001, partial(self._keep_checking, link))
 
     def _check_port(self, link: Link) -> None:
         if link is self._link and link.check() == "connecting":
