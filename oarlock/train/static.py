@@ -23,7 +23,7 @@ from oarlock.graph.program import (
     program_guard,
 )
 from oarlock.graph.scope import Scope, global_scope, scope_guard
-from oarlock.graph.sharding.annotation import shard_tensor
+from oarlock.graph.sharding.annotation import Replicate, Shard, reshard, shard_tensor
 from oarlock.graph.sharding.partition import parallelize
 from oarlock.kernels.validation import check_op
 from oarlock.train import nn
@@ -38,7 +38,9 @@ __all__ = [
     "Executor",
     "ProcessMesh",
     "Program",
+    "Replicate",
     "Scope",
+    "Shard",
     "Variable",
     "all_gather",
     "all_reduce",
@@ -57,6 +59,7 @@ __all__ = [
     "parallelize",
     "program_guard",
     "reduce",
+    "reshard",
     "save",
     "save_inference_model",
     "scope_guard",

@@ -20,9 +20,9 @@ def run_without_launcher(sandbox, source, code=0, **options):
 
 
 def test_it_runs_a_module_with_its_arguments(sandbox):
-    sandbox.script("import paddle; print(paddle.__version__.split()[0], sys.argv[1:])")
+    sandbox.script("import paddle; print(paddle.__version__, sys.argv[1:])")
     job = sandbox.popen([sys.executable, *COMPAT, "-m", "job", "--flag"]).finish(0)
-    assert job.out == "oarlock ['--flag']\n"
+    assert job.out == "3.3.1 ['--flag']\n"
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_spawned_ranks_get_the_adapter_but_other_subprocesses_do_not(sandbox):
         def work():
             import paddle as again
             dist.init_parallel_env()
-            return again.__version__[:7], dist.get_backend(), dist.ParallelEnv().dev_id, type(nn.Linear(1, 1).weight).__name__
+            return again.Tensor.__module__[:7], dist.get_backend(), dist.ParallelEnv().dev_id, type(nn.Linear(1, 1).weight).__name__
         paddle.enable_static()
         print(dist.spawn(work, nprocs=2, backend="gloo").return_queues[1].get())
         subprocess.run([sys.executable, "-c", "import sys; assert 'shadow' not in str(sys.path)"], check=True)

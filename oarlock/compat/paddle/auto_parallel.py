@@ -1,4 +1,4 @@
-"""This module provides the classes of `paddle.distributed.auto_parallel`.
+"""This module provides Paddle 3's `shard_tensor`, and the classes of its `auto_parallel`.
 
 A Paddle script shards a program in two steps. A `Completer` works out how every variable is split,
 and a `Partitioner` then builds one rank's program. oarlock's own `static.parallelize` runs the same
@@ -7,9 +7,32 @@ two passes in one call.
 
 from typing import Any
 
+from oarlock import train
+from oarlock.graph.mesh import ProcessMesh
 from oarlock.graph.program import Operator, Program, Variable
+from oarlock.graph.sharding import annotation
 from oarlock.graph.sharding.completion import Completion
 from oarlock.graph.sharding.partition import OpAttributes, Partition
+
+
+def shard_tensor(
+    data: Any,
+    mesh: ProcessMesh,
+    placements: Any,
+    dtype: Any = None,
+    place: Any = None,  # It has no effect, because a program runs in its executor's place.
+    stop_gradient: bool | None = None,
+) -> Variable:
+    """This is `static.shard_tensor` with Paddle 3's arguments, so it also takes plain data."""
+    x = train.to_tensor(data, dtype)
+    if getattr(x, "annotation", None) is None:
+        annotation.shard_tensor(x, mesh, placements)
+    else:  # As in Paddle, what an earlier call has returned keeps its placements.
+        x = annotation.reshard(x, mesh, placements)
+    if stop_gradient is not None:
+        x.stop_gradient = stop_gradient
+    result: Variable = x
+    return result
 
 
 class _BlockState:

@@ -6,6 +6,7 @@ As in Paddle, a root or a peer is given as a rank of the job, and not as a rank 
 import enum
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +83,39 @@ def _collective(function: Callable[..., Any]) -> Callable[..., Any]:
         return task
 
     return call
+
+
+def _warn_of_older_order(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a call whose first two arguments, the outputs and the inputs, Paddle has swapped.
+
+    If both are given by position and hold tensors, nothing tells which order the script means.
+    So it gets today's order, and a warning if the outputs replace anything but zeros.
+    """
+    out_name, in_name, *_ = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) >= 2 and _holds_values(arguments[0]) and not _is_empty_list(arguments[1]):
+            warnings.warn(
+                f"{function.__name__} replaces the values in its first argument, as in Paddle 3, "
+                f"but Paddle 2 took that as the input; write {out_name}= and {in_name}= to say "
+                "which is which",
+                stacklevel=2,
+            )
+        return function(*arguments, **options)
+
+    return call
+
+
+def _holds_values(tensors: Any) -> bool:
+    """Say whether a tensor, or any tensor in a list, has an element that is not zero."""
+    if not isinstance(tensors, list | tuple):
+        tensors = [tensors]
+    return any(isinstance(each, Tensor) and bool(each.array.any()) for each in tensors)
+
+
+def _is_empty_list(value: Any) -> bool:
+    return isinstance(value, list) and not value
 
 
 def _rank_in(group: Group, rank: int) -> int:
@@ -213,10 +247,17 @@ def reduce_scatter(
     return _start(group.oarlock.reduce_scatter, sync_op, rows, OPS[op], out=out)
 
 
+@_warn_of_older_order
 @_collective
 def alltoall(
     out_tensor_list: list[Any], in_tensor_list: Any, group: Any = None, sync_op: bool = True
 ) -> Any:
+    if _is_empty_list(in_tensor_list):  # This is Paddle 2's order, which has the inputs first.
+        out_tensor_list, in_tensor_list = in_tensor_list, out_tensor_list
+    if len(in_tensor_list) != group.nranks:
+        raise ValueError(
+            f"alltoall needs an input for each of {group.nranks} ranks, not {len(in_tensor_list)}"
+        )
     blocks = [_as_rows(each) for each in in_tensor_list]
     # As in Paddle, tensors that are in the list already give the shapes of the blocks that come.
     models = in_tensor_list
@@ -227,6 +268,7 @@ def alltoall(
     return _start(group.oarlock.all_to_all_v, sync_op, blocks, out=out)
 
 
+@_warn_of_older_order
 @_collective
 def alltoall_single(
     out_tensor: Any,

@@ -15,11 +15,20 @@ import numpy as np
 
 import oarlock
 from oarlock import fleet, train
-from oarlock.compat.paddle import auto_parallel, collectives, datasets, fluid, groups, spawning
+from oarlock.compat.paddle import (
+    auto_parallel,
+    collectives,
+    datasets,
+    fluid,
+    groups,
+    spawning,
+    tensors,
+)
 from oarlock.graph import program
 from oarlock.train import io, metric, nn, optimizer, regularizer, static
 
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
+_VERSION = "3.3.1"  # This is the release of Paddle whose behaviour compat follows.
 
 
 def _names(module: ModuleType, only: str = "") -> dict[str, Any]:
@@ -48,9 +57,9 @@ def _table() -> dict[str, dict[str, Any]]:
             **_names(train),
             **places,
             **custom_devices,
-            **{name: np.dtype(name) for name in _DTYPES.split()},
+            **{name: tensors.dtype_of(np.dtype(name)) for name in _DTYPES.split()},
             **_names(fluid, "get_flags set_flags"),
-            "__version__": f"oarlock {oarlock.__version__}",
+            "__version__": _VERSION,
         },
         "device": {**_names(train, "get_device set_device"), **places, **custom_devices},
         "io": _names(io),
@@ -71,11 +80,13 @@ def _table() -> dict[str, dict[str, Any]]:
         "static.nn": {**_names(static, "fc"), **_names(fluid, "embedding sparse_embedding")},
         "utils": {},
         "utils.unique_name": unique_name,
+        "version": {"full_version": _VERSION},
         "distributed": {
             **_names(groups),
             **_names(collectives),
             **_names(datasets),
-            **_names(static, "ProcessMesh"),
+            **_names(static, "ProcessMesh Replicate Shard reshard"),
+            **_names(auto_parallel, "shard_tensor"),
         },
         "distributed.spawn": _names(spawning),
         "distributed.fleet": {
@@ -142,6 +153,7 @@ class _ImportRefuser:
 
 def install() -> None:
     """Put `paddle` and all of its submodules into `sys.modules`."""
+    tensors.install()
     for path, names in _table().items():
         name = f"paddle.{path}".rstrip(".")
         module = ModuleType(name)
