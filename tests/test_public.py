@@ -178,6 +178,8 @@ def parameters_in(line):
 
 def extends(line, old):
     """Say whether a line is an older one with more parameters, all of which may be left out."""
+    if "(" not in old:  # A name under `paddle` gains a signature when it becomes the adapter's own.
+        return line.startswith(f"{old}(")
     if line == old or not line.startswith(old.partition("(")[0] + "("):
         return False
     positional, keywords = parameters_in(line)

@@ -126,7 +126,7 @@ class Checkpoint:
         contents: dict[str, Any] = {"parts": parts, "values": values, "generators": generators}
         if by_rank:
             contents["by_rank"] = by_rank
-        files.save(contents, self.path)
+        files.save_safetensors(contents, self.path)
 
     def _restore(self) -> dict[str, Any]:
         group = init()
@@ -238,12 +238,12 @@ def save_program(program: Program, model_path: files.Path) -> None:
     gather = ProgramState(program).state_dict
     layout = program.layout
     if not layout:
-        files.save(gather(), model_path)
+        files.save_safetensors(gather(), model_path)
         return
 
     def write(state: dict[str, Any]) -> None:
         if layout.rank == layout.mesh.process_ids[0]:
-            files.save(state, model_path)
+            files.save_safetensors(state, model_path)
 
     def save_together(meeting: Meeting) -> None:
         meeting.gather(None)  # This finds out whether the ranks are in step.

@@ -13,6 +13,9 @@ For {"model": {"weight": array}, "size": (2, 3)}, the tree is
 
 That is format 1, which is written whenever it fits. But safetensors limits the size of the
 metadata. In format 2 the JSON is therefore stored as an array of bytes, and `tree` is its name.
+
+A file with one of Paddle's suffixes is a pickle instead. paddle_files.py explains how it holds the
+same metadata and arrays.
 """
 
 import json
@@ -32,29 +35,63 @@ from oarlock.train import safetensors_io
 from oarlock.train.safetensors_io import Header, damaged
 
 VERSION = 2  # This is the latest format.
+_PADDLE_SUFFIXES = (".pdparams", ".pdopt")
 
 Path = str | os.PathLike[str]
 
 
-def save(obj: Any, path: Path) -> None:
+def save(obj: Any, path: Path, protocol: int = 4) -> None:
     """Save tensors, arrays, numbers, text and None, nested in dictionaries, lists and tuples.
 
-    If the save fails, the path holds what it held before. A file that is there already keeps its
-    links, owner and permissions.
+    A name that ends in .pdparams or .pdopt gets a file that Paddle reads, in this `protocol` of
+    pickle. If the save fails, the path holds what it held before. A file that is there already
+    keeps its links, owner and permissions.
     """
+    if protocol not in (2, 3, 4):
+        raise ValueError(f"protocol must be 2, 3 or 4, not {protocol!r}")
+    path = os.fsdecode(path)
+    if not path.endswith(_PADDLE_SUFFIXES):
+        save_safetensors(obj, path)
+        return
+    from oarlock.train import paddle_files
+
+    tree, arrays = _flatten(obj, kinds="biufc")
+    on_host = _decode(json.loads(tree), arrays)
+    data = paddle_files.serialize(obj, on_host, _metadata(1, tree, arrays), arrays, protocol)
+    writing.write_file(path, data)
+
+
+def save_safetensors(obj: Any, path: Path) -> None:
+    """Work like `save`, but write oarlock's own format under any name."""
     writing.write_file(os.fsdecode(path), _serialize(obj))
 
 
 def load(path: Path, *, return_numpy: bool = False) -> Any:
     """Return what `save` was given, with its arrays as tensors unless `return_numpy` is true.
 
-    A safetensors file from another program gives a flat dictionary.
+    A file from Paddle gives what it gives in Paddle. A safetensors file from another program gives
+    a flat dictionary. The file's content decides which it is, and no code from it is run.
     """
     path = os.fsdecode(path)
+
+    def convert(array: Any) -> Any:
+        if return_numpy:
+            return array
+        return Tensor(devices.current().hold(array))
+
     with safetensors_io.opened(path) as file:
-        header = safetensors_io.read_header(file, path)
-        version = _check_header(path, header)
-        arrays = safetensors_io.read_arrays(file, path, header)
+        if safetensors_io.is_pickle(file):
+            from oarlock.train import paddle_files
+
+            value, record = paddle_files.read(file, path)
+            if record is None:
+                return paddle_files.as_paddle_loads(value, convert, path)
+            header, arrays = record
+            version = _check_header(path, header)
+        else:
+            header = safetensors_io.read_header(file, path)
+            version = _check_header(path, header)
+            arrays = safetensors_io.read_arrays(file, path, header)
     tree = header.metadata.get("tree", "")
     if version is not None and header.metadata.get("crc32") != _checksum(tree, arrays):
         raise damaged(path, "its checksum is wrong")
@@ -62,23 +99,28 @@ def load(path: Path, *, return_numpy: bool = False) -> Any:
         if tree not in arrays:
             raise damaged(path, "it lacks its tree")
         tree = str(arrays.pop(tree), "ascii")
-    if not return_numpy:
-        arrays = {name: Tensor(devices.current().hold(array)) for name, array in arrays.items()}
+    arrays = {name: convert(array) for name, array in arrays.items()}
     if version is None:
         return arrays
     return _decode(json.loads(tree), arrays)
 
 
-def _serialize(obj: Any) -> bytes:
+def _flatten(obj: Any, kinds: str = "biuf") -> tuple[str, dict[str, Any]]:
+    """Return a value's tree, and its arrays by name. Their dtypes must be of NumPy's `kinds`."""
     arrays: dict[str, Any] = {}
     try:
-        tree = json.dumps(_encode(obj, "", arrays))
+        return json.dumps(_encode(obj, "", arrays, kinds)), arrays
     except RecursionError:
         raise ValueError("cannot save a value that contains itself, or is nested so deep") from None
-    data = _serialize_as(1, tree, arrays)
+
+
+def _serialize(obj: Any) -> bytes:
+    tree, arrays = _flatten(obj)
+    data = safetensors_io.serialize(arrays, _metadata(1, tree, arrays))
     if data is None:
         name = _unused_name("__tree__", arrays)
-        data = _serialize_as(2, name, arrays | {name: np.frombuffer(tree.encode(), np.uint8)})
+        with_tree = arrays | {name: np.frombuffer(tree.encode(), np.uint8)}
+        data = safetensors_io.serialize(with_tree, _metadata(2, name, with_tree))
     if data is None:
         raise ValueError(
             f"cannot save {len(arrays):,} arrays in one file, because their names and shapes take "
@@ -87,9 +129,8 @@ def _serialize(obj: Any) -> bytes:
     return data
 
 
-def _serialize_as(version: int, tree: str, arrays: dict[str, Any]) -> bytes | None:
-    metadata = {"oarlock_format": str(version), "tree": tree, "crc32": _checksum(tree, arrays)}
-    return safetensors_io.serialize(arrays, metadata)
+def _metadata(version: int, tree: str, arrays: dict[str, Any]) -> dict[str, str]:
+    return {"oarlock_format": str(version), "tree": tree, "crc32": _checksum(tree, arrays)}
 
 
 def _check_header(path: str, header: Header) -> int | None:
@@ -121,15 +162,15 @@ def _checksum(tree: str, arrays: Mapping[str, Any]) -> str:
     return str(total)
 
 
-def _encode(value: Any, where: str, arrays: dict[str, Any]) -> Any:
+def _encode(value: Any, where: str, arrays: dict[str, Any], kinds: str) -> Any:
     """Return the tree for the value at the path `where`, and add the value's arrays to `arrays`."""
 
     def encode_item(key: object, item: Any) -> Any:
         if not isinstance(key, str | int):
             raise TypeError(f"cannot save the key {key!r}; a key is text or an integer")
         if where:
-            return _encode(item, f"{where}/{key}", arrays)
-        return _encode(item, str(key), arrays)
+            return _encode(item, f"{where}/{key}", arrays, kinds)
+        return _encode(item, str(key), arrays, kinds)
 
     if isinstance(value, np.generic):
         value = value.item()
@@ -148,7 +189,7 @@ def _encode(value: Any, where: str, arrays: dict[str, Any]) -> Any:
             f"cannot save the {type(value).__name__} at {where or 'the top'}; "
             "pass its state_dict(), or arrays and plain values"
         )
-    is_plain_number = array.dtype.kind in "biuf" and array.dtype.itemsize <= 8
+    is_plain_number = array.dtype.kind in kinds and array.dtype.char not in "gG"  # no long doubles
     if not is_plain_number and not is_bfloat16(array.dtype):
         raise TypeError(
             f"cannot save the array of {array.dtype} at {where or 'the top'}; "

@@ -69,6 +69,9 @@ class DataParallel(Layer):
         """Return the wrapped model's state, under the names that it has without the wrapper."""
         return self._layers.state_dict()
 
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._layers.set_state_dict(state_dict)
+
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Let gradients add up on their own rank in a `with` block.

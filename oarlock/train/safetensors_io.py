@@ -28,7 +28,6 @@ _OTHER_FORMATS = {
     b"PK\3\4": "a zip archive, as torch.save and numpy.savez write",
     b"\x93NUMPY": "a file from numpy.save",
     b"version https://git-lfs": "a Git LFS pointer to a file that has not been fetched",
-    **{bytes([0x80, protocol]): "a pickle, as paddle.save writes" for protocol in range(2, 6)},
 }
 
 
@@ -57,7 +56,7 @@ def serialize(arrays: dict[str, Any], metadata: dict[str, str]) -> bytes | None:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[BinaryIO]:
-    """Open a file for the two functions below. They need to seek, so a pipe is read into memory."""
+    """Open a file for the functions below. They need to seek, so a pipe is read into memory."""
     with open(path, "rb") as file:
         mode = os.fstat(file.fileno()).st_mode
         if stat.S_ISREG(mode):
@@ -71,6 +70,17 @@ def opened(path: str) -> Iterator[BinaryIO]:
             raise Error(f"{path} is a device, from which nothing can be loaded")
 
 
+def is_pickle(file: BinaryIO) -> bool:
+    """Say whether the file begins as a pickle does, and not as a safetensors file."""
+    start = file.read(_LENGTH_FIELD + 1)
+    file.seek(0)
+    # The length of a header can begin with the same two bytes as a pickle.
+    length = int.from_bytes(start[:_LENGTH_FIELD], "little")
+    if length <= HEADER_LIMIT and start[_LENGTH_FIELD:] == b"{":
+        return False
+    return start[:2] in (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
+
+
 def read_header(file: BinaryIO, path: str) -> Header:
     start = file.read(32)
     if not start:
@@ -79,7 +89,7 @@ def read_header(file: BinaryIO, path: str) -> Header:
     if length > HEADER_LIMIT:
         for magic, kind in _OTHER_FORMATS.items():
             if start.startswith(magic):
-                raise Error(f"{path} is {kind}; oarlock loads only safetensors files")
+                raise Error(f"{path} is {kind}; oarlock loads only safetensors and Paddle's files")
     if length > min(HEADER_LIMIT, os.fstat(file.fileno()).st_size):
         raise damaged(path, "it has no whole header")
     file.seek(_LENGTH_FIELD)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import subprocess
 import sys
 import threading
@@ -108,8 +107,7 @@ def test_another_programs_metadata_may_have_a_tree(tmp_path):
 def test_a_file_of_another_kind_is_named(tmp_path):
     np.savez(tmp_path / "a.npz", w=np.ones(2))
     np.save(tmp_path / "a.npy", np.ones(2))
-    (tmp_path / "a.pdparams").write_bytes(pickle.dumps({"w": np.ones(2)}))
-    for name, kind in ("a.npz", "zip"), ("a.npy", "numpy.save"), ("a.pdparams", "pickle"):
+    for name, kind in ("a.npz", "zip"), ("a.npy", "numpy.save"):
         with pytest.raises(oarlock.Error, match=f"{kind}.*loads only safetensors"):
             train.load(tmp_path / name)
 

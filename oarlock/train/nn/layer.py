@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oarlock import interrupts
+from oarlock.graph.devices import to_host
 from oarlock.graph.program import Variable, unique_name
+from oarlock.graph.tensor import as_array
 from oarlock.train.initializers import Constant, XavierUniform
 from oarlock.train.parameter import Initializer, ParamAttr, Parameter, make_parameter
 
@@ -43,8 +45,12 @@ def create_parameter(
     if is_bias:
         fallback = Constant()
     initializer = attr.initializer or default_initializer or fallback
-    name = attr.name or name or unique_name("parameter")
+    given_name = attr.name or name
+    name = given_name or unique_name("parameter")
     parameter = make_parameter(name, shape, dtype or "float32", initializer, attr.trainable)
+    if not given_name:
+        # Paddle's .pdopt files know a parameter by the name that Paddle generates.
+        parameter._paddle_name = f"create_{name}.{'b' if is_bias else 'w'}_0"
     return attr._apply_to(parameter)
 
 
@@ -87,7 +93,13 @@ class Layer:
         else:
             name = unique_name(f"{self._full_name}.w")
         dtype = dtype or self._dtype
-        return create_parameter(shape, dtype, name, attr, is_bias, default_initializer)
+        parameter = create_parameter(shape, dtype, name, attr, is_bias, default_initializer)
+        if parameter.name == name:
+            # Paddle also ends a word after an acronym: DNNLayer is "dnn_layer", not "dnnlayer".
+            kind = type(self).__name__
+            paddle_kind = _snake_case(re.sub(r"(.)([A-Z][a-z]+)", r"\1_\2", kind))
+            parameter._paddle_name = name.replace(f"{_snake_case(kind)}_", f"{paddle_kind}_", 1)
+        return parameter
 
     def add_sublayer(self, name: str, sublayer: Any) -> Any:
         setattr(self, name, sublayer)
@@ -160,13 +172,31 @@ class Layer:
         problems = [f"lacks {name}" for name in own if name not in state_dict]
         for name, value in state_dict.items():
             if name not in own:
-                problems.append(f"has {name}, which the model has not")
+                if not self._repeats_tied_value(name, own, state_dict):
+                    problems.append(f"has {name}, which the model has not")
             elif list(value.shape) != own[name].shape:
                 problems.append(f"has {name} as {list(value.shape)}, not {own[name].shape}")
         if problems:
             raise ValueError(f"the state is another model's: it {'; it '.join(problems[:5])}")
         for name, each in own.items():
             each.set_value(state_dict[name])
+
+    def set_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Do the same as `set_state_dict`. This is Paddle's older name."""
+        self.set_state_dict(state_dict)
+
+    def _repeats_tied_value(
+        self, path: str, own: Mapping[str, Any], state: Mapping[str, Any]
+    ) -> bool:
+        """Say whether the state lists a tied parameter again under this path, as Paddle's do."""
+        found: Any = self
+        for name in str(path).split("."):
+            found = getattr(found, name, None)
+        for first_path, each in own.items():
+            if each is found and first_path in state:
+                first = to_host(as_array(state[first_path]))
+                return bool(first.tobytes() == to_host(as_array(state[path])).tobytes())
+        return False
 
     def __repr__(self) -> str:
         own = [f"{path}={each.shape}" for path, each in self.named_parameters() if "." not in path]

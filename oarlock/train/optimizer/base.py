@@ -23,6 +23,7 @@ from oarlock.train.initializers import Constant
 from oarlock.train.optimizer.flat import FlatState
 from oarlock.train.optimizer.groups import Group, checked_options, read_parameters
 from oarlock.train.optimizer.lr import LRScheduler
+from oarlock.train.paddle_optimizers import Entry, OptimizerState, is_own_state
 from oarlock.train.parameter import GRAD_NONE, GRAD_ZERO, Parameter, make_state
 from oarlock.train.regularizer import L1Decay, Regularizer, checked
 from oarlock.train.sparse.lookup import ids_of
@@ -146,13 +147,19 @@ class Optimizer:
         Parameters are known by their positions, because their names depend on what other layers
         the process has made. A program's parameters have their state in the program instead.
         """
+        return self._own_state()
+
+    def _own_state(self) -> OptimizerState:
         self._state.lay_out()
-        state: dict[str, Any] = {
-            **self._rate_state(),
-            "steps": list(self._state.steps),
-            # This decides whether a parameter takes a step if no backward pass reaches it.
-            "has_gradient": [each._grad_state != GRAD_NONE for each in self._state.parameters],
-        }
+        state = OptimizerState(self._rate_state(), steps=list(self._state.steps))
+        # This decides whether a parameter takes a step if no backward pass reaches it.
+        state["has_gradient"] = [each._grad_state != GRAD_NONE for each in self._state.parameters]
+        state.kind = self._kind
+        state.entries = [
+            Entry.of(each, group.options)
+            for each, group in zip(self._parameters, self._groups, strict=True)
+            if isinstance(each, Parameter)
+        ]
         for index, moments in enumerate(self._state.moments):
             for name, moment in zip(_MOMENT_NAMES, moments, strict=False):
                 state[f"{index}.{name}"] = Tensor(moment)
@@ -160,8 +167,10 @@ class Optimizer:
 
     @interrupts.defer
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. A state that does not fit changes nothing."""
-        own = self.state_dict()
+        """Restore what `state_dict` returned here or in Paddle. A misfit changes nothing."""
+        own = self._own_state()
+        if not is_own_state(state_dict):
+            state_dict = own.from_paddle(state_dict)
         moments = {name: each for name, each in own.items() if isinstance(each, Tensor)}
         if (
             own.keys() - {_SCHEDULE} != state_dict.keys() - {_SCHEDULE}
