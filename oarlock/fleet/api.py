@@ -190,7 +190,7 @@ def save_inference_model(
     _check_mode(mode)
     runtime = current()
     program = getattr(main_program, "program", main_program)
-    inference = InferenceModel(program, feeded_var_names, target_vars)
+    inference = InferenceModel(program, runtime.scope, feeded_var_names, target_vars)
     runtime.on_first_trainer(partial(runtime.save, os.path.abspath(dirname), program, inference))
 
 

@@ -17,7 +17,6 @@ from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.fleet.model import Entry, Model
 from oarlock.fleet.shard import PIECE_BYTES, Piece, Shard
-from oarlock.graph.scope import Scope
 from oarlock.text import suggestion
 from oarlock.train import files
 from oarlock.train.inference import InferenceModel
@@ -54,15 +53,14 @@ def save(
     model: Model,
     has_state: bool,
     write: Callable[[str], list[str]],
-    inference: InferenceModel | None,
-    scope: Scope,
+    inference: InferenceModel | None = None,
 ) -> None:
     """Replace the checkpoint in a folder, atomically.
 
     `write` is given a new subfolder. It must have every shard written there, and return the names
-    of the files. `has_state` says whether the shards hold their optimizers' state. An inference model
-    is saved beside them. It takes its dense values from the scope, and refers to the new files for
-    its sparse tables.
+    of the files. `has_state` says whether the shards hold their optimizers' state.
+
+    An inference model is saved beside them, and refers to the new files for its sparse tables.
     """
     with locked(folder, writing=True):
         save_id = f"tables-{os.urandom(6).hex()}"
@@ -80,7 +78,7 @@ def save(
                     _inherit_attributes(os.path.join(previous, name), os.path.join(subfolder, name))
             paths = [f"{save_id}/{name}" for name in names]
             if inference is not None:
-                inference.save(folder, scope, paths)
+                inference.save(folder, paths)
             manifest = {
                 "format": VERSION,
                 "tables": {name: _describe(entry, has_state) for name, entry in model.items()},

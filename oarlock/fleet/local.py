@@ -39,7 +39,7 @@ def save(folder: str, model: Model, scope: Scope, inference: InferenceModel | No
     def write(subfolder: str) -> list[str]:
         return checkpoint.write_shard(shard, subfolder)
 
-    checkpoint.save(folder, model, has_state=True, write=write, inference=inference, scope=scope)
+    checkpoint.save(folder, model, has_state=True, write=write, inference=inference)
 
 
 def load(folder: str, model: Model, scope: Scope) -> None:

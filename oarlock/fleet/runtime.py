@@ -37,6 +37,7 @@ class Runtime:
 
     def __init__(self, role_maker: PaddleCloudRoleMaker, strategy: DistributedStrategy) -> None:
         self.role_info = role_maker._role_info
+        self.is_collective = role_maker._is_collective
         self.strategy = strategy
         self.model = Model()
         self.has_servers = bool(self.role_info.server_endpoints)
@@ -49,6 +50,13 @@ class Runtime:
     def has_begun(self) -> bool:
         """Whether `init_worker` or `init_server` has fixed the model."""
         return self._worker is not None or self._server is not None
+
+    @property
+    def scope(self) -> Scope:
+        """The scope that holds this trainer's parameters."""
+        if self._worker is not None:
+            return self._worker.scope
+        return global_scope()
 
     def check_launched(self) -> None:
         """Raise Error unless the trainers are also the ranks of a job, as collectives need."""
@@ -154,17 +162,17 @@ class Runtime:
             if self.role_info.number == 0:  # All ranks have the same values.
                 local.save(folder, self._local_model(program), global_scope(), inference)
             return
-        worker = self._flushed_worker(_SAVE)
+        client = self._flushed_worker(_SAVE).client
 
         def write(subfolder: str) -> list[str]:
             names = []
             interrupts.postpone()
-            for answer in worker.client.ask_all(_SAVE, messages.Save(subfolder)).values():
+            for answer in client.ask_all(_SAVE, messages.Save(subfolder)).values():
                 names += answer.body.files
             return names
 
         has_state = self.strategy._mode != GEO
-        checkpoint.save(folder, self.model, has_state, write, inference, worker.scope)
+        checkpoint.save(folder, self.model, has_state, write, inference)
 
     def _load(self, folder: str) -> None:
         if not self.has_servers:

@@ -28,9 +28,10 @@ Variables = Sequence[Variable | str] | Variable | str
 
 
 class InferenceModel:
-    """The ops that compute some variables of a program from some others."""
+    """The ops that compute some variables of a program from some others, and their scope."""
 
-    def __init__(self, program: Any, feeds: Variables, fetches: Variables) -> None:
+    def __init__(self, program: Any, scope: Scope, feeds: Variables, fetches: Variables) -> None:
+        self._scope = scope
         program = getattr(program, "program", program)  # It may be a CompiledProgram.
         program = program or default_main_program()
         if program.layout:
@@ -42,15 +43,15 @@ class InferenceModel:
             raise ValueError("an inference model needs at least one variable to fetch")
         self._operators, self._stored = _pruned(block.ops, self._feeds, self._fetches)
 
-    def save(self, folder: str, scope: Scope, table_files: Sequence[str] | None = None) -> None:
-        """Write the model, with the scope's values.
+    def save(self, folder: str, table_files: Sequence[str] | None = None) -> None:
+        """Write the model, with the values that the scope has now.
 
         `table_files` names files of a fleet checkpoint in the same folder. If it is given, the
         sparse tables are left to those files.
         """
         values = {}
         for variable in self._stored:
-            value = value_in(scope, variable.name)
+            value = value_in(self._scope, variable.name)
             if not variable.table:
                 values[variable.name] = value
             elif table_files is None:
@@ -84,7 +85,7 @@ def save_inference_model(
 
     The values come from the global scope. `executor` has no effect.
     """
-    InferenceModel(program, feed_vars, fetch_vars).save(os.fsdecode(path_prefix), global_scope())
+    InferenceModel(program, global_scope(), feed_vars, fetch_vars).save(os.fsdecode(path_prefix))
 
 
 def load_inference_model(path_prefix: files.Path, executor: object = None) -> list[Any]:
