@@ -63,6 +63,12 @@ def _record_size(text: str) -> int:
     return size
 
 
+def _mpi(text: str) -> str:
+    if text.lower() not in ("auto", "pmi", "pmix", "none"):
+        raise SettingError("expected auto, pmi (MPICH and Intel MPI), pmix (Open MPI) or none")
+    return text.lower()
+
+
 NO_ETCD = SettingError(
     "oarlock needs no etcd",
     "give --master HOST:PORT, and --nnodes MIN:MAX to be elastic",
@@ -133,6 +139,7 @@ OPTIONS = (
         "Import these once and fork the ranks, such as torch or transformers:Trainer.",
     ),
     _own("replace-gloo", values.boolean, None, "Give PyTorch the oarlock backend for Gloo."),
+    _own("mpi", _mpi, "KIND", "auto, pmi (MPICH, Intel MPI), pmix (Open MPI) or none."),
     _own(
         "max-restarts",
         values.restart_count,

@@ -77,6 +77,7 @@ class Spec(NamedTuple):
     isolate_devices: bool = False
     preload: tuple[str, ...] = ()
     replace_gloo: bool = False
+    mpi: str = "auto"
     max_restarts: int = 0
     grace: float = 10.0
     timeout: float | None = None

@@ -106,7 +106,7 @@ _PATCHES = (
     ),
     Trial(
         "sys.meta_path",
-        "a crash under Paddle has no Python line, and mpi4py scripts get no warning",
+        "a crash under Paddle has no Python line, and mpi4py needs --mpi pmi or --mpi pmix",
         "import sys; assert '_ImportWatcher' in [type(f).__name__ for f in sys.meta_path]",
         None,
     ),

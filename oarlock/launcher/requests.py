@@ -149,6 +149,30 @@ class Resumed(NamedTuple):
     step: int
 
 
+class MpiStarted(NamedTuple):
+    """To the leader: the first of a host's ranks has started MPI."""
+
+    attempt: int
+
+
+class FenceReached(NamedTuple):
+    """To the leader: a host's ranks have reached one of MPI's fences, and share this data."""
+
+    attempt: int
+    name: str
+    hosts: int  # So many hosts take part.
+    data: bytes
+
+
+class FencePassed(NamedTuple):
+    """From the leader: all hosts have reached a fence."""
+
+    attempt: int
+    name: str
+    number: int
+    data: bytes  # This is that of all hosts, joined and compressed.
+
+
 class StoreResult(NamedTuple):
     """Take a piece of what a spawned rank on another host has returned."""
 
@@ -186,6 +210,9 @@ Request = (
     | WantsLook
     | GetWaits
     | Resumed
+    | MpiStarted
+    | FenceReached
+    | FencePassed
     | StoreResult
     | SendMoreOutput
 )

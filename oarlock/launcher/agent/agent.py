@@ -10,6 +10,7 @@ from oarlock.env.spec import Spec
 from oarlock.launcher.agent import shutdown, timeouts
 from oarlock.launcher.agent.attempt import Attempt
 from oarlock.launcher.agent.channels import follow_requests
+from oarlock.launcher.agent.mpi_service import MpiInbox, MpiService
 from oarlock.launcher.agent.recording import Recorder
 from oarlock.launcher.agent.signals import SignalHandler
 from oarlock.launcher.agent.status_service import StatusService
@@ -62,6 +63,7 @@ class Agent:
         self._recorder = recorder
         self._console = processes.console
         self._template = Template(loop, processes, events, stop, job.caller)
+        self._mpi_inbox = MpiInbox(requests)
         self._folder = paths.working_folder()
         self._started_at = loop.clock.now()
         self._stragglers: list[Straggler] = []  # These are of all attempts.
@@ -188,6 +190,10 @@ class Agent:
         terminal = TerminalLender(loop, self._console, events)
         linger = shutdown.time_for_exit_hooks(self._spec.grace)
         monitor = RankMonitor(loop, events, store, terminal, self._job.folder, linger, peers.note)
+        instance = self._cluster.instance
+        monitor.mpi = mpi = MpiService(
+            loop, events, self._requests, self._stop, peers, monitor, self._processes, instance
+        )
         ranks = LocalRanks(
             peers.round,
             self._processes,
@@ -209,6 +215,7 @@ class Agent:
             recovering_since,
         )
         attempt.listen(self._requests)
+        self._mpi_inbox.begin(mpi)
         return attempt
 
     def _announce_restart(self, decision: Decision, peers: Peers) -> None:

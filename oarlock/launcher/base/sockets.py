@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from oarlock import linux
 
 PREFIX = "oarlock-"
+SHARED_MEMORY = "/dev/shm"
+_NOTE = "remove-"  # A job's folder has such a file for each of its entries in /dev/shm.
 _LONGEST_FOLDER = 85  # A socket's whole path may have at most 107 bytes.
 
 
@@ -38,7 +40,27 @@ def private_folder() -> Iterator[str]:
         remove_folder(folder)
 
 
+def remove_with_folder(folder: str, name: str) -> None:
+    """Have an entry of /dev/shm removed by whoever removes the job's folder, be it the keeper."""
+    if linux.is_own_folder(folder):
+        with contextlib.suppress(OSError), open(os.path.join(folder, _NOTE + name), "w"):
+            pass
+
+
+def remove_shared_memory(name: str) -> None:
+    """Remove a file or a folder from /dev/shm."""
+    path = os.path.join(SHARED_MEMORY, name)
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
 def remove_folder(folder: str) -> None:
+    if linux.is_own_folder(folder):
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                if name.startswith(_NOTE):
+                    remove_shared_memory(name.removeprefix(_NOTE))
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -59,7 +81,7 @@ def find(name: str) -> set[str]:
 
 
 def _places() -> list[str]:
-    places = ["/tmp", "/dev/shm"]
+    places = ["/tmp", SHARED_MEMORY]
     if os.environ.get("TMPDIR"):
         with contextlib.suppress(OSError):  # It may be relative to a folder that has been deleted.
             places.insert(0, os.path.abspath(os.environ["TMPDIR"]))

@@ -21,6 +21,7 @@ _NOTEBOOK = "oarlock.launcher.notebook.rank"
 
 class _State:
     children: "Any" = None  # the module _oarlock_children
+    endings: "Any" = None  # the module _oarlock_endings
     has_patched_torch = False
     calls_to_log = ""  # the value of OARLOCK_LOG_CALLS: "all", "none", or empty for the usual
     watcher: "Any" = None  # see _watcher()
@@ -30,7 +31,8 @@ class _State:
 _state = _State()
 
 
-def install_all(agent: "AgentConnection", children: "Any") -> None:
+def install_all(agent: "AgentConnection", children: "Any", endings: "Any") -> None:
+    _state.endings = endings
     _state.children = children
     _state.calls_to_log = os.environ.pop("OARLOCK_LOG_CALLS", "")
     agent.try_patch(_patch_meta_path)
@@ -148,10 +150,10 @@ class _ImportWatcher:
     """An import finder that learns what is about to be imported. It finds only what it patches."""
 
     def __init__(self, agent: "AgentConnection") -> None:
-        self._agent = agent
+        self.agent = agent
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
-        agent = self._agent
+        agent = self.agent
         try:
             # Paddle replaces faulthandler's signal handlers as it loads. So remove ours first and
             # install them again afterwards: a crash then gets both the Python line and Paddle's
@@ -162,8 +164,8 @@ class _ImportWatcher:
                 faulthandler.enable(agent.descriptor)
             elif name == "torch.distributed.distributed_c10d":
                 _patch_torch(agent)
-            elif name == "mpi4py" and agent.rank == "0":
-                _warn_about_mpi4py()
+            elif name == "mpi4py.MPI" and not agent.is_inherited():
+                return _load("_oarlock_mpi").find_spec(name, path, agent, _state.endings.exit_code)
             elif name in _AFTER_IMPORT:
                 return _find_and_patch(name, path, agent, _AFTER_IMPORT[name])
             elif name in _PATCHED_IN_NOTEBOOKS and input.__module__ == _NOTEBOOK:
@@ -186,18 +188,3 @@ def _find_and_patch(name: str, path: "Any", agent: "AgentConnection", patch: "An
 
     spec.loader.exec_module = exec_module
     return spec
-
-
-def _warn_about_mpi4py() -> None:
-    """Warn that a script written for mpirun is about to run as unconnected copies."""
-    importer = sys._getframe(2)
-    while importer.f_back and importer.f_code.co_filename.startswith("<frozen importlib"):
-        importer = importer.f_back
-    # Installed libraries import mpi4py only to find out whether they run under MPI.
-    is_library = "-packages/" in importer.f_code.co_filename
-    if os.environ.get("WORLD_SIZE", "1") != "1" and not is_library:
-        print(
-            "oarlock: warning: only mpirun connects mpi4py, so each rank is alone in "
-            "MPI.COMM_WORLD; use oarlock.init() instead (see docs/migrating.md)",
-            file=sys.stderr,
-        )

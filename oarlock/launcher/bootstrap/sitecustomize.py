@@ -36,7 +36,7 @@ def _main() -> None:
             if agent:
                 patches.install_all(agent, children)
                 endings.install_all(agent)
-                imports.install_all(agent, children)
+                imports.install_all(agent, children, endings)
 
 
 def _import_unseen(name: str) -> "Any":

@@ -29,6 +29,13 @@ class ExitCall(NamedTuple):
     place: str  # This has the form "file:line".
 
 
+class Abort(NamedTuple):
+    """A call of MPI_Abort, which the MPI library also makes by itself after a fatal error."""
+
+    code: int
+    message: str
+
+
 class Offer(NamedTuple):
     """How a rank's offer to survive its attempt stands. See `survival.py`.
 
@@ -76,6 +83,10 @@ class Evidence:
     quit_debugger: bool = False
     raised_earlier: Raised | None = None  # A script raised this before its wrapper went on.
     offer: Offer | None = None
+
+    # These are about its MPI library, which is "offered" once the rank has the variables for it.
+    mpi: Literal["", "offered", "active", "finalized"] = ""
+    abort: Abort | None = None
 
     @property
     def failed(self) -> bool:
@@ -193,6 +204,21 @@ class Evidence:
         self.raised = raised
         self._get_into_trouble(now, [], is_final=True)
 
+    def mpi_offered(self) -> None:
+        self.mpi = self.mpi or "offered"
+
+    def mpi_started(self) -> None:
+        self.mpi = "active"
+
+    def mpi_finalized(self) -> None:
+        self.mpi = "finalized"
+
+    def mpi_aborted(self, abort: Abort, now: float, stderr: list[str]) -> None:
+        """Note a call that is meant to end the job, so that not even a wrapper can forgive it."""
+        if not self.signalled:
+            self.abort = abort
+        self._get_into_trouble(now, stderr, is_final=True)
+
     def was_told_to_stop(self) -> None:
         self.signalled = True
 
@@ -217,7 +243,9 @@ class Evidence:
         # A wrapper may forgive its own script, but it may not hide that the ranks lost each other.
         has_lost_a_peer = self.raised is not None and self.raised.is_effect
         has_broken_its_offer = self.offer is not None and self.offer.state == "inside"
-        if returncode or has_lost_a_peer or has_broken_its_offer:
+        # The other ranks would wait for this one for ever, in MPI_Finalize at the latest.
+        has_deserted_mpi = self.mpi == "active"
+        if returncode or has_lost_a_peer or has_broken_its_offer or has_deserted_mpi:
             self._get_into_trouble(now, stderr, is_final=True)
 
     def attempt_ended(self, stderr: list[str], saw_out_of_memory_kill: bool) -> None:

@@ -131,6 +131,8 @@ class Audit:
 
     def _leftovers(self) -> Iterator[str]:
         """Describe each thing that the imports have left in this process and a fork would spoil."""
+        if "mpi4py.MPI" in sys.modules:
+            yield "loaded MPI, which each rank must start by itself"
         for descriptor, path in linux.open_files().items():
             if path.startswith("/dev/nvidia"):
                 yield "started CUDA, which does not survive a fork"

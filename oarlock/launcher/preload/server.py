@@ -8,8 +8,8 @@ The agent's side is in `template.py`. The two exchange marshalled values, one in
 1. The agent sends a dict with the keys "modules", "varying", "caller" and "restart_can_follow".
    The template answers "" once it has imported the modules, or else its reason for refusing.
 2. For each rank, the agent sends `(variables, address, restart_can_follow)`, along with the rank's
-   stdin, stdout and stderr and the pipe that lets it start. The template answers with the pid, or
-   else with the reason why it cannot fork.
+   stdin, stdout and stderr and the pipe that lets it start, and its socket for MPI if it has one.
+   The template answers with the pid, or else with the reason why it cannot fork.
 """
 
 import atexit
@@ -30,7 +30,7 @@ from oarlock import limits
 from oarlock.launcher.preload.audit import Audit, script_before_import
 
 MAX_MESSAGE = 1 << 20
-_DESCRIPTORS_PER_RANK = 4
+_DESCRIPTORS_PER_RANK = 5
 _LONGEST_REFUSAL = 1000  # characters
 _NO_COLLECTIONS = 1 << 30  # a threshold that the garbage collector never reaches
 # oarlock.init() would import these in every rank.
@@ -69,8 +69,10 @@ def serve(descriptor: int, exit_code: Callable[[], int]) -> str:
         request, descriptors = _fork_ranks(agent)
 
     # Only a new rank gets here.
-    _take_over_descriptors(descriptors)
+    _take_over_descriptors(descriptors[:4])
     _set_variables(request.variables, before_imports)
+    if descriptors[4:]:
+        os.environ["PMI_FD"] = str(descriptors[4])
     exit_hook.restart_can_follow = request.restart_can_follow
     audit.adapt_to_rank()
     return request.address
@@ -199,7 +201,7 @@ def _set_variables(
     variables: Mapping[str, str | None], before_imports: Mapping[str, str | None]
 ) -> None:
     for name, value in variables.items():
-        if os.environ.get(name) != before_imports[name]:
+        if name in before_imports and os.environ.get(name) != before_imports[name]:
             continue  # An import has set this variable, and would have in a fresh rank too.
         if value is None:
             os.environ.pop(name, None)

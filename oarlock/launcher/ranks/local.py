@@ -86,7 +86,7 @@ class LocalRanks:
     def prepare(self) -> None:
         """Open the logs, take over the survivors and ready the template.
 
-        Raises UsageError if the logs cannot be opened.
+        Raises UsageError if the logs cannot be opened, or if the ranks' MPI cannot be served.
         """
         numbers = [plan.rank for plan in self.plans]
         try:
@@ -94,7 +94,9 @@ class LocalRanks:
         finally:
             self._take_over_survivors()
         if self.plans:
-            self._template.prepare(self._round, numbers[0], self._environment(self.plans[0]))
+            environ = self._environment(self.plans[0])
+            self._template.prepare(self._round, numbers[0], environ)
+            self.monitor.mpi.prepare(environ)
 
     def start(self, plan: RankPlan) -> None:
         """Start one rank, unless it is a survivor. Raises OSError if its program cannot be run."""
@@ -111,8 +113,14 @@ class LocalRanks:
         environ = self._environment(plan)
         address = self.monitor.connections.address_for(rank.number, process.stderr.write_end)
         environ |= bootstrap_variables(address, environ)
-        if not self._template.fork(rank, environ):
-            process.execute(self._spec.command, environ, rank.has_stdin)
+        changes, pmi = self.monitor.mpi.admit(rank, self._local_ranks[plan.rank], environ)
+        environ = {name: value for name, value in (environ | changes).items() if value is not None}
+        with pmi or contextlib.nullcontext():
+            if pmi:
+                pmi.set_inheritable(True)
+                environ["PMI_FD"] = str(pmi.fileno())
+            if not self._template.fork(rank, environ, changes, pmi):
+                process.execute(self._spec.command, environ, rank.has_stdin)
         rank.evidence.process_started(process.pid)
         self._announce(rank, is_kept=False)
 
@@ -258,6 +266,7 @@ class LocalRanks:
         ranks = [rank for rank in ranks if rank.number not in self._released]
         self._released.update(rank.number for rank in ranks)
         self.monitor.connections.close(spared)
+        self.monitor.mpi.close()
         has_failure = any(rank.evidence.failed for rank in self)
         saw_oom_kill = has_failure and linux.oom_kills() > self._oom_kills_before
         for rank in ranks:
@@ -304,7 +313,7 @@ class LocalRanks:
         rank.send(signum, [each.pid for each in self.monitor.connections.of(rank.number)])
 
     def _is_spared(self, process: linux.Process) -> bool:
-        if process.pid == self._template.pid:
+        if process.pid in (self._template.pid, self.monitor.mpi.helper_pid):
             return True
         if any(rank.process.pid in (process.pid, process.group) for rank in self.spared):
             return True

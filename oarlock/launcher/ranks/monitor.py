@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import EventStream, RankStateChanged, RankWaiting
 from oarlock.launcher.failure import causes
-from oarlock.launcher.failure.evidence import Evidence, Offer
+from oarlock.launcher.failure.evidence import Abort, Evidence, Offer
 from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.ranks import offers
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections
@@ -23,6 +23,7 @@ from oarlock.launcher.ranks.rank import Rank
 from oarlock.launcher.ranks.reports import (
     BindsPort,
     Hello,
+    LoadsMpi,
     MakesStore,
     Note,
     OffersCalls,
@@ -44,6 +45,27 @@ class TorchStore(Protocol):
     def on_exit(self, rank: int) -> None: ...
 
 
+class Mpi(Protocol):
+    """Whoever serves the ranks' MPI library is asked this."""
+
+    @property
+    def helper_pid(self) -> int | None: ...
+
+    def prepare(self, environ: Mapping[str, str]) -> None: ...
+
+    def admit(
+        self, rank: Rank, local_rank: int, environ: Mapping[str, str]
+    ) -> tuple[dict[str, str | None], socket.socket | None]:
+        """Return the changes to a new rank's variables, and any socket that is to be its PMI_FD."""
+
+    def on_loads_mpi(self, rank: Rank, line: socket.socket, report: LoadsMpi) -> None: ...
+
+    def catch_up(self, rank: int) -> None:
+        """Handle all that a rank's library has said so far."""
+
+    def close(self) -> None: ...
+
+
 class RankMonitor:
     """Watches one attempt's ranks on this host.
 
@@ -51,6 +73,8 @@ class RankMonitor:
     script has gone, the store is told, so that no other rank goes on waiting for it. A wrapped
     script that has failed is killed if it has not exited after `linger` seconds.
     """
+
+    mpi: Mpi  # The agent sets this.
 
     def __init__(
         self,
@@ -82,6 +106,7 @@ class RankMonitor:
 
     def on_exit(self, rank: Rank, returncode: int) -> None:
         self.connections.of(rank.number)  # This reads the script's last reports first.
+        self.mpi.catch_up(rank.number)
         if rank.offer_socket:
             rank.offer_socket.read()
         rank.process.drain()
@@ -118,6 +143,17 @@ class RankMonitor:
         elif waiting.state != "done":
             rank.evidence.collective_failed(waiting)
             self._evidence_changed(rank)
+
+    def on_mpi_started(self, rank: Rank) -> None:
+        rank.evidence.mpi_started()
+        self._on_evidence(rank.evidence)
+
+    def on_mpi_aborted(self, rank: Rank, code: int, message: str) -> None:
+        self.connections.of(rank.number)  # The script may have reported the real cause before.
+        rank.process.drain()
+        now, stderr = self._loop.clock.now(), rank.process.stderr.recent()
+        rank.evidence.mpi_aborted(Abort(code, message), now, stderr)
+        self._evidence_changed(rank)
 
     def follow_offer(self, rank: Rank, offer_socket: offers.OfferSocket) -> None:
         """Listen to a rank that offers to survive, or that has survived the attempt before."""
@@ -171,6 +207,8 @@ class RankMonitor:
                 self.torch_store.on_question(connection, report)
             case OffersCalls():
                 self.on_offers_calls(number, *self.connections.hand_over(connection))
+            case LoadsMpi():
+                self.mpi.on_loads_mpi(rank, self.connections.hand_over(connection)[0], report)
             case OffersToSurvive():
                 connection.answer()
                 unix_socket, _ = self.connections.hand_over(connection)

@@ -72,6 +72,14 @@ class OffersToSurvive(NamedTuple):
     rank: int
 
 
+class LoadsMpi(NamedTuple):
+    """The script is importing mpi4py, and waits for the variables with which MPI can start."""
+
+    rank: int
+    addresses: list[str]  # These are the values by which MPI would now find a launcher.
+    libraries: list[str]  # The process has loaded these.
+
+
 class Note(enum.Enum):
     """A report that has no fields. Each value is its word in the bootstrap's lines."""
 
@@ -85,7 +93,7 @@ class Note(enum.Enum):
 
 
 # Each of these comes on a connection of its own.
-Question = MakesStore | BindsPort | OffersCalls | OffersToSurvive
+Question = MakesStore | BindsPort | OffersCalls | OffersToSurvive | LoadsMpi
 Report = Hello | ScriptFailed | Question | Note
 
 
@@ -113,6 +121,8 @@ def parse(line: str) -> Report | None:
                 return OffersCalls(int(rank))
             case "offer", [rank]:
                 return OffersToSurvive(int(rank))
+            case "mpi", [rank, addresses, libraries]:
+                return LoadsMpi(int(rank), addresses.split("\n"), libraries.split("\n"))
             case "bind", [rank]:
                 return BindsPort(int(rank))
         return Note(word)

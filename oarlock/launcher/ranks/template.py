@@ -7,7 +7,7 @@ data with descriptors attached.
 import marshal
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from oarlock import limits
 from oarlock.launcher.base.loop import Loop
@@ -86,17 +86,29 @@ class Template:
         if refusal != "":
             self._give_up(refusal)
 
-    def fork(self, rank: Rank, environ: Mapping[str, str]) -> bool:
-        """Start a rank's process. Return False if it must be started the usual way."""
+    def fork(
+        self,
+        rank: Rank,
+        environ: Mapping[str, str],
+        for_mpi: Collection[str],
+        pmi: socket.socket | None,
+    ) -> bool:
+        """Start a rank's process. Return False if it must be started the usual way.
+
+        `for_mpi` names further variables that differ from the template's. `pmi` becomes PMI_FD.
+        """
         if self._process is None:
             return False
-        variables = {name: environ.get(name) for name in self._varying}
+        variables = {name: environ.get(name) for name in {*self._varying, *for_mpi}}
         request = variables, environ[BOOTSTRAP_VARIABLE], self._restart_can_follow
         if rank.has_stdin:
             stdin = os.dup(0)
         else:
             stdin = os.open(os.devnull, os.O_RDONLY)
-        pid = self._ask(request, (stdin, *rank.process.descriptors), None)
+        descriptors = [stdin, *rank.process.descriptors]
+        if pmi:
+            descriptors.append(pmi.fileno())
+        pid = self._ask(request, descriptors, None)
         os.close(stdin)
         if not isinstance(pid, int):
             self._give_up(pid)

@@ -1,0 +1,106 @@
+"""Connects mpi4py to the job at the moment when a script imports it.
+
+MPI's variables make other frameworks think that mpirun has started them. So a Python gets them
+only now, when it is also known which MPI it has loaded. The other end is `agent/mpi_service.py`.
+"""
+
+import atexit
+import marshal
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from oarlock.launcher.bootstrap._oarlock_connection import AgentConnection
+
+_ADDRESS_VARIABLES = "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE"
+
+
+def find_spec(
+    name: str, path: "Any", agent: "AgentConnection", exit_code: "Callable[[], int]"
+) -> "Any":
+    """Return the spec of mpi4py's extension, with a loader that first asks for the variables."""
+    # mpi4py has a finder of its own, which chooses among its builds for several MPIs.
+    finders = [each for each in sys.meta_path if getattr(each, "agent", None) is not agent]
+    specs = (each.find_spec(name, path) for each in finders if hasattr(each, "find_spec"))
+    spec: Any = next(filter(None, specs), None)
+    if spec is None or not spec.origin.endswith(".so"):
+        return spec
+    loader = spec.loader
+    connection: dict[str, str | None] = {}
+
+    def create_module(spec: "Any") -> "Any":
+        del loader.create_module
+        connection.update(_connect(agent, spec.origin))
+        return loader.create_module(spec)
+
+    def exec_module(module: "Any") -> None:
+        del loader.exec_module
+        loader.exec_module(module)
+        if module.Is_initialized():
+            _forget_launcher(connection)
+        if any(connection) or any(name in os.environ for name in _ADDRESS_VARIABLES):
+            _abort_after_failure(module, exit_code)
+
+    loader.create_module = create_module
+    loader.exec_module = exec_module
+    return spec
+
+
+def _connect(agent: "AgentConnection", extension: str) -> "dict[str, str | None]":
+    """Set the variables with which MPI will find the agent, and return them."""
+    try:
+        addresses = [os.environ.get(name, "") for name in _ADDRESS_VARIABLES]
+        line = agent.open_line("mpi", "\n".join(addresses), "\n".join(_libraries_of(extension)))
+        text = b""
+        while not text.endswith(b"\n"):
+            data = line.recv(1 << 16)
+            if not data:
+                raise ConnectionResetError
+            text += data
+    except (OSError, ImportError):  # The job is over, or the import is about to fail by itself.
+        return {}
+    changes: dict[str, str | None] | str = marshal.loads(bytes.fromhex(text.decode()))
+    if isinstance(changes, str):
+        line.close()
+        raise RuntimeError(f"oarlock cannot connect MPI: {changes}")
+    if changes.get("PMI_FD") == "":
+        changes["PMI_FD"] = str(line.detach())
+    line.close()
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        elif name not in os.environ or not name.startswith(("OMPI_MCA_", "I_MPI_")):
+            os.environ[name] = value  # The script may have made such a setting itself by now.
+    return changes
+
+
+def _libraries_of(extension: str) -> "list[str]":
+    """Load the extension without running it, and return the libraries that this process has."""
+    import _ctypes
+
+    _ctypes.dlopen(extension, sys.getdlopenflags())  # type: ignore[attr-defined]
+    with open("/proc/self/maps", "rb") as maps:
+        paths = [os.fsdecode(line.split(None, 5)[-1].rstrip(b"\n")) for line in maps]
+    return [path for path in dict.fromkeys(paths) if ".so" in path]
+
+
+def _forget_launcher(connection: "dict[str, str | None]") -> None:
+    """Let a child that imports mpi4py run on its own. It would otherwise claim to be this rank."""
+    for name in connection:
+        if name.startswith(("PMI_FD", "PMIX_", "OMPI_MCA_ess", "OMPI_MCA_schizo")):
+            os.environ.pop(name, None)
+
+
+def _abort_after_failure(mpi: "Any", exit_code: "Callable[[], int]") -> None:
+    """Have a failed script end in MPI_Abort. MPI_Finalize would wait for ranks that wait for it."""
+    pid = os.getpid()
+
+    def choose_ending() -> None:
+        if exit_code() and os.getpid() == pid:
+            mpi._set_abort_status(exit_code())
+
+    atexit.register(choose_ending)
