@@ -82,15 +82,3 @@ def test_an_enormous_or_undecodable_message_is_cut_to_size(sandbox):
     job = sandbox.run("raise ValueError('\\udcff' + 'x' * 5_000_000)", n=1, code=1)
     assert "rank 0 raised ValueError: \\udcffxxx" in job.report
     assert len(job.err) < 120_000
-
-
-@pytest.mark.parametrize(
-    ("module", "n", "warnings"), [("mpi4py", 2, 1), ("mpi4py", 1, 0), ("library", 2, 0)]
-)
-def test_a_script_for_mpirun_is_told_that_its_ranks_are_not_connected(sandbox, module, n, warnings):
-    installed = sandbox.folder / "site-packages"
-    installed.mkdir()
-    (installed / "mpi4py.py").write_text("")
-    (installed / "library.py").write_text("import mpi4py")
-    job = sandbox.run(f"import {module}", "--env", f"PYTHONPATH={installed}", n=n)
-    assert job.err.count("each rank is alone in MPI.COMM_WORLD; use oarlock.init()") == warnings

@@ -75,6 +75,8 @@ class PartialShutdown:
     def _find_candidates(self, decision: Decision) -> list[Rank]:
         if decision.action == "stop" or self._stop.signal:
             return []
+        if any(rank.evidence.mpi for rank in self._ranks):  # Nothing frees a rank from its calls.
+            return []
         self._ranks.notice_exits()
         lost = []
         if decision.failure and decision.failure.rank is not None:

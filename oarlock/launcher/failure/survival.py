@@ -29,7 +29,9 @@ def choose(ranks: Sequence[Evidence], lost: Collection[int]) -> Survivors:
     shares_state = is_in_recover(ranks)
     ready = [rank for rank in ranks if rank.is_ready_to_survive and rank.rank not in lost]
     fallback = ""
-    if shares_state:
+    if any(rank.mpi for rank in ranks):
+        fallback = "MPI cannot take in a new rank"
+    elif shares_state:
         fallback = find_obstacle(ranks, lost) or _check_state(ready)
     kept = set()
     if not fallback:

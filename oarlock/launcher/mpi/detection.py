@@ -31,7 +31,7 @@ _LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "srun"
 # These are the names under which MPICH, Intel MPI, Open MPI and their distributions install it.
 _MPI_LIBRARY = r"libmpi(ch|_abi|_cray|_gnu\w*)?\.so"
 # Open MPI 4 loads PMIx through a plugin. That either links to the library, or contains it.
-_PMIX_PLUGINS = ("openmpi/mca_pmix_*x.so", "openmpi/lib/openmpi*/mca_pmix_*x.so")
+_PMIX_PLUGINS = ("openmpi/mca_pmix_*[0-9]x.so", "openmpi/lib/openmpi*/mca_pmix_*[0-9]x.so")
 
 
 class Library(NamedTuple):

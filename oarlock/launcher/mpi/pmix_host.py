@@ -4,6 +4,7 @@ The library talks to the ranks by itself. It calls back, on a thread of its own,
 concerns the launcher or other hosts, and each callback becomes a message to the agent.
 """
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -204,8 +205,6 @@ def _values_of(entries: list[pmix.Info], key: str) -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    try:
+    with contextlib.suppress(ConnectionError):  # The agent has gone.
         Host(socket.socket(fileno=int(sys.argv[1]))).run()
-    except ConnectionError:  # The agent has gone.
-        pass
     os._exit(0)  # The library's threads must not meet an interpreter that is shutting down.

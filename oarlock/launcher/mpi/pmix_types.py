@@ -1,4 +1,4 @@
-"""The structures and constants of the PMIx standard's binary interface, for versions 3 and later."""
+"""The structures and constants of PMIx's binary interface, for versions 3 and later."""
 
 import ctypes
 from collections.abc import Mapping
