@@ -15,6 +15,7 @@ import simulated_gpu
 pytest.register_assert_rewrite("harness")
 
 from harness import PATIENCE, Sandbox  # noqa: E402
+from namespaces import Hosts, need  # noqa: E402
 
 
 def pytest_xdist_auto_num_workers(config):
@@ -63,6 +64,19 @@ def sandbox(tmp_path, request):
         sandbox = Sandbox(tmp_path, Path(sockets), patience)
         yield sandbox
         sandbox.close()
+
+
+@pytest.fixture
+def hosts(sandbox):
+    """Give the test a cluster of four hosts, which namespaces.py describes. That needs root."""
+    need("ip", "unshare", "nsenter")
+    hosts = Hosts(sandbox)
+    try:
+        hosts.open()
+        yield hosts
+        assert not sandbox.survivors(within=PATIENCE)
+    finally:
+        hosts.close()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import simulated_gpu
 from harness import OARLOCK, PATIENCE
 
 NODES = "node1", "node2", "node3"
@@ -168,20 +169,26 @@ class Hosts:
         for name in NODES:
             self._await_success(f"ssh {name} true", "sshd is up")
 
-    def start_slurm(self):
-        """Start SLURM, with its controller on `login` and two CPUs on each node."""
+    def start_slurm(self, gpus=False):
+        """Start SLURM, with its controller on `login` and two CPUs on each node.
+
+        With `gpus`, each node instead has two sockets of four cores, and four GPUs.
+        """
         need("slurmctld", "munged")
         here = self.folder
         settings = f"""
             ClusterName=test SlurmctldHost=login SlurmUser=root StateSaveLocation={here}/state
             SlurmdSpoolDir={here}/spool-%n SlurmctldPidFile=/run/ctld.pid SlurmdPidFile=/run/d.pid
             ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
-            SelectType=select/cons_tres SelectTypeParameters=CR_CPU MailProg=/bin/true
+            SelectType=select/cons_tres MailProg=/bin/true
             SlurmdParameters=config_overrides
-            ReturnToService=2 KillWait=10 SchedulerParameters=batch_sched_delay=0
+            ReturnToService=2 KillWait=10 SchedulerParameters=batch_sched_delay=0,bf_interval=1
         """
-        nodes = "NodeName=node[1-3] CPUs=2", "PartitionName=main Nodes=ALL Default=YES"
-        self.write("slurm.conf", *settings.split(), *nodes)
+        nodes = ["SelectTypeParameters=CR_CPU", "NodeName=node[1-3] CPUs=2"]
+        if gpus:
+            nodes = self._add_gpus()
+        partition = "PartitionName=main Nodes=ALL Default=YES"
+        self.write("slurm.conf", *settings.split(), *nodes, partition)
         self.write("cgroup.conf", "CgroupPlugin=cgroup/v1")
         self.run("login", f"mungekey -c -k {here}/munge.key")
         for name in self._holders:
@@ -225,6 +232,33 @@ class Hosts:
             holder.communicate()  # The holder exits when its input is closed.
         for daemon in self._daemons:
             daemon.wait()
+
+    def _add_gpus(self):
+        """Give the nodes GPUs, and return the lines of slurm.conf that describe such nodes.
+
+        To SLURM a GPU is only a device file. oarlock sees it through the simulated NVML.
+        """
+        simulated_gpu.compile_library(
+            self.folder / "libnvidia-ml.so.1", simulated_gpu.NATIVE / "nvml.c"
+        )
+        self._environ["LD_LIBRARY_PATH"] = str(self.folder)
+        for index in range(4):
+            (self.folder / f"gpu{index}").symlink_to(os.devnull)
+        gpu = f"Name=gpu File={self.folder}/gpu"
+        self.write(
+            "gres.conf",
+            f"NodeName=node[1-3] {gpu}[0-1] Type=a100 Cores=0-3",
+            f"NodeName=node[1-2] {gpu}[2-3] Type=a100 Cores=4-7",
+            f"NodeName=node3 {gpu}[2-3] Type=v100 Cores=4-7",
+        )
+        return [
+            "GresTypes=gpu",
+            "SelectTypeParameters=CR_Core_Memory",
+            "DefMemPerCPU=100",
+            "NodeName=DEFAULT Sockets=2 CoresPerSocket=4 RealMemory=8000",
+            "NodeName=node[1-2] Gres=gpu:a100:4",
+            "NodeName=node3 Gres=gpu:a100:2,gpu:v100:2",
+        ]
 
     def _await_success(self, line, what):
         """Run a line of shell code on `login` again and again, until it succeeds."""

@@ -13,8 +13,8 @@ import sys
 import sysconfig
 
 import pytest
-from harness import ENDLESS_GRACE, OARLOCK, PATIENCE, ROOT
-from namespaces import ADDRESSES, NODES, Hosts, eventually, need
+from harness import ENDLESS_GRACE, OARLOCK, ROOT
+from namespaces import ADDRESSES, NODES, eventually
 
 from oarlock.env import slurm
 
@@ -53,18 +53,6 @@ PAUSING = f"""
     sys.argv[1:] = "--epochs=30", "--checkpoint=saved"
     runpy.run_path({str(DIGITS)!r}, run_name="__main__")
 """
-
-
-@pytest.fixture
-def hosts(sandbox):
-    need("ip", "unshare", "nsenter")
-    hosts = Hosts(sandbox)
-    try:
-        hosts.open()
-        yield hosts
-        assert not sandbox.survivors(within=PATIENCE)
-    finally:
-        hosts.close()
 
 
 def accuracy(job):

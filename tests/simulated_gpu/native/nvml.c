@@ -22,6 +22,22 @@ int nvmlDeviceGetUUID(Handle device, char *uuid, unsigned size) {
     return SUCCESS;
 }
 
+typedef struct {
+    char legacy_bus_id[16];
+    unsigned domain, bus, device;
+} PciInfo;
+
+/* The GPUs are on the buses a0 to a3. */
+int nvmlDeviceGetPciInfo_v3(Handle gpu, PciInfo *pci) {
+    *pci = (PciInfo){.bus = 0xa0 + gpu - 1};
+    return SUCCESS;
+}
+
+int nvmlDeviceGetName(Handle gpu, char *name, unsigned size) {
+    snprintf(name, size, "model %d", getenv("FAKE_NVML_MIXED") ? (int)gpu : 0);
+    return SUCCESS;
+}
+
 int nvmlDeviceGetMaxMigDeviceCount(Handle gpu, unsigned *count) {
     return gpu == 4 ? (*count = 7, SUCCESS) : NOT_SUPPORTED;
 }
