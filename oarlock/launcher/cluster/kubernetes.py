@@ -29,6 +29,7 @@ _DECIDED_BY_KUBERNETES = (
 )
 _GIVEN_AS_VARIABLES = ("nnodes", "master-port")
 _STOPPED = 143  # the exit code of every pod of a job that an eviction has ended
+_KILLED = 137  # that of a pod whose processes the kernel has all killed for lack of memory
 _LARGEST_INT32 = 2**31 - 1
 
 
@@ -107,12 +108,16 @@ def _pod(settings: Settings, name: str, container: dict[str, Any], gpus: int) ->
 def _job(settings: Settings, name: str, pod: dict[str, Any]) -> dict[str, Any]:
     least, most = settings.get("nnodes", (1, 1))
     is_elastic = least < most
-    # Pods that were evicted are replaced, if the job may restart. Any other failure is final.
+    # Pods that were evicted or killed are replaced, if the job may restart. Any other failure is
+    # final.
     restarts = settings.get("max_restarts", 0)
     if is_elastic:
         restarts += 1
     evicted = {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget"}]}
-    final = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [_STOPPED]}}
+    replaced = [_STOPPED]
+    if restarts:
+        replaced = [_KILLED, _STOPPED]
+    final = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": replaced}}
     spec = {
         "completionMode": "Indexed",
         "completions": most,
