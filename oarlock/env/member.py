@@ -58,6 +58,7 @@ class Share(NamedTuple):
     slots: int
     # If false, `slots` sets the number of ranks only on hosts without accelerators.
     binding: bool
+    gpus: int = 0  # how many SLURM has given the job on this host
 
 
 class _CountRequest(NamedTuple):

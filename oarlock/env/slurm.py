@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from oarlock.env.inherited import PLANNED
 from oarlock.env.values import MAX_HOSTS
@@ -20,11 +21,20 @@ _MOST_DIGITS = 18
 _NODE_PATTERN = r"(?:[\w.-]|\[[0-9,-]+\])+"
 
 
+class Gpus(NamedTuple):
+    """The GPUs that a job has on one node."""
+
+    count: int = 0
+    options: tuple[str, ...] = ()  # With these, srun gives all of them to a step.
+
+
 def in_allocation(environ: Mapping[str, str]) -> bool:
     """Say whether this process may use the nodes of an allocation."""
     if PLANNED in environ:  # A rank of an oarlock job has only inherited SLURM's variables.
         return False
-    return bool(environ.get("SLURM_JOB_ID") and environ.get("SLURM_JOB_NODELIST"))
+    # For a heterogeneous job, salloc sets only the second.
+    node_list = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_JOB_NODELIST_HET_GROUP_0")
+    return bool(environ.get("SLURM_JOB_ID") and node_list)
 
 
 def in_step(environ: Mapping[str, str]) -> bool:
@@ -50,6 +60,14 @@ def step_port(environ: Mapping[str, str]) -> int:
     job = _read_id(environ, "SLURM_JOB_ID")
     step = _read_id(environ, "SLURM_STEP_ID")
     return 20000 + (job * 37 + step) % 9000
+
+
+def count(environ: Mapping[str, str], variable: str) -> int:
+    """Return the number in a variable, or 0 if it holds none."""
+    text = environ.get(variable, "")
+    if _is_number(text):
+        return int(text)
+    return 0
 
 
 def nodes(environ: Mapping[str, str], variable: str) -> list[str]:

@@ -26,6 +26,8 @@ def main() -> int:
     launcher_has_gone, _, _ = select.select([0], [], [], 0)
     if launcher_has_gone:  # Start nothing that would then need cleaning up.
         return 1
+    if launch.is_declined(os.environ):
+        return request.DECLINED
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.environb.update(launch.environ)

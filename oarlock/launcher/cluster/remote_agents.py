@@ -4,7 +4,9 @@ It passes their output on, and starts a lost host's agent again.
 """
 
 import os
+import random
 import signal
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -13,8 +15,9 @@ from oarlock import limits, linux, paths
 from oarlock.env.spec import STDERR, STDOUT, Spec
 from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
-from oarlock.launcher.cluster.request import LaunchRequest
-from oarlock.launcher.cluster.starters import AGENT, STARTERS, Command
+from oarlock.launcher.cluster import starters
+from oarlock.launcher.cluster.request import DECLINED, LaunchRequest
+from oarlock.launcher.cluster.starters import AGENT, Command
 from oarlock.launcher.description import JobDescription
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.output.console import UNTAGGED
@@ -30,6 +33,10 @@ _REFUSED, _CANNOT_RUN, _NOT_FOUND, _SSH_FAILED = 2, 126, 127, 255
 _LONGEST_PAUSE = 60  # The pause between tries at a host doubles up to this.
 _QUIET = 3.0  # A starter that is silent for this long after the job's end is stuck.
 _LEAVING = 1.0  # An agent gets this long to see that its stdin has ended, and to clean up.
+_FIRST_RETRY = 0.25  # The mean pause before ssh is tried again begins with this, and doubles.
+
+# By default, sshd hangs up at random once ten logins are under way, as they are on a jump host.
+_RETRIES_IF_DROPPED = 8
 
 
 class _Starter(NamedTuple):
@@ -61,6 +68,8 @@ class RemoteAgents:
         self._alive: set[int] = set()
         self._never_came: set[int] = set()
         self._pauses: dict[int, int] = {}
+        self._drops: Counter[int] = Counter()
+        self._declined: set[int] = set()  # These hosts' steps lacked GPUs while they overlapped.
         self._job_has_begun = False
         self._may_start = True
 
@@ -124,7 +133,10 @@ class RemoteAgents:
             return
         host = self._cluster.hosts[node_rank]
         self._folder = paths.working_folder() or self._folder  # It may have been renamed.
-        command = STARTERS[self._cluster.starter](self._spec, node_rank, host.name, self._folder)
+        if self._cluster.starter == "ssh":
+            command = starters.ssh(self._spec, host.name, self._folder)
+        else:
+            command = starters.srun(self._spec, node_rank, node_rank not in self._declined)
         try:
             starter = self._execute(node_rank, command)
         except OSError as error:
@@ -139,10 +151,20 @@ class RemoteAgents:
             folder=os.fsencode(self._folder),
             slots=self._slots[node_rank],
             first_rank=sum(self._slots[:node_rank]),
+            gpus=self._gpus(node_rank),
+            may_decline=self._may_decline(node_rank),
             environ={os.fsencode(k): os.fsencode(v) for k, v in command.agent_environ.items()},
         )
         # A pipe holds little, and ssh may be slow to read it.
         self._loop.write_and_close(os.dup(starter.stdin), request.encode(self._payload))
+
+    def _gpus(self, node_rank: int) -> int:
+        if not self._cluster.gpus:
+            return 0
+        return self._cluster.gpus[node_rank].count
+
+    def _may_decline(self, node_rank: int) -> bool:
+        return self._gpus(node_rank) > 0 and node_rank not in self._declined
 
     def _execute(self, node_rank: int, command: Command) -> _Starter:
         outlets = self._processes.console.outlets
@@ -174,7 +196,13 @@ class RemoteAgents:
         starter = self._close(pid)
         if not self._may_start or self._stop.signal:
             return
+        if code == DECLINED and self._may_decline(starter.node_rank):
+            self._declined.add(starter.node_rank)
+            self._start(starter.node_rank)
+            return
         if not self._job_has_begun:
+            if code == _SSH_FAILED and self._retry_if_dropped(starter):
+                return
             self._never_came.add(starter.node_rank)
             if len(self._cluster.hosts) - len(self._never_came) < self._cluster.least:
                 self._fail(self._describe_failure(starter, code))
@@ -184,18 +212,32 @@ class RemoteAgents:
             self._pauses[starter.node_rank] = pause
             self._loop.after(pause, partial(self._start, starter.node_rank))
 
+    def _retry_if_dropped(self, starter: _Starter) -> bool:
+        """Try a host again if its server may only have been busy, and say whether that is so."""
+        earlier_drops = self._drops[starter.node_rank]
+        errors = "\n".join(starter.stderr.recent())
+        if earlier_drops == _RETRIES_IF_DROPPED or not starters.was_dropped(errors):
+            return False
+        if not self._drops:
+            self._processes.console.say("an SSH server hung up, perhaps as it is busy; retrying")
+        self._drops[starter.node_rank] += 1
+        # The pauses differ, or the hosts that were dropped together would come back together.
+        pause = _FIRST_RETRY * 2**earlier_drops * random.uniform(0.5, 1.5)
+        self._loop.after(pause, partial(self._start, starter.node_rank))
+        return True
+
     def _fail(self, failure: Failure) -> None:
         self._may_start = False
         self._on_failure(failure)
 
     def _describe_failure(self, starter: _Starter, code: int) -> Failure:
         lines = starter.stderr.recent()
-        # srun adds a line of its own after the one that says what went wrong.
-        lines = [line for line in lines if not line.startswith("srun: error:")] or lines
-        last_line = "".join(lines[-1:]).removeprefix("oarlock: error: ")
+        last_line = starters.telling_line(lines).removeprefix("oarlock: error: ")
         reason = last_line or f"exit code {code}"
         if code == _NOT_FOUND or "No module named" in last_line:
             reason += f"; each host needs {AGENT[0]}, with oarlock"
+        elif code == _SSH_FAILED and starters.was_dropped("\n".join(lines)):
+            reason += "; the SSH server or a jump host keeps hanging up, so check its MaxStartups"
         elif code == _SSH_FAILED:
             reason += "; ssh must get in without asking anything"
         summary = f"cannot start on {self._cluster.hosts[starter.node_rank].label}: {reason}"

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
+from oarlock.env import slurm
 from oarlock.env.cluster import Cluster
 from oarlock.env.spec import Share
 from oarlock.env.values import LOOPBACK
@@ -15,6 +16,7 @@ from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub.messages import JobSettings
 
 _MARK = b"oarlock\n"
+DECLINED = 0  # For any other exit code, srun would print an error.
 
 
 class LaunchRequest(NamedTuple):
@@ -28,6 +30,8 @@ class LaunchRequest(NamedTuple):
     name: str
     slots: int
     first_rank: int
+    gpus: int  # how many SLURM has given the job on this host
+    may_decline: bool  # If its step has fewer, the agent exits with DECLINED instead of joining.
     # The rest are bytes, because the two hosts' locales may differ.
     folder: bytes
     flags: list[tuple[str, bytes]]
@@ -40,6 +44,9 @@ class LaunchRequest(NamedTuple):
         sizes = len(head).to_bytes(8, "big") + len(payload).to_bytes(8, "big")
         return b"".join([_MARK, sizes, head, payload])
 
+    def is_declined(self, environ: Mapping[str, str]) -> bool:
+        return self.may_decline and 0 < slurm.count(environ, "SLURM_GPUS_ON_NODE") < self.gpus
+
     def share(self, environ: Mapping[str, str]) -> Share:
         """Return this host's part in the job, given the variables that the starter has set."""
         if self.starter == "ssh":
@@ -50,7 +57,7 @@ class LaunchRequest(NamedTuple):
         least, most = self.settings.least, self.settings.most
         cluster = Cluster(least, most, master, self.port, self.node_rank, job_id=self.job_id)
         # A host list's slots are the user's own choice, while SLURM's are only its task counts.
-        return Share(cluster, self.name, self.slots, self.starter == "ssh")
+        return Share(cluster, self.name, self.slots, self.starter == "ssh", self.gpus)
 
 
 def read(stream: BinaryIO) -> tuple[LaunchRequest, bytes]:

@@ -4,8 +4,9 @@ Each command reads its LaunchRequest from stdin.
 """
 
 import os
+import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from oarlock import paths
@@ -18,12 +19,21 @@ AGENT = paths.python_command("oarlock.launcher.remote_entry")
 _ACCOUNT = "HOME HOSTNAME LOGNAME USER SHELL MAIL DISPLAY XAUTHORITY KRB5CCNAME TMPDIR SHLVL _"
 _PER_HOST = {*_ACCOUNT.split(), *(kind.mask for kind in ACCELERATORS)}
 _PER_LOGIN = ("SSH_", "XDG_", "DBUS_", "TMUX", "SLURM")
-# With these variables, srun would give an agent only one task's share of its node.
-_PER_TASK = ("CPUS_PER_TASK", "TRES_PER_TASK", "GPUS_PER_TASK", "NTASKS_PER_", "DISTRIBUTION")
+# srun reads these as options, after SLURM_ or SRUN_. They would give an agent only a part of what
+# the job has on its node, or ask for more than it has there.
+_SIZES_A_STEP = re.compile(
+    r"(SLURM|SRUN)_((CPUS|GPUS|TRES|MEM|NTASKS)_PER_\w+|GPUS|(GPU|TRES)_BIND|DISTRIBUTION"
+    r"|EXACT|EXCLUSIVE)"
+)
 _OF_THE_ALLOCATION = [
     f"SLURM_{name}"
     for name in ("NNODES", "JOB_NUM_NODES", "NTASKS", "NPROCS", "TASKS_PER_NODE", "NODELIST")
 ]
+_OTHER_STEPS = 30  # A step that may not overlap waits this many seconds for others to end.
+
+# ssh prints one of these if a server hangs up. A jump host also hangs up after a lasting error.
+_DROPPED = re.compile(r"_exchange_identification|Connection (closed|reset) by|MaxStartups")
+_FINAL = re.compile(r"Permission denied|Host key|open failed|Could not resolve|connect to host")
 
 
 class Command(NamedTuple):
@@ -33,7 +43,7 @@ class Command(NamedTuple):
     agent_environ: Mapping[str, str]
 
 
-def _ssh(spec: Spec, node_rank: int, host: str, folder: str) -> Command:
+def ssh(spec: Spec, host: str, folder: str) -> Command:
     environ = spec.environ
     if host in ("localhost", os.uname().nodename):
         # From SSH_CONNECTION the agent would conclude that the hub is where the user logged in.
@@ -51,23 +61,43 @@ def _ssh(spec: Spec, node_rank: int, host: str, folder: str) -> Command:
     return Command([*spec.ssh, *options, host, line], environ, carried)
 
 
-def _slurm(spec: Spec, node_rank: int, host: str, folder: str) -> Command:
-    """Each node gets a step of its own, so that it can fail and be started again by itself."""
+def srun(spec: Spec, node_rank: int, overlap: bool) -> Command:
+    """Each node gets a step of its own, so that it can fail and be started again by itself.
+
+    With `overlap`, it neither waits for the job's other steps nor holds them up. But SLURM 22.05
+    gives such a step too few GPUs if some of them are on a socket where the job has no CPU.
+    """
+    assert spec.cluster
     for_srun = {}
     carried = {}
     for name, value in spec.environ.items():
-        prefix, _, rest = name.partition("_")
-        is_per_task = prefix in ("SLURM", "SRUN") and rest.startswith(_PER_TASK)
-        if not is_per_task:
+        sizes_a_step = _SIZES_A_STEP.fullmatch(name)
+        if not sizes_a_step:
             for_srun[name] = value
         # The ranks should see their whole allocation, and not a step of one node.
-        if is_per_task or name in _OF_THE_ALLOCATION:
+        if sizes_a_step or name in _OF_THE_ALLOCATION:
             carried[name] = value
     carried["SLURM_NODEID"] = str(node_rank)
     carried["SLURM_PROCID"] = str(node_rank)
-    options = "--nodes=1", "--ntasks=1", "--overlap", "--cpu-bind=none", "--mpi=none", "--quiet"
+    options = ["--nodes=1", "--ntasks=1", "--whole", "--cpu-bind=none", "--mpi=none", "--quiet"]
+    options += spec.cluster.gpus[node_rank].options
+    if overlap:
+        options.append("--overlap")
+    else:
+        options.append(f"--immediate={_OTHER_STEPS}")
+    host = spec.cluster.hosts[node_rank].name
     words = ["srun", *options, "--export=ALL", f"--nodelist={host}", *AGENT]
     return Command(words, for_srun, carried)
 
 
-STARTERS: dict[str, Callable[[Spec, int, str, str], Command]] = {"ssh": _ssh, "slurm": _slurm}
+def was_dropped(errors: str) -> bool:
+    """Say whether ssh's errors show a server that hung up before the login, as a busy one does."""
+    return bool(_DROPPED.search(errors)) and not _FINAL.search(errors)
+
+
+def telling_line(lines: Sequence[str]) -> str:
+    """Pick the line of a starter's stderr that says best why its agent did not start."""
+    # srun's notices may be about anything, and after an agent's own error it adds one of its own.
+    not_sruns = [line for line in lines if not line.startswith("srun: ")]
+    sruns_errors = [line for line in lines if line.startswith(("srun: error:", "srun: fatal:"))]
+    return "".join((not_sruns or sruns_errors or lines)[-1:])
