@@ -4,7 +4,7 @@ import numpy as np
 
 from oarlock import train
 from oarlock.graph.dispatch import apply
-from oarlock.graph.table import OPS, Ids, Positive
+from oarlock.graph.table import OPS, Fraction, Ids, Positive
 from oarlock.train import static
 
 # Each case is an op with one of its examples, under a name such as "matmul-0".
@@ -24,6 +24,8 @@ def draw(example):
             arrays.append(random.integers(spec.below, size=spec.shape))
         elif isinstance(spec, Positive):
             arrays.append(random.uniform(0.2, 1.5, spec.shape))
+        elif isinstance(spec, Fraction):
+            arrays.append(random.uniform(0.1, 0.9, spec.shape))
         else:
             arrays.append(np.array(random.uniform(0.2, 1.5, spec) * random.choice([-1, 1], spec)))
     return arrays

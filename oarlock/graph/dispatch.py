@@ -54,8 +54,18 @@ def _append(op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Variable:
 def as_shape(shape: Any) -> rules.Shape:
     """Return one integer, or any iterable of integers, as a tuple."""
     if np.iterable(shape):
-        return tuple(map(int, shape))
-    return (int(shape),)
+        return tuple(map(as_int, shape))
+    return (as_int(shape),)
+
+
+def as_int(number: Any) -> int:
+    """Return a length, an axis or a count as an integer. In eager mode it may be a tensor."""
+    if isinstance(number, Variable):
+        raise TypeError(
+            f"{number.name} has no value while its program is built, so it cannot be a length; "
+            "give a number, or -1 for a length that the feed decides"
+        )
+    return int(number)
 
 
 def checked(x: Any) -> Any:

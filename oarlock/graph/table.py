@@ -46,17 +46,23 @@ class Positive(NamedTuple):
     shape: Shape
 
 
+class Fraction(NamedTuple):
+    """In an example, this stands for an array of floats between 0 and 1."""
+
+    shape: Shape
+
+
 class Example(NamedTuple):
     """An example describes arguments for an op. A bare shape stands for floats of either sign.
 
     The tests run every example against finite differences, in programs, under sharding and on GPUs.
     """
 
-    inputs: tuple[Shape | Ids | Positive, ...]
+    inputs: tuple[Shape | Ids | Positive | Fraction, ...]
     attrs: dict[str, Any]
 
 
-def example(*inputs: Shape | Ids | Positive, **attrs: Any) -> Example:
+def example(*inputs: Shape | Ids | Positive | Fraction, **attrs: Any) -> Example:
     return Example(inputs, attrs)
 
 
@@ -67,7 +73,8 @@ class Op:
     name: str
     # `kernel(xp, *inputs, **attrs)` returns the output.
     kernel: Kernel
-    # There is one of these for each input, or None for an input that has no gradient.
+    # There is one of these for each input, or None for an input that has no gradient, which may be
+    # left out at the end.
     # `gradient(xp, grad, out, *inputs, **attrs)` returns that input's gradient.
     gradients: Sequence[Kernel | None] = ()
     # `rule(*input_shapes, **attrs)` says how the dimensions relate.
@@ -81,6 +88,10 @@ class Op:
     # The gradient kernels of the inputs with these indices take a keyword `into`. It is an array
     # that they may fill and return, which saves a parameter's gradient a copy.
     writes_into: Collection[int] = ()
+    # The gradient kernels of these inputs take a keyword `total`: None, or the array that such a
+    # kernel has returned for the same input before. They add to that array and return it. So many
+    # lookups in one large table need only one array of the table's size.
+    adds_to_total: Collection[int] = ()
     # A random op draws from the generator in randomness.py.
     random: bool = False
     # The output of an in-place op is the new value of its first input.
@@ -94,7 +105,7 @@ class Op:
         """Return the gradient kernel of input number `index`, or None if it has no gradient."""
         if self.variadic:
             return partial(_call_with_index, self.gradients[0], index)
-        if self.gradients:
+        if index < len(self.gradients):
             return self.gradients[index]
         return None
 

@@ -1,5 +1,6 @@
 """Eager mode, in which an op computes at once and its result remembers how it was computed."""
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from oarlock.graph import devices
 from oarlock.graph.devices import library_of, to_host, working_on
 from oarlock.graph.table import Op
 from oarlock.graph.value import Origin, Value, needs_gradient, walk
+
+_clock = itertools.count(1)
 
 
 class GradientListener(Protocol):
@@ -37,6 +40,9 @@ class Tensor(Value):
     _listener: GradientListener | None = None
     _grad: Any = None  # a bare array
     _origin_freed = False  # whether an earlier `backward` has freed the origin
+    _time = 0  # when the origin was recorded, by `_clock`
+    _earlier: "Tensor | None" = None  # what this tensor was before the last assignment to its items
+    _is_slice = False  # whether it came from indexing another tensor, and shares its memory
 
     def __init__(self, array: Any, stop_gradient: bool = True) -> None:
         self.array = array
@@ -80,6 +86,12 @@ class Tensor(Value):
         """Return a tensor that shares this one's memory, and needs no gradient."""
         return Tensor(self.array)
 
+    def cpu(self) -> "Tensor":
+        """Return this tensor if it is on the CPU, and else a copy there that needs no gradient."""
+        if self.place == devices.CPU:
+            return self
+        return Tensor(to_host(self.array))
+
     def set_value(self, value: Any) -> None:
         """Overwrite the elements with those of a tensor, an array or a list of the same shape."""
         array = as_array(value)
@@ -116,6 +128,30 @@ class Tensor(Value):
                 seed = grad_tensor.array
             _backward(self, seed, retain_graph)
 
+    def _become(self, result: "Tensor") -> None:
+        """Take the values and the origin of a result whose first input is this tensor.
+
+        Ops that have used this tensor still refer to it. So its old values and origin move to a new
+        object, which `_inputs` gives those ops in its place.
+        """
+        earlier = Tensor.__new__(Tensor)
+        vars(earlier).update(vars(self))
+        vars(self).update(vars(result), _earlier=earlier, _origin_freed=False)
+
+    def _inputs(self) -> Sequence[Any]:
+        assert self._origin
+        inputs = self._origin.inputs
+        for each in inputs:
+            if each._earlier is not None:
+                return [each._as_before(self._time) for each in inputs]
+        return inputs
+
+    def _as_before(self, time: int) -> "Tensor":
+        tensor = self
+        while tensor._earlier is not None and tensor._time >= time:
+            tensor = tensor._earlier
+        return tensor
+
     def _gradient_buffer(self) -> Any:
         """Return an array that a kernel may write this leaf's new gradient into, or None."""
         return None
@@ -141,6 +177,9 @@ class Tensor(Value):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        return operator.index(self.item())
+
     def __format__(self, spec: str) -> str:
         if spec:
             return format(self.item(), spec)
@@ -160,8 +199,8 @@ class Tensor(Value):
 
     def __repr__(self) -> str:
         return (
-            f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, place={self.place}, "
-            f"stop_gradient={self.stop_gradient},\n{self.numpy()})"
+            f"{type(self).__name__}(shape={self.shape}, dtype={self.array.dtype}, "
+            f"place={self.place}, stop_gradient={self.stop_gradient},\n{self.numpy()})"
         )
 
 
@@ -188,6 +227,7 @@ def compute(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
     if needs_gradient(op, inputs) and result.dtype.kind == "f":
         tensor.stop_gradient = False
         tensor._origin = Origin(op, inputs, attrs)
+        tensor._time = next(_clock)
     return tensor
 
 
@@ -215,18 +255,37 @@ def _backward(loss: Tensor, seed: Any, retain_graph: bool) -> None:
     xp = library_of(loss.array)
     # A leaf's buffer can take only one term of its gradient, so each is handed out once.
     buffers_taken: set[int] = set()
+    # These are the arrays that kernels add to, by the id of the leaf whose gradient each is.
+    totals: dict[int, Any] = {}
 
     def differentiate(value: Any, index: int, grad: Any) -> Any:
-        op, inputs, attrs = value._origin
+        op, _, attrs = value._origin
+        inputs = value._inputs()
         if index in op.writes_into and id(inputs[index]) not in buffers_taken:
             buffers_taken.add(id(inputs[index]))
             attrs = {**attrs, "into": inputs[index]._gradient_buffer()}
         arrays = [each.array for each in inputs]
-        return op.gradient(index)(xp, grad, value.array, *arrays, **attrs)
+        kernel = op.gradient(index)
+        if index in op.adds_to_total and inputs[index]._origin is None:
+            key = id(inputs[index])
+            total = kernel(xp, grad, value.array, *arrays, **attrs, total=totals.get(key))
+            totals[key] = total
+            return total
+        return kernel(xp, grad, value.array, *arrays, **attrs)
+
+    def add(first: Any, second: Any) -> Any:
+        # A total takes in the leaf's other terms, because kernels may go on adding to it.
+        for total in totals.values():
+            if total is first or total is second:
+                for term in first, second:
+                    if term is not total:
+                        total += term
+                return total
+        return first + second
 
     listeners = set()
     try:
-        for value, gradient in walk(loss, seed, differentiate, operator.add):
+        for value, gradient in walk(loss, seed, differentiate, add):
             if value._origin_freed:
                 raise Error("backward has been here before; pass it retain_graph=True then")
             if value._origin is None:

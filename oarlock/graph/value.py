@@ -49,6 +49,11 @@ class Value:
     stop_gradient: bool
     _origin: Origin | None  # None for a leaf, and for a value that needs no gradient
 
+    def _inputs(self) -> Sequence[Any]:
+        """Return the inputs of the origin, as they were when the op ran."""
+        assert self._origin
+        return self._origin.inputs
+
     @property
     def _shape(self) -> tuple[int, ...]:
         """Return the shape as a tuple. The public `shape` is a list, as in Paddle."""
@@ -139,8 +144,8 @@ def _trace(loss: Value) -> tuple[dict[int, list[tuple[int, Any]]], dict[int, int
         own_sources = sources[id(value)] = []
         if value._origin is None:
             continue
-        op, inputs, _ = value._origin
-        for index, source in enumerate(inputs):
+        op = value._origin.op
+        for index, source in enumerate(value._inputs()):
             if source.stop_gradient or not op.gradient(index):
                 continue
             own_sources.append((index, source))

@@ -14,6 +14,7 @@ from oarlock.graph.executor import Executor
 from oarlock.graph.mesh import ProcessMesh
 from oarlock.graph.ops import collective
 from oarlock.graph.ops.layout import flatten
+from oarlock.graph.ops.subscripts import setitem
 from oarlock.graph.program import (
     Program,
     Variable,
@@ -63,6 +64,7 @@ __all__ = [
     "save",
     "save_inference_model",
     "scope_guard",
+    "setitem",
     "shard_tensor",
     "sparse_embedding",
 ]

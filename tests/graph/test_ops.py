@@ -1,5 +1,6 @@
 """Checks every op's examples in both modes, the functions around the ops, and eager backward."""
 
+import itertools
 import math
 
 import numpy as np
@@ -54,7 +55,9 @@ def test_a_program_equals_eager_mode(op, example, dtype):
     assert_close(results, eager(op, example, arrays))
     for fetch, result in zip(fetches, results, strict=True):
         declared = program.global_block().var(getattr(fetch, "name", fetch))
-        assert (declared.shape, declared.dtype) == (list(result.shape), result.dtype)
+        assert declared.dtype == result.dtype
+        for length, found in zip(declared.shape, result.shape, strict=True):
+            assert length == found or (op.name, length) == ("nonzero", -1)
 
 
 X = np.arange(24.0).reshape(2, 3, 4) - 7
@@ -67,6 +70,10 @@ X = np.arange(24.0).reshape(2, 3, 4) - 7
         (lambda x: x[1, ::-2, None, -1], None),
         (lambda x: x[..., 1:3], None),
         (lambda x: x[[1, 0, 1]], None),
+        (lambda x: x[:, ::-1, [3, -4]], None),
+        (lambda x: x[:, [0, 2], None, [3, 1]], None),
+        (lambda x: x[x > 2], None),
+        (lambda x: x[:, []], None),
         (lambda x: x.T, None),
         (lambda x: x @ np.ones(4), None),
         (lambda x: (x > 3) * x**2, None),
@@ -121,6 +128,24 @@ def test_dtypes_follow_paddle():
         (lambda x: functional.cross_entropy(x, train.to_tensor([0])), ValueError, "the shapes"),
         (lambda x: functional.relu(x.numpy()), TypeError, "to_tensor"),
         (lambda x: x.sum().backward(), oarlock.Error, "needs a gradient"),
+        (lambda x: x[:, [0, 3]], ValueError, "the id 3 is not among 0 to 2"),
+        (lambda x: x[[0, 1], [0, 1, 2]], ValueError, "gather cannot take the shapes"),
+        (lambda x: x[:, [0.5]], TypeError, "must be integers"),
+        (lambda x: x[x.T > 0], IndexError, r"a mask of the shape \[3, 2\] does not fit \[2, 3\]"),
+        (lambda x: x.__setitem__(0, [1, 2]), ValueError, r"\[2\] does not fit the items of \[3\]"),
+        (lambda x: x.__setitem__([0], [1, 2]), ValueError, r"\[2\] does not fit"),
+        (lambda x: x.astype("int64") % 0, ZeroDivisionError, "by zero"),
+        (lambda x: x.astype("int64").scale(0.5), TypeError, "cast it to a float"),
+        (lambda x: x.expand([4, 3]), ValueError, "cannot be expanded"),
+        (lambda x: x.topk(4), ValueError, "length of 3, not 4"),
+        (lambda x: x.clip(2, 1), ValueError, "min must be at most max"),
+        (lambda x: train.where(x, x, x), TypeError, "holds bools"),
+        (lambda x: train.add_n([x, x[:1]]), ValueError, "all of one shape"),
+        (lambda x: functional.one_hot(x.astype("int64"), 1), ValueError, "the id 1 is not among"),
+        (lambda x: functional.binary_cross_entropy(x * 2, x), ValueError, "with_logits"),
+        (lambda x: functional.binary_cross_entropy(x, x[:, :1]), ValueError, "the shapes"),
+        (lambda x: functional.dropout(x, mode="up"), ValueError, "mode must be"),
+        (lambda x: train.nn.BatchNorm1D(2)(x), ValueError, r"axis 1 of \[2, 3\]"),
     ],
 )
 def test_a_mistake_is_named(call, error, message):
@@ -138,6 +163,55 @@ def test_backward_adds_up_and_frees_its_graph():
         y.backward()
     with train.no_grad():
         assert (x * x).stop_gradient
+
+
+def test_an_assignment_without_gradients_writes_into_shared_memory():
+    x = train.zeros([2, 3], "int64")
+    alias = x.detach()
+    x[0][1] = 5
+    x[1] += 2
+    x[x == 0] = -1
+    x[[1], [-1]] = [7]
+    assert alias.tolist() == [[-1, 5, -1], [2, 2, 7]]
+
+
+def test_ops_before_an_assignment_keep_the_old_values_for_their_gradients():
+    x = train.to_tensor([2.0, 3.0, 4.0], stop_gradient=False)
+    y = x * 1
+    squares = y * y
+    y[0] = y[1] * y[2]
+    y[1] = y[0] * y[0]
+    (squares + y).backward()
+    assert y.tolist() == [12, 144, 4]
+    assert x.grad.tolist() == [4, 6 + 4 + 96, 8 + 3 + 72 + 1]
+
+    filled = train.zeros([2])
+    for position in range(2):
+        filled[position] = x[position] * x[2]
+    x.clear_grad()
+    filled.backward()
+    assert x.grad.tolist() == [4, 4, 5]
+
+
+def test_an_assignment_that_would_lose_a_gradient_is_refused():
+    weight = train.create_parameter([2, 2])
+    with pytest.raises(oarlock.Error, match="no_grad"):
+        weight[0] = 1
+    with pytest.raises(oarlock.Error, match=r"write x\[i, j\]"):
+        train.zeros([2, 2])[0][1] = weight.sum()
+    with train.no_grad():
+        weight[0] = 1
+    assert weight[0].tolist() == [1, 1]
+    with static.program_guard(static.Program()), pytest.raises(TypeError, match="setitem"):
+        static.data("x", [2])[0] = 1
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_lookups_and_other_uses_of_a_table_add_up_in_any_order(order):
+    table = train.to_tensor([1.0, 1.0, 1.0], stop_gradient=False)
+    terms = [table[[0, 0]].sum(), table[[0, 1]].sum(), (table + table).sum()]
+    train.add_n([terms[each] for each in order]).backward()
+    assert table.grad.tolist() == [5, 3, 2]
 
 
 def test_a_long_chain_needs_no_recursion():

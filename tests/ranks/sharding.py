@@ -77,7 +77,8 @@ def transformer_block(splits):
     down = nn.Linear(7, 6)
     head = nn.Linear(6, 11)
 
-    x = table(ids)
+    # The batch norm's statistics must be those of the whole batch.
+    x = nn.BatchNorm1D(6, data_format="NLC")(table(ids))
     heads = query(norm(x)).reshape([0, 0, 2, 3]).transpose([0, 2, 1, 3])
     attended = nn.functional.softmax(train.matmul(heads, heads, transpose_y=True)) @ heads
     x = x + attended.transpose([0, 2, 1, 3]).reshape([0, 0, 6])

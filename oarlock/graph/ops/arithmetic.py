@@ -1,7 +1,8 @@
 """Arithmetic and comparisons, which broadcast as in NumPy, and the matrix product."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from oarlock.graph import rules
 from oarlock.graph.dispatch import apply, checked, constant_for
 from oarlock.graph.ops.layout import cast, squeeze, swap_last_axes, unsqueeze
+from oarlock.graph.ops.sources import assign
 from oarlock.graph.rules import Rule, Shape
-from oarlock.graph.table import Kernel, Op, Positive, define, example
+from oarlock.graph.table import Ids, Kernel, Op, Positive, define, example
 from oarlock.graph.value import Value, method
 
 
@@ -31,7 +33,7 @@ def sum_to(gradient: Any, shape: Shape, into: Any = None) -> Any:
     return gradient.sum((*new_axes, *stretched_axes)).reshape(shape)
 
 
-def _promoted(x: Any, y: Any, needs_floats: bool = False) -> tuple[Any, Any]:
+def promoted(x: Any, y: Any, needs_floats: bool = False) -> tuple[Any, Any]:
     """Return two operands as values of one dtype. One of them may be a number or an array."""
     if isinstance(x, Value) and isinstance(y, Value) and x.dtype == y.dtype and not needs_floats:
         return x, y
@@ -87,7 +89,7 @@ def _function_for(
     """
 
     def function(x: Any, y: Any) -> Any:
-        return apply(op, *_promoted(x, y, needs_floats))
+        return apply(op, *promoted(x, y, needs_floats))
 
     def reflected(y: Any, x: Any) -> Any:
         return function(x, y)
@@ -95,8 +97,7 @@ def _function_for(
     function.__name__ = function.__qualname__ = op.name
     if operator:
         setattr(Value, f"__{operator}__", function)
-        # Comparisons, which have no gradients, have no reflected methods in Python.
-        if op.gradients:
+        if hasattr(int, f"__r{operator}__"):  # Comparisons have no reflected methods.
             setattr(Value, f"__r{operator}__", reflected)
     return method()(function)
 
@@ -170,13 +171,55 @@ MINIMUM = _define_binary(
     for_y=lambda xp, grad, out, x, y: _where_larger(grad, x, y),
 )
 
+
+def _divisor(xp: Any, y: Any) -> Any:
+    """Refuse an integer division by zero, for which NumPy would give 0. A GPU does not check."""
+    if xp is np and y.dtype.kind != "f" and not y.all():
+        raise ZeroDivisionError("integer division by zero")
+    return y
+
+
+REMAINDER = _define_binary(
+    "remainder",
+    lambda xp, x, y: x % _divisor(xp, y),
+    for_x=lambda xp, grad, out, x, y: grad,
+    for_y=lambda xp, grad, out, x, y: -grad * (x // y),
+)
+FLOOR_DIVIDE = define(
+    "floor_divide", lambda xp, x, y: x // _divisor(xp, y), examples=[example((4, 3), (3,))]
+)
+
 add = _function_for(ADD, "add")
 subtract = _function_for(SUBTRACT, "sub")
 multiply = _function_for(MULTIPLY, "mul")
 divide = _function_for(DIVIDE, "truediv", needs_floats=True)
+floor_divide = _function_for(FLOOR_DIVIDE, "floordiv")
+remainder = _function_for(REMAINDER, "mod")
 pow = _function_for(POW, "pow")
 maximum = _function_for(MAXIMUM)
 minimum = _function_for(MINIMUM)
+
+# The operators &, | and ~ combine masks.
+_BITS = Ids((4, 3), 8)
+AND = define("bitwise_and", lambda xp, x, y: x & y, examples=[example(_BITS, _BITS)])
+OR = define("bitwise_or", lambda xp, x, y: x | y, examples=[example(_BITS, _BITS)])
+NOT = define("bitwise_not", lambda xp, x: ~x, examples=[example(_BITS)])
+_function_for(AND, "and")
+_function_for(OR, "or")
+
+
+@method("__invert__")
+def bitwise_not(x: Any) -> Any:
+    return apply(NOT, x)
+
+
+def add_n(inputs: Sequence[Any]) -> Any:
+    """Add up one or more values of one shape."""
+    if isinstance(inputs, Value):
+        inputs = [inputs]
+    if len({checked(each)._shape for each in inputs}) != 1:
+        raise ValueError("add_n needs one or more tensors, all of one shape")
+    return functools.reduce(add, inputs[1:], assign(inputs[0]))
 
 
 def _comparison(name: str, operator: str) -> Callable[[Any, Any], Any]:
@@ -216,6 +259,18 @@ SCALE = define(
 @method("__neg__")
 def neg(x: Any) -> Any:
     return apply(SCALE, x, scale=-1)
+
+
+@method()
+def scale(x: Any, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Any:
+    """Return `x * scale + bias`, or else `(x + bias) * scale`, in the dtype of `x`."""
+    if checked(x).dtype.kind != "f":
+        if scale != int(scale) or bias != int(bias):
+            raise TypeError(f"{x.dtype} cannot be scaled by a fraction; cast it to a float first")
+        scale, bias = int(scale), int(bias)
+    if bias_after_scale:
+        return x * scale + bias
+    return (x + bias) * scale
 
 
 def _matmul_rule(x: Shape, y: Shape) -> Rule:
@@ -267,7 +322,7 @@ MATMUL = define(
 @method("__matmul__")
 def matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> Any:
     """Return the matrix product over the last two axes. Vectors are treated as in NumPy."""
-    x, y = _promoted(x, y)
+    x, y = promoted(x, y)
     if y.ndim == 1:
         return squeeze(matmul(x, unsqueeze(y, 1), transpose_x=transpose_x), -1)
     if x.ndim == 1:
@@ -277,3 +332,11 @@ def matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False)
     if transpose_y:
         y = swap_last_axes(y)
     return apply(MATMUL, x, y)
+
+
+@method()
+def bmm(x: Any, y: Any) -> Any:
+    """Return the products of two batches of matrices."""
+    if checked(x).ndim != 3 or checked(y).ndim != 3:
+        raise ValueError(f"bmm needs three axes in each, not {x.shape} and {y.shape}; use matmul")
+    return matmul(x, y)

@@ -1,20 +1,19 @@
 """Ops that select elements: slices, and lookups of rows by their ids."""
 
 import builtins
-import operator
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from oarlock.graph import devices, rules
-from oarlock.graph.dispatch import apply, checked, constant_for
-from oarlock.graph.ops.layout import axis_of, replace_axes, unsqueeze
+from oarlock.graph import rules
+from oarlock.graph.dispatch import apply, as_int, checked
+from oarlock.graph.ops.layout import axis_of, squeeze
 from oarlock.graph.parts import along_axis
 from oarlock.graph.rules import UNKNOWN, Rule, Shape
 from oarlock.graph.table import Ids, define, example
-from oarlock.graph.tensor import Tensor
-from oarlock.graph.value import Value, method
+from oarlock.graph.value import method
 from oarlock.kernels.fused import gpu_ops
 from oarlock.kernels.fused.ids import out_of_range
 
@@ -108,13 +107,20 @@ def _lookup(xp: Any, table: Any, ids: Any) -> Any:
         check_integers(ids, "id")
         return gpu_ops.lookup(table, ids)  # This kernel checks the ids' range itself.
     check_ids(ids, len(table), "id")
-    return table[ids]
+    return table.take(ids, axis=0)  # This is several times quicker than `table[ids]`.
 
 
-def _lookup_gradient(xp: Any, grad: Any, out: Any, table: Any, ids: Any) -> Any:
-    result = xp.zeros(table.shape, grad.dtype)
-    xp.add.at(result, ids, grad)
-    return result
+def _lookup_gradient(xp: Any, grad: Any, out: Any, table: Any, ids: Any, total: Any = None) -> Any:
+    if total is None:
+        total = xp.zeros(table.shape, grad.dtype)
+    if xp is not np:
+        xp.add.at(total, ids, grad)
+        return total
+    # NumPy's add.at is quick only on vectors, so each element gets a position of its own.
+    width = math.prod(table.shape[1:])
+    positions = ids.reshape(-1, 1).astype(np.int64) * width + np.arange(width)
+    np.add.at(total.reshape(-1), positions.ravel(), grad.ravel())
+    return total
 
 
 def _lookup_rule(table: Shape, ids: Shape) -> Rule:
@@ -131,62 +137,82 @@ LOOKUP = define(
     _lookup_gradient,
     None,
     rule=_lookup_rule,
+    adds_to_total=[0],
     examples=[example((5, 3), Ids((4, 2), 5))],
 )
 
 
-def _as_ids(x: Any, rows: Any) -> Any:
-    """Return a list or an array of row numbers as ids for `x`. Negative ones count from the end."""
-    length = max(x.shape[0], 0)
-    if not devices.is_array(rows):
-        rows = np.asarray(rows)
-    xp = devices.library_of(rows)
-    with devices.working_on(rows):
-        if rows.dtype.kind == "i":
-            rows = rows.astype(np.int64, copy=False)
-            rows = xp.where(rows < 0, rows + length, rows)
-    if xp is np and isinstance(x, Tensor) and x.place != devices.CPU:
-        check_ids(rows, length, "id")  # The GPU would report a bad id only later.
-    return constant_for(x, rows)
+def _valid(xp: Any, ids: Any, count: int) -> Any:
+    """Return the ids after checking their range. A GPU reports a bad one later, and uses 0."""
+    if xp is np:
+        check_ids(ids, count, "id")
+        return ids
+    return _lookup(xp, xp.arange(count), ids)
 
 
-def _select(x: Any, axis: int, position: int) -> Any:
-    """Take one position of an axis, and remove that axis."""
-    length = x.shape[axis]
-    if length != UNKNOWN and not -length <= position < length:
-        raise IndexError(f"there is no index {position} in a length of {length}")
-    span: Span = (position, position + 1, 1)
-    if position == -1:
-        span = (-1, None, 1)
-    return replace_axes(apply(SLICE, x, axis=axis, span=span), axis, axis + 1, ())
+def _key(xp: Any, x: Any, ids: Sequence[Any], axis: int) -> tuple[Any, ...]:
+    """Return NumPy's index in which the arrays of ids apply to the axes from `axis` on."""
+    valid = [_valid(xp, each, x.shape[at]) for at, each in enumerate(ids, start=axis)]
+    return (builtins.slice(None),) * axis + tuple(valid)
+
+
+def _gather_gradient(xp: Any, grad: Any, out: Any, x: Any, *ids: Any, axis: int) -> Any:
+    result = xp.zeros(x.shape, grad.dtype)
+    xp.add.at(result, _key(xp, x, ids, axis), grad)
+    return result
+
+
+def _gather_rule(x: Shape, *ids: Shape, axis: int) -> Rule:
+    """Return a rule such as (x0, x1, x2), (d0,) -> (x0, d0, x2), which needs x1 whole."""
+    dims = tuple(f"x{each}" for each in range(len(x)))
+    together = rules.broadcasting(*ids)
+    output = (*dims[:axis], *together.output, *dims[axis + len(ids) :])
+    return Rule((dims, *together.inputs), output)
+
+
+# Each array of ids indexes one axis, from `axis` on. The arrays broadcast against each other.
+GATHER = define(
+    "gather",
+    lambda xp, x, *ids, axis: x[_key(xp, x, ids, axis)],
+    _gather_gradient,
+    rule=_gather_rule,
+    examples=[
+        example((2, 3, 2), Ids((4,), 3), axis=1),
+        example((3, 4, 2), Ids((2, 1), 3), Ids((3,), 4), axis=0),
+    ],
+)
 
 
 @method()
-def __getitem__(x: Any, key: Any) -> Any:
-    """Index `x` with integers, slices, None and `...`, or else with one array of row numbers."""
-    if isinstance(key, Value):
-        return apply(LOOKUP, x, key)
-    if isinstance(key, list) or devices.is_array(key):
-        return apply(LOOKUP, x, _as_ids(x, key))
-    if not isinstance(key, tuple):
-        key = (key,)
-    indexed_axes = len([item for item in key if item is not None and item is not ...])
-    axes_in_ellipsis = x.ndim - indexed_axes
-    if axes_in_ellipsis < 0:
-        raise IndexError(f"too many indices for the shape {x.shape}")
+def gather(x: Any, index: Any, axis: int | None = None) -> Any:
+    """Return the parts of `x` at the given positions of an axis, which is by default the first."""
+    if checked(index).ndim == 2:
+        index = squeeze(index, 1)
+    if index.ndim > 1:
+        raise ValueError(f"index must have the shape [N] or [N, 1], not {index.shape}")
+    return apply(GATHER, x, index, axis=axis_of(as_int(axis or 0), checked(x).ndim))
 
-    axis = 0
-    for item in key:
-        if item is ...:
-            axis += axes_in_ellipsis
-        elif item is None:
-            x = unsqueeze(x, axis)
-            axis += 1
-        elif isinstance(item, builtins.slice):
-            span = (item.start, item.stop, item.step)
-            if span != (None, None, None):
-                x = apply(SLICE, x, axis=axis, span=span)
-            axis += 1
-        else:
-            x = _select(x, axis, operator.index(item))
-    return x
+
+def _one_hot(xp: Any, ids: Any, *, count: int) -> Any:
+    return (_valid(xp, ids, count)[..., None] == xp.arange(count)).astype("float32")
+
+
+def _one_hot_rule(ids: Shape, *, count: int) -> Rule:
+    dims = rules.factors(len(ids))
+    return Rule((dims,), (*dims, count))
+
+
+ONE_HOT = define(
+    "one_hot",
+    _one_hot,
+    rule=_one_hot_rule,
+    dtype=lambda *_, **__: "float32",
+    examples=[example(Ids((4, 2), 3), count=3)],
+)
+
+
+def one_hot(x: Any, num_classes: int) -> Any:
+    """Replace each id by a float32 vector that has a one at that position, and zeros elsewhere."""
+    if as_int(num_classes) < 1:
+        raise ValueError(f"num_classes must be at least 1, not {num_classes}")
+    return apply(ONE_HOT, x, count=int(num_classes))

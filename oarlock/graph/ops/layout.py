@@ -1,4 +1,4 @@
-"""Ops that convert or rearrange elements: casts, reshapes, transposes and concatenation."""
+"""Ops that convert or rearrange elements: casts, reshapes, transposes, joins and repeats."""
 
 import math
 import operator
@@ -214,6 +214,14 @@ def _reverse_axes(x: Any) -> Any:
 Value.T = property(_reverse_axes)  # type: ignore[attr-defined]
 
 
+@method()
+def t(input: Any) -> Any:
+    """Transpose a matrix. A vector or a scalar stays as it is."""
+    if checked(input).ndim > 2:
+        raise ValueError(f"t takes at most two axes, not the shape {input.shape}; use transpose")
+    return _reverse_axes(input)
+
+
 def _concat_rule(*shapes: Shape, axis: int) -> Rule:
     """Return a rule in which the joined axis has fixed lengths, and all other axes are free."""
     dims = rules.factors(len(shapes[0]))
@@ -257,3 +265,57 @@ def concat(x: Sequence[Any], axis: int = 0) -> Any:
 def stack(x: Sequence[Any], axis: int = 0) -> Any:
     """Join values of one shape along a new axis."""
     return concat([unsqueeze(each, axis) for each in x], axis)
+
+
+def _tile_gradient(xp: Any, grad: Any, out: Any, x: Any, *, times: Shape) -> Any:
+    # Each axis is cut into two: one over the copies, and one within a copy.
+    cut = [length for pair in zip(times, x.shape, strict=True) for length in pair]
+    return grad.reshape(cut).sum(tuple(range(0, len(cut), 2)))
+
+
+def _tile_rule(x: Shape, *, times: Shape) -> Rule:
+    """Return a rule in which the axes that are not repeated are free."""
+    before = after = rules.factors(len(x))
+    for axis, count in enumerate(times):
+        if count != 1:
+            before = rules.with_length(before, axis, x[axis])
+            after = rules.with_length(after, axis, max(x[axis] * count, UNKNOWN))
+    return Rule((before,), after)
+
+
+TILE = define(
+    "tile",
+    lambda xp, x, *, times: xp.tile(x, times),
+    _tile_gradient,
+    rule=_tile_rule,
+    examples=[example((3, 2, 1), times=(1, 2, 3))],
+)
+
+
+@method()
+def tile(x: Any, repeat_times: Sequence[int]) -> Any:
+    """Repeat `x` along each axis. The counts align with the last axes, and may add new ones."""
+    times = as_shape(repeat_times)
+    if min(times, default=0) < 0:
+        raise ValueError(f"repeat_times cannot be negative, as in {list(times)}")
+    x = unsqueeze(x, [0] * (len(times) - checked(x).ndim))
+    return apply(TILE, x, times=(1,) * (x.ndim - len(times)) + times)
+
+
+@method()
+def expand(x: Any, shape: Sequence[int]) -> Any:
+    """Return a copy of `x` that is broadcast to a shape. A -1 keeps an axis's length."""
+    new = as_shape(shape)
+    added = len(new) - checked(x).ndim
+    problem = ValueError(f"{x.shape} cannot be expanded to {list(new)}")
+    if added < 0 or min(new[:added], default=0) < 0:
+        raise problem
+    times = list(new[:added])
+    for old_length, new_length in zip(x.shape, new[added:], strict=True):
+        if new_length in (UNKNOWN, old_length):
+            times.append(1)
+        elif old_length == 1 and new_length >= 0:
+            times.append(new_length)
+        else:
+            raise problem
+    return tile(x, times)

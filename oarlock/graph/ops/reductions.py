@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.graph import rules
 from oarlock.graph.dispatch import apply, checked
-from oarlock.graph.ops.arithmetic import SCALE, divide
+from oarlock.graph.ops.arithmetic import SCALE, divide, promoted
 from oarlock.graph.ops.layout import Axes, axes_of, cast, flatten
 from oarlock.graph.ops.unary import as_float
 from oarlock.graph.program import Variable
@@ -199,3 +199,20 @@ def norm(x: Any, p: float | str | None = None, axis: Axes = None, keepdim: bool 
         raise ValueError("oarlock has no matrix norms but 'fro'; flatten those axes first")
     as_vector = isinstance(x, Variable) and axis is None and not keepdim
     return apply(P_NORM, x, p=float(p), axis=axes, keepdim=keepdim, as_vector=as_vector)
+
+
+IS_CLOSE = define(
+    "isclose",
+    lambda xp, x, y, **tolerances: xp.isclose(x, y, **tolerances),
+    dtype=lambda *_, **__: bool,
+    examples=[example((4, 3), (3,), rtol=0.5, atol=0.3, equal_nan=False)],
+)
+
+
+@method()
+def allclose(
+    x: Any, y: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Any:
+    """Return one bool, which says whether `abs(x - y) <= atol + rtol * abs(y)` everywhere."""
+    is_close = apply(IS_CLOSE, *promoted(x, y), rtol=rtol, atol=atol, equal_nan=equal_nan)
+    return sum(~is_close) == 0

@@ -9,6 +9,7 @@ from oarlock.graph.dispatch import FILL, apply, as_shape, checked, to_tensor
 from oarlock.graph.program import Variable, static_guard
 from oarlock.graph.rules import UNKNOWN, Shape
 from oarlock.graph.table import define, example, given_dtype
+from oarlock.graph.value import method
 
 
 def _draw(xp: Any, *, shape: Shape, dtype: Any, kind: str, shift: float, scale: float) -> Any:
@@ -58,6 +59,23 @@ TRUNCATED_NORMAL = define(
     random=True,
     examples=[example(shape=(4, 3), dtype="float64", mean=1.0, std=2.0, a=-1.0, b=2.0)],
 )
+RANDOM_INTEGERS = define(
+    "randint",
+    lambda xp, *, shape, dtype, low, high: xp.asarray(
+        randomness.generator().integers(low, high, shape, dtype)
+    ),
+    rule=rules.source,
+    dtype=given_dtype,
+    random=True,
+    examples=[example(shape=(4, 3), dtype="int32", low=-2, high=5)],
+)
+SHAPE = define(
+    "shape64",
+    lambda xp, x: xp.array(x.shape, "int64"),
+    rule=lambda x: rules.Rule((x,), (len(x),)),
+    dtype=lambda _: "int64",
+    examples=[example((4, 3))],
+)
 FILL_LIKE = define(
     "fill_any_like",
     lambda xp, x, *, value, dtype: xp.full(x.shape, value, dtype),
@@ -81,6 +99,11 @@ def full(shape: Any, fill_value: float, dtype: Any = None) -> Any:
 
 def zeros(shape: Any, dtype: Any = None) -> Any:
     return full(shape, 0, dtype)
+
+
+def empty(shape: Any, dtype: Any = None) -> Any:
+    """Return a value whose elements are yet to be assigned."""
+    return zeros(shape, dtype)
 
 
 def ones(shape: Any, dtype: Any = None) -> Any:
@@ -116,6 +139,17 @@ def assign(x: Any) -> Any:
     return apply(ASSIGN, x)
 
 
+@method()
+def clone(x: Any) -> Any:
+    """Do the same as `assign`."""
+    return assign(x)
+
+
+def shape(input: Any) -> Any:
+    """Return the shape as an int64 vector. In a program, it has the lengths of each run's feed."""
+    return apply(SHAPE, input)
+
+
 def uniform(shape: Any, dtype: Any = None, min: float = 0.0, max: float = 1.0) -> Any:
     """Draw numbers uniformly between `min` and `max`."""
     return _random(shape, dtype, "random", shift=min, scale=max - min)
@@ -134,6 +168,18 @@ def normal(mean: float = 0.0, std: float = 1.0, shape: Any = (), *, dtype: Any =
 def randn(shape: Any, dtype: Any = None) -> Any:
     """Draw numbers from the standard normal distribution."""
     return normal(shape=shape, dtype=dtype)
+
+
+def randint(low: int = 0, high: int | None = None, shape: Any = (1,), dtype: Any = None) -> Any:
+    """Draw integers from `low` to just under `high`, or with one bound from 0 to just under it."""
+    if high is None:
+        low, high = 0, low
+    dtype = np.dtype(dtype or "int64")
+    if dtype.kind not in "iu":
+        raise TypeError(f"randint gives integers, not {dtype}")
+    if low >= high:
+        raise ValueError(f"there is no integer from {low} to just under {high}")
+    return apply(RANDOM_INTEGERS, shape=as_shape(shape), dtype=dtype, low=int(low), high=int(high))
 
 
 def rand_like(x: Any) -> Any:

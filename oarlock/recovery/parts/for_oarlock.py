@@ -4,24 +4,48 @@ from collections.abc import Mapping
 from typing import Any
 
 from oarlock.env.parallel import ParallelEnv
+from oarlock.graph.devices import place_of
+from oarlock.graph.program import FORWARD
 from oarlock.graph.scope import global_scope
-from oarlock.recovery import arrays
+from oarlock.recovery import arrays, packing
 from oarlock.recovery.parts.base import Digest, Stateful
 from oarlock.recovery.parts.large import Large, Model, Optimizer
 from oarlock.train.checkpoint import ProgramState
 from oarlock.train.io import DistributedBatchSampler
+from oarlock.train.nn import BatchNorm1D
 from oarlock.train.parameter import GRAD_WRITTEN, Parameter
 
 
 class Layer(Model):
     _gradient_flag = "stop_gradient"
 
+    def _running_statistics(self, layer: Any) -> list[Any]:
+        if isinstance(layer, BatchNorm1D) and isinstance(layer._mean, Parameter):
+            return [layer._mean, layer._variance]
+        return []
+
+    def survey(self) -> None:
+        super().survey()
+        # They change before a step's collective calls, so they are copied instead of sampled.
+        self._statistics = [x for layer in self._layers for x in self._running_statistics(layer)]
+        copied = set(map(id, self._statistics))
+        self._weights = [each for each in self._parameters if id(each) not in copied]
+
+    def save(self, copies_all: bool) -> None:
+        super().save(copies_all)
+        self._saved_statistics = [(each, _copy(each.array)) for each in self._statistics]
+
+    def restore(self) -> None:
+        super().restore()
+        for each, values in self._saved_statistics:
+            each.set_value(values)
+
     def _list_parameters(self) -> list[Any]:
         # In static mode they are variables, whose values belong to the program.
         return [each for each in self.value.parameters() if isinstance(each, Parameter)]
 
     def _sample(self) -> Any:
-        bare = [each.array for each in self._parameters]
+        bare = [each.array for each in self._weights]
         return self._probe.read(bare, list(map(id, bare)))
 
     def has_gradients(self) -> bool:
@@ -66,8 +90,32 @@ class Program(Large):
         self._state = ProgramState(self.value)
         self._scope = global_scope()
         persistable = [each for each in self.value.list_vars() if each.persistable]
-        self._dense = [each.name for each in persistable if not each.table]
+        # Running statistics change in the forward pass, and each rank has its own. So they are
+        # copied at each step instead of sampled, and the ranks do not compare them.
+        self._statistics = {
+            each.output.name
+            for each in self.value.global_block().ops
+            if each.role == FORWARD and each.output.persistable and not each.output.table
+        }
+        dense = [each.name for each in persistable if not each.table]
+        self._dense = [name for name in dense if name not in self._statistics]
         self._tables = [each.name for each in persistable if each.table]
+
+    def save(self, copies_all: bool) -> None:
+        super().save(copies_all)
+        started = [name for name in self._statistics if name in self._scope]
+        self._saved_statistics = {name: _copy(self._scope[name]) for name in started}
+
+    def restore(self) -> None:
+        super().restore()
+        self._scope.update({name: _copy(each) for name, each in self._saved_statistics.items()})
+
+    def digest(self) -> Digest:
+        contents = self.contents()
+        if contents is None or not self._statistics:
+            return super().digest()
+        shared = {name: each for name, each in contents.items() if name not in self._statistics}
+        return Digest(strict=packing.digest(shared, self._named)[0], has_arrays=True)
 
     def contents(self) -> Any:
         if not self._has_started():
@@ -91,7 +139,11 @@ class Program(Large):
 
     def _has_started(self) -> bool:
         """The startup program may make collective calls, so the function itself may run it."""
-        return all(name in self._scope for name in self._dense + self._tables)
+        return all(name in self._scope for name in (*self._dense, *self._statistics, *self._tables))
+
+
+def _copy(array: Any) -> Any:
+    return place_of(array).copy(array, array.dtype)
 
 
 class Sampler(Stateful):

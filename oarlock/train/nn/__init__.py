@@ -1,10 +1,13 @@
 """Layers and losses, under Paddle's names."""
 
+from oarlock.train.clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from oarlock.train.nn import functional, initializer
+from oarlock.train.nn.batch_norm import BatchNorm, BatchNorm1D
 from oarlock.train.nn.embedding import Embedding
 from oarlock.train.nn.layer import Layer
 from oarlock.train.nn.layers import (
     GELU,
+    BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
     Dropout,
@@ -16,6 +19,8 @@ from oarlock.train.nn.layers import (
     Linear,
     LogSoftmax,
     MSELoss,
+    ParameterList,
+    PReLU,
     ReLU,
     Sequential,
     Sigmoid,
@@ -27,7 +32,13 @@ from oarlock.train.nn.layers import (
 
 __all__ = [
     "GELU",
+    "BCELoss",
     "BCEWithLogitsLoss",
+    "BatchNorm",
+    "BatchNorm1D",
+    "ClipGradByGlobalNorm",
+    "ClipGradByNorm",
+    "ClipGradByValue",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
@@ -40,6 +51,8 @@ __all__ = [
     "Linear",
     "LogSoftmax",
     "MSELoss",
+    "PReLU",
+    "ParameterList",
     "ReLU",
     "Sequential",
     "Sigmoid",

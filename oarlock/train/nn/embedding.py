@@ -18,7 +18,8 @@ from oarlock.train.sparse.table import make_kind
 class Embedding(Layer):
     """Maps each id below `num_embeddings` to a trained row. The id `padding_idx` gives zeros.
 
-    In a program, `sparse=True` stores only the rows in use. In eager mode it has no effect.
+    In a program, `sparse=True` stores only the rows in use. In eager mode it only lets Adam's
+    `lazy_mode` apply.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Embedding(Layer):
             self.weight = _table(self._full_name, shape, "float32", weight_attr, bounded=True)
             return
         self.weight = self.create_parameter(shape, weight_attr)
+        self.weight._is_sparse = sparse
         if self._padding_id is not None:
             is_real_row = np.arange(num_embeddings)[:, None] != self._padding_id
             scale_first_value(self.weight, is_real_row)
@@ -84,7 +86,7 @@ def _table(layer_name: str, shape: Sequence[int], dtype: Any, attr: Any, *, boun
     name = attr.name or program.unique_name(f"{layer_name}.w")
     existing = program.default_main_program().global_block().vars.get(name)
     if existing is None or not existing.table:
-        return make_table(name, kind, attr.trainable)
+        return attr._apply_to(make_table(name, kind, attr.trainable))
     # The first lookup's initializer stays, so the initializers need not agree.
     if kind._replace(initializer=None) != existing.table._replace(initializer=None):
         raise ValueError(f"the table {name!r} has another size or dtype already; rename one")

@@ -1,4 +1,4 @@
-"""The ready-made layers and losses, apart from the embeddings."""
+"""The ready-made layers and losses, apart from the embeddings and the batch norms."""
 
 import inspect
 import math
@@ -13,10 +13,18 @@ from oarlock.train.nn.layer import Layer
 
 
 class Linear(Layer):
-    """Computes `x @ weight + bias`. With `bias_attr=False` there is no bias."""
+    """Computes `x @ weight + bias`. With `bias_attr=False` there is no bias.
+
+    `name` has no effect. In Paddle it names only an op, and no parameter.
+    """
 
     def __init__(
-        self, in_features: int, out_features: int, weight_attr: Any = None, bias_attr: Any = None
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Any = None,
+        bias_attr: Any = None,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         self.weight = self.create_parameter([in_features, out_features], weight_attr)
@@ -48,14 +56,37 @@ class LayerNorm(Layer):
 
 
 class Dropout(Layer):
-    """Zeroes each element with probability `p` in training mode, and does nothing otherwise."""
+    """Zeroes each element with probability `p` in training mode, as `functional.dropout` does."""
 
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, *, mode: str = "upscale_in_train") -> None:
         super().__init__()
         self.p = p
+        self.mode = mode
 
     def forward(self, x: Any) -> Any:
-        return functional.dropout(x, self.p, training=self.training)
+        return functional.dropout(x, self.p, training=self.training, mode=self.mode)
+
+
+class PReLU(Layer):
+    """A leaky ReLU whose slopes are trained: one in all, or one for each channel."""
+
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        weight_attr: Any = None,
+        data_format: str = "NCHW",
+        name: str | None = None,
+    ) -> None:
+        # The layer and its weight have the names that Paddle's files hold.
+        super().__init__("p_re_lu")
+        self._data_format = data_format
+        self._weight = self.create_parameter(
+            num_parameters, weight_attr, default_initializer=Constant(init)
+        )
+
+    def forward(self, x: Any) -> Any:
+        return functional.prelu(x, self._weight, self._data_format)
 
 
 class Flatten(Layer):
@@ -91,6 +122,26 @@ class LayerList(Layer):
         if isinstance(index, str):
             return getattr(self, index)
         return list(self.children())[index]
+
+
+class ParameterList(Layer):
+    """Holds parameters in a list, under the names "0", "1" and so on. It has no `forward`."""
+
+    def __init__(self, parameters: Iterable[Any] = ()) -> None:
+        super().__init__()
+        self._count = 0
+        for parameter in parameters:
+            self.append(parameter)
+
+    def append(self, parameter: Any) -> None:
+        self.add_parameter(str(self._count), parameter)
+        self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        return getattr(self, str(range(self._count)[index]))
 
 
 class Sequential(LayerList):
@@ -149,6 +200,7 @@ Silu = _layer_class("Silu", functional.silu)
 Softmax = _layer_class("Softmax", functional.softmax)
 Softplus = _layer_class("Softplus", functional.softplus)
 Tanh = _layer_class("Tanh", functional.tanh)
+BCELoss = _layer_class("BCELoss", functional.binary_cross_entropy, inputs=2)
 BCEWithLogitsLoss = _layer_class(
     "BCEWithLogitsLoss", functional.binary_cross_entropy_with_logits, inputs=2
 )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from oarlock.kernels.fused import Scalars
-from oarlock.train.clip import GradientClip
+from oarlock.train.clipping import GradientClip
 from oarlock.train.optimizer.base import Optimizer, Settings
 from oarlock.train.optimizer.groups import Group
 from oarlock.train.optimizer.lr import LRScheduler

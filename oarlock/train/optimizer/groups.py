@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.graph.program import Variable
 from oarlock.graph.value import Value
-from oarlock.train.clip import GradientClip
+from oarlock.train.clipping import GradientClip
 from oarlock.train.parameter import Parameter
 from oarlock.train.regularizer import L2Decay, Regularizer, checked
 

@@ -1,0 +1,170 @@
+"""Runs the ranking models of a PaddleRec checkout on oarlock, and compares them with real Paddle.
+
+usage: python tests/paddlerec.py CHECKOUT [MODEL...]
+
+Each model goes through PaddleRec's own tools/trainer.py with its config.yaml and sample data:
+
+1. Under `python -m oarlock.compat`, for one epoch, with nothing changed but the folder for output.
+2. On real Paddle and on oarlock for some steps, whose losses must agree. The two draw different
+   random numbers, so these runs are wrapped. Each parameter gets the first values that Paddle drew
+   for it. Dropout layers take their masks from one seeded NumPy generator, and readers that shuffle
+   find the generators of Python and NumPy seeded.
+"""
+
+import multiprocessing
+import os
+import random
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+MODELS = """
+    dnn wide_deep deepfm fm dcn logistic_regression dlrm din ffm
+    bst dcn_v2 deepfefm difm dmr flen gatenet iprec
+""".split()  # noqa: SIM905
+STEPS = 8
+TOLERANCE = 1e-3  # of a loss's difference, relative to Paddle's loss
+
+
+class EnoughSteps(Exception):
+    """Ends a wrapped run of the trainer."""
+
+
+def trainer_words(checkout, model, epochs):
+    config = checkout / "models" / "rank" / model / "config.yaml"
+    options = [f"runner.epochs={epochs}", "runner.model_save_path=output"]
+    return [str(checkout / "tools" / "trainer.py"), "-m", str(config), "-o", *options]
+
+
+def share_first_values(paddle, folder, is_real):
+    """Have real Paddle store each parameter's first values, and oarlock take them, in order."""
+    made = []
+
+    def wrap(create):
+        def wrapper(*arguments, **options):
+            parameter = create(*arguments, **options)
+            if parameter is not None:
+                made.append(parameter)
+            return parameter
+
+        return wrapper
+
+    paddle.create_parameter = wrap(paddle.create_parameter)
+    paddle.nn.Layer.create_parameter = wrap(paddle.nn.Layer.create_parameter)
+    make_loader = paddle.io.DataLoader
+
+    # The trainer makes its loader once the model is complete.
+    def share_and_make_loader(*arguments, **options):
+        if is_real:
+            np.savez(folder / "first.npz", *[each.numpy() for each in made])
+        else:
+            for each, values in zip(made, np.load(folder / "first.npz").values(), strict=True):
+                each.set_value(values)
+        random.seed(0)
+        np.random.seed(0)
+        return make_loader(*arguments, **options)
+
+    paddle.io.DataLoader = share_and_make_loader
+
+
+def share_dropout(paddle):
+    generator = np.random.default_rng(0)
+
+    def forward(layer, x):
+        factors = (generator.random(x.shape) >= layer.p) / (1 - layer.p)
+        return x * paddle.to_tensor(factors.astype("float32"))
+
+    paddle.nn.Dropout.forward = forward
+
+
+def record_losses(paddle, side, checkout, model, folder):
+    """Run the trainer for some steps, and store the losses. This has a process of its own."""
+    os.chdir(folder)
+    log = os.open(f"{side}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    share_first_values(paddle, folder, is_real=side == "paddle")
+    share_dropout(paddle)
+    losses = []
+    backward = paddle.Tensor.backward
+
+    def note_and_backward(loss):
+        losses.append(loss.item())
+        if len(losses) == STEPS:
+            raise EnoughSteps
+        backward(loss)
+
+    paddle.Tensor.backward = note_and_backward
+    sys.argv = trainer_words(checkout, model, epochs=STEPS)
+    sys.path.insert(0, str(checkout / "tools"))
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except EnoughSteps:
+        np.save(f"{side}.npy", losses)
+
+
+def serve(side, checkout, work, *models):
+    """Record each model's losses with whichever `paddle` this process finds, imported only once."""
+    import paddle
+
+    for model in models:
+        arguments = paddle, side, Path(checkout), model, Path(work, model)
+        process = multiprocessing.get_context("fork").Process(target=record_losses, args=arguments)
+        process.start()
+        process.join()
+
+
+def last_line(text):
+    return text.strip().rpartition("\n")[2]
+
+
+def check(checkout, model, folder):
+    """Return whether a model passes, and what to print about it."""
+    command = [sys.executable, "-m", "oarlock.compat", *trainer_words(checkout, model, epochs=1)]
+    plain = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if plain.returncode or not (folder / "output/0/rec.pdparams").exists():
+        return False, f"does not run: {last_line(plain.stderr)}"
+    for side in "paddle", "oarlock":
+        if not (folder / f"{side}.npy").exists():
+            reason = last_line((folder / f"{side}.log").read_text())
+            return False, f"runs, but gave no losses on {side}: {reason}"
+    theirs = np.load(folder / "paddle.npy")
+    ours = np.load(folder / "oarlock.npy")
+    difference = np.max(np.abs(ours - theirs) / np.abs(theirs))
+    text = f"runs; loss {theirs[0]:.5f} to {theirs[-1]:.5f}; largest difference {difference:.0e}"
+    return bool(difference < TOLERANCE), text
+
+
+def main(checkout, *models):
+    checkout = Path(checkout).resolve()
+    if not (checkout / "tools" / "trainer.py").exists():
+        sys.exit(f"{checkout} has no tools/trainer.py; give a checkout of PaddlePaddle/PaddleRec")
+    models = models or MODELS
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # The checkout stays as it is.
+    os.environ.update(FLAGS_enable_pir_api="0")  # The trainer sets this before it imports Paddle.
+    passed = 0
+    with tempfile.TemporaryDirectory() as work:
+        for model in models:
+            Path(work, model).mkdir()
+        for side, prefix in ("paddle", []), ("oarlock", ["-m", "oarlock.compat"]):
+            words = [__file__, "--serve", side, checkout, work, *models]
+            subprocess.run([sys.executable, *prefix, *words], check=True)
+        for model in models:
+            is_good, text = check(checkout, model, Path(work, model))
+            passed += is_good
+            print(f"{'ok' if is_good else 'FAILED':6} {model:20} {text}", flush=True)
+    print(f"{passed} of {len(models)} models run, and agree with Paddle over {STEPS} steps")
+    sys.exit(passed < len(models))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    if sys.argv[1] == "--serve":
+        serve(*sys.argv[2:])
+    else:
+        main(*sys.argv[1:])
