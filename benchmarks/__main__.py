@@ -5,6 +5,7 @@ import platform
 import sys
 
 from benchmarks import (
+    clicks,
     collectives,
     failure,
     gpu,
@@ -53,6 +54,8 @@ BENCHMARKS = {
     "gpu-step": gpu.step,
     "dense": servers.dense,
     "sparse": servers.sparse,
+    "clicks": clicks.speed,
+    "clicks-auc": clicks.quality,
 }
 
 

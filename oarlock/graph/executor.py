@@ -183,7 +183,8 @@ def _print_fetches(batch: int, labels: Sequence[str], arrays: Sequence[Any]) -> 
     """Print one line in Paddle's format."""
     parts = [f"time: [{time.strftime('%Y-%m-%d %H:%M:%S')}]", f"batch: [{batch}]"]
     for label, array in zip(labels, arrays, strict=True):
-        parts.append(f"{label}:[{' '.join(map(_format_number, array.reshape(-1)))}]")
+        numbers = " ".join(map(_format_number, array.reshape(-1)))
+        parts.append(f"{label}[{array.size}]:[{numbers}]")
     print(", ".join(parts), flush=True)
 
 

@@ -1,0 +1,89 @@
+"""Checks that a saved inference model computes what its program did."""
+
+import numpy as np
+import pytest
+from harness import ROOT
+from op_cases import CASES, assert_close, build, draw, run
+
+import oarlock
+from oarlock import fleet, train
+from oarlock.graph.program import unique_name_guard
+from oarlock.train import nn, static
+
+FEED = {"user": np.array([3, -(2**60), 99]), "item": np.array([4, 4, 5])}
+
+
+@pytest.fixture(autouse=True)
+def programs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guard = static.program_guard(static.Program(), static.Program())
+    with guard, static.scope_guard(static.Scope()), unique_name_guard():
+        yield
+
+
+def load_and_run(folder, feed):
+    with static.scope_guard(static.Scope()):
+        program, names, fetches = static.load_inference_model(folder)
+        assert names == list(feed)
+        return run(program, feed, fetches)
+
+
+def test_every_op_can_be_saved():
+    for op, example in CASES.values():
+        program, feed, (output, *_) = build(op, example, draw(example))
+        static.save_inference_model("model", list(feed), output, program=program)
+        assert_close(load_and_run("model", feed), run(program.clone(True), feed, [output]))
+
+
+def train_two_towers():
+    """Train two towers that share a table, and return the output of the first."""
+    fleet.init()
+    shared = train.ParamAttr("table")
+    user, item = (
+        static.sparse_embedding(static.data(name, [-1], "int64"), [10, 4], param_attr=shared)
+        for name in FEED
+    )
+    tower = static.fc(nn.functional.dropout(user), 4, activation="tanh")
+    fleet.distributed_optimizer(train.optimizer.Adam(0.1)).minimize((tower * item).mean())
+    static.Executor().run(static.default_startup_program())
+    static.Executor().run(feed=FEED)
+    return tower
+
+
+@pytest.mark.parametrize("with_checkpoint", [False, True])
+def test_a_model_has_only_what_its_results_need(with_checkpoint):
+    tower = train_two_towers()
+    if with_checkpoint:
+        fleet.save("model", ["user"], [tower])
+    else:
+        static.save_inference_model("model", "user", tower)
+    feed = {"user": np.array([3, 12345, 99])}  # One of these rows has never been trained.
+    expected = run(static.default_main_program().clone(for_test=True), FEED | feed, [tower])
+    assert_close(load_and_run("model", feed), expected)
+
+
+def test_a_computed_variable_can_be_fed():
+    hidden = static.data("x", [-1]) + 1
+    static.save_inference_model("model", [hidden], [hidden * 2])
+    assert load_and_run("model", {hidden.name: [4]})[0].tolist() == [8]
+
+
+def test_a_mistake_is_named():
+    tower = train_two_towers()
+    with pytest.raises(ValueError, match="depend on 'user'; add it to the feeds"):
+        static.save_inference_model("model", ["item"], tower)
+    with pytest.raises(oarlock.Error, match=r"model has no inference\.safetensors"):
+        static.load_inference_model("model")
+    fleet.save_inference_model(None, "model", ["user"], tower)
+    fleet.save_persistables(None, "model")
+    with pytest.raises(oarlock.Error, match="save no other checkpoint into it"):
+        static.load_inference_model("model")
+    train.save({"inference_format": 2}, "model/inference.safetensors")
+    with pytest.raises(oarlock.Error, match="later release"):
+        static.load_inference_model("model")
+
+
+def test_a_model_of_format_1_still_runs():
+    folder = ROOT / "tests" / "data" / "inference-1"
+    stored = train.load(folder / "example.safetensors", return_numpy=True)
+    assert_close(load_and_run(folder, stored["feed"]), stored["results"], 1e-5)
