@@ -43,7 +43,7 @@ def in_one_process(folder: str, dataset: str, launcher: Launcher) -> Result:
 
 def with_servers(folder: str, mode: str) -> Result:
     oarlock = str(install(OARLOCK.packages) / "oarlock")
-    flags = "--device cpu --server-num 2 --trainer-num 2 -m oarlock.compat".split()
+    flags = ["--device=cpu", "--server-num=2", "--trainer-num=2", "-m", "oarlock.compat"]
     command = [oarlock, "launch", *flags, str(PROGRAMS / SCRIPT), folder, "queue", "1", mode]
     return Result(**run(command).result)
 
@@ -65,4 +65,6 @@ def quality() -> None:
         print(f"  one process {alone.auc:.4f}, {alone.rate:.0f} samples/s", flush=True)
         for mode in "sync", "async", "geo":
             rate, _, auc = with_servers(folder, mode)
-            print(f"  {mode:<11} {auc:.4f}, {rate:.0f} samples/s: {auc - alone.auc:+.4f}", flush=True)
+            print(
+                f"  {mode:<11} {auc:.4f}, {rate:.0f} samples/s: {auc - alone.auc:+.4f}", flush=True
+            )

@@ -25,6 +25,7 @@ SETUPS = {
     "collectives": Setup(
         "-n 2", "import numpy; other = 1 - rank; mine = numpy.ones(2); theirs = numpy.ones(2)"
     ),
+    "datasets": Setup(None),
     "failures": Setup(
         "-n 2", "import numpy as np, oarlock; group = oarlock.init(); steps = 3; train = print"
     ),

@@ -75,7 +75,11 @@ def test_both_parsers_agree():
     layout = [slots.Slot("ins_id", object, ()), *map(slots.slot_for, inputs())]
     layout.append(slots.slot_for(static.data("grid", [-1, 2, 2], "float64")))
     layout.append(slots.slot_for(static.data("flat", [-1], "int64")))
-    lines = ["1 é#1 1 7 2 0.1 3 4 1 2 3 4e0 1 9\r\n", "\n", " 1 b  1\t8 2 inf -0 4 5 6 7 8 1 9\x023"]
+    lines = [
+        "1 é#1 1 7 2 0.1 3 4 1 2 3 4e0 1 9\r\n",
+        "\n",
+        " 1 b  1\t8 2 inf -0 4 5 6 7 8 1 9\x023",
+    ]
     lines = [line.encode() for line in lines]
     quick = slots._parse_at_once(lines, layout, np.uint64)
     np.testing.assert_array_equal(quick, slots._parse_one_by_one(lines, layout), strict=True)
