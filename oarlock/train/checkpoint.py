@@ -84,11 +84,11 @@ class Checkpoint:
         # A bad id on any rank's GPU has reached every rank's weights, which must not be saved then.
         meeting.do(ids.finish_checks)
         parts = {name: meeting.do(part.state_dict) for name, part in self._parts.items()}
-        # Loaders and metrics differ between the ranks. `parts` has only the writer's state.
+        # The file gets the writer's `parts`, but a loader's seed and a metric differ by rank.
         by_rank = {
-            name: meeting.gather(parts[name])
+            name: meeting.gather(part._rank_state())
             for name, part in self._parts.items()
-            if getattr(part, "_is_per_rank", False)
+            if hasattr(part, "_rank_state")
         }
 
         def write() -> None:
@@ -142,11 +142,11 @@ class Checkpoint:
 
         def set_parts() -> None:
             for name, part in self._parts.items():
+                state = saved["parts"][name]
                 by_rank = saved.get("by_rank", {}).get(name, ())
                 if group.rank < len(by_rank):
-                    part.set_state_dict(by_rank[group.rank])
-                else:
-                    part.set_state_dict(saved["parts"][name])
+                    state = state | by_rank[group.rank]
+                part.set_state_dict(state)
 
         lockstep.on_all_ranks(group, set_parts)
         if group.rank < len(saved["generators"]):  # The job may have more ranks than it had.

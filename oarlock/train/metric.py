@@ -20,8 +20,6 @@ def _on_host(value: Any) -> Any:
 class Metric:
     """The base of metrics. A subclass defines `update`, `accumulate`, `reset` and `name`."""
 
-    _is_per_rank = True  # A checkpoint holds each rank's own state.
-
     def compute(self, *args: Any) -> Any:
         """Turn a model's outputs and the labels into the arguments of `update`."""
         return args
@@ -46,6 +44,10 @@ class _Counter(Metric):
         if {name: each.shape for name, each in given.items()} != shapes:
             raise ValueError(f"the state is not that of this {type(self).__name__}")
         self._counts = {name: each.astype(np.int64) for name, each in given.items()}
+
+    def _rank_state(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps for each rank."""
+        return self.state_dict()
 
 
 class Accuracy(_Counter):

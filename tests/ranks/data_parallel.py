@@ -19,6 +19,9 @@ OPTIMIZERS = [
     lambda parameters: optimizer.Momentum(0.1, 0.9, parameters, use_nesterov=True),
     lambda parameters: optimizer.Adam(0.01, parameters=parameters),
     lambda parameters: optimizer.AdamW(0.01, parameters=parameters, weight_decay=0.5),
+    lambda parameters: optimizer.Adagrad(
+        0.1, 0.01, parameters, train.regularizer.L1Decay(0.01), nn.ClipGradByGlobalNorm(0.1)
+    ),
 ]
 
 

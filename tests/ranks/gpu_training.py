@@ -11,6 +11,7 @@ from op_cases import CASES, assert_close, build, draw, eager, run
 
 from oarlock import train
 from oarlock.train import nn, static
+from oarlock.train.regularizer import L1Decay
 
 assert train.get_device().startswith("gpu")
 
@@ -23,13 +24,13 @@ def on_both(work, *arguments):
     return results
 
 
-def trained(name, copies):
+def trained(name, clip, copies):
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup), static.scope_guard(static.Scope()):
         temperature = train.create_parameter([], default_initializer=nn.initializer.Constant(2))
         output = static.fc(static.data("x", [-1, 3]), 2, activation="tanh")
         loss = (output / temperature).square().mean()
-        getattr(train.optimizer, name)(0.1).minimize(loss)
+        getattr(train.optimizer, name)(0.1, grad_clip=clip).minimize(loss)
         run(startup, {}, [])
         program = static.CompiledProgram(main).with_data_parallel(
             places=[train.get_device()] * copies
@@ -37,6 +38,28 @@ def trained(name, copies):
         for _ in range(3):
             weights = run(program, {"x": np.eye(5, 3, dtype="float32")}, main.all_parameters())
     return weights
+
+
+def looped(make_optimizer):
+    """Run an eager loop with a loader, an optimizer and the metrics."""
+    train.seed(0)
+    ids = train.to_tensor(np.arange(12) % 5)
+    dataset = train.io.TensorDataset([ids, ids.astype("float32") > 2])
+    model = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 2))
+    optimizer = make_optimizer(model.parameters())
+    accuracy, auc = train.metric.Accuracy(), train.metric.Auc(num_thresholds=7)
+    on_host = list(zip(ids.tolist(), ids.numpy() > 2, strict=True))
+    for data, workers in (dataset, 0), (train.io.Subset(dataset, range(8)), 0), (on_host, 1):
+        for x, labels in train.io.DataLoader(data, batch_size=4, shuffle=True, num_workers=workers):
+            assert str(x.place) == train.get_device()
+            logits = model(x)
+            nn.functional.cross_entropy(logits, labels.astype("int64")).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            accuracy.update(accuracy.compute(logits, labels))
+            auc.update(nn.functional.softmax(logits), labels)
+    metrics = np.array([accuracy.accumulate(), auc.accumulate()])
+    return [metrics, *(each.numpy() for each in model.parameters())]
 
 
 def with_arrays_as_operands(xp):
@@ -97,8 +120,20 @@ for op, example in CASES.values():
     expected, got = on_both(eager, op, example, draw(example))
     assert_close(got, expected, 1e-10)
     assert_close(run(*build(op, example, draw(example))), expected, 1e-10)
-for name in "SGD", "Momentum", "Adam", "AdamW":
-    assert_close(*on_both(trained, name, 2), 1e-5)
+for name, clip in {
+    "SGD": nn.ClipGradByValue(0.01),
+    "Momentum": nn.ClipGradByNorm(0.01),
+    "Adagrad": nn.ClipGradByGlobalNorm(0.01),
+    "Adam": None,
+    "AdamW": None,
+}.items():
+    assert_close(*on_both(trained, name, clip, 2), 1e-5)
+for make_optimizer in (
+    lambda all: train.optimizer.Adagrad(0.1, 0.01, all, L1Decay(0.01), nn.ClipGradByNorm(0.1)),
+    lambda all: train.optimizer.Adam(0.1, parameters=all, lazy_mode=True),
+    lambda all: train.optimizer.SGD(0.1, all, grad_clip=nn.ClipGradByValue(0.1)),
+):
+    assert_close(*on_both(looped, make_optimizer), 1e-4)
 for xp in np, cupy:
     assert_close(*on_both(with_arrays_as_operands, xp))
 for dtype, tolerance in ("float64", 1e-10), ("float32", 1e-4), ("float16", 0.1):

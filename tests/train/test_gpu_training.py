@@ -60,7 +60,8 @@ def test_unused_parameters_many_buckets_and_embeddings_need_no_wait(gpus):
             def forward(self, ids):
                 return self.last(nn.functional.gelu(self.norm(self.frozen(self.rows(ids)))))
         model = train.DataParallel(Model(), comm_buffer_size=1e-4, last_comm_buffer_size=1e-4)
-        adam = train.optimizer.Adam(parameters=model.parameters())
+        clip = nn.ClipGradByGlobalNorm(0.1)
+        adam = train.optimizer.Adam(parameters=model.parameters(), grad_clip=clip)
         def step():
             ids = train.to_tensor([1, 2, 0])
             (nn.functional.cross_entropy(model(ids), ids, ignore_index=0) / 2).backward()

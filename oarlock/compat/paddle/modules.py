@@ -167,4 +167,5 @@ def install() -> None:
     # As in Paddle, `paddle.distributed.spawn` is a module in an import statement, but a function
     # when it is used as an attribute.
     vars(sys.modules["paddle.distributed"])["spawn"] = spawning.spawn
+    optimizer.Adam._sparse_steps_ahead = 1
     sys.meta_path.insert(0, _ImportRefuser())

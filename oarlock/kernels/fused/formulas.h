@@ -9,7 +9,10 @@
  * already folded Adam's bias correction into `rate` and `epsilon`. Every state starts at zero, so
  * Adagrad's initial value is added here, as `first`.
  */
-#define REGULARISE(T) T g = gradient + decay * w + l1 * (T)((w > 0) - (w < 0))
+#define REGULARISE(T)                                                                          \
+    T g = gradient + decay * w;                                                                \
+    if (l1 != 0) /* The compiler moves this test out of the loop, so others pay nothing. */   \
+        g += l1 * (T)((w > 0) - (w < 0))
 
 #define SGD(T, root) REGULARISE(T); w = keep * w - rate * g
 

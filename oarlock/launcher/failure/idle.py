@@ -24,6 +24,8 @@ _WAITS = (
     ("/torch/utils/data/_utils/pin_memory.py", "do_one_step", "get"),
     ("/paddle/io/dataloader/worker.py", "_worker_loop", "get"),
     ("/paddle/io/dataloader/dataloader_iter.py", "_get_data", "get"),
+    ("/oarlock/train/io/workers.py", "_serve", "readinto"),
+    ("/oarlock/train/io/workers.py", "_serve", ""),
     ("/tqdm/_monitor.py", "run", "wait"),
 )
 # Below such a call, a waiting thread has only these files. Unpickling a task would add others.

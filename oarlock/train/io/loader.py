@@ -21,7 +21,7 @@ from oarlock.train.io.batches import as_tensors, collate
 from oarlock.train.io.datasets import IterableDataset, TensorDataset
 from oarlock.train.io.distributed import DistributedBatchSampler
 from oarlock.train.io.samplers import BatchSampler, checked_count, generator_of_pass, in_batches
-from oarlock.train.io.workers import WorkerInfo, in_workers
+from oarlock.train.io.workers import END, MakeBatch, WorkerInfo, in_workers
 
 
 class DataLoader:
@@ -33,8 +33,6 @@ class DataLoader:
     `num_workers` processes make batches ahead. Each of them reads all of an IterableDataset, unless
     that picks a share with `get_worker_info`. The last four arguments have no effect.
     """
-
-    _is_per_rank = True  # A checkpoint holds each rank's own state.
 
     def __init__(
         self,
@@ -140,6 +138,18 @@ class DataLoader:
         self._handed_out = state_dict["batches"]
         self._current_pass = None
 
+    def _rank_state(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps for each rank.
+
+        That leaves out the count of batches. An interrupt may stop the ranks a batch apart, and
+        they must resume with equally many.
+        """
+        state = {"seed": self._seed}
+        keeper = self._position_keeper()
+        if keeper is not None and not isinstance(keeper, DistributedBatchSampler):
+            state["source"] = keeper.state_dict()
+        return state
+
     def _position_keeper(self) -> Any:
         """Return the stream or the batch sampler if it can save its position, and else None."""
         source = self.dataset if self._is_stream else self.batch_sampler
@@ -166,7 +176,7 @@ class DataLoader:
             # the sampler moves on only when a batch is handed out.
             in_step = iter(sampler)
             sampler = copy.copy(sampler)
-        for batch in self._in_workers(lambda: self._batch_at, self._order(sampler, skipped)):
+        for batch in self._in_workers(self._batch_at, self._order(sampler, skipped)):
             next(in_step, None)
             yield batch
         next(in_step, None)
@@ -188,27 +198,27 @@ class DataLoader:
         return self._collate([self.dataset[index] for index in indices])
 
     def _read_stream(self, skipped: int) -> Generator[Any, None, None]:
-        def groups() -> Iterator[list[Any]]:
-            return in_batches(self.dataset, self.batch_size or 1, self.drop_last)
+        if not self.num_workers:
+            yield from self._batches_of_stream(skipped)
+            return
+        # This generator has not started yet, so each worker's copy reads the stream for itself.
+        own_batches = self._batches_of_stream(skipped=0)
+        batches = self._in_workers(lambda _: next(own_batches, END), itertools.repeat(None))
+        yield from itertools.islice(batches, skipped, None)
 
-        def start_reading() -> Callable[[None], Any]:
-            own_groups = groups()
-            return lambda _: self._collate(next(own_groups))
+    def _batches_of_stream(self, skipped: int) -> Iterator[Any]:
+        groups = in_batches(self.dataset, self.batch_size or 1, self.drop_last)
+        for samples in itertools.islice(groups, skipped, None):
+            yield self._collate(samples)
 
-        if self.num_workers:
-            batches = self._in_workers(start_reading, itertools.repeat(None))
-            yield from itertools.islice(batches, skipped, None)
-        else:
-            yield from map(self._collate, itertools.islice(groups(), skipped, None))
-
-    def _in_workers(self, start: Callable[[], Any], requests: Iterable[Any]) -> Iterator[Any]:
+    def _in_workers(self, make_batch: MakeBatch, requests: Iterable[Any]) -> Iterator[Any]:
         entropy = np.random.SeedSequence([self._seed, self._epoch, ParallelEnv().rank])
         seeds = entropy.generate_state(self.num_workers).tolist()
         infos = [
             WorkerInfo(number, self.num_workers, self.dataset, seed)
             for number, seed in enumerate(seeds)
         ]
-        return in_workers(infos, self._worker_init_fn, start, requests, self._timeout)
+        return in_workers(infos, self._worker_init_fn, make_batch, requests, self._timeout)
 
     def _collate(self, samples: list[Any]) -> Any:
         if self._makes_batches:

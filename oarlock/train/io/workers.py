@@ -29,9 +29,11 @@ class WorkerInfo(NamedTuple):
     seed: int
 
 
-# A worker calls this once. The result makes a batch for each request, or raises StopIteration.
-Setup = Callable[[], Callable[[Any], Any]]
+# A worker calls this for each request. It returns a batch, or END if the worker has no more.
+MakeBatch = Callable[[Any], Any]
+InitWorker = Callable[[int], None] | None
 
+END = object()
 _BATCH, _END, _FAILURE = range(3)  # the kinds of answer
 _info: WorkerInfo | None = None
 
@@ -43,8 +45,8 @@ def get_worker_info() -> WorkerInfo | None:
 
 def in_workers(
     infos: Iterable[WorkerInfo],
-    init: Callable[[int], None] | None,
-    start: Setup,
+    init: InitWorker,
+    make_batch: MakeBatch,
     requests: Iterable[Any],
     timeout: float,
 ) -> Iterator[Any]:
@@ -53,12 +55,6 @@ def in_workers(
     workers: list[_Worker] = []
     busy: collections.deque[_Worker] = collections.deque()
 
-    def setup() -> Callable[[Any], Any]:
-        assert _info
-        if init:
-            init(_info.id)
-        return start()
-
     def give_work(worker: _Worker) -> None:
         with contextlib.suppress(StopIteration):
             worker.ask(next(unsent))
@@ -66,7 +62,7 @@ def in_workers(
 
     try:
         for info in infos:
-            workers.append(_Worker(info, setup, timeout))
+            workers.append(_Worker(info, init, make_batch, timeout))
             give_work(workers[-1])
         while busy:
             worker = busy.popleft()
@@ -82,7 +78,9 @@ def in_workers(
 class _Worker:
     """This is the loader's handle on one process."""
 
-    def __init__(self, info: WorkerInfo, setup: Setup, timeout: float) -> None:
+    def __init__(
+        self, info: WorkerInfo, init: InitWorker, make_batch: MakeBatch, timeout: float
+    ) -> None:
         self._name = f"the DataLoader's worker {info.id}"
         self._parent = os.getpid()
         self._has_ended = False
@@ -91,7 +89,7 @@ class _Worker:
         self._pid = os.fork()
         if self._pid == 0:
             self._socket.close()
-            _serve(theirs, info, setup)
+            _serve(theirs, info, init, make_batch)
         theirs.close()
         self._socket.settimeout(timeout or None)
         self._answers = self._socket.makefile("rb")
@@ -106,6 +104,8 @@ class _Worker:
             kind, value = pickle.load(self._answers)
         except TimeoutError:
             seconds = self._socket.gettimeout()
+            if seconds is None:  # It comes from a signal handler of the script.
+                raise
             raise TimeoutError(f"{self._name} made no batch in {seconds:g} s") from None
         except (EOFError, pickle.UnpicklingError, ConnectionError):
             raise Error(f"{self._name} {self._wait_for_end()} while it made a batch") from None
@@ -131,19 +131,24 @@ class _Worker:
         return f"exited with code {os.WEXITSTATUS(status)}"
 
 
-def _serve(connection: socket.socket, info: WorkerInfo, setup: Setup) -> NoReturn:
+def _serve(
+    connection: socket.socket, info: WorkerInfo, init: InitWorker, make_batch: MakeBatch
+) -> NoReturn:
     """Be a worker, until the loader's process stops it or is gone."""
     try:
         _become_worker(info)
         requests = connection.makefile("rb")
-        make_batch = None
         while True:
             request = pickle.load(requests)
             try:
-                make_batch = make_batch or setup()
-                answer = pickle.dumps((_BATCH, make_batch(request)), pickle.HIGHEST_PROTOCOL)
-            except StopIteration:
-                answer = pickle.dumps((_END, None))
+                if init:  # It runs here so that its error reaches the script, as the first answer.
+                    init(info.id)
+                    init = None
+                batch = make_batch(request)
+                if batch is END:
+                    answer = pickle.dumps((_END, None))
+                else:
+                    answer = pickle.dumps((_BATCH, batch), pickle.HIGHEST_PROTOCOL)
             except Exception as error:
                 answer = pickle.dumps((_FAILURE, (_picklable(error), traceback.format_exc())))
             _flush_output()

@@ -9,7 +9,7 @@ from typing import Any
 
 from oarlock.kernels.fused import Scalars
 from oarlock.train.clipping import GradientClip
-from oarlock.train.optimizer.base import Optimizer, Settings
+from oarlock.train.optimizer.base import Optimizer, Settings, has_sparse_gradient
 from oarlock.train.optimizer.groups import Group
 from oarlock.train.optimizer.lr import LRScheduler
 from oarlock.train.regularizer import L1Decay, Regularizer
@@ -95,6 +95,9 @@ class Adam(Optimizer):
     """
 
     _kind = "adam"
+    # For a sparse gradient, Paddle's CPU kernel corrects the bias as if one more step had been
+    # taken. oarlock.compat sets this to 1, so that a Paddle script gets Paddle's losses.
+    _sparse_steps_ahead = 0
 
     def __init__(
         self,
@@ -118,6 +121,12 @@ class Adam(Optimizer):
             epsilon=epsilon,
         )
         self._is_lazy = lazy_mode
+
+    def _settings(self, parameter: Any, group: Group) -> Settings:
+        settings = super()._settings(parameter, group)
+        if self._sparse_steps_ahead and has_sparse_gradient(parameter, settings):
+            return settings._replace(steps_ahead=self._sparse_steps_ahead)
+        return settings
 
     def _formula(self, scalars: Scalars, options: Mapping[str, Any], step: int) -> Scalars:
         # The correction of the moments' bias is folded into the rate and epsilon.
@@ -153,9 +162,12 @@ class AdamW(Adam):
             if isinstance(group.options["weight_decay"], L1Decay):
                 raise TypeError("AdamW's weight_decay is a number; give L1Decay to a ParamAttr")
 
+    def _decays(self, name: str) -> bool:
+        return not self._decay_filter or bool(self._decay_filter(name))
+
     def _settings(self, parameter: Any, group: Group) -> Settings:
         decay = 0.0
-        if not self._decay_filter or self._decay_filter(parameter.name):
-            decay = group.options["weight_decay"].coeff
+        if self._decays(parameter.name):
+            decay = getattr(group.options["weight_decay"], "coeff", 0.0)
         rate_factor = super()._settings(parameter, group).rate_factor
         return Settings(group.options, rate_factor, getattr(parameter, "regularizer", None), decay)

@@ -46,6 +46,14 @@ class Settings(NamedTuple):
     rate_factor: float
     regularizer: Regularizer | None
     decoupled_decay: float = 0.0
+    steps_ahead: int = 0  # See Adam.
+
+
+def has_sparse_gradient(parameter: Any, settings: Settings) -> bool:
+    """Say whether only some rows have a gradient. A regularizer gives one to every row."""
+    return (
+        isinstance(parameter, Parameter) and parameter._is_sparse and settings.regularizer is None
+    )
 
 
 class Optimizer:
@@ -65,6 +73,7 @@ class Optimizer:
         self._parameters, self._groups = read_parameters(parameters, self._default_group)
         pairs = zip(self._parameters, self._groups, strict=True)
         self._groups_by_name = {each.name: group for each, group in pairs}  # for static mode
+        self._clips = any(group.options["grad_clip"] for group in self._groups)
 
         self._rate = 0.0
         self._schedule: LRScheduler | None = None
@@ -207,6 +216,10 @@ class Optimizer:
         """Add the formula's own numbers, for a parameter's step number `step`, counted from 1."""
         return scalars
 
+    def _decays(self, name: str) -> bool:
+        """Say whether AdamW's weight decay applies to the parameter with this name."""
+        return False
+
     def _settings(self, parameter: Any, group: Group) -> Settings:
         """As in Paddle, a ParamAttr wins over the optimizer, and a listed group wins over both."""
         decay = group.options["weight_decay"]
@@ -225,7 +238,7 @@ class Optimizer:
         elif settings.regularizer:
             l2 = settings.regularizer.coeff
         scalars = Scalars(rate, decay=l2, keep=1 - rate * settings.decoupled_decay, l1=l1)
-        return self._formula(scalars, settings.options, step)
+        return self._formula(scalars, settings.options, step + settings.steps_ahead)
 
     def _scalars_of(self, variable: Variable, rate: float, step: int) -> Scalars:
         return self._scalars(self._settings(variable, self._group_of(variable)), rate, step)
@@ -235,9 +248,9 @@ class Optimizer:
 
     def _rule(self, variable: Variable) -> str:
         """Describe all that decides a server's step, apart from the learning rate."""
-        options, *others = self._settings(variable, self._group_of(variable))
-        named = dict(zip(Settings._fields[1:], others, strict=True)) | options
-        del named["weight_decay"], named["grad_clip"]
+        named = self._settings(variable, self._group_of(variable))._asdict()
+        named.update(named.pop("options"))
+        del named["weight_decay"], named["grad_clip"], named["steps_ahead"]
         listed = ", ".join(f"{name}={value}" for name, value in named.items())
         return f"{type(self).__name__}({self._kind}, {listed})"
 
@@ -268,39 +281,42 @@ class Optimizer:
         if self._before_update:
             self._before_update()
         rate = self.get_lr()
-        chosen = self._clip_gradients(left_out)
+        chosen = []
+        for index, each in enumerate(state.parameters):
+            if each._grad_state != GRAD_NONE and not each.stop_gradient and index not in left_out:
+                each._write_pending_zeros()
+                chosen.append(index)
+        if self._clips:
+            self._clip_gradients(chosen)
 
         updates = []
         last_inputs = None
         for index in chosen:
-            each = self._parameters[index]
-            state.steps[index] += 1
-            settings = self._settings(each, self._groups[index])
-            if (settings, state.steps[index]) != last_inputs:  # Usually all have the same numbers.
-                last_inputs = (settings, state.steps[index])
-                scalars = self._scalars(settings, rate, state.steps[index])
-            # A regularizer gives every row a gradient.
-            if self._is_lazy and each._is_sparse and not (scalars.decay or scalars.l1):
+            each = state.parameters[index]
+            group = self._groups[index]
+            step = state.steps[index] = state.steps[index] + 1
+            # These are all that the numbers depend on, and usually all parameters have the same.
+            decays = self._decays(each.name)
+            inputs = (group, step, decays, each.optimize_attr, each.regularizer, each._is_sparse)
+            if inputs != last_inputs:
+                last_inputs = inputs
+                settings = self._settings(each, group)
+                scalars = self._scalars(settings, rate, step)
+            if self._is_lazy and has_sparse_gradient(each, settings):
                 state.step_used_rows(index, scalars)
             else:
                 updates.append((each, scalars))
         state.step(updates)
 
-    def _clip_gradients(self, left_out: Collection[int]) -> list[int]:
-        """Make the gradients ready for a step, and return the positions of their parameters."""
-        chosen = []
+    def _clip_gradients(self, positions: Iterable[int]) -> None:
         to_clip: dict[Group, list[Any]] = {}
-        for index, each in enumerate(self._parameters):
-            if each._grad_state == GRAD_NONE or each.stop_gradient or index in left_out:
-                continue
-            chosen.append(index)
-            each._write_pending_zeros()
+        for index in positions:
+            each = self._parameters[index]
             group = self._groups[index]
             if group.options["grad_clip"] and each.need_clip:
                 to_clip.setdefault(group, []).append(each._grad)
         for group, gradients in to_clip.items():
             group.options["grad_clip"]._clip_arrays(gradients)
-        return chosen
 
     # These methods serve static mode.
 

@@ -27,9 +27,9 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checked_option(name: str, value: Any) -> Any:
     if name == "weight_decay":
-        if isinstance(value, Regularizer):
+        if value is None or isinstance(value, Regularizer):
             return value
-        return L2Decay(checked(name, value or 0))
+        return L2Decay(checked(name, value))
     if name == "grad_clip":
         if value is not None and not isinstance(value, GradientClip):
             raise TypeError(f"grad_clip is like nn.ClipGradByGlobalNorm(1.0), not {value!r}")
