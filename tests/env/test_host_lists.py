@@ -87,6 +87,7 @@ def test_slurms_lists():
 def test_an_allocation_is_used_whole_unless_told_otherwise(sandbox):
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[08-09]", "SLURM_PROCID": "0"}
     env |= {"SLURM_TASKS_PER_NODE": "2,1", "SLURMD_NODENAME": "n08"}
+    env["PATH"] = str(sandbox.folder)  # A real scontrol knows nothing of this job.
     ranks = json.loads(sandbox.oarlock("env", "--json", env=env).out)["ranks"]
     assert [rank["host"] for rank in ranks] == ["n08", "n08", "n09"]
     assert len(sandbox.planned("--assume-gpus=4", env=env | {"CUDA_VISIBLE_DEVICES": None})) == 8
