@@ -23,6 +23,7 @@ import oarlock
 from oarlock import fleet, train
 from oarlock.cli import app
 from oarlock.compat.paddle.modules import _table
+from oarlock.env.migration import PADDLE, TORCHRUN
 from oarlock.env.settings import FLAGS
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.launcher.spawn.job import Process, Queue
@@ -142,7 +143,9 @@ def commands_and_flags():
         for parameter in command.params:
             if parameter.opts[0].startswith("-") and not parameter.name.startswith("job_"):
                 yield f"oarlock {name} {' '.join(parameter.opts)}"
-    for _, option in sorted(FLAGS.items()):
+    # Where oarlock has a flag of the same name, the other launcher's variable is still read.
+    options = dict.fromkeys([*FLAGS.values(), *PADDLE, *TORCHRUN])
+    for option in sorted(options, key=lambda option: option.name):
         spellings = filter(None, [option.flag, option.short, *option.variables])
         yield f"job option {' '.join(spellings)}"
 

@@ -16,10 +16,23 @@ class Gpu(NamedTuple):
     instances: tuple[str, ...] = ()  # every name of every instance
 
 
+class Location(NamedTuple):
+    """Where a GPU is plugged in, and what it is."""
+
+    pci_address: str  # as sysfs writes it, or empty if the driver does not tell
+    model: str
+
+
 def installed_gpus() -> list[Gpu]:
     """List all of the host's GPUs, whatever CUDA_VISIBLE_DEVICES says."""
     with _library() as nvml:
         return [_describe(nvml, handle) for handle in _handles(nvml)]
+
+
+def locations() -> dict[str, Location]:
+    """Return each GPU's location by its UUID."""
+    with _library() as nvml:
+        return {nvml.nvmlDeviceGetUUID(handle): _locate(nvml, handle) for handle in _handles(nvml)}
 
 
 def memory_by_pid() -> Counter[int]:
@@ -70,6 +83,15 @@ def _handles(nvml: Any) -> list[Any]:
         with contextlib.suppress(nvml.NVMLError_NoPermission):
             handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
     return handles
+
+
+def _locate(nvml: Any, handle: Any) -> Location:
+    address = model = ""
+    with contextlib.suppress(nvml.NVMLError):
+        pci = nvml.nvmlDeviceGetPciInfo(handle)
+        address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+        model = nvml.nvmlDeviceGetName(handle)
+    return Location(address, model)
 
 
 def _describe(nvml: Any, handle: Any) -> Gpu:

@@ -54,6 +54,12 @@ def _read_device(text: str) -> dict[str, Any]:
     return {"device": values.kind(text)}
 
 
+def numa_mode(text: str) -> str:
+    if text not in ("node", "socket", "exclusive", "core-complex"):
+        raise SettingError("expected node, socket, exclusive or core-complex")
+    return text
+
+
 def _record_size(text: str) -> int:
     size = values.size(text)
     if not 16 << 10 <= size <= 1 << 30:
@@ -112,6 +118,7 @@ OPTIONS = (
     ),
     _own("devices", values.words, "IDS", "The accelerators to use, such as 0,2."),
     _own("share-devices", values.boolean, None, "Allow more ranks than accelerators."),
+    _own("numa-binding", numa_mode, "MODE", "Bind ranks near their GPUs, such as by node."),
     Option(
         "module",
         "module",
@@ -163,7 +170,7 @@ OPTIONS = (
         "exit-timeout",
         values.positive_seconds,
         "TIME",
-        "The same, this long after the first rank has finished.",
+        "The same, this long after a rank has finished.",
     ),
     _own(
         "warn-after",

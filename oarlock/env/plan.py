@@ -241,7 +241,13 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
     if member.quota:
         cores += f", a cgroup quota of {member.quota:g}"
     threads = max(1, member.usable_cores // max(1, member.size))
-    yield threads, f"{cores}, shared by {counted(member.size, 'rank')}", "OMP_NUM_THREADS"
+    why_threads = f"{cores}, shared by {counted(member.size, 'rank')}"
+    if any(spec.cpus):
+        from oarlock.env import numa
+
+        threads = min(threads, numa.smallest_share(spec.cpus))
+        why_threads += f", within {spec.sources['numa_binding']}"
+    yield threads, why_threads, "OMP_NUM_THREADS"
     why_kind = _why(spec, "device", otherwise=member.inventory.why)
     yield kind.backend, why_kind, "PADDLE_DISTRI_BACKEND"
     yield member.name, "Paddle's to_static sets up fleet only if it finds this", "POD_NAME"
@@ -301,6 +307,11 @@ def _rank_rows(spec: Spec, trainer: _Process, local: int) -> Iterator[Row]:
     yield local, "its rank on this host", _LOCAL_RANK
     if spec.isolate_devices:
         yield 0, str(spec.sources["isolate_devices"]), "LOCAL_RANK"
+    if spec.cpus_of(local):
+        from oarlock.env import numa
+
+        cpus = numa.format_list(spec.cpus_of(local))
+        yield cpus, str(spec.sources["numa_binding"]), "OARLOCK_BOUND_CPUS"
     why_port = _why(spec, "start_port", otherwise="a free port of its own")
     yield trainer.endpoint, why_port, "PADDLE_CURRENT_ENDPOINT"
     if spec.run_mode == "rpc":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from oarlock.env import command, inner_launchers
 from oarlock.env.cluster import Cluster, read_cluster
-from oarlock.env.inherited import TOKEN_VARIABLE, stale_names
+from oarlock.env.inherited import PLANNED, TOKEN_VARIABLE, stale_names
 from oarlock.env.member import Member as Member
 from oarlock.env.member import Share as Share
 from oarlock.env.member import this_host
@@ -59,6 +59,7 @@ class Spec(NamedTuple):
     notes: Sequence[str] = ()  # The user is told these when the job starts.
     may_change_master_port: bool = False  # If `master_port` is busy, a free port will do.
     folder: str = ""  # the agent's private folder, which ends with the job; a preview has none
+    cpus: Sequence[frozenset[int]] = ()  # by local rank, with --numa-binding; empty if unbound
     show_ranks: Collection[int] | None = None
     show_local: Collection[int] | None = None
     redirects: Mapping[int | None, int] = {}  # streams by local rank; the key None is for all
@@ -102,6 +103,12 @@ class Spec(NamedTuple):
         """After so many seconds, a wait in a collective gets a warning or fails the attempt."""
         return min(self.warn_after, self.collective_timeout or self.warn_after)
 
+    def cpus_of(self, local: int) -> frozenset[int]:
+        """Return the CPUs to which a local rank is bound, or none. Servers are never bound."""
+        if local < len(self.cpus):
+            return self.cpus[local]
+        return frozenset()
+
     def shows(self, rank: int, local: int, stream: int) -> bool:
         """Say whether a rank's STDOUT or STDERR reaches the console. `local` is its local rank."""
         if self.show_ranks is not None and rank not in self.show_ranks:
@@ -142,7 +149,9 @@ def make_spec(
     if share:
         cluster = share.cluster
     else:
-        cluster = read_cluster(settings, own_environ)
+        # PLANNED is stale, but it tells that a scheduler's variables describe an outer job.
+        planned = {name: environ[name] for name in stale & {PLANNED}}
+        cluster = read_cluster(settings, own_environ | planned)
     host = this_host(settings, rank_environ, assume_gpus, cluster, share)
 
     fields = _fields_from(settings)
@@ -174,6 +183,16 @@ def make_spec(
     notes = settings.notes + inner_launchers.warnings(rank_command, rank_environ, host, cluster)
     if share:  # The remote launcher has shown them.
         notes = []
+    # Inside a rank, SLURM's variables are only inherited.
+    if "SLURM_JOB_ID" in environ and PLANNED not in environ:
+        from oarlock.env import unused
+
+        notes += unused.warnings(settings, own_environ, host, cluster, share)
+    if settings.get("numa_binding") and not (cluster and cluster.starter):
+        from oarlock.env import numa
+
+        fields["cpus"], problems = numa.bind(settings, host, rank_environ, assume_gpus is not None)
+        notes += problems
     return Spec(
         command=rank_command,
         host=host,

@@ -26,6 +26,7 @@ from oarlock.launcher.ranks.rank import Rank
 from oarlock.launcher.ranks.template import Template
 from oarlock.launcher.ranks.wrappers import WrapperWatcher
 from oarlock.launcher.round import Round
+from oarlock.linux import affinity
 from oarlock.rendezvous.store.messages import ADDRESS_VARIABLE
 
 _STDERR_LINES = 12  # A report that has no traceback quotes this many.
@@ -119,8 +120,10 @@ class LocalRanks:
             if pmi:
                 pmi.set_inheritable(True)
                 environ["PMI_FD"] = str(pmi.fileno())
-            if not self._template.fork(rank, environ, changes, pmi):
-                process.execute(self._spec.command, environ, rank.has_stdin)
+            cpus = self._spec.cpus_of(self._local_ranks[plan.rank])
+            if not self._template.fork(rank, environ, changes, pmi, cpus):
+                with affinity.inherited(cpus):
+                    process.execute(self._spec.command, environ, rank.has_stdin)
         rank.evidence.process_started(process.pid)
         self._announce(rank, is_kept=False)
 

@@ -92,10 +92,12 @@ class Template:
         environ: Mapping[str, str],
         for_mpi: Collection[str],
         pmi: socket.socket | None,
+        cpus: Collection[int],
     ) -> bool:
         """Start a rank's process. Return False if it must be started the usual way.
 
         `for_mpi` names further variables that differ from the template's. `pmi` becomes PMI_FD.
+        The rank is bound to `cpus`, if there are any.
         """
         if self._process is None:
             return False
@@ -113,6 +115,8 @@ class Template:
         if not isinstance(pid, int):
             self._give_up(pid)
             return False
+        if cpus:
+            os.sched_setaffinity(pid, cpus)  # The rank does nothing until it is adopted.
         rank.process.adopt(pid)
         return True
 
