@@ -32,6 +32,7 @@ SETUPS = {
     "fleet": Setup("--server-num 2 -n 2"),
     # NumPy stands in for CuPy here. `make gpu-check` makes the same calls on a GPU.
     "gpu": Setup("-n 2", "import numpy as cupy, oarlock"),
+    "loop": Setup("-n 2"),
     "migrating": Setup("-n 2"),
     "pools": Setup(None),
     "programs": Setup("-n 2"),
