@@ -84,22 +84,27 @@ def many_ranks() -> None:
 
 
 def many_hosts() -> None:
-    """Compare simulated agents that join the hub with bare clients of an echo server."""
-    print(
-        "\nSimulated agents join and pass a barrier (ms, median of 5; target: 2x bare, and linear)"
-    )
-    for count in 100, 300, 1000, 3000:
-        hub_results = []
-        bare_results = []
-        for _ in range(5):
-            hub_results.append(run(OARLOCK.python("many_agents.py", "hub", count)).result)
-            bare_results.append(run(OARLOCK.python("many_agents.py", "bare", count)).result)
-        ours = median(result["ms"] for result in hub_results)
-        bare = median(result["ms"] for result in bare_results)
-        last = hub_results[-1]
+    """Measure how the hub's and the leader's costs grow from 100 hosts to 1,000."""
+    small, large = (_median_of_jobs(hosts) for hosts in (100, 1000))
+    print("\nA job of 100 and of 1,000 hosts with 8 ranks, all but one simulated (median of 3;")
+    print("target: the hub grows at most 12-fold, and stays under 150 MB)")
+    print("                    hub CPU ms          hub peak MB      leader CPU ms    wall s")
+    for phase in small:
+        few, many = small[phase], large[phase]
+        growth = many["hub_ms"] / few["hub_ms"]
         print(
-            f"  {count:5} agents {ours:6.0f} ({ours / count:.2f} each), bare clients {bare:6.0f}: "
-            f"{ours / bare:.2f}x; the hub takes {last['cpu_ms']:.0f} ms of CPU and "
-            f"{last['mb']:.0f} MB, and sends each a roster of {last['roster']:,} bytes",
-            flush=True,
+            f"  {phase:12} {few['hub_ms']:5.0f} {many['hub_ms']:5.0f} {growth:5.1f}x "
+            f"{few['hub_mb']:9.0f} {many['hub_mb']:5.0f} "
+            f"{few['leader_ms']:11.0f} {many['leader_ms']:5.0f} "
+            f"{few['seconds']:8.2f} {many['seconds']:5.2f}"
         )
+    print(f"  The leader's peak is {few['leader_mb']:.0f} and {many['leader_mb']:.0f} MB")
+
+
+def _median_of_jobs(hosts: int) -> dict[str, dict[str, float]]:
+    """Return each figure of many_hosts.py, by phase."""
+    jobs = [run(OARLOCK.python("many_hosts.py", hosts)).result for _ in range(3)]
+    return {
+        phase: {name: median(job[phase][name] for job in jobs) for name in figures}
+        for phase, figures in jobs[0].items()
+    }

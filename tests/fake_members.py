@@ -21,7 +21,9 @@ class FakeMembers:
         self.whole = self
         self.sockets = sockets
         self.by_host = lambda: hosts
-        self.directory = SimpleNamespace(monitor=self, is_on_this_host=lambda _: False)
+        self.directory = SimpleNamespace(
+            monitor=self, is_on_this_host=lambda _: False, expect_dials=self._nothing
+        )
         self._deadline = time.monotonic() + patience
 
     def dial(self, peer, *_, **__):

@@ -170,6 +170,11 @@ def plain(message):
     return protocol.decode(protocol.encode(message), Any)
 
 
+def test_lists_of_ranks_in_their_short_form():
+    sample = protocol.encode(store.LookUp(0, list(range(500))), compact=True)
+    assert refusals(lambda data: protocol.decode(data, store.LookUp), damaged(sample))
+
+
 def test_control_messages():
     sample = protocol.encode(store.Request(1, store.Barrier(0, "b", {1: b"x"}, [(0, 2, 1)])))
     assert refusals(lambda data: protocol.decode(data, store.Request), damaged(sample))
@@ -183,6 +188,8 @@ def test_a_ranks_requests(relayed):
         store.Add("n", 1),
         store.Get("k"),
         store.Barrier(None, "b", None, [(0, 1, 1)]),
+        store.Barrier(0, "c", 1, [(0, 1, 1)], "host", store.Entry("address", 7)),
+        store.LookUp(0, [0]),
         store.WatchExits(0, 0),
         store.GiveUp(0, "scope", "how", 7),
         store.Reached(0, "scope", 1),
@@ -201,8 +208,17 @@ def test_a_ranks_requests(relayed):
 
     state = entrance = StoreState(2, "job", respond, lambda *_: 0.0)
     if relayed:
-        entrance = Relay(respond, lambda *_: 0.0, lambda *request: state.handle(*request), None)
-        state = StoreState(2, "job", entrance.deliver)
+
+        def send(items):
+            for operation, askers in items:
+                for client, id, rank in askers:
+                    state.handle(store.Requester(client, id, b"agent", rank), operation)
+
+        def reply(requesters, answer):
+            entrance.deliver([requester[:2] for requester in requesters], answer)
+
+        entrance = Relay([0], respond, send, lambda callback: None)
+        state = StoreState(2, "job", reply)
     entrance.handle(store.Requester(b"client", 1), operations[0])
     for id in range(5 * ROUNDS):
         odd = confused(chance, plain(chance.choice(operations)))
@@ -223,8 +239,9 @@ def test_an_agents_messages():
     samples = [
         join,
         hub.WhoIsHere(),
-        hub.StoreRequest(b"c", 1, store.Join("job", 0, 1)),
-        store.RankExit(0, None, "left"),
+        hub.StoreRequests([store.Relayed(store.Join("job", 0, 1), [(b"c", 1, 0)])]),
+        hub.StoreRequests([store.Relayed(store.Barrier(0, "b", 1, []), [(b"c", 2, 0)])]),
+        hub.StoreRequests([store.RankExit(0, None, "left")]),
         hub.Forward("leader", b"halt"),
         hub.Stopping(15, True),
         hub.Finished(),
@@ -239,6 +256,7 @@ def test_an_agents_messages():
         with contextlib.suppress(protocol.Refusal):
             state.handle(b"agent", protocol.convert(message, hub.ToHub))
         state.consider_next_round()
+        state.send_news_if_due()
 
     for _ in range(2 * ROUNDS):
         if chance.randrange(2):

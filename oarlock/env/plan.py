@@ -16,7 +16,7 @@ from oarlock.env.spec import Member, Spec
 from oarlock.env.values import LOOPBACK, join_endpoint
 from oarlock.text import counted
 
-_LONGEST_VARIABLE = 130_000  # The kernel would not start a rank that had a longer one.
+LONGEST_VARIABLE = 130_000  # The kernel would not start a rank that had a longer one.
 _RANK = "RANK ROLE_RANK PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK"
 _LOCAL_RANK = "LOCAL_RANK PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE"
 # A server gets none of these variables, and must not inherit them.
@@ -68,7 +68,8 @@ def plan(
     processes_by_host = _processes_by_host(members, ports)
     everyone = list(itertools.chain.from_iterable(processes_by_host))
     trainers = [process.endpoint for process in everyone if not process.id.is_server]
-    servers = [process.endpoint for process in everyone if process.id.is_server]
+    servers = [process for process in everyone if process.id.is_server]
+    server_list = ",".join(server.endpoint for server in servers)
     job_variables = _variables(_job_rows(spec, len(members), trainers, ports, attempt))
 
     ranks: list[RankPlan] = []
@@ -77,11 +78,10 @@ def plan(
             continue
         shared = job_variables | _variables(_host_rows(spec, member, node))
         if servers:
-            shared |= _variables(_server_list_rows(spec, servers, processes))
+            shared |= _variables(_server_list_rows(spec, server_list, processes))
         defaults = _variables(_default_rows(spec, member, len(members)))
         if servers:
-            first_server = next(process for process in everyone if process.id.is_server)
-            defaults |= _variables(_gloo_rows(spec, first_server.address, ports.gloo, attempt))
+            defaults |= _variables(_gloo_rows(spec, servers[0].address, ports.gloo, attempt))
         ranks += _plan_host(spec, member, processes, shared, defaults, has_servers=bool(servers))
     return ranks
 
@@ -183,7 +183,8 @@ def _job_rows(
     yield hosts, "the number of hosts", "GROUP_WORLD_SIZE PADDLE_NNODES"
     yield from _master_rows(spec, ports)
     all_endpoints = ",".join(endpoints)
-    if len(all_endpoints) < _LONGEST_VARIABLE:  # Without the list, Paddle asks its master.
+    # Without the list, Paddle asks its master.
+    if len(all_endpoints) < LONGEST_VARIABLE and not ports.lacks_other_hosts:
         yield all_endpoints, "every rank's endpoint", "PADDLE_TRAINER_ENDPOINTS"
     job_ids = "OARLOCK_JOB_ID PADDLE_JOB_ID TORCHELASTIC_RUN_ID"
     yield spec.job_id, _why(spec, "job_id", otherwise="random"), job_ids
@@ -266,11 +267,9 @@ def _default_rows(spec: Spec, member: Member, hosts: int) -> Iterator[Row]:
         yield "true", "on CPU, Accelerate would run unconnected copies", "ACCELERATE_USE_CPU"
 
 
-def _server_list_rows(
-    spec: Spec, endpoints: list[str], on_this_host: list[_Process]
-) -> Iterator[Row]:
+def _server_list_rows(spec: Spec, endpoints: str, on_this_host: list[_Process]) -> Iterator[Row]:
     """Yield the variables that tell one host's processes where the parameter servers are."""
-    yield ",".join(endpoints), "every server's endpoint", "PADDLE_PSERVERS_IP_PORT_LIST"
+    yield endpoints, "every server's endpoint", "PADDLE_PSERVERS_IP_PORT_LIST"
     indexes = [str(process.id.index) for process in on_this_host if process.id.is_server]
     yield ",".join(indexes), "the servers that a Unix socket reaches", "OARLOCK_LOCAL_SERVERS"
     if spec.with_gloo is not None:

@@ -31,6 +31,7 @@ class Ports(NamedTuple):
     jax: int
     endpoints: tuple[int, ...]  # host by host: one for each rank, then one for each server
     gloo: int = 0  # where real Paddle's first server lets the trainers meet; 0 without servers
+    lacks_other_hosts: bool = False  # In a huge job, the ports of other hosts' ranks are 0.
 
 
 class _ChosenPort(NamedTuple):

@@ -138,14 +138,13 @@ class GroupRegistry:
         directory.connect(timeout, list(groups), used_tcp, title)
         if any(peer.used_tcp for peer in directory.peers):
             directory.open_tcp(timeout)
-        held_by_rank = [set(peer.groups) for peer in directory.peers]
         call = Call("form_groups", caller())
         # All ranks go through their groups in the same order, so they cannot wait in a circle.
         for name, group in sorted(groups.items()):
             old = group._state
             members = Members(directory, name, old.members.ranks, old.members.timeout)
-            missing = (rank for rank in members.ranks if name not in held_by_rank[rank])
-            group._attach(GroupState(members, old.options, call, next(missing, None)))
+            missing = directory.first_without(name, members.ranks)
+            group._attach(GroupState(members, old.options, call, missing))
 
     def _check_process(self) -> None:
         if os.getpid() != self.directory.pid and len(self.directory.peers) != 1:

@@ -112,9 +112,8 @@ def renew_keys() -> None:
     global _key_prefix
     from oarlock.kernels import generations
 
-    # A listener has a random name, so all ranks know this one, and no earlier generation did.
-    address = generations.job_registry().directory.peers[0].address
-    _key_prefix = hashlib.sha256(os.fsencode(address) or os.urandom(8)).hexdigest()[:12]
+    name = generations.job_registry().directory.unique_name
+    _key_prefix = hashlib.sha256(os.fsencode(name) or os.urandom(8)).hexdigest()[:12]
 
 
 def make_default(default: DefaultGroup) -> None:

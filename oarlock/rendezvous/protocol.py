@@ -3,7 +3,7 @@
 A message is a NamedTuple or a dataclass whose fields have type annotations. It travels as a
 MessagePack list of its class's name and its fields, behind the protocol's version:
 
-    encode(Add("steps", 1))  ->  [2, ["Add", "steps", 1]]
+    encode(Add("steps", 1))  ->  [3, ["Add", "steps", 1]]
 
 The receiver says which types it expects, so a message can never name a class or run code.
 """
@@ -16,8 +16,12 @@ from typing import Any, Literal
 
 import msgpack
 
-VERSION = 2
+from oarlock.rendezvous import number_lists
+
+VERSION = 3
 MAX_MESSAGE = (16 << 20) + (64 << 10)  # The store's largest value fits, with its request.
+
+_NUMBER_LIST = 1  # This is the code of our one MessagePack extension.
 
 # A reader checks one decoded value, and returns it as the type that was expected.
 _Reader = Callable[[Any], Any]
@@ -31,11 +35,13 @@ class VersionMismatch(Refusal):
     """The other side runs another release of oarlock."""
 
 
-def encode(message: object) -> bytes:
+def encode(message: object, compact: bool = False) -> bytes:
+    """`compact` spends some time to shorten the fields that are long lists of integers."""
+    as_plain = _as_compact if compact else _as_plain
     # Python keeps the bytes of a path or an argument that its locale cannot decode as surrogates.
     # They must arrive as those same surrogates, even if the bytes happen to be valid UTF-8.
     data = msgpack.packb(
-        [VERSION, message], default=_as_plain, strict_types=True, unicode_errors="surrogatepass"
+        [VERSION, message], default=as_plain, strict_types=True, unicode_errors="surrogatepass"
     )
     return bytes(data)
 
@@ -43,7 +49,9 @@ def encode(message: object) -> bytes:
 def decode(data: bytes, expected: Any) -> Any:
     """Return the message in `data`. `expected` is its type, or a union of the types allowed."""
     try:
-        fields = msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
+        fields = msgpack.unpackb(
+            data, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=_read_extension
+        )
     except (ValueError, TypeError, msgpack.UnpackException):
         raise _malformed() from None
     if not isinstance(fields, list) or len(fields) < 2:
@@ -101,6 +109,21 @@ def _as_plain(value: Any) -> Any:
     if hasattr(value, "__index__"):  # This covers NumPy's integers, and enums such as signals.
         return int(value)
     raise TypeError(f"a message cannot carry {value!r:.80}")
+
+
+def _as_compact(value: Any) -> Any:
+    plain = _as_plain(value)
+    if _is_message(type(value)):
+        for index, field in enumerate(plain):
+            if number_lists.is_worth_packing(field):
+                plain[index] = msgpack.ExtType(_NUMBER_LIST, number_lists.pack(field))
+    return plain
+
+
+def _read_extension(code: int, data: bytes) -> Any:
+    if code != _NUMBER_LIST:
+        raise _malformed()
+    return number_lists.unpack(data)
 
 
 def _is_message(kind: Any) -> bool:
@@ -189,6 +212,8 @@ def _list_reader(item: Any) -> _Reader:
     def read(value: Any) -> list[Any]:
         if type(value) is not list:
             raise _malformed()
+        if item in (int, str) and set(map(type, value)) == {item}:
+            return list(value)  # This is several times as quick, for lists of all ranks or hosts.
         return list(map(read_item, value))
 
     return read

@@ -37,7 +37,7 @@ def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: 
     for note in (*spec.notes, *_notes_on_rank(spec, members, only)):
         print(f"oarlock: {note}", file=sys.stderr)
     if as_json:
-        print(json.dumps({"ranks": [_as_json(rank, explain) for rank in ranks]}, indent=2))
+        _print_json(ranks, explain)
     elif export:
         lines = "".join(f"{line}\n" for line in _shell_lines(spec, ranks[0], explain))
         sys.stdout.buffer.write(lines.encode(errors="surrogateescape"))
@@ -57,6 +57,16 @@ def _notes_on_rank(spec: Spec, members: list[Member], only: int | None) -> Itera
             f"warning: this shows rank {only}, which is on node {node}. For oarlock launch and "
             f"Paddle, --rank {only} means node {only}; to see that node, use --node-rank {only}"
         )
+
+
+def _print_json(ranks: list[RankPlan], explain: bool) -> None:
+    """Print one rank at a time. Each lists all endpoints, so the whole can be very large."""
+    before = '{\n  "ranks": ['
+    for rank in ranks:
+        text = json.dumps(_as_json(rank, explain), indent=2)
+        print(before + f"\n{text}".replace("\n", "\n    "), end="")
+        before = ","
+    print("\n  ]\n}")
 
 
 def _as_json(rank: RankPlan, explain: bool) -> dict[str, Any]:

@@ -52,13 +52,18 @@ class Job:
             peers = self.peers[name]
             handlers = {
                 hub.Forwarded: peers.on_forwarded,
-                hub.HostLost: peers.on_host_lost,
+                hub.News: partial(self._on_news, peers),
                 hub.EndRound: peers.on_round_ended,
             }
             handlers[type(message)](message)
 
+    def _on_news(self, peers, news):
+        for lost in news.losses:
+            peers.on_host_lost(lost)
+
     def lose(self, name):
         self.hub.handle(name.encode(), hub.Leave("has died"))
+        self.hub.send_news_if_due()
         self.deliver()
 
 

@@ -23,16 +23,23 @@ class Job:
         self.now = 0.0
         self.settings = m.JobSettings(least, most, {"--max-restarts": 0})
         self.inboxes = defaultdict(list)
+        self.host_lists = {}
         self.hub = HubState(self._deliver, lambda: self.now)
 
     def _deliver(self, agents, message):
+        message = protocol.decode(protocol.encode(message), m.FromHub)
         for agent in agents:
-            self.inboxes[agent.decode()].append(
-                protocol.decode(protocol.encode(message), m.FromHub)
-            )
+            if isinstance(message, m.HostList):
+                self.host_lists[agent.decode()] = roster.unpack(message.packed)
+            else:
+                self.inboxes[agent.decode()].append(message)
+
+    def ask_store(self, name, rank, id, operation):
+        self.send(name, m.StoreRequests([store.Relayed(operation, [(b"%d" % rank, id, rank)])]))
 
     def send(self, name, message):
         self.hub.handle(name.encode(), message)
+        self.hub.send_news_if_due()
         return self.hub.consider_next_round()
 
     def introduction(self, name, node_rank=None, ranks=1, **more):
@@ -53,7 +60,7 @@ class Job:
         """Return the names of the hosts in the round that an agent has just been told of."""
         started = self.take(name)[-1]
         assert isinstance(started, m.RoundStarted)
-        return "".join(host.name for host in roster.unpack(started.hosts).hosts)
+        return "".join(self.host_lists[name].names)
 
     def begin(self, names):
         for name in names:
@@ -88,8 +95,8 @@ def test_a_host_that_reaches_the_hub_by_loopback_is_given_the_address_that_other
     job = Job(2, 2)
     job.join("a", hub_address="127.0.0.1")
     job.join("b")
-    hosts = roster.unpack(job.take("b")[0].hosts).hosts
-    assert [host.ranks for host in hosts] == [[("10.0.0.9", 1)], [("b", 1)]]
+    assert job.take("a")[0].ranks == [("10.0.0.9", 1)]
+    assert job.host_lists["b"].ranks == [[("10.0.0.9", 1)], [("b", 1)]]
 
 
 def test_agents_that_do_not_fit_the_job_are_refused():
@@ -103,7 +110,7 @@ def test_agents_that_do_not_fit_the_job_are_refused():
     job.join("b")
     with pytest.raises(protocol.Refusal, match="has its 2 hosts already"):
         job.join("c")
-    assert job.hub.agents == [b"a", b"b"]
+    assert list(job.hub.agents) == [b"a", b"b"]
 
 
 def test_an_elastic_job_waits_a_little_after_each_arrival_unless_it_is_full():
@@ -149,12 +156,12 @@ def test_a_spare_host_stands_by_and_cannot_stop_the_job():
 
 def test_a_lost_host_fails_the_waits_for_its_ranks_and_the_next_host_leads():
     job = Job(3, 3).begin("abc")
-    job.send("c", m.StoreRequest(b"r", 1, store.Join("job", 2, 1)))
-    job.send("c", m.StoreRequest(b"r", 2, store.Barrier(0, "b", None, [])))
+    job.ask_store("c", 2, 1, store.Join("job", 2, 1))
+    job.ask_store("c", 2, 2, store.Barrier(0, "b", None, []))
     job.send("a", m.Leave("has died"))
-    _, lost, reply = job.take("c")
-    assert lost == m.HostLost(0, "has died", had_finished=False)
-    assert reply.answer == store.Lost(
+    _, reply, news = job.take("c")
+    assert news.losses == [m.HostLost(0, "has died", had_finished=False)]
+    assert protocol.decode(reply.answer, store.Answer) == store.Lost(
         [store.RankExit(0, None, "was on a, which has died", "", True)]
     )
     job.send("c", m.Forward("leader", b"evidence"))
@@ -165,19 +172,20 @@ def test_a_host_that_has_finished_may_go():
     job = Job(2, 2).begin("ab")
     job.send("b", m.Finished())
     job.send("b", m.Leave("has died"))
-    assert job.take("a") == [m.HostLost(1, "has died", had_finished=True)]
+    assert job.take("a")[0] == m.News([m.HostLost(1, "has died", had_finished=True)])
 
 
 def test_a_host_gets_one_copy_of_an_answer_for_all_its_ranks():
     job = Job(1, 1)
     job.join("a", ranks=3)
     for rank in range(3):
-        job.send("a", m.StoreRequest(b"%d" % rank, 1, store.Join("job", rank, rank)))
+        job.ask_store("a", rank, 1, store.Join("job", rank, rank))
     job.take("a")
     for rank in range(3):
-        job.send("a", m.StoreRequest(b"%d" % rank, 2, store.Barrier(0, "b", rank, [])))
+        job.ask_store("a", rank, 2, store.Barrier(0, "b", "same", []))
     requests = [(b"0", 2), (b"1", 2), (b"2", 2)]
-    assert job.take("a") == [m.StoreReply(requests, store.Done({0: 0, 1: 1, 2: 2}))]
+    passed = store.Done(store.Passed([("same", [(0, 3, 1)])], [], None))
+    assert job.take("a") == [m.StoreReply(requests, protocol.encode(passed))]
 
 
 def test_a_signal_to_every_host_is_passed_on_once():

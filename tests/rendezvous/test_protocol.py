@@ -87,7 +87,7 @@ def test_any_list_of_ranks_survives_as_ranges():
     chance = random.Random(0)
     for _ in range(500):
         ranks = chance.sample(range(40), chance.randint(0, 40))
-        assert from_ranges(to_ranges(ranks), 40) == sorted(ranks)
+        assert from_ranges(to_ranges(ranks)) == sorted(ranks)
 
 
 def test_a_regular_group_takes_one_range_however_large():

@@ -90,8 +90,8 @@ def test_bad_requests_are_refused_and_the_server_carries_on(sandbox):
                 print(error)
         raw = zmq.Context().socket(zmq.DEALER)
         raw.connect(os.environ["OARLOCK_RENDEZVOUS"])
-        get, join = ["Request", 1, ["Get", "k"]], ["Request", 1, ["Join", "other", 0, 1]]
-        for message in [99, get], [2, get], [2, join], [2, 1], "x":
+        get, join = ["Request", 1, ["Get", "k"]], ["Request", 1, ["Join", "other", 0, 1, False]]
+        for message in [99, get], [3, get], [3, join], [3, 1], "x":
             raw.send(msgpack.packb(message))
             print(msgpack.unpackb(raw.recv())[1][2][1])
         store.set("big", bytes(16 << 20))

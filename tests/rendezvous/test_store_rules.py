@@ -1,10 +1,10 @@
-"""The store's rules and the relay's, with no sockets and no processes."""
+"""The store's rules, with no sockets and no processes."""
 
 import itertools
 import typing
 
 from oarlock.rendezvous.store import messages as m
-from oarlock.rendezvous.store.relay import Relay
+from oarlock.rendezvous.store.client import values_by_rank
 from oarlock.rendezvous.store.state import StoreState
 
 
@@ -14,7 +14,7 @@ class Job:
     def __init__(self, size):
         self.answers = {}
         self.ids = itertools.count(1)
-        self.state = self.entrance = StoreState(size, "job", self.respond)
+        self.state = StoreState(size, "job", self.respond)
         self.size = size
         self.join()
 
@@ -29,11 +29,17 @@ class Job:
 
     def send(self, rank, operation):
         id = next(self.ids)
-        self.entrance.handle(m.Requester(b"%d" % rank, id), operation)
+        self.state.handle(m.Requester(b"%d" % rank, id), operation)
         return id
 
     def ask(self, rank, operation):
         return self.answers.get(self.send(rank, operation))
+
+    def make_table(self, generation=0, first_pid=100):
+        for rank in range(self.size):
+            entry = m.Entry(f"address {rank}", first_pid + rank)
+            answer = self.ask(rank, m.Barrier(generation, "t", None, [], "host", entry))
+        return answer.value.table
 
 
 def test_every_operation_has_a_handler():
@@ -52,8 +58,8 @@ def test_a_barrier_of_some_ranks_returns_their_values():
     job = Job(4)
     first = job.send(1, m.Barrier(0, "b", "one", [(1, 4, 2)]))
     assert job.ask(1, m.FindMissing("b")).value == [(3, 4, 1)]
-    assert job.ask(3, m.Barrier(0, "b", None, [(1, 4, 2)])) == m.Done({1: "one"})
-    assert job.answers[first] == m.Done({1: "one"})
+    assert job.ask(3, m.Barrier(0, "b", None, [(1, 4, 2)])) == job.answers[first]
+    assert values_by_rank(job.answers[first].value) == {1: "one"}
 
 
 def test_a_cancelled_arrival_does_not_count():
@@ -71,21 +77,23 @@ def test_an_arrival_left_in_one_generation_never_pairs_with_one_in_the_next():
     assert job.ask(1, m.Barrier(1, "b", "new 1", [])) is None
     assert job.ask(0, m.Barrier(0, "b", "late", [])) == outdated
     assert job.ask(0, m.EndGeneration(0, "lost a peer")) == m.Done(1)
-    assert job.ask(0, m.Barrier(1, "b", "new 0", [])) == m.Done({0: "new 0", 1: "new 1"})
+    passed = job.ask(0, m.Barrier(1, "b", "new 0", [])).value
+    assert values_by_rank(passed) == {0: "new 0", 1: "new 1"}
 
 
 def test_a_new_generation_forgets_who_gave_up_but_not_who_exited():
     job = Job(3)
+    table = job.make_table()
     watcher = job.send(0, m.WatchExits(0, 0))
     job.send(1, m.GiveUp(0, "world", "gave up", 101))
-    assert job.answers[watcher] == m.Done([m.RankExit(1, 101, "gave up", "world")])
+    assert job.answers[watcher] == m.Done([m.Exits([1], table, "gave up", "world", False)])
     exit = m.RankExit(2, None, "has exited")
     job.state.add_exit(exit)
     job.send(0, m.EndGeneration(0, "dropped its groups"))
-    assert job.ask(0, m.WatchExits(1, 0)) == m.Done([exit])
+    assert job.ask(0, m.WatchExits(1, 0)) == m.Done([m.Exits([2], None, "has exited", "", False)])
     assert job.ask(0, m.Barrier(1, "all", None, [])) == m.Lost([exit])
     job.send(0, m.Barrier(1, "living", None, [(0, 2, 1)]))
-    assert job.ask(1, m.Barrier(1, "living", None, [(0, 2, 1)])) == m.Done({})
+    assert job.ask(1, m.Barrier(1, "living", None, [(0, 2, 1)])) == m.Done(m.Passed([], [], None))
 
 
 def test_who_is_behind_follows_the_ranks_progress():
@@ -99,26 +107,47 @@ def test_who_is_behind_follows_the_ranks_progress():
     assert job.ask(0, question).value == [(2, 3, 1)]
 
 
-def test_a_host_asks_the_hub_once_for_all_its_ranks_that_wait_for_a_straggler():
-    job = Job(9)
-    on_the_way = []
-    relay = Relay(job.respond, None, lambda *request: on_the_way.append(request), None)
-    job.state = StoreState(9, "job", relay.deliver)
-    job.entrance = relay
+def test_members_learn_which_labels_are_equal():
+    job = Job(4)
+    for rank in 3, 0, 2, 1:
+        answer = job.ask(rank, m.Barrier(0, "b", None, [], label="abba"[rank]))
+    assert answer.value.first_with_label == [0, 1, 1, 0]
 
-    def let_the_hub_work():
-        handled = 0
-        while on_the_way:
-            job.state.handle(*on_the_way.pop(0))
-            handled += 1
-        return handled
 
-    job.join()
-    let_the_hub_work()
-    ids = []
-    for rank in range(8):
-        job.send(rank, m.Reached(0, "world", 1))
-        ids.append(job.send(rank, m.FindBehind(0, "world", 1, [(0, 9, 1)])))
-    assert let_the_hub_work() == 8 + 2
-    # No rank gets an answer that was worked out before its own progress was known.
-    assert [job.answers[id].value for id in ids] == [[(1, 9, 1)]] + [[(8, 9, 1)]] * 7
+def test_a_table_can_be_read_until_all_ranks_have_met_in_a_later_generation():
+    job = Job(3)
+    question = m.LookUp(job.make_table(), [2, 0])
+    assert "lacks" in job.ask(0, question._replace(ranks=[3])).reason
+    job.send(1, m.EndGeneration(0, "dropped its groups"))
+    assert job.ask(0, question) == m.Done(["address 2", "address 0"])
+    job.make_table(generation=1)
+    assert job.ask(0, question) == m.Done(None)
+
+
+def test_the_exit_of_a_wrappers_first_script_does_not_concern_the_second():
+    job = Job(2)
+    first = job.make_table()
+    assert job.make_table(first_pid=200) != first
+    job.state.add_exit(m.RankExit(1, 101, "has exited"))
+    job.state.add_exit(m.RankExit(1, 999, "never took part"))
+    assert job.ask(0, m.WatchExits(0, 0)) == m.Done([m.Exits([1], first, "has exited", "", False)])
+
+
+def test_a_barrier_fails_when_a_rank_that_has_gone_is_withdrawn_from_it():
+    job = Job(3)
+    waiting = job.send(0, m.Barrier(0, "b", None, []))
+    leaving = job.send(1, m.Barrier(0, "b", None, []))
+    job.state.add_exit(m.RankExit(1, None, "raised"))
+    job.send(1, m.Cancel(leaving, "b"))
+    assert job.answers[waiting] == m.Lost([m.RankExit(1, None, "raised")])
+
+
+def test_answers_about_thousands_of_ranks_are_cut_short():
+    job = Job(2000)
+    for rank in range(0, 2000, 2):
+        job.send(rank, m.Barrier(0, "b", None, []))
+    missing = job.ask(0, m.FindMissing("b")).value
+    assert missing == [(rank, rank + 1, 1) for rank in range(1, 1024, 2)]
+    for rank in range(1, 2000):
+        job.state.add_exit(m.RankExit(rank, None, "has exited"))
+    assert len(job.ask(0, m.Barrier(0, "c", None, [])).exits) == 64

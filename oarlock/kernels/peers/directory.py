@@ -1,4 +1,8 @@
-"""What a process knows about the job's other ranks, and how it connects to them."""
+"""What a process knows about the job's other ranks, and how it connects to them.
+
+A rank learns of all others only what whole hosts have in common. Their addresses stay in tables at
+the store, where it looks up those of its own host, and later those of the ranks that it dials.
+"""
 
 import copy
 import hashlib
@@ -12,13 +16,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from oarlock import interrupts, linux
 from oarlock.env.values import LOOPBACK
-from oarlock.errors import Error
+from oarlock.errors import Error, PeerLost
 from oarlock.kernels.cancellation import GroupDropped
 from oarlock.kernels.peers import listener
 from oarlock.kernels.peers.listener import PeerListener
 from oarlock.kernels.peers.monitor import CallMonitor, PeerMonitor, Timeout
 from oarlock.kernels.peers.transfer import TICK, Flow, transfer
-from oarlock.rendezvous.store.client import RendezvousClient
+from oarlock.rendezvous.store import messages
+from oarlock.rendezvous.store.client import RendezvousClient, values_by_rank
+from oarlock.rendezvous.store.ranges import Ranges, to_ranges
 
 T = TypeVar("T")
 
@@ -26,16 +32,18 @@ INIT = "oarlock.init()"
 
 
 class PeerInfo(NamedTuple):
-    """What a rank tells all the others about itself."""
+    """What every rank knows about a rank."""
 
-    pid: int
-    host: str
+    host: int  # the lowest rank on its host
+    has_kernel: bool  # The C kernel for shared memory is installed.
+    used_tcp: bool  # This is about the generation before, and is false in the first.
+
+
+class Contact(NamedTuple):
+    """What the ranks on its own host know about a rank."""
+
     address: str  # of its listener's Unix socket
     cores: bytes  # with one bit set for each core that the rank may run on
-    has_kernel: bool  # The C kernel for shared memory is installed.
-    # These two are about the generation before, and are empty and false in the first.
-    groups: list[str]  # the names of the groups that the rank still holds
-    used_tcp: bool
 
 
 class Location(NamedTuple):
@@ -74,6 +82,7 @@ class PeerDirectory:
         if store is not None:
             self.generation = store.generation
         self.peers: list[PeerInfo] = []  # by rank, once `connect` has succeeded
+        self.unique_name = ""  # All ranks know it, and no other generation or job has it.
         self.spans_hosts = False
         self.is_crowded = False
         self.dropped: GroupDropped | None = None  # the error for calls, once `drop` was called
@@ -82,13 +91,16 @@ class PeerDirectory:
         self._how_dropped = ""
         self._listener: PeerListener | None = None
         self._finalizer: weakref.finalize[[], PeerDirectory] | None = None
-        self._tcp_addresses: dict[int, tuple[str, int]] = {}
+        self._contacts: dict[int, Contact] = {}
+        self._tcp_table: int | None = None
+        self._tcp_addresses: dict[int, tuple[str, int]] = {}  # those that were looked up so far
+        self._expected_dials: set[int] = set()
         self._lock = interrupts.DeferringLock()
         self._resources: interrupts.WeakList[Resource] = interrupts.WeakList()
 
     @property
     def uses_tcp(self) -> bool:
-        return bool(self._tcp_addresses)
+        return self._tcp_table is not None
 
     @interrupts.defer
     def connect(
@@ -98,23 +110,47 @@ class PeerDirectory:
         used_tcp: bool = False,
         title: str = INIT,
     ) -> None:
-        """Wait for all ranks of the job to call this, and learn their PeerInfo."""
+        """Wait for all ranks of the job to call this, and learn their PeerInfo.
+
+        `groups` names those that this rank still holds from the generation before.
+        """
+        has_kernel = bool(find_spec("oarlock.kernels.backends._native"))
         if self._store is None:
-            self.peers = [self._describe_self("", groups, used_tcp)]
+            self.peers = [PeerInfo(0, has_kernel, used_tcp)]
             return
-        mine = self._describe_self(self._start_listening(self._store), groups, used_tcp)
-        by_rank = self.exchange(title, mine, timeout, PeerInfo, name=INIT)
-        peers = [by_rank[rank] for rank in range(len(by_rank))]
-        neighbours = [peer for peer in peers if peer.host == mine.host]
+        contact = Contact(self._start_listening(self._store), _allowed_cores())
+        for name in groups:
+            self._store.connection.socket().notify(
+                messages.Reached(self.generation, _held(name), 1)
+            )
+        entry = messages.Entry(contact, self.pid)
+        passed = self.meet(title, (has_kernel, used_tcp), timeout, INIT, (), self._label(), entry)
+        assert passed.table is not None
+        traits = values_by_rank(passed, tuple[bool, bool])
+        peers = [PeerInfo(host, *traits[rank]) for rank, host in enumerate(passed.first_with_label)]
+        neighbours = [rank for rank, peer in enumerate(peers) if peer.host == peers[self.rank].host]
+        self._contacts = self._look_up(passed.table, {0, *neighbours}, Contact)
+        self.unique_name = self._contacts[0].address  # A listener has a random name.
         self.spans_hosts = len(neighbours) < len(peers)
         cores = 0
         for neighbour in neighbours:
-            cores |= int.from_bytes(neighbour.cores, "little")
+            cores |= int.from_bytes(self._contacts[neighbour].cores, "little")
         # With more ranks than cores, a rank that spins only delays the rank that it waits for.
         self.is_crowded = len(neighbours) > cores.bit_count()
         linux.allow_descriptors(4 * len(peers) + 256)
-        self.monitor.introduce([peer.pid for peer in peers], self.spans_hosts)
+        self.monitor.introduce(passed.table, self.spans_hosts)
         self.peers = peers
+
+    def first_without(self, group: str, ranks: Sequence[int]) -> int | None:
+        """Return one of the ranks that did not name a group to `connect`, if there is one."""
+        if self._store is None:
+            return None
+        question = messages.FindBehind(self.generation, _held(group), 1, to_ranges(ranks))
+        without = self._ask(question, Ranges)
+        if not without:
+            return None
+        first: int = without[0][0]
+        return first
 
     def open_tcp(self, timeout: Timeout) -> None:
         """Start listening on a port, which nothing does until then. All ranks call it together."""
@@ -127,7 +163,7 @@ class PeerDirectory:
         with self._lock:
             self.raise_if_dropped()
             port = self._listener.listen_on(host)
-        self._tcp_addresses = self.exchange(INIT, (host, port), timeout, tuple[str, int])
+        self._tcp_table = self.meet(INIT, None, timeout, entry=messages.Entry((host, port))).table
 
     def exchange(
         self,
@@ -139,11 +175,24 @@ class PeerDirectory:
         ranks: Iterable[int] = (),
     ) -> dict[int, T]:
         """Do `RendezvousClient.exchange` in this directory's generation."""
+        return values_by_rank(self.meet(title, value, timeout, name, ranks), expected)
+
+    def meet(
+        self,
+        title: str,
+        value: Any,
+        timeout: Timeout,
+        name: str = "",
+        ranks: Iterable[int] = (),
+        label: str | None = None,
+        entry: messages.Entry | None = None,
+    ) -> messages.Passed:
+        """Do `RendezvousClient.meet` in this directory's generation."""
         assert self._store
         self.raise_if_dropped()
         store = copy.copy(self._store)
         store.timeout = timeout.seconds
-        return store.exchange(title, value, expected, name, ranks)
+        return store.meet(title, value, name, ranks, label, entry)
 
     def give_up(self, scope: str, how: str) -> None:
         """Fail the other ranks' waits for this rank in a scope, with the words "rank N `how`"."""
@@ -153,13 +202,18 @@ class PeerDirectory:
     def is_on_this_host(self, rank: int) -> bool:
         return self.peers[rank].host == self.peers[self.rank].host
 
+    def expect_dials(self, ranks: Iterable[int]) -> None:
+        """Name ranks that will be dialled by TCP, so that one request can find all of them."""
+        with self._lock:
+            self._expected_dials.update(ranks)
+
     def dial(self, rank: int, purpose: str, monitor: CallMonitor, *, tcp: bool) -> socket.socket:
         """Connect to a rank, by a Unix socket if it is on this host and `tcp` is false."""
         assert self._listener
         if self.is_on_this_host(rank) and not tcp:
-            connection = listener.connect(self.peers[rank].address)
+            connection = listener.connect(self._contacts[rank].address)
         else:
-            connection = listener.connect(self._tcp_addresses[rank])
+            connection = listener.connect(self._tcp_address(rank))
         try:
             for step in self._listener.handshake_with(rank, purpose):
                 transfer([Flow(rank, connection, step.sending, [step.buffer])], monitor)
@@ -275,18 +329,33 @@ class PeerDirectory:
             self.monitor = PeerMonitor(store)
             return self._listener.address
 
-    def _describe_self(self, address: str, groups: Sequence[str], used_tcp: bool) -> PeerInfo:
+    def _label(self) -> str:
+        """Return a text that only the ranks on this host have."""
         host = os.fsencode(f"{self._location.node} {linux.host_identity()}")
-        cores = sum(1 << core for core in linux.allowed_core_ids())
-        return PeerInfo(
-            pid=self.pid,
-            host=hashlib.blake2b(host, digest_size=8).hexdigest(),
-            address=address,
-            cores=cores.to_bytes(cores.bit_length() // 8 + 1, "little"),
-            has_kernel=bool(find_spec("oarlock.kernels.backends._native")),
-            groups=list(groups),
-            used_tcp=used_tcp,
-        )
+        return hashlib.blake2b(host, digest_size=8).hexdigest()
+
+    def _tcp_address(self, rank: int) -> tuple[str, int]:
+        assert self._tcp_table is not None
+        if rank not in self._tcp_addresses:
+            with self._lock:
+                wanted = {rank, *self._expected_dials} - self._tcp_addresses.keys()
+                self._expected_dials.clear()
+            self._tcp_addresses |= self._look_up(self._tcp_table, wanted, tuple[str, int])
+        return self._tcp_addresses[rank]
+
+    def _look_up(self, table: int, ranks: Iterable[int], expected: Any) -> dict[int, Any]:
+        wanted = sorted(ranks)
+        values = self._ask(messages.LookUp(table, wanted), list[expected] | None)
+        if values is None:
+            raise PeerLost("the other ranks have formed their groups anew")
+        return dict(zip(wanted, values, strict=True))
+
+    def _ask(self, question: messages.Operation, expected: Any) -> Any:
+        """Ask the store from any thread, without opening a socket for that thread."""
+        with self.monitor.lock:
+            if self.monitor.closed_by is not None:
+                raise copy.copy(self.monitor.closed_by)
+            return self.monitor.socket.ask(question, expected)
 
     def _find_own_address(self, timeout: Timeout) -> str:
         """Return this host's address on the way to the store. All ranks call it together."""
@@ -300,3 +369,13 @@ class PeerDirectory:
             if not addresses.is_loopback(address):
                 return addresses.route_to(address)
         return addresses.route_to(master)
+
+
+def _allowed_cores() -> bytes:
+    cores = sum(1 << core for core in linux.allowed_core_ids())
+    return cores.to_bytes(cores.bit_length() // 8 + 1, "little")
+
+
+def _held(group: str) -> str:
+    """Return a scope in which the ranks that hold a group reach step 1, so the rest are behind."""
+    return f"holds {group}"

@@ -67,7 +67,6 @@ class PeerMonitor:
         self._feed: ExitFeed = store.exits()
         self.socket = self._feed.socket
         self.streams = Streams()
-        self._pids: Sequence[int] = ()
         self._lag = 0.0
         self._exits: dict[tuple[int, str], _HeardExit] = {}  # by rank and scope
         self._first_to_give_up: dict[str, int] = {}  # by scope
@@ -75,9 +74,9 @@ class PeerMonitor:
         self._gave_up_at = -math.inf
         self._feed.poll()  # The store sends exits only to those who have asked for them.
 
-    def introduce(self, pids: Sequence[int], spans_hosts: bool) -> None:
-        """Learn which process of each rank takes part. Exits of other processes do not count."""
-        self._pids = pids
+    def introduce(self, table: int, spans_hosts: bool) -> None:
+        """Learn which table names each rank's process. Exits of other processes do not count."""
+        self._feed.table = table
         if spans_hosts:
             self._lag = _LAG_BETWEEN_HOSTS
 
@@ -149,10 +148,8 @@ class PeerMonitor:
         now = time.monotonic()
         exits = self._feed.poll()
         for exit in exits:
-            is_our_process = exit.rank < len(self._pids) and exit.pid == self._pids[exit.rank]
-            if exit.pid is None or is_our_process:
-                self._exits.setdefault((exit.rank, exit.scope), _HeardExit(exit, time.monotonic()))
-                self._first_to_give_up.setdefault(exit.scope, exit.rank)
+            self._exits.setdefault((exit.rank, exit.scope), _HeardExit(exit, time.monotonic()))
+            self._first_to_give_up.setdefault(exit.scope, exit.rank)
         self._refresh_at = now + _REFRESH_AFTER
         return bool(exits)
 

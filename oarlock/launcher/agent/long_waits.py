@@ -103,11 +103,12 @@ class LongWaits:
             summary = f"{name_ranks(wait.absent)} kept the others waiting for {limit}"
         failure = Failure("collective-timeout", summary, TIMED_OUT, detail=stacks, call=wait.call)
         failure.victims = wait.waiters
+        waiters = set(wait.waiters)
         for rank in ranks:
             if wait.absent[:1] == [rank.rank]:
                 failure.rank = rank.rank
                 failure.host, failure.pid, failure.log = rank.host, rank.script_pid, rank.log
-            elif rank.rank not in wait.waiters and rank.returncode is None:
+            elif rank.rank not in waiters and rank.returncode is None:
                 failure.stopped.append(rank.rank)
         self.failure = failure
 

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from oarlock import linux
@@ -20,11 +21,12 @@ from oarlock.launcher.events import EventStream
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.requests import Request, RequestRouter, StopRequest
 from oarlock.rendezvous import protocol
-from oarlock.rendezvous.hub import messages
+from oarlock.rendezvous.hub import messages, roster
 from oarlock.rendezvous.hub.messages import FromHub, HostInfo, JobSettings
+from oarlock.rendezvous.hub.round import batching_pause
 from oarlock.rendezvous.hub.state import MISSING_LISTED
 from oarlock.rendezvous.keys import keys_from
-from oarlock.rendezvous.store.messages import Operation, Requester
+from oarlock.rendezvous.store.messages import Answer
 from oarlock.rendezvous.store.relay import Relay
 from oarlock.rendezvous.store.server import StoreServer
 from oarlock.rendezvous.store.state import Observer
@@ -33,6 +35,10 @@ from oarlock.text import counted, duration
 # A waiting agent says what it is waiting for after these many seconds, and then ever so often.
 _FIRST_NOTICE = 2.0
 _LATER_NOTICES = 30.0
+
+# A rank's request waits at most so many seconds for those of the host's other ranks. A rank that
+# waits at a barrier is soon asked for, and must not seem to be missing then.
+_LONGEST_HOLD = 0.25
 
 
 class HubClient(ClusterClient):
@@ -76,7 +82,10 @@ class HubClient(ClusterClient):
         keys = keys_from(token)
         self._connection = HubConnection(loop, spec.cluster, keys, hosting, events.say, self)
         self._host: HostInfo | None = None
-        self._peers: RemotePeers | None = None  # These belong to the latest round.
+        # These three belong to the latest round.
+        self._hosts: messages.RoundHosts | None = None
+        self._peers: RemotePeers | None = None
+        self._relay: Relay | None = None
         self._attendance: messages.Attendance | None = None
         self._is_newcomer = False
         self._job_is_over = False
@@ -84,12 +93,13 @@ class HubClient(ClusterClient):
             messages.Refused: self._on_refused,
             messages.Busy: self._on_busy,
             messages.Attendance: self._on_attendance,
+            messages.HostList: self._on_host_list,
             messages.RoundStarted: self._on_round_started,
             messages.StoreReply: self._on_store_reply,
             messages.HostStopping: self._on_host_stopping,
             messages.JobOver: self._on_job_over,
             messages.Abort: self._on_abort,
-            messages.HostLost: self._on_host_lost,
+            messages.News: self._on_news,
             # The hub sends these only during a round.
             messages.Forwarded: lambda message: self._round().on_forwarded(message),
             messages.HostsWaiting: lambda message: self._round().on_hosts_waiting(message),
@@ -111,10 +121,9 @@ class HubClient(ClusterClient):
         return self._peers
 
     def open_store(self, observer: Observer) -> None:
-        def forward(requester: Requester, operation: Operation) -> None:
-            self._connection.send(messages.StoreRequest(requester.client, requester.id, operation))
-
-        self._store.state = Relay(self._store.respond, observer, forward, self._connection.send)
+        assert self._relay
+        self._relay.observer = observer
+        self._store.state = self._relay
 
     def announce_stop(self, number: int) -> None:
         if number == signal.SIGKILL:
@@ -273,23 +282,34 @@ class HubClient(ClusterClient):
     def _on_attendance(self, attendance: messages.Attendance) -> None:
         self._attendance = attendance
 
+    def _on_host_list(self, host_list: messages.HostList) -> None:
+        self._hosts = roster.unpack(host_list.packed)
+
     def _on_round_started(self, started: messages.RoundStarted) -> None:
+        assert self._hosts
         try:
-            round = registration.read_round(self._spec, started)
+            round = registration.read_round(self._spec, self._hosts, started)
         except SettingError as error:
             self._on_refused(messages.Refused(str(error)))
             return
         self._is_newcomer = round.number > 0 and self._peers is None
         send = self._connection.send
         self._peers = RemotePeers(round, self._loop, self._requests, self._events, send)
+        # News of the store may come before the attempt opens it, so the relay is made now.
+        hold = min(batching_pause(len(round.hosts)), _LONGEST_HOLD)
+        self._relay = Relay(
+            self._peers.own_ranks,
+            self._store.respond,
+            lambda items: send(messages.StoreRequests(items)),
+            partial(self._loop.after, hold),
+        )
         self.instance = started.instance
         if self._agents:
             self._agents.note_job_has_begun()
 
     def _on_store_reply(self, reply: messages.StoreReply) -> None:
         if isinstance(self._store.state, Relay):  # Otherwise the ranks that asked have gone.
-            requesters = [Requester(client, id) for client, id in reply.requests]
-            self._store.state.deliver(requesters, reply.answer)
+            self._store.state.deliver(reply.requests, protocol.decode(reply.answer, Answer))
             self._store.serve()
 
     def _on_host_stopping(self, stopping: messages.HostStopping) -> None:
@@ -300,11 +320,14 @@ class HubClient(ClusterClient):
         elif self._peers and not stopping.ends_job:
             self._peers.on_host_leaving(stopping.name, stopping.signal)
 
-    def _on_host_lost(self, lost: messages.HostLost) -> None:
+    def _on_news(self, news: messages.News) -> None:
         peers = self._round()
-        peers.on_host_lost(lost)
-        if self._agents:
-            self._agents.drop(peers.round.hosts[lost.position].name)
+        for lost in news.losses:
+            if peers.on_host_lost(lost) and self._agents:
+                self._agents.drop(peers.round.hosts[lost.position].name)
+        assert self._relay
+        self._relay.on_news(news.outdated, news.exits)
+        self._store.serve()
 
     def _on_job_over(self, over: messages.JobOver) -> None:
         self._job_is_over = True

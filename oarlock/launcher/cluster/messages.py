@@ -1,5 +1,6 @@
 """The messages between the agents of one attempt, which the hub forwards without reading them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oarlock.launcher.events import Event
@@ -10,15 +11,17 @@ from oarlock.launcher.requests import Request
 
 
 class NewEvidence(NamedTuple):
-    """To the leader: what is now known of one rank."""
+    """To the leader: what is now known of some ranks."""
 
-    evidence: Evidence
+    ranks: Sequence[Evidence]
     sent_at: float  # Hosts' clocks differ. With this, the leader can move times to its own.
 
 
 class RanksEnded(NamedTuple):
-    """To the leader: this host's ranks are gone, and their last evidence has been sent."""
+    """To the leader: this host's ranks are gone. This is their last evidence."""
 
+    ranks: Sequence[Evidence]
+    sent_at: float
     failure: Failure | None  # No rank is at fault for this, as when the program cannot run.
 
 

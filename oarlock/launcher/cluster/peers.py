@@ -39,6 +39,11 @@ class Peers:
         self._loop = loop
         self._numbers = numbering(round.hosts)  # These are each host's ranks, by its position.
         self._remote_evidence: dict[int, Evidence] = {}
+        self._blank_evidence: dict[int, Evidence] = {}  # This has all ranks, in order.
+
+    @property
+    def own_ranks(self) -> list[int]:
+        return self._numbers[self.round.position]
 
     @property
     def others_have_ended(self) -> bool:
@@ -47,11 +52,14 @@ class Peers:
 
     def evidence(self, own: Iterable[Evidence]) -> list[Evidence]:
         """Return evidence for every rank of the job, in order. It is blank where none is known."""
-        known = self._remote_evidence | {evidence.rank: evidence for evidence in own}
-        everyone = []
-        for host, numbers in zip(self.round.hosts, self._numbers, strict=True):
-            everyone += [known.get(number) or Evidence(number, host.name) for number in numbers]
-        return sorted(everyone, key=lambda evidence: evidence.rank)
+        # The leader asks after every message while it looks for a culprit, so this must be cheap.
+        if not self._blank_evidence:
+            everyone = []
+            for host, numbers in zip(self.round.hosts, self._numbers, strict=True):
+                everyone += [(number, host.name) for number in numbers]
+            self._blank_evidence = {rank: Evidence(rank, host) for rank, host in sorted(everyone)}
+        own_by_rank = {evidence.rank: evidence for evidence in own}
+        return list((self._blank_evidence | self._remote_evidence | own_by_rank).values())
 
     def note(self, evidence: Evidence) -> None:
         """Take new evidence about one of this host's ranks."""

@@ -6,12 +6,11 @@ import os
 from oarlock.env import addresses
 from oarlock.env.ports import Ports
 from oarlock.env.roles import Roles
-from oarlock.env.spec import Member, Spec
+from oarlock.env.spec import Spec
 from oarlock.errors import SettingError
 from oarlock.launcher.cluster.hub_connection import Master
 from oarlock.launcher.round import Round
-from oarlock.rendezvous.hub import roster
-from oarlock.rendezvous.hub.messages import HostInfo, JobSettings, RoundHost, RoundStarted
+from oarlock.rendezvous.hub.messages import HostInfo, JobSettings, RoundHosts, RoundStarted
 
 
 def job_settings(spec: Spec) -> JobSettings:
@@ -91,27 +90,30 @@ def _chosen_address(spec: Spec) -> str:
     return known[spec.interface][0]
 
 
-def read_round(spec: Spec, started: RoundStarted) -> Round:
+def read_round(spec: Spec, hosts: RoundHosts, started: RoundStarted) -> Round:
     """Complete this host's spec with what the hub says. Raises SettingError if it cannot run."""
-    hosts, store_ports, gloo_port = roster.unpack(started.hosts)
-    members = [_as_member(spec.host, host) for host in hosts]
-    with_trainers = [member for member in members if member.nprocs]
-    if not with_trainers:
+    if not any(hosts.rank_counts):
         raise SettingError("none of its hosts has a trainer")
+    members = []
+    endpoint_ports = []
+    for position, (name, count) in enumerate(zip(hosts.names, hosts.rank_counts, strict=True)):
+        ranks = []
+        if position == started.position:
+            ranks = started.ranks
+        elif hosts.ranks:
+            ranks = hosts.ranks[position]
+        servers = hosts.servers.get(position, [])
+        # Each agent plans only its own ranks, so other hosts' devices and cores do not matter.
+        roles = Roles(len(servers), tuple(ranks), tuple(servers))
+        address = hosts.addresses[position]
+        members.append(spec.host._replace(name=name, address=address, nprocs=count, roles=roles))
+        endpoint_ports += [port for _, port in ranks] or [0] * count
+        endpoint_ports += [port for _, port in servers]
     own = members[started.position]
     with contextlib.suppress(OSError):
         own = own._replace(interface=addresses.interface_of(own.address))
     members[started.position] = own
-    spec = spec._replace(job_id=started.job_id, host=own, master_addr=with_trainers[0].address)
-    endpoint_ports = tuple(port for host in hosts for _, port in host.ranks + host.servers)
-    ports = Ports(*store_ports, endpoint_ports, gloo_port)
+    master_addr = next(member.address for member in members if member.nprocs)
+    spec = spec._replace(job_id=started.job_id, host=own, master_addr=master_addr)
+    ports = Ports(*hosts.store_ports, tuple(endpoint_ports), hosts.gloo_port, not hosts.ranks)
     return Round(started.number, started.restarts_used, spec, members, ports, started.position)
-
-
-def _as_member(own: Member, host: RoundHost) -> Member:
-    """Each agent plans only its own ranks, so other hosts' devices and cores do not matter."""
-    address = ""
-    if endpoints := host.ranks + host.servers:
-        address, _ = endpoints[0]
-    roles = Roles(len(host.servers), tuple(host.ranks), tuple(host.servers))
-    return own._replace(name=host.name, address=address, nprocs=len(host.ranks), roles=roles)

@@ -18,13 +18,15 @@ from oarlock.launcher.events import Event, EventStream
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import Decision, HostLoss
-from oarlock.launcher.requests import Request, RequestRouter, SendMoreOutput
+from oarlock.launcher.requests import LongWait, Request, RequestRouter, SendMoreOutput
 from oarlock.launcher.round import Round
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.hub import messages as hub
+from oarlock.rendezvous.hub.round import batching_pause
 from oarlock.text import counted
 
 ANSWER_WITHIN = 3.0
+_RANKS_PER_MESSAGE = 16  # With their tracebacks and stderr, many more might not fit into one.
 
 
 class _Question(NamedTuple):
@@ -51,6 +53,7 @@ class RemotePeers(Peers):
         self._others = set(range(len(round.hosts))) - {round.position}  # They are not lost.
         self._at_work = set(self._others)  # They still have ranks.
         self._resend_results: Callable[[], None] | None = None
+        self._last_long_wait: tuple[LongWait, float] | None = None  # It was sent at this time.
         self._question_ids = itertools.count()
         self._questions: dict[int, _Question] = {}
         self._handlers: dict[type, Callable[[int, Any], None]] = {
@@ -69,8 +72,9 @@ class RemotePeers(Peers):
 
     def note(self, evidence: Evidence) -> None:
         super().note(evidence)
-        if not self.is_leader:
-            self.tell("leader", messages.NewEvidence(evidence, self._loop.clock.now()))
+        # After a halt, the leader only waits for the results, which have all the evidence.
+        if not self.is_leader and not self.leaders_decision:
+            self.tell("leader", messages.NewEvidence([evidence], self._loop.clock.now()))
 
     def begin_shutdown(self, decision: Decision) -> None:
         super().begin_shutdown(decision)
@@ -81,9 +85,12 @@ class RemotePeers(Peers):
         self._resend_results = partial(self.send_results, ranks, failure)
         if self.is_leader:
             return
-        for evidence in ranks:
-            self.note(evidence)
-        self.tell("leader", messages.RanksEnded(failure))
+        now = self._loop.clock.now()
+        unsent = list(ranks)
+        while len(unsent) > _RANKS_PER_MESSAGE:
+            self.tell("leader", messages.NewEvidence(unsent[:_RANKS_PER_MESSAGE], now))
+            del unsent[:_RANKS_PER_MESSAGE]
+        self.tell("leader", messages.RanksEnded(unsent, now, failure))
         if failure is None and all(evidence.left_cleanly for evidence in ranks):
             self._send(hub.Finished())
 
@@ -96,7 +103,8 @@ class RemotePeers(Peers):
             exit_code = 0
             if decision.failure:
                 exit_code = decision.failure.exit_code
-        self._send(hub.EndRound(protocol.encode(decision), decision.restarts_used, exit_code))
+        encoded = protocol.encode(decision, compact=True)
+        self._send(hub.EndRound(encoded, decision.restarts_used, exit_code))
 
     def gather(
         self,
@@ -113,12 +121,19 @@ class RemotePeers(Peers):
         self.tell("all", messages.Ask(id, request))
         self._loop.after(ANSWER_WITHIN, partial(self._close_question, id))
 
+    def tell_host(self, position: int, request: Request) -> None:
+        self.tell(position, messages.Ask(None, request))
+
     def tell_leader(self, request: Request) -> None:
+        if isinstance(request, LongWait):
+            if self._was_just_reported(request):
+                return
+            self._last_long_wait = request, self._loop.clock.now()
         self.tell("leader", messages.Ask(None, request))
 
     def tell(self, to: int | Literal["leader", "all"], message: PeerMessage) -> None:
         if self._others:
-            self._send(hub.Forward(to, protocol.encode(message)))
+            self._send(hub.Forward(to, protocol.encode(message, compact=True)))
 
     def on_forwarded(self, forwarded: hub.Forwarded) -> None:
         message = protocol.decode(forwarded.message, PeerMessage)
@@ -127,7 +142,10 @@ class RemotePeers(Peers):
     def on_round_ended(self, end: hub.EndRound) -> None:
         self.final_decision = protocol.decode(end.decision, Decision)
 
-    def on_host_lost(self, lost: hub.HostLost) -> None:
+    def on_host_lost(self, lost: hub.HostLost) -> bool:
+        """Return False if the loss was known already."""
+        if lost.position not in self._others:
+            return False
         was_leader = lost.position == min([self.round.position, *self._others])
         if not lost.had_finished:
             name = self.round.hosts[lost.position].name
@@ -136,6 +154,7 @@ class RemotePeers(Peers):
         self._forget({lost.position})
         if was_leader and self._resend_results:  # The new leader has heard nothing from us yet.
             self._resend_results()
+        return True
 
     def on_hub_lost(self, who: str, how: str) -> None:
         """Go on alone. The failure's summary will be `who` followed by `how`."""
@@ -159,6 +178,14 @@ class RemotePeers(Peers):
         self.regroup = f"{name} is leaving"
         self.leaving_signal = signal or self.leaving_signal
 
+    def _was_just_reported(self, wait: LongWait) -> bool:
+        """Say whether another of this host's ranks has told the leader of the same wait."""
+        if self._last_long_wait is None:
+            return False
+        last, sent_at = self._last_long_wait
+        is_recent = self._loop.clock.now() - sent_at < batching_pause(len(self.round.hosts))
+        return is_recent and (last.call, last.absent) == (wait.call, wait.absent)
+
     def _forget(self, positions: set[int]) -> None:
         self._others -= positions
         self._at_work -= positions
@@ -172,14 +199,17 @@ class RemotePeers(Peers):
         if question := self._questions.pop(id, None):
             question.done(question.answers)
 
-    def _on_evidence(self, sender: int, message: messages.NewEvidence) -> None:
-        evidence = message.evidence
+    def _on_evidence(
+        self, sender: int, message: messages.NewEvidence | messages.RanksEnded
+    ) -> None:
         clock_offset = self._loop.clock.now() - message.sent_at
-        evidence.arrived_from_other_host(clock_offset, self._remote_evidence.get(evidence.rank))
-        self._remote_evidence[evidence.rank] = evidence
-        super().note(evidence)
+        for evidence in message.ranks:
+            evidence.arrived_from_other_host(clock_offset, self._remote_evidence.get(evidence.rank))
+            self._remote_evidence[evidence.rank] = evidence
+            super().note(evidence)
 
     def _on_ranks_ended(self, sender: int, message: messages.RanksEnded) -> None:
+        self._on_evidence(sender, message)
         self._at_work.discard(sender)
         self.job_failure = self.job_failure or message.failure
 

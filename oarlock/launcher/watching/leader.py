@@ -7,7 +7,7 @@ waiting to end, the last lets them go.
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
@@ -89,8 +89,9 @@ class Leader:
 
     def describe_waits(self) -> Waits:
         """Say what each rank is waiting in, and for whom, and how much it has waited lately."""
+        absent_from = cache(self._table.absent_from)  # Thousands of ranks may wait in one call.
         calls = {
-            rank: (wait.title, self.hangs.absent_for(rank))
+            rank: (wait.title, absent_from(wait.group, wait.number))
             for rank, wait in self.hangs.waits.items()
         }
         return Waits(calls, self._shares.by_rank())
@@ -197,6 +198,7 @@ class Leader:
     def _report_long_waits(self, has_read: bool) -> None:
         found = self.hangs.long_waits(self._spec.first_long_wait)
         self._confirmed &= {wait for wait, _ in found}
+        calls = {(each.group, each.number): None for each in self.hangs.waits.values()}
         for wait, long_wait in found:
             # Who is absent is certain only just after a read, and only if all ranks are watched.
             if has_read:
@@ -204,7 +206,6 @@ class Leader:
             if wait not in self._confirmed:
                 self._pace.read_in_next_look()
             elif self._ever_watched.issuperset(self._table.members[wait.group]):
-                calls = [(each.group, each.number) for each in self.hangs.waits.values()]
                 self._on_long_wait(long_wait, self._mismatches.among(calls))
 
     def _measure_waits(self, settled: list[Call]) -> None:

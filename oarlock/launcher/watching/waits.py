@@ -6,7 +6,6 @@ started its next call meanwhile, and a rank's waits together count for no longer
 """
 
 import heapq
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -138,16 +137,16 @@ class WaitAccount:
         gaps = heapq.nlargest(
             _ONE_OFFS, [*self._longest_gaps, self._last_seen - self._last_call_at]
         )
+        delays = sorted(self._steady_delay(rank) for rank in self._busy)
         for rank, seconds in sorted(self._caused.items()):
             steady = self._steady_delay(rank)
             steady_time = self._seconds_seen - sum(gaps) - sum(self._longest[rank])
-            others = [self._steady_delay(other) for other in self._busy if other != rank]
             if (
                 self._delays[rank] >= _FEWEST_DELAYS
                 and steady >= _LEAST_SECONDS
                 and steady >= _LEAST_SHARE * steady_time
                 and steady >= _LEAST_SHARE_OF_ALL * self._seconds_seen
-                and steady >= _TIMES_THE_OTHERS * statistics.median_low(others or [0.0])
+                and steady >= _TIMES_THE_OTHERS * _median_without(delays, steady)
             ):
                 # Not all of a busy job's calls are read, so the rest is taken to be like those.
                 whole = self._last_seen - (self._first_seen or 0)
@@ -185,6 +184,16 @@ class WaitAccount:
                 self._caused[rank] += delay
                 self._delays[rank] += 1
                 _keep_longest(self._longest[rank], delay)
+
+
+def _median_without(ordered: list[float], own: float) -> float:
+    """Return the low median of a sorted list, once its item `own` has been left out."""
+    if len(ordered) < 2:
+        return 0.0
+    middle = (len(ordered) - 2) // 2
+    if own <= ordered[middle]:
+        return ordered[middle + 1]
+    return ordered[middle]
 
 
 def _keep_longest(heap: list[float], seconds: float) -> None:

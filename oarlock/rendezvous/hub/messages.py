@@ -6,7 +6,7 @@ read what agents tell each other, so those parts are the launcher's messages, en
 
 from typing import Literal, NamedTuple
 
-from oarlock.rendezvous.store.messages import Answer, Operation, RankExit
+from oarlock.rendezvous.store.messages import Exits, Outdated, RankExit, Relayed
 
 Endpoints = list[tuple[str, int]]  # Each is an address and a port.
 
@@ -37,17 +37,20 @@ class HostInfo(NamedTuple):
     def is_remote_launcher(self) -> bool:
         return not self.ranks and not self.servers
 
-
-class RoundHost(NamedTuple):
-    """What every agent learns about each host of a round."""
-
-    name: str
-    ranks: Endpoints
-    servers: Endpoints
+    @property
+    def address(self) -> str:
+        return next((address for address, _ in self.ranks + self.servers), "")
 
 
 class RoundHosts(NamedTuple):
-    hosts: list[RoundHost]
+    """What every agent learns about the hosts of a round. The lists are by position."""
+
+    names: list[str]
+    addresses: list[str]
+    rank_counts: list[int]
+    # Only Paddle's variable needs these. If they would not fit into that, the list is empty.
+    ranks: list[Endpoints]
+    servers: dict[int, Endpoints]  # Hosts without servers are left out.
     store_ports: tuple[int, int, int]
     gloo_port: int
 
@@ -67,12 +70,10 @@ class WhoIsHere(NamedTuple):
     """Ask for the Attendance, to tell the user what the job is waiting for."""
 
 
-class StoreRequest(NamedTuple):
-    """A rank's request to the round's store."""
+class StoreRequests(NamedTuple):
+    """What a host's ranks ask of the round's store, and which of them have gone, in order."""
 
-    client: bytes
-    id: int
-    operation: Operation
+    items: list[Relayed | RankExit]
 
 
 class Forward(NamedTuple):
@@ -131,20 +132,26 @@ class Attendance(NamedTuple):
     is_spare: bool  # A round is running without the agent that asked.
 
 
+class HostList(NamedTuple):
+    """Comes before RoundStarted, unless the agent has the same list from the round before."""
+
+    packed: bytes  # This is a RoundHosts, encoded and compressed once for all agents.
+
+
 class RoundStarted(NamedTuple):
     instance: str  # This tells the job apart from any other with the same id.
     job_id: str
     number: int
     restarts_used: int
     position: int  # This is the receiving agent's place among the hosts.
-    hosts: bytes  # This is a RoundHosts, encoded and compressed once for all agents.
+    ranks: Endpoints  # These are its own ranks', as the other hosts reach them.
 
 
 class StoreReply(NamedTuple):
-    """One answer to one or more of a host's StoreRequests, each named by its client and id."""
+    """One answer to one or more of a host's requests, each named by its client and id."""
 
     requests: list[tuple[bytes, int]]
-    answer: Answer
+    answer: bytes  # This is an Answer, encoded once for all hosts.
 
 
 class Forwarded(NamedTuple):
@@ -170,6 +177,14 @@ class HostLost(NamedTuple):
     had_finished: bool
 
 
+class News(NamedTuple):
+    """What all agents must hear. The leader is told of each loss earlier too."""
+
+    losses: list[HostLost]
+    outdated: Outdated | None = None  # A generation has ended, and the store's exits begin anew.
+    exits: list[Exits] = []  # noqa: RUF012
+
+
 class JobOver(NamedTuple):
     """The job has ended while the receiving agent was waiting for a place in it."""
 
@@ -177,28 +192,20 @@ class JobOver(NamedTuple):
 
 
 ToHub = (
-    JoinJob
-    | WhoIsHere
-    | StoreRequest
-    | RankExit
-    | Forward
-    | Stopping
-    | Finished
-    | Leave
-    | EndRound
-    | Abort
+    JoinJob | WhoIsHere | StoreRequests | Forward | Stopping | Finished | Leave | EndRound | Abort
 )
 
 FromHub = (
     Refused
     | Busy
     | Attendance
+    | HostList
     | RoundStarted
     | StoreReply
     | Forwarded
     | HostStopping
     | HostsWaiting
-    | HostLost
+    | News
     | JobOver
     | EndRound
     | Abort

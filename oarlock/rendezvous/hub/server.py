@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import zmq
+
 from oarlock.rendezvous import protocol, serving
 from oarlock.rendezvous.hub import messages
 from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
@@ -46,6 +48,10 @@ class Hub:
     def is_empty(self) -> bool:
         return not self._state.agents
 
+    @property
+    def is_sending(self) -> bool:
+        return self._listener.is_sending
+
     def serve(self) -> None:
         listener = self._listener
         while not listener.socket.closed:
@@ -56,6 +62,7 @@ class Hub:
             serving.serve(listener.socket, ToHub, self._handle, self._refuse)
             for agent in lost:
                 self._state.handle(agent, messages.Leave("has died, or cannot be reached"))
+            self._serve_again_in(self._state.send_news_if_due())
             self._serve_again_in(self._state.consider_next_round())
             self._serve_again_in(listener.until_probe())
             if listener.rejected_handshakes and not self._warned_of_token:
@@ -75,9 +82,10 @@ class Hub:
         self._send([agent], messages.Refused(reason))
 
     def _send(self, agents: Iterable[bytes], message: FromHub) -> None:
-        data = protocol.encode(message)
+        # All agents' queues share one copy of a Frame, where bytes would be copied for each.
+        frame = zmq.Frame(protocol.encode(message, compact=True), copy=True)
         for agent in agents:
-            self._listener.send(agent, [data])
+            self._listener.send(agent, [frame])
 
     def _serve_again_in(self, seconds: float | None) -> None:
         """Set a timer, unless one that comes soon enough is already set."""

@@ -6,61 +6,19 @@ failure means is decided by its leader, which is the first of its agents that is
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
-from oarlock.env.rank_id import RankId
 from oarlock.env.values import MAX_HOSTS
 from oarlock.rendezvous.hub import messages
-from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
-from oarlock.rendezvous.hub.roster import Roster
+from oarlock.rendezvous.hub.messages import JobSettings, ToHub
+from oarlock.rendezvous.hub.roster import Roster, pack
+from oarlock.rendezvous.hub.round import HubRound, Send
 from oarlock.rendezvous.protocol import Refusal
-from oarlock.rendezvous.store.messages import Answer, RankExit, Requester
-from oarlock.rendezvous.store.state import StoreState
 
 # After a host arrives, an elastic job that has room waits this many seconds for more to come.
 WAIT_FOR_MORE = 5.0
 MISSING_LISTED = 20
-
-Send = Callable[[Iterable[bytes], FromHub], None]
-
-
-class _Round:
-    """The agents that are running an attempt, and their ranks' store."""
-
-    def __init__(self, agents: list[bytes], roster: Roster, job_id: str, send: Send) -> None:
-        self.agents = agents
-        # An agent that is lost is taken out of `positions`, so its first key is the leader.
-        self.positions = {agent: position for position, agent in enumerate(agents)}
-        self.finished: set[bytes] = set()
-        self.told_of_newcomers = False
-        self.rank_ids: dict[bytes, list[RankId]] = {}
-        self._send = send
-        trainers = servers = 0
-        for agent in agents:
-            host = roster.agents[agent]
-            ids = [RankId("trainer", trainers + index) for index in range(len(host.ranks))]
-            ids += [RankId("server", servers + index) for index in range(len(host.servers))]
-            self.rank_ids[agent] = ids
-            trainers += len(host.ranks)
-            servers += len(host.servers)
-        self.store = StoreState(trainers, job_id, self._respond)
-
-    @property
-    def leader(self) -> bytes:
-        return next(iter(self.positions))
-
-    def others(self, agent: bytes) -> list[bytes]:
-        return [other for other in self.positions if other != agent]
-
-    def _respond(self, requesters: Sequence[Requester], answer: Answer) -> None:
-        """Send each host one copy of an answer, however many of its ranks wait for it."""
-        by_agent = defaultdict(list)
-        for requester in requesters:
-            by_agent[requester.agent].append((requester.client, requester.id))
-        for agent, requests in by_agent.items():
-            self._send([agent], messages.StoreReply(requests, answer))
 
 
 class _Job:
@@ -72,18 +30,19 @@ class _Job:
         self._now = now
         self._job_id = ""
         self._instance = os.urandom(8).hex()
-        self._round: _Round | None = None
+        self._round: HubRound | None = None
         self._rounds_begun = 0
         self._restarts_used = 0
         self._has_taken_part: set[bytes] = set()
+        self._host_list = b""  # This is the latest round's.
+        self._has_host_list: set[bytes] = set()
         self._last_arrival: float | None = None
         self._stops_passed_on: set[bool] = set()  # This holds the `ends_job` of each.
         self._ending: messages.JobOver | messages.Abort | None = None
         self.handlers: dict[type, Callable[[bytes, Any], None]] = {
             messages.JoinJob: self._join,
             messages.WhoIsHere: self._who_is_here,
-            messages.StoreRequest: self._store_request,
-            RankExit: self._rank_exit,
+            messages.StoreRequests: self._store_requests,
             messages.Forward: self._forward,
             messages.Stopping: self._stopping,
             messages.Finished: self._finished,
@@ -91,6 +50,11 @@ class _Job:
             messages.EndRound: self._end_round,
             messages.Abort: self._abort,
         }
+
+    def send_news_if_due(self) -> float | None:
+        if self._round is None:
+            return None
+        return self._round.send_news_if_due(self._now())
 
     def consider_next_round(self) -> float | None:
         roster = self.roster
@@ -115,11 +79,12 @@ class _Job:
         agents = self.roster.assign_node_ranks(is_first_round=self._rounds_begun == 0)
         if not agents:
             return
-        self._round = _Round(agents, self.roster, self._job_id, self._send)
+        hosts = self.roster.as_others_reach(agents)
+        self._round = HubRound(hosts, self._job_id, self._send)
         self._has_taken_part.update(agents)
         self._stops_passed_on.clear()
         self._last_arrival = None
-        hosts = self.roster.pack(agents)
+        self._send_host_list(agents, pack(list(hosts.values())))
         for position, agent in enumerate(agents):
             started = messages.RoundStarted(
                 self._instance,
@@ -127,12 +92,20 @@ class _Job:
                 self._rounds_begun,
                 self._restarts_used,
                 position,
-                hosts,
+                hosts[agent].ranks,
             )
             self._send([agent], started)
         self._rounds_begun += 1
 
-    def _round_of(self, agent: bytes) -> _Round | None:
+    def _send_host_list(self, agents: list[bytes], packed: bytes) -> None:
+        if packed != self._host_list:
+            self._has_host_list.clear()
+        lacking = [agent for agent in agents if agent not in self._has_host_list]
+        self._send(lacking, messages.HostList(packed))
+        self._host_list = packed
+        self._has_host_list = set(agents)
+
+    def _round_of(self, agent: bytes) -> HubRound | None:
         """Return the round that an agent is in. What it sent in an earlier round may still come."""
         if self._round and agent in self._round.positions:
             return self._round
@@ -152,16 +125,12 @@ class _Job:
 
     def _who_is_here(self, agent: bytes, _: messages.WhoIsHere) -> None:
         is_spare = self._round is not None and agent not in self._round.positions
-        missing = self.roster.missing_node_ranks()[:MISSING_LISTED]
+        missing = self.roster.missing_node_ranks(MISSING_LISTED)
         self._send([agent], messages.Attendance(self.roster.host_count, missing, is_spare))
 
-    def _store_request(self, agent: bytes, request: messages.StoreRequest) -> None:
+    def _store_requests(self, agent: bytes, requests: messages.StoreRequests) -> None:
         if round := self._round_of(agent):
-            round.store.handle(Requester(request.client, request.id, agent), request.operation)
-
-    def _rank_exit(self, agent: bytes, exit: RankExit) -> None:
-        if round := self._round_of(agent):
-            round.store.add_exit(exit)
+            round.serve_store(agent, requests.items)
 
     def _forward(self, agent: bytes, forward: messages.Forward) -> None:
         round = self._round_of(agent)
@@ -196,16 +165,13 @@ class _Job:
             round.finished.add(agent)
 
     def _leave(self, agent: bytes, leave: messages.Leave) -> None:
-        host = self.roster.remove(agent)
+        self.roster.remove(agent)
+        self._has_host_list.discard(agent)
         self._has_taken_part.discard(agent)
         round = self._round_of(agent)
         if round is None:
             return
-        position = round.positions.pop(agent)
-        self._send(round.positions, messages.HostLost(position, leave.how, agent in round.finished))
-        for id in round.rank_ids[agent]:
-            how = f"was on {host.name}, which {leave.how}"
-            round.store.add_exit(RankExit(id.number, None, how, failed=True))
+        round.lose(agent, leave.how)
         if not round.positions:
             self._round = None
 
@@ -239,10 +205,10 @@ class HubState:
             self._job = _Job(settings, send, now)
 
     @property
-    def agents(self) -> list[bytes]:
+    def agents(self) -> Collection[bytes]:
         if self._job is None:
             return []
-        return list(self._job.roster.agents)
+        return self._job.roster.agents.keys()
 
     def handle(self, agent: bytes, message: ToHub) -> None:
         """Act on an agent's message. Raises Refusal if the agent must be turned away."""
@@ -264,6 +230,12 @@ class HubState:
         if self._job is None:
             return None
         return self._job.consider_next_round()
+
+    def send_news_if_due(self) -> float | None:
+        """Tell the agents of lost hosts and ranks. Call this as `consider_next_round` is called."""
+        if self._job is None:
+            return None
+        return self._job.send_news_if_due()
 
 
 def _check_size(join: messages.JoinJob) -> None:

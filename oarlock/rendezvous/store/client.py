@@ -11,13 +11,14 @@ from oarlock.errors import CollectiveTimeout
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.store import messages
 from oarlock.rendezvous.store.connection import ClientSocket, Connection
-from oarlock.rendezvous.store.messages import Done, Lost, Outdated, RankExit
+from oarlock.rendezvous.store.messages import Done, Lost, Outdated, Passed, RankExit
 from oarlock.rendezvous.store.ranges import Ranges, from_ranges, to_ranges
 from oarlock.rendezvous.store.wait import Wait, check_timeout
 
 T = TypeVar("T")
 
 _TIME_TO_CANCEL = 1.0  # A store that has stalled holds up an interrupt for this many seconds.
+_SOME_PID = 0  # The store does not pass on pids, which would mean nothing on other hosts.
 
 
 class RendezvousClient:
@@ -39,15 +40,29 @@ class RendezvousClient:
         errors say was waiting, and it also names the exchange unless `name` does. Without
         `members`, all of the job's ranks take part.
 
+        Every member is sent every distinct value, so what differs by rank is a matter for `meet`.
+        """
+        return values_by_rank(self.meet(call, value, name, members), expected)
+
+    def meet(
+        self,
+        call: str,
+        value: Any = None,
+        name: str = "",
+        members: Iterable[int] = (),
+        label: str | None = None,
+        entry: messages.Entry | None = None,
+    ) -> Passed:
+        """Do what `exchange` does, with all that a Barrier offers.
+
         The members count on each other afterwards, so signals that the caller defers are postponed.
         """
         # The leading zero byte keeps our names apart from those of users' barriers.
-        barrier = messages.Barrier(self.generation, f"\0{name or call}", value, to_ranges(members))
-        values: dict[int, T] = protocol.convert(
-            self.wait_for(call, barrier, self.timeout), dict[int, expected]
-        )
+        name = f"\0{name or call}"
+        barrier = messages.Barrier(self.generation, name, value, to_ranges(members), label, entry)
+        passed: Passed = protocol.convert(self.wait_for(call, barrier, self.timeout), Passed)
         interrupts.postpone()
-        return values
+        return passed
 
     def exits(self) -> "ExitFeed":
         """Begin to follow the exits of other ranks, on a socket of its own."""
@@ -96,6 +111,13 @@ class RendezvousClient:
         return answer.value
 
 
+def values_by_rank(passed: Passed, expected: Any = Any) -> dict[int, Any]:
+    values: dict[int, Any] = {}
+    for value, ranks in passed.values:
+        values |= dict.fromkeys(from_ranges(ranks), protocol.convert(value, expected))
+    return values
+
+
 def _withdraw(
     socket: ClientSocket, id: int, name: str, error: BaseException
 ) -> Done | Lost | Outdated | None:
@@ -140,12 +162,15 @@ class ExitFeed:
 
     Groups use a feed for one generation only. It carries on into the next for the parameter server
     and its trainers, whose connections outlast the groups.
+
+    A rank may run several processes. The feed tells of one only if it is named in `table`.
     """
 
     def __init__(self, socket: ClientSocket, generation: int) -> None:
         self.socket = socket
         # Once the feed's first generation is over, this says which rank ended it, and how.
         self.ended_by: RankExit | None = None
+        self.table: int | None = None
         self._generation = generation
         self._seen = 0
         self._request: int | None = None
@@ -154,8 +179,7 @@ class ExitFeed:
         """Return the exits that have become known since the last call, without waiting."""
         exits: list[RankExit] = []
         while True:
-            # One request stays at the store, so the end of a job costs it one message for each
-            # rank, and not one for each pair of ranks.
+            # One request stays at the store, so a rank that does not poll is sent one answer.
             if self._request is None:
                 self._request = self.socket.send(messages.WatchExits(self._generation, self._seen))
             answer = self.socket.receive(self._request, 0)
@@ -167,6 +191,10 @@ class ExitFeed:
                 self._generation = answer.current
                 self._seen = 0
             elif isinstance(answer, Done):
-                new = protocol.convert(answer.value, list[RankExit])
+                new = protocol.convert(answer.value, list[messages.Exits])
                 self._seen += len(new)
-                exits += new
+                for ranks, table, how, scope, failed in new:
+                    if table is None:
+                        exits += [RankExit(rank, None, how, scope, failed) for rank in ranks]
+                    elif table == self.table:
+                        exits += [RankExit(rank, _SOME_PID, how, scope, failed) for rank in ranks]

@@ -150,6 +150,7 @@ class Connection:
         self._job_id = job_id
         self._rank = rank
         self._made_in = (0, 0)  # These are the pid and `_attempts_survived` of the sockets.
+        self._joined_in = (0, 0)  # These are the same two, at the latest Join.
 
     def socket(self) -> ClientSocket:
         """Return the calling thread's socket."""
@@ -166,8 +167,10 @@ class Connection:
     def new_socket(self) -> ClientSocket:
         """Open another socket, and join the job on it."""
         socket = ClientSocket(self._address, self._keys)
+        place = os.getpid(), _attempts_survived
         if _new_rank is not None:
             self._rank = _new_rank
-        join = messages.Join(self._job_id, self._rank, os.getpid())
+        join = messages.Join(self._job_id, self._rank, os.getpid(), self._joined_in == place)
         self.joined: messages.Joined = socket.ask(join, messages.Joined)
+        self._joined_in = place
         return socket

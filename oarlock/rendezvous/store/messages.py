@@ -4,6 +4,7 @@ A rank sends a Request, and gets one Reply with the same id. A request that must
 Get, is answered when it can be; the rank keeps the deadline, and may Cancel it.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from oarlock.rendezvous.store.ranges import Ranges
@@ -14,6 +15,8 @@ ADDRESS_VARIABLE = "OARLOCK_RENDEZVOUS"  # The agent tells its ranks where the s
 MAX_KEY = 1024  # characters
 MAX_VALUE = 16 << 20
 MAX_STORED = 256 << 20  # all keys and values together
+
+NO_REPLY = -1  # The hub does not answer a relayed request that has this id.
 
 
 WaitState = Literal["slow", "done", "lost", "timeout", "mismatch", "recovered"]
@@ -34,12 +37,24 @@ class RankExit(NamedTuple):
     failed: bool = False  # The rank has failed, so the whole job is about to stop.
 
 
+class Exits(NamedTuple):
+    """Ranks that have left in the same way. The last three fields are as in RankExit."""
+
+    ranks: list[int]
+    # If only a process of each rank has left, this is the table that has its pid; see Entry.
+    table: int | None
+    how: str
+    scope: str
+    failed: bool
+
+
 class Join(NamedTuple):
     """The first request on every connection. It is answered with Joined."""
 
     job_id: str
     rank: int
     pid: int
+    is_further: bool = False  # The answer that the process got on its first socket will do.
 
 
 class Joined(NamedTuple):
@@ -65,13 +80,39 @@ class Get(NamedTuple):
     key: str
 
 
+class Entry(NamedTuple):
+    """What differs from rank to rank, and so would be too much to send to all of them.
+
+    When a barrier of all ranks is passed, the store keeps their entries as a table.
+    """
+
+    value: Any
+    pid: int | None = None  # This process's exit will concern the ranks that use the table.
+
+
 class Barrier(NamedTuple):
-    """Wait for other ranks. The answer maps each rank that gave a value to that value."""
+    """Wait for other ranks. The answer is Passed."""
 
     generation: int | None  # None stands for whichever generation is the current one.
     name: str
-    value: Any
+    value: Any  # All members get this, so it should be one that many of them have in common.
     members: Ranges  # An empty list stands for all of the job's ranks.
+    label: str | None = None  # The members learn only which of them have equal labels.
+    entry: Entry | None = None
+
+
+class Passed(NamedTuple):
+    values: list[tuple[Any, Ranges]]  # Each value but None, with the ranks that gave it.
+    # For each member that gave a label, in the order of ranks: the lowest rank with that label.
+    first_with_label: list[int]
+    table: int | None  # This is the number of the table of entries, if there were any.
+
+
+class LookUp(NamedTuple):
+    """Ask for a list of the values of some ranks' entries."""
+
+    table: int
+    ranks: list[int]
 
 
 class Cancel(NamedTuple):
@@ -105,7 +146,7 @@ class FindBehind(NamedTuple):
 
 
 class WatchExits(NamedTuple):
-    """Wait for a generation's exits after the first `seen`. The answer is a list of RankExit."""
+    """Wait for a generation's exits after the first `seen`. The answer is a list of Exits."""
 
     generation: int
     seen: int
@@ -152,6 +193,7 @@ Operation = (
     | Add
     | Get
     | Barrier
+    | LookUp
     | Cancel
     | FindMissing
     | Reached
@@ -167,6 +209,13 @@ Operation = (
 class Request(NamedTuple):
     id: int
     operation: Operation
+
+
+class Relayed(NamedTuple):
+    """An operation that an agent passes to the hub, for one or more of its ranks."""
+
+    operation: Operation
+    askers: list[tuple[bytes, int, int]]  # Each has a client, its request's id, and its rank.
 
 
 class Done(NamedTuple):
@@ -204,3 +253,8 @@ class Requester(NamedTuple):
     client: bytes
     id: int
     agent: bytes = b""  # At the hub, this is the connection of the agent that relayed it.
+    rank: int = -1  # A relay knows its clients' ranks, and sets this.
+
+
+# This sends one answer to several requests at once, which lets the hub send it once to each host.
+Respond = Callable[[Sequence[Requester], Answer], None]

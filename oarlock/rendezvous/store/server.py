@@ -52,6 +52,8 @@ class StoreServer:
 
     def close_state(self) -> None:
         """Drop the state, and with it all that its ranks sent before they ended."""
+        if isinstance(self.state, Relay):
+            self.state.flush()
         self.state = None
         self.serve()
 

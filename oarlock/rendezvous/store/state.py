@@ -5,15 +5,18 @@ or until its client, which keeps the deadline, cancels it.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from oarlock.env.rank_id import RankId
 from oarlock.rendezvous.protocol import Refusal
 from oarlock.rendezvous.store import messages
-from oarlock.rendezvous.store.generation import Generation, Respond
-from oarlock.rendezvous.store.messages import Done, Lost, Operation, RankExit, Requester, Waiting
-from oarlock.rendezvous.store.ranges import from_ranges, to_ranges
+from oarlock.rendezvous.store.exits import ExitLog
+from oarlock.rendezvous.store.generation import Generation, first_lost
+from oarlock.rendezvous.store.messages import Done, Operation, RankExit, Requester, Respond, Waiting
+from oarlock.rendezvous.store.ranges import RankSet
+from oarlock.rendezvous.store.tables import Tables
 
 _ENTRY_COST = 100  # Each key counts for this much more, so that many small ones reach the limit.
 
@@ -28,29 +31,33 @@ class StoreState:
         self, size: int, job_id: str, respond: Respond, observer: Observer | None = None
     ) -> None:
         self.ranks_by_pid: dict[int, int] = {}  # for the processes that have joined
+        self.exits = ExitLog(respond)
         self._size = size
         self._job_id = job_id
         self._token = os.urandom(32)
         self._respond = respond
         self._observer = observer
-        self._ranks_by_client: dict[tuple[bytes, bytes], int] = {}
-        self._never_joined = set(range(size))
+        self._ranks_by_client: dict[bytes, int] = {}
+        self._never_joined = self._all_ranks()
+        self._gone: dict[int, RankExit] = {}
+        self._trainers_gone = 0
+        self._tables = Tables()
         self._values: dict[str, bytes] = {}
         self._stored_bytes = 0
         self._getters: dict[str, list[Requester]] = {}
-        self._generation = Generation(0, respond)
-        self._outdated: messages.Outdated | None = None  # the answer for ended generations
+        self._generation = self._new_generation(0)
         self._handlers: dict[type, Callable[[Requester, Any], None]] = {
             messages.Join: self._join,
             messages.Set: self._set,
             messages.Add: self._add,
             messages.Get: self._get,
             messages.Barrier: self._barrier,
+            messages.LookUp: self._look_up,
             messages.Cancel: self._cancel,
             messages.FindMissing: self._find_missing,
             messages.Reached: self._reached,
             messages.FindBehind: self._find_behind,
-            messages.WatchExits: self._watch_exits,
+            messages.WatchExits: self.exits.watch,
             messages.GiveUp: self._give_up,
             messages.EndGeneration: self._end_generation,
             messages.Ping: lambda requester, ping: self._done(requester),
@@ -58,7 +65,7 @@ class StoreState:
         }
 
     def handle(self, requester: Requester, operation: Operation) -> None:
-        has_joined = (requester.agent, requester.client) in self._ranks_by_client
+        has_joined = bool(requester.agent) or requester.client in self._ranks_by_client
         try:
             if not has_joined and not isinstance(operation, messages.Join):
                 raise Refusal("join the job first")
@@ -68,27 +75,52 @@ class StoreState:
 
     def add_exit(self, exit: RankExit) -> None:
         """Fail the waits that a rank, or one of its processes, can no longer satisfy."""
-        if exit.rank in self._generation.gone:
+        if exit.rank in self._gone:
             return
-        if exit.pid is not None and exit.pid not in self.ranks_by_pid:
-            return
-        self._generation.add_exit(exit)
-        for key in list(self._getters):
-            self._settle_getters(key)
+        self._announce(exit)
+        if exit.pid is None:
+            self._gone[exit.rank] = exit
+            if not RankId.from_number(exit.rank).is_server:
+                self._trainers_gone += 1
+            self._generation.fail_barriers(exit)
+            if self._has_no_setter:
+                for key in list(self._getters):
+                    self._settle_getters(key)
+
+    @property
+    def _has_no_setter(self) -> bool:
+        """Nobody is left who could set a key for which a rank waits."""
+        return self._trainers_gone >= max(1, self._size - 1)
+
+    def _announce(self, exit: RankExit) -> None:
+        table = None
+        if exit.pid is not None:
+            table = self._tables.of_process(exit.rank, exit.pid)
+            if table is None:  # No rank has ever counted on this process.
+                return
+        self.exits.add([messages.Exits([exit.rank], table, exit.how, exit.scope, exit.failed)])
+
+    def _new_generation(self, number: int) -> Generation:
+        return Generation(number, self._respond, self._gone, partial(self._tables.keep, number))
+
+    def _all_ranks(self) -> RankSet:
+        return RankSet([(0, self._size, 1)] if self._size else [], self._size)
 
     def _done(self, requester: Requester, value: Any = None) -> None:
         self._respond([requester], Done(value))
 
     def _rank_of(self, requester: Requester) -> int:
-        return self._ranks_by_client[requester.agent, requester.client]
+        if requester.agent:
+            return requester.rank
+        return self._ranks_by_client[requester.client]
 
     def _is_current(self, requester: Requester, generation: int | None) -> bool:
         """Check a request's generation. If that has ended, the request is answered here."""
         if generation is None or generation == self._generation.number:
             return True
-        if self._outdated is None or generation > self._generation.number:
+        if self.exits.outdated is None or generation > self._generation.number:
             raise Refusal(f"the job has no generation {generation}")
-        self._respond([requester], self._outdated)
+        self._respond([requester], self.exits.outdated)
         return False
 
     def _join(self, requester: Requester, join: messages.Join) -> None:
@@ -96,7 +128,8 @@ class StoreState:
             raise Refusal(f"this rendezvous belongs to another job than {join.job_id!r}")
         if not 0 <= join.rank < self._size and not RankId.from_number(join.rank).is_server:
             raise Refusal(f"there is no rank {join.rank!r} in a job of {self._size}")
-        self._ranks_by_client[requester.agent, requester.client] = join.rank
+        if not requester.agent:
+            self._ranks_by_client[requester.client] = join.rank
         self.ranks_by_pid[join.pid] = join.rank
         self._never_joined.discard(join.rank)
         self._done(requester, messages.Joined(self._token, self._generation.number))
@@ -121,12 +154,16 @@ class StoreState:
         self._settle_getters(request.key)
 
     def _barrier(self, requester: Requester, request: messages.Barrier) -> None:
-        def list_members() -> Iterable[int]:
-            return from_ranges(request.members, self._size) or range(self._size)
+        def list_members() -> RankSet:
+            if request.members:
+                return RankSet(request.members, self._size)
+            return self._all_ranks()
 
         if self._is_current(requester, request.generation):
-            rank = self._rank_of(requester)
-            self._generation.arrive(requester, rank, request.name, request.value, list_members)
+            self._generation.arrive(requester, self._rank_of(requester), request, list_members)
+
+    def _look_up(self, requester: Requester, request: messages.LookUp) -> None:
+        self._done(requester, self._tables.look_up(request.table, request.ranks))
 
     def _cancel(self, requester: Requester, request: messages.Cancel) -> None:
         cancelled = requester._replace(id=request.id)
@@ -136,10 +173,10 @@ class StoreState:
         self._done(requester)
 
     def _find_missing(self, requester: Requester, request: messages.FindMissing) -> None:
-        missing = self._never_joined
-        if request.barrier is not None:
-            missing = self._generation.missing_at(request.barrier)
-        self._done(requester, to_ranges(missing))
+        if request.barrier is None:
+            self._done(requester, self._never_joined.first_runs())
+        else:
+            self._done(requester, self._generation.missing_at(request.barrier))
 
     def _reached(self, requester: Requester, request: messages.Reached) -> None:
         if self._is_current(requester, request.generation):
@@ -150,27 +187,24 @@ class StoreState:
     def _find_behind(self, requester: Requester, request: messages.FindBehind) -> None:
         if self._is_current(requester, request.generation):
             progress = self._generation.progress_of(request.scope)
-            behind = progress.behind(request.step, lambda: from_ranges(request.members, self._size))
-            self._done(requester, to_ranges(behind))
-
-    def _watch_exits(self, requester: Requester, request: messages.WatchExits) -> None:
-        if self._is_current(requester, request.generation):
-            self._generation.watch_exits(requester, request.seen)
+            behind = progress.behind(request.step, partial(RankSet, request.members, self._size))
+            self._done(requester, behind.first_runs())
 
     def _give_up(self, requester: Requester, request: messages.GiveUp) -> None:
         if self._is_current(requester, request.generation):
             rank = self._rank_of(requester)
-            self._generation.add_exit(RankExit(rank, request.pid, request.how, request.scope))
+            self._announce(RankExit(rank, request.pid, request.how, request.scope))
             self._done(requester)
 
     def _end_generation(self, requester: Requester, request: messages.EndGeneration) -> None:
         # All ranks ask to end the same generation. Only the first request has any effect.
         ending = self._generation
         if request.generation == ending.number:
-            self._generation = Generation(ending.number + 1, self._respond, ending.gone.values())
+            self._generation = self._new_generation(ending.number + 1)
             ended_by = RankExit(self._rank_of(requester), None, request.how)
-            self._outdated = messages.Outdated(self._generation.number, ended_by)
-            ending.end(self._outdated)
+            outdated = messages.Outdated(self._generation.number, ended_by)
+            self.exits.begin_generation(outdated)
+            ending.end(outdated)
         self._done(requester, self._generation.number)
 
     def _waiting(self, requester: Requester, report: Waiting) -> None:
@@ -195,8 +229,5 @@ class StoreState:
     def _settle_getters(self, key: str) -> None:
         if key in self._values:
             self._respond(self._getters.pop(key, []), Done(self._values[key]))
-            return
-        gone = self._generation.gone
-        trainers_gone = [rank for rank in gone if not RankId.from_number(rank).is_server]
-        if len(trainers_gone) >= max(1, self._size - 1):  # Nobody is left who could set the key.
-            self._respond(self._getters.pop(key, []), Lost(list(gone.values())))
+        elif self._has_no_setter:
+            self._respond(self._getters.pop(key, []), first_lost(self._gone.values()))

@@ -230,12 +230,14 @@ class Nccl(Backend):
             cupy.cuda.Device().pci_bus_id,
             os.environ.get("NCCL_HOSTID", ""),
         )
-        id = b""
+        id = None
         if members.rank == 0:
             id = communicator.new_id()
-        everyones = members.exchange(call, (place, id), f"{members.name} nccl")
-        _, id = everyones[members.ranks[0]]
-        sharers = [rank for rank, (theirs, _) in everyones.items() if tuple(theirs) == place]
+        title, name = f"{call} at {call.place}", f"{members.name} nccl"
+        passed = members.directory.meet(title, id, members.timeout, name, members.ranks, str(place))
+        ((id, _),) = passed.values
+        places = dict(zip(sorted(members.ranks), passed.first_with_label, strict=True))
+        sharers = [rank for rank in places if places[rank] == places[members.directory.rank]]
         if len(sharers) > 1 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             raise Error(
                 f"{name_ranks(sharers)} are on the same GPU, which NCCL refuses; give each its "

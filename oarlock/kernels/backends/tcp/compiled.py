@@ -6,7 +6,7 @@ from oarlock import interrupts
 from oarlock.kernels.backends import _native
 from oarlock.kernels.backends.port import PortBackend, call_of
 from oarlock.kernels.backends.tcp.algorithms import Place, plan
-from oarlock.kernels.backends.tcp.connections import connect
+from oarlock.kernels.backends.tcp.connections import connect, prepare
 from oarlock.kernels.backends.tcp.schedule import Schedule
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
@@ -26,7 +26,8 @@ class CompiledTcp(PortBackend):
     def on_new_call(
         self, kind: str, subject: Any, op: int, root: int, block: int
     ) -> tuple[int, int, bytes]:
-        return call_of(kind, subject, op, root).signature, *self._plan(kind, root, block)
+        schedule = prepare(self.members, self._plan(kind, root, block))
+        return call_of(kind, subject, op, root).signature, *schedule
 
     def on_new_peer(self, kind: str, subject: Any, op: int, root: int, peer: int) -> None:
         monitor = self._monitor_for(call_of(kind, subject, op, root))

@@ -4,8 +4,17 @@ import contextlib
 import socket
 
 from oarlock import interrupts
+from oarlock.kernels.backends.tcp.schedule import STEP, Action, Schedule
 from oarlock.kernels.peers.members import Members
 from oarlock.kernels.peers.monitor import CallMonitor
+
+
+def prepare(members: Members, schedule: Schedule) -> Schedule:
+    """Have the addresses that a new schedule needs looked up together, and return it."""
+    steps = STEP.iter_unpack(schedule.steps)
+    peers = [step[1] for step in steps if step[0] == Action.CONNECT and step[1] > members.rank]
+    members.directory.expect_dials([members.ranks[peer] for peer in peers])
+    return schedule
 
 
 @interrupts.defer

@@ -12,7 +12,7 @@ from oarlock.kernels.arrays import reduction
 from oarlock.kernels.arrays.host import Array, bytes_of, present
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.backends.tcp.algorithms import Place, plan
-from oarlock.kernels.backends.tcp.connections import connect
+from oarlock.kernels.backends.tcp.connections import connect, prepare
 from oarlock.kernels.backends.tcp.schedule import HEADER, STEP, Action, Schedule
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
@@ -34,7 +34,8 @@ class PortableTcp(Backend):
 
     def __init__(self, members: Members) -> None:
         super().__init__(members)
-        self._plan = functools.lru_cache(64)(functools.partial(plan, Place.among(members)))
+        place = Place.among(members)
+        self._plan = functools.lru_cache(64)(lambda *call: prepare(members, plan(place, *call)))
         self._connections: dict[int, socket.socket] = {}
         self._scratch = _EMPTY
 
