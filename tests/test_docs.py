@@ -34,6 +34,12 @@ SETUPS = {
     "gpu": Setup("-n 2", "import numpy as cupy, oarlock"),
     "loop": Setup("-n 2"),
     "migrating": Setup("-n 2"),
+    "paddle": Setup(
+        None,
+        "from oarlock.compat.paddle.modules import install; install()\n"
+        "import paddle, paddle.distributed as dist; model = paddle.nn.Linear(2, 1)\n"
+        "optimizer = paddle.optimizer.Adam(parameters=model.parameters())",
+    ),
     "pools": Setup(None),
     "programs": Setup("-n 2"),
     "pytorch": Setup("-n 2", "import torch"),

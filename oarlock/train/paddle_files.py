@@ -22,7 +22,7 @@ from oarlock.train.paddle_optimizers import OptimizerState, is_own_state, paddle
 from oarlock.train.safetensors_io import Header, damaged
 
 _NAME_TABLE = "StructuredToParameterName@@"
-# In protocols 2 and 3, Paddle cuts an array of a gibibyte or more into slices, which this key lists.
+# In protocols 2 and 3, Paddle cuts an array of 1 GiB or more into slices, which this key lists.
 _SLICE_TABLE = "UnpackBigParamInfor@@"
 
 Record = tuple[Header, dict[str, Any]]

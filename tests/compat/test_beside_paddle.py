@@ -25,3 +25,14 @@ def test_each_resumes_from_the_files_of_the_other(sandbox):
     python(sandbox, *COMPAT, script, "write", "ours")
     assert python(sandbox, script, "check", "ours", "write", "theirs") == "checked\n"
     assert python(sandbox, *COMPAT, script, "check", "theirs", "check", "ours") == "checked\n" * 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_dtypes_gradients_guards_and_shardings_are_paddles(sandbox, ranks):
+    script = RANKS / "paddle_behaviour.py"
+    theirs = sandbox.oarlock("launch", "-n", ranks, script)
+    ours = sandbox.oarlock("launch", "-n", ranks, *COMPAT, script)
+    for rank in range(ranks):
+        expected = [line for line in theirs.lines(rank) if line.startswith("= ")]
+        assert expected
+        assert ours.lines(rank) == expected

@@ -132,6 +132,41 @@ def test_program_guard_leaves_code_eager_until_it_declares_an_input(sandbox):
     assert run_without_launcher(sandbox, source).out == "(5, 4)\nFalse\n"
 
 
+def test_alltoall_in_the_older_order_works_or_warns(sandbox):
+    source = """
+        import warnings, paddle, paddle.distributed as dist
+        dist.init_parallel_env()
+
+        def blocks():
+            return [paddle.to_tensor([10 * rank + n + 1]) for n in range(2)]
+
+        def zeros():
+            return [paddle.zeros([1], "int64") for _ in range(2)]
+
+        def show(call, first, second):
+            with warnings.catch_warnings(record=True) as caught:
+                call(first, second)
+            files = [os.path.basename(each.filename) for each in caught]
+            print([each.item() for each in first], [each.item() for each in second], *files)
+
+        show(dist.alltoall, blocks(), [])
+        show(dist.alltoall, zeros(), blocks())
+        show(lambda a, b: dist.alltoall(out_tensor_list=a, in_tensor_list=b), blocks(), blocks())
+        show(dist.alltoall, blocks(), zeros())
+        show(dist.alltoall_single, paddle.concat(zeros()), paddle.concat(blocks()))
+        show(dist.alltoall_single, paddle.concat(blocks()), paddle.concat(zeros()))
+    """
+    job = sandbox.oarlock("launch", "-n", 2, *COMPAT, sandbox.script(source))
+    assert job.lines(0) == [
+        "[1, 2] [1, 11]",
+        "[1, 11] [1, 2]",
+        "[1, 11] [1, 2]",
+        "[0, 0] [0, 0] job.py",
+        "[1, 11] [1, 2]",
+        "[0, 0] [0, 0] job.py",
+    ]
+
+
 def test_paddles_collectives(sandbox):
     source = """
         import paddle, paddle.distributed as dist

@@ -9,6 +9,7 @@ from oarlock import train
 from oarlock.train import static
 
 RANKS = ROOT / "tests" / "ranks"
+SQUARE = static.ProcessMesh([[0, 1], [2, 3]])
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +44,18 @@ def test_only_an_axis_that_an_op_needs_whole_is_gathered(main, axis, shape, expe
     assert op_types(main) == expected.split()
 
 
+def test_reshard_gathers_and_cuts_in_both_passes(main):
+    x = static.shard_tensor(static.data("x", [4, 6]), SQUARE, [static.Replicate(), static.Shard(0)])
+    x.stop_gradient = False
+    assert str(x.annotation) == "split as [d1, -]"
+    y = static.reshard(x, SQUARE, [static.Replicate(), static.Shard(-1)])
+    assert x.placements == [static.Replicate(), static.Shard(0)]
+    assert y.exp().placements == [static.Replicate(), static.Shard(1)]
+    static.append_backward(y)
+    assert op_types(main)[:3] == ["c_allgather", "slice", "assign"]
+    assert main.global_block().var("x@GRAD").placements == x.placements
+
+
 def test_data_parallelism_needs_only_sums(main):
     x = static.shard_tensor(static.data("x", [-1, 3]), static.ProcessMesh([0, 1]), ["d0", None])
     y = static.fc(static.fc(x, 4, activation="tanh"), 1)
@@ -61,6 +74,9 @@ def test_data_parallelism_needs_only_sums(main):
             lambda x: static.shard_tensor(x, static.ProcessMesh([0, 1]), ["d0", "d0"]),
             "at most once",
         ),
+        (lambda x: static.reshard(x, SQUARE, [static.Shard(2)]), "no axis"),
+        (lambda x: static.reshard(x, SQUARE, [static.Shard(0), static.Shard(-2)]), "only one"),
+        (lambda x: static.reshard(x, SQUARE, [static.Replicate()] * 2 + [static.Shard(0)]), "more"),
         (lambda x: op_types(x.block.program), "nothing to shard"),
         (
             lambda x: op_types(static.shard_tensor(x, static.ProcessMesh([1, 2])).block.program),

@@ -36,20 +36,21 @@ DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
 class DNNModel(nn.Layer):
     """This has a parameter of each kind that gets its name, or its state, in another way."""
 
-    def __init__(self, width):
+    def __init__(self, width, sparse):
         super().__init__()
-        self.table = nn.Embedding(5, width)
+        self.table = nn.Embedding(5, width, sparse=sparse)
         self.scale = self.create_parameter([width])
         self.shift = paddle.create_parameter([width], "float32", is_bias=True)
         self.unused = nn.Linear(1, 1)
         self.frozen = nn.Linear(width, width, weight_attr=paddle.ParamAttr(trainable=False))
         self.hidden = nn.Linear(width, width, weight_attr=paddle.ParamAttr(name="given"))
         self.tied = self.hidden
-        self.norms = nn.Sequential(nn.LayerNorm(width))
+        self.norms = nn.LayerList([nn.BatchNorm1D(width), nn.BatchNorm(width), nn.LayerNorm(width)])
 
-    def forward(self, ids):
+    def forward(self, ids, noise):
         x = self.frozen(self.table(ids) * self.scale + self.shift)
-        return self.norms(self.tied(self.hidden(x).tanh()))
+        x = self.tied(self.hidden(x).tanh()) + noise
+        return self.norms[0](x) + self.norms[1](x) * self.norms[2](x)
 
 
 class Training:
@@ -57,7 +58,7 @@ class Training:
         self.random = np.random.default_rng(number)
         self.width = int(self.random.integers(3, 7))
         self.steps_before_saving = int(self.random.integers(1, 9))
-        self.model = DNNModel(self.width)
+        self.model = DNNModel(self.width, sparse=kind is optimizer.Adam and number % 2 == 0)
         self.rate = make_rate()
         self.optimizer = kind(self.rate, parameters=self.model.parameters(), **options)
 
@@ -66,8 +67,9 @@ class Training:
         random = np.random.default_rng(seed)
         for _ in range(steps):
             ids = paddle.to_tensor(random.permutation(10) % 5)
-            target = paddle.to_tensor(random.normal(size=(10, self.width)), "float32")
-            (self.model(ids) - target).square().mean().backward()
+            # The noise keeps the norms' variances large, or they would magnify rounding.
+            noise, target = paddle.to_tensor(random.normal(size=(2, 10, self.width)), "float32")
+            (self.model(ids, noise) - target).square().mean().backward()
             self.optimizer.step()
             self.optimizer.clear_grad()
             if isinstance(self.rate, lr.ReduceOnPlateau):
@@ -75,7 +77,7 @@ class Training:
             elif isinstance(self.rate, lr.LRScheduler):
                 self.rate.step()
         self.model.eval()
-        outputs = self.model(paddle.arange(5)).numpy()
+        outputs = self.model(ids, noise).numpy()
         self.model.train()
         weights = [each.numpy().ravel() for _, each in sorted(self.model.named_parameters())]
         return np.concatenate([outputs.ravel(), *weights, [self.optimizer.get_lr()]])
@@ -138,7 +140,7 @@ def check(folder):
         case.optimizer.set_state_dict(paddle.load(f"{folder}/{number}.pdopt"))
         expected = np.load(f"{folder}/{number}.npy")
         found = case.train(4, seed=1000)
-        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4, err_msg=f"case {number}")
+        np.testing.assert_allclose(found, expected, rtol=0, atol=5e-4, err_msg=f"case {number}")
     for number, value in containers():
         assert plain(paddle.load(f"{folder}/nested{number}.pdparams")) == plain(value), number
     print("checked")

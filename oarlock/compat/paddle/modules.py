@@ -23,6 +23,7 @@ from oarlock.compat.paddle import (
     groups,
     spawning,
     tensors,
+    workers,
 )
 from oarlock.graph import program
 from oarlock.train import io, metric, nn, optimizer, regularizer, static
@@ -92,6 +93,7 @@ def _table() -> dict[str, dict[str, Any]]:
         "distributed.fleet": {
             **_names(fleet),
             **_names(datasets),
+            **_names(workers, "init_worker stop_worker"),
             "is_heter_worker": lambda: False,
             "local_rank": lambda: oarlock.ParallelEnv().local_rank,
             "rank": fleet.worker_index,

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.devices import working_on
+from oarlock.graph.devices import library_of, working_on
 from oarlock.graph.tensor import Tensor
 from oarlock.train.parameter import Parameter
 
 
 class DType:
-    """A dtype that prints as Paddle's does. NumPy takes it for its own, by the attribute `dtype`."""
+    """A dtype that prints as Paddle's do. NumPy accepts it, because of its attribute `dtype`."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
@@ -42,31 +42,37 @@ def dtype_of(dtype: np.dtype[Any]) -> DType:
     return DType(dtype)
 
 
-def _clear_gradients_in_place(cls: Any) -> None:
-    """Make `clear_grad` also zero the last `grad` that the script has been given, as Paddle does."""
+def _clear_kept_gradients(cls: Any) -> None:
+    """Make `clear_grad` also zero the `grad` that the script has been given, as Paddle does."""
     get_grad = cls.grad.fget
     clear_grad = cls.clear_grad
 
     def get_and_remember(self: Any) -> Any:
-        grad = self._last_grad = get_grad(self)
-        return grad
+        grad = get_grad(self)
+        if grad is None:
+            return None
+        if self._given_grad is None:
+            self._given_grad = grad
+        self._given_grad.array = grad.array
+        return self._given_grad
 
     @functools.wraps(clear_grad)
-    def clear_in_place(self: Any, set_to_zero: bool = True) -> None:
+    def clear_given_too(self: Any, set_to_zero: bool = True) -> None:
         clear_grad(self, set_to_zero)
-        if self._last_grad is not None:
-            if set_to_zero:
-                with working_on(self._last_grad.array):
-                    self._last_grad.array[...] = 0
-            self._last_grad = None
+        given = self._given_grad
+        if given is not None and set_to_zero:
+            # It gets zeros of its own, because the next backward pass reuses the old array.
+            with working_on(given.array):
+                given.array = library_of(given.array).zeros(given.shape, given.array.dtype)
+        self._given_grad = None
 
-    cls._last_grad = None
-    cls.grad = property(get_and_remember, cls.grad.fset)
-    cls.clear_grad = clear_in_place
+    cls._given_grad = None
+    cls.grad = property(get_and_remember)
+    cls.clear_grad = clear_given_too
 
 
 def install() -> None:
     tensor_class: Any = Tensor
     tensor_class.dtype = property(lambda self: dtype_of(self.array.dtype))
     for cls in Tensor, Parameter:
-        _clear_gradients_in_place(cls)
+        _clear_kept_gradients(cls)

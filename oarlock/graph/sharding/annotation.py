@@ -12,7 +12,8 @@ from typing import Any
 
 from oarlock.graph.mesh import REPLICATED, Placement, ProcessMesh, has_duplicates
 from oarlock.graph.ops.sources import assign
-from oarlock.graph.program import Variable
+from oarlock.graph.program import Variable, program_of
+from oarlock.graph.sharding.completion import Completion
 
 
 class _AlongDimension:
@@ -55,7 +56,7 @@ def shard_tensor(
     For example, [None, "model"] splits a matrix's columns among the ranks along "model". Or
     else it has a Shard or a Replicate for each dimension of the mesh.
     """
-    x.annotation = _placement(x, process_mesh, shard_spec)
+    x.annotation = _read_annotation(x, process_mesh, shard_spec)
     return x
 
 
@@ -63,13 +64,38 @@ def reshard(
     dist_tensor: Variable, mesh: ProcessMesh, placements: Sequence[Shard | Replicate]
 ) -> Variable:
     """Return a variable with the same value that is split in another way. Gradients pass back."""
-    placement = _placement(dist_tensor, mesh, placements)
+    placement = _read_annotation(dist_tensor, mesh, placements)
     result: Variable = assign(dist_tensor)
     result.annotation = placement
     return result
 
 
-def _placement(x: Variable, process_mesh: ProcessMesh, given: Sequence[Any] | None) -> Placement:
+def _completed(x: Variable) -> Placement:
+    """Return how a variable is split, whether an annotation says so or it follows from others."""
+    program = program_of(x)
+    if program.layout:
+        return program.layout.placements[x.name]
+    completion = Completion()
+    completion.complete(program)
+    return completion.placements[x.name]
+
+
+def _placements(x: Variable) -> list[Shard | Replicate]:
+    """Return how a variable is split, in Paddle 3's notation."""
+    mesh, dims = _completed(x)
+    shards = {mesh_dim: Shard(axis) for axis, mesh_dim in enumerate(dims)}
+    return [shards.get(mesh_dim, Replicate()) for mesh_dim in range(mesh.ndim)]
+
+
+# The passes import Variable, so it gets these properties here, as it gets its methods from ops/.
+_variable_class: Any = Variable
+_variable_class.placements = property(_placements)
+_variable_class.process_mesh = property(lambda x: _completed(x).process_mesh)
+
+
+def _read_annotation(
+    x: Variable, process_mesh: ProcessMesh, given: Sequence[Any] | None
+) -> Placement:
     """Check the arguments of an annotation in either notation, and return what they mean."""
     if not isinstance(x, Variable):
         raise TypeError(
