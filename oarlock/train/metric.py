@@ -1,4 +1,4 @@
-"""Metrics that add up over batches, as in `paddle.metric`. They count on the host."""
+"""Metrics, as in `paddle.metric`. The classes add up over batches, and count on the host."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,21 @@ import numpy as np
 
 from oarlock.graph.devices import as_numpy
 from oarlock.graph.ops.metrics import area_under_curve, bucket_counts
+from oarlock.graph.ops.selection import topk
 from oarlock.graph.tensor import Tensor, as_array
 
-__all__ = ["Accuracy", "Auc", "Metric"]
+__all__ = ["Accuracy", "Auc", "Metric", "accuracy"]
+
+
+def accuracy(input: Any, label: Any, k: int = 1) -> Any:
+    """Return the share of rows whose label is among their `k` best classes, in either mode."""
+    if input.ndim != 2 or label.shape[1:] not in ([], [1]) or label.dtype.kind not in "iu":
+        raise ValueError(
+            f"accuracy needs scores [samples, classes] and a class number for each sample, not "
+            f"{input.shape} and {label.dtype}{label.shape}"
+        )
+    _, best = topk(input, k)
+    return (best == label.reshape([-1, 1])).astype("float32").sum(1).mean()
 
 
 def _on_host(value: Any) -> Any:
@@ -60,7 +72,7 @@ class Accuracy(_Counter):
         self._name = name or "acc"
         self._counts = {"correct": np.zeros(len(topk), np.int64), "samples": np.zeros(1, np.int64)}
 
-    def compute(self, pred: Any, label: Any) -> Tensor:  # type: ignore[override]
+    def compute(self, pred: Any, label: Any) -> Tensor:
         """Return 1 where a sample's best, second best, ... class is its label, and else 0.
 
         `pred` has the classes on its last axis. `label` holds class numbers, or is one-hot.

@@ -198,6 +198,10 @@ def metrics():
             correct = accuracy.compute(scores, paddle.to_tensor(labels))
             values += [described(correct), accuracy.update(correct), accuracy.accumulate()]
         record("Accuracy", values)
+    for k in 1, 2, 3:
+        scores, labels = numbers.random((16, 5)), numbers.integers(5, size=(16, 1))
+        share = paddle.metric.accuracy(paddle.to_tensor(scores), paddle.to_tensor(labels), k)
+        record("accuracy", described(share))
 
 
 SAMPLES = {

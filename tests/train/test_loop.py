@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from harness import ROOT
 
-from oarlock.train import metric
+from oarlock.train import metric, static
 
 RANKS = ROOT / "tests" / "ranks"
 
@@ -80,6 +80,14 @@ def test_accuracy_counts_the_best_classes():
     assert accuracy.update(accuracy.compute(scores, np.array([1, 2, 2, 0]))) == [0.25, 0.75]
     accuracy.update(accuracy.compute(scores, np.eye(3)[[1, 1, 1, 1]]))
     assert accuracy.accumulate() == [0.625, 0.875]
+
+
+def test_a_program_can_compute_a_batchs_accuracy():
+    program = static.Program()
+    with static.program_guard(program):
+        share = metric.accuracy(static.data("x", [-1, 3]), static.data("y", [-1, 1], "int64"), k=2)
+    feed = {"x": np.float32([[0.1, 0.7, 0.2]] * 4), "y": np.array([[1], [2], [2], [0]])}
+    assert static.Executor().run(program, feed, [share]) == [0.75]
 
 
 @pytest.mark.parametrize(
