@@ -10,7 +10,16 @@ from typing import Any
 
 from oarlock.env import values
 from oarlock.env.kinds import ACCELERATORS, CPU, KINDS, Kind
-from oarlock.env.options import NO_ETCD, NOTE, Option, Reader, read_master, read_node_rank, sets
+from oarlock.env.options import (
+    NO_ETCD,
+    NOTE,
+    Option,
+    Reader,
+    numa_mode,
+    read_master,
+    read_node_rank,
+    sets,
+)
 from oarlock.errors import SettingError
 
 _TWO_ROLES = SettingError(
@@ -273,7 +282,7 @@ TORCHRUN = (
     _torchrun("monitor-interval", _ignored()),  # oarlock notices an exit at once.
     _torchrun("start-method", _ignored()),  # torchrun itself uses it only with --run-path.
     _torchrun("signals-to-handle", _unless_empty(_signals_to_handle)),
-    _torchrun("numa-binding", _ignored("oarlock binds no rank; a wrapper can call numactl")),
+    _optional_alias(_torchrun, "numa-binding", "numa_binding", numa_mode),
     _torchrun("logs-specs", _ignored("oarlock's logs go to --log-dir", unless=("default",))),
     _torchrun(
         "event-log-handler",

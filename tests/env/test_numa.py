@@ -104,6 +104,8 @@ def test_threads_fit_the_most_crowded_cpus():
 
 
 def test_a_bad_mode_is_refused():
+    with pytest.raises(ValueError, match="PET_NUMA_BINDING=near"):
+        make_spec([], None, {"PET_NUMA_BINDING": "near"}, 0)
     with pytest.raises(ValueError, match="expected node, socket, exclusive or core-complex"):
         make_spec([("numa-binding", "near")], None, {}, 0)
 

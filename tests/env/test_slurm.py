@@ -113,6 +113,7 @@ def test_sruns_error_is_quoted_unless_the_agent_has_spoken():
 def test_only_a_busy_ssh_server_is_tried_again():
     hung_up = "kex_exchange_identification: Connection closed by remote host"
     assert starters.was_dropped(hung_up)
+    assert starters.was_dropped("Connection timed out during banner exchange")
     assert not starters.was_dropped(f"me@jump: Permission denied (publickey).\n{hung_up}")
     assert not starters.was_dropped(f"channel 0: open failed: connect failed\n{hung_up}")
     assert not starters.was_dropped("ssh: connect to host a port 22: Connection refused")

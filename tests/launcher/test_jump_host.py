@@ -1,5 +1,7 @@
 """Jobs whose hosts are behind a real sshd that refuses logins while it is busy."""
 
+import sys
+
 import pytest
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
@@ -21,9 +23,9 @@ def test_dropped_logins_are_tried_again(sandbox, hosts):
         print("held", flush=True)
         await_gate("a")
     """
-    holder = hosts.popen("login", "python3", sandbox.script(source)).expect("held")
+    holder = hosts.popen("login", sys.executable, sandbox.script(source)).expect("held")
     flags = "--hosts=node2,node3", "--ssh=ssh -J node1:2222", "--master=login"
-    job = hosts.launch("login", *flags, "printenv", "WORLD_SIZE").expect("hung up")
+    job = hosts.launch("login", *flags, "printenv", "WORLD_SIZE").expect("dropped a login")
     sandbox.open_gate("a")
     holder.finish(0)
     assert job.finish(0).lines(0) == job.lines(1) == ["2"]

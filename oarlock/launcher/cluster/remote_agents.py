@@ -219,7 +219,7 @@ class RemoteAgents:
         if earlier_drops == _RETRIES_IF_DROPPED or not starters.was_dropped(errors):
             return False
         if not self._drops:
-            self._processes.console.say("an SSH server hung up, perhaps as it is busy; retrying")
+            self._processes.console.say("an SSH server has dropped a login, so it is tried again")
         self._drops[starter.node_rank] += 1
         # The pauses differ, or the hosts that were dropped together would come back together.
         pause = _FIRST_RETRY * 2**earlier_drops * random.uniform(0.5, 1.5)
@@ -237,7 +237,7 @@ class RemoteAgents:
         if code == _NOT_FOUND or "No module named" in last_line:
             reason += f"; each host needs {AGENT[0]}, with oarlock"
         elif code == _SSH_FAILED and starters.was_dropped("\n".join(lines)):
-            reason += "; the SSH server or a jump host keeps hanging up, so check its MaxStartups"
+            reason += "; the SSH server or a jump host keeps dropping logins, so check its MaxStartups"
         elif code == _SSH_FAILED:
             reason += "; ssh must get in without asking anything"
         summary = f"cannot start on {self._cluster.hosts[starter.node_rank].label}: {reason}"

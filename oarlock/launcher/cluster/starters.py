@@ -31,8 +31,9 @@ _OF_THE_ALLOCATION = [
 ]
 _OTHER_STEPS = 30  # A step that may not overlap waits this many seconds for others to end.
 
-# ssh prints one of these if a server hangs up. A jump host also hangs up after a lasting error.
-_DROPPED = re.compile(r"_exchange_identification|Connection (closed|reset) by|MaxStartups")
+# ssh prints one of these if a server hangs up, or is too busy to greet it in time.
+_DROPPED = re.compile(r"_exchange_identification|Connection (closed|reset) by|banner exchange")
+# A jump host also hangs up after these errors, which would only recur.
 _FINAL = re.compile(r"Permission denied|Host key|open failed|Could not resolve|connect to host")
 
 
@@ -91,7 +92,7 @@ def srun(spec: Spec, node_rank: int, overlap: bool) -> Command:
 
 
 def was_dropped(errors: str) -> bool:
-    """Say whether ssh's errors show a server that hung up before the login, as a busy one does."""
+    """Say whether ssh's errors show a server that may only have been too busy for the login."""
     return bool(_DROPPED.search(errors)) and not _FINAL.search(errors)
 
 
