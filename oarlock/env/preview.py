@@ -2,6 +2,7 @@
 
 from oarlock.env import ports
 from oarlock.env.cluster import Cluster
+from oarlock.env.kinds import GPU
 from oarlock.env.plan import RankPlan, numbering, plan
 from oarlock.env.spec import Member, Spec
 from oarlock.errors import SettingError
@@ -53,14 +54,24 @@ def _expected_members(spec: Spec) -> list[Member]:
         return [own]
     if not cluster.starter:
         return [own._replace(name=name, address=name) for name in _expected_names(cluster)]
-    # This follows the agents: -n comes first, and under SLURM devices come before slots.
-    nprocs = own.nprocs
-    if not nprocs and cluster.starter == "slurm":
-        nprocs = len(own.inventory.devices)
-    return [
-        own._replace(name=host.label, address=host.label, nprocs=nprocs or host.slots)
-        for host in cluster.hosts
-    ]
+    members = []
+    for node, host in enumerate(cluster.hosts):
+        # This follows the agents: -n comes first, and under SLURM devices come before slots.
+        nprocs = own.nprocs
+        if not nprocs and cluster.starter == "slurm":
+            nprocs = _expected_devices(spec, cluster.gpus[node].count)
+        members.append(
+            own._replace(name=host.label, address=host.label, nprocs=nprocs or host.slots)
+        )
+    return members
+
+
+def _expected_devices(spec: Spec, gpus_from_slurm: int) -> int:
+    """Unless the user has chosen the devices, a node's GPUs count for more than this host's."""
+    inventory = spec.host.inventory
+    if "devices" in spec.sources or ("device" in spec.sources and inventory.kind != GPU):
+        return len(inventory.devices)
+    return gpus_from_slurm or len(inventory.devices)
 
 
 def _expected_names(cluster: Cluster) -> list[str]:
