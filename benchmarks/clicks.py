@@ -34,10 +34,7 @@ def in_one_process(folder: str, dataset: str, launcher: Launcher) -> Result:
     python, *script = launcher.python(SCRIPT, folder, dataset, CORES)
     if launcher is PADDLE:
         return Result(**run([python, *script]).result)
-    threads = CORES
-    if dataset == "queue":  # A BLAS's idle threads spin, and would slow the readers down.
-        threads = max(1, CORES // 2)
-    command = ["env", f"OMP_NUM_THREADS={threads}", python, "-m", "oarlock.compat", *script]
+    command = ["env", f"OMP_NUM_THREADS={CORES}", python, "-m", "oarlock.compat", *script]
     return Result(**run(command).result)
 
 

@@ -24,7 +24,7 @@ from oarlock.fleet.data import slots
 from oarlock.fleet.data.generators import READER_VARIABLE
 
 _CHUNK_LINES = 1024
-# A thread reads this far ahead, which lets training go on while its next reader starts.
+# The threads together read this far ahead, which lets training go on while new readers start.
 _BYTES_AHEAD = 8 << 20
 _PIPE_BUFFER = 1 << 18
 _QUOTED_LINES = 12  # The error for a failed reader quotes this much of its stderr.
@@ -252,4 +252,5 @@ class Readers:
                         return
 
     def _has_room(self, share: _Share) -> bool:
-        return self._is_unlimited or sum(chunk.nbytes for chunk in share.chunks) < _BYTES_AHEAD
+        ahead = sum(chunk.nbytes for chunk in share.chunks)
+        return self._is_unlimited or ahead < _BYTES_AHEAD / len(self._shares)
