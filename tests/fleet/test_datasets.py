@@ -71,7 +71,9 @@ def test_an_id_keeps_its_64_bits(ids):
     ]
 
 
-def test_both_parsers_agree():
+@pytest.mark.parametrize("is_old_numpy", [False, True])
+def test_both_parsers_agree(monkeypatch, is_old_numpy):
+    monkeypatch.setattr(slots, "_NUMPY_ROUNDS_IDS", is_old_numpy)
     layout = [slots.Slot("ins_id", object, ()), *map(slots.slot_for, inputs())]
     layout.append(slots.slot_for(static.data("grid", [-1, 2, 2], "float64")))
     layout.append(slots.slot_for(static.data("flat", [-1], "int64")))
@@ -82,7 +84,7 @@ def test_both_parsers_agree():
     ]
     lines = [line.encode() for line in lines]
     quick = slots._parse_at_once(lines, layout, np.uint64)
-    np.testing.assert_array_equal(quick, slots._parse_one_by_one(lines, layout), strict=True)
+    assert (quick == slots._parse_one_by_one(lines, layout)).all()
     assert quick["ins_id"].tolist() == ["é#1", "b"]
     assert quick["grid"].tolist() == [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
 
@@ -97,7 +99,7 @@ def test_both_parsers_agree():
         ("1 7 1 1 2", "the slot 'x' has 1 value, but its variable takes 2"),
         ("1 7.5 2 1 2", "the slot 'id' takes int64, not '7.5'"),
         ("1 7 2 1 \udcff", "the slot 'x' takes float32, not"),
-        (f"1 {2**64} 2 1 2", "the slot 'id' takes 64 bits"),
+        (f"1 {2**64} 2 1 2", f"the slot 'id' takes int64, not '{2**64}'"),
         ("click:1", "the slot 'id' must begin with a count, not 'click:1'"),
     ],
 )

@@ -77,8 +77,9 @@ class _Printer:
         try:
             return "".join(itertools.islice(texts, _LINES_PER_WRITE))
         except Exception as error:
-            where = f"{self._path}, line {self._origin}"
-            raise Error(f"{where}: {type(error).__name__}: {error}") from error
+            located = Error(f"{self._path}, line {self._origin}: {type(error).__name__}: {error}")
+            # The dataset quotes only the end of stderr, which should show the user's own code.
+            raise located.with_traceback(error.__traceback__) from error.__cause__
 
     def _samples(self, lines: Iterable[Any]) -> Iterator[Sample]:
         unread = iter(lines)

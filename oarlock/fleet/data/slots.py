@@ -7,8 +7,7 @@ then so many values. For a label and three floats, a line is
 """
 
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +18,8 @@ from oarlock.text import counted, shortened
 # A data generator ends each line with this and the number of the input's line that it came from.
 ORIGIN_MARK = "\x02"
 
-# Before 2.3, NumPy only warns of "1.5" where an integer is due, and reads it as 1.
-warnings.filterwarnings("error", r"loadtxt\(\): Parsing an integer via a float", module=__name__)
+# Before 2.3, `loadtxt` falls back on a float where an integer does not parse, and so changes ids.
+_NUMPY_ROUNDS_IDS = np.lib.NumpyVersion(np.__version__) < "2.3.0"
 
 
 class Slot(NamedTuple):
@@ -60,7 +59,7 @@ def parse(lines: Sequence[bytes], slots: Sequence[Slot]) -> Any:
     """Return an array with a record for each line that is not blank, or raise MalformedLine."""
     if any(map(bytes.strip, lines)):  # NumPy would warn of a text without samples.
         # Ids are often hashes, which may be printed with or without a sign.
-        for id_dtype in np.uint64, np.int64:
+        for id_dtype in np.int64, np.uint64:
             records = _parse_at_once(lines, slots, id_dtype)
             if records is not None:
                 return records
@@ -75,8 +74,11 @@ def _parse_at_once(lines: Sequence[bytes], slots: Sequence[Slot], id_dtype: Any)
         if dtype == np.int64:
             dtype = id_dtype
         fields += [(f"count{index}", np.int64), (f"values{index}", dtype, slot.shape)]
+    converters: Any = None
+    if _NUMPY_ROUNDS_IDS:
+        converters = dict.fromkeys(_id_columns(slots), _as_id)
     try:
-        table = np.loadtxt(lines, fields, comments=ORIGIN_MARK, ndmin=1, encoding="utf-8")
+        table = np.loadtxt(lines, fields, ORIGIN_MARK, None, converters, ndmin=1, encoding="utf-8")
     except ValueError:
         return None
     records = np.empty(len(table), record_dtype(slots))
@@ -85,6 +87,16 @@ def _parse_at_once(lines: Sequence[bytes], slots: Sequence[Slot], id_dtype: Any)
             return None
         records[slot.name] = table[f"values{index}"]  # A uint64 keeps its bits.
     return records
+
+
+def _id_columns(slots: Sequence[Slot]) -> Iterator[int]:
+    """Yield the positions of the words in a line that are integer values."""
+    start = 0
+    for slot in slots:
+        stop = start + 1 + math.prod(slot.shape)
+        if slot.dtype == np.int64:
+            yield from range(start + 1, stop)
+        start = stop
 
 
 def _parse_one_by_one(lines: Sequence[bytes], slots: Sequence[Slot]) -> Any:
@@ -127,13 +139,18 @@ def _value(text: str, slot: Slot) -> Any:
     if slot.dtype is object:
         return text
     try:
-        if slot.dtype != np.int64:
-            return float(text)
-        number = int(text)
+        if slot.dtype == np.int64:
+            return _as_id(text)
+        return float(text)
     except ValueError:
         raise ValueError(f"the slot {slot.name!r} takes {slot.dtype}, not {_quote(text)}") from None
+
+
+def _as_id(text: str) -> int:
+    """Return the int64 that has the bits of a signed or an unsigned number."""
+    number = int(text)
     if not -(2**63) <= number < 2**64:
-        raise ValueError(f"the slot {slot.name!r} takes 64 bits, and {_quote(text)} needs more")
+        raise ValueError("an id has 64 bits")
     if number >= 2**63:
         return number - 2**64
     return number
