@@ -39,7 +39,7 @@ class _ScopeTensor(Tensor):
         self._origin = None
 
     @property
-    def array(self) -> Any:  # type: ignore[override]
+    def array(self) -> Any:
         return value_in(self._scope, self._name)
 
     def get_tensor(self) -> "_ScopeTensor":

@@ -12,8 +12,8 @@ from oarlock.train.parameter import make_state
 
 
 def auc(
-    input: Variable,
-    label: Variable,
+    input: Any,
+    label: Any,
     curve: str = "ROC",
     num_thresholds: int = 4095,
     topk: int = 1,
@@ -49,7 +49,7 @@ def auc(
         return apply(AUC, *total_rows), apply(AUC, *recent_rows), recent + totals
 
 
-def _counter(name: str, shape: list[int]) -> Variable:
+def _counter(name: str, shape: list[int]) -> Any:
     return make_state(name, shape, "int64", Constant())
 
 

@@ -62,6 +62,16 @@ def test_a_model_has_only_what_its_results_need(with_checkpoint):
     assert_close(load_and_run("model", feed), expected)
 
 
+def test_batch_norm_is_saved_with_its_running_statistics():
+    y = nn.BatchNorm1D(2)(static.data("x", [-1, 2]))
+    static.Executor().run(static.default_startup_program())
+    static.Executor().run(feed={"x": [[1, 2], [5, 9]]})
+    static.save_inference_model("model", "x", y)
+    expected = run(static.default_main_program().clone(for_test=True), {"x": [[3, 3]]}, [y])
+    assert 1 < expected[0].min() < expected[0].max() < 2.9
+    assert_close(load_and_run("model", {"x": [[3, 3]]}), expected)
+
+
 def test_a_computed_variable_can_be_fed():
     hidden = static.data("x", [-1]) + 1
     static.save_inference_model("model", [hidden], [hidden * 2])
