@@ -27,13 +27,13 @@ from oarlock.kernels.arrays.host import Array, bytes_of, present
 from oarlock.kernels.backends.base import Backend
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.directory import PeerDirectory
-from oarlock.kernels.peers.members import Members
+from oarlock.kernels.peers.members import HAS_ENDED, Members
 from oarlock.kernels.peers.monitor import WHOLE_JOB
 from oarlock.kernels.peers.transfer import TICK
 
 _LARGEST_COUNT = 1 << 30  # Before MPI 4 a count is an int, so no count is of more bytes than this.
 _SCRATCH_BYTES = 32 << 20
-_IN_FLIGHT = 2.0  # A call may go on here for this many seconds after a rank has finished and left.
+_IN_FLIGHT = 2.0  # A rank that has left without a word may still have finished so many seconds ago.
 _LAST_CHANCE = 0.25  # An abandoned call is still finished if all arrive in this many seconds.
 _TAG_LIMIT = 32768  # Every MPI has this many tags.
 
@@ -43,6 +43,7 @@ _NATIVE = {"sum": "ilqILQfdFD", "avg": "fdFD", "prod": "ilqILQfd", "max": "ilq",
 
 # MPI cannot withdraw a collective, and may write to the buffer of an abandoned one at any time.
 _abandoned_buffers: list[object] = []
+_backends: interrupts.WeakList["Mpi"] = interrupts.WeakList()
 
 
 def load(directory: PeerDirectory) -> None:
@@ -73,7 +74,9 @@ def guard_exit(current_directory: Callable[[], PeerDirectory]) -> None:
         if os.getpid() != directory.pid:
             return
         if work_queue.finish():
-            directory.give_up(WHOLE_JOB, "has reached the end of its script")
+            for backend in _backends:
+                backend.members.directory.give_up(backend.after_latest_call, HAS_ENDED)
+            directory.give_up(WHOLE_JOB, HAS_ENDED)
         else:
             from mpi4py.run import set_abort_status
 
@@ -98,6 +101,12 @@ class Mpi(Backend):
         # could then receive what a member had sent for a call that it abandoned.
         self._comm: Any = MPI.COMM_WORLD.Create_group(group, tag)
         group.Free()
+        _backends.add(self)
+
+    @property
+    def after_latest_call(self) -> str:
+        """The scope that a rank gives up if this call was its last, and it has done its part."""
+        return f"{self.members.name} after {self.members.steps}"
 
     @interrupts.defer
     def try_run(self, call: Call, source: Array | None, target: Array | None) -> bool:
@@ -142,7 +151,7 @@ class Mpi(Backend):
                 if now - last_tick > TICK:
                     last_tick = now
                     monitor = monitor or self.members.monitor(call)
-                    monitor.tick(lambda: self._others, now - _IN_FLIGHT)
+                    monitor.tick(self._unfinished_peers, now - _IN_FLIGHT)
                 if now - began > TICK:
                     time.sleep(0.0005)
                 else:
@@ -150,6 +159,13 @@ class Mpi(Backend):
         finally:
             if monitor is not None:
                 monitor.finish()
+
+    def _unfinished_peers(self) -> list[int]:
+        """Leave out the ranks that have done their part, however long its bytes take to come."""
+        peers = self.members.directory.monitor
+        scope = self.after_latest_call
+        unfinished = [rank for rank in self._others if not peers.gave_up(rank, scope)]
+        return unfinished or [self.members.directory.rank]  # The timeout must still count.
 
     def _copy(self, call: Call, source: Array | None, target: Array | None) -> None:
         if source is None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from oarlock import interrupts
 from oarlock.env.rank_id import name_ranks
 from oarlock.errors import Error, PeerLost
+from oarlock.kernels.backends import delivery
 from oarlock.kernels.backends.wire import FIELDS, PythonWire
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.peers.members import EXITING, Members
@@ -105,7 +106,9 @@ class StreamTransport:
             try:
                 channel.is_in_message = True
                 if not wire.is_attached(rank, True):
-                    wire.attach(rank, True, self.members.dial(rank, _PURPOSE, self.monitor(call)))
+                    connection = self.members.dial(rank, _PURPOSE, self.monitor(call))
+                    wire.attach(rank, True, connection)
+                    delivery.await_at_exit(self.members, call, connection)
                 self.move(call, head + header.note, data)
                 channel.is_in_message = False
             except BaseException as error:
@@ -227,6 +230,7 @@ class StreamTransport:
 
     def close(self) -> None:
         self.wire.close()
+        delivery.forget(self.members)
 
     def _channel(self, rank: int, sending: bool) -> _Channel:
         key = rank, sending

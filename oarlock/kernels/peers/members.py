@@ -13,6 +13,7 @@ from oarlock.kernels.peers.transfer import NoRoute
 T = TypeVar("T")
 
 EXITING = "exiting"  # A rank gives up this scope when its script has ended.
+HAS_ENDED = "has reached the end of its script"
 GAVE_UP = "gave up on an earlier call"
 
 # A rank's host may be out of reach for so many seconds, in which it is dialled again and again.
@@ -78,7 +79,7 @@ class Members:
 
     def announce_exit(self) -> None:
         """Tell the other ranks that this rank's script has ended, and will receive nothing more."""
-        self.directory.give_up(EXITING, "has reached the end of its script")
+        self.directory.give_up(EXITING, HAS_ENDED)
 
     def dial(
         self, rank: int, purpose: str, monitor: CallMonitor, *, tcp: bool = False

@@ -1,4 +1,4 @@
-"""Finds out whether more may still come from a rank of another host, after that rank has exited.
+"""Finds out whether more may still come from a rank of another host.
 
 Word of an exit comes by way of the store, and can overtake the rank's last bytes by any length of
 time. Its host goes on sending those, and then closes the connection. So that is what to wait for.
@@ -15,6 +15,9 @@ from oarlock.linux import tcp
 # A connection that carries nothing for so many seconds after its rank's exit never will. Either
 # the link is cut and there is no agent to say so, or another process has kept the connection open.
 _LONGEST_SILENCE = 60.0
+# Without an agent, a link counts as cut after so many seconds without an answer. An agent can tell
+# sooner, because it probes the link; see launcher/agent/link_watch.py.
+_CUT_AFTER = 15
 
 
 class _Handle(NamedTuple):
@@ -29,6 +32,12 @@ class _Handle(NamedTuple):
         except OSError:
             return False
 
+    def info(self) -> tcp.TcpInfo | None:
+        if self.is_open():
+            with contextlib.suppress(OSError), tcp.copy_of(self.descriptor) as connection:
+                return tcp.info_of(connection)
+        return None
+
 
 _inodes: dict[int, int] = {}  # for all streams of this process, by descriptor
 
@@ -36,15 +45,26 @@ _inodes: dict[int, int] = {}  # for all streams of this process, by descriptor
 class Streams:
     """One generation's TCP connections, each by the other rank and by the scope that it serves."""
 
-    def __init__(self) -> None:
+    def __init__(self, looks_for_cuts: bool = False) -> None:
+        self._looks_for_cuts = looks_for_cuts
         self._handles: dict[tuple[int, str], set[_Handle]] = {}
         self._ended_at: dict[tuple[int, str], float] = {}
 
     def add(self, rank: int, scope: str, connection: socket.socket) -> None:
-        if connection.family != socket.AF_UNIX:
-            handle = _Handle(connection.fileno(), os.fstat(connection.fileno()).st_ino)
-            self._handles.setdefault((rank, scope), set()).add(handle)
-            _inodes[handle.descriptor] = handle.inode
+        if connection.family == socket.AF_UNIX:
+            return
+        handle = _Handle(connection.fileno(), os.fstat(connection.fileno()).st_ino)
+        self._handles.setdefault((rank, scope), set()).add(handle)
+        _inodes[handle.descriptor] = handle.inode
+        if self._looks_for_cuts:  # A rank that only waits would otherwise ask for no answer.
+            tcp.keep_asking(connection, _CUT_AFTER)
+
+    def is_cut(self, rank: int, scope: str) -> bool:
+        """Say whether a rank's host has stopped answering, if no agent looks out for that."""
+        if not self._looks_for_cuts:
+            return False
+        infos = [handle.info() for handle in self._handles.get((rank, scope), set()).copy()]
+        return any(info and _is_unanswered(info) for info in infos)
 
     def ended_at(self, rank: int, scope: str, exited_at: float) -> float | None:
         """Return since when all of an exited rank's bytes are on this host, if they are."""
@@ -58,13 +78,15 @@ class Streams:
         return self._ended_at[key]
 
 
+def _is_unanswered(info: tcp.TcpInfo) -> bool:
+    # A connection that is not up yet has been silent for ever, and the kernel will give up on it.
+    is_up = info.state != tcp.SYN_SENT
+    return is_up and info.retransmissions > 0 and info.silent_for > _CUT_AFTER
+
+
 def _may_bring_more(handle: _Handle, exited_at: float) -> bool:
-    if not handle.is_open():
-        return False
-    try:
-        with tcp.copy_of(handle.descriptor) as connection:
-            info = tcp.info_of(connection)
-    except OSError:
+    info = handle.info()
+    if info is None:
         return False
     silent_for = min(info.silent_for, time.monotonic() - exited_at)
     return info.state in (tcp.ESTABLISHED, tcp.SYN_SENT) and silent_for < _LONGEST_SILENCE

@@ -19,6 +19,7 @@ from oarlock.kernels.arrays.host import bytes_of
 from oarlock.kernels.backends.nccl import arrays, communicator, cuda, ordering
 from oarlock.kernels.backends.nccl.communicator import Communicator
 from oarlock.kernels.backends.nccl.moves import BYTE
+from oarlock.kernels.backends.nccl.watchdog import FINISHED
 from oarlock.kernels.backends.transport import Header, Transport
 from oarlock.kernels.calls import Call
 from oarlock.kernels.peers.members import Members
@@ -170,6 +171,13 @@ class NcclTransport:
         def peers() -> list[int]:
             return [peer]
 
+        def unfinished_peers() -> list[int]:
+            """A peer that has done its part is not lost, however long its bytes take to come."""
+            directory = self._members.directory
+            if directory.monitor.gave_up(peer, FINISHED):
+                return [directory.rank]  # The timeout must still count.
+            return [peer]
+
         def signal() -> None:
             assert link.signals
             transfer([Flow(peer, link.signals, True, [b"."])], monitor)
@@ -209,4 +217,4 @@ class NcclTransport:
             link.communicator.call_blocking(launch, monitor, peers, _LAG)
             signal()
             await_signal()
-        link.communicator.watch(link.stream.synchronize, monitor, peers, _LAG)
+        link.communicator.watch(link.stream.synchronize, monitor, unfinished_peers, _LAG)
