@@ -91,6 +91,11 @@ class _MonitoredSocket:
         """Whether a living peer's link has yet to carry something that was sent."""
         return any(info.awaits_answer for info in self._connections.infos())
 
+    @property
+    def has_unsent(self) -> bool:
+        """Whether the link has not even begun to carry something."""
+        return any(info.has_unsent for info in self._connections.infos())
+
     def close(self, linger: float = 0) -> None:
         """Close both sockets, and wait up to `linger` seconds for the last messages to arrive.
 

@@ -17,11 +17,14 @@ def serve(
     handle: Handler,
     refuse: Callable[[bytes, str], None],
     limit: int | None = None,
+    joins: bool = False,
 ) -> None:
     """Handle the messages that wait on a ROUTER socket, or at most `limit` of them.
 
     A message that is not of the `expected` types is refused, and so is one whose handler raises
     Refusal. Any other exception is a fault of the server's own, and is left to propagate.
+
+    With `joins`, the frames are pieces of one message, which may be of any size.
 
     Without a limit the socket is left empty. That matters to an event loop, because ZeroMQ's
     descriptor signals only the change from empty to readable.
@@ -32,11 +35,13 @@ def serve(
         # Identities and messages are small, and quickest to copy. Further frames hold arrays.
         client = socket.recv()
         data = socket.recv()
-        frames = []
+        frames: list[Any] = []
         while socket.rcvmore:
             frames.append(socket.recv(copy=False))
         try:
-            if len(data) > protocol.MAX_MESSAGE:
+            if joins:
+                data, frames = b"".join([data, *frames]), []
+            elif len(data) > protocol.MAX_MESSAGE:
                 raise Refusal("the request's header is too large")
             handle(client, protocol.decode(data, expected), frames)
         except Refusal as refusal:

@@ -19,6 +19,8 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 _POLLIN = int(zmq.POLLIN)
 _SNDMORE = int(zmq.SNDMORE)
 
+_PIECE = 64 << 10
+
 # A context starts this many threads, and with its first connection opens about this many files.
 _THREADS = 2
 _DESCRIPTORS = 8
@@ -113,6 +115,16 @@ def poll_timeout(seconds: float | None) -> int | None:
     if seconds is None:
         return None
     return round(seconds * 1000) + 1
+
+
+def in_pieces(data: bytes) -> list[zmq.Frame]:
+    """Cut a message into frames, which the receiver must join. All recipients can share them.
+
+    ZeroMQ's one thread encrypts a whole frame at a time. With small ones it serves all connections
+    in turn, so that none falls silent, and it never holds a large copy for each.
+    """
+    starts = range(0, len(data), _PIECE)
+    return [zmq.Frame(data[start : start + _PIECE], copy=True) for start in starts]
 
 
 def send_frames(socket: Socket, frames: Sequence[Any], *, copy: bool, flags: int = 0) -> None:

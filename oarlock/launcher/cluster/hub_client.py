@@ -151,7 +151,7 @@ class HubClient(ClusterClient):
             self._agents.finish()
         if self._connection.hub and self.failure:
             self._connection.send(messages.Abort(protocol.encode(self.failure)))
-        self._connection.close(wait_for_others=not self._stop.kill)
+        self._connection.close(is_hurried=lambda: self._stop.kill)
 
     # The connection calls the next four methods.
 

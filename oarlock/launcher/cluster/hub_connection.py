@@ -19,7 +19,7 @@ from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
 from oarlock.rendezvous.hub.server import Hub
 from oarlock.rendezvous.keys import SAME_TOKEN, Keys
 from oarlock.rendezvous.links import Link
-from oarlock.rendezvous.sockets import is_readable
+from oarlock.rendezvous.sockets import in_pieces, is_readable, send_frames
 
 # All of these are in seconds.
 _ANSWER_WITHIN = 4.0  # If whatever holds the master's port takes longer, it is no hub.
@@ -115,7 +115,7 @@ class HubConnection:
     def send(self, message: ToHub) -> None:
         if self._link is None or self._link.state not in ("connecting", "up"):
             return
-        self._link.socket.send(protocol.encode(message))
+        send_frames(self._link.socket, in_pieces(protocol.encode(message)), copy=False)
         if is_readable(self._link.socket):  # Sending can swallow the descriptor's signal.
             self._loop.soon(self._receive)
 
@@ -133,8 +133,12 @@ class HubConnection:
         else:
             link.close()
 
-    def close(self, wait_for_others: bool) -> None:
-        if wait_for_others:
+    def close(self, is_hurried: Callable[[], bool]) -> None:
+        """Leave, once the others have the last messages. On a slow link that can take long."""
+        link = self._link
+        if link and not is_hurried():
+            while link.has_unsent and link.check() == "up" and not is_hurried():
+                self._loop.turn(liveness.CHECK_INTERVAL)
             self.disconnect("has left", linger=liveness.SILENCE_LIMIT)
         else:
             self.disconnect("has left")
@@ -142,8 +146,9 @@ class HubConnection:
         hub = self.hub
         if hub is None:
             return
-        if wait_for_others:
-            self._loop.run_until(lambda: hub.is_empty, _LAST_MESSAGES)
+        while not self._loop.run_until(lambda: hub.is_empty or is_hurried(), _LAST_MESSAGES):
+            if not hub.is_sending:
+                break
         hub.serve()
         for descriptor in hub.descriptors:
             self._loop.unwatch(descriptor)
@@ -208,7 +213,7 @@ class HubConnection:
         # The state is taken first, so that a lost hub's last messages are still read.
         state = link.check()
         while link is self._link and is_readable(link.socket):
-            data = link.socket.recv()
+            data = b"".join(link.socket.recv_multipart())
             if data:  # With an empty message, the hub only checks that we are still here.
                 self._owner.on_message(_decode(data))
         if link is not self._link:

@@ -4,15 +4,13 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import zmq
-
 from oarlock.rendezvous import protocol, serving
 from oarlock.rendezvous.hub import messages
 from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
 from oarlock.rendezvous.hub.state import HubState
 from oarlock.rendezvous.keys import Keys
 from oarlock.rendezvous.links import Listener
-from oarlock.rendezvous.sockets import is_readable
+from oarlock.rendezvous.sockets import in_pieces, is_readable
 
 
 class Hub:
@@ -59,7 +57,7 @@ class Hub:
             lost = []
             if listener.until_probe() == 0:
                 lost = listener.absent(self._state.agents)
-            serving.serve(listener.socket, ToHub, self._handle, self._refuse)
+            serving.serve(listener.socket, ToHub, self._handle, self._refuse, joins=True)
             for agent in lost:
                 self._state.handle(agent, messages.Leave("has died, or cannot be reached"))
             self._serve_again_in(self._state.send_news_if_due())
@@ -82,10 +80,9 @@ class Hub:
         self._send([agent], messages.Refused(reason))
 
     def _send(self, agents: Iterable[bytes], message: FromHub) -> None:
-        # All agents' queues share one copy of a Frame, where bytes would be copied for each.
-        frame = zmq.Frame(protocol.encode(message, compact=True), copy=True)
+        frames = in_pieces(protocol.encode(message, compact=True))
         for agent in agents:
-            self._listener.send(agent, [frame])
+            self._listener.send(agent, frames)
 
     def _serve_again_in(self, seconds: float | None) -> None:
         """Set a timer, unless one that comes soon enough is already set."""
