@@ -173,6 +173,26 @@ class FencePassed(NamedTuple):
     data: bytes  # This is that of all hosts, joined and compressed.
 
 
+class OpenProbePort(NamedTuple):
+    """The host at this position hears nothing from the receiver's, and wants to try the link."""
+
+    asker: int
+
+
+class ProbePort(NamedTuple):
+    """The answer to that, from the host at this position."""
+
+    host: int
+    port: int
+
+
+class LinkCut(NamedTuple):
+    """To the far end, and from there to the leader: the hosts at these positions are cut apart."""
+
+    near_end: int
+    far_end: int
+
+
 class StoreResult(NamedTuple):
     """Take a piece of what a spawned rank on another host has returned."""
 
@@ -213,6 +233,9 @@ Request = (
     | MpiStarted
     | FenceReached
     | FencePassed
+    | OpenProbePort
+    | ProbePort
+    | LinkCut
     | StoreResult
     | SendMoreOutput
 )

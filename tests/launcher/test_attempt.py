@@ -98,7 +98,7 @@ def test_a_victims_failure_waits_a_few_seconds_for_its_cause(cause_after, culpri
 def test_output_on_another_host_keeps_the_job_from_stalling():
     job = Job(("stall-timeout", "10"))
 
-    def gather(request, expected, done):
+    def gather(request, expected, done, within):
         """The other host writes all the time, until 95 seconds into the job."""
         assert isinstance(request, GetQuietTime)
         done([max(0.0, job.loop.elapsed - 95)])

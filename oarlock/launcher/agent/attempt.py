@@ -1,5 +1,6 @@
 """One attempt from beginning to end: start the ranks, supervise them, decide, and shut down."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Callable
@@ -37,6 +38,9 @@ from oarlock.launcher.requests import (
 )
 from oarlock.rendezvous.store.messages import WARN_AFTER, Waiting
 from oarlock.rendezvous.store.server import StoreServer
+
+# A host that prints a flood over a slow link may answer so many seconds late, and has not stalled.
+_SLOWEST_ANSWER = 120.0
 
 _START_HINTS = {
     errno.ENOEXEC: "a script needs a first line such as #!/bin/sh",
@@ -122,6 +126,11 @@ class Attempt:
         )
         self._cluster.open_store(self._on_waiting)
 
+        # This host's last bytes may still be on their way when its own ranks have ended.
+        with self._watching_links():
+            return self._run_and_decide()
+
+    def _run_and_decide(self) -> Decision:
         reason = self._run_ranks()
         if self._spec.trace or not self._stop.signal:  # Otherwise Ctrl-C would have to wait.
             self.watch.take_last_look(give_up=lambda: self._stop.kill or bool(self.peers.losses))
@@ -139,6 +148,13 @@ class Attempt:
         if self.ranks.spared:
             self._shut_down(decision)
             self.ranks.close()
+
+    def _watching_links(self) -> contextlib.AbstractContextManager[object]:
+        if not self._cluster.spans_hosts:
+            return contextlib.nullcontext()
+        from oarlock.launcher.agent.link_watch import LinkWatch
+
+        return contextlib.closing(LinkWatch(self._loop, self.peers, self._requests))
 
     def _run_ranks(self) -> _Reason:
         """Start the ranks, and let them run until there is a reason to stop them."""
@@ -257,8 +273,10 @@ class Attempt:
         """This host has been quiet for too long, but a stall is a matter for the whole job."""
         self._requests.submit(GetBusyTime(), self._excuse_rest)
         replies: list[list[float]] = []
-        self.peers.gather(GetQuietTime(), float, replies.append)
-        self._loop.run_until(lambda: replies)
+        self.peers.gather(GetQuietTime(), float, replies.append, within=_SLOWEST_ANSWER)
+        self._loop.run_until(lambda: replies or self._is_over())
+        if not replies:  # The attempt is ending for another reason.
+            replies.append([0.0])
         for quiet_for in replies[0]:
             self._timeouts.note_activity(self._loop.clock.now() - quiet_for)
 

@@ -8,6 +8,7 @@ from oarlock.env.spec import Spec
 from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import EventStream
+from oarlock.launcher.failure import cuts
 from oarlock.launcher.failure.policy import Decision
 from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.ranks.rank import Rank
@@ -71,6 +72,9 @@ class Shutdown:
     ) -> None:
         """Signal the ranks in three waves, so that those that are failing can finish doing so."""
         hooks_time = time_for_exit_hooks(self._spec.grace)
+        if decision.failure and decision.failure.kind == cuts.KIND:
+            # No rank has gone, so nothing would wake the ranks that wait.
+            self._signal(signal.SIGTERM, spare=lambda rank: rank.evidence.trouble_at is not None)
         # A rank that uses oarlock's collectives is about to get PeerLost, which it may handle.
         self._signal(
             signal.SIGTERM, spare=lambda rank: _is_leaving(rank) or has_joined_store(rank.number)

@@ -1,6 +1,7 @@
 """Collects the Python stacks of ranks on any of the job's hosts."""
 
 from collections.abc import Callable
+from functools import partial
 
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
@@ -8,6 +9,8 @@ from oarlock.launcher.failure import stacks
 from oarlock.launcher.failure.stacks import Dumps
 from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.requests import GetDumps, StopRequest
+
+_SLOWEST_ANSWER = 15.0  # Stacks may be large and a link slow, but `oarlock stacks` waits only 20 s.
 
 
 class StackCollector:
@@ -33,7 +36,8 @@ class StackCollector:
         if ranks is not None and all(number in self._ranks for number in ranks):
             add("other hosts", [])
         else:
-            self._peers.gather(GetDumps(ranks), Dumps, lambda parts: add("other hosts", parts))
+            add_others = partial(add, "other hosts")
+            self._peers.gather(GetDumps(ranks), Dumps, add_others, within=_SLOWEST_ANSWER)
 
     def wait_for(self, ranks: list[int]) -> str:
         """Return the merged stacks of these ranks, or nothing if the job is killed meanwhile."""

@@ -85,12 +85,16 @@ class Peers:
         expected: Any,
         done: Callable[[list[Any]], None],
         on_each: Callable[[Any], None] | None = None,
+        within: float | None = None,
     ) -> None:
         """Ask the other agents. `done` gets the replies that come in time, of the expected type.
 
-        `on_each` gets each of them as it arrives.
+        `on_each` gets each of them as it arrives. With `within`, they have so many seconds.
         """
         done([])
+
+    def tell_host(self, position: int, request: Request) -> None:
+        """Send a request to another host's agent."""
 
     def tell_leader(self, request: Request) -> None:
         """Send a request to the leader, which must be another agent than this one."""

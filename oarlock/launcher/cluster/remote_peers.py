@@ -112,6 +112,7 @@ class RemotePeers(Peers):
         expected: Any,
         done: Callable[[list[Any]], None],
         on_each: Callable[[Any], None] | None = None,
+        within: float | None = None,
     ) -> None:
         if not self._others or self.final_decision:
             done([])
@@ -119,7 +120,7 @@ class RemotePeers(Peers):
         id = next(self._question_ids)
         self._questions[id] = _Question(set(self._others), expected, [], done, on_each)
         self.tell("all", messages.Ask(id, request))
-        self._loop.after(ANSWER_WITHIN, partial(self._close_question, id))
+        self._loop.after(within or ANSWER_WITHIN, partial(self._close_question, id))
 
     def tell_host(self, position: int, request: Request) -> None:
         self.tell(position, messages.Ask(None, request))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from oarlock.launcher.failure import blame, causes, mismatch, survival
+from oarlock.launcher.failure import blame, causes, cuts, mismatch, survival
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.mismatch import Mismatch
 from oarlock.launcher.failure.outcome import Failure, Straggler
@@ -111,7 +111,9 @@ def _lost_ranks(failure: Failure | None, situation: Situation) -> set[int]:
 def _find_failure(situation: Situation) -> Failure | None:
     failure = situation.job_failure
     if failure is None and situation.rank_failed:
-        failure = _blame_a_rank(situation)
+        failure = cuts.find_in_errors(situation.ranks) or _blame_a_rank(situation)
+    if failure and failure.kind == cuts.KIND:
+        failure = cuts.with_fates(failure, situation.ranks)
     has_losses = situation.losses and not situation.stop_signal
     if has_losses and not _came_before_loss(failure, situation):
         failure = _describe_losses(situation)
@@ -158,7 +160,7 @@ def _blame_a_rank(situation: Situation) -> Failure | None:
 
 def _came_before_loss(failure: Failure | None, situation: Situation) -> bool:
     """Say whether a failure stands on its own, or may be an effect of the first host's loss."""
-    if failure is None:
+    if failure is None or failure.kind == cuts.KIND:
         return False
     if failure.rank is None:
         return True

@@ -39,6 +39,13 @@ class Raised(NamedTuple):
         return self.is_effect and "Timed out waiting" in self.origin
 
     @property
+    def found_no_route(self) -> bool:
+        """True if one of oarlock's own calls could not connect to a rank of another host."""
+        # A victim's error quotes that of the rank which it has lost, so only the start counts.
+        _, _, reason = self.origin.partition(" cannot finish: ")
+        return bool(re.match(r"rank \d+ is on a host to which there is no route", reason))
+
+    @property
     def headline(self) -> str:
         """One line that names the error."""
         text = self.summary

@@ -1,0 +1,217 @@
+"""Notices that this host is cut off from another one of the job, although both reach the hub.
+
+It needs nothing from the ranks, so it works for any library that uses TCP:
+
+1. About once a second, the agent asks the kernel for the connections on which this host waits for
+   an answer from another host of the job.
+2. If one is a rank's and that host has fallen silent, the agent *probes* the link: it connects to a
+   port of the other agent, again and again. TCP's own tries come ever more rarely, so on a full
+   link, or after a short outage, they could all be lost.
+3. If nothing at all comes from that host for five seconds, the agent tells the other one by way of
+   the hub, and that tells the leader. So a host that has died is never taken for a cut link.
+
+A host probes only those for which its ranks have bytes waiting, so no work grows with all pairs.
+"""
+
+import contextlib
+import ipaddress
+import socket
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from oarlock.launcher.base import tree
+from oarlock.launcher.base.loop import Loop
+from oarlock.launcher.cluster.peers import Peers
+from oarlock.launcher.failure import cuts
+from oarlock.launcher.requests import LinkCut, OpenProbePort, ProbePort, RequestRouter
+from oarlock.linux import tcp
+
+# These are in seconds.
+_INTERVAL = 1.0
+_PROBE_INTERVAL = 0.25
+_SUSPECT_AFTER = 0.5
+_CUT_AFTER = 5.0
+
+_FEWEST_PROBES = 8  # An agent that gets little CPU time still tries so often.
+_MOST_SUSPECTS = 8  # Further silent hosts wait for their turn.
+_PAUSE_PER_WORK = 50  # With very many connections, looking at them takes 2% of a core at most.
+# A link may carry probes but not the ranks' packets, as when it drops the large ones. TCP has
+# doubled its pause so many times after about a minute.
+_HOPELESS_BACKOFF = 8
+
+
+@dataclass
+class _Suspect:
+    """A host that has fallen silent."""
+
+    since: float  # This is when the first probe was sent.
+    probes: list[socket.socket] = field(default_factory=list)
+
+    def close(self) -> None:
+        for probe in self.probes:
+            probe.close()
+
+
+class LinkWatch:
+    """Each host goes by its position in the round."""
+
+    def __init__(self, loop: Loop, peers: Peers, requests: RequestRouter) -> None:
+        self._loop = loop
+        self._peers = peers
+        self._hosts = peers.round.hosts
+        self._position = peers.round.position
+        self._positions: dict[str, int] = {}  # by address
+        for position, host in enumerate(self._hosts):
+            if host.address != self._hosts[self._position].address:
+                with contextlib.suppress(ValueError):  # A remote launcher has no address.
+                    self._positions.setdefault(str(ipaddress.ip_address(host.address)), position)
+        self._listener: socket.socket | None = None
+        self._ports: dict[int, int | None] = {}  # None while the other agent has yet to say
+        self._suspects: dict[int, _Suspect] = {}
+        self._is_ours: dict[int, bool] = {}  # by a waiting connection's inode
+        self._is_closed = False
+        requests.on_command(OpenProbePort, self._on_open_probe_port)
+        requests.on_command(ProbePort, self._on_probe_port)
+        requests.on_command(LinkCut, self._on_link_cut)
+        if self._positions and self._hosts[self._position].size:
+            loop.after(_INTERVAL, self._look)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for suspect in self._suspects.values():
+            suspect.close()
+        if self._listener:
+            self._loop.unwatch(self._listener.fileno())
+            self._listener.close()
+
+    def _look(self) -> None:
+        if self._is_closed:
+            return
+        began = self._loop.clock.now()
+        # The kernel may lack the means, or this process descriptors. The job then goes unwatched.
+        with contextlib.suppress(OSError):
+            self._judge(tcp.connections(), began)
+        pause = max(_INTERVAL, _PAUSE_PER_WORK * self._loop.clock.since(began))
+        if self._suspects:
+            pause = _PROBE_INTERVAL
+        self._loop.after(pause, self._look)
+
+    def _judge(self, connections: list[tcp.TcpConnection], now: float) -> None:
+        by_host = defaultdict(list)
+        for connection in connections:
+            if connection.address in self._positions:
+                by_host[self._positions[connection.address]].append(connection)
+        silences = {
+            position: min(connection.info.silent_for for connection in to_host)
+            for position, to_host in by_host.items()
+        }
+
+        def has_answered(position: int) -> bool:
+            suspect = self._suspects[position]
+            was_heard = position in silences and silences[position] < now - suspect.since
+            return was_heard or any(map(_has_connected, suspect.probes))
+
+        answered = set(filter(has_answered, self._suspects))
+        for position in answered:
+            self._suspects.pop(position).close()
+        stalled = [
+            connection
+            for position, to_host in by_host.items()
+            for connection in to_host
+            if connection.info.awaits_answer
+            and (silences[position] >= _SUSPECT_AFTER or _is_hopeless(connection))
+        ]
+        awaited = set()
+        for connection in self._of_the_ranks(stalled):
+            position = self._positions[connection.address]
+            if _is_hopeless(connection):
+                self._report(position)
+            awaited.add(position)
+        # A library may be between two tries to connect, so a suspect stays one for the full time.
+        for position in (awaited - answered) | self._suspects.keys():
+            self._pursue(position, now, is_awaited=position in awaited)
+
+    def _of_the_ranks(self, connections: list[tcp.TcpConnection]) -> list[tcp.TcpConnection]:
+        """Leave out other programs' connections. One without an owner may be an exited rank's."""
+        inodes = {connection.inode for connection in connections}
+        if not inodes <= self._is_ours.keys():
+            ours = tcp.inodes_of(tree.descendants()) | {0}
+            self._is_ours = {inode: inode in ours for inode in inodes}
+        return [connection for connection in connections if self._is_ours[connection.inode]]
+
+    def _pursue(self, position: int, now: float, is_awaited: bool) -> None:
+        if position not in self._ports:
+            self._ports[position] = None
+            self._peers.tell_host(position, OpenProbePort(self._position))
+        port = self._ports[position]
+        if position not in self._suspects:
+            if port is None or len(self._suspects) == _MOST_SUSPECTS:
+                return
+            self._suspects[position] = _Suspect(now)
+        suspect = self._suspects[position]
+        if now - suspect.since >= _CUT_AFTER and len(suspect.probes) >= _FEWEST_PROBES:
+            self._suspects.pop(position).close()
+            if is_awaited:
+                self._report(position)
+            return
+        address = self._hosts[position].address
+        probe = _new_socket(address)
+        suspect.probes.append(probe)
+        probe.connect_ex((address, port))
+
+    def _report(self, position: int) -> None:
+        self._peers.tell_host(position, LinkCut(self._position, position))
+
+    def _on_open_probe_port(self, request: OpenProbePort) -> None:
+        if self._is_closed:
+            return
+        with contextlib.suppress(OSError):
+            self._listener = self._listener or self._listen()
+            port = self._listener.getsockname()[1]
+            self._peers.tell_host(request.asker, ProbePort(self._position, port))
+
+    def _listen(self) -> socket.socket:
+        """Open a port that closes each connection at once. Nothing is read from it or written."""
+        address = self._hosts[self._position].address
+        with _new_socket(address) as new:
+            new.bind((address, 0))
+            new.listen(socket.SOMAXCONN)
+            listener = new.dup()
+
+        def hang_up() -> None:
+            with contextlib.suppress(OSError):
+                listener.accept()[0].close()
+
+        self._loop.watch(listener.fileno(), hang_up)
+        return listener
+
+    def _on_probe_port(self, answer: ProbePort) -> None:
+        self._ports[answer.host] = answer.port
+        if not self._is_closed:
+            with contextlib.suppress(OSError):
+                self._pursue(answer.host, self._loop.clock.now(), is_awaited=False)
+
+    def _on_link_cut(self, cut: LinkCut) -> None:
+        peers = self._peers
+        if not peers.is_leader:
+            peers.tell_leader(cut)
+        elif not peers.job_failure:
+            peers.job_failure = cuts.between(*(self._hosts[end].name for end in sorted(cut)))
+
+
+def _new_socket(address: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+
+def _has_connected(probe: socket.socket) -> bool:
+    try:
+        probe.getpeername()
+    except OSError:
+        return False
+    return True
+
+
+def _is_hopeless(connection: tcp.TcpConnection) -> bool:
+    info = connection.info
+    return bool(connection.inode and info.retransmissions and info.backoff >= _HOPELESS_BACKOFF)

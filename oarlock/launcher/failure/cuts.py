@@ -1,0 +1,38 @@
+"""Describes a failure that is no rank's fault, but that of the link between two living hosts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from oarlock.launcher.failure.evidence import Evidence
+from oarlock.launcher.failure.outcome import Failure
+
+KIND = "link-cut"
+_ADVICE = "Both hosts still reach the master. Check the network between them, and their firewalls."
+
+
+def between(first_host: str, second_host: str) -> Failure:
+    summary = f"the link between {first_host} and {second_host} is cut"
+    return Failure(KIND, summary, 1, detail=_ADVICE)
+
+
+def find_in_errors(ranks: Sequence[Evidence]) -> Failure | None:
+    """Return the cut for which a rank could not connect to another, if no rank is at fault."""
+    if any(rank.failed and not rank.is_effect for rank in ranks):
+        return None
+    hosts = {rank.rank: rank.host for rank in ranks}
+    for rank in ranks:
+        if rank.raised and rank.raised.found_no_route and rank.collective_error:
+            ends = sorted([rank.rank, rank.collective_error.ranks[0]])
+            first, second = (str(hosts[end]) for end in ends)
+            if first != second:
+                return replace(between(first, second), detail=f"{rank.raised.origin}\n\n{_ADVICE}")
+    return None
+
+
+def with_fates(failure: Failure, ranks: Sequence[Evidence]) -> Failure:
+    """Add what has become of the ranks."""
+    return replace(
+        failure,
+        victims=[rank.rank for rank in ranks if rank.failed],
+        stopped=[rank.rank for rank in ranks if rank.signalled and not rank.failed],
+    )

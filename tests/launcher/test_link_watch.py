@@ -1,0 +1,149 @@
+"""When a link counts as cut. The time and the kernel's table are made up; the probes are real."""
+
+import math
+import socket
+from types import SimpleNamespace
+
+import pytest
+from fake_time import FakeLoop
+from harness import wait_until
+from test_evidence import raised, running
+
+from oarlock.launcher.agent import link_watch
+from oarlock.launcher.failure import cuts
+from oarlock.launcher.failure.policy import HostLoss, Situation, decide
+from oarlock.launcher.requests import LinkCut, OpenProbePort, ProbePort, RequestRouter
+from oarlock.linux import tcp
+from oarlock.rendezvous.store.messages import Waiting
+
+OURS, FOREIGN = 7, 8  # These are inodes.
+CUT = LinkCut(0, 1)
+
+
+def connection(inode=OURS, address="127.0.0.2", **fields):
+    """By default, this is a rank's connection on which nothing is answered."""
+    info = tcp.TcpInfo(tcp.ESTABLISHED, 1, 1, False, True, math.inf, 1)
+    return tcp.TcpConnection(address, inode, info._replace(**fields))
+
+
+class Agent:
+    """The agent of the first of two hosts. The other one's port refuses probes until it listens."""
+
+    def __init__(self, port):
+        self.loop = FakeLoop()
+        self.port = port
+        self.connections = []
+        self.told = []
+        self.other_is_alive = True
+        self._requests = RequestRouter()
+        hosts = [SimpleNamespace(name=n, address=f"127.0.0.{n}", size=1) for n in "12"]
+        self.round = SimpleNamespace(hosts=hosts, position=0)
+        self.watch = link_watch.LinkWatch(self.loop, self, self._requests)
+
+    def tell_host(self, position, request):
+        self.told.append(request)
+        if request == OpenProbePort(0) and self.other_is_alive:
+            answer = ProbePort(position, self.port.getsockname()[1])
+            self.loop.soon(lambda: self._requests.submit(answer))
+
+    def reports_within(self, seconds):
+        self.loop.advance(seconds)
+        return CUT in self.told
+
+
+@pytest.fixture
+def agent(monkeypatch):
+    with socket.socket() as port:
+        port.bind(("127.0.0.2", 0))
+        agent = Agent(port)
+        monkeypatch.setattr(tcp, "connections", lambda: agent.connections)
+        monkeypatch.setattr(tcp, "inodes_of", lambda pids: {OURS})
+        yield agent
+        agent.watch.close()
+
+
+@pytest.mark.parametrize("inode", [OURS, 0], ids=["a rank's", "an exited rank's"])
+def test_a_cut_is_reported_after_five_to_seven_seconds(agent, inode):
+    agent.connections = [connection(inode)]
+    assert not agent.reports_within(5)
+    assert agent.reports_within(2)
+
+
+@pytest.mark.parametrize(
+    "connections",
+    [
+        pytest.param([connection(awaits_answer=False)], id="idle"),
+        pytest.param([connection(FOREIGN)], id="another program's"),
+        pytest.param([connection(address="127.0.0.3")], id="outside the job"),
+        pytest.param([connection(), connection(FOREIGN, silent_for=0.1)], id="the host is heard"),
+    ],
+)
+def test_some_connections_cause_no_message_at_all(agent, connections):
+    agent.connections = connections
+    agent.loop.advance(100)
+    assert not agent.told
+
+
+def test_a_short_outage_is_no_cut(agent):
+    for _ in range(5):
+        agent.connections = [connection()]
+        agent.loop.advance(4.5)
+        agent.connections = [connection(silent_for=0)]
+        assert not agent.reports_within(0.5)
+
+
+def test_a_link_that_answers_probes_is_slow_until_tcp_has_no_hope(agent, monkeypatch):
+    has_connected = link_watch._has_connected
+
+    def once_connected(probe):  # The made-up time must not overtake the real handshake.
+        wait_until(lambda: has_connected(probe), "the probe has connected")
+        return True
+
+    monkeypatch.setattr(link_watch, "_has_connected", once_connected)
+    agent.port.listen(128)
+    agent.connections = [connection(backoff=7)]
+    assert not agent.reports_within(20)
+    agent.connections = [connection(backoff=8, retransmissions=0)]  # The receiver has no room.
+    assert not agent.reports_within(20)
+    agent.connections = [connection(backoff=8)]
+    assert agent.reports_within(1.5)
+
+
+def test_a_dead_host_is_left_to_the_hub(agent):
+    agent.other_is_alive = False
+    agent.connections = [connection()]
+    agent.loop.advance(100)
+    assert agent.told == [OpenProbePort(0)]
+
+
+def test_a_connection_that_the_script_has_given_up_does_not_count(agent):
+    agent.connections = [connection()]
+    agent.loop.advance(3)
+    agent.connections = []
+    assert not agent.reports_within(100)
+
+
+def victim(rank, lost, how):
+    evidence = raised(rank, f"oarlock.PeerLost: barrier() cannot finish: rank {lost} {how}")
+    evidence.collective_error = Waiting("lost", "barrier()", [lost], 0, 0)
+    return evidence
+
+
+def test_a_rank_that_finds_no_route_is_not_blamed_and_its_own_link_is_named():
+    first = victim(1, 2, "is on a host to which there is no route")
+    ranks = [victim(0, 1, f"raised {first.raised.summary}"), first, running(2)]
+    for rank, host in zip(ranks, "abc", strict=True):
+        rank.host = host
+    failure = decide(Situation(ranks, rank_failed=True)).failure
+    assert (failure.kind, failure.rank, failure.victims) == ("link-cut", None, [0, 1])
+    assert failure.summary == "the link between b and c is cut"
+    ranks[2] = raised(2, "KeyError: 'k'")
+    assert decide(Situation(ranks, rank_failed=True)).failure.rank == 2
+
+
+def test_a_cut_uses_up_a_restart_and_a_lost_host_comes_before_it():
+    situation = Situation([running(0)], max_restarts=1, job_failure=cuts.between("a", "b"))
+    decision = decide(situation._replace(is_elastic=True))
+    assert (decision.action, decision.restarts_used) == ("restart all", 1)
+    loss = HostLoss("b", "has died", [], at=10.0)
+    assert decide(situation._replace(losses=[loss])).failure.kind == "host-lost"

@@ -1,0 +1,113 @@
+"""Jobs on slow links, through short outages, and with hosts that are cut from each other."""
+
+import networks
+import pytest
+from harness import NEVER, ROOT, set_constant
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
+
+WITHOUT_KERNEL = ROOT / "tests" / "ranks" / "without_kernel.py"
+START = "import numpy as np, oarlock, time\ngroup = oarlock.init()\n"
+CUT = "the link between node2 and node3 is cut"
+
+
+@pytest.fixture
+def network(sandbox):
+    with networks.opened(sandbox) as network:
+        yield network
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        pytest.param("group.gather(x[::2], 0)", ["-n2"], id="shm+tcp"),
+        pytest.param("group.gather(x, 0)", ["-n1", WITHOUT_KERNEL, "0,1"], id="portable"),
+        pytest.param("group.send(x, 0) if rank else group.recv(x, None)", ["-n1"], id="message"),
+    ],
+)
+def test_a_rank_may_exit_long_before_its_bytes_arrive(sandbox, network, ending, words):
+    network.slow_down("node1", "1mbit")
+    # With this buffer, the sender is done at once.
+    network.run("node2", "echo 4096 2000000 4000000 > /proc/sys/net/ipv4/tcp_wmem")
+    # A send whose bytes have not left would otherwise keep its rank from exiting.
+    script = sandbox.script(f"{START}x = np.ones(40_000); group.barrier()\n{ending}\nos._exit(0)")
+    for job in network.launch_on(2, *words, script):
+        job.finish(0)
+
+
+def test_a_rank_that_exits_too_early_is_blamed_although_its_child_lives_on(sandbox, network):
+    source = "group.barrier()\nif rank == 0: group.barrier()\nelif not os.fork(): forever()"
+    never = set_constant("oarlock.kernels.peers.streams._LONGEST_SILENCE", NEVER)
+    for job in network.launch_on(2, "-n1", sandbox.script(never + START + source)):
+        assert "rank 1 exited with code 0 while others still needed it" in job.finish(1).report
+
+
+def test_a_sender_stays_until_a_late_receiver_has_room(sandbox, network):
+    network.run("node2", "echo 4096 4000000 4000000 > /proc/sys/net/ipv4/tcp_wmem")
+    source = """
+x = np.ones(100_000)
+if rank == 0:
+    await_gate("a")
+    group.recv(x, 1)
+else:
+    group.send(x, 0)
+"""
+    jobs = network.launch_on(2, "-n1", "--warn-after=0.5", sandbox.script(START + source))
+    jobs[0].expect("for rank 0 in send(dst=0)")
+    sandbox.open_gate("a")
+    for job in jobs:
+        job.finish(0)
+
+
+def test_a_value_that_takes_longer_than_a_heartbeat_may(sandbox, network):
+    """The value is still on its way when the job ends, so the master's decision is behind it."""
+    network.slow_down("node2", "1mbit")
+    source = """
+        import oarlock, psutil, threading, time
+        store = oarlock.Store()
+        if rank == 0:
+            store.set("large", bytes(1_000_000))
+        else:
+            threading.Thread(target=store.get, args=["large"]).start()
+            while psutil.net_io_counters(pernic=True)["eth0"].bytes_recv < 100_000:
+                time.sleep(0.05)
+            os._exit(0)
+    """
+    for job in network.launch_on(2, "-n1", sandbox.script(source)):
+        job.finish(0)
+
+
+@pytest.mark.parametrize(
+    ("call", "how"),
+    [
+        pytest.param("while True: group.all_reduce(x); time.sleep(0.05)", "lost", id="connected"),
+        pytest.param("rank == 1 and group.send(x, 2); forever()", "unreachable", id="connecting"),
+    ],
+)
+def test_a_cut_between_two_workers_is_named(sandbox, network, call, how):
+    source = f"x = np.zeros(50_000); group.all_reduce(x); print('up'); await_gate('a')\n{call}"
+    jobs = network.launch_on(3, "-n1", "--log-dir=logs", sandbox.script(START + source))
+    for job in jobs:
+        job.expect("up")
+    network.cut("node2", "node3", how)
+    sandbox.open_gate("a")
+    assert all(CUT in job.finish(1).report for job in jobs)
+    failure = sandbox.outcome()["failure"]
+    assert (failure["kind"], failure["rank"]) == ("link-cut", None)
+
+
+@pytest.mark.peers
+def test_a_cut_between_ranks_that_use_gloo_is_named(sandbox, network):
+    pytest.importorskip("torch")
+    source = """
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        print("up")
+        while True:
+            dist.all_reduce(torch.zeros(5000))
+            time.sleep(0.05)
+    """
+    jobs = [job.expect("up") for job in network.launch_on(3, "-n1", sandbox.script(source))]
+    network.cut("node2", "node3")
+    assert all(CUT in job.finish(1).report for job in jobs)

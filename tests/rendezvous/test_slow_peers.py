@@ -1,0 +1,83 @@
+"""What the kernel says of real connections on loopback, and what is concluded on a made-up clock."""
+
+import os
+import select
+import socket
+from types import SimpleNamespace
+
+import pytest
+from harness import PATIENCE, wait_until
+
+from oarlock.kernels.peers import streams
+from oarlock.linux import tcp
+from oarlock.rendezvous import liveness
+
+
+@pytest.fixture
+def pair():
+    """Return our end of a TCP connection, and the peer's."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        theirs = socket.create_connection(server.getsockname())
+        ours, _ = server.accept()
+    with ours, theirs:
+        ours.setblocking(False)
+        yield ours, theirs
+
+
+def send_a_byte(ours, theirs):
+    theirs.send(b".")
+    assert select.select([ours], [], [], PATIENCE)[0]
+
+
+def test_a_peer_lives_while_single_bytes_come_or_lie_unread(pair, monkeypatch):
+    ours, _ = pair
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(liveness, "time", clock)
+    connections = liveness.Connections(lambda: None)
+    connections.add(ours.fileno())
+
+    def is_alive_after(seconds):
+        clock.now += seconds
+        connections.end_the_silent()
+        return tcp.info_of(ours).state == tcp.ESTABLISHED
+
+    for _ in range(3):
+        send_a_byte(*pair)
+        ours.recv(1)
+        assert is_alive_after(100)
+        assert is_alive_after(5.9)
+    send_a_byte(*pair)
+    assert is_alive_after(100)
+    assert is_alive_after(100)
+    ours.recv(1)
+    assert not is_alive_after(0)
+
+
+def test_a_descriptor_that_zeromq_has_just_closed_is_left_alone(pair):
+    reports = iter([lambda: None, lambda: connections.remove(pair[0].fileno())])
+    connections = liveness.Connections(lambda: next(reports)())
+    connections.add(pair[0].fileno())
+    assert connections.infos() == []
+
+
+def test_the_table_shows_a_connection_whose_receiver_has_no_room(pair):
+    ours, _ = pair
+    inode = os.fstat(ours.fileno()).st_ino
+    assert inode in tcp.inodes_of([os.getpid()])
+    while select.select([], [ours], [], 0.1)[1]:
+        ours.send(bytes(1 << 20))
+    (found,) = [each for each in tcp.connections() if each.inode == inode]
+    assert (found.address, found.info.state) == ("127.0.0.1", tcp.ESTABLISHED)
+    assert found.info.has_unsent
+    assert found.info.awaits_answer
+
+
+def test_an_exited_ranks_bytes_end_with_its_connection(pair, monkeypatch):
+    ours, theirs = pair
+    monkeypatch.setattr(streams, "_LONGEST_SILENCE", float("inf"))
+    known = streams.Streams()
+    known.add(1, "group", ours)
+    assert known.ended_at(1, "group", exited_at=5) is None
+    assert known.ended_at(1, "another group", exited_at=5) == 5
+    theirs.shutdown(socket.SHUT_WR)
+    wait_until(lambda: known.ended_at(1, "group", exited_at=5), "the connection has ended")
