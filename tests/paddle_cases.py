@@ -169,7 +169,7 @@ def loss_cases(p, draw):
 
     def binary(x):
         weights = p.to_tensor(weight)
-        return p.nn.BCELoss(weights, reduction)(x, p.to_tensor(targets.round()))
+        return p.nn.BCELoss(weights, reduction)(x, label=p.to_tensor(targets.round()))
 
     yield "BCELoss", binary, certain
     column = certain.reshape(-1, 1).astype("float32")

@@ -11,6 +11,7 @@ import numpy as np
 
 from oarlock.fleet.messages import MAX_ARRAY
 from oarlock.graph.parts import span
+from oarlock.graph.ops.batch_norm import running_statistics
 from oarlock.graph.program import Program, Variable
 from oarlock.train.optimizer import Optimizer
 from oarlock.train.sparse.index import scramble
@@ -60,8 +61,11 @@ class Model(dict[str, Entry]):
 
     def add(self, program: Program, optimizer: Optimizer | None, trained: set[str]) -> None:
         """Add a program's parameters. The optimizer goes to those in `trained` that have none."""
+        statistics = running_statistics(program)
         for variable in program.all_parameters():
             name = variable.name
+            if name in statistics:  # Each trainer keeps its own, because no gradient carries them.
+                continue
             if name not in self:
                 self[name] = Entry(variable, len(self), None)
             if name in trained and self[name].optimizer is None:

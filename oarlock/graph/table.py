@@ -88,9 +88,9 @@ class Op:
     # The gradient kernels of the inputs with these indices take a keyword `into`. It is an array
     # that they may fill and return, which saves a parameter's gradient a copy.
     writes_into: Collection[int] = ()
-    # The gradient kernels of these inputs take a keyword `total`: None, or the array that such a
-    # kernel has returned for the same input before. They add to that array and return it. So many
-    # lookups in one large table need only one array of the table's size.
+    # The gradient kernels of these inputs take a keyword `total`: None, or a contiguous array
+    # with the input's gradient so far, which they add to and return. So many lookups in one large
+    # table need only one array of the table's size.
     adds_to_total: Collection[int] = ()
     # A random op draws from the generator in randomness.py.
     random: bool = False

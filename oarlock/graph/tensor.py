@@ -258,19 +258,27 @@ def _backward(loss: Tensor, seed: Any, retain_graph: bool) -> None:
     # These are the arrays that kernels add to, by the id of the leaf whose gradient each is.
     totals: dict[int, Any] = {}
 
+    def take_buffer(tensor: Tensor) -> Any:
+        if id(tensor) in buffers_taken:
+            return None
+        buffers_taken.add(id(tensor))
+        return tensor._gradient_buffer()
+
     def differentiate(value: Any, index: int, grad: Any) -> Any:
         op, _, attrs = value._origin
         inputs = value._inputs()
-        if index in op.writes_into and id(inputs[index]) not in buffers_taken:
-            buffers_taken.add(id(inputs[index]))
-            attrs = {**attrs, "into": inputs[index]._gradient_buffer()}
+        if index in op.writes_into:
+            attrs = {**attrs, "into": take_buffer(inputs[index])}
         arrays = [each.array for each in inputs]
         kernel = op.gradient(index)
         if index in op.adds_to_total and inputs[index]._origin is None:
             key = id(inputs[index])
-            total = kernel(xp, grad, value.array, *arrays, **attrs, total=totals.get(key))
-            totals[key] = total
-            return total
+            if key not in totals:
+                totals[key] = take_buffer(inputs[index])
+                if totals[key] is not None:
+                    totals[key][...] = 0
+            totals[key] = kernel(xp, grad, value.array, *arrays, **attrs, total=totals[key])
+            return totals[key]
         return kernel(xp, grad, value.array, *arrays, **attrs)
 
     def add(first: Any, second: Any) -> Any:

@@ -208,10 +208,14 @@ def test_an_assignment_that_would_lose_a_gradient_is_refused():
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_lookups_and_other_uses_of_a_table_add_up_in_any_order(order):
-    table = train.to_tensor([1.0, 1.0, 1.0], stop_gradient=False)
-    terms = [table[[0, 0]].sum(), table[[0, 1]].sum(), (table + table).sum()]
-    train.add_n([terms[each] for each in order]).backward()
-    assert table.grad.tolist() == [5, 3, 2]
+    table = train.create_parameter([3])
+    # The second pass finds a gradient's array to write into, and the third a gradient to add to.
+    for clears, expected in (True, [4, 2, 1]), (False, [4, 2, 1]), (False, [8, 4, 2]):
+        terms = [table[[0, 0]].sum(), table[[0, 1]].sum(), (train.ones([2, 3]) * table).mean(0)]
+        train.add_n([terms[each].sum() for each in order]).backward()
+        assert table.grad.tolist() == expected
+        if clears:
+            table.clear_grad()
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -98,6 +98,7 @@ def test_a_wrong_sharding_is_named(call, message):
         pytest.param(4, 12, marks=pytest.mark.heavy),
     ],
 )
+@pytest.mark.timeout(300)
 def test_every_sharding_equals_the_serial_program(sandbox, ranks, shardings_per_case):
     job = sandbox.oarlock("launch", "-n", ranks, RANKS / "sharding.py", shardings_per_case)
     assert job.out.count("shardings equal the serial program") == ranks

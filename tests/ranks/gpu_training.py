@@ -88,6 +88,18 @@ def classifier_loss(dtype, ignore):
     return losses.numpy(), table.grad.numpy()
 
 
+def everyday_operations():
+    x = train.to_tensor(np.arange(12.0).reshape(4, 3) % 5, "float32", stop_gradient=False)
+    norm = nn.BatchNorm1D(3)
+    y = norm(x)
+    y[y > 1] = 0.5
+    y[:, [0, 2]].backward()
+    plain = x.detach().clone()
+    plain[1, ::2] = [7, 8]
+    assert str(y.cpu().place) == "cpu"
+    return [each.numpy() for each in (y, x.grad, norm._variance, plain)]
+
+
 def error_of(work):
     try:
         work()
@@ -103,6 +115,7 @@ def bad_ids_are_named():
     message = error_of(lambda: x[ids].sum().item())
     assert message.startswith("the id -1 is not among 0 to 2; the GPU met it at ")
     assert message.endswith(f"gpu_training.py:{line}")
+    assert error_of(lambda: x[:, ids].numpy()).startswith("the id -1 is not among 0 to 1")
     loss = nn.functional.cross_entropy(x, train.to_tensor([0, 2, 1]))
     assert error_of(loss.numpy).startswith("the label 2 is not among 0 to 1")
     on_host = train.to_tensor([0, 1, 1], place="cpu")
@@ -139,6 +152,7 @@ for xp in np, cupy:
 for dtype, tolerance in ("float64", 1e-10), ("float32", 1e-4), ("float16", 0.1):
     for ignore in -100, 3:
         assert_close(*on_both(classifier_loss, dtype, ignore), tolerance)
+assert_close(*on_both(everyday_operations), 1e-5)
 bad_ids_are_named()
 # As the manual says, CuPy turns denormal numbers into zero, and log_softmax does not need them.
 on_cpu, on_gpu = on_both(tiny_probabilities)

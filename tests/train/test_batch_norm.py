@@ -72,3 +72,34 @@ def test_each_rank_has_its_own_statistics_and_a_checkpoint_has_the_firsts(sandbo
     """
     job = sandbox.run(source)
     assert (job.lines(0), job.lines(1)) == (["3.0", "3.0"], ["4.0", "3.0"])
+
+
+@pytest.mark.heavy
+def test_a_trainer_keeps_its_statistics_from_the_parameter_servers(sandbox):
+    source = """
+        import numpy as np
+        from oarlock import fleet, train
+        from oarlock.train import static
+        train.enable_static()
+        fleet.init()
+        norm = train.nn.BatchNorm1D(1, momentum=0.5)
+        y = norm(static.data("x", [-1, 1]))
+        fleet.distributed_optimizer(train.optimizer.SGD(0.1)).minimize(y.exp().mean())
+        if fleet.is_server():
+            fleet.init_server()
+            fleet.run_server()
+        else:
+            executor = static.Executor()
+            executor.run(static.default_startup_program())
+            fleet.init_worker()
+            for _ in range(3):
+                executor.run(feed={"x": np.array([[6], [10]], "float32")})
+            fleet.save_inference_model(executor, "saved", ["x"], [y])
+            fleet.stop_worker()
+            static.global_scope().clear()
+            static.load_inference_model("saved")
+            print(static.global_scope()[norm._mean.name])
+    """
+    job = sandbox.run(source, "--server_num=1", n=1)
+    assert "[7.]" in job.out
+    assert "warning" not in job.err

@@ -56,6 +56,7 @@ def _table() -> dict[str, dict[str, Any]]:
     table = {
         "": {
             **_names(train),
+            **_names(tensors, "mean"),
             **places,
             **custom_devices,
             **{name: tensors.dtype_of(np.dtype(name)) for name in _DTYPES.split()},
@@ -63,10 +64,11 @@ def _table() -> dict[str, dict[str, Any]]:
             "__version__": _VERSION,
         },
         "device": {**_names(train, "get_device set_device"), **places, **custom_devices},
+        "framework": _names(train, "ParamAttr"),
         "io": _names(io),
         "linalg": _names(train, "matmul norm"),
         "metric": _names(metric),
-        "nn": _names(nn),
+        "nn": {**_names(nn), "Conv1D": _Conv1D},
         "nn.functional": _names(nn.functional),
         "nn.initializer": _names(nn.initializer),
         "optimizer": _names(optimizer),
@@ -75,7 +77,7 @@ def _table() -> dict[str, dict[str, Any]]:
         "regularizer": _names(regularizer),
         "static": {
             **programs,
-            **_names(static, "append_backward auc load save"),
+            **_names(static, "append_backward auc load save setitem"),
             **_names(static, "load_inference_model save_inference_model"),
         },
         "static.nn": {**_names(static, "fc"), **_names(fluid, "embedding sparse_embedding")},
@@ -139,6 +141,13 @@ def _not_provided(name: str) -> str:
 def _refuse_attribute(module: str, name: str) -> Any:
     """Serve as each module's `__getattr__`, which Python calls for a name that the module lacks."""
     raise AttributeError(_not_provided(f"{module}.{name}"))
+
+
+class _Conv1D:
+    """Some models import this layer without using it, so only making one is refused."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        raise NotImplementedError(_not_provided("paddle.nn.Conv1D"))
 
 
 class _ImportRefuser:

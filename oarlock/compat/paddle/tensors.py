@@ -8,8 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import train
 from oarlock.graph.devices import library_of, working_on
+from oarlock.graph.dispatch import checked
+from oarlock.graph.ops.layout import Axes
 from oarlock.graph.tensor import Tensor
+from oarlock.graph.value import method
 from oarlock.train.parameter import Parameter
 
 
@@ -71,8 +75,18 @@ def _clear_kept_gradients(cls: Any) -> None:
     cls.clear_grad = clear_given_too
 
 
+def mean(x: Any, axis: Axes = None, keepdim: bool = False) -> Any:
+    """This is `train.mean`, except that the mean of signed integers is rounded toward zero."""
+    if checked(x).dtype.kind != "i":
+        return train.mean(x, axis, keepdim)
+    total = x.sum(axis, keepdim=keepdim)
+    count = train.ones_like(x).sum(axis, keepdim=keepdim)
+    return train.where(total < 0, -(-total // count), total // count).astype(x.dtype)
+
+
 def install() -> None:
     tensor_class: Any = Tensor
     tensor_class.dtype = property(lambda self: dtype_of(self.array.dtype))
     for cls in Tensor, Parameter:
         _clear_kept_gradients(cls)
+    method()(mean)

@@ -95,3 +95,9 @@ def batch_norm(
         new = where(is_training & has_several, cast(new, running.dtype), running)
         block.append(ASSIGN, [new], {}, output=running)
     return where(is_training & ~has_several, x, result)
+
+
+def running_statistics(main: program.Program) -> set[str]:
+    """Return the names of the untrained stored values that a program's forward pass updates."""
+    forward = [each.output for each in main.global_block().ops if each.role == program.FORWARD]
+    return {each.name for each in forward if each.persistable and each.stop_gradient}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph import rules
+from oarlock.graph import devices, rules
 from oarlock.graph.dispatch import apply, as_int, checked, constant_for
 from oarlock.graph.ops.arithmetic import promoted, sum_to
 from oarlock.graph.ops.layout import axis_of, cast
@@ -126,15 +126,16 @@ def triu(x: Any, diagonal: int = 0) -> Any:
 
 def _top_positions(xp: Any, x: Any, *, axis: int, k: int, largest: bool) -> Any:
     """Return the positions of the top elements. Of equal elements, the first one comes first."""
+    x = devices.to_host(x)  # All devices then break ties alike, but the host waits for a GPU.
     length = x.shape[axis]
     if k > length:
         raise ValueError(f"k is {k}, but the axis has only {length} elements")
     if largest:
         # Negating `x` would go wrong for unsigned integers, and for NaN, which counts as largest.
-        order = length - 1 - xp.flip(xp.argsort(xp.flip(x, axis), axis, kind="stable"), axis)
+        order = length - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
     else:
-        order = xp.argsort(x, axis, kind="stable")
-    return order[along_axis(axis, slice(k))].astype("int64")
+        order = np.argsort(x, axis, kind="stable")
+    return xp.asarray(order[along_axis(axis, slice(k))].astype("int64", order="C"))
 
 
 def _top_positions_rule(x: Shape, *, axis: int, k: int, **_: object) -> Rule:

@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.env.parallel import ParallelEnv
 from oarlock.graph.devices import place_of
-from oarlock.graph.program import FORWARD
+from oarlock.graph.ops.batch_norm import running_statistics
 from oarlock.graph.scope import global_scope
 from oarlock.recovery import arrays, packing
 from oarlock.recovery.parts.base import Digest, Stateful
@@ -92,11 +92,7 @@ class Program(Large):
         persistable = [each for each in self.value.list_vars() if each.persistable]
         # Running statistics change in the forward pass, and each rank has its own. So they are
         # copied at each step instead of sampled, and the ranks do not compare them.
-        self._statistics = {
-            each.output.name
-            for each in self.value.global_block().ops
-            if each.role == FORWARD and each.output.persistable and not each.output.table
-        }
+        self._statistics = running_statistics(self.value)
         dense = [each.name for each in persistable if not each.table]
         self._dense = [name for name in dense if name not in self._statistics]
         self._tables = [each.name for each in persistable if each.table]

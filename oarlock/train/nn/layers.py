@@ -172,12 +172,11 @@ def _layer_class(name: str, function: Callable[..., Any], inputs: int = 1) -> An
 
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
         Layer.__init__(self)
-        settings_signature.bind(*arguments, **options)  # This rejects wrong arguments at once.
-        self._arguments = arguments
-        self._options = options
+        # Binding also rejects wrong arguments at once.
+        self._options = settings_signature.bind(*arguments, **options).arguments
 
-    def forward(self: Any, *values: Any) -> Any:
-        return function(*values, *self._arguments, **self._options)
+    def forward(self: Any, *values: Any, **named_values: Any) -> Any:
+        return function(*values, **named_values, **self._options)
 
     # With this signature, help() and inspect show the constructor's real arguments.
     self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
