@@ -10,6 +10,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from oarlock.graph.devices import library_of, place_of, working_on
 from oarlock.graph.dispatch import constant_for
 from oarlock.graph.ops.arithmetic import maximum, minimum
@@ -57,7 +59,7 @@ class _NormClip(GradientClip):
         squares = [place_of(first).hold(_sum_of_squares(each)) for each in gradients]
         with working_on(first):
             factor = self.clip_norm / xp.maximum(xp.sqrt(sum(squares)), self.clip_norm)
-        if isinstance(factor, float) and factor == 1:
+        if xp is np and factor == 1:
             return
         for each in gradients:
             with working_on(each):

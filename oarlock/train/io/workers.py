@@ -35,6 +35,8 @@ InitWorker = Callable[[int], None] | None
 
 END = object()
 _BATCH, _END, _FAILURE = range(3)  # the kinds of answer
+# These reach the whole process group, and a script that handles one may want more batches.
+_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _info: WorkerInfo | None = None
 
 
@@ -86,11 +88,16 @@ class _Worker:
         self._has_ended = False
         self._socket, theirs = socket.socketpair()
         _flush_output()  # Otherwise the worker would print what is buffered once more.
-        self._pid = os.fork()
-        if self._pid == 0:
-            self._socket.close()
-            _serve(theirs, info, init, make_batch)
-        theirs.close()
+        # Until the worker has its own handlers, a signal would run the script's in it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
+        try:
+            self._pid = os.fork()
+            if self._pid == 0:
+                self._socket.close()
+                _serve(theirs, info, init, make_batch)
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._socket.settimeout(timeout or None)
         self._answers = self._socket.makefile("rb")
 
@@ -160,10 +167,11 @@ def _serve(
 def _become_worker(info: WorkerInfo) -> None:
     global _info
     _info = info
-    # Signals reach the whole process group. A script that handles one may want more batches.
     signal.set_wakeup_fd(-1)
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
-        signal.signal(number, signal.SIG_IGN)
+    for number in _IGNORED_SIGNALS:
+        # Unlike SIG_IGN, a handler does not pass on to the programs that a data set starts.
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
     devices.set_device("cpu")  # CUDA does not work after a fork.
     # Forked generators would all draw the same numbers, in every pass.
     random.seed(info.seed)
