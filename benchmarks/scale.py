@@ -11,6 +11,8 @@ from typing import NamedTuple
 from benchmarks.harness import run
 from benchmarks.launchers import ENVIRON, OARLOCK, install
 
+Phases = dict[str, dict[str, float]]  # the figures of many_hosts.py, by phase and by name
+
 
 class LauncherPids(NamedTuple):
     keeper: int
@@ -85,25 +87,34 @@ def many_ranks() -> None:
 
 def many_hosts() -> None:
     """Measure how the hub's and the leader's costs grow from 100 hosts to 1,000."""
-    small, large = (_median_of_jobs(hosts) for hosts in (100, 1000))
-    print("\nA job of 100 and of 1,000 hosts with 8 ranks, all but one simulated (median of 3;")
+    jobs: dict[int, list[Phases]] = {100: [], 1000: []}
+    for _ in range(3):
+        for hosts, results in jobs.items():
+            results.append(run(OARLOCK.python("many_hosts.py", hosts)).result)
+    small, large = _medians(jobs[100]), _medians(jobs[1000])
+    print("\nJobs of 100 and 1,000 hosts with 8 ranks, all but one of them simulated (median of 3;")
     print("target: the hub grows at most 12-fold, and stays under 150 MB)")
-    print("                    hub CPU ms          hub peak MB      leader CPU ms    wall s")
+    columns = {
+        "hub_ms": "hub CPU ms",
+        "net_ms": "less heartbeats",
+        "hub_mb": "hub peak MB",
+        "leader_ms": "leader CPU ms",
+        "leader_mb": "leader peak MB",
+    }
+    print(" " * 14 + "".join(f"{title:>19}" for title in columns.values()))
     for phase in small:
-        few, many = small[phase], large[phase]
-        growth = many["hub_ms"] / few["hub_ms"]
-        print(
-            f"  {phase:12} {few['hub_ms']:5.0f} {many['hub_ms']:5.0f} {growth:5.1f}x "
-            f"{few['hub_mb']:9.0f} {many['hub_mb']:5.0f} "
-            f"{few['leader_ms']:11.0f} {many['leader_ms']:5.0f} "
-            f"{few['seconds']:8.2f} {many['seconds']:5.2f}"
-        )
-    print(f"  The leader's peak is {few['leader_mb']:.0f} and {many['leader_mb']:.0f} MB")
+        pairs = [(small[phase][name], large[phase][name]) for name in columns]
+        cells = [f"{few:6.0f} {many:5.0f} {many / max(few, 1):5.1f}x" for few, many in pairs]
+        print(f"  {phase:12}{''.join(cells)}")
 
 
-def _median_of_jobs(hosts: int) -> dict[str, dict[str, float]]:
-    """Return each figure of many_hosts.py, by phase."""
-    jobs = [run(OARLOCK.python("many_hosts.py", hosts)).result for _ in range(3)]
+def _medians(jobs: list[Phases]) -> Phases:
+    for job in jobs:
+        # One process plays all hosts in turn, so a phase lasts longer with more of them. The hub
+        # meanwhile pays for their heartbeats, at the rate that it does when idle.
+        idle_rate = job["idle 2 s"]["hub_ms"] / job["idle 2 s"]["seconds"]
+        for figures in job.values():
+            figures["net_ms"] = figures["hub_ms"] - idle_rate * figures["seconds"]
     return {
         phase: {name: median(job[phase][name] for job in jobs) for name in figures}
         for phase, figures in jobs[0].items()

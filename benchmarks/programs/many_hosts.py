@@ -14,12 +14,11 @@ import traceback
 from pathlib import Path
 
 import psutil
-from simulated_host import SimulatedHost
+from simulated_host import SimulatedHost, share_among_hosts
 
 from oarlock import linux
 from oarlock.env.spec import make_spec
 from oarlock.launcher.base.loop import Loop
-from oarlock.rendezvous import links, sockets
 
 TOKEN = "a token for the benchmark"
 PATIENCE = 300
@@ -148,8 +147,7 @@ class Job:
 
 def main(hosts, ranks=8):
     linux.allow_descriptors(16 * hosts + 256)
-    # With two threads of its own for each host, this process would swamp the machine.
-    links.new_context = sockets.shared_context
+    share_among_hosts()
     job = Job(hosts, ranks)
     exit_code = 1
     try:

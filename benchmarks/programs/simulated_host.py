@@ -7,22 +7,47 @@ them, and never connects to another rank.
 """
 
 import collections
+import functools
 import itertools
 import random
 
 from oarlock.env.ports import Ports
 from oarlock.kernels.calls import Call, caller
 from oarlock.kernels.peers.directory import INIT, Contact
+from oarlock.launcher.cluster import peers, registration
 from oarlock.launcher.cluster.hub_client import HubClient
 from oarlock.launcher.cluster.hub_connection import Master
-from oarlock.launcher.cluster.registration import job_settings
 from oarlock.launcher.events import EventStream
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.requests import LongWait, RequestRouter, StopRequest
+from oarlock.rendezvous import links, protocol, sockets
+from oarlock.rendezvous.hub import roster
 from oarlock.rendezvous.store import messages as store
 
 CALL = "all_reduce(float32[4], op=sum) at train.py:40"
+
+
+def share_among_hosts():
+    """Do once what real hosts do side by side, and what would take one process far too long.
+
+    That is to start ZeroMQ's threads, and to decode what all hosts are sent alike, such as the list
+    of hosts. The hub sees no difference.
+    """
+    links.new_context = sockets.shared_context
+    protocol.decode = functools.lru_cache(64)(protocol.decode)
+    roster.unpack = functools.cache(roster.unpack)
+    read_round, numbering = registration.read_round, peers.numbering
+    rounds, numbers = {}, []
+
+    def read_round_once(spec, hosts, started):
+        if started.number not in rounds:
+            rounds[started.number] = read_round(spec, hosts, started)
+            numbers[:] = numbering(rounds[started.number].hosts)
+        return rounds[started.number]._replace(position=started.position)
+
+    registration.read_round = read_round_once
+    peers.numbering = lambda hosts: numbers
 
 
 class Ranks:
@@ -74,7 +99,8 @@ class SimulatedHost(HubClient):
         ports = Ports(1, 2, 3, tuple(self._free_port() for _ in range(host.nprocs)))
         self.ranks = Ranks(lambda: tally.update(["ended"]))
         parts = self.ranks, EventStream(), RequestRouter(), StopRequest()
-        super().__init__(loop, spec, ports, *parts, token, job_settings(spec), None, True)
+        settings = registration.job_settings(spec)
+        super().__init__(loop, spec, ports, *parts, token, settings, started_remotely=True)
         self._tally = tally
         self._has_stopped = False
 

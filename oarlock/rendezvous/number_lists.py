@@ -1,10 +1,12 @@
 """A short form for long lists of integers, such as ranks or exit codes, which may also hold None.
 
-It holds the differences between neighbours, compressed. So 8,000 ranks in a row take about 40
-bytes, and a random half of them about 1,500.
+The list is compressed. Unless it has a None, the differences between neighbours are taken first. So
+8,000 ranks in a row take about 40 bytes, and a random half of them about 1,400.
 """
 
 import functools
+import itertools
+import operator
 import types
 import zlib
 from typing import Any
@@ -24,16 +26,10 @@ def is_worth_packing(value: Any) -> bool:
     return max(map(abs, filter(None, value)), default=0) < _LARGEST
 
 
-def pack(numbers: list[int | None]) -> bytes:
-    differences: list[int | None] = []
-    previous = 0
-    for number in numbers:
-        if number is None:
-            differences.append(None)
-        else:
-            differences.append(number - previous)
-            previous = number
-    return zlib.compress(msgpack.packb(differences))
+def pack(numbers: list[Any]) -> bytes:
+    if None not in numbers:
+        numbers = list(map(operator.sub, numbers, [0, *numbers]))
+    return zlib.compress(msgpack.packb(numbers))
 
 
 def unpack(packed: bytes) -> list[int | None]:
@@ -44,15 +40,9 @@ def unpack(packed: bytes) -> list[int | None]:
 @functools.lru_cache(4)  # Many ranks tell the leader of the same list, as when they wait together.
 def _unpack_once(packed: bytes) -> tuple[int | None, ...]:
     try:
-        differences = msgpack.unpackb(zlib.decompressobj().decompress(packed, _MOST_BYTES))
+        numbers = msgpack.unpackb(zlib.decompressobj().decompress(packed, _MOST_BYTES))
     except zlib.error as error:
         raise ValueError(str(error)) from None
-    numbers: list[int | None] = []
-    previous = 0
-    for difference in differences:
-        if difference is None:
-            numbers.append(None)
-        else:
-            previous += difference
-            numbers.append(previous)
-    return tuple(numbers)
+    if None in numbers:
+        return tuple(numbers)
+    return tuple(itertools.accumulate(numbers, initial=0))[1:]

@@ -21,6 +21,7 @@ from oarlock.rendezvous import number_lists
 VERSION = 3
 MAX_MESSAGE = (16 << 20) + (64 << 10)  # The store's largest value fits, with its request.
 
+_SCALARS = (types.NoneType, bool, int, float, str, bytes)
 _NUMBER_LIST = 1  # This is the code of our one MessagePack extension.
 
 # A reader checks one decoded value, and returns it as the type that was expected.
@@ -164,7 +165,7 @@ def _reader(expected: Any) -> _Reader:
         return _dict_reader(*arguments)
     if _is_message(expected):
         return _message_reader(expected)
-    if expected in (types.NoneType, bool, int, float, str, bytes):
+    if expected in _SCALARS:
         return _scalar_reader(expected)
     raise TypeError(f"a message cannot have a field of type {expected}")
 
@@ -208,12 +209,16 @@ def _union_reader(options: tuple[Any, ...]) -> _Reader:
 
 def _list_reader(item: Any) -> _Reader:
     read_item = _reader(item)
+    options = [item]
+    if typing.get_origin(item) in (typing.Union, types.UnionType):
+        options = list(typing.get_args(item))
+    scalars = {option for option in options if option in _SCALARS}
 
     def read(value: Any) -> list[Any]:
         if type(value) is not list:
             raise _malformed()
-        if item in (int, str) and set(map(type, value)) == {item}:
-            return list(value)  # This is several times as quick, for lists of all ranks or hosts.
+        if scalars and set(map(type, value)) <= scalars:
+            return list(value)  # This is many times as quick, for lists of all ranks or hosts.
         return list(map(read_item, value))
 
     return read
