@@ -14,7 +14,7 @@ from oarlock.launcher.cluster.remote_peers import ANSWER_WITHIN, RemotePeers
 from oarlock.launcher.events import EventStream
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import Decision
-from oarlock.launcher.requests import GetQuietTime, RequestRouter
+from oarlock.launcher.requests import GetQuietTime, LongWait, RequestRouter
 from oarlock.launcher.round import Round
 from oarlock.rendezvous.hub import messages as hub
 from oarlock.rendezvous.hub.state import HubState
@@ -150,6 +150,27 @@ def test_a_question_gets_the_answers_that_come(job, ending):
         assert results == [[1.5]]
     job.loops["a"].advance(0.2)
     assert results == [[1.5]]
+
+
+def test_a_host_tells_the_leader_once_of_a_wait_that_its_ranks_share(job):
+    heard = []
+    job.requests["a"].on_command(LongWait, lambda wait: heard.append(wait.waiters))
+    for waiter, absent in (1, 9), (2, 9), (3, 8):
+        job.peers["b"].tell_leader(LongWait([waiter], "barrier()", [absent], 60.0))
+    job.loops["b"].advance(1)
+    job.peers["b"].tell_leader(LongWait([4], "barrier()", [8], 61.0))
+    job.deliver()
+    assert heard == [[1], [3], [4]]
+
+
+def test_after_a_halt_a_host_sends_its_evidence_together(job):
+    job.peers["a"].begin_shutdown(FAILED)
+    job.deliver()
+    job.peers["b"].note(exited(1, 7))
+    job.peers["b"].send_results([exited(1, 7)], None)
+    assert len(job.in_flight) == 1
+    job.deliver()
+    assert job.peers["a"].evidence([])[1].returncode == 7
 
 
 def test_newcomers_restart_the_ranks_unless_one_has_finished(job):

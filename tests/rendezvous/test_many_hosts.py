@@ -235,6 +235,23 @@ def test_a_relay_knows_of_a_new_generation_before_its_ranks(job):
     assert exits == m.Done([m.Exits([23], None, "raised", "", True)])
 
 
+def test_ranks_hear_of_a_failure_before_the_end_of_the_generation_that_it_causes(job):
+    job.relays[0].add_exit(m.RankExit(0, None, "raised", failed=True))
+    job.deliver()
+    watching = job.request(16, m.WatchExits(0, 1))
+    job.relays[1].add_exit(m.RankExit(9, 9, "raised too", failed=True))
+    job.request(8, m.EndGeneration(0, "dropped its groups"))
+    assert job.answers[watching] == m.Done([m.Exits([9], 0, "raised too", "", True)])
+
+
+def test_a_barriers_answer_comes_before_that_of_its_withdrawal(job):
+    items = [m.Set("key", b""), m.Barrier(0, "b", None, [(0, 1, 1)]), m.Cancel(-3, "b")]
+    relayed = [m.Relayed(item, [(b"0", -2 - index, 0)]) for index, item in enumerate(items)]
+    job.send(0, hub.StoreRequests(relayed))
+    job.deliver()
+    assert list(job.answers)[-3:] == [-2, -3, -4]
+
+
 def test_a_client_that_the_hub_has_refused_cannot_use_the_store():
     job = Job(1)
     refusals = job.all_ask(lambda rank: m.Join("another job", rank, rank))

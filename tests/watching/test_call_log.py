@@ -6,6 +6,7 @@ from unittest import mock
 from oarlock.launcher.bootstrap._oarlock_call_log import CallLog
 from oarlock.launcher.watching.messages import Batch
 from oarlock.launcher.watching.table import CallTable
+from oarlock.rendezvous.store.ranges import to_ranges
 
 
 def new_log(name="gloo pair"):
@@ -18,7 +19,8 @@ def pass_on(log, table):
     rows = [
         (group, number, index, *times) for index, (group, number, _, *times) in enumerate(calls)
     ]
-    table.add(0, Batch(0, 0, 0, False, log.groups, [call[2] for call in calls], rows), 0)
+    groups = {name: to_ranges(ranks) for name, ranks in log.groups.items()}
+    table.add(0, Batch(0, 0, 0, False, groups, [call[2] for call in calls], rows), 0)
     return list(table.take_settled())
 
 

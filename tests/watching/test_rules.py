@@ -18,6 +18,7 @@ from oarlock.launcher.watching.hangs import HangFinder
 from oarlock.launcher.watching.messages import Batch, HostAnswer, RankAnswer
 from oarlock.launcher.watching.table import CallTable
 from oarlock.launcher.watching.waits import WaitAccount
+from oarlock.rendezvous.store.ranges import to_ranges
 
 
 def kind(name="gloo:all_reduce", dtype="Float", inputs=((4,),), outputs=None):
@@ -28,7 +29,7 @@ def batch(calls, *, group="g", members=(), first=1, since=0.0, until=1.0, busy=0
     """`calls` are pairs of a kind and a start."""
     kinds = list(dict.fromkeys(each for each, _ in calls))
     rows = [(group, first + i, kinds.index(each), at, None) for i, (each, at) in enumerate(calls)]
-    return Batch(since, until, busy, messages, {group: list(members)}, kinds, rows)
+    return Batch(since, until, busy, messages, {group: to_ranges(members)}, kinds, rows)
 
 
 def disagreements(*kinds_by_rank):

@@ -6,6 +6,7 @@ All times are in seconds since 1970, by the clock of the rank's host.
 from typing import Any, NamedTuple
 
 from oarlock.rendezvous import protocol
+from oarlock.rendezvous.store.ranges import Ranges, to_ranges
 
 Shapes = tuple[tuple[int, ...], ...]
 RawKind = tuple[str, str, Shapes, Shapes]  # These are the fields of a Kind.
@@ -18,7 +19,7 @@ class Batch(NamedTuple):
     until: float
     busy: float  # For so long in all, the rank's main thread has been running or ready to run.
     has_messages: bool  # The rank has also used send or recv.
-    groups: dict[str, list[int]]  # These are the calls' groups. An empty list means all ranks.
+    groups: dict[str, Ranges]  # These are the calls' groups. An empty list means all ranks.
     kinds: list[RawKind]
     # Each call has its group, its number there, an index into `kinds`, its start, and its end.
     calls: list[tuple[str, int, int, float, float | None]]
@@ -49,7 +50,11 @@ def read_answer(rank: int, fields: dict[str, Any]) -> RankAnswer:
     """Check the JSON object that a rank has sent. Raises KeyError or protocol.Refusal."""
     fields = fields | {"rank": rank}
     if fields["batch"] is not None:
-        fields["batch"] = ["Batch", *(fields["batch"][name] for name in Batch._fields)]
+        # Every member of a group lists all the others, which would be too much for the leader.
+        members = protocol.convert(fields["batch"]["groups"], dict[str, list[int]])
+        groups = {name: list(map(list, to_ranges(ranks))) for name, ranks in members.items()}
+        batch = fields["batch"] | {"groups": groups}
+        fields["batch"] = ["Batch", *(batch[name] for name in Batch._fields)]
     listed = ["RankAnswer", *(fields[name] for name in RankAnswer._fields)]
     answer: RankAnswer = protocol.convert(listed, RankAnswer)
     return answer

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from oarlock.launcher.events import SeenCall
 from oarlock.launcher.watching.kinds import Kind, read_kind
 from oarlock.launcher.watching.messages import Batch
+from oarlock.rendezvous.store.ranges import from_ranges
 
 _MOST_OPEN = 20_000  # If more calls than this lack a rank, the oldest are forgotten.
 
@@ -83,7 +84,8 @@ class CallTable:
 
     def add(self, rank: int, batch: Batch, clock_offset: float) -> None:
         for group, members in batch.groups.items():
-            self.members.setdefault(group, members or range(self._size))
+            if group not in self.members:
+                self.members[group] = from_ranges(members) or range(self._size)
         kinds = [read_kind(raw) for raw in batch.kinds]
         for group, number, index, start, end in batch.calls:
             if end is not None:

@@ -45,8 +45,8 @@ class HubRound:
             trainers += len(host.ranks)
             servers += len(host.servers)
         self._store = StoreState(trainers, job_id, self._respond)
-        # These are the replies that have yet to be sent, by agent and then by encoded answer.
-        self._replies: defaultdict[bytes, dict[bytes, list[tuple[bytes, int]]]] = defaultdict(dict)
+        # Each agent's replies are collected, and sent in order.
+        self._replies: defaultdict[bytes, list[messages.StoreReply]] = defaultdict(list)
         self._untold_losses: list[messages.HostLost] = []
         self._told_generation = 0
         self._told_exits = 0
@@ -107,6 +107,8 @@ class HubRound:
         return is_used and self._told_exits < len(self._store.exits.entries)
 
     def _serve(self, requester: Requester, operation: store.Operation) -> None:
+        if self._ends_generation(operation) and self._has_untold_exits:
+            self._send_news()  # The ranks must hear of a failure before they hear of its effect.
         # The answers to these two promise that the exits so far are on their way to the ranks.
         if isinstance(operation, store.GiveUp):
             self._store.handle(requester._replace(id=store.NO_REPLY), operation)
@@ -115,6 +117,10 @@ class HubRound:
             self._waiting_for_news.append(requester)
         else:
             self._store.handle(requester, operation)
+
+    def _ends_generation(self, operation: store.Operation) -> bool:
+        current = self._store.exits.generation
+        return isinstance(operation, store.EndGeneration) and operation.generation == current
 
     def _send_news(self) -> None:
         log = self._store.exits
@@ -137,10 +143,13 @@ class HubRound:
             return
         encoded = protocol.encode(answer, compact=True)
         for client, id, agent, _ in waiting:
-            self._replies[agent].setdefault(encoded, []).append((client, id))
+            replies = self._replies[agent]
+            if not replies or replies[-1].answer != encoded:
+                replies.append(messages.StoreReply([], encoded))
+            replies[-1].requests.append((client, id))
 
     def _send_replies(self) -> None:
-        for agent, requests_by_answer in self._replies.items():
-            for answer, requests in requests_by_answer.items():
-                self._send([agent], messages.StoreReply(requests, answer))
+        for agent, replies in self._replies.items():
+            for reply in replies:
+                self._send([agent], reply)
         self._replies.clear()
