@@ -45,12 +45,15 @@ def test_only_an_axis_that_an_op_needs_whole_is_gathered(main, axis, shape, expe
 
 
 def test_reshard_gathers_and_cuts_in_both_passes(main):
-    x = static.shard_tensor(static.data("x", [4, 6]), SQUARE, [static.Replicate(), static.Shard(0)])
+    x = static.data("x", [4, 6])
+    assert x.placements is None
+    static.shard_tensor(x, SQUARE, [static.Replicate(), static.Shard(0)])
     x.stop_gradient = False
     assert str(x.annotation) == "split as [d1, -]"
     y = static.reshard(x, SQUARE, [static.Replicate(), static.Shard(-1)])
     assert x.placements == [static.Replicate(), static.Shard(0)]
     assert y.exp().placements == [static.Replicate(), static.Shard(1)]
+    assert y.process_mesh == SQUARE
     static.append_backward(y)
     assert op_types(main)[:3] == ["c_allgather", "slice", "assign"]
     assert main.global_block().var("x@GRAD").placements == x.placements

@@ -70,19 +70,24 @@ def reshard(
     return result
 
 
-def _completed(x: Variable) -> Placement:
-    """Return how a variable is split, whether an annotation says so or it follows from others."""
+def _completed(x: Variable) -> Placement | None:
+    """Return how a variable will be split, or None if its program has no annotation at all."""
     program = program_of(x)
     if program.layout:
         return program.layout.placements[x.name]
+    if not any(each.annotation for each in program.list_vars()):
+        return None
     completion = Completion()
     completion.complete(program)
     return completion.placements[x.name]
 
 
-def _placements(x: Variable) -> list[Shard | Replicate]:
+def _placements(x: Variable) -> list[Shard | Replicate] | None:
     """Return how a variable is split, in Paddle 3's notation."""
-    mesh, dims = _completed(x)
+    placement = _completed(x)
+    if placement is None:
+        return None
+    mesh, dims = placement
     shards = {mesh_dim: Shard(axis) for axis, mesh_dim in enumerate(dims)}
     return [shards.get(mesh_dim, Replicate()) for mesh_dim in range(mesh.ndim)]
 
@@ -90,7 +95,7 @@ def _placements(x: Variable) -> list[Shard | Replicate]:
 # The passes import Variable, so it gets these properties here, as it gets its methods from ops/.
 _variable_class: Any = Variable
 _variable_class.placements = property(_placements)
-_variable_class.process_mesh = property(lambda x: _completed(x).process_mesh)
+_variable_class.process_mesh = property(lambda x: getattr(_completed(x), "process_mesh", None))
 
 
 def _read_annotation(
