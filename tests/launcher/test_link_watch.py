@@ -57,6 +57,7 @@ def agent(monkeypatch):
         port.bind(("127.0.0.2", 0))
         agent = Agent(port)
         monkeypatch.setattr(tcp, "connections", lambda: agent.connections)
+        monkeypatch.setattr(link_watch, "_PAUSE_PER_WORK", 0)
         monkeypatch.setattr(tcp, "inodes_of", lambda pids: {OURS})
         yield agent
         agent.watch.close()
@@ -113,7 +114,7 @@ def test_a_dead_host_is_left_to_the_hub(agent):
     agent.other_is_alive = False
     agent.connections = [connection()]
     agent.loop.advance(100)
-    assert agent.told == [OpenProbePort(0)]
+    assert {type(request) for request in agent.told} == {OpenProbePort}
 
 
 def test_a_connection_that_the_script_has_given_up_does_not_count(agent):

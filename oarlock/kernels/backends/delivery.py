@@ -35,7 +35,7 @@ class _Outlet(NamedTuple):
     @property
     def has_unsent(self) -> bool:
         info = tcp.info_of(self.connection)
-        return info.has_unsent and info.awaits_answer
+        return info.has_unsent and info.state == tcp.ESTABLISHED
 
 
 _outlets: dict[_Outlet, None] = {}  # This is a set.

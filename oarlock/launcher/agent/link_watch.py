@@ -16,6 +16,7 @@ A host probes only those for which its ranks have bytes waiting, so no work grow
 import contextlib
 import ipaddress
 import socket
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -31,6 +32,7 @@ _INTERVAL = 1.0
 _PROBE_INTERVAL = 0.25
 _SUSPECT_AFTER = 0.5
 _CUT_AFTER = 5.0
+_ASK_AGAIN_AFTER = 10.0  # The other agent may not have begun its attempt when it was asked.
 
 _FEWEST_PROBES = 8  # An agent that gets little CPU time still tries so often.
 _MOST_SUSPECTS = 8  # Further silent hosts wait for their turn.
@@ -66,9 +68,12 @@ class LinkWatch:
                 with contextlib.suppress(ValueError):  # A remote launcher has no address.
                     self._positions.setdefault(str(ipaddress.ip_address(host.address)), position)
         self._listener: socket.socket | None = None
-        self._ports: dict[int, int | None] = {}  # None while the other agent has yet to say
+        self._ports: dict[int, int] = {}  # to which the probes go
+        self._asked_at: dict[int, float] = {}  # when an agent was last asked for its port
         self._suspects: dict[int, _Suspect] = {}
-        self._is_ours: dict[int, bool] = {}  # by a waiting connection's inode
+        # These are the inodes of the ranks' sockets, and of other programs' that were waiting.
+        self._ours: set[int] = set()
+        self._foreign: set[int] = set()
         self._is_closed = False
         requests.on_command(OpenProbePort, self._on_open_probe_port)
         requests.on_command(ProbePort, self._on_probe_port)
@@ -87,11 +92,14 @@ class LinkWatch:
     def _look(self) -> None:
         if self._is_closed:
             return
-        began = self._loop.clock.now()
+        pause = _INTERVAL
         # The kernel may lack the means, or this process descriptors. The job then goes unwatched.
         with contextlib.suppress(OSError):
-            self._judge(tcp.connections(), began)
-        pause = max(_INTERVAL, _PAUSE_PER_WORK * self._loop.clock.since(began))
+            now = self._loop.clock.now()
+            began = time.thread_time()
+            connections = tcp.connections()
+            pause = max(pause, _PAUSE_PER_WORK * (time.thread_time() - began))
+            self._judge(connections, now)
         if self._suspects:
             pause = _PROBE_INTERVAL
         self._loop.after(pause, self._look)
@@ -134,18 +142,19 @@ class LinkWatch:
     def _of_the_ranks(self, connections: list[tcp.TcpConnection]) -> list[tcp.TcpConnection]:
         """Leave out other programs' connections. One without an owner may be an exited rank's."""
         inodes = {connection.inode for connection in connections}
-        if not inodes <= self._is_ours.keys():
-            ours = tcp.inodes_of(tree.descendants()) | {0}
-            self._is_ours = {inode: inode in ours for inode in inodes}
-        return [connection for connection in connections if self._is_ours[connection.inode]]
+        if inodes - self._ours - self._foreign:
+            self._ours = tcp.inodes_of(tree.descendants()) | {0}
+            self._foreign = inodes - self._ours
+        return [connection for connection in connections if connection.inode in self._ours]
 
     def _pursue(self, position: int, now: float, is_awaited: bool) -> None:
         if position not in self._ports:
-            self._ports[position] = None
-            self._peers.tell_host(position, OpenProbePort(self._position))
-        port = self._ports[position]
+            if position not in self._asked_at or now > self._asked_at[position] + _ASK_AGAIN_AFTER:
+                self._asked_at[position] = now
+                self._peers.tell_host(position, OpenProbePort(self._position))
+            return
         if position not in self._suspects:
-            if port is None or len(self._suspects) == _MOST_SUSPECTS:
+            if len(self._suspects) == _MOST_SUSPECTS:
                 return
             self._suspects[position] = _Suspect(now)
         suspect = self._suspects[position]
@@ -157,7 +166,7 @@ class LinkWatch:
         address = self._hosts[position].address
         probe = _new_socket(address)
         suspect.probes.append(probe)
-        probe.connect_ex((address, port))
+        probe.connect_ex((address, self._ports[position]))
 
     def _report(self, position: int) -> None:
         self._peers.tell_host(position, LinkCut(self._position, position))
