@@ -27,6 +27,10 @@ MODELS = """
     bst dcn_v2 deepfefm difm dmr flen gatenet iprec
 """.split()  # noqa: SIM905
 STEPS = 8
+# These models have batch norms and batches of two or four samples. That magnifies rounding so much
+# that Paddle's own losses change greatly if the first weights move by one unit in the last place.
+# So they are compared at a larger batch size.
+BATCH_SIZES = {"dlrm": 40, "difm": 40}
 TOLERANCE = 1e-3  # of a loss's difference, relative to Paddle's loss
 
 
@@ -100,6 +104,8 @@ def record_losses(paddle, side, checkout, model, folder):
 
     paddle.Tensor.backward = note_and_backward
     sys.argv = trainer_words(checkout, model, epochs=STEPS)
+    if model in BATCH_SIZES:
+        sys.argv.append(f"runner.train_batch_size={BATCH_SIZES[model]}")
     sys.path.insert(0, str(checkout / "tools"))
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
