@@ -466,3 +466,30 @@ def test_the_final_decision_leaves_a_busy_host_before_its_agent_exits(sandbox, c
     for job in cluster.both(preexec_fn=lambda: os.sched_setaffinity(0, [core])):
         job.finish(0)
     hub.signal(signal.SIGTERM).finish()
+
+
+@pytest.mark.heavy
+def test_real_ranks_at_the_pace_of_a_thousand_hosts(sandbox, cluster):
+    """The hub and the agents collect messages for as long as they do in a very large job."""
+    sandbox.script("""
+        import numpy as np, oarlock
+        from oarlock.kernels.peers.directory import PeerDirectory
+        group = oarlock.init("tcp")
+        look_up = PeerDirectory._look_up
+        def print_and_look_up(self, table, ranks, expected):
+            print("looks up", sorted(ranks))
+            return look_up(self, table, ranks, expected)
+        PeerDirectory._look_up = print_and_look_up
+        print("sum", group.all_reduce(np.array(rank + 1)))
+        oarlock.Store().barrier()
+        if rank != 3:
+            try:
+                group.all_reduce(np.array(0))
+            except oarlock.PeerLost as error:
+                print(str(error).partition(": ")[2])
+    """)
+    slow = set_constant("oarlock.rendezvous.hub.round._PAUSE_PER_HOST", 0.25)
+    first, second = [job.finish(0) for job in cluster.both(n=2, setup=slow)]
+    for lines, dialled in (first.lines(0), [1, 2, 3]), (second.lines(2), [3]):
+        assert lines[:2] == [f"looks up {dialled}", "sum 10"]
+        assert "3" in lines[2]  # A rank that comes late also names those that have left since.

@@ -3,10 +3,13 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import oarlock
+from oarlock.env.spec import make_spec
+from oarlock.views.env import show
 
 # A shell or rich would change this text, or run part of it, if it were not quoted properly.
 HOSTILE = "a b 'c' \"d\" $(touch hacked) `touch hacked` [bold]x[/bold] \\ ; é\nsecond"
@@ -112,3 +115,14 @@ def test_sruns_numbers_count_unless_it_started_another_launcher(monkeypatch, lau
     place = oarlock.ParallelEnv()
     found = (place.rank, place.world_size, place.local_rank, place.local_size, place.node_rank)
     assert found == expected
+
+
+def test_json_is_one_document_that_is_written_a_rank_at_a_time(monkeypatch):
+    pieces = []
+    monkeypatch.setattr(sys, "stdout", SimpleNamespace(write=pieces.append))
+    flags = {"device": "cpu", "nprocs": "2", "nnodes": "10", "master": "localhost"}
+    show(make_spec(flags.items(), None, {}), None, explain=True, as_json=True, export=False)
+    text = "".join(pieces)
+    assert text == json.dumps(json.loads(text), indent=2) + "\n"
+    assert len(json.loads(text)["ranks"]) == 20
+    assert max(map(len, pieces)) < len(text) / 15
