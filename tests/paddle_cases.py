@@ -72,6 +72,7 @@ def tensor_cases(p, draw):
     yield "masks", lambda x, mask: (mask & (x > 0), mask | (x > 0), ~mask), x, mask
     yield "clone", lambda x: x.clone() * p.clone(x), x
     yield "t", lambda x: x.t(), draw.array(draw.shape(1, 2), dtype)
+    yield "sign", lambda x: p.sign(x) * x, x
     yield "shape", p.shape, x
     bounds = draw.one_of({"min": -1}, {"max": 2}, {"min": -2, "max": 1}, {"min": 0.5, "max": 2.5})
     yield "clip", lambda x: p.clip(x, **bounds), x

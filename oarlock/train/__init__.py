@@ -62,7 +62,7 @@ from oarlock.graph.ops.sources import (
     zeros,
     zeros_like,
 )
-from oarlock.graph.ops.unary import abs, exp, log, sqrt, square, tanh
+from oarlock.graph.ops.unary import abs, exp, log, sign, sqrt, square, tanh
 from oarlock.graph.program import disable_static, enable_static, in_dynamic_mode
 from oarlock.graph.randomness import seed
 from oarlock.graph.tensor import Tensor
@@ -143,6 +143,7 @@ __all__ = [
     "seed",
     "set_device",
     "shape",
+    "sign",
     "slice",
     "split",
     "sqrt",

@@ -211,12 +211,13 @@ def setitem(x: Any, index: Any, value: Any) -> Any:
 def __setitem__(x: Any, key: Any, value: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError("a program's variable cannot change; use x = static.setitem(x, key, value)")
-    operands = [x, x, value] if isinstance(value, Value) else [x]
-    if not needs_gradient(PUT, operands):
+    if not any(needs_gradient(PUT, [each]) for each in (x, value) if isinstance(each, Value)):
         _overwrite(x, key, value)
         return
-    if x._origin is None and not x._origin_freed and not x.stop_gradient:
-        raise Error("a leaf that needs a gradient can be assigned to only inside no_grad()")
+    is_leaf = x._origin is None and not x._origin_freed
+    is_parameter = type(x) is not Tensor  # Even a frozen one must stay in its optimizer's memory.
+    if is_parameter or (is_leaf and not x.stop_gradient):
+        raise Error("assign to a parameter, or to a leaf that needs a gradient, inside no_grad()")
     if x._is_slice:
         raise Error(
             "a slice cannot be assigned to while gradients are recorded; write x[i, j] = value in "

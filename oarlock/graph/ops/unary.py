@@ -60,6 +60,7 @@ log = _unary("log", lambda xp, x: xp.log(x), lambda xp, out, x: 1 / x, example_x
 sqrt = _unary("sqrt", lambda xp, x: xp.sqrt(x), lambda xp, out, x: 0.5 / out, example_x=_POSITIVE)
 square = _unary("square", lambda xp, x: x * x, lambda xp, out, x: x + x, needs_floats=False)
 abs = _unary("abs", lambda xp, x: xp.abs(x), lambda xp, out, x: xp.sign(x), needs_floats=False)
+sign = _unary("sign", lambda xp, x: xp.sign(x), lambda xp, out, x: 0, needs_floats=False)
 tanh = _unary("tanh", lambda xp, x: xp.tanh(x), lambda xp, out, x: 1 - out * out)
 sigmoid = _unary("sigmoid", _logistic, lambda xp, out, x: out * (1 - out))
 softplus = _unary(
