@@ -1,5 +1,6 @@
 """What the kernel says of real connections on loopback, and what is concluded on a made-up clock."""
 
+import contextlib
 import os
 import select
 import socket
@@ -7,10 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 from harness import PATIENCE, wait_until
+from test_hub_rules import Job
 
 from oarlock.kernels.peers import streams
 from oarlock.linux import tcp
-from oarlock.rendezvous import liveness
+from oarlock.rendezvous import liveness, protocol
+from oarlock.rendezvous.hub.messages import FromHub, Refused, RoundStarted
+from oarlock.rendezvous.hub.server import Hub
+from oarlock.rendezvous.keys import keys_from
+from oarlock.rendezvous.links import Link
+from oarlock.rendezvous.sockets import in_pieces, send_frames
 
 
 @pytest.fixture
@@ -58,6 +65,22 @@ def test_a_descriptor_that_zeromq_has_just_closed_is_left_alone(pair):
     connections = liveness.Connections(lambda: next(reports)())
     connections.add(pair[0].fileno())
     assert connections.infos() == []
+
+
+@pytest.mark.heavy
+def test_a_message_of_any_size_passes_the_hub_in_small_frames():
+    keys = keys_from(b"token")
+    hub = Hub("tcp://127.0.0.1:0", keys, lambda *_: None, print)
+    link = Link(hub.address, keys, largest=100_000, heartbeats=True)
+    join = Job(1, 1).introduction("a")._replace(job_id="x" * (protocol.MAX_MESSAGE + 1))
+    with contextlib.closing(hub), contextlib.closing(link):
+        send_frames(link.socket, in_pieces(protocol.encode(join)), copy=False)
+        reply = None
+        while not isinstance(reply, RoundStarted | Refused):
+            hub.serve()
+            if link.socket.poll(10):
+                reply = protocol.decode(b"".join(link.socket.recv_multipart()), FromHub)
+    assert len(reply.job_id) == len(join.job_id)
 
 
 def test_the_table_shows_a_connection_whose_receiver_has_no_room(pair):
