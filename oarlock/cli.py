@@ -15,7 +15,7 @@ import typer
 import oarlock
 from oarlock.env.values import MAX_RANKS
 from oarlock.errors import SettingError, UsageError
-from oarlock.flags import JOB_COMMAND, given_flags, takes_job_options
+from oarlock.flags import JOB_COMMAND, JobCommand, given_flags, takes_job_options
 from oarlock.launcher.keeper import Keeper
 
 app = typer.Typer(
@@ -78,7 +78,7 @@ def _reporting_usage_errors() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-@app.command(context_settings=JOB_COMMAND)
+@app.command(cls=JobCommand, context_settings=JOB_COMMAND)
 @takes_job_options()
 def launch(
     context: typer.Context,
@@ -115,7 +115,7 @@ def _launch_detached(flags: list[tuple[str, str]], words: list[str]) -> NoReturn
     raise typer.Exit(code)
 
 
-@app.command(context_settings=JOB_COMMAND)
+@app.command(cls=JobCommand, context_settings=JOB_COMMAND)
 @takes_job_options()
 def env(
     words: Words = None,

@@ -9,9 +9,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
+from oarlock.env import mpirun
 from oarlock.env.options import OPTIONS, Option
 from oarlock.env.settings import FLAGS, full_name
+from oarlock.errors import SettingError
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -20,6 +23,26 @@ JOB_COMMAND = {"allow_interspersed_args": False, "token_normalize_func": full_na
 
 # This keeps the added parameters apart from a command's own, and makes `-np` a valid name.
 _PREFIX = "job_"
+
+
+class JobCommand(TyperCommand):
+    """A command that also understands, or at least names, the flags of mpirun."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {}
+        for parameter in self.get_params(ctx):
+            takes_value |= dict.fromkeys(parameter.opts, not getattr(parameter, "is_flag", False))
+
+        def look_up(flag: str) -> bool | None:
+            if flag.startswith("--"):
+                flag = f"--{full_name(flag[2:])}"
+            return takes_value.get(flag)
+
+        try:
+            args = mpirun.translate(args, look_up)
+        except SettingError as error:
+            ctx.fail(str(error))
+        return super().parse_args(ctx, args)
 
 
 def takes_job_options(unlisted: Collection[str] = ()) -> Callable[[Command], Command]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oarlock.env import values
+from oarlock.env.hostfile import parse_hosts
 from oarlock.env.kinds import ACCELERATORS, CPU, KINDS, Kind
 from oarlock.env.options import (
     NO_ETCD,
@@ -31,9 +32,6 @@ _NO_PLANNER = SettingError(
     "oarlock does not search for a parallel layout",
     "choose one with -n and --devices",
     flags=("-n", "--devices"),
-)
-_NO_MPIRUN_ENV = SettingError(
-    "use --env KEY=VALUE", "exported variables need nothing", flags=("--env",)
 )
 _HANDLED_SIGNALS = {"SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"}
 # These keys of --rdzv-conf are durations. Of two with one setting, the later one wins.
@@ -224,6 +222,13 @@ def _streams(text: str) -> dict[int | None, int]:
     return streams
 
 
+def _exported(text: str) -> dict[str, Any]:
+    """Read mpirun's -x. A name alone asks to pass a variable on, which oarlock does anyway."""
+    if "=" not in text:
+        return {}
+    return {"env": values.assignment(text)}
+
+
 def _torchrun(
     name: str, read: Reader, setting: str = "", short: str = "", metavar: str | None = "VALUE"
 ) -> Option:
@@ -260,9 +265,11 @@ def _paddle_device_lists() -> Iterator[Option]:
             yield _paddle(name, _unless_empty(_devices_of(kind)), "devices")
 
 
-def _each(names: str, read: Reader, metavar: str | None = "VALUE") -> list[Option]:
+def _each(
+    names: str, read: Reader, metavar: str | None = "VALUE", setting: str = ""
+) -> list[Option]:
     """Build an option with no variable for each of the space-separated `names`."""
-    return [Option(name, name, read, metavar=metavar) for name in names.split()]
+    return [Option(name, setting or name, read, metavar=metavar) for name in names.split()]
 
 
 _no_filters = _ignored("oarlock writes no filtered logs, so use grep on its output", unless=("",))
@@ -379,19 +386,17 @@ PADDLE = (
     *_each("auto-tuner-json cluster-topo-path rank-mapping-path", _refused_with(_NO_PLANNER)),
 )
 
+# `mpirun.py` deals with the flags of mpirun that are not here.
 MPIRUN = (
-    *_each("-np", _refused("mpirun's count is -n here", "-n")),
-    *_each("npernode -npernode -ppn", _refused("-n counts the ranks of each host", "-n")),
-    *_each("-H -host -hosts", _refused("mpirun's host list is --hosts here", "--hosts")),
+    *_each("-np", sets("total_ranks", values.integer(1, values.MAX_RANKS * values.MAX_HOSTS))),
+    *_each("npernode -npernode -ppn", sets("nprocs", values.rank_count), setting="nprocs"),
+    *_each("-H -host -hosts", sets("hosts", parse_hosts), setting="hosts"),
     *_each(
-        "-f -hostfile machinefile -machinefile",
-        _refused("mpirun's host file is --hostfile here", "--hostfile"),
+        "-f -hostfile machinefile -machinefile", sets("hostfile", values.path), setting="hostfile"
     ),
-    *_each("-x", _refused_with(_NO_MPIRUN_ENV)),
-    *_each("bind-to -bind-to", _refused("drop it: oarlock binds no rank")),
+    Option("-x", "env", _exported, repeatable=True),
     *_each(
-        "oversubscribe tag-output allow-run-as-root",
-        _refused("drop it: oarlock does that anyway"),
-        metavar=None,
+        "bind-to -bind-to", _ignored("oarlock binds ranks only by --numa-binding", unless=("none",))
     ),
+    *_each("oversubscribe tag-output allow-run-as-root", _ignored(), metavar=None),
 )

@@ -79,6 +79,11 @@ class Settings:
         """Tell the user what oarlock will not do for a flag or a variable, in one line."""
         self.notes.append(printable(f"note: {source}: {text}"))
 
+    def derive(self, setting: str, value: Any, source: Source) -> None:
+        """Give a setting the value that follows from another one's."""
+        self._values[setting] = value
+        self.sources[setting] = source
+
     def _is_ignored(self, name: str, text: str) -> bool:
         """Say whether --standalone leaves no use for an option. It fits any range from 1 host."""
         is_range_from_one = name == "nnodes" and text.startswith("1:")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.env import command, inner_launchers
+from oarlock.env import command, counts, inner_launchers
 from oarlock.env.cluster import Cluster, read_cluster
 from oarlock.env.inherited import PLANNED, TOKEN_VARIABLE, stale_names
 from oarlock.env.member import Member as Member
@@ -152,6 +152,7 @@ def make_spec(
         # PLANNED is stale, but it tells that a scheduler's variables describe an outer job.
         planned = {name: environ[name] for name in stale & {PLANNED}}
         cluster = read_cluster(settings, own_environ | planned)
+    counts.fit_counts(settings, cluster, share)
     host = this_host(settings, rank_environ, assume_gpus, cluster, share)
 
     fields = _fields_from(settings)

@@ -5,9 +5,7 @@ import sys
 
 import pytest
 from harness import ROOT
-from typer.testing import CliRunner
 
-from oarlock.cli import app
 from oarlock.env.settings import FLAGS
 from oarlock.env.spec import STDERR, STDOUT, make_spec
 
@@ -81,7 +79,7 @@ def test_a_bad_option_is_named_with_its_fix(flags, error, message):
     [
         (["-n", "0", "job.py"], "-n 0: expected"),
         (["--log-dirr", "x", "job.py"], "--log-dir"),
-        (["-np", "2", "job.py"], "-np 2: mpirun's count is -n here"),
+        (["-map-by", "node", "job.py"], "-map-by is a flag of mpirun's"),
         (["jbo.py"], "did you mean job.py"),
         (["no-such-program"], "neither a file nor a program"),
         (["-m", "no_such_module"], "has no module 'no_such_module'"),
@@ -180,28 +178,6 @@ def test_device_with_numbers_is_paddles_abbreviation():
 def test_a_script_here_comes_before_a_program_on_the_path(sandbox):
     sandbox.script("print('mine')", "test")
     assert sandbox.oarlock("launch", "test").lines(0) == ["mine"]
-
-
-@pytest.mark.parametrize(
-    ("flags", "advice"),
-    [
-        ("-x A=1", "-x A=1: use --env"),
-        ("--host localhost:2", "is --hosts here"),
-        ("-H localhost:2", "-H localhost:2: mpirun's host list is --hosts here"),
-        ("-host a,b", "is --hosts here"),
-        ("-hostfile hosts.txt", "-hostfile hosts.txt: mpirun's host file is --hostfile here"),
-        ("-machinefile hosts.txt", "is --hostfile here"),
-        ("-f hosts.txt", "is --hostfile here"),
-        ("-ppn 2", "-n counts"),
-        ("--npernode 2", "-n counts"),
-        ("--oversubscribe", "--oversubscribe: drop it"),
-    ],
-)
-def test_mpiruns_flags_get_advice(flags, advice):
-    # `env` reads its flags as `launch` does, and unlike `launch` it can run in this process.
-    result = CliRunner().invoke(app, ["env", *flags.split(), "true"])
-    assert result.exit_code == 2
-    assert advice in result.stderr
 
 
 def test_auto_is_refused_beside_an_accelerator_that_cannot_be_counted(monkeypatch):
