@@ -26,6 +26,7 @@ from benchmarks import (
 BENCHMARKS = {
     "empty": startup.empty_job,
     "first": startup.first_all_reduce,
+    "mpirun": startup.as_mpirun,
     "idle": scale.idle_agent,
     "crash": failure.crash_to_exit,
     "output": output.forwarding,

@@ -33,6 +33,17 @@ def first_all_reduce() -> None:
     show(title, "ms", samples, "at most 1.8x the fastest MPI")
 
 
+def as_mpirun() -> None:
+    """Time one mpi4py script under oarlock and under the launcher of the MPI that it uses."""
+    measure = partial(time_to_all_reduce, ranks=2)
+    for mpi in MPIS:
+        python = mpi.python("")[0]
+        ours = replace(OARLOCK, command_line=f"{OARLOCK.command_line} {python}", library="mpi")
+        samples = take_turns([ours, mpi], measure, rounds=7)
+        title = f"From the command to the first all-reduce of {mpi.name}, 2 ranks"
+        show(title, "ms", samples, "at most 150 ms more than its own launcher")
+
+
 def spawn() -> None:
     """Time `oarlock.spawn` against `torch.multiprocessing.spawn`."""
 

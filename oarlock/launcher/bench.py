@@ -10,7 +10,7 @@ from oarlock.env.spec import make_spec
 from oarlock.errors import SettingError
 
 _OPERATIONS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
-# The mpi backend is left out, because only mpirun can start its ranks.
+# The mpi backend is left out, because it would measure the MPI library and not oarlock.
 _BACKENDS = tuple(name for name in BACKENDS if name != "mpi")
 
 

@@ -1,18 +1,8 @@
 """A fixture that runs a program under a real MPI."""
 
-import subprocess
 import sys
 
 import pytest
-
-
-@pytest.fixture(scope="session", params=["openmpi", "mpich"])
-def mpi_home(request, tmp_path_factory):
-    """Install an MPI and mpi4py into an environment, whose folder has the MPI's name."""
-    home = tmp_path_factory.mktemp("mpi") / request.param
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin/pip", "install", "--quiet", request.param, "mpi4py"], check=True)
-    return home
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def load(directory: PeerDirectory) -> None:
     if (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size) != (directory.rank, len(directory.peers)):
         raise Error(
             f"to MPI this is rank {MPI.COMM_WORLD.rank} of {MPI.COMM_WORLD.size}; "
-            "start the job with that MPI's mpirun or srun, or pass backend='auto'"
+            "start the job with oarlock launch or that MPI's mpirun, or pass backend='auto'"
         )
 
 

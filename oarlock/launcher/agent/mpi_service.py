@@ -106,6 +106,11 @@ class MpiService:
             if self._spec.mpi == protocol and (library is None or library.protocol != protocol):
                 library = Library(protocol)
         self._findings = self._findings._replace(library=library)
+        if self._findings.hides_mpi4py and not library and self.attempt == 0:
+            self._events.say(
+                "warning: the command keeps oarlock out of Python, by -I, -E, -S or a new "
+                "PYTHONPATH, so each rank of mpi4py will be alone; pass --mpi pmi or --mpi pmix"
+            )
         if library:
             ready: list[bool] = []
             self._get_world().prepare(library, environ, self._processes, lambda: ready.append(True))
@@ -116,7 +121,7 @@ class MpiService:
     def admit(
         self, rank: Rank, local_rank: int, environ: Mapping[str, str]
     ) -> tuple[dict[str, str | None], socket.socket | None]:
-        library, names = self._findings
+        library, names = self._findings.library, self._findings.variables
         changes: dict[str, str | None] = {}
         if rank.id.is_server or not (library or names):
             return changes, None
@@ -145,7 +150,7 @@ class MpiService:
         environ.pop("", None)
         answer = partial(self._connect_python, rank, line, library, environ)
         try:
-            self._get_world().prepare(library, _without_bootstrap(environ), self._processes, answer)
+            self._get_world().prepare(library, environ, self._processes, answer)
         except UsageError as error:
             _answer(line, str(error)).close()
 
@@ -223,12 +228,3 @@ def _answer(line: socket.socket, answer: dict[str, str | None] | str) -> socket.
     with contextlib.suppress(OSError):
         line.sendall(marshal.dumps(answer, 2).hex().encode() + b"\n")  # Any Python reads this.
     return line
-
-
-def _without_bootstrap(environ: Mapping[str, str]) -> dict[str, str]:
-    """These variables are a rank's. Our own helper must not take itself for that rank."""
-    return {
-        name: value
-        for name, value in environ.items()
-        if name != "OARLOCK_BOOTSTRAP" and not name.startswith("PYTHON")
-    }

@@ -14,6 +14,9 @@ from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.rendezvous.store.messages import Waiting
 
+# MPI may fail on a dead rank's connection so many seconds before that rank's agent sees it die.
+_MPI_LEAD = 1.0
+
 
 class Suspicion(NamedTuple):
     culprit: Evidence
@@ -24,7 +27,7 @@ class Suspicion(NamedTuple):
 def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
     """Return the most likely culprit so far. At least one rank must have failed."""
     failed = [rank for rank in ranks if rank.failed]
-    failed.sort(key=lambda rank: rank.trouble_at or 0)
+    failed.sort(key=_time_of_trouble)
     for rank in failed:
         if not rank.is_effect:
             return Suspicion(rank, _error_that_names(rank, ranks), certain=True)
@@ -59,13 +62,20 @@ def explain(ranks: Sequence[Evidence]) -> Failure:
     for rank in ranks:
         if rank is culprit:
             continue
-        if rank.is_effect and (rank.failed or rank.collective_error):
+        is_effect = rank.is_effect or (rank.has_mpi_error and not culprit.has_mpi_error)
+        if is_effect and (rank.failed or rank.collective_error):
             failure.victims.append(rank.rank)
         elif rank.failed:
             failure.also_failed.append(rank.rank)
         elif rank.signalled:
             failure.stopped.append(rank.rank)
     return failure
+
+
+def _time_of_trouble(rank: Evidence) -> float:
+    if rank.has_mpi_error:
+        return (rank.trouble_at or 0) + _MPI_LEAD
+    return rank.trouble_at or 0
 
 
 def _error_that_names(culprit: Evidence, ranks: Sequence[Evidence]) -> Waiting | None:

@@ -27,7 +27,7 @@ class Cause(NamedTuple):
 
 def how_it_left(rank: Evidence) -> str:
     """Complete the sentence "rank N ...", for the error that the rank's peers raise."""
-    if rank.raised or rank.exit_call or rank.crash or rank.abort or rank.returncode:
+    if rank.raised or rank.exit_call or rank.crash or rank.abort_code or rank.returncode:
         return describe(rank, None).description
     if rank.returncode is None:
         return "has exited"
@@ -61,9 +61,9 @@ def describe(rank: Evidence, collective_error: Waiting | None) -> Cause:
         return Cause("exit", description, code, traceback)
     if rank.raised:
         return Cause("exception", f"raised {rank.raised.headline}", code, traceback)
-    if rank.abort and not rank.crash:
-        description = f"called MPI_Abort with code {rank.abort.code}"
-        return Cause("exit", description, rank.abort.code % 256 or 1)
+    if rank.abort_code is not None and not rank.crash:
+        description = f"called MPI_Abort with code {rank.abort_code}"
+        return Cause("exit", description, rank.abort_code % 256 or 1)
     if returncode is not None and returncode < 0:
         return _killed_by(-returncode, rank, code)
     if rank.crash:

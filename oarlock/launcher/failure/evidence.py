@@ -29,13 +29,6 @@ class ExitCall(NamedTuple):
     place: str  # This has the form "file:line".
 
 
-class Abort(NamedTuple):
-    """A call of MPI_Abort, which the MPI library also makes by itself after a fatal error."""
-
-    code: int
-    message: str
-
-
 class Offer(NamedTuple):
     """How a rank's offer to survive its attempt stands. See `survival.py`.
 
@@ -86,7 +79,7 @@ class Evidence:
 
     # These are about its MPI library, which is "offered" once the rank has the variables for it.
     mpi: Literal["", "offered", "active", "finalized"] = ""
-    abort: Abort | None = None
+    abort_code: int | None = None  # MPI also calls MPI_Abort by itself, after a fatal error.
 
     @property
     def failed(self) -> bool:
@@ -108,6 +101,13 @@ class Evidence:
         if self.collective_error:
             return True
         return any(tells_of_lost_peer(line) for line in self.stderr_at_trouble)
+
+    @property
+    def has_mpi_error(self) -> bool:
+        """True if MPI has ended the rank. It does not say whether that was for a lost peer."""
+        if self.raised:
+            return self.raised.origin.startswith("mpi4py.MPI.Exception")
+        return self.abort_code is not None and not self.exit_call
 
     @property
     def is_silent(self) -> bool:
@@ -213,10 +213,10 @@ class Evidence:
     def mpi_finalized(self) -> None:
         self.mpi = "finalized"
 
-    def mpi_aborted(self, abort: Abort, now: float, stderr: list[str]) -> None:
+    def mpi_aborted(self, code: int, now: float, stderr: list[str]) -> None:
         """Note a call that is meant to end the job, so that not even a wrapper can forgive it."""
         if not self.signalled:
-            self.abort = abort
+            self.abort_code = code
         self._get_into_trouble(now, stderr, is_final=True)
 
     def was_told_to_stop(self) -> None:

@@ -30,6 +30,7 @@ _SYSTEM_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 _LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "srun"}
 # These are the names under which MPICH, Intel MPI, Open MPI and their distributions install it.
 _MPI_LIBRARY = r"libmpi(ch|_abi|_cray|_gnu\w*)?\.so"
+_WITHOUT_BOOTSTRAP = r"python[\d.]*(\s+-\w+)*\s+-\w*[IES]|PYTHONPATH=(?!\S*PYTHONPATH)"
 # Open MPI 4 loads PMIx through a plugin. That either links to the library, or contains it.
 _PMIX_PLUGINS = ("openmpi/mca_pmix_*[0-9]x.so", "openmpi/lib/openmpi*/mca_pmix_*[0-9]x.so")
 
@@ -44,6 +45,7 @@ class Library(NamedTuple):
 class Findings(NamedTuple):
     library: Library | None = None  # A compiled program in the command links to this.
     variables: Sequence[str] = ()  # A script for mpi4py names these of those in `place_of`.
+    hides_mpi4py: bool = False  # Such a script will run without the bootstrap.
 
 
 def examine(command: Sequence[str], environ: Mapping[str, str]) -> Findings:
@@ -52,7 +54,8 @@ def examine(command: Sequence[str], environ: Mapping[str, str]) -> Findings:
     A Python script is not searched for programs. Those that it starts are not the rank.
     """
     if is_python(command[0]):
-        return Findings(None, _variables_for_mpi4py(map(_read_script, command[1:2])))
+        scripts = [word for word in command if word.endswith(".py")][:1]
+        return _examine_python(" ".join(command), scripts)
     words = [command[0], *_split(" ".join(command[1:]))]
     texts = [" ".join(command)]
     for path in list(_find_files(words, [os.curdir], environ)):
@@ -64,16 +67,16 @@ def examine(command: Sequence[str], environ: Mapping[str, str]) -> Findings:
     if _LAUNCHERS & {os.path.basename(word) for word in words}:  # That will serve its own ranks.
         return Findings()
     folders = [os.curdir, os.path.dirname(command[0])]
-    programs = []
+    programs, scripts = [], []
     for path in _find_files(words, folders, environ):
         if path.endswith(".py"):
-            texts.append(_read_script(path))
+            scripts.append(path)
         elif _may_use_mpi(path):
             programs.append(path)
     for program in programs[:_MOST_PROGRAMS]:
         if library := identify(_libraries_of(program, environ)):
             return Findings(library)
-    return Findings(None, _variables_for_mpi4py(texts))
+    return _examine_python("\n".join(texts), scripts)
 
 
 def identify(files: Sequence[str]) -> Library | None:
@@ -110,6 +113,15 @@ def find_pmix(library: Library, environ: Mapping[str, str]) -> str:
     )
 
 
+def open_mpi_prefix(library: Library) -> str:
+    """Return where Open MPI is installed, or ''. One from a wheel cannot find its own files."""
+    for path in library.files:
+        prefix = os.path.dirname(os.path.dirname(path))
+        if path.startswith(f"{prefix}/lib/libmpi.so") and os.path.isdir(f"{prefix}/share/openmpi"):
+            return prefix
+    return ""
+
+
 def place_of(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, str]:
     """Return the variables by which the launchers of all MPIs tell a rank its place."""
     rows = (_RANK, rank), (_SIZE, size), (_LOCAL_RANK, local_rank), (_LOCAL_SIZE, local_size)
@@ -119,7 +131,8 @@ def place_of(rank: int, size: int, local_rank: int, local_size: int) -> dict[str
 def _files_of_usual_open_mpi(environ: Mapping[str, str]) -> list[str]:
     places = environ.get("MPI4PY_LIBMPI", "").split(os.pathsep)
     places += environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    for program in environ.get("PYTHON_EXEC") or sys.executable, "mpirun":
+    # The last of these stands for the system, which may have the library without its programs.
+    for program in environ.get("PYTHON_EXEC") or sys.executable, "mpirun", "/usr/bin/env":
         if path := shutil.which(program, path=environ.get("PATH")):
             prefix = os.path.dirname(os.path.dirname(path))
             places += [f"{prefix}/lib{end}" for end in ("", "64", f"/{os.uname()[4]}-linux-gnu")]
@@ -131,17 +144,19 @@ def _files_of_usual_open_mpi(environ: Mapping[str, str]) -> list[str]:
     return []
 
 
-def _variables_for_mpi4py(texts: Iterable[str]) -> list[str]:
-    text = "\n".join(texts)
+def _examine_python(shell_code: str, scripts: Iterable[str]) -> Findings:
+    text = "\n".join([shell_code, *map(_read_script, scripts)])
     if "mpi4py" not in text:
-        return []
+        return Findings()
     names = *_RANK, *_SIZE, *_LOCAL_RANK, *_LOCAL_SIZE
-    return [name for name in names if re.search(rf"\b{name}\b", text)]
+    named = [name for name in names if re.search(rf"\b{name}\b", text)]
+    return Findings(None, named, hides_mpi4py=bool(re.search(_WITHOUT_BOOTSTRAP, shell_code)))
 
 
 def _split(text: str) -> list[str]:
     """Cut shell code into all that may be a file's name."""
-    return list(dict.fromkeys(re.findall(r"[\w./+@~-]+", text)))[:_MOST_WORDS]
+    without_variables = re.sub(r"\$\w+", " ", text)
+    return list(dict.fromkeys(re.findall(r"[\w./+@~-]+", without_variables)))[:_MOST_WORDS]
 
 
 def _find_files(

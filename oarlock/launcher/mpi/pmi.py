@@ -99,10 +99,8 @@ class PmiServer:
         if client.spawn is not None or line.startswith("mcmd=spawn"):
             self._read_spawn(client, line)
             return
-        # Only a message may have spaces, so it comes last.
-        line, _, message = line.partition(" message=")
         pairs = [word.partition("=") for word in line.split()]
-        fields = {name: value for name, _, value in pairs} | {"message": message}
+        fields = {name: value for name, _, value in pairs}
         command = fields.get("cmd", "")
         if command in self._handlers:
             self._handlers[command](client, fields)
@@ -173,7 +171,8 @@ class PmiServer:
         code = 1
         with contextlib.suppress(ValueError):
             code = int(fields.get("exitcode", ""))
-        self._observer.on_aborted(client.rank, code, fields["message"])
+        # MPICH would return from MPI_Abort, and go on with the program.
+        self._observer.on_aborted(client.rank, code, must_kill=True)
         self._drop(client)
 
 

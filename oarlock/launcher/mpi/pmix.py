@@ -32,6 +32,10 @@ class PmixServer:
         self._reader = protocol.FrameReader(messages.FromHost)
         self._socket, self._theirs = socket.socketpair()
 
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.variables or self.problem)
+
     def start(self, library: str, layout: Layout, environ: Mapping[str, str]) -> None:
         """Raises OSError if the process cannot be started."""
         with self._theirs:
@@ -72,8 +76,10 @@ class PmixServer:
                 self._observer.on_started(rank)
             case messages.Finalized(rank):
                 self._observer.on_finalized(rank)
-            case messages.Aborted(rank, code, text):
-                self._observer.on_aborted(rank, code, text)
+            case messages.Aborted(rank, code):
+                self._observer.on_aborted(rank, code, must_kill=False)
+            case messages.Logged(rank, text):
+                self._observer.on_logged(rank, text)
             case messages.Refused(rank, what):
                 self._observer.on_refused(rank, what)
             case messages.Fence(id, name, ranks, data):

@@ -133,12 +133,13 @@ class Host:
         for slot, function, *types in (
             (0, lambda proc: self._send(messages.Started(proc[0].rank)), Procs),
             (1, lambda proc: self._send(messages.Finalized(proc[0].rank)), Procs),
-            (2, self._on_abort, Procs, c_void_p, c_int, c_char_p),
+            (2, self._on_abort, Procs, c_void_p, c_int),
             (3, self._on_fence, *participants, c_void_p, c_size_t, pmix.FenceDone, c_void_p),
             (5, self._refusal("MPI_Publish_name or MPI_Comm_accept"), Procs),
             (6, self._refusal("MPI_Lookup_name or MPI_Comm_connect"), Procs),
             (7, self._refusal("MPI_Unpublish_name"), Procs),
             (8, self._refusal("MPI_Comm_spawn"), Procs),
+            (17, self._on_log, Procs, Infos, c_size_t, Infos, c_size_t, pmix.Done, c_void_p),
             (25, self._on_group, c_int, c_char_p, *participants, pmix.GroupDone, c_void_p),
         ):
             table[slot] = ctypes.cast(keep(ctypes.CFUNCTYPE(c_int, *types)(function)), c_void_p)
@@ -151,9 +152,16 @@ class Host:
 
         return refuse
 
-    def _on_abort(self, proc: Any, _: object, code: int, message: bytes | None) -> int:
-        text = (message or b"").decode(errors="replace")
-        return self._send(messages.Aborted(proc[0].rank, code, text))
+    def _on_abort(self, proc: Any, _: object, code: int) -> int:
+        return self._send(messages.Aborted(proc[0].rank, code))
+
+    def _on_log(self, proc: Any, entries: Any, count: int, *arguments: Any) -> int:
+        _, _, done, token = arguments
+        for text in _values_of(entries[:count], "pmix.log.stderr"):
+            self._send(messages.Logged(proc[0].rank, text))
+        if done:  # It takes a lock that the library holds until we return.
+            threading.Thread(target=done, args=(pmix.SUCCESS, token)).start()
+        return pmix.SUCCESS
 
     def _on_fence(self, procs: Any, count: int, *arguments: Any) -> int:
         _, _, data, size, done, token = arguments

@@ -44,7 +44,11 @@ class Finalized(NamedTuple):
 class Aborted(NamedTuple):
     rank: int
     code: int
-    message: str
+
+
+class Logged(NamedTuple):
+    rank: int
+    text: bytes
 
 
 class Refused(NamedTuple):
@@ -62,4 +66,4 @@ class Fence(NamedTuple):
 
 
 ToHost = Begin | Release
-FromHost = Serving | CannotServe | Started | Finalized | Aborted | Refused | Fence
+FromHost = Serving | CannotServe | Started | Finalized | Aborted | Logged | Refused | Fence

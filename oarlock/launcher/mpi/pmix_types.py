@@ -40,7 +40,10 @@ class Info(ctypes.Structure):
     )
 
     def as_bytes(self) -> bytes:
+        """Return a value that is text or bytes."""
         value = Bytes.from_buffer(self.data)
+        if self.type == _CODES[c_char_p]:
+            return ctypes.string_at(value.start)
         return ctypes.string_at(value.start, value.size)
 
 
@@ -60,13 +63,20 @@ Done = ctypes.CFUNCTYPE(None, c_int, c_void_p)
 FenceDone = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_size_t, c_void_p, c_void_p, c_void_p)
 GroupDone = ctypes.CFUNCTYPE(None, c_int, Infos, c_size_t, c_void_p, c_void_p, c_void_p)
 
-# The library reads what it is given later, on its own thread. So nothing here is ever freed.
+# The library reads what it is given later, on its own thread. So Python must not free it.
 _kept: list[object] = []
 
 
 def keep(value: Any) -> Any:
     _kept.append(value)
     return value
+
+
+def _copy_for_library(data: bytes) -> int:
+    """The library takes bytes in an Info over, and frees them."""
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = c_void_p
+    return ctypes.memmove(malloc(c_size_t(len(data))), data, len(data))
 
 
 def infos(*entries: Mapping[str, Any]) -> "ctypes.Array[Info]":
@@ -78,7 +88,7 @@ def infos(*entries: Mapping[str, Any]) -> "ctypes.Array[Info]":
         if isinstance(value, str):
             value = c_char_p(value.encode(errors="surrogateescape"))
         elif isinstance(value, bytes):
-            value = Bytes(ctypes.cast(keep(value), c_void_p), len(value))
+            value = Bytes(_copy_for_library(value), len(value))
         if isinstance(value, Mapping):
             inner = keep(_Array(_INFO, len(value), ctypes.addressof(infos(value))))
             info.type, value = _ARRAY, c_void_p(ctypes.addressof(inner))

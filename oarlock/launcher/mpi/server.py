@@ -32,7 +32,11 @@ class Observer(Protocol):
 
     def on_finalized(self, rank: int) -> None: ...
 
-    def on_aborted(self, rank: int, code: int, message: str) -> None: ...
+    def on_aborted(self, rank: int, code: int, must_kill: bool) -> None:
+        """`must_kill` says that the library leaves it to the launcher to end the rank."""
+
+    def on_logged(self, rank: int, text: bytes) -> None:
+        """Open MPI leaves it to the launcher to print a rank's errors."""
 
     def on_refused(self, rank: int, what: str) -> None:
         """A rank has asked for something that is not served, and gets an error."""

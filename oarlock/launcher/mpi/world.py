@@ -1,5 +1,6 @@
 """This host's part of one attempt's `MPI_COMM_WORLD`: the ranks' variables, and their server."""
 
+import os
 import socket
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from oarlock.launcher.mpi.fences import Fences
 from oarlock.launcher.mpi.pmi import PmiServer
 from oarlock.launcher.mpi.pmix import PmixServer
 from oarlock.launcher.mpi.server import Layout
+from oarlock.launcher.ranks.connections import BOOTSTRAP_VARIABLE
 from oarlock.launcher.ranks.monitor import RankMonitor
 from oarlock.launcher.ranks.process import ProcessFactory
 from oarlock.launcher.round import Round
@@ -72,18 +74,15 @@ class World:
         then: Callable[[], None],
     ) -> None:
         """Start the server for a library. Call `then` once `variables` will not have to wait."""
-        if library.protocol == "pmi" or (
-            self._pmix and (self._pmix.variables or self._pmix.problem)
-        ):
+        if library.protocol == "pmi" or (self._pmix and self._pmix.is_ready):
             then()
             return
         if self._pmix is None:
             path = detection.find_pmix(library, environ)
-            own = {name: value for name, value in environ.items() if not _is_inherited(name)}
             process = processes.new(self._spec, self._first_rank, local_rank=0)
             self._pmix = PmixServer(self._loop, self, process, self._on_pmix_ready)
             try:
-                self._pmix.start(path, self._layout, own)
+                self._pmix.start(path, self._layout, _for_helper(environ))
             except OSError as error:
                 cause = limits.explain(error) or error.strerror
                 self._pmix.problem = f"cannot start a server for Open MPI ({cause})"
@@ -107,6 +106,8 @@ class World:
             assert self._pmix
             own = self._pmix.variables[rank] | self._open_mpi_variables()
             prefixes = ("OMPI_",)
+            if prefix := detection.open_mpi_prefix(library):
+                defaults["OPAL_PREFIX"] = prefix
             if self._spec.host.size > self._spec.host.usable_cores:
                 defaults["OMPI_MCA_mpi_oversubscribe"] = "1"  # A rank that waits then yields.
         changes: dict[str, str | None] = dict.fromkeys(filter(_is_inherited, environ))
@@ -131,7 +132,7 @@ class World:
             self._pmix.close()
         self._files.remove()
 
-    # The servers call the next four methods.
+    # The servers call the next five methods.
 
     def on_started(self, rank: int) -> None:
         self._monitor.on_mpi_started(self._monitor.ranks[rank])
@@ -142,8 +143,13 @@ class World:
     def on_finalized(self, rank: int) -> None:
         self._monitor.ranks[rank].evidence.mpi_finalized()
 
-    def on_aborted(self, rank: int, code: int, message: str) -> None:
-        self._monitor.on_mpi_aborted(self._monitor.ranks[rank], code, message)
+    def on_aborted(self, rank: int, code: int, must_kill: bool) -> None:
+        self._monitor.on_mpi_aborted(self._monitor.ranks[rank], code, must_kill)
+
+    def on_logged(self, rank: int, text: bytes) -> None:
+        process = self._monitor.ranks[rank].process
+        process.drain()
+        process.stderr.add(text.rstrip(b"\n") + b"\n", console=True)
 
     def on_refused(self, rank: int, what: str) -> None:
         if what not in self._refused:
@@ -175,6 +181,14 @@ class World:
 
 def _is_inherited(name: str) -> bool:
     return name.startswith(("PMI_", "PMIX_")) and not name.startswith(_SETTINGS)
+
+
+def _for_helper(environ: Mapping[str, str]) -> dict[str, str]:
+    """The helper loads libraries as a rank does, but runs on the agent's Python, and is no rank."""
+    of_python = "PYTHON", BOOTSTRAP_VARIABLE
+    own = {name: os.environ[name] for name in os.environ if name.startswith("PYTHON")}
+    names = [name for name in environ if not name.startswith(of_python) and not _is_inherited(name)]
+    return {name: environ[name] for name in names} | own
 
 
 def _distinct(names: list[str]) -> list[str]:

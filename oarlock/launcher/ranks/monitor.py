@@ -14,7 +14,7 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import EventStream, RankStateChanged, RankWaiting
 from oarlock.launcher.failure import causes
-from oarlock.launcher.failure.evidence import Abort, Evidence, Offer
+from oarlock.launcher.failure.evidence import Evidence, Offer
 from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.ranks import offers
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections
@@ -148,12 +148,17 @@ class RankMonitor:
         rank.evidence.mpi_started()
         self._on_evidence(rank.evidence)
 
-    def on_mpi_aborted(self, rank: Rank, code: int, message: str) -> None:
-        self.connections.of(rank.number)  # The script may have reported the real cause before.
+    def on_mpi_aborted(self, rank: Rank, code: int, must_kill: bool) -> None:
+        scripts = self.connections.of(rank.number)  # One may have reported the real cause before.
         rank.process.drain()
         now, stderr = self._loop.clock.now(), rank.process.stderr.recent()
-        rank.evidence.mpi_aborted(Abort(code, message), now, stderr)
+        # A wrapper should get its failed script's exit code, and that script will exit by itself.
+        is_exiting = rank.evidence.is_wrapped and rank.evidence.trouble_at is not None
+        rank.evidence.mpi_aborted(code, now, stderr)
         self._evidence_changed(rank)
+        if must_kill and not is_exiting:
+            rank.process.code_if_killed = code % 256
+            rank.send(signal.SIGKILL, [each.pid for each in scripts])
 
     def follow_offer(self, rank: Rank, offer_socket: offers.OfferSocket) -> None:
         """Listen to a rank that offers to survive, or that has survived the attempt before."""

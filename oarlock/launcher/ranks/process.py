@@ -29,6 +29,7 @@ class Process:
         self.stderr = stderr
         self.pid = 0  # The process leads a process group of the same number.
         self.returncode: int | None = None
+        self.code_if_killed: int = -signal.SIGKILL  # MPI_Abort asks for a kill with its own code.
         self._children = children
         self._on_exit: Callable[[int], None] | None = None
         # The kernel kills the process group when the agent's end of this pipe closes, even if
@@ -99,6 +100,8 @@ class Process:
                 os.close(descriptor)
 
     def _exited(self, returncode: int) -> None:
+        if returncode == -signal.SIGKILL:
+            returncode = self.code_if_killed
         self.returncode = returncode
         if self._on_exit:
             self._on_exit(returncode)

@@ -1,0 +1,154 @@
+"""Unmodified programs of real MPIs, with oarlock in the place of mpirun."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from harness import FIRST_LINE
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
+
+START = """
+    from mpi4py import MPI
+    world = MPI.COMM_WORLD
+"""
+# Once all have started, each rank lists the files in /dev/shm that it has mapped.
+LIST_FILES = """
+    world.allreduce(1)
+    for line in open("/proc/self/maps"):
+        if "/dev/shm/" in line: print("mapped", line.split()[5])
+    world.barrier()
+"""
+C_PROGRAM = r"""
+#include <mpi.h>
+#include <stdio.h>
+int main(int count, char **words) {
+    int rank, sum;
+    MPI_Init(&count, &words);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    if (count > 2 && rank == 1) MPI_Send(&rank, 1, MPI_INT, 99, 0, MPI_COMM_WORLD);
+    if (count > 1 && rank == 1) {
+        MPI_Abort(MPI_COMM_WORLD, 7);
+        puts("survived");
+    }
+    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    printf("sum %d\n", sum);
+    return MPI_Finalize();
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def mpi(sandbox, mpi_home):
+    """Let this Python import the MPI's mpi4py, and keep the MPI off the network."""
+    (packages,) = mpi_home.glob("lib/*/site-packages")
+    (library,) = mpi_home.glob("lib/libmpi.so.??")
+    sandbox.environ |= {"PYTHONPATH": str(packages), "MPI4PY_LIBMPI": str(library)}
+    sandbox.environ |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp", "FI_PROVIDER": "tcp"}
+    sandbox.environ |= on_interface("lo")
+
+
+def on_interface(name):
+    return dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "FI_TCP_IFACE", "UCX_NET_DEVICES"], name)
+
+
+def assert_no_files_left(job):
+    paths = {line.split()[-1] for line in job.out.splitlines() if "mapped" in line}
+    assert paths
+    assert not [path for path in paths if os.path.exists(path)]
+    assert {os.path.dirname(path) for path in paths if os.path.exists(os.path.dirname(path))} <= {
+        "/dev/shm"
+    }
+
+
+def test_a_c_program_alone_and_behind_a_wrapper(sandbox, mpi_home):
+    flags = f"-I{mpi_home}/include", f"-L{mpi_home}/lib", f"-Wl,-rpath,{mpi_home}/lib", "-lmpi"
+    command = "cc", "-xc", "-", "-o", sandbox.folder / "app", *flags
+    subprocess.run(command, input=C_PROGRAM, text=True, check=True)
+    assert sandbox.launch("-np", 3, "./app").finish(0).out.count("sum 3") == 3
+    job = sandbox.launch("-n", 2, sandbox.shell("./app abort || true")).finish(7)
+    assert "rank 1 called MPI_Abort with code 7" in job.report
+    assert "survived" not in job.out
+    job = sandbox.launch("-n", 2, "./app", "bad", "send").finish()
+    assert "invalid rank" in job.err.lower()
+
+
+def test_an_exception_is_blamed_and_a_restart_gets_a_new_world(sandbox):
+    source = f"""{START}{LIST_FILES}
+    if rank == 1 and os.environ["OARLOCK_ATTEMPT"] == "0":
+        raise KeyError("lost")
+    import numpy as np, oarlock
+    print("sums", world.allreduce(rank), oarlock.init("mpi").all_reduce(np.array(rank + 1)))
+    """
+    job = sandbox.run(source, "--max-restarts=1", "--preload=numpy")
+    assert "rank 1 raised KeyError: 'lost'" in job.err
+    assert 'raise KeyError("lost")' in job.err
+    assert job.out.count("sums 1 3") == 2
+    assert_no_files_left(job)
+
+
+def test_stacks_and_nothing_left_after_the_agent_is_killed(sandbox):
+    job = sandbox.start(f"{START}    ready = 1{LIST_FILES}    print('up'); world.recv()")
+    job.expect("up", 2)
+    assert f"line {FIRST_LINE + 7}" in sandbox.oarlock("stacks", job.pid).out
+    os.kill(job.agent().pid, signal.SIGKILL)
+    assert_no_files_left(job.finish())
+
+
+def test_spawning_fails_at_once_and_a_child_runs_on_its_own(sandbox):
+    source = f"""{START}
+    if rank == 1:
+        import subprocess
+        subprocess.run([sys.executable, "-c", "from mpi4py import MPI; print(MPI.COMM_WORLD.size)"])
+        MPI.COMM_SELF.Spawn(sys.executable, ["-c", ""])
+    world.barrier()
+    """
+    job = sandbox.run(source, code=1)
+    assert job.lines(1) == ["1"]
+    assert "rank 1 asked for MPI_Comm_spawn, which oarlock does not serve" in job.err
+    assert "rank 1 raised mpi4py.MPI.Exception" in job.report
+
+
+def test_spawn_and_a_pool_that_loses_a_rank(sandbox):
+    source = """
+        import oarlock
+        def total():
+            from mpi4py import MPI
+            return MPI.COMM_WORLD.allreduce(1)
+        def lose_a_rank():
+            if os.environ["RANK"] == "1":
+                os._exit(3)
+            total()
+        print(oarlock.spawn(total, nprocs=2, mpi=sys.argv[1]).results)
+        with oarlock.Pool(2) as pool:
+            print(pool.run(total))
+            try:
+                pool.run(lose_a_rank)
+            except oarlock.Error as error:
+                print(error, file=sys.stderr)
+            print(pool.run(total))
+    """
+    protocol = {"12": "pmi", "40": "pmix"}[sandbox.environ["MPI4PY_LIBMPI"][-2:]]
+    job = sandbox.python(source.replace("sys.argv[1]", json.dumps(protocol))).finish(0)
+    assert job.out.splitlines() == ["[2, 2]"] * 3
+    assert "ranks 0, 1, whose variables are lost" in job.err
+
+
+def test_several_hosts_with_a_restart(sandbox, hosts):
+    sandbox.environ |= on_interface("eth0")
+    hosts.start_ssh()
+    source = f"""{START}
+    world.barrier()
+    if rank == 2 and os.environ["OARLOCK_ATTEMPT"] == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+    session = MPI.Session.Init()
+    other = MPI.Intracomm.Create_from_group(session.Create_group("mpi://WORLD"))
+    print("sharing", *other.allgather(world.Split_type(MPI.COMM_TYPE_SHARED).size))
+    other.Free(); session.Finalize()
+    """
+    flags = "-np", 3, "-H", "node1:2,node2", "--max-restarts=1"
+    job = hosts.launch("login", *flags, sandbox.script(source)).finish(0)
+    assert "rank 2 was killed by SIGKILL" in job.err
+    assert job.out.count("sharing 2 2 1") == 3
