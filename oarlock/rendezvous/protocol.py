@@ -192,8 +192,11 @@ def _literal_reader(choices: tuple[Any, ...]) -> _Reader:
 def _union_reader(options: tuple[Any, ...]) -> _Reader:
     messages = {option.__name__: option for option in options if _is_message(option)}
     others = [option for option in options if not _is_message(option)]
+    scalars = {option for option in others if option in _SCALARS}
 
     def read(value: Any) -> Any:
+        if type(value) in scalars:  # Trying each option in turn would be slow.
+            return value
         has_name = type(value) is list and value and type(value[0]) is str
         if has_name and value[0] in messages:
             return _reader(messages[value[0]])(value)

@@ -57,7 +57,7 @@ class Members:
 
     def by_host(self) -> list[list[int]]:
         """Return a list of ranks for each host."""
-        hosts: dict[str, list[int]] = {}
+        hosts: dict[int, list[int]] = {}
         for rank, job_rank in enumerate(self.ranks):
             hosts.setdefault(self.directory.peers[job_rank].host, []).append(rank)
         return list(hosts.values())
