@@ -5,7 +5,7 @@ WHEELS_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/*/*.[ch] oarlock/kernels/backends/*/*.[ch])
 
-.PHONY: demo simulated-gpu-demo test test-all lint soak torch-suite mpi-suite bench gpu-wheels gpu-check clean
+.PHONY: demo simulated-gpu-demo test test-all lint soak torch-suite mpi-suite paddlerec bench gpu-wheels gpu-check clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
@@ -35,6 +35,9 @@ torch-suite: $(VENV)/has-test $(VENV)/has-peers
 
 mpi-suite: $(VENV)/has-test
 	PYTHONPATH=. $(BIN)/python tests/mpi_suite.py $(FLAGS)
+
+paddlerec: $(VENV)/has-test $(VENV)/has-peers
+	$(BIN)/python tests/paddlerec.py $(CHECKOUT) $(MODELS)
 
 bench:
 	$(PYTHON) -m benchmarks $(ONLY)

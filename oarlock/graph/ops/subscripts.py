@@ -121,7 +121,7 @@ def __getitem__(x: Any, key: Any) -> Any:
         raise IndexError("an index can have only one `...`")
 
     whole = x
-    ids_by_axis = {}
+    ids_by_axis: dict[int, Any] = {}
     axis = 0
     for item in items:
         if item is ...:

@@ -8,7 +8,8 @@ from typing import Any
 
 from oarlock.train.initializers import Constant
 from oarlock.train.nn import functional
-from oarlock.train.nn.layer import Layer, ParamAttr
+from oarlock.train.nn.layer import Layer
+from oarlock.train.parameter import ParamAttr
 
 
 class BatchNorm1D(Layer):
