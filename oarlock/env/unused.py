@@ -43,7 +43,7 @@ def _of_the_allocation(
             yield f"srun has started {launchers} launchers, each with its own job; {_DROP_SRUN}"
         return
     if not cluster or not cluster.node:  # It is enough that the first host says this.
-        yield from _unused_nodes(settings, environ, cluster)
+        yield from _unused_nodes(settings, environ, host, cluster)
     if cluster and cluster.starter:
         yield from _gpus_without_ranks(settings, host, [gpus.count for gpus in cluster.gpus])
     else:
@@ -64,21 +64,25 @@ def _launchers_on_the_only_node(environ: Mapping[str, str]) -> int:
 
 
 def _unused_nodes(
-    settings: Settings, environ: Mapping[str, str], cluster: Cluster | None
+    settings: Settings, environ: Mapping[str, str], host: Member, cluster: Cluster | None
 ) -> Iterator[str]:
     # A heterogeneous job has one such variable for each of its components.
     lists = [name for name in environ if name.startswith("SLURM_JOB_NODELIST")]
-    given = len({node for variable in lists for node in slurm.nodes(environ, variable)})
-    used = 1
+    given = {node for variable in lists for node in slurm.nodes(environ, variable)}
     if cluster:
         used = cluster.most
-    if used >= given:
+    elif "SLURMD_NODENAME" in environ or host.name.partition(".")[0] in given:
+        used = 1
+    else:
+        used = 0  # This is the login node, where salloc has started its shell.
+    if used >= len(given):
         return
     why = _DROP_SRUN
     for setting in "nnodes", "hosts", "hostfile", "ips":
         if setting in settings.sources:
             why = f"that is because of {settings.sources[setting]}"
-    yield f"this job uses {used} of the {given} nodes that SLURM has given it; {why}"
+    nodes = counted(len(given), "node")
+    yield f"this job uses {used} of the {nodes} that SLURM has given it; {why}"
 
 
 def _of_this_node(settings: Settings, environ: Mapping[str, str], host: Member) -> Iterator[str]:

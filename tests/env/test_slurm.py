@@ -11,6 +11,7 @@ from oarlock.launcher.cluster import kubernetes, starters
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_TASKS_PER_NODE": "1(x2)"}
 BATCH = JOB | {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1", "SLURM_TASKS_PER_NODE": "1"}
 STEP = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n1", "SLURM_STEP_TASKS_PER_NODE": "1"}
+STEP |= {"SLURMD_NODENAME": "n1"}
 FOUR_GPUS = {"SLURM_GPUS_ON_NODE": "4"}
 
 
@@ -65,6 +66,7 @@ def test_a_heterogeneous_job_can_stay_on_one_host():
         ([], BATCH | FOUR_GPUS, ""),
         ([("nprocs", "8"), ("share-devices", "1")], BATCH | FOUR_GPUS, ""),
         ([("nprocs", "1")], BATCH | FOUR_GPUS | {"OARLOCK_PLANNED": ""}, ""),
+        ([("standalone", "true")], JOB, "uses 0 of the 2 nodes"),
         ([("hosts", "n2")], JOB, "uses 1 of the 2 nodes"),
         ([], JOB | STEP, "uses 1 of the 2 nodes that SLURM has given it; without srun"),
         ([("nprocs", "3")], BATCH | FOUR_GPUS, "ranks on 3 of the 4 GPUs"),

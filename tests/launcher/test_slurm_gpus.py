@@ -64,10 +64,15 @@ def test_salloc(slurm):
     for request, expected in (ONE_TASK_PER_NODE | SEVERAL_TASKS_PER_NODE).items():
         job = slurm(f"salloc --quiet {request} {LAUNCH} job.sh")
         assert (used(job.out), messages(job.err)) == (expected, []), request
+    job = slurm(f"salloc {TWO} --gpus=2 --mem-per-gpu=300 {LAUNCH} scontrol show step")
+    assert set(re.findall(r"mem=(\w+)", job.out)) == {"300M"}
 
 
 def test_sbatch(sandbox, slurm):
     requests = ONE_TASK_PER_NODE | SEVERAL_TASKS_PER_NODE
+    # On a single node, the batch script runs the ranks itself.
+    requests["-N1 -w node1 -n4 --gpus-per-task=1"] = [(4, 4)]
+    requests["-w node2 --exclusive --gres=gpu:1"] = [(4, 8)]
     script = shlex.quote(f"{LAUNCH} job.sh; echo code $?")
     for number, request in enumerate(requests):
         slurm(f"sbatch {request} --output={number}.out --wrap={script}")
@@ -94,11 +99,10 @@ def test_a_job_says_what_it_leaves_unused(slurm):
     assert used(job.out) == [(1, 2), (1, 2)]
     for node in "node1", "node2":
         assert f"only 1 of the 4 GPUs and 2 of the 8 CPUs that the job has on {node}" in job.err
-    job = slurm(f"{allocation} {LAUNCH} --nnodes=1:1 true")
-    assert "uses 1 of the 2 nodes" in job.err
+    assert "uses 0 of the 2 nodes" in slurm(f"{allocation} {LAUNCH} --standalone true").err
     job = slurm(f"{allocation} {LAUNCH} -n3 --env=CUDA_VISIBLE_DEVICES=0,1,2 job.sh")
     assert job.err.count("has ranks on 6 of the 8 GPUs") == 1
-    assert "node2: warning: SLURM has given this node 4 GPUs, but oarlock finds 3" in job.err
+    assert job.err.count("SLURM has given this node 4 GPUs, but oarlock finds 3") == 2
     job = slurm(f"salloc {TWO} --gpus=6 {sys.executable} -m oarlock env")
     assert re.search("4 ranks on node1.*\n2 ranks on node2", job.out)
 

@@ -198,8 +198,9 @@ class RemoteAgents:
             return
         if code == DECLINED and self._may_decline(starter.node_rank):
             self._declined.add(starter.node_rank)
-            self._start(starter.node_rank)
-            return
+            if not self._job_has_begun:  # Later on, this code may only mean that the job is over.
+                self._start(starter.node_rank)
+                return
         if not self._job_has_begun:
             if code == _SSH_FAILED and self._retry_if_dropped(starter):
                 return
@@ -237,7 +238,9 @@ class RemoteAgents:
         if code == _NOT_FOUND or "No module named" in last_line:
             reason += f"; each host needs {AGENT[0]}, with oarlock"
         elif code == _SSH_FAILED and starters.was_dropped("\n".join(lines)):
-            reason += "; the SSH server or a jump host keeps dropping logins, so check its MaxStartups"
+            reason += (
+                "; the SSH server or a jump host keeps dropping logins, so check its MaxStartups"
+            )
         elif code == _SSH_FAILED:
             reason += "; ssh must get in without asking anything"
         summary = f"cannot start on {self._cluster.hosts[starter.node_rank].label}: {reason}"
