@@ -2,7 +2,8 @@
 
 Each trial starts a job and injects one fault. The job must then end in time, blame the right rank,
 exit with the right code, leave no process or socket, compute no wrong value, and have a checkpoint
-that loads. After the trials, one long job on each backend checks for leaks.
+that loads. As root, further trials run a job on three hosts and harm the network between them.
+After the trials, one long job on each backend checks for leaks.
 
 A seed decides the job, the fault and its delay. The machine's timing decides the rest, so it may
 take several tries to reproduce a violation with `soak.py --seed N --faults 1`.
@@ -10,6 +11,7 @@ take several tries to reproduce a violation with `soak.py --seed N --faults 1`.
 
 import argparse
 import contextlib
+import os
 import random
 import resource
 import shutil
@@ -25,8 +27,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import networks
 import psutil
-from harness import OARLOCK, PATIENCE, ROOT, Sandbox
+from harness import OARLOCK, PATIENCE, ROOT, Sandbox, wait_until
+from namespaces import NODES, PATH
 
 from oarlock import train
 from oarlock.launcher.jobs import control
@@ -84,6 +88,7 @@ class Trial:
     program = PROGRAM
     function = "under_faults"
     further_arguments = ()
+    time_limit = TIME_LIMIT
 
     def __init__(self, sandbox, seed):
         self.sandbox = sandbox
@@ -126,7 +131,7 @@ class Trial:
             launcher.finish()
             assert launcher.code == expected, f"exit code {launcher.code}"
             assert "internal error" not in launcher.err
-        assert time.monotonic() - began < TIME_LIMIT, "it ended late"
+        assert time.monotonic() - began < self.time_limit, "it ended late"
         assert not self.sandbox.survivors(within=10), "processes were left"
         self._check_files()
 
@@ -302,6 +307,70 @@ FAULTS = [
 ]
 
 
+class NetworkTrial(Trial):
+    """Its job has three hosts, each in namespaces of its own. Its faults are `NETWORK_FAULTS`."""
+
+    time_limit = 120  # A fault here includes the job's start, and its work on a slow link.
+
+    def __init__(self, sandbox, seed):
+        super().__init__(sandbox, seed)
+        self.start_method = "agents"
+        self.fault = self.random.choice(NETWORK_FAULTS)
+        self.faults = [self.fault]
+        self.hosts = 3
+        self.size = self.random.choice([3, 6])
+        self.timeout = 600
+        self.way_to_cut = self.random.choice(list(networks.CUTS))
+
+    def run(self):
+        with networks.opened(self.sandbox) as self.network:
+            super().run()
+
+    def _start(self):
+        flags = "-n", self.size // self.hosts, "--log-dir=logs", "--grace=2"
+        return self.network.launch_on(self.hosts, *flags, self.program, self.backend, self.timeout)
+
+    def _await_ranks(self):
+        """Wait for the ranks' logs, as the agents cannot be asked from outside their namespaces."""
+        logs = self.sandbox.folder / "logs"
+        wait_until(lambda: len(list(logs.glob("workerlog.*"))) == self.size, "the ranks started")
+
+    def _choose_target(self, rank_processes):
+        """These faults hit no process."""
+        self.launcher = None
+
+    def slow_link(self):
+        """Slow down some hosts' links, and let the job end on them."""
+        self.launchers[0].expect("step 5")  # The step before moves too much for such a link.
+        for name in self.random.sample(NODES, self.random.randint(1, 3)):
+            rate = f"{self.random.choice([4, 8, 20])}mbit"
+            self.network.slow_down(name, rate, queue=self.random.choice(["20ms", "100ms", "1s"]))
+        time.sleep(8 * self.random.random())
+        return self._let_the_job_succeed()
+
+    def short_outage(self):
+        """Cut any two hosts apart for a moment. Half of the time, the job is ending meanwhile."""
+        sender, receiver = self.random.sample(NODES, 2)
+        meanwhile = self.random.choice(["true", f"echo > {self.sandbox.folder}/gate-a"])
+        seconds = round(2.5 * self.random.random(), 2)
+        self.network.interrupt(sender, receiver, seconds, self.way_to_cut, meanwhile)
+        return self._let_the_job_succeed()
+
+    def partial_cut(self):
+        """Cut the two workers apart for good, in one direction or both. They keep the master."""
+        workers = self.random.sample(NODES[1:], 2)
+        self.network.cut(*workers, self.way_to_cut)
+        if self.random.random() < 0.5:
+            self.network.cut(*reversed(workers), self.way_to_cut)
+        for launcher in self.launchers:
+            launcher.expect("the link between node2 and node3 is cut")
+        self.blame = Blame("link-cut", None)
+        return ExitCodes(1)
+
+
+NETWORK_FAULTS = [NetworkTrial.slow_link, NetworkTrial.short_outage, NetworkTrial.partial_cut]
+
+
 def run_trial(kind, seed):
     """Run one trial in a new sandbox, and return its `Result`. A failed trial keeps its folder."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # SIGSEGV must not write core files.
@@ -345,14 +414,30 @@ def run_long_job(backend, collectives):
     return subprocess.run(command).returncode == 0
 
 
+def can_make_networks():
+    command = ["unshare", "--net", "--mount", "sh", "-c", "ip link && tc qdisc"]
+    if os.geteuid() != 0 or not shutil.which("unshare", path=PATH):
+        return False
+    return subprocess.run(command, env={"PATH": PATH}, capture_output=True).returncode == 0
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="the number of trials")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first trial")
     parser.add_argument("--collectives", type=int, help="by default, 10,000 for each fault")
+    parser.add_argument("--network-faults", type=int, help="by default, one for each ten faults")
     options = parser.parse_args()
 
     violations = run_trials(Trial, range(options.seed, options.seed + options.faults))
+
+    network_faults = options.network_faults
+    if network_faults is None:
+        network_faults = options.faults // 10
+    if network_faults and can_make_networks():
+        violations += run_trials(NetworkTrial, range(options.seed, options.seed + network_faults))
+    elif network_faults:
+        print("no faults of the network, as those need root, ip, tc and network namespaces")
 
     collectives = options.collectives
     if collectives is None:
