@@ -159,7 +159,7 @@ def test_each_other_refusal_gives_its_reason_and_the_job_carries_on(sandbox, clu
         "is other.py here, and job.py": cluster.node(1, script="other.py"),
         "is node 0 already": cluster.node(0),
         "has only lo (127.0.0.1)": cluster.node(1, "--interface=ib7"),
-        "speaks version 2 of oarlock's protocol and the other 3": cluster.node(None, setup=newer),
+        "speaks version 3 of oarlock's protocol and the other 4": cluster.node(None, setup=newer),
     }
     for reason, job in refused.items():
         assert reason in job.finish(2).err
