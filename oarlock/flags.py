@@ -29,7 +29,7 @@ class JobCommand(TyperCommand):
     """A command that also understands, or at least names, the flags of mpirun."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes_value = {}
+        takes_value: dict[str, bool] = {}
         for parameter in self.get_params(ctx):
             takes_value |= dict.fromkeys(parameter.opts, not getattr(parameter, "is_flag", False))
 

@@ -82,7 +82,7 @@ def _libraries_of(extension: str) -> "list[str]":
     """Load the extension without running it, and return the libraries that this process has."""
     import _ctypes
 
-    _ctypes.dlopen(extension, sys.getdlopenflags())  # type: ignore[attr-defined]
+    _ctypes.dlopen(extension, sys.getdlopenflags())
     with open("/proc/self/maps", "rb") as maps:
         paths = [os.fsdecode(line.split(None, 5)[-1].rstrip(b"\n")) for line in maps]
     return [path for path in dict.fromkeys(paths) if ".so" in path]

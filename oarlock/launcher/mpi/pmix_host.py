@@ -101,9 +101,9 @@ class Host:
     def _register(self, proc: pmix.Proc) -> dict[str, str]:
         """Announce a rank to the library, and return the variables that it must have."""
         self._call_and_wait("server_register_client", byref(proc), os.geteuid(), os.getegid(), None)
-        entries = POINTER(c_char_p)()
+        entries: Any = POINTER(c_char_p)()
         self._call("server_setup_fork", byref(proc), byref(entries))
-        texts = map(os.fsdecode, itertools.takewhile(bool, entries))
+        texts = [os.fsdecode(entry) for entry in itertools.takewhile(lambda entry: entry, entries)]
         return {name: value for name, _, value in (text.partition("=") for text in texts)}
 
     def _call(self, name: str, *arguments: object) -> int:
@@ -135,9 +135,9 @@ class Host:
             (1, lambda proc: self._send(messages.Finalized(proc[0].rank)), Procs),
             (2, self._on_abort, Procs, c_void_p, c_int),
             (3, self._on_fence, *participants, c_void_p, c_size_t, pmix.FenceDone, c_void_p),
-            (5, self._refusal("MPI_Publish_name or MPI_Comm_accept"), Procs),
-            (6, self._refusal("MPI_Lookup_name or MPI_Comm_connect"), Procs),
-            (7, self._refusal("MPI_Unpublish_name"), Procs),
+            (5, self._refusal("MPI's name service"), Procs),
+            (6, self._refusal("MPI's name service"), Procs),
+            (7, self._refusal("MPI's name service"), Procs),
             (8, self._refusal("MPI_Comm_spawn"), Procs),
             (17, self._on_log, Procs, Infos, c_size_t, Infos, c_size_t, pmix.Done, c_void_p),
             (25, self._on_group, c_int, c_char_p, *participants, pmix.GroupDone, c_void_p),
@@ -178,6 +178,7 @@ class Host:
 
         def release(message: messages.Release) -> None:
             results: dict[str, Any] = {"pmix.grp.ctxid": c_size_t(_FIRST_CONTEXT - message.number)}
+            results["pmix.grp.mbrs"] = procs[:count]
             if message.data:
                 results[_GROUP_DATA] = message.data
             done(pmix.SUCCESS, infos(results), len(results), token, None, None)

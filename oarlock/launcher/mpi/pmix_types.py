@@ -9,7 +9,7 @@ SUCCESS = 0
 ERR_NOT_SUPPORTED = -47
 OPERATION_SUCCEEDED = -157  # A call returns this if it has finished, and will make no callback.
 ALL_RANKS = 0xFFFFFFFE
-_INFO, _BYTES, _ARRAY = 24, 27, 39
+_PROC, _INFO, _BYTES, _ARRAY = 22, 24, 27, 39
 
 
 class Rank(c_uint32):
@@ -80,7 +80,7 @@ def _copy_for_library(data: bytes) -> int:
 
 
 def infos(*entries: Mapping[str, Any]) -> "ctypes.Array[Info]":
-    """Build an array of keys and values. A value is text, bytes, a C value or another mapping."""
+    """Build an array of keys and values. A value is text, bytes, C data, Procs or a mapping."""
     pairs = [pair for each in entries for pair in each.items()]
     array = keep((Info * len(pairs))())
     for info, (key, value) in zip(array, pairs, strict=True):
@@ -89,9 +89,12 @@ def infos(*entries: Mapping[str, Any]) -> "ctypes.Array[Info]":
             value = c_char_p(value.encode(errors="surrogateescape"))
         elif isinstance(value, bytes):
             value = Bytes(_copy_for_library(value), len(value))
-        if isinstance(value, Mapping):
-            inner = keep(_Array(_INFO, len(value), ctypes.addressof(infos(value))))
-            info.type, value = _ARRAY, c_void_p(ctypes.addressof(inner))
+        elif isinstance(value, Mapping):
+            value = _Array(_INFO, len(value), ctypes.addressof(infos(value)))
+        elif isinstance(value, list):
+            value = _Array(_PROC, len(value), ctypes.addressof(keep((Proc * len(value))(*value))))
+        if isinstance(value, _Array):
+            info.type, value = _ARRAY, c_void_p(ctypes.addressof(keep(value)))
         else:
             info.type = _CODES[type(value)]
         ctypes.memmove(info.data, ctypes.byref(keep(value)), ctypes.sizeof(value))

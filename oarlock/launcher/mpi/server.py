@@ -1,6 +1,6 @@
 """What the servers of both protocols are given, and what they tell of the ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from oarlock.launcher.mpi.fences import OnPassed
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 
 class Observer(Protocol):
-    fence: Callable[[str, Sequence[int], bytes, OnPassed], None]
+    def fence(self, name: str, ranks: Sequence[int], data: bytes, then: OnPassed) -> None: ...
 
     def on_started(self, rank: int) -> None: ...
 

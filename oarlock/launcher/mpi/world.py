@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from oarlock import limits
 from oarlock.env.rank_id import name_rank
@@ -11,7 +11,7 @@ from oarlock.errors import MachineError
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.mpi import detection, files
 from oarlock.launcher.mpi.detection import Library
-from oarlock.launcher.mpi.fences import Fences
+from oarlock.launcher.mpi.fences import Fences, OnPassed
 from oarlock.launcher.mpi.pmi import PmiServer
 from oarlock.launcher.mpi.pmix import PmixServer
 from oarlock.launcher.mpi.server import Layout
@@ -38,7 +38,7 @@ class World:
         say: Callable[[str], None],
         on_first_start: Callable[[], None],
     ) -> None:
-        self.fence = fences.enter
+        self._fences = fences
         self._loop = loop
         self._spec = round.spec
         self._monitor = monitor
@@ -132,7 +132,10 @@ class World:
             self._pmix.close()
         self._files.remove()
 
-    # The servers call the next five methods.
+    # The servers call the next six methods.
+
+    def fence(self, name: str, ranks: Sequence[int], data: bytes, then: OnPassed) -> None:
+        self._fences.enter(name, ranks, data, then)
 
     def on_started(self, rank: int) -> None:
         self._monitor.on_mpi_started(self._monitor.ranks[rank])
