@@ -95,7 +95,7 @@ class _Dataset:
     def _batches(self, chunks: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """Cut arrays of records into feeds. Only the last feed may be smaller than a batch."""
         size = self._settings["batch_size"]
-        parts = []
+        parts: list[Any] = []
         missing = size
         for chunk in chunks:
             while len(chunk) >= missing:
