@@ -27,9 +27,9 @@ MODELS = """
     bst dcn_v2 deepfefm difm dmr flen gatenet iprec
 """.split()  # noqa: SIM905
 STEPS = 8
-# These models have batch norms and batches of two or four samples. That magnifies rounding so much
-# that Paddle's own losses change greatly if the first weights move by one unit in the last place.
-# So they are compared at a larger batch size.
+# These models have batch norms and batches of two or four samples. That magnifies rounding: on
+# Paddle itself, dlrm's fifth loss changes severalfold if the first weights move by one unit in the
+# last place. So they are compared at a larger batch size.
 BATCH_SIZES = {"dlrm": 40, "difm": 40}
 TOLERANCE = 1e-3  # of a loss's difference, relative to Paddle's loss
 
