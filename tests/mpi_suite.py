@@ -39,8 +39,8 @@ NOT_SERVED = (
     "test_dynproc.TestDPM.testConnectAccept",
     "test_dynproc.TestDPM.testJoin",
 )
-# Open MPI builds MPI_Intercomm_create_from_groups on the name service. These run with all others.
-NOT_SERVED_FOR_OPEN_MPI = r"test_comm_inter\..*CreateFromGroups"
+# Open MPI needs its launcher to make a communicator from groups. These run with all others.
+NOT_SERVED_FOR_OPEN_MPI = r"test_comm.*CreateFromGroup"
 
 
 def run_as_rank(folder, runner, *arguments):
@@ -121,8 +121,8 @@ def compare(mpi, ranks, arguments):
         print(f"{mpi.name} under {name}, {ranks} ranks: {dict(sorted(counts.items()))}", flush=True)
     for test, outcome in results["mpiexec"].items():
         if outcome == "passed" and results["oarlock"].get(test) != "passed":
-            needs_names = mpi.name == "Open MPI" and re.match(NOT_SERVED_FOR_OPEN_MPI, test)
-            if test in NOT_SERVED or needs_names:
+            needs_groups = mpi.name == "Open MPI" and re.match(NOT_SERVED_FOR_OPEN_MPI, test)
+            if test in NOT_SERVED or needs_groups:
                 print(f"  not served: {test}")
             else:
                 surprises.append(f"{test}: {results['oarlock'].get(test, 'did not run')}")

@@ -139,10 +139,7 @@ def test_several_hosts_with_a_restart(sandbox, hosts):
     world.barrier()
     if rank == 2 and os.environ["OARLOCK_ATTEMPT"] == "0":
         os.kill(os.getpid(), signal.SIGKILL)
-    session = MPI.Session.Init()
-    other = MPI.Intracomm.Create_from_group(session.Create_group("mpi://WORLD"))
-    print("sharing", *other.allgather(world.Split_type(MPI.COMM_TYPE_SHARED).size))
-    other.Free(); session.Finalize()
+    print("sharing", *world.allgather(world.Split_type(MPI.COMM_TYPE_SHARED).size))
     """
     flags = "-np", 3, "-H", "node1:2,node2", "--max-restarts=1"
     job = hosts.launch("login", *flags, sandbox.script(source)).finish(0)

@@ -21,9 +21,6 @@ from oarlock.launcher.mpi.pmix_types import Infos, Procs, Rank, infos, keep
 from oarlock.rendezvous import protocol
 
 _TABLE_SIZE = 64  # This is more than any version's number of callbacks. The rest are null.
-_GROUP_DATA = "pmix.grp.endpt"
-# Open MPI numbers its own communicators upwards, so those that the launcher numbers go downwards.
-_FIRST_CONTEXT = 0xFFFFFFFF
 
 
 class Host:
@@ -172,18 +169,12 @@ class Host:
         return self._enter("fence", procs[:count], ctypes.string_at(data, size), release)
 
     def _on_group(self, operation: int, name: bytes, procs: Any, *arguments: Any) -> int:
-        """Make or end a group, as MPI's sessions do. A new one needs a number of its own."""
-        count, directives, directive_count, done, token = arguments
-        data = b"".join(_values_of(directives[:directive_count], _GROUP_DATA))
-
-        def release(message: messages.Release) -> None:
-            results: dict[str, Any] = {"pmix.grp.ctxid": c_size_t(_FIRST_CONTEXT - message.number)}
-            results["pmix.grp.mbrs"] = procs[:count]
-            if message.data:
-                results[_GROUP_DATA] = message.data
-            done(pmix.SUCCESS, infos(results), len(results), token, None, None)
-
-        return self._enter(f"group {operation} {name!r}", procs[:count], data, release)
+        """Refuse by the callback. An error that is returned would reach only one of the ranks."""
+        *_, done, token = arguments
+        self._send(messages.Refused(None, "MPI_Comm_create_from_group"))
+        refusal = pmix.ERR_NOT_SUPPORTED, None, 0, token, None, None
+        threading.Thread(target=done, args=refusal).start()
+        return pmix.SUCCESS
 
     def _enter(
         self, name: str, procs: list[Any], data: bytes, release: Callable[[messages.Release], None]

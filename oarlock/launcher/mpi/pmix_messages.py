@@ -52,7 +52,7 @@ class Logged(NamedTuple):
 
 
 class Refused(NamedTuple):
-    rank: int
+    rank: int | None  # It is None if several ranks have asked together.
     what: str
 
 

@@ -9,7 +9,7 @@ SUCCESS = 0
 ERR_NOT_SUPPORTED = -47
 OPERATION_SUCCEEDED = -157  # A call returns this if it has finished, and will make no callback.
 ALL_RANKS = 0xFFFFFFFE
-_PROC, _INFO, _BYTES, _ARRAY = 22, 24, 27, 39
+_INFO, _ARRAY = 24, 39
 
 
 class Rank(c_uint32):
@@ -50,10 +50,8 @@ class Info(ctypes.Structure):
 _CODES: dict[type, int] = {
     c_bool: 1,
     c_char_p: 3,
-    c_size_t: 4,
     c_uint16: 13,
     c_uint32: 14,
-    Bytes: _BYTES,
     Rank: 40,
 }
 
@@ -72,27 +70,16 @@ def keep(value: Any) -> Any:
     return value
 
 
-def _copy_for_library(data: bytes) -> int:
-    """The library takes bytes in an Info over, and frees them."""
-    malloc = ctypes.CDLL(None).malloc
-    malloc.restype = c_void_p
-    return ctypes.memmove(malloc(c_size_t(len(data))), data, len(data))
-
-
 def infos(*entries: Mapping[str, Any]) -> "ctypes.Array[Info]":
-    """Build an array of keys and values. A value is text, bytes, C data, Procs or a mapping."""
+    """Build an array of keys and values. A value is text, C data or a mapping."""
     pairs = [pair for each in entries for pair in each.items()]
     array = keep((Info * len(pairs))())
     for info, (key, value) in zip(array, pairs, strict=True):
         info.key = key.encode()
         if isinstance(value, str):
             value = c_char_p(value.encode(errors="surrogateescape"))
-        elif isinstance(value, bytes):
-            value = Bytes(_copy_for_library(value), len(value))
         elif isinstance(value, Mapping):
             value = _Array(_INFO, len(value), ctypes.addressof(infos(value)))
-        elif isinstance(value, list):
-            value = _Array(_PROC, len(value), ctypes.addressof(keep((Proc * len(value))(*value))))
         if isinstance(value, _Array):
             info.type, value = _ARRAY, c_void_p(ctypes.addressof(keep(value)))
         else:

@@ -38,5 +38,5 @@ class Observer(Protocol):
     def on_logged(self, rank: int, text: bytes) -> None:
         """Open MPI leaves it to the launcher to print a rank's errors."""
 
-    def on_refused(self, rank: int, what: str) -> None:
+    def on_refused(self, rank: int | None, what: str) -> None:
         """A rank has asked for something that is not served, and gets an error."""

@@ -154,12 +154,14 @@ class World:
         process.drain()
         process.stderr.add(text.rstrip(b"\n") + b"\n", console=True)
 
-    def on_refused(self, rank: int, what: str) -> None:
+    def on_refused(self, rank: int | None, what: str) -> None:
         if what not in self._refused:
             self._refused.add(what)
+            who = "the ranks"
+            if rank is not None:
+                who = name_rank(rank)
             self._say(
-                f"{name_rank(rank)} asked for {what}, which oarlock does not serve; "
-                "start all ranks with -n, or use the MPI's own mpirun"
+                f"{who} asked for {what}, which oarlock does not serve; use the MPI's own mpirun"
             )
 
     def _on_pmix_ready(self) -> None:
