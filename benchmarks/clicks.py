@@ -1,67 +1,52 @@
 """Train a click model from files of Criteo's shape, with one script on oarlock and on Paddle."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
-from functools import partial
-from typing import NamedTuple
+from typing import Any
 
-from benchmarks.harness import run, show, take_turns
+from benchmarks.harness import run, show
 from benchmarks.launchers import OARLOCK, PADDLE, PROGRAMS, Launcher, install
 
 CORES = len(os.sched_getaffinity(0))
 SCRIPT = "click_training.py"
-LINES = 40_000  # in each file
 
 
-class Result(NamedTuple):
-    rate: float  # samples a second
-    loading: float  # the same for loading a dataset into memory
-    auc: float  # on samples that were not trained on
-
-
-@contextlib.contextmanager
-def generated_data(files: int) -> Iterator[str]:
-    """Yield a folder with so many files to train on, and one more to test on."""
-    with tempfile.TemporaryDirectory() as folder:
-        run(OARLOCK.python("click_data.py", folder, files + 1, LINES))
-        yield folder
-
-
-def in_one_process(folder: str, dataset: str, launcher: Launcher) -> Result:
+def in_one_process(launcher: Launcher, *args: object) -> Any:
     """Train on all cores: Paddle with a thread on each, and oarlock with its BLAS's threads."""
-    python, *script = launcher.python(SCRIPT, folder, dataset, CORES)
+    python, *script = launcher.python(SCRIPT, *args)
     if launcher is PADDLE:
-        return Result(**run([python, *script]).result)
-    command = ["env", f"OMP_NUM_THREADS={CORES}", python, "-m", "oarlock.compat", *script]
-    return Result(**run(command).result)
+        return run([python, *script]).result
+    return run(["env", f"OMP_NUM_THREADS={CORES}", python, "-m", "oarlock.compat", *script]).result
 
 
-def with_servers(folder: str, mode: str) -> Result:
+def with_servers(*args: str) -> Any:
     oarlock = str(install(OARLOCK.packages) / "oarlock")
     flags = ["--device=cpu", "--server-num=2", "--trainer-num=2", "-m", "oarlock.compat"]
-    command = [oarlock, "launch", *flags, str(PROGRAMS / SCRIPT), folder, "queue", "1", mode]
-    return Result(**run(command).result)
+    return run([oarlock, "launch", *flags, str(PROGRAMS / SCRIPT), *args]).result
 
 
 def speed() -> None:
-    with generated_data(files=CORES) as folder:
-        for dataset, source in ("queue", "through a pipe command"), ("memory", "from memory"):
-            results = take_turns([OARLOCK, PADDLE], partial(in_one_process, folder, dataset), 3)
-            rates = {launcher: [each.rate for each in runs] for launcher, runs in results.items()}
-            show(f"A click model in one process, {source}", "samples/s", rates, "at least 1x")
-        rates = {launcher: [each.loading for each in runs] for launcher, runs in results.items()}
-        show("Reading alone, into memory", "samples/s", rates, "more than training")
+    results: dict[Launcher, list[Any]] = {OARLOCK: [], PADDLE: []}
+    with tempfile.TemporaryDirectory() as folder:
+        run(OARLOCK.python("click_data.py", folder, CORES, 25_000, "raw"))
+        for _ in range(3):  # A run is long enough to need no round that warms the caches.
+            for launcher, runs in results.items():
+                runs.append(in_one_process(launcher, "speed", folder, CORES))
+    for key, title, target in [
+        ("queue", "A click model in one process, through a pipe command", "at least 1x"),
+        ("memory", "The same from memory", "at least 1x"),
+        ("reading", "Reading alone, into memory", "more than training"),
+    ]:
+        rates = {launcher: [each[key] for each in runs] for launcher, runs in results.items()}
+        show(title, "samples/s", rates, target)
 
 
 def quality() -> None:
     print("\nThe AUC after one pass (target: 2 trainers within 0.005 of one process)")
-    with generated_data(files=8) as folder:
-        alone = in_one_process(folder, "queue", OARLOCK)
-        print(f"  one process {alone.auc:.4f}, {alone.rate:.0f} samples/s", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        run(OARLOCK.python("click_data.py", folder, 9, 40_000, "slots"))
+        alone = in_one_process(OARLOCK, "auc", folder)
+        print(f"  one process {alone:.4f}", flush=True)
         for mode in "sync", "async", "geo":
-            rate, _, auc = with_servers(folder, mode)
-            print(
-                f"  {mode:<11} {auc:.4f}, {rate:.0f} samples/s: {auc - alone.auc:+.4f}", flush=True
-            )
+            auc = with_servers("auc", folder, mode)
+            print(f"  {mode:<11} {auc:.4f} ({auc - alone:+.4f})", flush=True)

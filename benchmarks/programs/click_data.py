@@ -1,9 +1,10 @@
 """Write files of the Criteo data set's shape, or with no arguments read one as a pipe command.
 
-    click_data.py FOLDER FILES LINES
+    click_data.py FOLDER FILES LINES raw|slots
 
-A line has a label, 13 dense values and 26 ids, each as `name:value`. A few ids are frequent and
-most are rare. The label depends on the ids and on the dense values, so a model can learn it.
+A line has a label, 13 dense values and 26 ids. A raw line has each as `name:value`, and the other
+kind is in the slot format already. A few ids are frequent and most are rare. The label depends on
+the ids and on the dense values, so a model can learn it.
 """
 
 import sys
@@ -14,9 +15,13 @@ from typing import Any
 DENSE = 13
 SPARSE = 26
 IDS = 1_000_000
+TEMPLATES = {
+    "raw": "click:%d" + " dense:%.6g" * DENSE + "".join(f" {each}:%d" for each in range(SPARSE)),
+    "slots": f"1 %d {DENSE}" + " %.6g" * DENSE + " 1 %d" * SPARSE,
+}
 
 
-def write(folder: Path, files: int, lines: int) -> None:
+def write(folder: Path, files: int, lines: int, template: str) -> None:
     import numpy as np
 
     random = np.random.default_rng(0)
@@ -24,8 +29,6 @@ def write(folder: Path, files: int, lines: int) -> None:
     dense_effects = random.normal(0, 1, DENSE)
     # As in Criteo's data, a column has from a few different ids to very many.
     sizes = np.geomspace(4, IDS, SPARSE)
-    template = "click:%d" + " dense:%.6g" * DENSE
-    template += "".join(f" {column}:%d" for column in range(SPARSE)) + "\n"
     for number in range(files):
         ranks = (sizes ** random.random((lines, SPARSE))).astype(np.int64)
         ids = (ranks * 7919 + np.arange(SPARSE) * 38461) % IDS
@@ -60,6 +63,6 @@ def read() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        write(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+        write(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), TEMPLATES[sys.argv[4]] + "\n")
     else:
         read()

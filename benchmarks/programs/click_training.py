@@ -1,10 +1,11 @@
-"""Train a click model for one pass over a folder of files, on Paddle or under oarlock.compat.
+"""Train a click model with the sizes of PaddleRec's `dnn`, on Paddle or under oarlock.compat.
 
-    click_training.py FOLDER DATASET THREADS [MODE]
+    click_training.py speed FOLDER THREADS
+    click_training.py auc FOLDER [MODE]
 
-The model has the sizes of PaddleRec's `dnn`. DATASET is "queue" or "memory", and only the former
-includes reading in its time. MODE is "sync", "async" or "geo", for a job with parameter servers.
-The last file is kept out of training, and gives the AUC.
+`speed` times a pass over raw files through a pipe command, and then a pass from memory. `auc` makes
+a pass over files in the slot format, except the last, which gives the AUC. MODE is "sync", "async"
+or "geo", for a job with parameter servers.
 """
 
 import json
@@ -13,6 +14,7 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,11 @@ import numpy as np
 import paddle
 from click_data import DENSE, IDS, SPARSE
 from paddle import nn, static
-from paddle.distributed import fleet
+from paddle.distributed import InMemoryDataset, QueueDataset, fleet
 
 WIDTH = 10
 BATCH = 1000
+RATE = 0.001
 
 
 def build() -> tuple[list[Any], Any, list[Any]]:
@@ -46,75 +49,89 @@ def build() -> tuple[list[Any], Any, list[Any]]:
     return [label, dense, *columns], nn.functional.cross_entropy(logits, label), counts
 
 
-def make_dataset(kind: str, inputs: list[Any], files: list[str], threads: int) -> Any:
-    dataset = paddle.distributed.QueueDataset()
-    if kind == "memory":
-        dataset = paddle.distributed.InMemoryDataset()
-    command = shlex.join([sys.executable, str(Path(__file__).with_name("click_data.py"))])
-    dataset.init(use_var=inputs, pipe_command=command, batch_size=BATCH, thread_num=threads)
+def make_dataset(kind: Any, inputs: list[Any], files: list[str], **settings: Any) -> Any:
+    dataset = kind()
+    dataset.init(use_var=inputs, batch_size=BATCH, **settings)
     dataset.set_filelist(files)
-    if kind == "memory":
-        dataset.load_into_memory()
     return dataset
 
 
-def distribute(optimizer: Any, mode: str) -> Any:
+def speed(files: list[str], threads: str) -> dict[str, float]:
+    """Return the samples a second of each way to train, and of reading alone."""
+    inputs, loss, _ = build()
+    paddle.optimizer.Adam(RATE, lazy_mode=True).minimize(loss)
+    program = static.default_main_program()
+    executor = static.Executor(paddle.CPUPlace())
+    executor.run(static.default_startup_program())
+
+    command = shlex.join([sys.executable, str(Path(__file__).with_name("click_data.py"))])
+    settings = {"pipe_command": command, "thread_num": int(threads)}
+    queue = make_dataset(QueueDataset, inputs, files, **settings)
+    memory = make_dataset(InMemoryDataset, inputs, files, **settings)
+    samples = sum(Path(path).read_bytes().count(b"\n") for path in files)
+
+    def rate(work: Callable[..., None], *args: Any) -> float:
+        began = time.perf_counter()
+        work(*args)
+        return samples / (time.perf_counter() - began)
+
+    return {
+        "queue": rate(executor.train_from_dataset, program, queue),
+        "reading": rate(memory.load_into_memory),
+        "memory": rate(executor.train_from_dataset, program, memory),
+    }
+
+
+def make_optimizer(mode: str) -> Any:
+    if not mode:
+        return paddle.optimizer.Adam(RATE, lazy_mode=True)
     fleet.init()
     strategy = fleet.DistributedStrategy()
     strategy.a_sync = mode != "sync"
+    rate = RATE
     if mode == "geo":
         strategy.a_sync_configs = {"k_steps": 10}
-    return fleet.distributed_optimizer(optimizer, strategy)
+        rate *= fleet.worker_num()  # The servers divide each trainer's changes by this.
+    return fleet.distributed_optimizer(paddle.optimizer.Adam(rate, lazy_mode=True), strategy)
 
 
-def main(folder: str, kind: str, threads: str, mode: str = "") -> None:
-    *files, held_out = sorted(map(str, Path(folder).iterdir()))
-    samples = sum(Path(path).read_bytes().count(b"\n") for path in files)
-    paddle.enable_static()
-    paddle.seed(1)
+def auc(files: list[str], mode: str = "") -> float:
+    """Return the AUC on the last file. In a job, all but the first trainer exit instead."""
+    *files, held_out = files
     inputs, loss, counts = build()
     for_test = static.default_main_program().clone(for_test=True)
-    optimizer = paddle.optimizer.Adam(0.001, lazy_mode=True)
-    if mode:
-        optimizer = distribute(optimizer, mode)
-    optimizer.minimize(loss)
+    make_optimizer(mode).minimize(loss)
     if mode and fleet.is_server():
         fleet.init_server()
         fleet.run_server()
-        return
+        sys.exit()
 
     executor = static.Executor(paddle.CPUPlace())
     executor.run(static.default_startup_program())
     if mode:
         fleet.init_worker()
         files = fleet.util.get_file_shard(files)
-    began = time.perf_counter()
-    dataset = make_dataset(kind, inputs, files, int(threads))
-    loading_seconds = time.perf_counter() - began
+    executor.train_from_dataset(dataset=make_dataset(QueueDataset, inputs, files))
     if mode:
         fleet.barrier_worker()
-    began = time.perf_counter()
-    executor.train_from_dataset(static.default_main_program(), dataset)
-    if mode:
-        fleet.barrier_worker()
-    seconds = time.perf_counter() - began
-    if mode and not fleet.is_first_worker():
-        return
+        if not fleet.is_first_worker():
+            sys.exit()
 
-    for each in counts:
-        tensor = static.global_scope().var(each.name).get_tensor()
-        tensor.set(np.zeros(tensor._get_dims(), "int64"), paddle.CPUPlace())
-    executor.infer_from_dataset(for_test, make_dataset("memory", inputs, [held_out], int(threads)))
-    result = {"rate": samples / seconds, "loading": samples / loading_seconds, "auc": area(counts)}
-    Path("result").write_text(json.dumps(result))
-
-
-def area(counts: list[Any]) -> float:
-    """Return the AUC of the samples that the scope has counted."""
-    scope = static.global_scope()
-    positives, negatives = (np.array(scope.var(each.name).get_tensor())[0] for each in counts[2:])
+    tables = [static.global_scope().var(each.name).get_tensor() for each in counts[2:]]
+    for table in tables:
+        table.set(np.zeros(table._get_dims(), "int64"), paddle.CPUPlace())
+    executor.infer_from_dataset(for_test, make_dataset(QueueDataset, inputs, [held_out]))
+    positives, negatives = (np.array(table)[0] for table in tables)
     pairs_in_order = positives * (negatives.cumsum() - negatives / 2)
     return float(pairs_in_order.sum() / positives.sum() / negatives.sum())
+
+
+def main(task: str, folder: str, *args: str) -> None:
+    paddle.enable_static()
+    paddle.seed(1)
+    tasks: dict[str, Callable[..., Any]] = {"speed": speed, "auc": auc}
+    result = tasks[task](sorted(map(str, Path(folder).iterdir())), *args)
+    Path("result").write_text(json.dumps(result))
 
 
 main(*sys.argv[1:])
