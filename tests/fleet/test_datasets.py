@@ -115,6 +115,29 @@ def test_another_commands_lines_are_not_taken_for_the_files():
         batches(make([write("a", range(3))], pipe_command="tail -1; echo oops"))
 
 
+@pytest.mark.parametrize("name", ["-a b'$x;*\n:é\udcff", "-a b'$x;*.gz"])
+def test_a_file_may_come_from_windows_and_have_any_name(name):
+    data = "1 7 2 0 0\r\n\r\n1 8 2 0 0".encode("utf-8-sig")
+    if name.endswith(".gz"):
+        data = gzip.compress(data)
+    Path(name).write_bytes(data)
+    assert batches(make([name])) == [[7], [8]]
+
+
+@pytest.mark.parametrize("command", ["cat", "cat -"])
+def test_the_bytes_of_a_binary_file_are_not_taken_for_a_line_number(command):
+    Path("a").write_bytes(b"x\x02junk")
+    with pytest.raises(oarlock.Error, match=r"^a, line 1\b"):
+        batches(make(["a"], pipe_command=command))
+
+
+def test_a_command_may_stop_early_in_a_compressed_file():
+    Path("a.gz").write_bytes(gzip.compress(b"1 7 2 0 0\n" * 100_000))
+    assert batches(make(["a.gz"], pipe_command="head -2")) == [[7], [7]]
+    with pytest.raises(oarlock.Error, match="The file is unpacked for the command"):
+        batches(make(["a.gz"], pipe_command="gzip -dc"))
+
+
 def test_a_compressed_file_is_unpacked_and_a_cut_one_fails():
     data = gzip.compress(Path(write("a", range(9))).read_bytes())
     Path("a.gz").write_bytes(data)
@@ -269,6 +292,19 @@ def test_a_generator_alone_prints_the_plain_format(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO("7\n8\n"))
     Pairs().run_from_stdin()
     assert capsys.readouterr().out == "1 7 2 0.1 2.0\n1 8 2 0.1 2.0\n"
+
+
+def test_a_generator_gets_every_line_without_the_marks_of_windows(monkeypatch):
+    lines = []
+
+    class Keeping(fleet.MultiSlotDataGenerator):
+        def generate_sample(self, line):
+            lines.append(line)
+            return list
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffa\r\n\r\nb\rc"))
+    Keeping().run_from_stdin()
+    assert lines == ["a\n", "\n", "b\rc"]
 
 
 def test_a_generator_gets_its_batches(monkeypatch, capsys):

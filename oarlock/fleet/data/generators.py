@@ -41,7 +41,7 @@ class MultiSlotDataGenerator:
 
     def run_from_stdin(self) -> None:
         """Print the samples for all lines of the standard input."""
-        _Printer(self).run(sys.stdin)
+        _Printer(self).run(map(_without_windows_marks, sys.stdin))
 
     def run_from_memory(self) -> None:
         """Print the samples of `generate_sample(None)`."""
@@ -50,6 +50,14 @@ class MultiSlotDataGenerator:
 
 class MultiSlotStringDataGenerator(MultiSlotDataGenerator):
     """Paddle has this class for values that are text already. Here both classes take either."""
+
+
+def _without_windows_marks(line: str) -> str:
+    """Drop a byte order mark and a carriage return, which would become parts of fields."""
+    line = line.removeprefix("\ufeff")
+    if line.endswith("\r\n"):
+        return line[:-2] + "\n"
+    return line
 
 
 class _Printer:

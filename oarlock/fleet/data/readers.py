@@ -9,6 +9,7 @@ depend on which reader is quicker.
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -110,17 +111,19 @@ class _Reader:
         if self._last_errors:
             message += f": {self._last_errors[-1]}"
         message += f"\nThe command was: {self._source.command}"
+        if self._path.endswith(".gz"):
+            message += "\nThe file is unpacked for the command, because its name ends in .gz."
         if len(self._last_errors) > 1:
             message += "\nIts stderr ended with:\n  " + "\n  ".join(self._last_errors)
         raise Error(message)
 
     def _locate(self, line: bytes, number: int) -> str:
         """Say where a line of the command's output has come from, as exactly as is known."""
-        _, mark, origin = line.decode(errors="replace").partition(slots.ORIGIN_MARK)
-        if mark:
-            return f"{self._path}, line {origin.strip()}"
         if self._source.command == "cat":
             return f"{self._path}, line {number}"
+        origin = re.search(rf"{slots.ORIGIN_MARK}([0-9-]+)$", line.decode(errors="replace"))
+        if origin:
+            return f"{self._path}, line {origin[1]}"
         return f"{self._path}, line {number} of the pipe command's output"
 
     def _forward_errors(self) -> None:
@@ -149,7 +152,8 @@ def _inode(file: IO[bytes]) -> int:
 
 def _shell_words(command: str, path: str) -> list[str]:
     if path.endswith(".gz"):
-        command = f"gzip -dc | {{ {command}\n}}"
+        # Code 141 is for SIGPIPE, which only means that the command has read enough, as head does.
+        command = f"{{ gzip -dc || [ $? = 141 ]; }} | {{ {command}\n}}"
     bash = shutil.which("bash")
     if bash is None:
         return ["/bin/sh", "-c", command]

@@ -6,6 +6,7 @@ then so many values. For a label and three floats, a line is
     1 0 3 0.5 0.25 1.0
 """
 
+import codecs
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -102,7 +103,7 @@ def _id_columns(slots: Sequence[Slot]) -> Iterator[int]:
 def _parse_one_by_one(lines: Sequence[bytes], slots: Sequence[Slot]) -> Any:
     samples = []
     for index, line in enumerate(lines):
-        words = line.partition(ORIGIN_MARK.encode())[0].split()
+        words = line.removeprefix(codecs.BOM_UTF8).partition(ORIGIN_MARK.encode())[0].split()
         if not words:
             continue
         try:
