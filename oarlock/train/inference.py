@@ -2,6 +2,7 @@
 
 A saved model is a folder with the file `inference.safetensors`, in the format of `train.save`. That
 file lists the ops by their names in the op table, so loading it runs no code from the file.
+The names, attributes and meanings of released ops are therefore part of the format.
 """
 
 import os

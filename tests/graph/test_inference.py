@@ -93,7 +93,19 @@ def test_a_mistake_is_named():
         static.load_inference_model("model")
 
 
-def test_a_model_of_format_1_still_runs():
-    folder = ROOT / "tests" / "data" / "inference-1"
+def test_a_pickle_in_place_of_a_model_runs_no_code(tmp_path):
+    (tmp_path / "inference.safetensors").write_bytes(b"\x80\x02cos\nmkdir\n(Vmade\ntR.")
+    with pytest.raises(oarlock.Error, match="mkdir"):
+        static.load_inference_model(tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["inference-1", "inference-1-ops"])
+def test_a_model_of_format_1_still_runs(name):
+    """The first has a table in a checkpoint. The second has each op of the format's first release.
+
+    Users have such files, so if this fails, mend the code and leave the files as they are.
+    """
+    folder = ROOT / "tests" / "data" / name
     stored = train.load(folder / "example.safetensors", return_numpy=True)
     assert_close(load_and_run(folder, stored["feed"]), stored["results"], 1e-5)
