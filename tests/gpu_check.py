@@ -94,7 +94,7 @@ def checks(gpus, has_torch):
         faults = "--fault=0:3:backward", "--fault=1:9:update"
         ddp = ["--max-restarts=2", RANKS / "recovering_torch.py", "nccl", *faults]
         yield Check("recovery of PyTorch's DDP", 2, 90, ddp, "of rank 1 alone; recovered")
-    yield Check("ops and steps", 1, 90, [RANKS / "gpu_training.py"], "the same as on the CPU")
+    yield Check("ops and steps", 1, 240, [RANKS / "gpu_training.py"], "the same as on the CPU")
     if gpus > 1:
         yield Check("tensors on two GPUs", 1, 40, [RANKS / "gpu_places.py"], "in their places")
     yield Check("data-parallel training", 2, 40, [RANKS / "data_parallel.py"], "process, on gpu")

@@ -1,13 +1,14 @@
 """An ordinary training loop, with a loader, a schedule, clipping and a metric, under `recover`.
 
 It prints a digest of the weights, which must not depend on the faults. The arguments are the kind
-of loader, and then faults such as `1:7`, which kills rank 1 in step 7, once.
+of loader, and then faults, which each happen once: `1:7` kills rank 1 in step 7, and `all:7` both.
 """
 
 import hashlib
 import os
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from oarlock.train.optimizer import lr
 
 kind, *faults = sys.argv[1:]
 rank = oarlock.ParallelEnv().rank
+Path(f"pid-{rank}").write_text(str(os.getpid()))
 data = np.random.default_rng(0)
 dataset = io.TensorDataset([data.normal(size=(40, 4)).astype("float32"), data.integers(3, size=40)])
 
@@ -38,11 +40,23 @@ checkpoint = train.Checkpoint("saved", **parts)
 saved = checkpoint.restore() or {"step": 0, "epoch": 0}
 
 
+def is_due(fault):
+    marker = Path(f"fault-{fault}")
+    if fault not in faults or marker.exists():
+        return False
+    marker.touch()
+    return True
+
+
 def may_fail(step):
-    fault = f"{rank}:{step}"
-    if fault in faults and not os.path.exists(f"fault-{fault}"):
-        open(f"fault-{fault}", "w").close()
+    if is_due(f"{rank}:{step}"):
         os.kill(os.getpid(), signal.SIGKILL)
+    # One rank kills both. If each killed itself, a recovery could stop the slower one before that.
+    if rank == 0 and is_due(f"all:{step}"):
+        try:
+            os.kill(int(Path("pid-1").read_text()), signal.SIGKILL)
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 def run(state):

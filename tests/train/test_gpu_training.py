@@ -9,7 +9,8 @@ from harness import FIRST_LINE, ROOT
 
 RANKS = ROOT / "tests" / "ranks"
 
-pytestmark = [pytest.mark.timeout(300), pytest.mark.peers]
+# With an empty cache, a program spends minutes on compiling its hundreds of kernels.
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.peers]
 
 
 @pytest.mark.parametrize(

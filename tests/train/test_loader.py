@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -174,6 +175,14 @@ def test_a_stuck_worker_times_out_and_a_failed_one_shows_its_traceback():
     assert "in fail\n" in str(caught.value.__cause__)
 
 
+def test_workers_ignore_the_default_timeout_of_sockets():
+    socket.setdefaulttimeout(0)  # With this, a worker's first wait for a request would fail.
+    try:
+        assert len(list(io.DataLoader(range(50), num_workers=2))) == 50
+    finally:
+        socket.setdefaulttimeout(None)
+
+
 def test_a_batch_shares_no_memory_with_the_data_set():
     buffer = np.zeros(2)
     (batch,) = io.DataLoader([buffer], batch_size=None)
@@ -204,6 +213,9 @@ def test_a_loader_feeds_a_program():
         (lambda: list(io.DataLoader(Calls(np.ones), batch_size=2)), r"shapes, such as \(0,\) and"),
         (lambda: list(io.DataLoader([[1], [1, 2]], batch_size=2)), "lengths, such as 1 and 2"),
         (lambda: list(io.DataLoader([None])), "not a NoneType"),
+        (lambda: list(io.DataLoader([1, None], batch_size=2)), "samples of NoneType and int"),
+        (lambda: list(io.DataLoader([1, "2"], batch_size=2)), "samples of int and str"),
+        (lambda: list(io.DataLoader([1, [2, 3]], batch_size=2)), "samples of int and list"),
         (lambda: io.TensorDataset([np.ones(2), np.ones(3)]), "equally many rows"),
         (lambda: io.TensorDataset(np.ones((2, 2))), "takes a list"),
         (lambda: io.RandomSampler(range(2), num_samples=3), "needs replacement=True"),

@@ -56,9 +56,43 @@ def test_a_broken_loop_ends_as_an_unbroken_one(sandbox, kind):
 
     unbroken = run()
     # Without a survivor the job restarts from its checkpoint, which has each rank's own metric.
-    assert run("0:7", "1:7") == unbroken
+    assert run("all:7") == unbroken
     # Step 4 begins an epoch, so the schedule's last step is undone too.
     assert run("1:4", "0:10")[0] == unbroken[0]
+
+
+@pytest.mark.heavy
+def test_a_sharded_program_clips_the_whole_gradients(sandbox):
+    source = """
+        import numpy as np
+        from oarlock import train
+        from oarlock.train import nn, static
+        mesh = static.ProcessMesh([0, 1])
+        (dim,) = mesh.dim_names
+        feed = {"x": np.random.default_rng(0).normal(size=(5, 3)).astype("float32")}
+
+        def losses(clip, is_sharded):
+            programs = static.Program(), static.Program()
+            with static.program_guard(*programs):
+                x, up, down = static.data("x", [-1, 3]), nn.Linear(3, 5), nn.Linear(5, 2)
+                loss = (down(up(x).tanh()) - 3).square().mean()
+                static.shard_tensor(x, mesh, [dim, None])
+                static.shard_tensor(up.weight, mesh, [None, dim])
+                static.shard_tensor(down.weight, mesh, [dim, None])
+                train.optimizer.SGD(0.1, grad_clip=clip).minimize(loss)
+            main, startup = static.parallelize(*programs) if is_sharded else programs
+            train.seed(0)
+            with static.scope_guard(static.Scope()):
+                static.Executor().run(startup)
+                return [static.Executor().run(main, feed, [loss])[0] for _ in range(3)]
+
+        unclipped = losses(None, is_sharded=False)
+        for kind in nn.ClipGradByValue, nn.ClipGradByNorm, nn.ClipGradByGlobalNorm:
+            serial, sharded = losses(kind(0.5), False), losses(kind(0.5), True)
+            print(np.allclose(sharded, serial, rtol=1e-5), np.allclose(sharded, unclipped))
+    """
+    job = sandbox.run(source)
+    assert job.lines(0) == job.lines(1) == ["True False"] * 3
 
 
 def test_an_auc_is_the_share_of_pairs_in_the_right_order():

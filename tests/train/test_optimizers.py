@@ -107,14 +107,26 @@ def test_a_program_with_a_sparse_table_steps_as_eager_mode_does(clip):
     assert adagrad.state_dict()["LR_Scheduler"]["last_epoch"] == 4
 
 
-def test_lazy_adam_leaves_the_rows_that_a_batch_does_not_use():
+@pytest.mark.parametrize("no_decay", [None, 0.0])
+def test_lazy_adam_leaves_the_rows_that_a_batch_does_not_use(no_decay):
     rows = nn.Embedding(3, 1, sparse=True, weight_attr=nn.initializer.Constant(0))
-    adam = train.optimizer.Adam(0.1, parameters=rows.parameters(), lazy_mode=True)
+    options = {"weight_decay": no_decay, "lazy_mode": True}
+    adam = train.optimizer.Adam(0.1, parameters=rows.parameters(), **options)
     for row in 0, 1:
         rows(train.to_tensor([row])).sum().backward()
         adam.step()
         adam.clear_grad()
     assert rows.weight.numpy().ravel() == pytest.approx([-0.1, -0.0744, 0], abs=1e-4)
+
+
+def test_a_groups_weight_decay_replaces_the_optimizers_unless_it_is_none():
+    parameters = ones(3)
+    decays = 0, None, 0.5
+    groups = [{"params": p, "weight_decay": d} for p, d in zip(parameters, decays, strict=True)]
+    momentum = train.optimizer.Momentum(1, parameters=groups, weight_decay=L1Decay(0.25))
+    (sum(parameters) * 0).sum().backward()
+    momentum.step()
+    assert [each.tolist()[0] for each in parameters] == [1, 0.75, 0.5]
 
 
 def test_the_state_holds_the_schedule_but_need_not():

@@ -1,5 +1,6 @@
 """Joins samples into a batch of arrays, and turns that into a batch of tensors."""
 
+import contextlib
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ def collate(samples: Sequence[Any]) -> Any:
     """Stack the samples field by field, along a new first axis. Text stays in a list."""
     first = as_array(samples[0])
     if isinstance(first, numbers.Number | np.generic) and not isinstance(first, str | bytes):
-        return np.array(samples)
+        return _stack_numbers(samples)
     if is_array(first):
         return _stack(samples)
     if isinstance(first, str | bytes):
@@ -29,6 +30,19 @@ def collate(samples: Sequence[Any]) -> Any:
     raise TypeError(
         f"a sample holds arrays, tensors, numbers and text, in lists or dicts, and not a "
         f"{type(first).__name__}; give the DataLoader a collate_fn"
+    )
+
+
+def _stack_numbers(samples: Sequence[Any]) -> Any:
+    # NumPy would turn numbers with a None or a text among them into an array of objects or texts.
+    with contextlib.suppress(ValueError):
+        batch = np.array(samples)
+        if batch.dtype.kind not in "OSU":
+            return batch
+    kinds = " and ".join(sorted({type(each).__name__ for each in samples}))
+    raise TypeError(
+        f"a field with samples of {kinds} makes no array of numbers; mend the samples, or give "
+        "the DataLoader a collate_fn"
     )
 
 

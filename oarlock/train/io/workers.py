@@ -144,6 +144,7 @@ def _serve(
     """Be a worker, until the loader's process stops it or is gone."""
     try:
         _become_worker(info)
+        connection.settimeout(None)  # The script may have set a default timeout for all sockets.
         requests = connection.makefile("rb")
         while True:
             request = pickle.load(requests)

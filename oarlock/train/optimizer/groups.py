@@ -29,7 +29,10 @@ def _checked_option(name: str, value: Any) -> Any:
     if name == "weight_decay":
         if value is None or isinstance(value, Regularizer):
             return value
-        return L2Decay(checked(name, value))
+        coeff = checked(name, value)
+        if coeff == 0:  # Any regularizer would turn Adam's `lazy_mode` off.
+            return None
+        return L2Decay(coeff)
     if name == "grad_clip":
         if value is not None and not isinstance(value, GradientClip):
             raise TypeError(f"grad_clip is like nn.ClipGradByGlobalNorm(1.0), not {value!r}")
