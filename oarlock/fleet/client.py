@@ -1,6 +1,8 @@
 """A trainer's connections to the servers. It asks several at once, and waits for all of them."""
 
+import errno
 import itertools
+import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +11,7 @@ import numpy as np
 import zmq
 
 from oarlock import interrupts, linux
+from oarlock.env import addresses
 from oarlock.env.rank_id import RankId
 from oarlock.env.values import join_endpoint
 from oarlock.errors import Error
@@ -25,6 +28,7 @@ from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
 
 # The agent gets this long to say how a server ended, and a server to say which trainer is late.
 _EXPLANATION_MS = 300
+_LONGEST_OUTAGE = 5.0  # A server's host may be out of reach for so many seconds.
 
 
 class Message(NamedTuple):
@@ -77,6 +81,7 @@ class Client:
         if self._network.exit_feed is not None:
             self._agent = self._network.exit_feed.socket
         self._links = [self._connect(server) for server in self.servers]
+        self._no_route_since: dict[int, float] = {}
         self._poller = zmq.Poller()
         for link in self._links:
             for socket in link.sockets:
@@ -212,9 +217,26 @@ class Client:
         exit = self._network.exits().get(rank)
         if exit is None and link.state == "lost":
             exit = self._explain_loss(rank, endpoint)
+        if exit is None and self._is_out_of_reach(server):
+            exit = RankExit(rank, None, "is on a host to which there is no route")
         # A server's last reply may still be unread, and then the request can finish after all.
         if exit is not None and not link.socket.poll(0):
             raise wait.lost([exit])
+
+    def _is_out_of_reach(self, server: int) -> bool:
+        """ZeroMQ would try to connect for ever, and leave no connection for the agent to see."""
+        # Without an agent, this trainer may have been started before the network is up.
+        if self._agent is None or server in self._network.unix_addresses:
+            return False
+        host, _ = self._network.host_and_port(server)
+        try:
+            addresses.route_to(addresses.resolve(host))
+        except OSError as error:
+            if error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH):
+                now = time.monotonic()
+                return now - self._no_route_since.setdefault(server, now) >= _LONGEST_OUTAGE
+        self._no_route_since.pop(server, None)
+        return False
 
     def _explain_loss(self, rank: int, endpoint: str) -> RankExit:
         """Say how a server whose connection has closed ended, in the agent's words if it can."""

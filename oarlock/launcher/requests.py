@@ -21,7 +21,9 @@ class Stop(NamedTuple):
 
 
 class GetStatus(NamedTuple):
-    """The reply is a JobStatus, with the ranks of all hosts."""
+    """The reply is a JobStatus. The ranks of other hosts may take long on a slow link."""
+
+    with_other_hosts: bool = True
 
 
 class GetStacks(NamedTuple):

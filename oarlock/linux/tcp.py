@@ -4,6 +4,7 @@ The layouts are those of `struct tcp_info` in linux/tcp.h, and of linux/inet_dia
 """
 
 import contextlib
+import functools
 import math
 import os
 import socket
@@ -17,7 +18,7 @@ _CLOSED = 7
 # The other states in which data can be on its way: FIN_WAIT1, CLOSE_WAIT, LAST_ACK and CLOSING.
 _CLOSING_STATES = 4, 8, 9, 11
 
-_INFO = struct.Struct("=BxBBB19xI24xII84xI4xI")
+_INFO = struct.Struct("=BxBB20xI24xII84xI4xI")
 _THIN_LINEAR_TIMEOUTS = 16
 _ASK_AFTER = 5  # seconds
 
@@ -27,7 +28,7 @@ _REQUEST_DUMP = 0x301
 _INET_DIAG_INFO = 2
 _HEADER = struct.Struct("=IHH8x")  # a netlink message's length, type and flags
 _QUERY = struct.Struct("=BBBxI48x")  # the family, the protocol, the wanted attributes, the states
-_SOCKET = struct.Struct("=24x16s28xI")  # the other end's address, and the inode
+_SOCKET = struct.Struct("=24x16s20xI4xI")  # the other end's address, the queued bytes, the inode
 _ATTRIBUTE = struct.Struct("=HH")  # its length and its type
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
@@ -35,22 +36,45 @@ _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 class TcpInfo(NamedTuple):
     state: int
     retransmissions: int  # So often in a row has a packet been sent again for lack of an answer.
-    backoff: int  # So often has the pause between those tries been doubled.
+    probes: int  # So many keepalive or window probes in a row have got no answer.
     has_unsent: bool
-    awaits_answer: bool  # The other host has yet to acknowledge something.
+    has_unacknowledged: bool
     silent_for: float  # Nothing has come from the other host for so many seconds.
     packets_received: int  # This counts only those with data. It is 0 if the kernel cannot say.
+
+    @property
+    def is_sending(self) -> bool:
+        return self.state != _CLOSED and (self.has_unsent or self.has_unacknowledged)
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Bytes that only wait for the receiver to make room do not count."""
+        return self.has_unacknowledged or self.probes > 0
 
 
 class TcpConnection(NamedTuple):
     address: str  # This is the other host's.
     inode: int  # This is 0 once all processes have closed the socket.
+    queued: int  # So many bytes have yet to be acknowledged. The stream's end counts as one.
     info: TcpInfo
 
 
 def info_of(connection: socket.socket) -> TcpInfo:
     """Raises OSError if the socket is of another kind."""
     return _parse_info(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size))
+
+
+@functools.cache
+def counts_packets() -> bool:
+    """Say whether `packets_received` works. It does not before Linux 4.6, or in some sandboxes."""
+    with contextlib.suppress(OSError), socket.socket() as connection:
+        connection.settimeout(5)
+        connection.bind(("127.0.0.1", 0))
+        connection.connect(connection.getsockname())  # TCP lets a socket connect to itself.
+        connection.send(b".")
+        connection.recv(1)
+        return info_of(connection).packets_received > 0
+    return False
 
 
 def retry_promptly(connection: socket.socket) -> None:
@@ -82,9 +106,9 @@ def connections() -> list[TcpConnection]:
         for family in socket.AF_INET, socket.AF_INET6:
             query = _QUERY.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), states)
             for answer in _ask(kernel, query):
-                address, inode = _SOCKET.unpack_from(answer)
+                address, queued, inode = _SOCKET.unpack_from(answer)
                 info = _parse_info(_find_info(answer))
-                found.append(TcpConnection(_as_text(family, address), inode, info))
+                found.append(TcpConnection(_as_text(family, address), inode, queued, info))
     return found
 
 
@@ -103,13 +127,14 @@ def inodes_of(pids: Iterable[int]) -> set[int]:
 
 def _parse_info(data: bytes) -> TcpInfo:
     fields = _INFO.unpack_from(data.ljust(_INFO.size, b"\0"))  # Old kernels have fewer fields.
-    state, retransmissions, probes, backoff, unacknowledged, *rest = fields
+    state, retransmissions, probes, unacknowledged, *rest = fields
     since_data_ms, since_answer_ms, unsent, packets = rest
     silent_for = min(since_data_ms, since_answer_ms) / 1000
     if state == SYN_SENT:
         silent_for = math.inf
-    awaits_answer = state != _CLOSED and bool(unacknowledged or unsent or probes)
-    return TcpInfo(state, retransmissions, backoff, unsent > 0, awaits_answer, silent_for, packets)
+    return TcpInfo(
+        state, retransmissions, probes, unsent > 0, unacknowledged > 0, silent_for, packets
+    )
 
 
 def _ask(kernel: socket.socket, query: bytes) -> Iterator[bytes]:

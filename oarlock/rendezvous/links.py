@@ -15,6 +15,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
+from oarlock.linux import tcp
 from oarlock.rendezvous import liveness
 from oarlock.rendezvous.keys import Keys
 from oarlock.rendezvous.sockets import Socket, is_readable, new_context, send_frames, shared_socket
@@ -24,9 +25,6 @@ _CONNECT_TIMEOUT = 5  # A connection that is not up after so many seconds is beg
 # _KEEPALIVE_AFTER seconds, and gives up after so many tries.
 _KEEPALIVE_AFTER = 2
 _KEEPALIVE_TRIES = 8
-# With them, it gives up after so many seconds without an answer. That matters only on a kernel that
-# cannot count a connection's packets.
-_UNANSWERED_LIMIT = 60
 # For this many seconds, a handshake may fail only because a proxy's target is not up yet.
 _HANDSHAKE_PATIENCE = 2.0
 # ZeroMQ reports a disconnection before it forgets the peer, so one probe could come too early.
@@ -71,7 +69,9 @@ class _MonitoredSocket:
         if heartbeats:
             self.socket.heartbeat_ivl = round(liveness.HEARTBEAT_INTERVAL * 1000)
             self.socket.heartbeat_timeout = 0
-            self.socket.tcp_maxrt = _UNANSWERED_LIMIT * 1000
+            if not tcp.counts_packets():
+                timeout = liveness.SILENCE_LIMIT - liveness.HEARTBEAT_INTERVAL
+                self.socket.heartbeat_timeout = round(timeout * 1000)
         else:
             self.socket.tcp_keepalive = 1
             self.socket.tcp_keepalive_idle = _KEEPALIVE_AFTER
@@ -89,7 +89,7 @@ class _MonitoredSocket:
     @property
     def is_sending(self) -> bool:
         """Whether a living peer's link has yet to carry something that was sent."""
-        return any(info.awaits_answer for info in self._connections.infos())
+        return any(info.is_sending for info in self._connections.infos())
 
     @property
     def has_unsent(self) -> bool:

@@ -2,7 +2,8 @@
 
 ZeroMQ's own rule is that a whole message must come in time. On a slow link a large message breaks
 that rule, and its heartbeats wait behind it. So ZeroMQ only sends the heartbeats, which keep an
-idle connection from falling silent, and the kernel is asked what has arrived.
+idle connection from falling silent, and the kernel is asked what has arrived. Only where the kernel
+cannot say does ZeroMQ's rule apply.
 """
 
 import contextlib
@@ -16,6 +17,9 @@ from oarlock.linux import tcp
 HEARTBEAT_INTERVAL = 1.0
 CHECK_INTERVAL = 0.5
 SILENCE_LIMIT = 6.0  # These are five seconds after the heartbeat that was due.
+# A longer pause between two checks counts as only so many seconds. This process was suspended then,
+# and its peers may have been too, as when a scheduler suspends the whole job.
+_LONGEST_PAUSE = 2 * CHECK_INTERVAL
 
 
 class Connections:
@@ -67,7 +71,7 @@ class Connections:
                     connection.shutdown(socket.SHUT_WR)
             for connection in held:
                 with contextlib.suppress(OSError):
-                    while tcp.info_of(connection).awaits_answer and time.monotonic() < deadline:
+                    while tcp.info_of(connection).is_sending and time.monotonic() < deadline:
                         time.sleep(0.001)
 
     def _copies(self) -> Iterator[tuple["_Peer", socket.socket]]:
@@ -88,18 +92,21 @@ class Connections:
 class _Peer:
     def __init__(self) -> None:
         self._packets = 0
-        self._heard_at = time.monotonic()
+        self._checked_at = time.monotonic()
+        self._silent_for = 0.0
 
     def has_fallen_silent(self, connection: socket.socket) -> bool:
         now = time.monotonic()
+        self._silent_for += min(now - self._checked_at, _LONGEST_PAUSE)
+        self._checked_at = now
         packets = tcp.info_of(connection).packets_received
         if not self._packets:
             # By default, a few lost heartbeats in a row would put the next try past the limit.
             tcp.retry_promptly(connection)
         if packets != self._packets or not packets:
             self._packets = packets
-            self._heard_at = now
-        return now - self._heard_at >= SILENCE_LIMIT and not _has_unread_data(connection)
+            self._silent_for = 0.0
+        return self._silent_for >= SILENCE_LIMIT and not _has_unread_data(connection)
 
 
 def _has_unread_data(connection: socket.socket) -> bool:

@@ -20,6 +20,7 @@ from oarlock.rendezvous import number_lists
 
 VERSION = 3
 MAX_MESSAGE = (16 << 20) + (64 << 10)  # The store's largest value fits, with its request.
+MAX_JOINED = 512 << 20  # A message to the hub may have several pieces, and so many bytes in all.
 
 _SCALARS = (types.NoneType, bool, int, float, str, bytes)
 _NUMBER_LIST = 1  # This is the code of our one MessagePack extension.

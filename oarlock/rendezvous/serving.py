@@ -24,7 +24,7 @@ def serve(
     A message that is not of the `expected` types is refused, and so is one whose handler raises
     Refusal. Any other exception is a fault of the server's own, and is left to propagate.
 
-    With `joins`, the frames are pieces of one message, which may be of any size.
+    With `joins`, the frames are pieces of one message.
 
     Without a limit the socket is left empty. That matters to an event loop, because ZeroMQ's
     descriptor signals only the change from empty to readable.
@@ -40,9 +40,15 @@ def serve(
             frames.append(socket.recv(copy=False))
         try:
             if joins:
-                data, frames = b"".join([data, *frames]), []
+                data, frames = _join([data, *frames]), []
             elif len(data) > protocol.MAX_MESSAGE:
                 raise Refusal("the request's header is too large")
             handle(client, protocol.decode(data, expected), frames)
         except Refusal as refusal:
             refuse(client, str(refusal))
+
+
+def _join(pieces: Sequence[Any]) -> bytes:
+    if sum(map(len, pieces)) > protocol.MAX_JOINED:
+        raise Refusal(f"a message between launchers is limited to {protocol.MAX_JOINED >> 20} MiB")
+    return b"".join(pieces)

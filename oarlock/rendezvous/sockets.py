@@ -20,6 +20,7 @@ _POLLIN = int(zmq.POLLIN)
 _SNDMORE = int(zmq.SNDMORE)
 
 _PIECE = 64 << 10
+LARGEST_PIECE = _PIECE + 1024  # Encryption adds a few bytes.
 
 # A context starts this many threads, and with its first connection opens about this many files.
 _THREADS = 2

@@ -18,12 +18,13 @@ from oarlock.rendezvous.store.messages import Waiting
 
 OURS, FOREIGN = 7, 8  # These are inodes.
 CUT = LinkCut(0, 1)
+NO_ROOM = {"retransmissions": 0, "has_unsent": True, "has_unacknowledged": False}
 
 
-def connection(inode=OURS, address="127.0.0.2", **fields):
+def connection(inode=OURS, address="127.0.0.2", queued=100, **fields):
     """By default, this is a rank's connection on which nothing is answered."""
-    info = tcp.TcpInfo(tcp.ESTABLISHED, 1, 1, False, True, math.inf, 1)
-    return tcp.TcpConnection(address, inode, info._replace(**fields))
+    info = tcp.TcpInfo(tcp.ESTABLISHED, 4, 0, False, True, math.inf, 1)
+    return tcp.TcpConnection(address, inode, queued, info._replace(**fields))
 
 
 class Agent:
@@ -34,11 +35,15 @@ class Agent:
         self.port = port
         self.connections = []
         self.told = []
+        self.said = []
         self.other_is_alive = True
+        self.rank_has_exited = False
         self._requests = RequestRouter()
         hosts = [SimpleNamespace(name=n, address=f"127.0.0.{n}", size=1) for n in "12"]
         self.round = SimpleNamespace(hosts=hosts, position=0)
-        self.watch = link_watch.LinkWatch(self.loop, self, self._requests)
+        self.watch = link_watch.LinkWatch(
+            self.loop, self, self._requests, lambda: self.rank_has_exited, self.said.append
+        )
 
     def tell_host(self, position, request):
         self.told.append(request)
@@ -63,9 +68,18 @@ def agent(monkeypatch):
         agent.watch.close()
 
 
-@pytest.mark.parametrize("inode", [OURS, 0], ids=["a rank's", "an exited rank's"])
-def test_a_cut_is_reported_after_five_to_seven_seconds(agent, inode):
-    agent.connections = [connection(inode)]
+@pytest.mark.parametrize(
+    "stalled",
+    [
+        pytest.param(connection(), id="a rank's"),
+        pytest.param(connection(0), id="an exited rank's"),
+        pytest.param(connection(state=tcp.SYN_SENT, retransmissions=0), id="connecting"),
+        pytest.param(connection(**NO_ROOM, probes=2), id="unsent"),
+    ],
+)
+def test_a_cut_is_reported_after_five_to_seven_seconds(agent, stalled):
+    agent.rank_has_exited = not stalled.inode
+    agent.connections = [stalled]
     assert not agent.reports_within(5)
     assert agent.reports_within(2)
 
@@ -73,7 +87,9 @@ def test_a_cut_is_reported_after_five_to_seven_seconds(agent, inode):
 @pytest.mark.parametrize(
     "connections",
     [
-        pytest.param([connection(awaits_answer=False)], id="idle"),
+        pytest.param([connection(retransmissions=0, has_unacknowledged=False)], id="idle"),
+        pytest.param([connection(**NO_ROOM)], id="the receiver has no room"),
+        pytest.param([connection(0)], id="another program has closed it"),
         pytest.param([connection(FOREIGN)], id="another program's"),
         pytest.param([connection(address="127.0.0.3")], id="outside the job"),
         pytest.param([connection(), connection(FOREIGN, silent_for=0.1)], id="the host is heard"),
@@ -85,6 +101,17 @@ def test_some_connections_cause_no_message_at_all(agent, connections):
     assert not agent.told
 
 
+@pytest.mark.parametrize(
+    "stalled",
+    [connection(**NO_ROOM, probes=1), connection(retransmissions=1), connection(0, queued=1)],
+    ids=["one lost window probe", "one lost try", "only its end is unanswered"],
+)
+def test_unanswered_probes_alone_are_no_cut(agent, stalled):
+    agent.rank_has_exited = True
+    agent.connections = [stalled]
+    assert not agent.reports_within(20)
+
+
 def test_a_short_outage_is_no_cut(agent):
     for _ in range(5):
         agent.connections = [connection()]
@@ -93,7 +120,7 @@ def test_a_short_outage_is_no_cut(agent):
         assert not agent.reports_within(0.5)
 
 
-def test_a_link_that_answers_probes_is_slow_until_tcp_has_no_hope(agent, monkeypatch):
+def test_a_link_that_answers_probes_brings_at_most_a_warning(agent, monkeypatch):
     has_connected = link_watch._has_connected
 
     def once_connected(probe):  # The made-up time must not overtake the real handshake.
@@ -102,12 +129,13 @@ def test_a_link_that_answers_probes_is_slow_until_tcp_has_no_hope(agent, monkeyp
 
     monkeypatch.setattr(link_watch, "_has_connected", once_connected)
     agent.port.listen(128)
-    agent.connections = [connection(backoff=7)]
+    agent.connections = [connection(retransmissions=6)]
     assert not agent.reports_within(20)
-    agent.connections = [connection(backoff=8, retransmissions=0)]  # The receiver has no room.
+    assert not agent.said
+    agent.connections = [connection(retransmissions=12)]
     assert not agent.reports_within(20)
-    agent.connections = [connection(backoff=8)]
-    assert agent.reports_within(1.5)
+    (warning,) = agent.said
+    assert "a rank's packets do not get from 1 to 2" in warning
 
 
 def test_a_dead_host_is_left_to_the_hub(agent):

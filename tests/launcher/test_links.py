@@ -3,6 +3,7 @@
 import networks
 import pytest
 from harness import NEVER, ROOT, set_constant
+from namespaces import ADDRESSES
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
 
@@ -94,6 +95,22 @@ def test_a_cut_between_two_workers_is_named(sandbox, network, call, how):
     assert all(CUT in job.finish(1).report for job in jobs)
     failure = sandbox.outcome()["failure"]
     assert (failure["kind"], failure["rank"]) == ("link-cut", None)
+
+
+def test_a_server_to_which_there_is_no_route_is_not_awaited(sandbox, network):
+    network.cut("node2", "node3", "unreachable")
+    sandbox.environ["PYTHONPATH"] = str(ROOT / "tests" / "ranks")
+    source = """
+        from fleet_model import Model
+        from oarlock import fleet
+        fleet.init()
+        Model("sync").start()
+        forever()
+    """
+    script = sandbox.script(source)
+    trainers = f"--trainers={ADDRESSES['node1']},{ADDRESSES['node2']}"
+    jobs = network.launch_on(3, f"--servers={ADDRESSES['node3']}:7001", trainers, script)
+    assert all(CUT in job.finish(1).report for job in jobs)
 
 
 @pytest.mark.peers

@@ -18,6 +18,7 @@ _LONGEST_SILENCE = 60.0
 # Without an agent, a link counts as cut after so many seconds without an answer. An agent can tell
 # sooner, because it probes the link; see launcher/agent/link_watch.py.
 _CUT_AFTER = 15
+_FEWEST_TRIES = 3  # A receiver that has no room can also cost a packet or two.
 
 
 class _Handle(NamedTuple):
@@ -81,7 +82,7 @@ class Streams:
 def _is_unanswered(info: tcp.TcpInfo) -> bool:
     # A connection that is not up yet has been silent for ever, and the kernel will give up on it.
     is_up = info.state != tcp.SYN_SENT
-    return is_up and info.retransmissions > 0 and info.silent_for > _CUT_AFTER
+    return is_up and info.retransmissions >= _FEWEST_TRIES and info.silent_for > _CUT_AFTER
 
 
 def _may_bring_more(handle: _Handle, exited_at: float) -> bool:

@@ -154,7 +154,11 @@ class Attempt:
             return contextlib.nullcontext()
         from oarlock.launcher.agent.link_watch import LinkWatch
 
-        return contextlib.closing(LinkWatch(self._loop, self.peers, self._requests))
+        def has_rank_exited() -> bool:
+            return not all(rank.process.running for rank in self.ranks)
+
+        watch = LinkWatch(self._loop, self.peers, self._requests, has_rank_exited, self._events.say)
+        return contextlib.closing(watch)
 
     def _run_ranks(self) -> _Reason:
         """Start the ranks, and let them run until there is a reason to stop them."""

@@ -10,6 +10,9 @@ It needs nothing from the ranks, so it works for any library that uses TCP:
 3. If nothing at all comes from that host for five seconds, the agent tells the other one by way of
    the hub, and that tells the leader. So a host that has died is never taken for a cut link.
 
+A firewall may stop the probes and let the ranks through. So a probe can only show that a link
+works. That it is cut must also show in TCP's own tries on a rank's connection.
+
 A host probes only those for which its ranks have bytes waiting, so no work grows with all pairs.
 """
 
@@ -18,6 +21,7 @@ import ipaddress
 import socket
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from oarlock.launcher.base import tree
@@ -37,9 +41,10 @@ _ASK_AGAIN_AFTER = 10.0  # The other agent may not have begun its attempt when i
 _FEWEST_PROBES = 8  # An agent that gets little CPU time still tries so often.
 _MOST_SUSPECTS = 8  # Further silent hosts wait for their turn.
 _PAUSE_PER_WORK = 50  # With very many connections, looking at them takes 2% of a core at most.
-# A link may carry probes but not the ranks' packets, as when it drops the large ones. TCP has
-# doubled its pause so many times after about a minute.
-_HOPELESS_BACKOFF = 8
+_FEWEST_TRIES = 2  # TCP's next try may be minutes away, so one that is lost shows nothing.
+# A link may carry probes but not the ranks' packets, as when it drops the large ones. TCP has tried
+# so often after about half a minute. It may yet succeed, so this brings only a warning.
+_WARN_AFTER_TRIES = 7
 
 
 @dataclass
@@ -57,9 +62,18 @@ class _Suspect:
 class LinkWatch:
     """Each host goes by its position in the round."""
 
-    def __init__(self, loop: Loop, peers: Peers, requests: RequestRouter) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        peers: Peers,
+        requests: RequestRouter,
+        has_rank_exited: Callable[[], bool],
+        say: Callable[[str], None],
+    ) -> None:
         self._loop = loop
         self._peers = peers
+        self._has_rank_exited = has_rank_exited
+        self._say = say
         self._hosts = peers.round.hosts
         self._position = peers.round.position
         self._positions: dict[str, int] = {}  # by address
@@ -71,6 +85,7 @@ class LinkWatch:
         self._ports: dict[int, int] = {}  # to which the probes go
         self._asked_at: dict[int, float] = {}  # when an agent was last asked for its port
         self._suspects: dict[int, _Suspect] = {}
+        self._warned_of: set[int] = set()
         # These are the inodes of the ranks' sockets, and of other programs' that were waiting.
         self._ours: set[int] = set()
         self._foreign: set[int] = set()
@@ -127,27 +142,34 @@ class LinkWatch:
             for position, to_host in by_host.items()
             for connection in to_host
             if connection.info.awaits_answer
-            and (silences[position] >= _SUSPECT_AFTER or _is_hopeless(connection))
+            and (silences[position] >= _SUSPECT_AFTER or _is_stuck(connection.info))
         ]
         awaited = set()
+        failing = set()
         for connection in self._of_the_ranks(stalled):
             position = self._positions[connection.address]
-            if _is_hopeless(connection):
-                self._report(position)
             awaited.add(position)
+            if _is_failing(connection.info):
+                failing.add(position)
+            if _is_stuck(connection.info):
+                self._warn(position)
         # A library may be between two tries to connect, so a suspect stays one for the full time.
         for position in (awaited - answered) | self._suspects.keys():
-            self._pursue(position, now, is_awaited=position in awaited)
+            self._pursue(position, now, is_failing=position in failing)
 
     def _of_the_ranks(self, connections: list[tcp.TcpConnection]) -> list[tcp.TcpConnection]:
         """Leave out other programs' connections. One without an owner may be an exited rank's."""
-        inodes = {connection.inode for connection in connections}
+        inodes = {connection.inode for connection in connections} - {0}
         if inodes - self._ours - self._foreign:
-            self._ours = tcp.inodes_of(tree.descendants()) | {0}
+            self._ours = tcp.inodes_of(tree.descendants())
             self._foreign = inodes - self._ours
-        return [connection for connection in connections if connection.inode in self._ours]
+        found = [connection for connection in connections if connection.inode in self._ours]
+        orphans = list(filter(_holds_last_bytes, connections))
+        if orphans and self._has_rank_exited():
+            found += orphans
+        return found
 
-    def _pursue(self, position: int, now: float, is_awaited: bool) -> None:
+    def _pursue(self, position: int, now: float, is_failing: bool) -> None:
         if position not in self._ports:
             if position not in self._asked_at or now > self._asked_at[position] + _ASK_AGAIN_AFTER:
                 self._asked_at[position] = now
@@ -160,16 +182,22 @@ class LinkWatch:
         suspect = self._suspects[position]
         if now - suspect.since >= _CUT_AFTER and len(suspect.probes) >= _FEWEST_PROBES:
             self._suspects.pop(position).close()
-            if is_awaited:
-                self._report(position)
+            if is_failing:
+                self._peers.tell_host(position, LinkCut(self._position, position))
             return
         address = self._hosts[position].address
         probe = _new_socket(address)
         suspect.probes.append(probe)
         probe.connect_ex((address, self._ports[position]))
 
-    def _report(self, position: int) -> None:
-        self._peers.tell_host(position, LinkCut(self._position, position))
+    def _warn(self, position: int) -> None:
+        if position not in self._warned_of:
+            self._warned_of.add(position)
+            here, there = self._hosts[self._position].name, self._hosts[position].name
+            self._say(
+                f"warning: a rank's packets do not get from {here} to {there}; "
+                "check the MTU and the firewalls between them"
+            )
 
     def _on_open_probe_port(self, request: OpenProbePort) -> None:
         if self._is_closed:
@@ -198,7 +226,7 @@ class LinkWatch:
         self._ports[answer.host] = answer.port
         if not self._is_closed:
             with contextlib.suppress(OSError):
-                self._pursue(answer.host, self._loop.clock.now(), is_awaited=False)
+                self._pursue(answer.host, self._loop.clock.now(), is_failing=False)
 
     def _on_link_cut(self, cut: LinkCut) -> None:
         peers = self._peers
@@ -221,6 +249,14 @@ def _has_connected(probe: socket.socket) -> bool:
     return True
 
 
-def _is_hopeless(connection: tcp.TcpConnection) -> bool:
-    info = connection.info
-    return bool(connection.inode and info.retransmissions and info.backoff >= _HOPELESS_BACKOFF)
+def _holds_last_bytes(connection: tcp.TcpConnection) -> bool:
+    return not connection.inode and connection.queued > 1
+
+
+def _is_failing(info: tcp.TcpInfo) -> bool:
+    # A library that tries to connect may begin anew before TCP has tried again.
+    return info.state == tcp.SYN_SENT or max(info.retransmissions, info.probes) >= _FEWEST_TRIES
+
+
+def _is_stuck(info: tcp.TcpInfo) -> bool:
+    return info.retransmissions >= _WARN_AFTER_TRIES

@@ -7,10 +7,9 @@ from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.failure import stacks
 from oarlock.launcher.failure.stacks import Dumps
+from oarlock.launcher.jobs.control import OTHER_HOSTS_WITHIN
 from oarlock.launcher.ranks.local import LocalRanks
 from oarlock.launcher.requests import GetDumps, StopRequest
-
-_SLOWEST_ANSWER = 15.0  # Stacks may be large and a link slow, but `oarlock stacks` waits only 20 s.
 
 
 class StackCollector:
@@ -37,7 +36,7 @@ class StackCollector:
             add("other hosts", [])
         else:
             add_others = partial(add, "other hosts")
-            self._peers.gather(GetDumps(ranks), Dumps, add_others, within=_SLOWEST_ANSWER)
+            self._peers.gather(GetDumps(ranks), Dumps, add_others, within=OTHER_HOSTS_WITHIN)
 
     def wait_for(self, ranks: list[int]) -> str:
         """Return the merged stacks of these ranks, or nothing if the job is killed meanwhile."""

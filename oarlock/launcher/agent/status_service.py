@@ -7,6 +7,7 @@ from collections.abc import Callable
 from oarlock.launcher.agent.attempt import Attempt
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import Event, EventStream, JobEnded
+from oarlock.launcher.jobs.control import OTHER_HOSTS_WITHIN
 from oarlock.launcher.jobs.status import RankStatus, StatusTracker
 from oarlock.launcher.jobs.usage import Meter
 from oarlock.launcher.requests import (
@@ -56,16 +57,16 @@ class StatusService:
             for reply in self._awaiting_end:
                 reply(self._exit_code)
 
-    def _describe_job(self, _: GetStatus, reply: Reply) -> None:
+    def _describe_job(self, request: GetStatus, reply: Reply) -> None:
         attempt = self._latest_attempt()
-        if attempt is None:
-            reply(self._tracker.job([]))
+        if attempt is None or not request.with_other_hosts:
+            reply(self._tracker.job(self._own_ranks()))
             return
         # The leader alone knows of the waits in a framework's calls. It may be this agent.
         waits: list[Waits | None] = []
         self._requests.submit(GetWaits(), waits.append)
         if not attempt.peers.is_leader:
-            attempt.peers.gather(GetWaits(), Waits, waits.extend)
+            attempt.peers.gather(GetWaits(), Waits, waits.extend, within=OTHER_HOSTS_WITHIN)
 
         def finish(other_hosts: list[list[RankStatus]]) -> None:
             ranks = self._own_ranks()
@@ -77,7 +78,7 @@ class StatusService:
             reply(self._tracker.job(ranks))
 
         # Each agent answers in order, so these replies come after that of the leader above.
-        attempt.peers.gather(GetHostStatus(), list[RankStatus], finish)
+        attempt.peers.gather(GetHostStatus(), list[RankStatus], finish, within=OTHER_HOSTS_WITHIN)
 
     def _describe_host(self, _: GetHostStatus, reply: Reply) -> None:
         """A `ps` on another host cannot look at these processes itself, so we measure them."""

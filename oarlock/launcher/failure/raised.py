@@ -43,7 +43,7 @@ class Raised(NamedTuple):
         """True if one of oarlock's own calls could not connect to a rank of another host."""
         # A victim's error quotes that of the rank which it has lost, so only the start counts.
         _, _, reason = self.origin.partition(" cannot finish: ")
-        return bool(re.match(r"rank \d+ is on a host to which there is no route", reason))
+        return bool(re.match(r"\w+ \d+ is on a host to which there is no route", reason))
 
     @property
     def headline(self) -> str:

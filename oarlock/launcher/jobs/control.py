@@ -12,6 +12,7 @@ from oarlock.rendezvous import protocol
 
 _NAME = "control"
 _TIMEOUT = 20
+OTHER_HOSTS_WITHIN = 15.0  # An agent waits so many seconds for others, whose links may be slow.
 
 
 class ControlServer:

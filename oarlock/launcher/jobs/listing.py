@@ -45,7 +45,7 @@ class Lister:
         # A job may have several agents on this host. It is listed once, with all their pids.
         jobs = {}
         pids: dict[str, list[int]] = {}
-        for job in registry.running().values():
+        for job in registry.running(with_other_hosts=True).values():
             if job.instance not in jobs:
                 jobs[job.instance] = job
                 pids[job.instance] = []

@@ -12,12 +12,15 @@ from oarlock.rendezvous.protocol import VersionMismatch
 from oarlock.text import printable
 
 
-def running() -> dict[str, JobStatus]:
+def running(with_other_hosts: bool = False) -> dict[str, JobStatus]:
     """Return each agent's status by the path of its control socket, the oldest first."""
     jobs = {}
     for path in control.find_agents():
         try:
-            status = control.ask(path, GetStatus(), JobStatus, timeout=5)
+            # An agent that is not suspended answers this at once, however slow its links are.
+            status = control.ask(path, GetStatus(with_other_hosts=False), JobStatus, timeout=5)
+            if status is not None and with_other_hosts:
+                status = control.ask(path, GetStatus(), JobStatus)
         except VersionMismatch:
             _warn_of_other_release(path)
             continue

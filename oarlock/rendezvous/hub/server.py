@@ -10,7 +10,7 @@ from oarlock.rendezvous.hub.messages import FromHub, JobSettings, ToHub
 from oarlock.rendezvous.hub.state import HubState
 from oarlock.rendezvous.keys import Keys
 from oarlock.rendezvous.links import Listener
-from oarlock.rendezvous.sockets import in_pieces, is_readable
+from oarlock.rendezvous.sockets import LARGEST_PIECE, in_pieces, is_readable
 
 
 class Hub:
@@ -28,7 +28,7 @@ class Hub:
         say: Callable[[str], None],
         settings: JobSettings | None = None,
     ) -> None:
-        self._listener = Listener(protocol.MAX_MESSAGE, heartbeats=True)
+        self._listener = Listener(LARGEST_PIECE, heartbeats=True)
         try:
             self.address = self._listener.listen(address, keys)
         except OSError:
