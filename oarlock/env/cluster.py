@@ -7,20 +7,13 @@ from oarlock.env import scheduler, slurm, values
 from oarlock.env.hostfile import Host, read_hostfile
 from oarlock.env.options import NO_ETCD
 from oarlock.env.settings import Settings
-from oarlock.errors import MachineError, SettingError
+from oarlock.errors import SettingError
 from oarlock.text import counted
 
 DEFAULT_PORT = 29500
 
 _HOST_LISTS = ("hosts", "hostfile", "ips", "servers")
 _ABOUT_ONE_HOST = ("node_rank", "address", "ips", "servers", "trainers")
-# After these requests, a step of one task does not inherit its node's GPUs from the job.
-_NOT_PER_NODE = (
-    "SLURM_GPUS",
-    "SLURM_GPUS_PER_TASK",
-    "SLURM_GPUS_PER_SOCKET",
-    "SLURM_NTASKS_PER_GPU",
-)
 
 
 class Cluster(NamedTuple):
@@ -156,6 +149,8 @@ def _remote_launch(settings: Settings, starter: str, hosts: Sequence[Host]) -> C
 
 def _from_allocation(settings: Settings, environ: Mapping[str, str]) -> Cluster | None:
     """Describe a job on all the nodes of a SLURM allocation."""
+    from oarlock.env import gres
+
     components = slurm.count(environ, "SLURM_HET_SIZE")
     if components > 1:
         raise SettingError(
@@ -171,26 +166,12 @@ def _from_allocation(settings: Settings, environ: Mapping[str, str]) -> Cluster 
     tasks_by_node = iter(slurm.tasks(environ, "SLURM_TASKS_PER_NODE"))
     hosts = [Host(name, slots=next(tasks_by_node, 1)) for name in names]
     cluster = _remote_launch(settings, "slurm", hosts)
-    gpus_by_node = _allocated_gpus(environ)
+    gpus_by_node, warnings = gres.ask_or_warn(environ)
+    settings.notes += warnings
     return cluster._replace(
         job_id=f"slurm-{environ['SLURM_JOB_ID']}",
         gpus=tuple(gpus_by_node.get(host.name, slurm.Gpus()) for host in cluster.hosts),
     )
-
-
-def _allocated_gpus(environ: Mapping[str, str]) -> dict[str, slurm.Gpus]:
-    """Return the job's GPUs by node. If SLURM does not tell, the steps inherit its request."""
-    from oarlock.env import gres
-
-    try:
-        return gres.ask(environ)
-    except MachineError as error:
-        if not any(variable in environ for variable in _NOT_PER_NODE):
-            return {}
-        raise MachineError(
-            f"cannot find out which GPUs the job has on each node, as {error.problem}",
-            "ask SLURM for them with --gpus-per-node, which needs no scontrol",
-        ) from None
 
 
 def _listed_addresses(settings: Settings) -> list[str]:

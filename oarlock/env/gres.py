@@ -12,10 +12,37 @@ from collections.abc import Mapping
 
 from oarlock.env import slurm
 from oarlock.errors import MachineError
+from oarlock.text import printable
 
 _PATIENCE = 60  # seconds
 # This matches `gpu:2(IDX:0-1)`, `gpu:a100:2(IDX:0,2)` and `bandwidth:lustre(CNT:4)`.
 _RESOURCE = re.compile(r"([^:(),]+)(?::([^:(),]+))??(?::([0-9]+)\([^)]*\)|\(CNT:([0-9]+)\))")
+# SLURM hands out fractions of a GPU under these names.
+_FRACTIONS = {"mps", "shard"}
+
+
+def ask_or_warn(environ: Mapping[str, str]) -> tuple[dict[str, slurm.Gpus], list[str]]:
+    """Return the job's GPUs by node, or else a warning if the steps cannot do without them."""
+    try:
+        return ask(environ), []
+    except MachineError as error:
+        if _is_request_enough(environ):
+            return {}, []
+        warning = (
+            f"warning: {error.problem}, so a node's ranks may not get all of its GPUs; "
+            "ask SLURM for them with --gpus-per-node, which needs no scontrol"
+        )
+        return {}, [printable(warning)]
+
+
+def _is_request_enough(environ: Mapping[str, str]) -> bool:
+    """Say whether a step of one task gets its node's GPUs by inheriting the job's request."""
+    tasks_by_node = slurm.tasks(environ, "SLURM_TASKS_PER_NODE")
+    if "SLURM_GPUS" in environ:
+        return len(tasks_by_node) == 1
+    if "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", ""):
+        return set(tasks_by_node) == {1}
+    return "SLURM_NTASKS_PER_GPU" not in environ
 
 
 def ask(environ: Mapping[str, str]) -> dict[str, slurm.Gpus]:
@@ -71,7 +98,7 @@ def _gpus(resources: str, requested: set[str]) -> slurm.Gpus:
         elif name in requested:
             others[name] += int(devices or units)
     count = by_type.total()
-    if not count:
+    if not count or requested & _FRACTIONS:  # The step then inherits the request.
         return slurm.Gpus()
 
     # SLURM refuses a count per node where the nodes differ, so this is the count for the step.

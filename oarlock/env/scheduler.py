@@ -42,8 +42,8 @@ def _from_srun(settings: Settings, environ: Mapping[str, str]) -> SchedulerHints
     if max(slurm.tasks(environ, "SLURM_STEP_TASKS_PER_NODE"), default=1) > 1:
         raise SettingError(
             "srun has started several launchers on one node",
-            "drop srun, as oarlock launch uses the whole allocation by itself, or "
-            "give it --ntasks-per-node=1 and ask for GPUs by node",
+            "give it --ntasks-per-node=1 and ask for GPUs by node, or drop srun and use sbatch or "
+            "salloc, where oarlock launch uses the whole allocation by itself",
         )
     node = _read(environ, "SLURM_NODEID", _node_rank)
     if settings.get("node_rank") == 0 and node and not settings.is_dynamic:

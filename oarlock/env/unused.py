@@ -15,6 +15,8 @@ from oarlock.errors import MachineError, SettingError
 from oarlock.text import counted, printable
 
 _DROP_SRUN = "without srun, oarlock launch uses the whole allocation"
+# Under srun, only so many nodes check their step, lest a large job flood SLURM's controller.
+_CHECKING_NODES = 8
 
 
 def warnings(
@@ -27,11 +29,24 @@ def warnings(
     """Return the warnings that this launcher should give."""
     texts: list[str] = []
     if share:
-        texts += _invisible_gpus(settings, host, share.gpus)
+        texts += _of_our_own_step(settings, environ, host, share.gpus)
     elif slurm.in_allocation(environ):
         with contextlib.suppress(SettingError):  # A job that needs no variable ignores bad ones.
             texts += _of_the_allocation(settings, environ, host, cluster)
     return [printable(f"warning: {text}") for text in texts]
+
+
+def _of_our_own_step(
+    settings: Settings, environ: Mapping[str, str], host: Member, given: int
+) -> Iterator[str]:
+    """Check the step that a remote launcher has started for a node with `given` GPUs."""
+    gpus = slurm.count(environ, "SLURM_GPUS_ON_NODE") or given
+    if gpus < given:
+        yield (
+            f"beside the job's other steps, SLURM gives this one only {gpus} of the {given} GPUs "
+            f"on {host.name}; end those steps, or ask for CPUs on every socket"
+        )
+    yield from _invisible_gpus(settings, host, min(gpus, given))
 
 
 def _of_the_allocation(
@@ -87,7 +102,7 @@ def _unused_nodes(
 
 def _of_this_node(settings: Settings, environ: Mapping[str, str], host: Member) -> Iterator[str]:
     gpus = slurm.count(environ, "SLURM_GPUS_ON_NODE")
-    if "SLURM_STEP_ID" in environ:
+    if "SLURM_STEP_ID" in environ and slurm.count(environ, "SLURM_NODEID") < _CHECKING_NODES:
         yield from _withheld_from_the_step(environ, gpus)
     yield from _invisible_gpus(settings, host, gpus)
     yield from _gpus_without_ranks(settings, host, [gpus])

@@ -5,7 +5,7 @@ import yaml
 
 from oarlock.env import devices, gres, slurm
 from oarlock.env.spec import make_spec
-from oarlock.errors import MachineError, SettingError
+from oarlock.errors import SettingError
 from oarlock.launcher.cluster import kubernetes, starters
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_TASKS_PER_NODE": "1(x2)"}
@@ -20,6 +20,8 @@ FOUR_GPUS = {"SLURM_GPUS_ON_NODE": "4"}
     [
         ("", "", 0, ""),
         ("shard:2(0/4,2/4)", "gres/shard:2", 0, ""),
+        ("gpu:2(IDX:0-1),shard:8(4/4,4/4)", "gres/shard:1", 0, ""),
+        ("gpu:1g.10gb:2(IDX:3-4)", "cpu=4,gres/gpu:1g.10gb=1", 2, "--gpus=2"),
         ("gpu:2(IDX:0,2)", "gres:gpu:2", 2, "--gpus=2"),
         ("gpu:2080:3(IDX:0-2),shard:12(4/4,4/4,4/4)", "gres/gpu=1", 3, "--gpus=3"),
         ("gpu:1(IDX:0),ssd:fast(CNT:50)", "gres/gpu:1,gres/ssd:50", 1, "--gpus=1 --gres=ssd:50"),
@@ -37,15 +39,28 @@ def test_a_step_asks_for_all_that_its_node_has(resources, request_, count, optio
     assert gres.parse(text, "7") == {"n1": expected, "n2": expected}
 
 
-def test_without_scontrol_only_requests_by_node_can_run():
-    assert make_spec([], None, JOB | {"SLURM_GPUS_PER_NODE": "4"}, 0).cluster.starter == "slurm"
-    with pytest.raises(MachineError, match=r"scontrol is not on PATH.*--gpus-per-node"):
-        make_spec([], None, JOB | {"SLURM_GPUS_PER_TASK": "1"}, 0)
+@pytest.mark.parametrize(
+    ("variable", "tasks", "is_warned"),
+    [
+        ("SLURM_CPUS_PER_TASK", "4(x2)", False),
+        ("SLURM_GPUS_PER_NODE", "4(x2)", False),
+        ("SLURM_GPUS_PER_TASK", "1(x2)", False),
+        ("SLURM_GPUS_PER_TASK", "1,4", True),
+        ("SLURM_GPUS", "1", False),
+        ("SLURM_GPUS", "1(x2)", True),
+        ("SLURM_NTASKS_PER_GPU", "4(x2)", True),
+    ],
+)
+def test_without_scontrol_a_job_runs_and_is_warned_if_it_may_lack_gpus(variable, tasks, is_warned):
+    spec = make_spec([], None, JOB | {variable: "1", "SLURM_TASKS_PER_NODE": tasks}, 0)
+    assert spec.cluster.starter == "slurm"
+    assert ("scontrol is not on PATH" in "".join(spec.notes)) == is_warned
 
 
 def test_only_the_ranks_see_the_variables_that_would_size_a_step():
     sizes = dict.fromkeys(["SLURM_MEM_PER_GPU", "SRUN_CPUS_PER_TASK", "SLURM_TRES_BIND"], "1")
-    command = starters.srun(make_spec([], None, JOB | sizes | FOUR_GPUS, 0), 1, overlap=True)
+    spec = make_spec([], None, JOB | sizes | FOUR_GPUS, 0)
+    command = starters.srun(spec, 1, starters.Step.OVERLAPPING)
     assert not sizes.keys() & command.environ.keys()
     assert sizes.items() <= command.agent_environ.items()
     assert "SLURM_GPUS_ON_NODE" not in command.agent_environ  # Each step has its own.
@@ -117,6 +132,7 @@ def test_only_a_busy_ssh_server_is_tried_again():
     assert starters.was_dropped(hung_up)
     assert starters.was_dropped("Connection timed out during banner exchange")
     assert not starters.was_dropped(f"me@jump: Permission denied (publickey).\n{hung_up}")
+    assert not starters.was_dropped("Access denied by pam_slurm_adopt\nConnection closed by n1")
     assert not starters.was_dropped(f"channel 0: open failed: connect failed\n{hung_up}")
     assert not starters.was_dropped("ssh: connect to host a port 22: Connection refused")
 

@@ -20,7 +20,7 @@ RANK = """
 """
 # For each request, these are the GPUs and the CPUs that the job gets on each of its nodes.
 ONE_TASK_PER_NODE = {
-    f"{TWO} --gres=gpu:4": [(4, 1), (4, 1)],  # Two of the GPUs are far from the job's only CPU.
+    f"{TWO} --gres=gpu:4": [(4, 1), (4, 1)],
     f"{TWO} --gpus=6 --mem-per-gpu=300": [(4, 1), (2, 1)],
     f"{TWO} --gpus-per-node=a100:2 --cpus-per-gpu=2 --ntasks-per-node=1": [(2, 4), (2, 4)],
     f"{TWO} --gpus-per-socket=1 --sockets-per-node=2 -n2 -c2 --ntasks-per-node=1": [(2, 2)] * 2,
@@ -88,9 +88,28 @@ def test_sbatch(sandbox, slurm):
 def test_srun(slurm):
     for request, expected in ONE_TASK_PER_NODE.items():
         job = slurm(f"srun --quiet {request} {LAUNCH} job.sh")
-        assert (used(job.out), job.err) == (expected, ""), request
+        assert (used(job.out), messages(job.err)) == (expected, []), request
     for request in SEVERAL_TASKS_PER_NODE:
         assert "drop srun" in slurm(f"srun {request} {LAUNCH} job.sh", code=2).err
+
+
+def test_gpus_that_are_far_from_the_jobs_only_cpu(sandbox, slurm):
+    """A step that overlaps gets only two of them, and one that does not needs an idle node."""
+    script = f"""
+        srun --overlap printenv SLURM_GPUS_ON_NODE
+        {LAUNCH} job.sh > idle
+        mkfifo held freed
+        srun --gres=none sh -c 'echo; cat freed' > held &
+        read line < held
+        {LAUNCH} job.sh > busy || true
+        true > freed; wait
+    """
+    job = slurm(f"salloc --quiet -w node1 --gres=gpu:4 sh -ec {shlex.quote(script)}")
+    if job.out == "4\n":
+        pytest.skip("this SLURM gives such a step all of its GPUs")
+    assert used((sandbox.folder / "idle").read_text()) == [(4, 1)]
+    assert used((sandbox.folder / "busy").read_text()) == [(2, 1)]
+    assert job.err.count("only 2 of the 4 GPUs on node1") == 1
 
 
 def test_a_job_says_what_it_leaves_unused(slurm):

@@ -17,7 +17,7 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster import starters
 from oarlock.launcher.cluster.request import DECLINED, LaunchRequest
-from oarlock.launcher.cluster.starters import AGENT, Command
+from oarlock.launcher.cluster.starters import AGENT, Command, Step
 from oarlock.launcher.description import JobDescription
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.output.console import UNTAGGED
@@ -69,7 +69,7 @@ class RemoteAgents:
         self._never_came: set[int] = set()
         self._pauses: dict[int, int] = {}
         self._drops: Counter[int] = Counter()
-        self._declined: set[int] = set()  # These hosts' steps lacked GPUs while they overlapped.
+        self._steps = [Step.OVERLAPPING] * len(spec.cluster.hosts)  # Only srun uses these.
         self._job_has_begun = False
         self._may_start = True
 
@@ -136,7 +136,7 @@ class RemoteAgents:
         if self._cluster.starter == "ssh":
             command = starters.ssh(self._spec, host.name, self._folder)
         else:
-            command = starters.srun(self._spec, node_rank, node_rank not in self._declined)
+            command = starters.srun(self._spec, node_rank, self._steps[node_rank])
         try:
             starter = self._execute(node_rank, command)
         except OSError as error:
@@ -164,7 +164,7 @@ class RemoteAgents:
         return self._cluster.gpus[node_rank].count
 
     def _may_decline(self, node_rank: int) -> bool:
-        return self._gpus(node_rank) > 0 and node_rank not in self._declined
+        return self._gpus(node_rank) > 0 and self._steps[node_rank] is Step.OVERLAPPING
 
     def _execute(self, node_rank: int, command: Command) -> _Starter:
         outlets = self._processes.console.outlets
@@ -196,9 +196,9 @@ class RemoteAgents:
         starter = self._close(pid)
         if not self._may_start or self._stop.signal:
             return
-        if code == DECLINED and self._may_decline(starter.node_rank):
-            self._declined.add(starter.node_rank)
-            if not self._job_has_begun:  # Later on, this code may only mean that the job is over.
+        if step := self._next_step(starter, code):
+            self._steps[starter.node_rank] = step
+            if not self._job_has_begun:  # Later on, DECLINED may only mean that the job is over.
                 self._start(starter.node_rank)
                 return
         if not self._job_has_begun:
@@ -212,6 +212,15 @@ class RemoteAgents:
             pause = min(2 * self._pauses.get(starter.node_rank, 1), _LONGEST_PAUSE)
             self._pauses[starter.node_rank] = pause
             self._loop.after(pause, partial(self._start, starter.node_rank))
+
+    def _next_step(self, starter: _Starter, code: int) -> Step | None:
+        """Return another way to start a node's step, if its exit calls for one."""
+        if code == DECLINED and self._may_decline(starter.node_rank):
+            return Step.ALONE
+        was_refused = any("Unable to create step" in line for line in starter.stderr.recent())
+        if was_refused and self._steps[starter.node_rank] is Step.ALONE:
+            return Step.LAST_RESORT
+        return None
 
     def _retry_if_dropped(self, starter: _Starter) -> bool:
         """Try a host again if its server may only have been busy, and say whether that is so."""

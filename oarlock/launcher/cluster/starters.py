@@ -3,6 +3,7 @@
 Each command reads its LaunchRequest from stdin.
 """
 
+import enum
 import os
 import re
 import shlex
@@ -29,12 +30,24 @@ _OF_THE_ALLOCATION = [
     f"SLURM_{name}"
     for name in ("NNODES", "JOB_NUM_NODES", "NTASKS", "NPROCS", "TASKS_PER_NODE", "NODELIST")
 ]
-_OTHER_STEPS = 30  # A step that may not overlap waits this many seconds for others to end.
+_OTHER_STEPS = 10  # A step that may not overlap waits this many seconds for others to end.
 
 # ssh prints one of these if a server hangs up, or is too busy to greet it in time.
 _DROPPED = re.compile(r"_exchange_identification|Connection (closed|reset) by|banner exchange")
-# A jump host also hangs up after these errors, which would only recur.
-_FINAL = re.compile(r"Permission denied|Host key|open failed|Could not resolve|connect to host")
+# A server or a jump host also hangs up after these errors, which would only recur.
+_FINAL = re.compile(r"denied|expired|Host key|open failed|Could not resolve|connect to host")
+
+
+class Step(enum.Enum):
+    """The ways to start a node's SLURM step, in the order in which they are tried.
+
+    A step that overlaps neither waits for the job's other steps nor holds them up. But before
+    26.05.3, SLURM may give it too few GPUs if some are on a socket where the job has no CPU.
+    """
+
+    OVERLAPPING = enum.auto()  # The agent declines if the step lacks GPUs.
+    ALONE = enum.auto()  # SLURM refuses this while other steps use the node.
+    LAST_RESORT = enum.auto()  # It overlaps, and the agent only warns if it lacks GPUs.
 
 
 class Command(NamedTuple):
@@ -62,12 +75,8 @@ def ssh(spec: Spec, host: str, folder: str) -> Command:
     return Command([*spec.ssh, *options, host, line], environ, carried)
 
 
-def srun(spec: Spec, node_rank: int, overlap: bool) -> Command:
-    """Each node gets a step of its own, so that it can fail and be started again by itself.
-
-    With `overlap`, it neither waits for the job's other steps nor holds them up. But SLURM 22.05
-    gives such a step too few GPUs if some of them are on a socket where the job has no CPU.
-    """
+def srun(spec: Spec, node_rank: int, step: Step) -> Command:
+    """Each node gets a step of its own, so that it can fail and be started again by itself."""
     assert spec.cluster
     for_srun = {}
     carried = {}
@@ -82,10 +91,10 @@ def srun(spec: Spec, node_rank: int, overlap: bool) -> Command:
     carried["SLURM_PROCID"] = str(node_rank)
     options = ["--nodes=1", "--ntasks=1", "--whole", "--cpu-bind=none", "--mpi=none", "--quiet"]
     options += spec.cluster.gpus[node_rank].options
-    if overlap:
-        options.append("--overlap")
-    else:
+    if step is Step.ALONE:
         options.append(f"--immediate={_OTHER_STEPS}")
+    else:
+        options.append("--overlap")
     host = spec.cluster.hosts[node_rank].name
     words = ["srun", *options, "--export=ALL", f"--nodelist={host}", *AGENT]
     return Command(words, for_srun, carried)
