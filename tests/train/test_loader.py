@@ -190,6 +190,12 @@ def test_a_batch_shares_no_memory_with_the_data_set():
     assert batch.tolist() == [0, 0]
 
 
+def test_a_batch_from_a_read_only_array_can_be_changed():
+    (batch,) = io.DataLoader([np.frombuffer(b"ab", "uint8")], batch_size=None, num_workers=1)
+    batch[0] = 1
+    assert batch.tolist() == [1, 98]
+
+
 def test_a_loader_feeds_a_program():
     program = static.Program()
     with static.program_guard(program):

@@ -70,7 +70,8 @@ def as_tensors(batch: Any, place: Place, copy: bool) -> Any:
     """Return the batch with a tensor in `place` for each array of numbers, and lists for tuples."""
     array = as_array(batch)
     if is_array(array) and array.dtype.kind in "biuf":
-        if copy:
+        is_read_only = isinstance(array, np.ndarray) and not array.flags.writeable
+        if copy or is_read_only:
             return Tensor(place.copy(array, array.dtype))
         return Tensor(place.hold(array))
     if isinstance(batch, Mapping):

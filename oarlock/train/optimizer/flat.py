@@ -32,18 +32,17 @@ class FlatState:
         # For each buffer there are flat arrays with the moments, laid out as its weights are.
         self._flat_moments: dict[FlatBuffer, list[Any]] = {}
         # These lists have an item for each parameter: the steps that it has taken, its own views
-        # of the flat moments, and the buffer that it was last seen in.
+        # of the flat moments, and, after `lay_out`, the buffer that it was last seen in.
         self.steps = [0] * len(parameters)
         self.moments: list[list[Any]] = [[] for _ in parameters]
-        self._buffers: list[FlatBuffer | None] = [None] * len(parameters)
+        self._buffers: list[FlatBuffer | None] = []
 
     def lay_out(self) -> None:
         """Put each parameter into a flat buffer, and lay out the moments to match.
 
         DataParallel may move the parameters into new buffers later. The moments then follow.
         """
-        pairs = zip(self._buffers, self.parameters, strict=True)
-        if all(buffer is not None and buffer is each._buffer for buffer, each in pairs):
+        if self._buffers == [each._buffer for each in self.parameters]:
             return
         without_buffer = [each for each in self.parameters if each._buffer is None]
         for parameters in by_dtype_and_place(without_buffer):
@@ -63,7 +62,7 @@ class FlatState:
                 last is not None
                 and last.buffer is each._buffer
                 and last.stop == each._span.start
-                and last.scalars == scalars
+                and (last.scalars is scalars or last.scalars == scalars)  # The first is quicker.
             ):
                 last.stop = each._span.stop
             else:
