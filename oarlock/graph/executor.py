@@ -11,7 +11,7 @@ from oarlock import interrupts
 from oarlock.graph import devices
 from oarlock.graph.compiled import CompiledProgram
 from oarlock.graph.devices import Place
-from oarlock.graph.program import Program, Variable, default_main_program, name_of
+from oarlock.graph.program import Program, Variable, default_main_program, name_of, note_static_call
 from oarlock.graph.running import Feed, Run, batch_size, checked_feed, variable_in
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.graph.tensor import Tensor
@@ -59,6 +59,8 @@ class Executor:
         if isinstance(fetch_list, Variable | str):
             fetch_list = [fetch_list]
         block = program.global_block()
+        if not block.ops:
+            note_static_call()
         fetches = [variable_in(block, each, "fetch") for each in fetch_list or ()]
 
         if scope._before_run:

@@ -7,7 +7,7 @@ builds them: the mode, the default programs, and the counters behind generated n
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -220,8 +220,6 @@ class Program:
         self._block = Block(self)
         self.layout: Layout | None = None  # set if this is one rank's part of a sharded program
         self.recorder: Recorder | None = None
-        # If this is true, compat's `program_guard` turns static mode on for this program.
-        self._implies_static_mode = False
         self._fleet_opt: dict[str, Any] | None = None  # fleet's options, under Paddle's name
 
     def global_block(self) -> Block:
@@ -295,6 +293,7 @@ class _BuildState:
     name_counts: Counter[str]
     static: bool = False
     name_prefix: str = ""
+    on_static_call: Callable[[], None] | None = None
 
 
 _state = _BuildState(Program(), Program(), Counter())
@@ -354,6 +353,17 @@ def is_being_built() -> bool:
     return bool(_state.main.global_block().vars)
 
 
+def on_static_call(listener: Callable[[], None]) -> None:
+    """Have `note_static_call` call this function. Compat's `program_guard` needs it."""
+    _state.on_static_call = listener
+
+
+def note_static_call() -> None:
+    """Report that the script has made a call which makes sense only for a program."""
+    if _state.on_static_call and in_dynamic_mode():
+        _state.on_static_call()
+
+
 def static_guard() -> contextlib.AbstractContextManager[None]:
     """Turn static mode on for a `with` block."""
     return _changed_state(static=True)
@@ -396,6 +406,7 @@ def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Vari
 
     Declaring the same input again returns the same variable.
     """
+    note_static_call()
     lengths = tuple(_declared_length(length) for length in shape)
     if any(length < UNKNOWN for length in lengths):
         raise ValueError(f"{name}: a length is -1 or more, unlike {list(shape)}")

@@ -9,6 +9,7 @@ arrays that files.py describes. It shares the arrays of the first. Paddle never 
 oarlock loads from the record if there is one.
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
@@ -50,12 +51,14 @@ def _with_pairs(obj: Any, on_host: Any) -> Any:
     if isinstance(obj, Tensor):
         return paddle_name(obj), on_host
     if isinstance(obj, OptimizerState):
-        return obj.to_paddle(on_host)
+        # If the script has taken items out or replaced them, it is saved as any dictionary is.
+        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+            return obj.to_paddle(on_host)
     if isinstance(obj, Mapping):
         if is_own_state(obj):
             warnings.warn(
-                "Paddle cannot resume from this copy of an optimizer's state, which lacks the "
-                "parameters' names; save the result of optimizer.state_dict() itself",
+                "Paddle cannot resume from an optimizer's state that was copied or changed; "
+                "save the result of optimizer.state_dict() itself",
                 stacklevel=1,
             )
         return dict(zip(on_host, map(_with_pairs, obj.values(), on_host.values()), strict=True))

@@ -7,6 +7,7 @@ it ends the process when it runs out of memory. So both cases are looked for bef
 import contextlib
 import json
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
@@ -28,7 +29,10 @@ _OTHER_FORMATS = {
     b"PK\3\4": "a zip archive, as torch.save and numpy.savez write",
     b"\x93NUMPY": "a file from numpy.save",
     b"version https://git-lfs": "a Git LFS pointer to a file that has not been fetched",
+    b'{"base_code"': "a program of Paddle's",
 }
+# Paddle's binary tensors begin with two versions and a count, all 0, and a protobuf's length.
+_PADDLE_BINARY = re.compile(rb"\0{16}[^\0]\0{3}\x08")
 
 
 class Header(NamedTuple):
@@ -85,6 +89,11 @@ def read_header(file: BinaryIO, path: str) -> Header:
     start = file.read(32)
     if not start:
         raise damaged(path, "it is empty")
+    if _PADDLE_BINARY.match(start):
+        raise Error(
+            f"{path} is in Paddle's binary format, which oarlock does not read; load it in Paddle, "
+            "and save it again with paddle.save, without use_binary_format"
+        )
     length = int.from_bytes(start[:_LENGTH_FIELD], "little")
     if length > HEADER_LIMIT:
         for magic, kind in _OTHER_FORMATS.items():

@@ -110,28 +110,6 @@ def test_the_older_paths_build_shard_and_run_programs(sandbox):
     assert lines == ["(2,)", "sum count add_grad matmul_grad 2", "False", "True"]
 
 
-def test_program_guard_leaves_code_eager_until_it_declares_an_input(sandbox):
-    source = """
-        import numpy as np, paddle
-        from paddle import static
-        main, startup = static.Program(), static.Program()
-        with static.program_guard(main, startup):
-            assert static.default_main_program() is main and paddle.in_dynamic_mode()
-            assert paddle.nn.Linear(2, 3)(paddle.ones([2])).numpy().shape == (3,)
-            x = static.data("x", [-1, 2])
-            y = paddle.nn.Linear(2, 3)(x)
-        assert paddle.in_dynamic_mode()
-        with static.program_guard(main, startup):
-            z = paddle.nn.Linear(3, 4)(y)
-        static.Executor().run(startup)
-        print(static.Executor().run(main, {"x": np.ones((5, 2), "f")}, [z])[0].shape)
-        with static.program_guard(static.Program()):
-            paddle.enable_static()
-        print(paddle.in_dynamic_mode())
-    """
-    assert run_without_launcher(sandbox, source).out == "(5, 4)\nFalse\n"
-
-
 def test_alltoall_in_the_older_order_works_or_warns(sandbox):
     source = """
         import warnings, paddle, paddle.distributed as dist
@@ -152,7 +130,11 @@ def test_alltoall_in_the_older_order_works_or_warns(sandbox):
         show(dist.alltoall, blocks(), [])
         show(dist.alltoall, zeros(), blocks())
         show(lambda a, b: dist.alltoall(out_tensor_list=a, in_tensor_list=b), blocks(), blocks())
+        reused = zeros()
+        for _ in range(2):
+            show(dist.alltoall, reused, blocks())
         show(dist.alltoall, blocks(), zeros())
+        show(dist.alltoall, blocks(), zeros())  # One line of a script gets one warning.
         show(dist.alltoall_single, paddle.concat(zeros()), paddle.concat(blocks()))
         show(dist.alltoall_single, paddle.concat(blocks()), paddle.concat(zeros()))
     """
@@ -161,7 +143,10 @@ def test_alltoall_in_the_older_order_works_or_warns(sandbox):
         "[1, 2] [1, 11]",
         "[1, 11] [1, 2]",
         "[1, 11] [1, 2]",
+        "[1, 11] [1, 2]",
+        "[1, 11] [1, 2]",
         "[0, 0] [0, 0] job.py",
+        "[0, 0] [0, 0]",
         "[1, 11] [1, 2]",
         "[0, 0] [0, 0] job.py",
     ]

@@ -99,6 +99,31 @@ def test_a_pickle_that_names_anything_else_is_refused_and_not_run(path, tmp_path
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_paddles_other_formats_are_named_and_not_called_damaged(path):
+    # This is what Paddle 3.3.1 writes for the tensor [1.0] with use_binary_format=True.
+    path.write_bytes(bytes(16) + b"\4\0\0\0\x08\5\x10\1\0\0\x80?")
+    with pytest.raises(oarlock.Error, match="without use_binary_format"):
+        train.load(path)
+    path.write_bytes(b'{"base_code":{"magic":"pir"}}')
+    with pytest.raises(oarlock.Error, match="a program of Paddle's"):
+        train.load(path)
+    path.write_bytes(bytes(64))
+    with pytest.raises(oarlock.Error, match="damaged"):
+        train.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:Paddle cannot resume")
+@pytest.mark.parametrize("key", ["steps", "0.moment1"])
+def test_an_optimizers_state_that_was_changed_still_comes_back(path, key):
+    state = optimizer.Adam(parameters=nn.Linear(2, 1).parameters()).state_dict()
+    state[key] = None
+    train.save(state, path)
+    assert repr(train.load(path)) == repr(state)
+    del state[key]
+    train.save(state, path)
+    assert repr(train.load(path)) == repr(state)
+
+
 def test_a_file_that_is_cut_anywhere_is_called_damaged(path):
     data = pickle.dumps({"w": np.ones(2), NAMES: {"w": "w"}}, 4)
     for length in range(len(data)):

@@ -6,11 +6,13 @@ As in Paddle, a root or a peer is given as a rank of the job, and not as a rank 
 import enum
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from oarlock import train
+from oarlock.compat.paddle import guards
 from oarlock.compat.paddle.groups import Group, get_group
 from oarlock.graph.program import Variable
 from oarlock.graph.tensor import Tensor
@@ -89,29 +91,43 @@ def _warn_of_older_order(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a call whose first two arguments, the outputs and the inputs, Paddle has swapped.
 
     If both are given by position and hold tensors, nothing tells which order the script means.
-    So it gets today's order, and a warning if the outputs replace anything but zeros.
+    So it gets today's order, and a warning if that replaces values of its own making.
     """
     out_name, in_name, *_ = inspect.signature(function).parameters
+    # Python forgets which warnings it has shown whenever a library changes the filters.
+    warned_lines = set()
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        if len(arguments) >= 2 and _holds_values(arguments[0]) and not _is_empty_list(arguments[1]):
+        if len(arguments) < 2 or _is_empty_list(arguments[1]):
+            return function(*arguments, **options)
+        caller = sys._getframe(1)
+        line = caller.f_code.co_filename, caller.f_lineno
+        if line not in warned_lines and any(map(_may_be_input, _tensors_in(arguments[0]))):
             warnings.warn(
                 f"{function.__name__} replaces the values in its first argument, as in Paddle 3, "
                 f"but Paddle 2 took that as the input; write {out_name}= and {in_name}= to say "
                 "which is which",
                 stacklevel=2,
             )
-        return function(*arguments, **options)
+            warned_lines.add(line)
+        task = function(*arguments, **options)
+        for each in _tensors_in(arguments[0]):
+            each._was_output = True
+        return task
 
     return call
 
 
-def _holds_values(tensors: Any) -> bool:
-    """Say whether a tensor, or any tensor in a list, has an element that is not zero."""
-    if not isinstance(tensors, list | tuple):
-        tensors = [tensors]
-    return any(isinstance(each, Tensor) and bool(each.array.any()) for each in tensors)
+def _tensors_in(argument: Any) -> list[Any]:
+    if not isinstance(argument, list | tuple):
+        argument = [argument]
+    return [each for each in argument if isinstance(each, Tensor)]
+
+
+def _may_be_input(tensor: Tensor) -> bool:
+    """Say whether a tensor is neither all zeros, nor an output that a loop uses again."""
+    return not hasattr(tensor, "_was_output") and bool(tensor.array.any())
 
 
 def _is_empty_list(value: Any) -> bool:
@@ -139,6 +155,7 @@ def _array(tensor: Any) -> Any:
             f"this collective needs an eager tensor, not a {type(tensor).__name__}; a program "
             "can hold all_reduce, reduce, broadcast and all_gather"
         )
+    guards.note_eager_collective()
     return tensor.array
 
 

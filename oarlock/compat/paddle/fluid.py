@@ -4,9 +4,8 @@ A *place* is Paddle's word for a device. Most of the older functions only transl
 for a function in `oarlock.train`.
 """
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,8 +18,6 @@ from oarlock.kernels.backends.nccl import cuda
 
 # Scripts can set Paddle's flags and read them back, but no flag has any effect.
 _flags: dict[str, Any] = {}
-# Each `program_guard` that is open has an item here, and the innermost one is last.
-_open_guards: list[contextlib.ExitStack] = []
 
 
 def CPUPlace() -> Place:
@@ -107,32 +104,10 @@ def sparse_embedding(
     return train.static.sparse_embedding(*arguments, **rest)
 
 
-@contextlib.contextmanager
-def program_guard(
-    main_program: program.Program, startup_program: program.Program | None = None
-) -> Iterator[None]:
-    """Make these the default programs in a `with` block. As in Paddle, eager code stays eager.
-
-    Static mode begins only if the block declares an input. See `data`.
-    """
-    with contextlib.ExitStack() as guard:
-        guard.enter_context(program.default_programs(main_program, startup_program))
-        if main_program._implies_static_mode:
-            guard.enter_context(program.static_guard())
-        _open_guards.append(guard)
-        guard.callback(_open_guards.pop)
-        yield
-
-
 def data(name: str, shape: Any, dtype: Any = "float32", lod_level: int = 0) -> Any:
     """Declare an input. A `lod_level` asks for sequences of varying length, and is refused."""
     if lod_level:
         raise ValueError("oarlock has no LoD tensors; pad the ids, and give a padding_idx")
-    if _open_guards and program.in_dynamic_mode():
-        # Paddle 3 refuses an input in eager mode, so this is not code that it would run eagerly.
-        # It is an older script, which builds a program without calling `enable_static`.
-        program.default_main_program()._implies_static_mode = True
-        _open_guards[-1].enter_context(program.static_guard())
     return train.static.data(name, shape, dtype)
 
 

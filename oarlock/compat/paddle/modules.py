@@ -21,6 +21,7 @@ from oarlock.compat.paddle import (
     datasets,
     fluid,
     groups,
+    guards,
     spawning,
     tensors,
     workers,
@@ -49,7 +50,8 @@ def _table() -> dict[str, dict[str, Any]]:
         **_names(static, "CompiledProgram Executor Program Scope Variable cpu_places cuda_places"),
         **_names(static, "default_main_program default_startup_program global_scope"),
         **_names(static, "scope_guard"),
-        **_names(fluid, "BuildStrategy ExecutionStrategy data program_guard"),
+        **_names(fluid, "BuildStrategy ExecutionStrategy data"),
+        **_names(guards, "program_guard"),
     }
     unique_name = {"generate": program.unique_name, "guard": program.unique_name_guard}
     sharding = _names(static, "ProcessMesh shard_tensor")
@@ -165,6 +167,7 @@ class _ImportRefuser:
 def install() -> None:
     """Put `paddle` and all of its submodules into `sys.modules`."""
     tensors.install()
+    guards.install()
     for path, names in _table().items():
         name = f"paddle.{path}".rstrip(".")
         module = ModuleType(name)

@@ -12,7 +12,7 @@ from typing import Any
 
 from oarlock.graph.mesh import REPLICATED, Placement, ProcessMesh, has_duplicates
 from oarlock.graph.ops.sources import assign
-from oarlock.graph.program import Variable, program_of
+from oarlock.graph.program import Variable, note_static_call, program_of
 from oarlock.graph.sharding.completion import Completion
 
 
@@ -102,6 +102,7 @@ def _read_annotation(
     x: Variable, process_mesh: ProcessMesh, given: Sequence[Any] | None
 ) -> Placement:
     """Check the arguments of an annotation in either notation, and return what they mean."""
+    note_static_call()
     if not isinstance(x, Variable):
         raise TypeError(
             f"only a program's variables can be sharded, not a {type(x).__name__}; "

@@ -66,6 +66,7 @@ class Optimizer:
         self, learning_rate: float | LRScheduler, parameters: Iterable[Any] | None, **options: Any
     ) -> None:
         if parameters is None:
+            program.note_static_call()
             if program.in_dynamic_mode() and not program.is_being_built():
                 raise ValueError("in eager mode an optimizer needs parameters=model.parameters()")
             parameters = ()
@@ -131,6 +132,8 @@ class Optimizer:
         `backward` first: this method then only takes a step, and returns no operators.
         """
         parameters = parameters or self._parameters
+        if all(each._grad_state == GRAD_NONE for each in self._state.parameters):
+            program.note_static_call()  # An eager script would have called `backward`.
         if isinstance(loss, Tensor):
             return [], self._step_only(parameters, no_grad_set or ())
         pairs = append_backward(loss, parameters or None, no_grad_set)

@@ -1,0 +1,85 @@
+"""These tests use compat's `program_guard` without `enable_static`, for eager code and programs."""
+
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.heavy
+
+START = """
+import weakref, numpy as np, paddle
+from paddle import nn, optimizer, static
+from paddle.distributed.fleet import auto
+if sys.argv[1:] == ["static"]:
+    paddle.enable_static()
+main, startup = static.Program(), static.Program()
+paddle.seed(3)
+"""
+MODEL = """
+with static.program_guard(main, startup):
+    table = nn.Embedding(9, 2, padding_idx=0)
+    sparse = nn.Embedding(9, 2, padding_idx=0, sparse=True)
+    frozen = nn.Linear(2, 2, weight_attr=paddle.ParamAttr(trainable=False))
+    model = nn.Sequential(frozen, nn.BatchNorm1D(2), nn.Linear(2, 2))
+    scale = paddle.to_tensor([1.0, 2.0]) * 2 + model[2].bias + paddle.randn([2])
+    trainer = optimizer.Adam(0.1, parameters=[table.weight, sparse.weight, *model.parameters()])
+with static.program_guard(main, startup):
+    ids = static.data("ids", [3], "int64")
+    loss = (model(table(ids) + sparse(ids)) * scale).square().mean()
+    trainer.minimize(loss)
+trainer.state_dict()
+feed, fetches = {"ids": np.arange(3)}, [loss, table.weight, frozen.weight]
+"""
+WITHOUT_INPUTS = """
+with static.program_guard(main, startup):
+    weight = paddle.create_parameter([2], "float32")
+    loss = weight.square().sum()
+    {}
+feed, fetches = None, [loss]
+"""
+RUN = """
+static.Executor().run(startup)
+for _ in range(3):
+    print(static.Executor().run(main, feed, fetches))
+with static.program_guard(static.Program()):
+    print(paddle.in_dynamic_mode())
+"""
+
+
+def run(sandbox, source, *arguments):
+    script = sandbox.script(START + textwrap.dedent(source))
+    return sandbox.popen([sys.executable, "-m", "oarlock.compat", script, *arguments]).finish(0).out
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        MODEL,
+        WITHOUT_INPUTS.format("pass"),
+        WITHOUT_INPUTS.format("optimizer.SGD(0.1).minimize(loss)"),
+        WITHOUT_INPUTS.format("optimizer.SGD(0.1, parameters=[weight]).minimize(loss)"),
+        WITHOUT_INPUTS.format("auto.shard_tensor(weight, auto.ProcessMesh([0]), [None])"),
+    ],
+    ids=["data", "run", "optimizer", "minimize", "shard_tensor"],
+)
+def test_a_program_that_begins_eagerly_computes_what_it_does_in_static_mode(sandbox, source):
+    assert run(sandbox, source + RUN) == run(sandbox, source + RUN, "static")
+
+
+def test_eager_code_stays_eager_and_frees_its_tensors(sandbox):
+    source = """
+        with static.program_guard(main, startup), static.program_guard(main):
+            layer = nn.Linear(1, 1, bias_attr=False, weight_attr=nn.initializer.Constant(1))
+            trainer = optimizer.SGD(0.25, parameters=layer.parameters())
+            loss = layer(paddle.ones([1])).sum()
+            loss.backward()
+            trainer.minimize(loss)
+            total = paddle.zeros([])
+            first = weakref.ref(total)
+            for _ in range(2000):
+                total = total + 1
+            print(paddle.in_dynamic_mode(), layer.weight.item(), total.item(), first())
+        print(main.list_vars(), startup.list_vars())
+    """
+    assert run(sandbox, source) == "True 0.75 2000.0 None\n[] []\n"
