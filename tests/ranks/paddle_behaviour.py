@@ -1,7 +1,7 @@
 """A rank program for Paddle and for compat, which must print the same lines on both.
 
-Paddle shards eager tensors, and compat a program's variables. So that part has two versions, which
-both give each rank's own part of a value.
+Paddle splits eager tensors, and compat only a program's variables. So `own_parts` has two versions,
+which both give each rank's own part of a value.
 """
 
 import contextlib
@@ -51,6 +51,21 @@ def show_sharding():
         if mesh.ndim == 1 and before != after and dist.Replicate() not in before + after:
             continue
         show(own_parts(array, mesh, before, after))
+
+
+def show_eager_sharding():
+    mesh = dist.ProcessMesh(list(range(dist.get_world_size())), dim_names=["x"])
+    inputs, first_values = np.random.default_rng(0).integers(4, size=(2, 4, 4)).astype("float32")
+    layer = paddle.nn.Linear(4, 4, paddle.nn.initializer.Assign(first_values), bias_attr=False)
+    layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Shard(1)])
+    trainer = paddle.optimizer.SGD(0.5, parameters=layer.parameters())
+    x = dist.shard_tensor(paddle.to_tensor(inputs), mesh, [dist.Replicate()])
+    y = dist.reshard(layer(x), mesh, [dist.Replicate()])
+    (y * y).sum().backward()
+    trainer.step()
+    for each in x, y, layer.weight:
+        show(each.placements, each.process_mesh == mesh, list(each.shape), each.stop_gradient)
+        show(dist.reshard(each, mesh, [dist.Replicate()]).numpy().tolist())
 
 
 def show_eager_details():
@@ -105,4 +120,5 @@ if dist.get_world_size() == 1:
 else:
     show_program_guard()
     show_sharding()
+    show_eager_sharding()
     dist.barrier()

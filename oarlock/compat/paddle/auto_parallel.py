@@ -1,18 +1,23 @@
-"""This module provides Paddle 3's `shard_tensor`, and the classes of its `auto_parallel`.
+"""This module provides Paddle 3's `shard_tensor` and `reshard`, and its `auto_parallel`.
 
 A Paddle script shards a program in two steps. A `Completer` works out how every variable is split,
 and a `Partitioner` then builds one rank's program. oarlock's own `static.parallelize` runs the same
 two passes in one call.
 """
 
+import functools
+import warnings
 from typing import Any
 
 from oarlock import train
 from oarlock.graph.mesh import ProcessMesh
+from oarlock.graph.ops.sources import assign
 from oarlock.graph.program import Operator, Program, Variable
 from oarlock.graph.sharding import annotation
 from oarlock.graph.sharding.completion import Completion
 from oarlock.graph.sharding.partition import OpAttributes, Partition
+from oarlock.graph.tensor import Tensor
+from oarlock.train.parameter import Parameter
 
 
 def shard_tensor(
@@ -20,19 +25,52 @@ def shard_tensor(
     mesh: ProcessMesh,
     placements: Any,
     dtype: Any = None,
-    place: Any = None,  # It has no effect, because a program runs in its executor's place.
+    place: Any = None,  # It has no effect, because every rank computes in its own place.
     stop_gradient: bool | None = None,
-) -> Variable:
+) -> Any:
     """This is `static.shard_tensor` with Paddle 3's arguments, so it also takes plain data."""
-    x = train.to_tensor(data, dtype)
-    if getattr(x, "annotation", None) is None:
+    x = data
+    if not isinstance(data, Parameter):
+        x = train.to_tensor(data, dtype, stop_gradient=getattr(data, "stop_gradient", True))
+    if isinstance(x, Tensor):
+        _label(x, mesh, placements)
+    elif x.annotation is None:
         annotation.shard_tensor(x, mesh, placements)
     else:  # As in Paddle, what an earlier call has returned keeps its placements.
         x = annotation.reshard(x, mesh, placements)
     if stop_gradient is not None:
         x.stop_gradient = stop_gradient
-    result: Variable = x
+    return x
+
+
+def reshard(dist_tensor: Any, mesh: ProcessMesh, placements: Any) -> Any:
+    """This is `static.reshard`, which here also takes an eager tensor."""
+    if not isinstance(dist_tensor, Tensor):
+        return annotation.reshard(dist_tensor, mesh, placements)
+    result = assign(dist_tensor)
+    _label(result, mesh, placements)
     return result
+
+
+def _label(tensor: Any, mesh: ProcessMesh, placements: Any) -> None:
+    """Give an eager tensor its placements, and leave it whole, since the passes need a program.
+
+    Paddle's ops treat a sharded tensor as its whole value, so the results are the same.
+    """
+    placement = annotation.read_placement(tensor, mesh, placements)
+    tensor.process_mesh = mesh
+    tensor.placements = annotation.by_mesh_dimension(placement)
+    if any(each.is_shard() for each in tensor.placements):
+        _warn_once_of_whole_tensors()
+
+
+@functools.cache
+def _warn_once_of_whole_tensors() -> None:
+    warnings.warn(
+        "oarlock splits only static programs, so every rank keeps all of an eager tensor and does "
+        "all the work; to divide it, call enable_static() and oarlock.train.static.parallelize",
+        stacklevel=4,
+    )
 
 
 class _BlockState:

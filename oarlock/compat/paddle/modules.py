@@ -90,8 +90,8 @@ def _table() -> dict[str, dict[str, Any]]:
             **_names(groups),
             **_names(collectives),
             **_names(datasets),
-            **_names(static, "ProcessMesh Replicate Shard reshard"),
-            **_names(auto_parallel, "shard_tensor"),
+            **_names(static, "ProcessMesh Replicate Shard"),
+            **_names(auto_parallel, "reshard shard_tensor"),
         },
         "distributed.spawn": _names(spawning),
         "distributed.fleet": {

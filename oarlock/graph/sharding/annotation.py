@@ -14,6 +14,7 @@ from oarlock.graph.mesh import REPLICATED, Placement, ProcessMesh, has_duplicate
 from oarlock.graph.ops.sources import assign
 from oarlock.graph.program import Variable, note_static_call, program_of
 from oarlock.graph.sharding.completion import Completion
+from oarlock.graph.value import Value
 
 
 class _AlongDimension:
@@ -87,6 +88,11 @@ def _placements(x: Variable) -> list[Shard | Replicate] | None:
     placement = _completed(x)
     if placement is None:
         return None
+    return by_mesh_dimension(placement)
+
+
+def by_mesh_dimension(placement: Placement) -> list[Shard | Replicate]:
+    """Translate a placement to Paddle 3's notation."""
     mesh, dims = placement
     shards = {mesh_dim: Shard(axis) for axis, mesh_dim in enumerate(dims)}
     return [shards.get(mesh_dim, Replicate()) for mesh_dim in range(mesh.ndim)]
@@ -101,13 +107,17 @@ _variable_class.process_mesh = property(lambda x: getattr(_completed(x), "proces
 def _read_annotation(
     x: Variable, process_mesh: ProcessMesh, given: Sequence[Any] | None
 ) -> Placement:
-    """Check the arguments of an annotation in either notation, and return what they mean."""
     note_static_call()
     if not isinstance(x, Variable):
         raise TypeError(
             f"only a program's variables can be sharded, not a {type(x).__name__}; "
             "call enable_static() before you make it"
         )
+    return read_placement(x, process_mesh, given)
+
+
+def read_placement(x: Value, process_mesh: ProcessMesh, given: Sequence[Any] | None) -> Placement:
+    """Check the arguments of an annotation in either notation, and return what they mean."""
     if not isinstance(process_mesh, ProcessMesh):
         raise TypeError(f"the mesh must be a ProcessMesh, not {process_mesh!r}")
     if isinstance(given, _AlongDimension):
@@ -125,7 +135,7 @@ def _read_annotation(
     return Placement(process_mesh, tuple(_mesh_dim(process_mesh, name) for name in spec))
 
 
-def _by_axis(x: Variable, mesh: ProcessMesh, placements: list[Any]) -> list[str | None]:
+def _by_axis(x: Value, mesh: ProcessMesh, placements: list[Any]) -> list[str | None]:
     """Translate Paddle 3's notation. As in Paddle, a dimension with no item replicates."""
     spec: list[str | None] = [None] * x.ndim
     for mesh_dim, each in enumerate(placements):
