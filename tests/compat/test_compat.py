@@ -110,6 +110,19 @@ def test_the_older_paths_build_shard_and_run_programs(sandbox):
     assert lines == ["(2,)", "sum count add_grad matmul_grad 2", "False", "True"]
 
 
+def test_an_eager_tensor_takes_placements_and_stays_whole_with_one_warning(sandbox):
+    source = """
+        import paddle, paddle.distributed as dist
+        mesh = dist.ProcessMesh([[0], [1]])
+        x = dist.shard_tensor([[1, 2]], mesh, [dist.Shard(1)])
+        y = dist.reshard(x + 1, mesh, [dist.Shard(1), dist.Shard(0)])
+        print(x.placements, y.placements, y.tolist())
+    """
+    job = run_without_launcher(sandbox, source)
+    assert job.out == "[Shard(dim=1), Replicate()] [Shard(dim=1), Shard(dim=0)] [[2, 3]]\n"
+    assert job.err.count("splits only static programs") == 1
+
+
 def test_alltoall_in_the_older_order_works_or_warns(sandbox):
     source = """
         import warnings, paddle, paddle.distributed as dist

@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 from oarlock import train
-from oarlock.graph.mesh import ProcessMesh
+from oarlock.graph.mesh import REPLICATED, ProcessMesh
 from oarlock.graph.ops.sources import assign
 from oarlock.graph.program import Operator, Program, Variable
 from oarlock.graph.sharding import annotation
@@ -59,8 +59,8 @@ def _label(tensor: Any, mesh: ProcessMesh, placements: Any) -> None:
     """
     placement = annotation.read_placement(tensor, mesh, placements)
     tensor.process_mesh = mesh
-    tensor.placements = annotation.by_mesh_dimension(placement)
-    if any(each.is_shard() for each in tensor.placements):
+    tensor.placements = [*placements, *[annotation.Replicate()] * (mesh.ndim - len(placements))]
+    if set(placement.dims) - {REPLICATED}:
         _warn_once_of_whole_tensors()
 
 

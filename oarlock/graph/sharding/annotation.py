@@ -88,11 +88,6 @@ def _placements(x: Variable) -> list[Shard | Replicate] | None:
     placement = _completed(x)
     if placement is None:
         return None
-    return by_mesh_dimension(placement)
-
-
-def by_mesh_dimension(placement: Placement) -> list[Shard | Replicate]:
-    """Translate a placement to Paddle 3's notation."""
     mesh, dims = placement
     shards = {mesh_dim: Shard(axis) for axis, mesh_dim in enumerate(dims)}
     return [shards.get(mesh_dim, Replicate()) for mesh_dim in range(mesh.ndim)]
