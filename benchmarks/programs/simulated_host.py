@@ -65,6 +65,11 @@ class Ranks:
     def start(self, rank, script):
         self._answered.append((rank, script, None))
 
+    def stop(self):
+        self.state = None
+        self._waiting.clear()
+        self._answered.clear()
+
     def notify(self, client, operation):
         self.state.handle(store.Requester(client, next(self._ids)), operation)
 
@@ -165,7 +170,9 @@ class SimulatedHost(HubClient):
     def name_absent_rank(self, rank):
         if rank != self._absent:
             while (yield self._who_is_behind()) != [[self._absent, self._size, 1]]:
-                pass  # The hub has yet to hear of some other host's progress.
+                # The hub has yet to hear of some other host's progress. Without a round trip, the
+                # relay would repeat its answer for ever.
+                yield store.Ping()
             yield store.Waiting("slow", CALL, [self._absent], 0.0, 60.0)
 
     def fail(self, rank):
@@ -221,5 +228,5 @@ class SimulatedHost(HubClient):
             self._peers.note(evidence)
             self._relay.add_exit(store.RankExit(rank, None, "was stopped"))
         self._relay.flush()
-        self.ranks.state = None
+        self.ranks.stop()
         self._peers.send_results(list(self._evidence.values()), None)

@@ -27,6 +27,21 @@ OUTLIVE_RANK_0 = """
         print(error, store.get("last"))
 """
 
+# Ranks 1 and 2 first speak to each other when the store has gone, as it does with rank 0's host.
+OUTLIVE_THE_STORE = """
+    import numpy, oarlock
+    group = oarlock.init()
+    oarlock.Store().barrier()
+    print("ready")
+    await_gate("a")
+    array = numpy.array([rank])
+    if rank == 1:
+        group.send(array, 2)
+    elif rank == 2:
+        group.recv(array, 1)
+    print(array)
+"""
+
 
 # This stands in for mpi4py, and broadcasts through a named pipe.
 FAKE_MPI4PY = """
@@ -88,6 +103,21 @@ def test_the_store_outlives_rank_0_and_reports_its_exit(sandbox, layout):
         "[0, 1]",
         "barrier('') cannot finish: rank 0 has exited b'words'",
     ]
+
+
+@pytest.mark.heavy
+def test_ranks_can_first_connect_after_the_store_has_gone(sandbox):
+    script = sandbox.script(OUTLIVE_THE_STORE)
+    variables = several_hosts(sandbox) | {"WORLD_SIZE": "3"}
+    ranks = [
+        start(sandbox, script, rank, variables | {"GROUP_RANK": str(rank)}) for rank in range(3)
+    ]
+    for rank in ranks:
+        rank.expect("ready")
+    (store,) = [each for each in sandbox.processes() if script not in each.cmdline()]
+    store.kill()
+    sandbox.open_gate("a")
+    assert [rank.finish(0).out for rank in ranks] == ["ready\n[0]\n"] + ["ready\n[1]\n"] * 2
 
 
 def test_a_forked_child_does_not_hide_its_parents_exit(sandbox):

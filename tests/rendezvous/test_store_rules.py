@@ -3,6 +3,8 @@
 import itertools
 import typing
 
+import pytest
+
 from oarlock.rendezvous.store import messages as m
 from oarlock.rendezvous.store.client import values_by_rank
 from oarlock.rendezvous.store.state import StoreState
@@ -131,6 +133,19 @@ def test_the_exit_of_a_wrappers_first_script_does_not_concern_the_second():
     job.state.add_exit(m.RankExit(1, 101, "has exited"))
     job.state.add_exit(m.RankExit(1, 999, "never took part"))
     assert job.ask(0, m.WatchExits(0, 0)) == m.Done([m.Exits([1], first, "has exited", "", False)])
+
+
+@pytest.mark.parametrize("generation", [0, 1])
+def test_a_process_that_exits_while_it_waits_to_be_in_a_table_is_known_to_be_gone(generation):
+    job = Job(2)
+    if generation:
+        job.make_table()
+        job.send(0, m.EndGeneration(0, "dropped its groups"))
+    job.send(1, m.Barrier(generation, "t", None, [], None, m.Entry("address", 101)))
+    job.state.add_exit(m.RankExit(1, 101, "was killed"))
+    passed = job.ask(0, m.Barrier(generation, "t", None, [], None, m.Entry("address", 100))).value
+    exits = job.ask(0, m.WatchExits(generation, 0)).value
+    assert m.Exits([1], passed.table, "was killed", "", False) in exits
 
 
 def test_a_barrier_fails_when_a_rank_that_has_gone_is_withdrawn_from_it():

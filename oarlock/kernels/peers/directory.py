@@ -164,6 +164,10 @@ class PeerDirectory:
             self.raise_if_dropped()
             port = self._listener.listen_on(host)
         self._tcp_table = self.meet(INIT, None, timeout, entry=messages.Entry((host, port))).table
+        if not self.monitor.socket.has_agent:
+            # Such a store ends with rank 0's host, which may be done before this rank dials.
+            self.expect_dials(range(len(self.peers)))
+            self._tcp_address(self.rank)
 
     def exchange(
         self,

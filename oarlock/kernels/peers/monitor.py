@@ -74,7 +74,7 @@ class PeerMonitor:
         self._first_to_give_up: dict[str, int] = {}  # by scope
         self._refresh_at = 0.0
         self._gave_up_at = -math.inf
-        self._feed.poll()  # The store sends exits only to those who have asked for them.
+        self.listen()  # The store sends exits only to those who have asked for them.
 
     def introduce(self, table: int, spans_hosts: bool) -> None:
         """Learn which table names each rank's process. Exits of other processes do not count."""

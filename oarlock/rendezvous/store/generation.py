@@ -33,6 +33,7 @@ class _Barrier:
         self.missing = members
         self.waiting: dict[int, Requester] = {}
         self.requests: dict[int, Barrier] = {}
+        self.ended_processes: list[RankExit] = []  # Their entries are among the requests.
 
     def values(self) -> list[tuple[Any, Ranges]]:
         alike: dict[bytes, tuple[Any, list[int]]] = {}
@@ -81,7 +82,8 @@ class _Progress:
 
 
 class Generation:
-    """`keep_table` is given the entries of a barrier, and returns the number of their table.
+    """`keep_table` is given the entries of a barrier, and returns the number of their table. It is
+    also given the exits of those entries' processes that have ended while they waited.
 
     `gone` has the ranks that have left the job, in any generation. The store keeps it up to date.
     """
@@ -91,7 +93,7 @@ class Generation:
         number: int,
         respond: Respond,
         gone: dict[int, RankExit],
-        keep_table: Callable[[dict[int, Entry]], int],
+        keep_table: Callable[[dict[int, Entry], list[RankExit]], int],
     ) -> None:
         self.number = number
         self._respond = respond
@@ -105,6 +107,12 @@ class Generation:
         for name, barrier in list(self._barriers.items()):
             if exit.rank in barrier.missing:
                 self._finish(name, Lost([exit]))
+
+    def note_ended_process(self, exit: RankExit) -> None:
+        for barrier in self._barriers.values():
+            request = barrier.requests.get(exit.rank)
+            if request and request.entry and request.entry.pid == exit.pid:
+                barrier.ended_processes.append(exit)
 
     def arrive(
         self, requester: Requester, rank: int, request: Barrier, list_members: Callable[[], RankSet]
@@ -124,7 +132,7 @@ class Generation:
         if not barrier.missing:
             table = None
             if entries := barrier.entries():
-                table = self._keep_table(entries)
+                table = self._keep_table(entries, barrier.ended_processes)
             self._finish(name, Done(Passed(barrier.values(), barrier.first_with_label(), table)))
         elif is_first:
             lost = first_lost(exit for exit in self._gone.values() if exit.rank in barrier.missing)

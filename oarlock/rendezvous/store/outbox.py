@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
+from oarlock.rendezvous import protocol
 from oarlock.rendezvous.store.messages import (
     NO_REPLY,
     Operation,
@@ -79,4 +80,5 @@ class Outbox:
 
 
 def _are_same(first: Operation, second: Operation) -> bool:
-    return type(first) is type(second) and first == second  # Tuples alone ignore their classes.
+    # Equality alone would ignore the tuples' classes, and take True for 1.
+    return first == second and protocol.encode(first) == protocol.encode(second)

@@ -86,6 +86,8 @@ class StoreState:
             if self._has_no_setter:
                 for key in list(self._getters):
                     self._settle_getters(key)
+        else:
+            self._generation.note_ended_process(exit)
 
     @property
     def _has_no_setter(self) -> bool:
@@ -101,7 +103,13 @@ class StoreState:
         self.exits.add([messages.Exits([exit.rank], table, exit.how, exit.scope, exit.failed)])
 
     def _new_generation(self, number: int) -> Generation:
-        return Generation(number, self._respond, self._gone, partial(self._tables.keep, number))
+        return Generation(number, self._respond, self._gone, self._keep_table)
+
+    def _keep_table(self, entries: dict[int, messages.Entry], ended: list[RankExit]) -> int:
+        table = self._tables.keep(self._generation.number, entries)
+        for exit in ended:  # The ranks that use a table heed only the exits that name it.
+            self._announce(exit)
+        return table
 
     def _all_ranks(self) -> RankSet:
         return RankSet([(0, self._size, 1)] if self._size else [], self._size)
