@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import random
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,8 +24,8 @@ from pathlib import Path
 import numpy as np
 
 MODELS = """
-    dnn wide_deep deepfm fm dcn logistic_regression dlrm din ffm
-    bst dcn_v2 deepfefm difm dmr flen gatenet iprec
+    dnn wide_deep deepfm fm dcn logistic_regression dlrm din
+    bst dcn_v2 deepfefm flen gatenet iprec dmr difm ffm
 """.split()  # noqa: SIM905
 STEPS = 8
 # These models have batch norms and batches of two or four samples. That magnifies rounding: on
@@ -113,15 +114,26 @@ def record_losses(paddle, side, checkout, model, folder):
         np.save(f"{side}.npy", losses)
 
 
-def serve(side, checkout, work, *models):
-    """Record each model's losses with whichever `paddle` this process finds, imported only once."""
+def serve(side, checkout, work):
+    """Record the losses of each model that standard input names, and then print its name.
+
+    This uses whichever `paddle` the process finds, and spares each model the slow import.
+    """
     import paddle
 
-    for model in models:
+    for model in map(str.strip, sys.stdin):
         arguments = paddle, side, Path(checkout), model, Path(work, model)
         process = multiprocessing.get_context("fork").Process(target=record_losses, args=arguments)
         process.start()
         process.join()
+        print(model, flush=True)
+
+
+def start_server(side, checkout, work):
+    command = [sys.executable, __file__, "--serve", side, checkout, work]
+    if side == "oarlock":
+        command[1:1] = ["-m", "oarlock.compat"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def last_line(text):
@@ -153,14 +165,19 @@ def main(checkout, *models):
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # The checkout stays as it is.
     os.environ.update(FLAGS_enable_pir_api="0")  # The trainer sets this before it imports Paddle.
     passed = 0
-    with tempfile.TemporaryDirectory() as work:
+    with (
+        tempfile.TemporaryDirectory() as work,
+        start_server("paddle", checkout, work) as real,
+        start_server("oarlock", checkout, work) as ours,
+    ):
         for model in models:
             Path(work, model).mkdir()
-        for side, prefix in ("paddle", []), ("oarlock", ["-m", "oarlock.compat"]):
-            words = [__file__, "--serve", side, checkout, work, *models]
-            subprocess.run([sys.executable, *prefix, *words], check=True)
-        for model in models:
+            for server in real, ours:
+                print(model, file=server.stdin, flush=True)
+                if not server.stdout.readline():
+                    sys.exit("a process that records losses has ended; its error is above")
             is_good, text = check(checkout, model, Path(work, model))
+            shutil.rmtree(Path(work, model))  # A model's files can take gigabytes.
             passed += is_good
             print(f"{'ok' if is_good else 'FAILED':6} {model:20} {text}", flush=True)
     print(f"{passed} of {len(models)} models run, and agree with Paddle over {STEPS} steps")

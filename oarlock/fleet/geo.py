@@ -71,8 +71,8 @@ class GeoWorker(Worker):
     def flush(self) -> None:
         if not self._unsent_steps:
             return
-        trained = [name for name, entry in self.model.items() if entry.optimizer is not None]
-        updates = {name: self._changes(name) for name in trained}
+        pushed = [name for name, entry in self.model.items() if entry.is_pushed]
+        updates = {name: self._changes(name) for name in pushed}
         self._unsent_steps = 0
         interrupts.postpone()  # Changes whose answer was missed would be sent again.
         self.push(1, updates)

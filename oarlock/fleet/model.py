@@ -24,7 +24,13 @@ class Entry(NamedTuple):
 
     variable: Variable
     position: int  # among the model's parameters
-    optimizer: Optimizer | None  # None if the parameter is frozen
+    optimizer: Optimizer | None  # None if the parameter is frozen, or is a statistic
+    # A running statistic, as of a batch norm, has no gradient. Trainers push its new values.
+    is_statistic: bool = False
+
+    @property
+    def is_pushed(self) -> bool:
+        return self.optimizer is not None or self.is_statistic
 
     @property
     def is_sparse(self) -> bool:
@@ -51,7 +57,9 @@ class Entry(NamedTuple):
         if self.is_sparse:
             layout = f"sparse {layout}"
         rule = "frozen"
-        if self.optimizer is not None:
+        if self.is_statistic:
+            rule = "a running statistic"
+        elif self.optimizer is not None:
             rule = self.optimizer._rule(self.variable)
         return f"{self.variable.name}: {layout}, {rule}"
 
@@ -64,10 +72,10 @@ class Model(dict[str, Entry]):
         statistics = running_statistics(program)
         for variable in program.all_parameters():
             name = variable.name
-            if name in statistics:  # Each trainer keeps its own, because no gradient carries them.
-                continue
             if name not in self:
                 self[name] = Entry(variable, len(self), None)
+            if name in statistics:
+                self[name] = self[name]._replace(is_statistic=True)
             if name in trained and self[name].optimizer is None:
                 self[name] = self[name]._replace(optimizer=optimizer)
 

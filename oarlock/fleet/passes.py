@@ -8,6 +8,7 @@ import numpy as np
 from oarlock.fleet.geo import GeoWorker
 from oarlock.fleet.worker import TableUpdate, Worker
 from oarlock.graph.devices import to_host
+from oarlock.graph.ops.batch_norm import running_statistics
 from oarlock.graph.ops.collective import ALL_REDUCE, BROADCAST
 from oarlock.graph.program import OPTIMIZE, Block, Variable
 from oarlock.graph.rules import UNKNOWN, unchanged
@@ -46,6 +47,9 @@ def belongs_to_samples(variable: Variable) -> bool:
 
 def add_send(block: Block, pairs: Pairs, batch: Variable | None, get_worker: GetWorker) -> None:
     """Add the ops of sync and async mode, which push the gradients and receive new values."""
+    # A running statistic's own new value travels in the place of a gradient.
+    statistics = [block.var(name) for name in sorted(running_statistics(block.program))]
+    pairs = [*pairs, *((each, each) for each in statistics if each.is_parameter)]
     id_variables = {weight.name: ids_of(weight, block) for weight, _ in pairs if weight.table}
     inputs = [gradient for _, gradient in pairs]
     inputs += id_variables.values()

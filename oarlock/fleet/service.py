@@ -233,6 +233,9 @@ class Service:
             mean = weighted_mean(updates)
             if self._config.mode == GEO:
                 self._shard.add(name, 1 / self._config.role_info.workers, mean.ids, mean.values)
+            elif self._shard.model[name].is_statistic:
+                block = self._shard.dense[name]
+                block.write(block.span.start, [mean.values])
             else:
                 self._shard.step(name, mean.rate, mean.ids, mean.values)
 

@@ -14,7 +14,7 @@ from oarlock.train.sparse.index import merged
 
 
 class Update(NamedTuple):
-    """One trainer's gradients for one table, or in geo mode its changes."""
+    """One trainer's gradients for a table, values for a statistic, or in geo mode changes."""
 
     rate: float
     samples: int  # the size of the trainer's batch
@@ -31,7 +31,7 @@ def read_updates(
     expected_frames = 0
     for name, rate in rates.items():
         is_here = name in shard.dense or name in shard.sparse
-        if not is_here or shard.model[name].optimizer is None:
+        if not is_here or not shard.model[name].is_pushed:
             raise Refusal(f"this server trains no {name!r:.300}")
         if not 0 <= rate < math.inf:
             raise Refusal("a learning rate is a number of at least 0")

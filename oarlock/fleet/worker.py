@@ -90,7 +90,10 @@ class Worker:
         replaced = []
         if self._attached is not None:
             replaced = [
-                name for name, ours in self._attached.items() if scope.get(name) is not ours
+                name
+                for name, ours in self._attached.items()
+                # The program itself replaces a statistic at each step.
+                if scope.get(name) is not ours and not self.model[name].is_statistic
             ]
             if not replaced:
                 return
@@ -180,13 +183,15 @@ class Worker:
         frames: list[list[Any]] = [[] for _ in servers]
         for name, (ids, values) in updates.items():
             optimizer = self.model[name].optimizer
-            assert optimizer is not None
+            rate = 0.0
+            if optimizer is not None:
+                rate = optimizer.get_lr()
             if ids is None:
                 frames_by_server = self._dense_frames(name, values)
             else:
                 frames_by_server = self._sparse_frames(name, ids, values)
             for server, arrays in frames_by_server.items():
-                rates[server][name] = optimizer.get_lr()
+                rates[server][name] = rate
                 frames[server] += arrays
         requests = {
             server: Message(messages.Push(samples, rates[server]), frames[server])

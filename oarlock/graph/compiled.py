@@ -12,6 +12,7 @@ import numpy as np
 
 from oarlock.graph import devices, randomness
 from oarlock.graph.devices import Place
+from oarlock.graph.ops.batch_norm import running_statistics
 from oarlock.graph.ops.collective import COMMUNICATING
 from oarlock.graph.ops.metrics import BUCKET_COUNTS
 from oarlock.graph.parts import span
@@ -80,6 +81,9 @@ class CompiledProgram:
         for run in runs[1:]:
             run.load_inputs(parallel_ops, parallel_fetches)
         _execute_in_threads(runs, parallel_ops)
+        # Every place has stored its own running statistics, in any order. The first one's count.
+        for name in running_statistics(self.program):
+            scope[name] = first.values[name]
 
         with first.place.entered():
             rows = np.array([batch_size(each) for each in feeds])

@@ -92,6 +92,8 @@ class Op:
     # with the input's gradient so far, which they add to and return. So many lookups in one large
     # table need only one array of the table's size.
     adds_to_total: Collection[int] = ()
+    # A view only rearranges or selects its one input's elements, and may share their memory.
+    view: bool = False
     # A random op draws from the generator in randomness.py.
     random: bool = False
     # The output of an in-place op is the new value of its first input.

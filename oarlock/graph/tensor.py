@@ -34,6 +34,28 @@ class GradientListener(Protocol):
         """Handle an exception in a backward pass that has reached at least one of the leaves."""
 
 
+class Memory:
+    """Tensors whose arrays share their elements also share one of these."""
+
+    written = 0  # when an assignment to items last wrote into the elements, by `_clock`
+
+
+class Overwritten:
+    """Stands in for an array whose values are lost. Many gradients need only its shape."""
+
+    def __init__(self, array: Any) -> None:
+        self.shape = array.shape
+        self.ndim = array.ndim
+        self.size = array.size
+        self.dtype = array.dtype
+
+    # Any use of the values must fail, also where Python or NumPy has a default for any object.
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("the values are lost")
+
+    __array__ = __bool__ = __eq__ = __ne__ = _refuse
+
+
 class Tensor(Value):
     """A tensor wraps a NumPy or CuPy array, its `array`, and takes part in `backward`."""
 
@@ -42,7 +64,8 @@ class Tensor(Value):
     _origin_freed = False  # whether an earlier `backward` has freed the origin
     _time = 0  # when the origin was recorded, by `_clock`
     _earlier: "Tensor | None" = None  # what this tensor was before the last assignment to its items
-    _is_slice = False  # whether it came from indexing another tensor, and shares its memory
+    _viewed: Origin | None = None  # how this tensor was made, if it is a view of another
+    _memory: Memory | None = None  # None until the tensor is shared or assigned to
 
     def __init__(self, array: Any, stop_gradient: bool = True) -> None:
         self.array = array
@@ -84,7 +107,9 @@ class Tensor(Value):
 
     def detach(self) -> "Tensor":
         """Return a tensor that shares this one's memory, and needs no gradient."""
-        return Tensor(self.array)
+        tensor = Tensor(self.array)
+        tensor._memory = self._shared_memory()
+        return tensor
 
     def cpu(self) -> "Tensor":
         """Return this tensor if it is on the CPU, and else a copy there that needs no gradient."""
@@ -136,7 +161,21 @@ class Tensor(Value):
         """
         earlier = Tensor.__new__(Tensor)
         vars(earlier).update(vars(self))
-        vars(self).update(vars(result), _earlier=earlier, _origin_freed=False)
+        vars(self).update(vars(result), _earlier=earlier, _origin_freed=False, _memory=None)
+
+    def _shared_memory(self) -> Memory:
+        if self._memory is None:
+            self._memory = Memory()
+        return self._memory
+
+    def _note_overwriting(self) -> None:
+        self._shared_memory().written = next(_clock)
+
+    def _array_at(self, time: int) -> Any:
+        """Return the array, or a stand-in if an assignment has written into it since this time."""
+        if self._memory is not None and self._memory.written > time:
+            return Overwritten(self.array)
+        return self.array
 
     def _inputs(self) -> Sequence[Any]:
         assert self._origin
@@ -224,11 +263,21 @@ def compute(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
         _raise_if_inputs_are_wrong(op, inputs, attrs)
         raise
     tensor = Tensor(result)
+    if op.view and _owner_of(result) is _owner_of(arrays[0]):  # A reshape may have had to copy.
+        tensor._viewed = Origin(op, inputs, attrs)
+        tensor._memory = inputs[0]._shared_memory()
     if needs_gradient(op, inputs) and result.dtype.kind == "f":
         tensor.stop_gradient = False
         tensor._origin = Origin(op, inputs, attrs)
         tensor._time = next(_clock)
     return tensor
+
+
+def _owner_of(array: Any) -> Any:
+    """Return the array that owns a view's memory, or the array itself if it is no view."""
+    while devices.is_array(array.base):
+        array = array.base
+    return array
 
 
 def _compute_on_device(op: Op, arrays: list[Any], attrs: dict[str, Any]) -> Any:
@@ -265,21 +314,33 @@ def _backward(loss: Tensor, seed: Any, retain_graph: bool) -> None:
         return tensor._gradient_buffer()
 
     def differentiate(value: Any, index: int, grad: Any) -> Any:
-        op, _, attrs = value._origin
         inputs = value._inputs()
+        arrays = [each._array_at(value._time) for each in (value, *inputs)]
+        try:
+            return run_kernel(value._origin, inputs, index, [grad, *arrays])
+        except Exception:
+            if any(isinstance(each, Overwritten) for each in arrays):
+                raise Error(
+                    f"the gradient of {value._origin.op.name} needs values that an assignment to "
+                    "items has since overwritten; assign to a clone(), or after backward"
+                ) from None
+            raise
+
+    def run_kernel(origin: Origin, inputs: Sequence[Any], index: int, arrays: list[Any]) -> Any:
+        op, _, attrs = origin
         if index in op.writes_into:
             attrs = {**attrs, "into": take_buffer(inputs[index])}
-        arrays = [each.array for each in inputs]
         kernel = op.gradient(index)
+        assert kernel
         if index in op.adds_to_total and inputs[index]._origin is None:
             key = id(inputs[index])
             if key not in totals:
                 totals[key] = take_buffer(inputs[index])
                 if totals[key] is not None:
                     totals[key][...] = 0
-            totals[key] = kernel(xp, grad, value.array, *arrays, **attrs, total=totals[key])
+            totals[key] = kernel(xp, *arrays, **attrs, total=totals[key])
             return totals[key]
-        return kernel(xp, grad, value.array, *arrays, **attrs)
+        return kernel(xp, *arrays, **attrs)
 
     def add(first: Any, second: Any) -> Any:
         # A total takes in the leaf's other terms, because kernels may go on adding to it.

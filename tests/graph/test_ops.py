@@ -193,12 +193,60 @@ def test_ops_before_an_assignment_keep_the_old_values_for_their_gradients():
     assert x.grad.tolist() == [4, 4, 5]
 
 
+def test_an_assignment_to_a_view_reaches_the_viewed_tensor():
+    x = train.to_tensor([2.0, 3.0], stop_gradient=False)
+    y = train.zeros([2, 3])
+    last_row = y[1]
+    y[0][1] = x[0]
+    y.T[2] = x * x
+    y.flatten()[[0]] = x[1]
+    last_row[0] = 7
+    assert y.tolist() == [[3, 2, 4], [7, 0, 9]]
+    y.backward()
+    assert x.grad.tolist() == [1 + 4, 6 + 1]
+
+
+def test_backward_notices_that_an_assignment_has_overwritten_what_it_needs():
+    x = train.to_tensor([2.0, 3.0], stop_gradient=False)
+    ids = train.to_tensor([0, 0])
+    factors = train.ones([2, 2])
+    y = x.exp()
+    products, sums, chosen = x * factors[0], x + factors, x[ids]
+    factors.T[0] = 5
+    ids[0] = x[0] - 1
+    y.detach()[0] = 0
+    for result in products, chosen, y:
+        with pytest.raises(oarlock.Error, match="has since overwritten"):
+            result.backward()
+    (sums + x * factors).backward()
+    assert x.grad.tolist() == [2 + 10, 2 + 2]
+
+
+@every_case
+def test_no_gradient_uses_overwritten_values(op, example):
+    arrays = draw(example)
+    _, *expected = eager(op, example, arrays)
+    if not expected:
+        return
+    for position in range(len(arrays) + 1):
+        train.seed(0)
+        inputs = [train.to_tensor(array, stop_gradient=False) for array in arrays]
+        output = apply(op, *inputs, **example.attrs)
+        loss = weighted(output)
+        [*inputs, output][position].detach()[...] = 0
+        try:
+            loss.backward()
+        except oarlock.Error:
+            continue
+        assert_close([inputs[each].grad.numpy() for each in differentiable(op, inputs)], expected)
+
+
 def test_an_assignment_that_would_lose_a_gradient_is_refused():
     weight = train.create_parameter([2, 2])
     with pytest.raises(oarlock.Error, match="no_grad"):
         weight[0] = 1
-    with pytest.raises(oarlock.Error, match=r"write x\[i, j\]"):
-        train.zeros([2, 2])[0][1] = weight.sum()
+    with pytest.raises(oarlock.Error, match="no_grad"):
+        weight.T[0][1] = 1
     with train.no_grad():
         weight[0] = 1
     assert weight[0].tolist() == [1, 1]

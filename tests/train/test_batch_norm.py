@@ -74,32 +74,69 @@ def test_each_rank_has_its_own_statistics_and_a_checkpoint_has_the_firsts(sandbo
     assert (job.lines(0), job.lines(1)) == (["3.0", "3.0"], ["4.0", "3.0"])
 
 
+def test_several_places_keep_the_first_ones_statistics():
+    main, startup = static.Program(), static.Program()
+    with static.program_guard(main, startup), static.scope_guard(static.Scope()):
+        norm = nn.BatchNorm1D(3, momentum=0)
+        norm(static.data("x", [-1, 3]))
+        static.Executor().run(startup)
+        parallel = static.CompiledProgram(main).with_data_parallel(places=["cpu", "cpu"])
+        static.Executor().run(parallel, {"x": BATCHES[2]})
+        assert_close([static.global_scope()[norm._mean.name]], [BATCHES[2][:2].mean(0)], 1e-6)
+
+
+FLEET = """
+    import numpy as np
+    from oarlock import fleet, train
+    from oarlock.train import static
+    train.enable_static()
+    fleet.init()
+    strategy = fleet.DistributedStrategy()
+    strategy.a_sync = MODE != "sync"
+    if MODE == "geo":
+        strategy.a_sync_configs = {"k_steps": 2}
+    norm = train.nn.BatchNorm1D(1, momentum=0.5)
+    y = norm(static.data("x", [-1, 1]))
+    fleet.distributed_optimizer(train.optimizer.SGD(0.1), strategy).minimize(y.exp().mean())
+    if fleet.is_server():
+        fleet.init_server()
+        fleet.run_server()
+        raise SystemExit
+
+    def show():
+        print(static.global_scope()[norm._mean.name], static.global_scope()[norm._variance.name])
+
+    def take_steps():
+        for _ in range(3):
+            executor.run(feed={"x": np.array([[6], [10]], "float32") + 8 * fleet.worker_index()})
+
+    executor = static.Executor()
+    executor.run(static.default_startup_program())
+    fleet.init_worker()
+    show()
+    take_steps()
+    if fleet.is_first_worker():
+        fleet.save_persistables(executor, "saved")
+    fleet.barrier_worker()
+    take_steps()
+    fleet.load_inference_model("saved")
+    show()
+    fleet.stop_worker()
+"""
+
+
 @pytest.mark.heavy
-def test_a_trainer_keeps_its_statistics_from_the_parameter_servers(sandbox):
-    source = """
-        import numpy as np
-        from oarlock import fleet, train
-        from oarlock.train import static
-        train.enable_static()
-        fleet.init()
-        norm = train.nn.BatchNorm1D(1, momentum=0.5)
-        y = norm(static.data("x", [-1, 1]))
-        fleet.distributed_optimizer(train.optimizer.SGD(0.1)).minimize(y.exp().mean())
-        if fleet.is_server():
-            fleet.init_server()
-            fleet.run_server()
-        else:
-            executor = static.Executor()
-            executor.run(static.default_startup_program())
-            fleet.init_worker()
-            for _ in range(3):
-                executor.run(feed={"x": np.array([[6], [10]], "float32")})
-            fleet.save_inference_model(executor, "saved", ["x"], [y])
-            fleet.stop_worker()
-            static.global_scope().clear()
-            static.load_inference_model("saved")
-            print(static.global_scope()[norm._mean.name])
-    """
-    job = sandbox.run(source, "--server_num=1", n=1)
-    assert "[7.]" in job.out
+@pytest.mark.parametrize(("mode", "servers"), [("async", 2), ("geo", 1), ("async", 0)])
+def test_fleets_checkpoints_hold_the_statistics(sandbox, mode, servers):
+    flags = [f"--server_num={servers}"] if servers else []
+    job = sandbox.run(FLEET.replace("MODE", repr(mode)), *flags, n=1)
+    assert "[7.] [3.625]" in job.out
     assert "warning" not in job.err
+
+
+@pytest.mark.heavy
+def test_servers_average_the_trainers_statistics_and_start_from_saved_ones(sandbox):
+    source = FLEET.replace("MODE", "'sync'")
+    assert sandbox.run(source, "--server_num=1", n=2).out.count("[10.5] [3.625]") == 2
+    source = source.replace("init_server()", "init_server('saved')")
+    assert "[10.5] [3.625]" in sandbox.run(source, "--server_num=2", n=1).out

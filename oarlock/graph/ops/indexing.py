@@ -54,6 +54,7 @@ SLICE = define(
     _slice,
     _slice_gradient,
     rule=_slice_rule,
+    view=True,
     examples=[example((3, 5), axis=1, span=(1, None, 2))],
 )
 

@@ -98,6 +98,7 @@ RESHAPE = define(
     _reshape,
     lambda xp, grad, out, x, **_: grad.reshape(x.shape),
     rule=_reshape_rule,
+    view=True,
     examples=[
         example((3, 4, 2), keep=(1, 0), to=(2, -1)),
         example((2, 2, 3), keep=(0, 1), to=(4,)),
@@ -190,6 +191,7 @@ TRANSPOSE = define(
     lambda xp, x, *, perm: x.transpose(perm),
     _transpose_gradient,
     rule=_transpose_rule,
+    view=True,
     examples=[example((2, 3, 4), perm=(1, 2, 0))],
 )
 

@@ -120,7 +120,6 @@ def __getitem__(x: Any, key: Any) -> Any:
     if sum(item is ... for item in items) > 1:
         raise IndexError("an index can have only one `...`")
 
-    whole = x
     ids_by_axis: dict[int, Any] = {}
     axis = 0
     for item in items:
@@ -144,8 +143,6 @@ def __getitem__(x: Any, key: Any) -> Any:
             x = _select(x, axis, operator.index(item))
     if ids_by_axis:
         return _gather(x, ids_by_axis)
-    if isinstance(x, Tensor) and x is not whole:
-        x._is_slice = True
     return x
 
 
@@ -211,19 +208,38 @@ def setitem(x: Any, index: Any, value: Any) -> Any:
 def __setitem__(x: Any, key: Any, value: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError("a program's variable cannot change; use x = static.setitem(x, key, value)")
-    if not any(needs_gradient(PUT, [each]) for each in (x, value) if isinstance(each, Value)):
+    if _is_recorded(x, value):
+        numbers = apply(NUMBER, x)[key]
+        _record_assignment(x, numbers, _assigned_value(x, value, numbers.ndim))
+    else:
         _overwrite(x, key, value)
-        return
+        x._note_overwriting()
+
+
+def _is_recorded(x: Tensor, value: Any) -> bool:
+    """Say whether a gradient must pass through an assignment to `x`."""
+    if x.dtype.kind != "f":
+        return False
+    involved = [x]
+    while involved[-1]._viewed is not None:
+        involved += involved[-1]._viewed.inputs
+    if isinstance(value, Tensor):
+        involved.append(value)
+    return any(needs_gradient(PUT, [each]) for each in involved)
+
+
+def _record_assignment(x: Tensor, numbers: Any, value: Tensor) -> None:
+    """Give new values and a new origin to a tensor, and to those that it is a view of."""
     is_leaf = x._origin is None and not x._origin_freed
     is_parameter = type(x) is not Tensor  # Even a frozen one must stay in its optimizer's memory.
     if is_parameter or (is_leaf and not x.stop_gradient):
         raise Error("assign to a parameter, or to a leaf that needs a gradient, inside no_grad()")
-    if x._is_slice:
-        raise Error(
-            "a slice cannot be assigned to while gradients are recorded; write x[i, j] = value in "
-            "place of x[i][j] = value, or clone() the slice first"
-        )
-    x._become(setitem(x, key, value))
+    result = apply(PUT, x, numbers, value)
+    if x._viewed is not None:
+        op, (source,), attrs = x._viewed
+        numbers_in_source = apply(op, apply(NUMBER, source), **attrs).flatten()[numbers]
+        _record_assignment(source, numbers_in_source, value)
+    x._become(result)
 
 
 def _overwrite(x: Tensor, key: Any, value: Any) -> None:
