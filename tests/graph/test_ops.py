@@ -130,6 +130,7 @@ def test_dtypes_follow_paddle():
         (lambda x: x.sum().backward(), oarlock.Error, "needs a gradient"),
         (lambda x: x[:, [0, 3]], ValueError, "the id 3 is not among 0 to 2"),
         (lambda x: x[[0, 1], [0, 1, 2]], ValueError, "gather cannot take the shapes"),
+        (lambda x: x[True], IndexError, "True or False alone"),
         (lambda x: x[:, [0.5]], TypeError, "must be integers"),
         (lambda x: x[x.T > 0], IndexError, r"a mask of the shape \[3, 2\] does not fit \[2, 3\]"),
         (lambda x: x.__setitem__(0, [1, 2]), ValueError, r"\[2\] does not fit the items of \[3\]"),
@@ -191,6 +192,23 @@ def test_ops_before_an_assignment_keep_the_old_values_for_their_gradients():
     x.clear_grad()
     filled.backward()
     assert x.grad.tolist() == [4, 4, 5]
+
+
+def test_of_values_for_one_position_only_the_last_counts():
+    values = train.to_tensor([1.0, 2.0, 3.0], stop_gradient=False)
+    y = train.zeros([2])
+    y[[0, 1, 0]] = values
+    y.backward()
+    assert (y.tolist(), values.grad.tolist()) == ([3, 2], [0, 1, 1])
+
+
+def test_a_probability_of_zero_gives_a_finite_loss():
+    logits = train.to_tensor([[0.0, 500.0]], stop_gradient=False)
+    label = train.to_tensor([0])
+    loss = functional.cross_entropy(functional.softmax(logits), label, use_softmax=False)
+    loss.backward()
+    assert loss.item() == pytest.approx(64)
+    assert np.isfinite(logits.grad.numpy()).all()
 
 
 def test_an_assignment_to_a_view_reaches_the_viewed_tensor():

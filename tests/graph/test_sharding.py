@@ -92,11 +92,11 @@ def test_a_wrong_sharding_is_named(call, message):
         call(static.data("x", [2, 2]))
 
 
-@pytest.mark.timeout(180)
 @pytest.mark.parametrize(
     ("ranks", "shardings_per_case"),
     [
-        (2, 100),
+        (2, 2),
+        pytest.param(2, 100, marks=pytest.mark.heavy),
         pytest.param(3, 12, marks=pytest.mark.heavy),
         pytest.param(4, 12, marks=pytest.mark.heavy),
     ],

@@ -78,7 +78,8 @@ def transformer_block(splits):
     head = nn.Linear(6, 11)
 
     # The batch norm's statistics must be those of the whole batch.
-    x = nn.BatchNorm1D(6, data_format="NLC")(table(ids))
+    batch_norm = nn.BatchNorm1D(6, data_format="NLC")
+    x = batch_norm(table(ids))
     heads = query(norm(x)).reshape([0, 0, 2, 3]).transpose([0, 2, 1, 3])
     attended = nn.functional.softmax(train.matmul(heads, heads, transpose_y=True)) @ heads
     x = x + attended.transpose([0, 2, 1, 3]).reshape([0, 0, 6])
@@ -98,7 +99,7 @@ def transformer_block(splits):
         variable, spec = annotations[name]
         static.shard_tensor(variable, mesh, spec)
     _, pairs = train.optimizer.Momentum(0.1).minimize(loss)
-    return [loss, x, *itertools.chain.from_iterable(pairs)]
+    return [loss, x, batch_norm._mean, batch_norm._variance, *itertools.chain.from_iterable(pairs)]
 
 
 def trained(main, startup, fetches, reloads=False):

@@ -1,5 +1,6 @@
 """The losses, and the ops that they need."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from oarlock.graph.ops.unary import abs, log, softplus, square
 from oarlock.graph.rules import Rule, Shape
 from oarlock.graph.table import Fraction, Ids, define, example
 from oarlock.kernels.fused import gpu_ops
+
+# Adding this keeps the logarithm of a probability of 0 finite. Paddle's softmax gives no less.
+_SMALLEST_PROBABILITY = math.exp(-64)
 
 
 def _cross_entropy(xp: Any, x: Any, labels: Any, *, ignore: int) -> Any:
@@ -134,8 +138,7 @@ def _soft_losses(
     if use_softmax:
         logarithms = log_softmax(input)
     else:
-        # A class whose target is 0 must add nothing, even if its probability is 0 too.
-        logarithms = log(input + ((input == 0) & (targets == 0)))
+        logarithms = log(input + _SMALLEST_PROBABILITY)
     losses = -(targets * logarithms).sum(-1)
     if weight is None:
         return losses, None

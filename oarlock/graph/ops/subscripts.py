@@ -96,6 +96,8 @@ def _gather(x: Any, ids_by_axis: dict[int, Any]) -> Any:
 def _items_of(key: Any) -> list[Any]:
     if not isinstance(key, tuple):
         key = (key,)
+    if any(isinstance(item, bool) for item in key):  # Python would take it for 0 or 1.
+        raise IndexError("True or False alone cannot be an index; use a number, None or a mask")
     return [_as_array(item) if _is_array(item) else item for item in key]
 
 
@@ -164,9 +166,27 @@ NUMBER = define(
 
 
 def _put(xp: Any, x: Any, numbers: Any, value: Any) -> Any:
-    result = x.flatten()
-    result[numbers] = value
-    return result.reshape(x.shape)
+    result = xp.append(x, xp.zeros(1, x.dtype))
+    result[_without_repeats(xp, numbers, x.size)] = value
+    return result[:-1].reshape(x.shape)
+
+
+def _put_gradient_of_value(xp: Any, grad: Any, out: Any, x: Any, numbers: Any, value: Any) -> Any:
+    padded = xp.append(grad, xp.zeros(1, grad.dtype))
+    return sum_to(padded[_without_repeats(xp, numbers, x.size)], value.shape)
+
+
+def _without_repeats(xp: Any, numbers: Any, size: int) -> Any:
+    """Keep only the last use of each element's number, and point the others at a spare element.
+
+    A value that a later one replaces then gets no gradient. The host decides which is last, because
+    a GPU writes in any order.
+    """
+    flat = devices.to_host(numbers).ravel()
+    uses = np.arange(flat.size)
+    last_use = np.empty(size, np.int64)
+    last_use[flat] = uses
+    return xp.asarray(np.where(last_use[flat] == uses, flat, size).reshape(numbers.shape))
 
 
 def _put_rule(x: Shape, numbers: Shape, value: Shape) -> Rule:
@@ -183,9 +203,9 @@ PUT = define(
     _put,
     lambda xp, grad, out, x, numbers, value: _put(xp, grad, numbers, 0),
     None,
-    lambda xp, grad, out, x, numbers, value: sum_to(grad.ravel()[numbers], value.shape),
+    _put_gradient_of_value,
     rule=_put_rule,
-    examples=[example((4, 3), Ids((2, 2), 11), (2,))],
+    examples=[example((4, 3), Ids((2, 2), 11), (2,)), example((3,), Ids((5,), 3), (5,))],
 )
 
 

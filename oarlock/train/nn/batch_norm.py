@@ -16,6 +16,7 @@ class BatchNorm1D(Layer):
     """Normalizes each channel over the batch, and then applies a trained weight and bias.
 
     The input has the shape [N, C] or [N, C, L], or with `data_format="NLC"` the shape [N, L, C].
+    `name` has no effect.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class BatchNorm1D(Layer):
         bias_attr: Any = None,
         data_format: str = "NCL",
         use_global_stats: bool | None = None,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         if not 0 <= momentum <= 1:
