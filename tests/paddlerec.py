@@ -30,8 +30,9 @@ MODELS = """
 STEPS = 8
 # These models have batch norms and batches of two or four samples. That magnifies rounding: on
 # Paddle itself, dlrm's fifth loss changes severalfold if the first weights move by one unit in the
-# last place. So they are compared at a larger batch size.
-BATCH_SIZES = {"dlrm": 40, "difm": 40}
+# last place. So they are compared in float64.
+IN_FLOAT64 = {"dlrm", "difm"}
+SECONDS_FOR_STEPS = 1200  # Paddle hangs if its loader fails.
 TOLERANCE = 1e-3  # of a loss's difference, relative to Paddle's loss
 
 
@@ -76,6 +77,28 @@ def share_first_values(paddle, folder, is_real):
     paddle.io.DataLoader = share_and_make_loader
 
 
+def use_float64(paddle):
+    """Make every parameter and every tensor of floats from `to_tensor` a float64 one."""
+
+    def wrap(create):
+        def wrapper(*arguments, **options):
+            return create(*arguments, **options | {"dtype": "float64"})
+
+        return wrapper
+
+    paddle.create_parameter = wrap(paddle.create_parameter)
+    paddle.nn.Layer.create_parameter = wrap(paddle.nn.Layer.create_parameter)
+    to_tensor = paddle.to_tensor
+
+    def to_wide_tensor(*arguments, **options):
+        tensor = to_tensor(*arguments, **options)
+        if tensor.dtype == paddle.float32:
+            return tensor.astype("float64")
+        return tensor
+
+    paddle.to_tensor = to_wide_tensor
+
+
 def share_dropout(paddle):
     generator = np.random.default_rng(0)
 
@@ -92,6 +115,11 @@ def record_losses(paddle, side, checkout, model, folder):
     log = os.open(f"{side}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    # The trainer abandons an iterator of its loader, whose thread in real Paddle goes on reading.
+    # Many readers then mix up two samples, unless threads take turns only when they wait.
+    sys.setswitchinterval(SECONDS_FOR_STEPS)
+    if model in IN_FLOAT64:
+        use_float64(paddle)
     share_first_values(paddle, folder, is_real=side == "paddle")
     share_dropout(paddle)
     losses = []
@@ -105,8 +133,6 @@ def record_losses(paddle, side, checkout, model, folder):
 
     paddle.Tensor.backward = note_and_backward
     sys.argv = trainer_words(checkout, model, epochs=STEPS)
-    if model in BATCH_SIZES:
-        sys.argv.append(f"runner.train_batch_size={BATCH_SIZES[model]}")
     sys.path.insert(0, str(checkout / "tools"))
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
@@ -125,7 +151,8 @@ def serve(side, checkout, work):
         arguments = paddle, side, Path(checkout), model, Path(work, model)
         process = multiprocessing.get_context("fork").Process(target=record_losses, args=arguments)
         process.start()
-        process.join()
+        process.join(SECONDS_FOR_STEPS)
+        process.kill()
         print(model, flush=True)
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.fleet.messages import MAX_ARRAY
-from oarlock.graph.parts import span
 from oarlock.graph.ops.batch_norm import running_statistics
+from oarlock.graph.parts import span
 from oarlock.graph.program import Program, Variable
 from oarlock.train.optimizer import Optimizer
 from oarlock.train.sparse.index import scramble
