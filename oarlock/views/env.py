@@ -61,7 +61,8 @@ def _notes_on_rank(spec: Spec, members: list[Member], only: int | None) -> Itera
 
 def _print_json(ranks: list[RankPlan], explain: bool) -> None:
     """Print one rank at a time. Each lists all endpoints, so the whole can be very large."""
-    before = '{\n  "ranks": ['
+    print('{\n  "ranks": [', end="")
+    before = ""
     for rank in ranks:
         text = json.dumps(_as_json(rank, explain), indent=2)
         print(before + f"\n{text}".replace("\n", "\n    "), end="")

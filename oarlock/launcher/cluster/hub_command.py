@@ -1,5 +1,6 @@
 """`oarlock rendezvous`, which runs a hub on a host that has no ranks."""
 
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,7 @@ def serve(place: str) -> int:
     signals: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:
         loop.on_signal(number, partial(signals.append, number))
+    gc.freeze()  # A large job sets off full collections, which need not search the modules too.
     _say(f"listening on {hub.address.removeprefix('tcp://')}")
     hub.serve()
     loop.run_until(lambda: signals)
