@@ -30,8 +30,9 @@ MODELS = """
 STEPS = 8
 # These models have batch norms and batches of two or four samples. That magnifies rounding: on
 # Paddle itself, dlrm's fifth loss changes severalfold if the first weights move by one unit in the
-# last place. So they are compared in float64.
-IN_FLOAT64 = {"dlrm", "difm"}
+# last place. So they are compared at a larger batch size.
+BATCH_SIZES = {"dlrm": 40, "difm": 40}
+IN_FLOAT64 = {"dlrm"}  # Even at that size, its rounding in float32 comes near the tolerance.
 SECONDS_FOR_STEPS = 1200  # Paddle hangs if its loader fails.
 TOLERANCE = 1e-3  # of a loss's difference, relative to Paddle's loss
 
@@ -133,6 +134,8 @@ def record_losses(paddle, side, checkout, model, folder):
 
     paddle.Tensor.backward = note_and_backward
     sys.argv = trainer_words(checkout, model, epochs=STEPS)
+    if model in BATCH_SIZES:
+        sys.argv.append(f"runner.train_batch_size={BATCH_SIZES[model]}")
     sys.path.insert(0, str(checkout / "tools"))
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
