@@ -209,9 +209,8 @@ class Job:
         return bool(turns)
 
     def run_rank(self, rank):
-        if self.chance.random() < 0.0005:
-            self.exit(rank)
-        elif next(self.scripts[rank], "ended"):
+        is_killed = self.chance.random() < 0.0005
+        if is_killed or next(self.scripts[rank], "ended"):
             self.exit(rank)
 
     def let_time_pass(self):
