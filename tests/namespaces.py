@@ -159,7 +159,7 @@ class Hosts:
             "IdentitiesOnly yes",
             "IdentityAgent none",
             f"UserKnownHostsFile {self.folder}/known_hosts",
-            f"ConnectTimeout {PATIENCE}",
+            "ConnectTimeout 15",
         )
         # This wrapper comes first on the hosts' PATH, and makes `ssh` use the settings above.
         ssh = shutil.which("ssh", path=PATH)

@@ -78,7 +78,7 @@ def parse(text: str, job_id: str) -> dict[str, slurm.Gpus]:
     own = next((job for job in jobs if job.startswith(f"{job_id} ")), "")
     requests = " ".join(re.findall(r"^ +TresPer\w+=(\S+)", own, re.MULTILINE))
     requested = set(re.split(r"[ ,:/=]", requests))
-    found = {}
+    found: dict[str, slurm.Gpus] = {}
     for nodes, resources in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", own, re.MULTILINE):
         found |= dict.fromkeys(slurm.expand(nodes), _gpus(resources, requested))
     return found

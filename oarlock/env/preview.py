@@ -59,7 +59,7 @@ def _expected_members(spec: Spec) -> list[Member]:
         # This follows the agents: -n comes first, and under SLURM devices come before slots.
         nprocs = own.nprocs
         if not nprocs and cluster.starter == "slurm":
-            nprocs = _expected_devices(spec, cluster.gpus[node].count)
+            nprocs = _expected_devices(spec, cluster.gpus[node].total)
         members.append(
             own._replace(name=host.label, address=host.label, nprocs=nprocs or host.slots)
         )

@@ -24,7 +24,7 @@ _NODE_PATTERN = r"(?:[\w.-]|\[[0-9,-]+\])+"
 class Gpus(NamedTuple):
     """The GPUs that a job has on one node."""
 
-    count: int = 0
+    total: int = 0
     options: tuple[str, ...] = ()  # With these, srun gives all of them to a step.
 
 

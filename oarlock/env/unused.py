@@ -60,7 +60,7 @@ def _of_the_allocation(
     if not cluster or not cluster.node:  # It is enough that the first host says this.
         yield from _unused_nodes(settings, environ, host, cluster)
     if cluster and cluster.starter:
-        yield from _gpus_without_ranks(settings, host, [gpus.count for gpus in cluster.gpus])
+        yield from _gpus_without_ranks(settings, host, [gpus.total for gpus in cluster.gpus])
     else:
         yield from _of_this_node(settings, environ, host)
     tasks_per_gpu = environ.get("SLURM_NTASKS_PER_GPU", "1")
@@ -119,7 +119,7 @@ def _withheld_from_the_step(environ: Mapping[str, str], gpus: int) -> Iterator[s
         from oarlock.env import gres
 
         with contextlib.suppress(MachineError):  # A container may have no scontrol.
-            given = gres.ask(environ).get(node, slurm.Gpus()).count
+            given = gres.ask(environ).get(node, slurm.Gpus()).total
             if gpus < given:
                 parts.append(f"{gpus} of the {given} GPUs")
     if 0 < cpus < cpus_by_node.get(node, 0):

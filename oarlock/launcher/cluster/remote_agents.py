@@ -161,7 +161,7 @@ class RemoteAgents:
     def _gpus(self, node_rank: int) -> int:
         if not self._cluster.gpus:
             return 0
-        return self._cluster.gpus[node_rank].count
+        return self._cluster.gpus[node_rank].total
 
     def _may_decline(self, node_rank: int) -> bool:
         return self._gpus(node_rank) > 0 and self._steps[node_rank] is Step.OVERLAPPING
