@@ -2,11 +2,13 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 
 import pytest
-from harness import FIRST_LINE
+from harness import FIRST_LINE, OARLOCK
+from namespaces import eventually
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
 
@@ -107,6 +109,35 @@ def test_spawning_fails_at_once_and_a_child_runs_on_its_own(sandbox):
     assert "rank 1 raised mpi4py.MPI.Exception" in job.report
 
 
+def test_a_library_that_only_looks_for_mpi_leaves_the_job_alone(sandbox):
+    packages = sandbox.folder / "site-packages"
+    packages.mkdir()
+    (packages / "logger.py").write_text("from mpi4py.MPI import COMM_WORLD as world")
+    sandbox.environ["PYTHONPATH"] += f":{packages}"
+    source = """
+        import oarlock
+        group = oarlock.init()
+        if rank == 0:
+            import logger
+            print(logger.world.size)
+        group.barrier()
+    """
+    job = sandbox.run(source)
+    assert job.lines(0) == ["1"]
+    assert "mpi4py was imported by logger, and not by the script" in job.err
+
+    source = """
+        import oarlock
+        oarlock.init()
+        import logger
+        from mpi4py import MPI
+        print(MPI.COMM_WORLD.size)
+        MPI.Finalize()
+        os._exit(0)  # This skips the hook from which MPICH tells of that call.
+    """
+    assert sandbox.run(source).lines(1) == ["2"]
+
+
 def test_spawn_and_a_pool_that_loses_a_rank(sandbox):
     source = """
         import oarlock
@@ -137,11 +168,29 @@ def test_several_hosts_with_a_restart(sandbox, hosts):
     hosts.start_ssh()
     source = f"""{START}
     world.barrier()
-    if rank == 2 and os.environ["OARLOCK_ATTEMPT"] == "0":
-        os.kill(os.getpid(), signal.SIGKILL)
+    if os.environ["OARLOCK_ATTEMPT"] == "0":
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        forever()
     print("sharing", *world.allgather(world.Split_type(MPI.COMM_TYPE_SHARED).size))
     """
     flags = "-np", 3, "-H", "node1:2,node2", "--max-restarts=1"
     job = hosts.launch("login", *flags, sandbox.script(source)).finish(0)
     assert "rank 2 was killed by SIGKILL" in job.err
     assert job.out.count("sharing 2 2 1") == 3
+
+
+def test_slurm_whose_srun_has_a_pmi_of_its_own(sandbox, hosts):
+    sandbox.environ |= on_interface("eth0")
+    hosts.start_slurm()
+    script = sandbox.script(f"{START}    print('sum', world.allreduce(1))")
+    launch = shlex.join([*OARLOCK, "launch", "-n2", str(script)])
+    hosts.popen(
+        "login", "sbatch", "-N2", "-c2", "-o", "out", "--wrap", f"{launch}; echo code $?"
+    ).finish(0)
+    path = sandbox.folder / "out"
+    eventually(lambda: path.exists() and "code" in path.read_text(), "the batch job has ended")
+    assert path.read_text().count("sum 4") == 4
+    assert "code 0" in path.read_text()
+    job = hosts.popen("login", "sh", "-c", f"srun -N2 -c2 --mpi=pmi2 {launch}").finish(0)
+    assert job.out.count("sum 4") == 4

@@ -108,6 +108,18 @@ def programs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.heavy
+def test_a_program_that_only_links_to_an_mpi_which_cannot_be_served_still_runs(sandbox):
+    for name, source, *flags in (
+        ("libmpi.so.40", "int init(void) { return 0; }", "-shared"),
+        ("app", "int init(); int main() { return init(); }", "-L.", "-l:libmpi.so.40"),
+    ):
+        command = "cc", "-xc", "-", "-o", name, f"-Wl,-rpath,{sandbox.folder}", *flags
+        subprocess.run(command, input=source, text=True, cwd=sandbox.folder, check=True)
+    job = sandbox.launch("-n", 2, "./app").finish(0)
+    assert "cannot find Open MPI's PMIx library, so each rank is alone" in job.err
+
+
 @pytest.mark.parametrize(
     ("command", "wrapper", "protocol", "variables"),
     [
@@ -124,7 +136,7 @@ def programs(tmp_path_factory):
 def test_what_a_command_needs(programs, monkeypatch, command, wrapper, protocol, variables):
     monkeypatch.chdir(programs)
     (programs / "run").write_text(f"#!/bin/sh\n{wrapper}\n")
-    library, names, _ = detection.examine(command.split(), {"PATH": os.defpath})
+    library, names, *_ = detection.examine(command.split(), {"PATH": os.defpath})
     assert (library and library.protocol, list(names)) == (protocol, variables)
 
 
@@ -168,16 +180,16 @@ def test_a_fence_takes_one_message_from_each_host_and_one_to_all():
     passed = []
 
     def enter(node, ranks):
-        fences[node].enter("f", ranks, b"%d" % node, lambda *result: passed.append((node, *result)))
+        fences[node].enter("f", ranks, b"%d" % node, lambda data: passed.append((node, data)))
 
     enter(0, [])
     enter(1, [5, 2, 3])  # Only some ranks take part in this one, and none of the leader's.
     assert not passed
     enter(2, [2, 3, 5])
-    assert passed == [(1, b"12", 0), (2, b"12", 0)]
+    assert passed == [(1, b"12"), (2, b"12")]
     enter(2, [])
     enter(1, [])
-    assert sorted(passed[2:]) == [(node, b"021", 1) for node in range(3)]
+    assert sorted(passed[2:]) == [(node, b"021") for node in range(3)]
     assert peers[0].gather.call_count == peers[1].tell_leader.call_count == 2
 
 

@@ -87,6 +87,7 @@ class MpiService:
         self._is_off = spec.mpi == "none" or (spec.mpi == "auto" and self._size == 1)
         self._findings = Findings()
         self._world: World | None = None
+        self._warnings: set[str] = set()
         self._is_watching = False
         self._is_closed = False
 
@@ -106,17 +107,25 @@ class MpiService:
             if self._spec.mpi == protocol and (library is None or library.protocol != protocol):
                 library = Library(protocol)
         self._findings = self._findings._replace(library=library)
-        if self._findings.hides_mpi4py and not library and self.attempt == 0:
-            self._events.say(
-                "warning: the command keeps oarlock out of Python, by -I, -E, -S or a new "
-                "PYTHONPATH, so each rank of mpi4py will be alone; pass --mpi pmi or --mpi pmix"
-            )
-        if library:
-            ready: list[bool] = []
+        if library is None:
+            if self._findings.hides_mpi4py:
+                self._warn_of_lone_ranks(
+                    "the command keeps oarlock out of Python, by -I, -E, -S or a new PYTHONPATH",
+                    "pass --mpi pmi or --mpi pmix",
+                )
+            return
+        ready: list[bool] = []
+        try:
             self._get_world().prepare(library, environ, self._processes, lambda: ready.append(True))
             self._loop.run_until(lambda: ready or self._stop.signal)
             if ready:
                 self._get_world().check()
+        except UsageError as error:
+            if self._spec.mpi != "auto":
+                raise
+            # A program may link to MPI and never start it.
+            self._warn_of_lone_ranks(error.problem, error.fix)
+            self._findings = self._findings._replace(library=None)
 
     def admit(
         self, rank: Rank, local_rank: int, environ: Mapping[str, str]
@@ -145,6 +154,13 @@ class MpiService:
         if self._is_off or has_launcher or library is None or rank.id.is_server:
             _answer(line, {}).close()
             return
+        if report.bystander and self._spec.mpi == "auto" and not self._findings.names_mpi4py:
+            self._warn_of_lone_ranks(
+                f"mpi4py was imported by {report.bystander}, and not by the script",
+                f"--mpi {library.protocol} connects them, and --mpi none hides this warning",
+            )
+            _answer(line, {}).close()
+            return
         # A wrapper may have set up the MPI's paths, as `module load` does.
         environ = inherited | linux.variables_of(linux.peer_of(line)[0])
         environ.pop("", None)
@@ -152,7 +168,7 @@ class MpiService:
         try:
             self._get_world().prepare(library, environ, self._processes, answer)
         except UsageError as error:
-            _answer(line, str(error)).close()
+            self._refuse_python(line, error)
 
     def catch_up(self, rank: int) -> None:
         if self._world:
@@ -214,13 +230,26 @@ class MpiService:
         try:
             world.check()
         except UsageError as error:
-            _answer(line, str(error)).close()
+            self._refuse_python(line, error)
             return
         changes = world.variables(rank.number, library, environ)
         if library.protocol == "pmi":
             world.serve_pmi(rank.number, _answer(line, changes | {"PMI_FD": ""}))
         else:
             _answer(line, changes).close()
+
+    def _refuse_python(self, line: socket.socket, error: UsageError) -> None:
+        """Fail the import only if MPI was asked for, as the script may have no need of a world."""
+        if self._spec.mpi == "auto":
+            self._warn_of_lone_ranks(error.problem, error.fix)
+            _answer(line, {}).close()
+        else:
+            _answer(line, str(error)).close()
+
+    def _warn_of_lone_ranks(self, cause: str, fix: str) -> None:
+        if self.attempt == 0 and cause not in self._warnings:
+            self._warnings.add(cause)
+            self._events.say(f"warning: {cause}, so each rank is alone in MPI's world; {fix}")
 
 
 def _answer(line: socket.socket, answer: dict[str, str | None] | str) -> socket.socket:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from oarlock.launcher.bootstrap._oarlock_connection import AgentConnection
 
 _ADDRESS_VARIABLES = "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE"
+# Each of these modules connects the ranks without MPI.
+_FRAMEWORKS = "torch", "paddle", "oarlock.kernels.world"
 
 
 def find_spec(
@@ -40,6 +42,8 @@ def find_spec(
     def exec_module(module: "Any") -> None:
         del loader.exec_module
         loader.exec_module(module)
+        if "PMI_FD" in os.environ:
+            _report_finalize(module, agent)
         if module.Is_initialized():
             _forget_launcher(connection)
         if any(connection) or any(name in os.environ for name in _ADDRESS_VARIABLES):
@@ -54,7 +58,8 @@ def _connect(agent: "AgentConnection", extension: str) -> "dict[str, str | None]
     """Set the variables with which MPI will find the agent, and return them."""
     try:
         addresses = [os.environ.get(name, "") for name in _ADDRESS_VARIABLES]
-        line = agent.open_line("mpi", "\n".join(addresses), "\n".join(_libraries_of(extension)))
+        libraries = _libraries_of(extension)
+        line = agent.open_line("mpi", "\n".join(addresses), "\n".join(libraries), _bystander())
         text = b""
         while not text.endswith(b"\n"):
             data = line.recv(1 << 16)
@@ -73,9 +78,36 @@ def _connect(agent: "AgentConnection", extension: str) -> "dict[str, str | None]
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
-        elif name not in os.environ or not name.startswith(("OMPI_MCA_", "I_MPI_")):
+        elif name not in os.environ or not name.startswith(("OMPI_MCA_", "I_MPI_", "FI_")):
             os.environ[name] = value  # The script may have made such a setting itself by now.
     return changes
+
+
+def _bystander() -> str:
+    """Name the importer if it is an installed library in a job that has other collectives.
+
+    Such a library often imports mpi4py only to see whether mpirun has started it, and may do so on
+    some ranks only. MPI_Init would then wait for the rest.
+    """
+    if not any(name in sys.modules for name in _FRAMEWORKS):
+        return ""
+    frame: Any = sys._getframe()
+    while frame.f_back and _package_of(frame) in (__name__, "importlib", "mpi4py"):
+        frame = frame.f_back
+    package = _package_of(frame)
+    main = getattr(sys.modules["__main__"], "__package__", None) or ""
+    if package in ("__main__", main.partition(".")[0], "oarlock"):
+        return ""
+    if "-packages/" not in frame.f_code.co_filename:
+        return ""
+    return package
+
+
+def _package_of(frame: "Any") -> str:
+    name: str = frame.f_globals.get("__name__", "")
+    if name.startswith("_frozen_importlib"):  # It has this name until a script imports importlib.
+        return "importlib"
+    return name.partition(".")[0]
 
 
 def _libraries_of(extension: str) -> "list[str]":
@@ -93,6 +125,19 @@ def _forget_launcher(connection: "dict[str, str | None]") -> None:
     for name in connection:
         if name.startswith(("PMI_FD", "PMIX_", "OMPI_MCA_ess", "OMPI_MCA_schizo")):
             os.environ.pop(name, None)
+
+
+def _report_finalize(mpi: "Any", agent: "AgentConnection") -> None:
+    """MPICH tells of MPI_Finalize only from an exit hook, which `os._exit` skips."""
+    finalize = mpi.Finalize
+
+    def Finalize() -> None:
+        finalize()
+        agent.send("finalized")
+
+    Finalize.__doc__ = finalize.__doc__
+    Finalize.__module__, Finalize.__qualname__ = mpi.__name__, "Finalize"
+    mpi.Finalize = Finalize
 
 
 def _abort_after_failure(mpi: "Any", exit_code: "Callable[[], int]") -> None:

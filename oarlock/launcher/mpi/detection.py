@@ -45,6 +45,7 @@ class Library(NamedTuple):
 class Findings(NamedTuple):
     library: Library | None = None  # A compiled program in the command links to this.
     variables: Sequence[str] = ()  # A script for mpi4py names these of those in `place_of`.
+    names_mpi4py: bool = False  # The command or its script does.
     hides_mpi4py: bool = False  # Such a script will run without the bootstrap.
 
 
@@ -122,6 +123,15 @@ def open_mpi_prefix(library: Library) -> str:
     return ""
 
 
+def libfabric_providers(library: Library) -> str:
+    """Return the folder of Intel MPI's network drivers, or ''. One from a wheel cannot find it."""
+    for path in library.files:
+        folder, name = os.path.split(path)
+        if name.startswith("libmpi.so") and os.path.isfile(f"{folder}/libfabric/libtcp-fi.so"):
+            return f"{folder}/libfabric"
+    return ""
+
+
 def place_of(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, str]:
     """Return the variables by which the launchers of all MPIs tell a rank its place."""
     rows = (_RANK, rank), (_SIZE, size), (_LOCAL_RANK, local_rank), (_LOCAL_SIZE, local_size)
@@ -150,7 +160,8 @@ def _examine_python(shell_code: str, scripts: Iterable[str]) -> Findings:
         return Findings()
     names = *_RANK, *_SIZE, *_LOCAL_RANK, *_LOCAL_SIZE
     named = [name for name in names if re.search(rf"\b{name}\b", text)]
-    return Findings(None, named, hides_mpi4py=bool(re.search(_WITHOUT_BOOTSTRAP, shell_code)))
+    is_hidden = bool(re.search(_WITHOUT_BOOTSTRAP, shell_code))
+    return Findings(None, named, names_mpi4py=True, hides_mpi4py=is_hidden)
 
 
 def _split(text: str) -> list[str]:

@@ -14,8 +14,7 @@ from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.requests import FencePassed, FenceReached
 from oarlock.rendezvous.protocol import MAX_MESSAGE
 
-# This gets all hosts' bytes, joined, and a number that no other fence of the attempt has.
-OnPassed = Callable[[bytes, int], None]
+OnPassed = Callable[[bytes], None]  # This gets all hosts' bytes, joined.
 
 _MOST_BYTES = MAX_MESSAGE - (64 << 10)
 
@@ -28,7 +27,6 @@ class Fences:
         self._ends = list(itertools.accumulate(self._sizes))
         self._waiting: dict[str, OnPassed] = {}
         self._arrivals: dict[str, list[bytes]] = {}  # Only the leader has these.
-        self._numbers = itertools.count()
 
     def enter(self, name: str, ranks: Sequence[int], data: bytes, then: OnPassed) -> None:
         """Arrive for this host's part of `ranks`. If those are empty, all ranks take part."""
@@ -55,10 +53,10 @@ class Fences:
             summary = "MPI's ranks have more than 16 MiB of addresses to exchange; use its mpirun"
             self._peers.job_failure = Failure("start", summary, 2)
             return
-        passed = FencePassed(self._attempt, reached.name, next(self._numbers), data)
+        passed = FencePassed(self._attempt, reached.name, 0, data)
         self._peers.gather(passed, None, lambda replies: None)
         self.on_passed(passed)
 
     def on_passed(self, passed: FencePassed) -> None:
         if then := self._waiting.pop(passed.name, None):
-            then(zlib.decompress(passed.data), passed.number)
+            then(zlib.decompress(passed.data))

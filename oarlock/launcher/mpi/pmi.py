@@ -154,7 +154,7 @@ class PmiServer:
         lines = "".join(f"{key} {self._values[key]}\n" for key in self._unshared)
         self._unshared = []
 
-        def release(data: bytes, number: int) -> None:
+        def release(data: bytes) -> None:
             for line in data.decode("latin-1").split("\n")[:-1]:
                 key, _, value = line.partition(" ")
                 self._values[key] = value

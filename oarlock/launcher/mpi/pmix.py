@@ -85,8 +85,8 @@ class PmixServer:
             case messages.Fence(id, name, ranks, data):
                 self._observer.fence(name, ranks, data, partial(self._release, id))
 
-    def _release(self, id: int, data: bytes, number: int) -> None:
-        self._send(messages.Release(id, data, number))
+    def _release(self, id: int, data: bytes) -> None:
+        self._send(messages.Release(id, data))
 
     def _send(self, message: messages.ToHost) -> None:
         # This cannot block for long, as the other side has a thread that does nothing but read.

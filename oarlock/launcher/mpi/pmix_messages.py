@@ -19,7 +19,6 @@ class Release(NamedTuple):
 
     id: int
     data: bytes
-    number: int
 
 
 # The host process sends these.

@@ -92,7 +92,7 @@ class World:
 
     def check(self) -> None:
         if self._pmix and self._pmix.problem:
-            raise MachineError(self._pmix.problem, "--mpi none runs each rank on its own")
+            raise MachineError(self._pmix.problem, "use the MPI's own mpirun, or --mpi none")
 
     def variables(
         self, rank: int, library: Library, environ: Mapping[str, str]
@@ -102,6 +102,8 @@ class World:
         if library.protocol == "pmi":
             own = {"MPIR_CVAR_PMI_VERSION": "1"}
             prefixes: tuple[str, ...] = "PMI_", "MPI_"
+            if len(self._layout.hosts) > 1 and (folder := detection.libfabric_providers(library)):
+                defaults["FI_PROVIDER_PATH"] = folder
         else:
             assert self._pmix
             own = self._pmix.variables[rank] | self._open_mpi_variables()

@@ -220,6 +220,8 @@ class RankMonitor:
                 self.follow_offer(rank, offers.OfferSocket(self._loop, unix_socket))
             case Note.SCRIPT_FINISHED:
                 rank.evidence.script_finished(connection.pid)
+            case Note.FINALIZED_MPI if rank.evidence.mpi == "active":
+                rank.evidence.mpi_finalized()
             case Note.WANTS_TERMINAL if not rank.evidence.signalled:
                 rank.process.drain()
                 self.terminal.ask(number, connection)

@@ -78,6 +78,7 @@ class LoadsMpi(NamedTuple):
     rank: int
     addresses: list[str]  # These are the values by which MPI would now find a launcher.
     libraries: list[str]  # The process has loaded these.
+    bystander: str  # This installed library is the importer, in a job that has other collectives.
 
 
 class Note(enum.Enum):
@@ -87,6 +88,7 @@ class Note(enum.Enum):
     WANTS_TERMINAL = "debug"
     RETURNS_TERMINAL = "resume"
     QUIT_DEBUGGER = "quit"
+    FINALIZED_MPI = "finalized"
     DUMP_BEGINS = "dumping"
     DUMP_ENDS = "dumped"
     CLOSED = "closed"  # The agent makes this one itself, when the connection ends.
@@ -121,8 +123,8 @@ def parse(line: str) -> Report | None:
                 return OffersCalls(int(rank))
             case "offer", [rank]:
                 return OffersToSurvive(int(rank))
-            case "mpi", [rank, addresses, libraries]:
-                return LoadsMpi(int(rank), addresses.split("\n"), libraries.split("\n"))
+            case "mpi", [rank, addresses, libraries, bystander]:
+                return LoadsMpi(int(rank), addresses.split("\n"), libraries.split("\n"), bystander)
             case "bind", [rank]:
                 return BindsPort(int(rank))
         return Note(word)
