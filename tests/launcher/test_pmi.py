@@ -78,6 +78,14 @@ def test_a_rank_that_is_late_for_mpi_init_is_named(sandbox):
     job.finish(0)
 
 
+@pytest.mark.heavy
+def test_intel_mpi_is_kept_from_asking_srun(sandbox):
+    names = "I_MPI_PMI", "I_MPI_PMI_LIBRARY", "I_MPI_NODEMAP_ALGORITHM"
+    env = {"I_MPI_PMI": "pmi2", "I_MPI_PMI_LIBRARY": "libpmi2.so"}
+    job = sandbox.run(f"print(*map(os.environ.get, {names}))", "--mpi=pmi", env=env)
+    assert job.lines(1) == ["pmi1 None pmi_process_mapping"]
+
+
 def test_a_job_without_mpi_gets_none_of_its_variables(sandbox):
     source = "print([name for name in os.environ if 'PMI' in name or 'OMPI_' in name])"
     assert sandbox.run(source).lines(1) == ["[]"]

@@ -78,7 +78,9 @@ def _connect(agent: "AgentConnection", extension: str) -> "dict[str, str | None]
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
-        elif name not in os.environ or not name.startswith(("OMPI_MCA_", "I_MPI_", "FI_")):
+        elif name == "FI_PROVIDER_PATH" and name in os.environ:  # mpi4py makes a guess of its own.
+            os.environ[name] = value + os.pathsep + os.environ[name]
+        elif name not in os.environ or not name.startswith(("OMPI_MCA_", "I_MPI_SHM_")):
             os.environ[name] = value  # The script may have made such a setting itself by now.
     return changes
 

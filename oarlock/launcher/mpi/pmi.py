@@ -44,7 +44,8 @@ class PmiServer:
         self._values: dict[str, str] = {}
         self._unshared: list[str] = []  # These keys have been put since the last barrier.
         mapping = describe_mapping(layout)
-        if len(mapping) < _LONGEST_VALUE:  # Without it, the ranks compare their hosts' names.
+        self.has_mapping = len(mapping) < _LONGEST_VALUE
+        if self.has_mapping:  # Without it, the ranks compare their hosts' names.
             self._values["PMI_process_mapping"] = mapping
         self._handlers: dict[str, Callable[[_Client, dict[str, str]], None]] = {
             "init": self._init,

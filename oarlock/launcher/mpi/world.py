@@ -100,7 +100,7 @@ class World:
         """Return the changes to a rank's variables, but for PMI_FD. None removes a variable."""
         defaults = dict.fromkeys(files.FOLDER_VARIABLES, self._layout.folder)
         if library.protocol == "pmi":
-            own = {"MPIR_CVAR_PMI_VERSION": "1"}
+            own = self._pmi_variables()
             prefixes: tuple[str, ...] = "PMI_", "MPI_"
             if len(self._layout.hosts) > 1 and (folder := detection.libfabric_providers(library)):
                 defaults["FI_PROVIDER_PATH"] = folder
@@ -173,6 +173,17 @@ class World:
         while self._waiting:
             self._waiting.pop(0)()
 
+    def _pmi_variables(self) -> dict[str, str]:
+        """Under SLURM, Intel MPI would take the protocol and the ranks' hosts from srun."""
+        source = "pmi_alltoall"
+        if self._pmi.has_mapping:
+            source = "pmi_process_mapping"
+        return {
+            "MPIR_CVAR_PMI_VERSION": "1",
+            "I_MPI_PMI": "pmi1",
+            "I_MPI_NODEMAP_ALGORITHM": source,
+        }
+
     def _open_mpi_variables(self) -> dict[str, str]:
         import hashlib
 
@@ -187,6 +198,8 @@ class World:
 
 
 def _is_inherited(name: str) -> bool:
+    if name == "I_MPI_PMI_LIBRARY":  # Intel MPI would reach srun through this.
+        return True
     return name.startswith(("PMI_", "PMIX_")) and not name.startswith(_SETTINGS)
 
 
