@@ -8,6 +8,7 @@ from harness import ROOT
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.heavy_after(2)
+@pytest.mark.timeout(400)
 def test_ranks_equal_one_process(sandbox, ranks):
     job = sandbox.oarlock("launch", "-n", ranks, ROOT / "tests" / "ranks" / "data_parallel.py")
     assert job.out.count("the same as one process") == ranks
@@ -56,6 +57,7 @@ def test_a_difference_between_the_ranks_models_is_named(sandbox):
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(400)  # The example prints nothing until it has finished.
 def test_the_digits_example_learns_and_draws_its_curve(sandbox):
     out = sandbox.oarlock("launch", "-n", 2, ROOT / "examples" / "digits_layers.py").out
     assert float(re.search(r"accuracy: (.*)%", out)[1]) >= 95
