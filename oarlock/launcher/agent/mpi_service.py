@@ -42,8 +42,9 @@ class MpiInbox:
     def __init__(self, requests: RequestRouter) -> None:
         self._service: MpiService | None = None
         self._early: list[MpiRequest] = []
-        for kind in MpiStarted, FenceReached, FencePassed:
-            requests.on_command(kind, self._deliver)
+        requests.on_command(MpiStarted, self._deliver)
+        requests.on_command(FenceReached, self._deliver)
+        requests.on_command(FencePassed, self._deliver)
 
     def begin(self, service: "MpiService") -> None:
         self._service = service
