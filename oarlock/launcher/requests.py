@@ -171,7 +171,6 @@ class FencePassed(NamedTuple):
 
     attempt: int
     name: str
-    number: int
     data: bytes  # This is that of all hosts, joined and compressed.
 
 

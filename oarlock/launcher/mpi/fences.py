@@ -53,7 +53,7 @@ class Fences:
             summary = "MPI's ranks have more than 16 MiB of addresses to exchange; use its mpirun"
             self._peers.job_failure = Failure("start", summary, 2)
             return
-        passed = FencePassed(self._attempt, reached.name, 0, data)
+        passed = FencePassed(self._attempt, reached.name, data)
         self._peers.gather(passed, None, lambda replies: None)
         self.on_passed(passed)
 
