@@ -122,7 +122,8 @@ def test_a_library_that_only_looks_for_mpi_leaves_the_job_alone(sandbox):
             print(logger.world.size)
         group.barrier()
     """
-    job = sandbox.run(source)
+    # Open MPI would leave a lone rank's file in /dev/shm.
+    job = sandbox.run(source, env={"OMPI_MCA_btl_sm_backing_directory": str(sandbox.folder)})
     assert job.lines(0) == ["1"]
     assert "mpi4py was imported by logger, and not by the script" in job.err
 
