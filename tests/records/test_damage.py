@@ -27,7 +27,7 @@ def record(tmp_path, monkeypatch):
     """Return the folder of a failed job's record, beside which lies that of a job "killed"."""
     shutil.copytree(ROOT / "tests/data/records-1", tmp_path / "state")
     monkeypatch.setenv(folders.VARIABLE, str(tmp_path / "state"))
-    monkeypatch.setattr(registry, "running", dict)
+    monkeypatch.setattr(registry, "running", lambda **options: {})
     return Path(folders.list_all(folders.root())[0])
 
 

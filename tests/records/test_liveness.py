@@ -151,7 +151,7 @@ def test_stop_says_what_to_do_if_the_launcher_does_not_answer(tmp_path, monkeypa
     (tmp_path / "jobs").mkdir()
     write_record(tmp_path / "jobs", **agent)
     monkeypatch.setenv(folders.VARIABLE, str(tmp_path))
-    monkeypatch.setattr(registry, "running", dict)
+    monkeypatch.setattr(registry, "running", lambda **options: {})
     with pytest.raises(SettingError) as raised:
         ending.stop("id")
     assert advice in raised.value.fix
