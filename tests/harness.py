@@ -98,6 +98,7 @@ FIRST_LINE = PRELUDE.count("\n") + 1
 # Jobs do not inherit the variables whose names start like this, because they change what jobs do.
 _UNWANTED = (
     "PYTHON",
+    "PYTEST_ADDOPTS",
     "OARLOCK_",
     "PADDLE_",
     "PET_",

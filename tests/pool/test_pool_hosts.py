@@ -7,7 +7,6 @@ import sys
 import psutil
 import pytest
 from harness import PATIENCE
-from namespaces import Hosts, need
 
 import oarlock
 
@@ -15,16 +14,9 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
 
 
 @pytest.fixture
-def hosts(sandbox):
-    need("ip", "unshare", "nsenter")
-    hosts = Hosts(sandbox)
-    try:
-        hosts.open()
-        hosts.start_ssh()
-        yield hosts
-        assert not sandbox.survivors(within=PATIENCE)
-    finally:
-        hosts.close()
+def hosts(hosts):
+    hosts.start_ssh()
+    return hosts
 
 
 def test_calls_errors_and_replacements_over_ssh(sandbox, hosts):

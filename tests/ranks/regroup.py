@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 
 import numpy as np
 
@@ -237,8 +238,11 @@ def a_member_has_freed_a_group():
     meet()
     if rank == 0:
         drop_groups("is about to free a group")
+        freed = weakref.ref(forgotten)
         del forgotten
-        gc.collect()
+        # One collection may not do, as the dropped generation's threads are still ending.
+        while freed() is not None:
+            gc.collect()
     form_groups()
     if rank > 0:
         fails(oarlock.PeerLost, "rank 0 does not have this group", forgotten.barrier)
