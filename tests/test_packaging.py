@@ -76,7 +76,7 @@ def test_an_installed_copy_runs_the_main_job(sandbox, clone, bin_folder, source)
     accuracy = float(lines[1].split()[2].rstrip("%"))
     assert accuracy >= 95
 
-    script = sandbox.script("import paddle; print(paddle.__version__)")
+    script = sandbox.script("import paddle; print(paddle.to_tensor.__module__)")
     compat = sandbox.popen([bin_folder / "python", "-m", "oarlock.compat", script])
     assert compat.finish(0).out.startswith("oarlock")
 

@@ -59,6 +59,12 @@ class TcpConnection(NamedTuple):
     info: TcpInfo
 
 
+def is_tcp(connection: socket.socket) -> bool:
+    """Tell a TCP socket from a Unix one, also once it is closed."""
+    # `connection.family` makes an enum, and would swallow a ValueError from a signal handler.
+    return super(socket.socket, connection).family != socket.AF_UNIX
+
+
 def info_of(connection: socket.socket) -> TcpInfo:
     """Raises OSError if the socket is of another kind."""
     return _parse_info(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size))

@@ -43,7 +43,7 @@ _outlets: dict[_Outlet, None] = {}  # This is a set.
 
 def await_at_exit(members: Members, call: Call, connection: socket.socket) -> None:
     """Take note of the connection that a first send has opened."""
-    if connection.family == socket.AF_UNIX:
+    if not tcp.is_tcp(connection):
         return
     for outlet in list(_outlets):
         if outlet.group() is None and not outlet.has_unsent:

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 from oarlock import interrupts, limits, linux
 from oarlock.errors import Error
+from oarlock.linux import tcp
 
 _CHALLENGE_BYTES = 16
 _SIGNATURE_BYTES = 32
@@ -93,7 +94,7 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
 
 def _configure(connection: socket.socket) -> socket.socket:
     connection.setblocking(False)
-    if connection.family != socket.AF_UNIX:
+    if tcp.is_tcp(connection):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
 

@@ -10,6 +10,7 @@ import socket
 import time
 from typing import NamedTuple
 
+from oarlock import interrupts
 from oarlock.linux import tcp
 
 # A connection that carries nothing for so many seconds after its rank's exit never will. Either
@@ -33,6 +34,7 @@ class _Handle(NamedTuple):
         except OSError:
             return False
 
+    @interrupts.defer  # An alarm's TimeoutError would otherwise pass for a failure of the socket.
     def info(self) -> tcp.TcpInfo | None:
         if self.is_open():
             with contextlib.suppress(OSError), tcp.copy_of(self.descriptor) as connection:
@@ -52,13 +54,14 @@ class Streams:
         self._ended_at: dict[tuple[int, str], float] = {}
 
     def add(self, rank: int, scope: str, connection: socket.socket) -> None:
-        if connection.family == socket.AF_UNIX:
+        if not tcp.is_tcp(connection):
             return
         handle = _Handle(connection.fileno(), os.fstat(connection.fileno()).st_ino)
         self._handles.setdefault((rank, scope), set()).add(handle)
         _inodes[handle.descriptor] = handle.inode
         if self._looks_for_cuts:  # A rank that only waits would otherwise ask for no answer.
-            tcp.keep_asking(connection, _CUT_AFTER)
+            with interrupts.deferred:
+                tcp.keep_asking(connection, _CUT_AFTER)
 
     def is_cut(self, rank: int, scope: str) -> bool:
         """Say whether a rank's host has stopped answering, if no agent looks out for that."""

@@ -12,6 +12,7 @@ from typing import Any
 from oarlock import interrupts
 from oarlock.errors import Error
 from oarlock.kernels.peers.monitor import CallMonitor
+from oarlock.linux import tcp
 
 # All of these are in seconds.
 TICK = 0.01  # A wait lets its monitor look for errors this often.
@@ -87,7 +88,7 @@ def transfer(flows: Sequence[Flow], monitor: CallMonitor) -> None:
     try:
         while unfinished:
             for flow in unfinished:
-                if flow.errno in _NO_ROUTE and flow.connection.family != socket.AF_UNIX:
+                if flow.errno in _NO_ROUTE and tcp.is_tcp(flow.connection):
                     raise NoRoute(f"there is no route to the host of rank {flow.peer}")
             ready = await_any(unfinished, monitor)
             unfinished = [
