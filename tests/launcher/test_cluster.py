@@ -3,6 +3,7 @@
 Each host is a set of Linux namespaces, which namespaces.py creates. That needs root.
 """
 
+import contextlib
 import json
 import re
 import shlex
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 
+import psutil
 import pytest
 from harness import ENDLESS_GRACE, OARLOCK, ROOT
 from namespaces import ADDRESSES, NODES, eventually
@@ -154,10 +156,15 @@ def test_nothing_is_left_after_the_remote_launcher_is_killed(sandbox, hosts):
 
     def names():
         """Return the first five characters of each command that runs on the hosts."""
-        return {" ".join(each.cmdline())[:5] for name in NODES for each in hosts.processes(name)}
+        found = []
+        for name in NODES:
+            for process in hosts.processes(name):
+                with contextlib.suppress(psutil.NoSuchProcess):  # It may end at any moment.
+                    found.append(" ".join(process.cmdline())[:5])
+        return sorted(found)
 
-    eventually(lambda: names() == {"cat", "sshd:"}, "only the hosts' own processes run")
-    assert [len(hosts.processes(name)) for name in NODES] == [2, 2, 2]
+    own = sorted(["cat", "sshd:"] * len(NODES))
+    eventually(lambda: names() == own, "only the hosts' own processes run")
 
 
 def test_slurm(sandbox, hosts):
