@@ -18,6 +18,7 @@ from oarlock.errors import Error
 from oarlock.fleet import messages
 from oarlock.fleet.network import Network
 from oarlock.fleet.roles import RoleInfo
+from oarlock.kernels.peers.members import LONGEST_OUTAGE
 from oarlock.rendezvous import protocol
 from oarlock.rendezvous.keys import SAME_TOKEN
 from oarlock.rendezvous.links import Link
@@ -28,7 +29,6 @@ from oarlock.rendezvous.store.wait import DEFAULT_TIMEOUT, Wait
 
 # The agent gets this long to say how a server ended, and a server to say which trainer is late.
 _EXPLANATION_MS = 300
-_LONGEST_OUTAGE = 5.0  # A server's host may be out of reach for so many seconds.
 
 
 class Message(NamedTuple):
@@ -234,7 +234,7 @@ class Client:
         except OSError as error:
             if error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH):
                 now = time.monotonic()
-                return now - self._no_route_since.setdefault(server, now) >= _LONGEST_OUTAGE
+                return now - self._no_route_since.setdefault(server, now) >= LONGEST_OUTAGE
         self._no_route_since.pop(server, None)
         return False
 

@@ -17,7 +17,7 @@ HAS_ENDED = "has reached the end of its script"
 GAVE_UP = "gave up on an earlier call"
 
 # A rank's host may be out of reach for so many seconds, in which it is dialled again and again.
-_LONGEST_OUTAGE = 5.0
+LONGEST_OUTAGE = 5.0
 _REDIAL_AFTER = 0.05
 
 
@@ -86,7 +86,7 @@ class Members:
     ) -> socket.socket:
         """Open a connection to a member, who need not be waiting for it yet."""
         peer = self.ranks[rank]
-        give_up_at = time.monotonic() + _LONGEST_OUTAGE
+        give_up_at = time.monotonic() + LONGEST_OUTAGE
         while True:
             try:
                 return self.directory.dial(peer, f"{self.name} {purpose}", monitor, tcp=tcp)

@@ -57,7 +57,10 @@ class Streams:
         if not tcp.is_tcp(connection):
             return
         handle = _Handle(connection.fileno(), os.fstat(connection.fileno()).st_ino)
-        self._handles.setdefault((rank, scope), set()).add(handle)
+        handles = self._handles.setdefault((rank, scope), set())
+        if handle in handles:  # Every transfer names its connections again.
+            return
+        handles.add(handle)
         _inodes[handle.descriptor] = handle.inode
         if self._looks_for_cuts:  # A rank that only waits would otherwise ask for no answer.
             with interrupts.deferred:
