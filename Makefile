@@ -14,7 +14,7 @@ simulated-gpu-demo: $(VENV)/has-examples $(VENV)/has-simulated-gpu
 	$(BIN)/python tests/simulated_gpu $(BIN)/oarlock launch -n 2 --device gpu examples/digits_layers.py
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -m "not peers and not heavy"
+	$(BIN)/pytest -m "not peers and not heavy and not slow"
 
 test-all: $(VENV)/has-test $(VENV)/has-peers $(VENV)/has-simulated-gpu $(VENV)/cupy13
 	$(BIN)/pytest
