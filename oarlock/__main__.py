@@ -6,6 +6,10 @@ import sys
 
 from oarlock import paths
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from oarlock.launcher.keeper import Keeper
+
 
 def main() -> None:
     # Every job waits for the imports below. The garbage collector would spend a tenth of that time
@@ -16,45 +20,42 @@ def main() -> None:
 
     try:
         if sys.argv[1:2] == ["launch"]:
-            _launch()
+            code = _launch()
         else:
             # A closed stdout is opened for reading, so that a command which prints is told.
             program.prepare(null_mode=os.O_RDONLY)
-            _run_command(keeper=None)
+            code = _run_command(keeper=None)
     except KeyboardInterrupt:
-        sys.exit(130)
+        code = 130
     except Exception as error:
-        sys.exit(program.report(error))
+        code = program.report(error)
+    sys.exit(code)
 
 
-def _launch() -> None:
+def _launch() -> int:
     from oarlock.launcher.keeper import Keeper
 
     # The keeper forks the agent at once, which then does its imports on another core while this
-    # process imports Typer.
+    # process imports Click.
     keeper = Keeper()
     try:
-        _run_command(keeper)
+        return _run_command(keeper)
     finally:
         keeper.close()
 
 
-def _run_command(keeper: object) -> None:
+def _run_command(keeper: "Keeper | None") -> int:
     import signal
 
-    from oarlock.cli import app, launch
+    from oarlock import cli
     from oarlock.views import streams
 
-    if keeper:  # Typer would spend 15 ms on the options of the other commands.
-        app.registered_commands = [
-            each for each in app.registered_commands if each.callback is launch
-        ]
     gc.freeze()
     gc.enable()
     streams.protect()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Our parent may have left some blocked.
     try:
-        app(prog_name="oarlock", obj=keeper)
+        return cli.main(sys.argv[1:], keeper)
     finally:
         sys.stdout.flush()  # A failure could not change the exit code any later than this.
 

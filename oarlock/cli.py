@@ -1,4 +1,4 @@
-"""Defines the commands of `oarlock`. Each one parses its options, calls a function and prints.
+"""Defines the commands of `oarlock`. Each one calls a function, prints, and returns its exit code.
 
 Every job waits for this module's imports, so a command imports what only it needs when it runs.
 The docstring of a command is its text in --help.
@@ -6,351 +6,308 @@ The docstring of a command is its text in --help.
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import typer
+import click
 
 import oarlock
 from oarlock.env.values import MAX_RANKS
-from oarlock.errors import SettingError, UsageError
-from oarlock.flags import JOB_COMMAND, JobCommand, given_flags, takes_job_options
+from oarlock.errors import SettingError
+from oarlock.flags import HELP_SECTIONS, Flags, JobCommand, complete_path, run
 from oarlock.launcher.keeper import Keeper
+from oarlock.text import printable
 
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+_COMPLETE = "_OARLOCK_COMPLETE"  # The shell sets this variable when the user presses Tab.
+_GPU_COUNT = click.IntRange(0, MAX_RANKS)
+
+
+def main(args: Sequence[str], keeper: Keeper | None = None) -> int:
+    """Run a command line and return its exit code. The user's mistakes raise UsageError."""
+    if instruction := os.environ.get(_COMPLETE):
+        return _complete(instruction)
+    return int(run(root, "oarlock", args, keeper) or 0)
+
+
+def _complete(instruction: str) -> int:
+    from click.shell_completion import shell_complete
+
+    return shell_complete(root, {}, "oarlock", _COMPLETE, instruction)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # Click would sort them, but the most used come first.
+
+
+@click.group(cls=_Commands, invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
+@click.version_option(oarlock.__version__, message="%(prog)s %(version)s")
+@click.option(
+    "--completion",
+    type=click.Choice(["bash", "zsh", "fish"]),
+    metavar="SHELL",
+    help="Print a script for Tab completion in bash, zsh or fish.",
 )
-
-Words = Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)]
-
-
-def _all_jobs() -> list[str]:
-    from oarlock.launcher.jobs import completion
-
-    return completion.job_names(with_ended=True)
-
-
-def _running_jobs() -> list[str]:
-    from oarlock.launcher.jobs import completion
-
-    return completion.job_names(with_ended=False)
-
-
-_JOB_HELP = "Its id, its record or its launcher's pid."
-AnyJob = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=_all_jobs)]
-RunningJob = Annotated[
-    str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=_running_jobs)
-]
-JobOrLatest = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[JOB]", help=f"{_JOB_HELP} Default: the latest.", autocompletion=_all_jobs
-    ),
-]
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"oarlock {oarlock.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
+@click.pass_context
+def root(context: click.Context, completion: str | None) -> int:
     """Start, watch and connect the processes of a multi-process job."""
+    if completion:
+        return _complete(f"{completion}_source")
+    if not context.invoked_subcommand:
+        print(context.get_help(), file=sys.stderr)
+        return 2
+    return 0
 
 
-@contextmanager
-def _reporting_usage_errors() -> Iterator[None]:
-    """Print the user's mistake as one line, with no traceback, and exit with code 2."""
-    try:
-        yield
-    except UsageError as error:
-        print(f"oarlock: error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
+_script = click.argument(
+    "words", metavar="SCRIPT [ARGS]...", nargs=-1, shell_complete=complete_path
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-@app.command(cls=JobCommand, context_settings=JOB_COMMAND)
-@takes_job_options()
-def launch(
-    context: typer.Context,
-    words: Words = None,
-    detach: Annotated[
-        bool,
-        typer.Option("--detach", help="Run in the background, and print the job's id."),
-    ] = False,
-    **options: Any,
-) -> None:
+def _job(required: bool, with_ended: bool) -> Callable[[Any], Any]:
+    """Return the decorator of a JOB argument, for which Tab offers the ids."""
+
+    def complete(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+        from oarlock.launcher.jobs import completion
+
+        return [name for name in completion.job_names(with_ended) if name.startswith(begun)]
+
+    return click.argument("job", required=required, shell_complete=complete)
+
+
+@root.command(cls=JobCommand, sections=HELP_SECTIONS)
+@_script
+@click.option("--detach", is_flag=True, help="Run in the background, and print the job's id.")
+@click.pass_obj
+def launch(keeper: Keeper | None, flags: Flags, words: Sequence[str], detach: bool) -> int:
     """Run a script, a module or a program on several ranks.
 
-    Whatever follows the script reaches it untouched. The options of torchrun and of
-    paddle.distributed.launch work too: see docs/migrating.md.
+    Whatever follows the script reaches it untouched. The options of torchrun,
+    paddle.distributed.launch and mpirun work too. Write a TIME as 90s or 5m.
     """
-    with _reporting_usage_errors():
-        keeper = context.obj or Keeper()  # `__main__` has usually started one already.
-        if detach:
-            keeper.close()  # It belongs to this terminal's session.
-            _launch_detached(list(given_flags(options)), words or [])
-        code = keeper.run(given_flags(options), words or [])
-    os._exit(code)  # Nothing is buffered, and shutting down the interpreter would take 10 ms.
+    keeper = keeper or Keeper()  # `__main__` has usually started one already.
+    if detach:
+        keeper.close()  # It belongs to this terminal's session.
+        return _launch_detached(flags, words)
+    # Nothing is buffered, and shutting down the interpreter would take 10 ms.
+    os._exit(keeper.run(flags, words))
 
 
-def _launch_detached(flags: list[tuple[str, str]], words: list[str]) -> NoReturn:
+def _launch_detached(flags: Flags, words: Sequence[str]) -> int:
     from oarlock.launcher import detach
-    from oarlock.text import printable
 
     job_id, code = detach.start(flags, words)
     if job_id is not None and sys.stdout.isatty():
         print(printable(job_id))
     elif job_id is not None:  # A script gets the very id, to give it to the next command.
         print(job_id)
-    raise typer.Exit(code)
+    return code
 
 
-@app.command(cls=JobCommand, context_settings=JOB_COMMAND)
-@takes_job_options()
-def env(
-    words: Words = None,
-    explain: Annotated[
-        bool, typer.Option("--explain", help="Say where each value comes from.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    rank: Annotated[int | None, typer.Option(metavar="N", help="Show only this rank.")] = None,
-    export: Annotated[
-        bool, typer.Option("--export", help="Print one rank's variables as shell lines.")
-    ] = False,
-    assume_gpus: Annotated[
-        int | None,
-        typer.Option(min=0, max=MAX_RANKS, metavar="N", help="Plan as if this host had N GPUs."),
-    ] = None,
-    # This changes no plan, but a pasted command line may have it.
-    detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False,
-    **options: Any,
-) -> None:
-    """Show what each rank would get, starting nothing."""
-    from oarlock.env.spec import make_spec
-    from oarlock.views import env as env_view
-
-    with _reporting_usage_errors():
-        spec = make_spec(given_flags(options), words or None, os.environ, assume_gpus)
-        env_view.show(spec, rank, explain=explain, as_json=as_json, export=export)
-
-
-@app.command()
-def ps(
-    with_ended: Annotated[
-        bool, typer.Option("--all", "-a", help="List ended jobs too, with a line for each job.")
-    ] = False,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")
-    ] = False,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print JSON, a line for each refresh.")
-    ] = False,
-) -> None:
+@root.command()
+@click.option("-a", "--all", "with_ended", is_flag=True, help="List ended jobs too, a line each.")
+@click.option("--watch", is_flag=True, help="Refresh every second until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, a line for each refresh.")
+def ps(with_ended: bool, watch: bool, as_json: bool) -> None:
     """List your running jobs and what each rank is doing."""
     from oarlock.views import ps as ps_view
 
-    with _reporting_usage_errors():
-        ps_view.show(watch=watch, as_json=as_json, with_ended=with_ended)
+    ps_view.show(watch=watch, as_json=as_json, with_ended=with_ended)
 
 
-@app.command()
+@root.command()
+@_job(required=False, with_ended=True)
+@click.option("--rank", metavar="RANKS", help="Only these ranks, such as 3 or 0,4-7, or server s0.")
+@click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Only the last N lines.")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends, or until Ctrl-C.")
+@click.option("-t", "--timestamps", is_flag=True, help="Put its time before each line.")
 def logs(
-    job: JobOrLatest = None,
-    rank: Annotated[
-        str | None,
-        typer.Option(metavar="RANKS", help="Only these ranks, such as 3 or 0,4-7, or server s0."),
-    ] = None,
-    tail: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Only the last N lines.")
-    ] = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on until the job ends. Ctrl-C leaves it be.")
-    ] = False,
-    timestamps: Annotated[
-        bool, typer.Option("--timestamps", "-t", help="Put its time before each line.")
-    ] = False,
+    job: str | None, rank: str | None, tail: int | None, follow: bool, timestamps: bool
 ) -> None:
-    """Print the output of a running or ended job."""
+    """Print the output of a running or ended job.
+
+    JOB is its id, its record or its launcher's pid. Default: the latest job.
+    """
     from oarlock.records import jobs
     from oarlock.views import logs as logs_view
 
-    with _reporting_usage_errors():
-        ranks = logs_view.parse_ranks(rank)
-        logs_view.show(jobs.find(job), ranks=ranks, tail=tail, follow=follow, timestamps=timestamps)
+    ranks = logs_view.parse_ranks(rank)
+    logs_view.show(jobs.find(job), ranks=ranks, tail=tail, follow=follow, timestamps=timestamps)
 
 
-@app.command()
-def report(
-    job: JobOrLatest = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    html: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write a web page with plots.")
-    ] = None,
-) -> None:
-    """Say how a job has fared, why, and what its ranks have used."""
+@root.command()
+@_job(required=False, with_ended=True)
+@_json
+@click.option(
+    "--html", metavar="FILE", shell_complete=complete_path, help="Write a web page with plots."
+)
+def report(job: str | None, as_json: bool, html: str | None) -> None:
+    """Say how a job has fared, why, and what its ranks have used.
+
+    JOB is its id, its record or its launcher's pid. Default: the latest job.
+    """
     from oarlock.records import jobs
     from oarlock.views import report as report_view
     from oarlock.views import report_page
 
-    with _reporting_usage_errors():
-        if as_json and html is not None:
-            raise SettingError("--json and --html conflict", "give only one")
-        found = report_view.Report(jobs.find(job))
-        if html is not None:
-            report_page.write(found, html)
-        elif as_json:
-            report_view.show_json(found)
-        else:
-            report_view.show_text(found)
+    if as_json and html is not None:
+        raise SettingError("--json and --html are different formats", "give only one")
+    found = report_view.Report(jobs.find(job))
+    if html is not None:
+        report_page.write(found, html)
+    elif as_json:
+        report_view.show_json(found)
+    else:
+        report_view.show_text(found)
 
 
-@app.command()
-def stop(job: RunningJob) -> None:
-    """Stop a job as SIGTERM does, and wait until it is gone."""
-    from oarlock.launcher.jobs import ending
-    from oarlock.text import printable
+@root.command()
+@_job(required=False, with_ended=False)
+def stacks(job: str | None) -> None:
+    """Show the Python stacks of a running job's ranks.
 
-    with _reporting_usage_errors():
-        was_running = ending.stop(job)
-    if not was_running:
-        print(f"oarlock: job {printable(job)} has ended already", file=sys.stderr)
-
-
-@app.command()
-def wait(job: AnyJob) -> None:
-    """Wait until a job has ended, and exit with its code."""
-    from oarlock.launcher.jobs import ending
-    from oarlock.views import wording
-
-    with _reporting_usage_errors():
-        code, recorded = ending.wait(job)
-    if recorded and recorded.cause:
-        print(f"oarlock: {wording.outcome(recorded)}", file=sys.stderr)
-    raise typer.Exit(code)
-
-
-@app.command()
-def stacks(
-    job: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[JOB]",
-            help="Its id or its launcher's pid, if several are running.",
-            autocompletion=_running_jobs,
-        ),
-    ] = None,
-) -> None:
-    """Show the Python stacks of a job's ranks.
-
-    Equal ones are merged, and the odd one out comes first.
+    Equal stacks are merged, and the odd one out comes first. If several jobs are running, give JOB:
+    an id or a launcher's pid.
     """
     from oarlock.launcher.jobs import registry
 
-    with _reporting_usage_errors():
-        text = registry.stacks(job)
-    sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
+    sys.stdout.buffer.write(registry.stacks(job).encode(errors="backslashreplace") + b"\n")
 
 
-@app.command(context_settings={"token_normalize_func": JOB_COMMAND["token_normalize_func"]})
-@takes_job_options(unlisted=("module", "preload", "server-num"))
-def bench(
-    op: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME", help="all_reduce, broadcast, all_gather, reduce_scatter or all_to_all."
-        ),
-    ] = "all_reduce",
-    backend: Annotated[
-        str, typer.Option(metavar="NAME", help="auto, cpu, shm, tcp or nccl.")
-    ] = "auto",
-    smallest: Annotated[
-        str, typer.Option(metavar="SIZE", help="The fewest bytes that a rank gives.")
-    ] = "8",
-    largest: Annotated[str, typer.Option(metavar="SIZE", help="The most.")] = "32M",
-    shared: Annotated[bool, typer.Option("--shared", help="Use arrays from group.empty.")] = False,
-    **options: Any,
+@root.command()
+@_job(required=True, with_ended=False)
+def stop(job: str) -> None:
+    """Stop a job as SIGTERM does, and wait until it is gone.
+
+    JOB is its id, its record or its launcher's pid.
+    """
+    from oarlock.launcher.jobs import ending
+
+    if not ending.stop(job):
+        print(f"oarlock: job {printable(job)} has ended already", file=sys.stderr)
+
+
+@root.command()
+@_job(required=True, with_ended=True)
+def wait(job: str) -> int:
+    """Wait until a job has ended, and exit with its code.
+
+    JOB is its id, its record or its launcher's pid.
+    """
+    from oarlock.launcher.jobs import ending
+    from oarlock.views import wording
+
+    code, recorded = ending.wait(job)
+    if recorded and recorded.cause:
+        print(f"oarlock: {wording.outcome(recorded)}", file=sys.stderr)
+    return code
+
+
+@root.command(cls=JobCommand, sections={"Options": "--nprocs"})
+@click.argument("words", metavar="[SCRIPT [ARGS]...]", nargs=-1, shell_complete=complete_path)
+@click.option("--explain", is_flag=True, help="Say where each value comes from.")
+@_json
+@click.option("--rank", type=int, metavar="N", help="Show only this rank.")
+@click.option("--export", is_flag=True, help="Print one rank's variables as shell lines.")
+@click.option(
+    "--assume-gpus", type=_GPU_COUNT, metavar="N", help="Plan as if this host had N GPUs."
+)
+# This changes no plan, but a pasted command line may have it.
+@click.option("--detach", is_flag=True, hidden=True, expose_value=False)
+def env(
+    flags: Flags,
+    words: Sequence[str],
+    explain: bool,
+    as_json: bool,
+    rank: int | None,
+    export: bool,
+    assume_gpus: int | None,
 ) -> None:
+    """Show each rank's variables, and start nothing.
+
+    It also takes all options of oarlock launch.
+    """
+    from oarlock.env.spec import make_spec
+    from oarlock.views import env as env_view
+
+    spec = make_spec(flags, words or None, os.environ, assume_gpus)
+    env_view.show(spec, rank, explain=explain, as_json=as_json, export=export)
+
+
+@root.command()
+def doctor() -> int:
+    """Check this machine, and run a real two-rank job."""
+    from oarlock.views import doctor as doctor_view
+
+    is_healthy = doctor_view.show()
+    if not is_healthy:
+        return 1
+    return 0
+
+
+@root.command(cls=JobCommand, sections={"Options": "--nprocs --hosts --device"})
+@click.option(
+    "--op",
+    default="all_reduce",
+    metavar="NAME",
+    help="all_reduce, broadcast, all_gather, reduce_scatter or all_to_all. Default: all_reduce.",
+)
+@click.option("--backend", default="auto", metavar="NAME", help="auto, cpu, shm, tcp or nccl.")
+@click.option(
+    "--smallest", default="8", metavar="SIZE", help="The fewest bytes from a rank. Default: 8."
+)
+@click.option("--largest", default="32M", metavar="SIZE", help="The most. Default: 32M.")
+@click.option("--shared", is_flag=True, help="Use arrays from group.empty.")
+def bench(flags: Flags, op: str, backend: str, smallest: str, largest: str, shared: bool) -> int:
     """Measure a collective's latency and bandwidth by size.
 
-    It checks every result, and starts at least 2 ranks unless -n is given.
+    It checks every result, and starts at least 2 ranks unless -n is given. It also takes the other
+    options of oarlock launch.
     """
     from oarlock.launcher import bench as bench_job
 
-    with _reporting_usage_errors():
-        words = bench_job.words(op, backend, smallest, largest, shared)
-        flags = bench_job.flags(list(given_flags(options)))
-        code = Keeper().run(flags, words)
-    raise typer.Exit(code)
+    words = bench_job.words(op, backend, smallest, largest, shared)
+    flags = bench_job.flags(flags)
+    return Keeper().run(flags, words)
 
 
-@app.command(context_settings=JOB_COMMAND)
-@takes_job_options(unlisted=("hosts", "hostfile", "ssh", "master", "node-rank"))
+@root.command(cls=JobCommand, sections={"Options": "--nnodes --nprocs"})
+@_script
+@click.option(
+    "--image", required=True, metavar="IMAGE", help="An image with oarlock and the script."
+)
+@click.option("--name", default="train", metavar="NAME", help="The Job's name. Default: train.")
+@click.option(
+    "--secret", default="", metavar="NAME", help="The Secret with the token. Default: NAME-token."
+)
+@click.option(
+    "--gpus-per-host", type=_GPU_COUNT, default=0, metavar="N", help="The NVIDIA GPUs of each pod."
+)
 def manifest(
-    image: Annotated[
-        str,
-        typer.Option(
-            "--image", metavar="IMAGE", help="A container image with oarlock and the script."
-        ),
-    ],
-    words: Words = None,
-    name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="The name of the Job and its Service.")
-    ] = "train",
-    secret: Annotated[
-        str, typer.Option(metavar="NAME", help="The Secret with the token. Default: NAME-token.")
-    ] = "",
-    gpus_per_host: Annotated[
-        int,
-        typer.Option(
-            min=0, max=MAX_RANKS, metavar="N", help="The NVIDIA GPUs that a pod asks for."
-        ),
-    ] = 0,
-    **options: Any,
+    flags: Flags, words: Sequence[str], image: str, name: str, secret: str, gpus_per_host: int
 ) -> None:
-    """Print a Kubernetes Job that runs a script on --nnodes pods."""
+    """Print a Kubernetes Job that runs a script on --nnodes pods.
+
+    It also takes the options of oarlock launch, except those that list or place the hosts.
+    """
     from oarlock.launcher.cluster.kubernetes import render
 
-    with _reporting_usage_errors():
-        flags = list(given_flags(options))
-        text = render(flags, words or [], image=image, name=name, secret=secret, gpus=gpus_per_host)
-    print(text, end="")
+    print(render(flags, words, image=image, name=name, secret=secret, gpus=gpus_per_host), end="")
 
 
-@app.command()
-def rendezvous(
-    listen: Annotated[
-        str,
-        typer.Option(
-            metavar="HOST:PORT", help="Where hosts reach it. Default: port 29500 on every address."
-        ),
-    ] = "",
-) -> None:
+@root.command()
+@click.option(
+    "--listen",
+    default="",
+    metavar="HOST:PORT",
+    help="Where hosts reach it. Default: port 29500 on every address.",
+)
+def rendezvous(listen: str) -> int:
     """Be the --master of jobs on other hosts.
 
     It serves one job at a time, none of whose hosts is then special.
     """
     from oarlock.launcher.cluster import hub_command
 
-    with _reporting_usage_errors():
-        code = hub_command.serve(listen)
-    raise typer.Exit(code)
-
-
-@app.command()
-def doctor() -> None:
-    """Check this machine, and run a real two-rank job."""
-    from oarlock.views import doctor as doctor_view
-
-    is_healthy = doctor_view.show()
-    if not is_healthy:
-        raise typer.Exit(1)
+    return hub_command.serve(listen)

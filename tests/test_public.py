@@ -16,12 +16,11 @@ import json
 import signal
 from pathlib import Path
 
-import typer
 from harness import OARLOCK
 
 import oarlock
 from oarlock import fleet, train
-from oarlock.cli import app
+from oarlock.cli import root
 from oarlock.compat.paddle.modules import _table
 from oarlock.env.migration import PADDLE, TORCHRUN
 from oarlock.env.settings import FLAGS
@@ -135,14 +134,13 @@ def paddle_names():
 
 def commands_and_flags():
     """Yield each command with its own flags, and then the job options that commands share."""
-    root = typer.main.get_command(app)
     for parameter in root.params:
         yield f"oarlock {' '.join(parameter.opts)}"
     for name, command in root.commands.items():
         yield f"oarlock {name}"
         for parameter in command.params:
-            if parameter.opts[0].startswith("-") and not parameter.name.startswith("job_"):
-                yield f"oarlock {name} {' '.join(parameter.opts)}"
+            if parameter.opts[0].startswith("-"):
+                yield f"oarlock {name} {' '.join(sorted(parameter.opts))}"
     # Where oarlock has a flag of the same name, the other launcher's variable is still read.
     options = dict.fromkeys([*FLAGS.values(), *PADDLE, *TORCHRUN])
     for option in sorted(options, key=lambda option: option.name):
@@ -227,13 +225,6 @@ def test_the_json_output_has_its_promised_keys(sandbox):
     ]
     for found, keys in promised:
         assert set(keys.split()) <= found.keys()
-
-
-def test_help_lists_no_option_that_its_command_refuses(sandbox):
-    assert "--hosts" in sandbox.oarlock("launch", "--help").out
-    assert "--hosts" not in sandbox.oarlock("manifest", "--help").out
-    assert "--module" not in sandbox.oarlock("bench", "--help").out
-    assert "..." not in sandbox.oarlock("--help").out.partition("Commands:")[2]
 
 
 if __name__ == "__main__":

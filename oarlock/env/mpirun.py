@@ -1,6 +1,6 @@
 """Takes a command line that was written for the mpirun of Open MPI, MPICH or Intel MPI.
 
-The flags that Typer can parse are in `migration.py`. This deals with the rest before Typer sees
+The flags that Click can parse are in `migration.py`. This deals with the rest before Click sees
 them, as it would cut `-map-by` into `-m`, `-a` and so on.
 """
 
@@ -77,7 +77,7 @@ def translate(args: Sequence[str], takes_value: Callable[[str], bool | None]) ->
 
 
 def _refuse_if_foreign(flag: str, takes_value: Callable[[str], bool | None]) -> None:
-    """Leave to Typer what it will parse or name correctly, such as `-n4` and `--log-dirr`."""
+    """Leave to Click what it will parse or name correctly, such as `-n4` and `--log-dirr`."""
     for names, advice in _ADVICE.items():
         if flag.lstrip("-") in names.split():
             raise SettingError(f"{flag} is a flag of mpirun's", advice)

@@ -3,9 +3,8 @@
 import socket
 
 import pytest
-from typer.testing import CliRunner
 
-from oarlock.cli import app
+from oarlock import cli
 from oarlock.env import inner_launchers, ports
 from oarlock.env.preview import preview
 from oarlock.env.spec import make_spec
@@ -109,10 +108,9 @@ def test_a_busy_port_that_torchrun_would_not_need_is_replaced(flags):
         ("--nproc_per_node 2 --rank 1", False),
     ],
 )
-def test_env_warns_if_paddles_rank_means_another_host(flags, warns):
-    result = CliRunner().invoke(app, ["env", "--device=cpu", *flags.split()])
-    assert result.exit_code == 0
-    assert ("use --node-rank 1" in result.stderr) == warns
+def test_env_warns_if_paddles_rank_means_another_host(flags, warns, capsys):
+    assert cli.main(["env", "--device=cpu", *flags.split()]) == 0
+    assert ("use --node-rank 1" in capsys.readouterr().err) == warns
 
 
 def test_all_processes_of_a_job_with_servers_get_one_meeting_place_for_gloo():
@@ -190,6 +188,7 @@ def test_accelerate_makes_copies_only_if_it_does_not_pass_the_rank_on(tmp_path):
     ("flags", "notes"),
     [("-n 2", 1), ("-n 1", 0), ("--hosts a:2", 1), ("-n 1 --nnodes 2 --master a", 1)],
 )
-def test_only_a_job_of_several_ranks_is_warned_of_copies(flags, notes):
+def test_only_a_job_of_several_ranks_is_warned_of_copies(flags, notes, capsys):
     words = ["env", "--device=cpu", *flags.split(), "-m", "oarlock", "launch", "x.py"]
-    assert CliRunner().invoke(app, words).stderr.count("unconnected copies") == notes
+    assert cli.main(words) == 0
+    assert capsys.readouterr().err.count("unconnected copies") == notes

@@ -3,15 +3,15 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
-from oarlock.cli import app
+from oarlock import cli
 from oarlock.env.spec import make_spec
+from oarlock.errors import SettingError
 
 
 def plan(flags):
     # `env` reads its flags as `launch` does, and unlike `launch` it can run in this process.
-    return CliRunner().invoke(app, ["env", "--json", "--device=cpu", *flags.split(), "true", "-l"])
+    assert cli.main(["env", "--json", "--device=cpu", *flags.split(), "true", "-l"]) == 0
 
 
 @pytest.mark.parametrize(
@@ -27,10 +27,12 @@ def plan(flags):
         ("--env C=-l -genv A -1 -genv B=2", "--env A=-1 --env B=2 --env C=-l"),
     ],
 )
-def test_a_flag_works(theirs, ours):
-    results = [plan(f"--job-id=j --start-port=20000 {flags}") for flags in (theirs, ours)]
-    assert [result.exit_code for result in results] == [0, 0], results[0].stderr
-    assert json.loads(results[0].stdout) == json.loads(results[1].stdout)
+def test_a_flag_works(theirs, ours, capsys):
+    plans = []
+    for flags in theirs, ours:
+        plan(f"--job-id=j --start-port=20000 {flags}")
+        plans.append(json.loads(capsys.readouterr().out))
+    assert plans[0] == plans[1]
 
 
 @pytest.mark.parametrize(
@@ -54,9 +56,9 @@ def test_a_flag_works(theirs, ours):
     ],
 )
 def test_any_other_is_named_whole(flags, message):
-    result = plan(flags)
-    assert result.exit_code == 2
-    assert message in result.stderr
+    with pytest.raises(SettingError) as caught:
+        plan(flags)
+    assert message in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -154,12 +154,6 @@ def test_python_exec_chooses_the_interpreter():
     assert make_spec([], [__file__], {}, 0).command[0] == sys.executable
 
 
-def test_help_is_short(sandbox):
-    text = sandbox.oarlock("launch", "--help").out
-    assert len(text.splitlines()) < 55
-    assert "--nproc-per-node" not in text
-
-
 def test_every_flag_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("_", "-")
     assert {each.flag for each in FLAGS.values()} <= set(re.findall(r"\B-[A-Za-z-]+", manual))

@@ -110,7 +110,7 @@ def test_the_launcher_imports_nothing_heavy(sandbox):
     command = [sys.executable, "-X", "importtime", "-m", "oarlock", "launch", "true"]
     job = sandbox.popen(command).finish(0)
     imported = {line.rpartition("|")[2].strip() for line in job.err.splitlines()}
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & {"numpy", "rich", "psutil", "asyncio", "pydantic", "pynvml"}
 
 

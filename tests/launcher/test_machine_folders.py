@@ -122,7 +122,7 @@ def test_a_deleted_working_folder_is_named_if_the_job_needs_it(sandbox, words):
 
 def hide_the_library(folder):
     """Give the folder a broken module for each of Python's own, and for oarlock's dependencies."""
-    for name in *sys.stdlib_module_names, "zmq", "msgpack", "typer", "rich", "psutil":
+    for name in *sys.stdlib_module_names, "zmq", "msgpack", "click", "rich", "psutil":
         (folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
 
 

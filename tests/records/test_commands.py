@@ -176,8 +176,13 @@ def test_mistakes_are_named(sandbox):
 def test_the_shell_offers_ids_and_never_one_that_it_would_run(sandbox, listed):
     for job_id in "zq-plain", "zq $(reboot)":
         sandbox.launch(f"--job-id={job_id}", "true").finish(0)
-    env = {"_OARLOCK_COMPLETE": "complete_bash", "COMP_WORDS": "oarlock logs ", "COMP_CWORD": "2"}
-    offered = sandbox.oarlock(env=env).out.splitlines()
+    script = sandbox.oarlock("--completion=bash").out
+    sandbox.shell("exec $PY -m oarlock", "oarlock.sh")
+    press_tab = """
+        COMP_WORDS=(oarlock logs ""); COMP_CWORD=2
+        _oarlock_completion ./oarlock.sh; printf '%s\\n' "${COMPREPLY[@]}"
+    """
+    offered = sandbox.popen(["bash", "-c", script + press_tab]).finish(0).out.splitlines()
     assert {"zq-plain", listed()[1]["record"]} <= set(offered)
     assert not [name for name in offered if "reboot" in name]
 
