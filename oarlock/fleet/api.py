@@ -162,8 +162,7 @@ def save_persistables(
 ) -> None:
     """Save all tables and their optimizer state, atomically. One trainer's call is enough."""
     _check_mode(mode)
-    program = getattr(main_program, "program", main_program)  # It may be a CompiledProgram.
-    current().save(os.path.abspath(dirname), program)
+    current().save(os.path.abspath(dirname), main_program)
 
 
 def save(dirname: Path, feed: Sequence[Any] = (), fetch: Sequence[Any] = (), mode: int = 0) -> None:
@@ -189,9 +188,9 @@ def save_inference_model(
     """
     _check_mode(mode)
     runtime = current()
-    program = getattr(main_program, "program", main_program)
-    inference = InferenceModel(program, runtime.scope, feeded_var_names, target_vars)
-    runtime.on_first_trainer(partial(runtime.save, os.path.abspath(dirname), program, inference))
+    inference = InferenceModel(main_program, runtime.scope, feeded_var_names, target_vars)
+    folder = os.path.abspath(dirname)
+    runtime.on_first_trainer(partial(runtime.save, folder, main_program, inference))
 
 
 def load_inference_model(path: Path, mode: int = 0) -> None:

@@ -66,6 +66,7 @@ def save(
         save_id = f"tables-{os.urandom(6).hex()}"
         subfolder = os.path.join(folder, save_id)
         previous = _subfolder_in_use(folder)
+        has_model = False
         try:
             os.mkdir(subfolder)
             if previous:
@@ -79,6 +80,7 @@ def save(
             paths = [f"{save_id}/{name}" for name in names]
             if inference is not None:
                 inference.save(folder, paths)
+                has_model = True
             manifest = {
                 "format": VERSION,
                 "tables": {name: _describe(entry, has_state) for name, entry in model.items()},
@@ -87,8 +89,8 @@ def save(
             text = json.dumps(manifest, indent=1) + "\n"
             write_file(os.path.join(folder, _MANIFEST), text.encode())
         except BaseException:
-            # An interrupt may have come just after the manifest was replaced.
-            if _subfolder_in_use(folder) != subfolder:
+            # The new model needs the files, and so does a manifest that has just been replaced.
+            if not has_model and _subfolder_in_use(folder) != subfolder:
                 _remove_subfolder(subfolder)
             raise
         for name in os.listdir(folder):

@@ -18,7 +18,8 @@ from oarlock.fleet.server import Server
 from oarlock.fleet.shard import Shard
 from oarlock.fleet.strategy import GEO, DistributedStrategy
 from oarlock.fleet.worker import Worker
-from oarlock.graph.program import Program, default_main_program
+from oarlock.graph.executor import plain_program
+from oarlock.graph.program import Program
 from oarlock.graph.scope import Scope, global_scope
 from oarlock.kernels.group import Group
 from oarlock.kernels.work_queue import script_has_failed
@@ -201,10 +202,8 @@ class Runtime:
         """Return the tables to save or load in a job that has no servers."""
         model = Model(self.model)
         # A program that only predicts has had no `minimize`, so the model lacks its parameters.
-        if program is not None:
-            model.add(program, None, set())
-        elif not model:
-            model.add(default_main_program(), None, set())
+        if program is not None or not model:
+            model.add(plain_program(program), None, set())
         if not model:
             raise Error("there is no program with parameters; in eager mode, use train.Checkpoint")
         return model

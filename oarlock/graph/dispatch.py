@@ -36,6 +36,8 @@ def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
     for each in inputs:
         if not isinstance(each, Tensor):
             return _append(op, inputs, attrs)
+    if program.state.tracer:
+        return program.state.tracer.record(apply, op, *inputs, **attrs)
     if inputs or program.in_dynamic_mode():
         return compute(op, inputs, attrs)
     return _append(op, inputs, attrs)
@@ -83,6 +85,8 @@ def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bo
     if isinstance(data, Variable):
         return data
     array = as_array(data)
+    if program.state.tracer:
+        return program.state.tracer.record(to_tensor, array, dtype, place, stop_gradient)
     if not hasattr(array, "dtype"):
         array = np.array(data, dtype)
         if dtype is None and array.dtype == float:
@@ -104,6 +108,8 @@ def constant_for(x: Any, data: Any, dtype: Any = None) -> Any:
 
     For a tensor that is a tensor in the same place, and for a variable it is a variable.
     """
+    if program.state.tracer:
+        return program.state.tracer.record(constant_for, x, data, dtype)
     if isinstance(checked(x), Tensor):
         if not devices.is_array(data):
             data = np.asarray(data, dtype)

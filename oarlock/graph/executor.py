@@ -53,7 +53,7 @@ class Executor:
         compiled = None
         if isinstance(program, CompiledProgram):
             compiled = program
-        program = _plain(program)
+        program = plain_program(program)
         if scope is None:
             scope = global_scope()
         if isinstance(fetch_list, Variable | str):
@@ -106,7 +106,7 @@ class Executor:
         if not isinstance(dataset, Dataset):
             kind = type(dataset).__name__
             raise TypeError(f"dataset must be a QueueDataset or an InMemoryDataset, not {kind}")
-        block = _plain(program).global_block()
+        block = plain_program(program).global_block()
         fetches = [variable_in(block, each, "fetch") for each in fetch_list or ()]
         labels = fetch_info or [each.name for each in fetches]
         if len(labels) != len(fetches):
@@ -142,7 +142,7 @@ class Executor:
         print_period: int = 100,
     ) -> None:
         """Work like `train_from_dataset`, on the program's clone for testing. Nothing trains."""
-        original = _plain(program)
+        original = plain_program(program)
         forward = original.clone(for_test=True)
         forward.recorder = original.recorder  # Dumps are how such a pass gives its predictions.
         self.train_from_dataset(
@@ -171,7 +171,7 @@ class Executor:
         return [layout.whole(each.name, run.values[each.name]) for each in fetches]
 
 
-def _plain(program: Program | CompiledProgram | None) -> Program:
+def plain_program(program: Program | CompiledProgram | None) -> Program:
     """Return the Program that an executor's argument stands for."""
     if isinstance(program, CompiledProgram):
         return program.program

@@ -284,6 +284,20 @@ def _for_testing(operator: Operator) -> Operator:
     return replace(operator, attrs={**operator.attrs, **operator.op.when_testing})
 
 
+class Tracer(Protocol):
+    """A tracer records eager calls, to make them again in static mode. Compat's guard needs that.
+
+    Each function that gives a new tensor in one mode, and a variable in the other, goes through
+    `state.tracer` if there is one.
+    """
+
+    def record(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        """Make this call with no tracer, remember it, and return its result."""
+
+    def replay_as(self, tensor: Any, call: Callable[[], Any]) -> None:
+        """Note that in static mode this call stands for the one that has made the tensor."""
+
+
 @dataclass
 class _BuildState:
     """Says where new ops go, and how new layers and variables are named."""
@@ -293,21 +307,22 @@ class _BuildState:
     name_counts: Counter[str]
     static: bool = False
     name_prefix: str = ""
+    tracer: Tracer | None = None
     on_static_call: Callable[[], None] | None = None
 
 
-_state = _BuildState(Program(), Program(), Counter())
+state = _BuildState(Program(), Program(), Counter())
 
 
 @contextlib.contextmanager
 def _changed_state(**fields: Any) -> Iterator[None]:
     """Change some fields of the build state for the length of a `with` block."""
-    before = {name: getattr(_state, name) for name in fields}
-    vars(_state).update(fields)
+    before = {name: getattr(state, name) for name in fields}
+    vars(state).update(fields)
     try:
         yield
     finally:
-        vars(_state).update(before)
+        vars(state).update(before)
 
 
 def program_of(variable: Variable) -> Program:
@@ -315,34 +330,34 @@ def program_of(variable: Variable) -> Program:
 
     A clone shares its original's variables, so the default program wins if it has the variable.
     """
-    if _state.main.global_block().vars.get(variable.name) is variable:
-        return _state.main
+    if state.main.global_block().vars.get(variable.name) is variable:
+        return state.main
     return variable.block.program
 
 
 def default_main_program() -> Program:
     """Return the program that ops are appended to."""
-    return _state.main
+    return state.main
 
 
 def default_startup_program() -> Program:
     """Return the program that gives new parameters their first values."""
-    return _state.startup
+    return state.startup
 
 
 def enable_static() -> None:
     """Make new layers and constants part of the default programs, instead of eager tensors."""
-    _state.static = True
+    state.static = True
 
 
 def disable_static() -> None:
     """Go back to eager mode."""
-    _state.static = False
+    state.static = False
 
 
 def in_dynamic_mode() -> bool:
     """Say whether the process is in eager mode, which Paddle calls dynamic."""
-    return not _state.static
+    return not state.static
 
 
 def is_being_built() -> bool:
@@ -350,18 +365,23 @@ def is_being_built() -> bool:
 
     Older scripts add to the default program without turning static mode on.
     """
-    return bool(_state.main.global_block().vars)
+    return bool(state.main.global_block().vars)
+
+
+def traced_by(tracer: Tracer | None) -> contextlib.AbstractContextManager[None]:
+    """Use this tracer, or none, in a `with` block."""
+    return _changed_state(tracer=tracer)
 
 
 def on_static_call(listener: Callable[[], None]) -> None:
     """Have `note_static_call` call this function. Compat's `program_guard` needs it."""
-    _state.on_static_call = listener
+    state.on_static_call = listener
 
 
 def note_static_call() -> None:
     """Report that the script has made a call which makes sense only for a program."""
-    if _state.on_static_call and in_dynamic_mode():
-        _state.on_static_call()
+    if state.on_static_call and in_dynamic_mode():
+        state.on_static_call()
 
 
 def static_guard() -> contextlib.AbstractContextManager[None]:
@@ -382,7 +402,7 @@ def default_programs(
     """Make these the default programs in a `with` block, which by itself leaves the mode alone."""
     if not isinstance(main, Program):
         raise TypeError(f"program_guard needs a Program, not {type(main).__name__}")
-    return _changed_state(main=main, startup=startup or _state.startup, **more_state)
+    return _changed_state(main=main, startup=startup or state.startup, **more_state)
 
 
 def unique_name(key: str) -> str:
@@ -391,9 +411,9 @@ def unique_name(key: str) -> str:
 
 
 def _numbered(stem: str, counter: str) -> str:
-    number = _state.name_counts[counter]
-    _state.name_counts[counter] += 1
-    return f"{_state.name_prefix}{stem}_{number}"
+    number = state.name_counts[counter]
+    state.name_counts[counter] += 1
+    return f"{state.name_prefix}{stem}_{number}"
 
 
 def unique_name_guard(prefix: str | None = None) -> contextlib.AbstractContextManager[None]:
@@ -410,7 +430,7 @@ def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Vari
     lengths = tuple(_declared_length(length) for length in shape)
     if any(length < UNKNOWN for length in lengths):
         raise ValueError(f"{name}: a length is -1 or more, unlike {list(shape)}")
-    block = _state.main.global_block()
+    block = state.main.global_block()
     dtype = np.dtype(dtype or "float32")
     earlier = block.vars.get(name)
     if earlier is not None and earlier.is_data:

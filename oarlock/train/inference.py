@@ -2,7 +2,8 @@
 
 A saved model is a folder with the file `inference.safetensors`, in the format of `train.save`. That
 file lists the ops by their names in the op table, so loading it runs no code from the file.
-The names, attributes and meanings of released ops are therefore part of the format.
+The names, attributes and meanings of released ops are therefore part of the format. To change one,
+add an op with a new name. An earlier release then refuses only the models that have it.
 """
 
 import os
@@ -14,7 +15,10 @@ import numpy as np
 
 from oarlock.errors import Error
 from oarlock.graph import devices
-from oarlock.graph.program import Operator, Program, Variable, default_main_program
+from oarlock.graph.executor import plain_program
+from oarlock.graph.ops.arithmetic import SCALE
+from oarlock.graph.ops.neural import DROPOUT
+from oarlock.graph.program import Operator, Program, Variable
 from oarlock.graph.running import variable_in
 from oarlock.graph.scope import Scope, global_scope, value_in
 from oarlock.graph.table import OPS
@@ -33,8 +37,7 @@ class InferenceModel:
 
     def __init__(self, program: Any, scope: Scope, feeds: Variables, fetches: Variables) -> None:
         self._scope = scope
-        program = getattr(program, "program", program)  # It may be a CompiledProgram.
-        program = program or default_main_program()
+        program = plain_program(program)
         if program.layout:
             raise ValueError("a rank's part of a program cannot be saved; save the serial program")
         block = program.clone(for_test=True).global_block()
@@ -103,8 +106,9 @@ def load_inference_model(path_prefix: files.Path, executor: object = None) -> li
     model = files.load(path, return_numpy=True)
     if not isinstance(model, dict) or "inference_format" not in model:
         raise Error(f"{path} is not an inference model; read it with train.load")
-    if model["inference_format"] > VERSION:
-        raise Error(f"{path} is from a later release; upgrade oarlock")
+    version = model["inference_format"]
+    if version != VERSION:
+        raise Error(f"{path} has format {version}, from a later release; upgrade oarlock")
     program = _build(model, path)
     block = program.global_block()
     global_scope().update(_read_values(model, program, folder))
@@ -129,6 +133,8 @@ def _pruned(
             continue
         if _known_ops().get(operator.type) is not operator.op:
             raise ValueError(f"an inference model cannot hold the op {operator.type}")
+        if operator.op is DROPOUT:
+            operator = _as_scaling(operator)
         # A table is pulled once for all of its lookups, and some of those may have been left out.
         operator = replace(operator, inputs=lookup.inputs_in_use(operator, kept))
         kept.append(operator)
@@ -140,6 +146,14 @@ def _pruned(
         if not variable.persistable:
             raise ValueError(f"{variable.name!r} is not computed by the forward pass")
     return kept[::-1], list(needed.values())
+
+
+def _as_scaling(dropout: Operator) -> Operator:
+    """Return what a dropout does outside training, as an op that needs no random numbers."""
+    scale = 1.0
+    if not dropout.attrs["upscale"]:
+        scale -= dropout.attrs["p"]
+    return replace(dropout, op=SCALE, inputs=dropout.inputs[:1], attrs={"scale": scale})
 
 
 def _known_ops() -> dict[str, Any]:

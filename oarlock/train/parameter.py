@@ -158,6 +158,10 @@ def make_parameter(
     name: str, shape: Any, dtype: Any, initializer: Initializer, trainable: bool = True
 ) -> Any:
     """Return a new Parameter, or in static mode a variable that the startup program fills."""
+    if program.state.tracer:
+        return program.state.tracer.record(
+            make_parameter, name, shape, dtype, initializer, trainable
+        )
     if program.in_dynamic_mode():
         with no_grad():
             return Parameter(initializer(as_shape(shape), dtype).array, name, trainable)
@@ -176,14 +180,3 @@ def make_state(name: str, shape: Any, dtype: Any, initializer: Initializer) -> p
         first_value = initializer(variable._shape, dtype)
         startup.global_block().append(ASSIGN, [first_value], {}, output=variable)
     return variable
-
-
-def scale_first_value(parameter: Any, factors: Any) -> None:
-    """Multiply the value that a new parameter starts with, in either mode."""
-    with no_grad():
-        if isinstance(parameter, Parameter):
-            parameter.set_value(parameter * factors)
-            return
-        startup = program.default_startup_program()
-        with program.program_guard(startup):
-            startup.global_block().append(ASSIGN, [parameter * factors], {}, output=parameter)

@@ -3,16 +3,10 @@
 import sys
 import textwrap
 
-import pytest
-
-pytestmark = pytest.mark.heavy
-
 START = """
 import weakref, numpy as np, paddle
 from paddle import nn, optimizer, static
 from paddle.distributed.fleet import auto
-if sys.argv[1:] == ["static"]:
-    paddle.enable_static()
 main, startup = static.Program(), static.Program()
 paddle.seed(3)
 """
@@ -31,6 +25,20 @@ with static.program_guard(main, startup):
 trainer.state_dict()
 feed, fetches = {"ids": np.arange(3)}, [loss, table.weight, frozen.weight]
 """
+CONSTANTS = """
+with static.program_guard(main, startup):
+    buffer = np.ones(2, "float32")
+    ones = paddle.to_tensor(buffer)
+    buffer[:] = 5
+    again = paddle.to_tensor(ones)
+    paddle.seed(4)
+    noise = paddle.randn([2])
+    first, second = (nn.Embedding(9, 2, sparse=True, weight_attr="shared") for _ in range(2))
+    ids = static.data("ids", [3], "int64")
+    loss = (first(ids) * second(ids + 1) * (ones + again + noise)).sum()
+    optimizer.SGD(0.1).minimize(loss)
+feed, fetches = {"ids": np.arange(3)}, [loss]
+"""
 WITHOUT_INPUTS = """
 with static.program_guard(main, startup):
     weight = paddle.create_parameter([2], "float32")
@@ -45,30 +53,40 @@ for _ in range(3):
 with static.program_guard(static.Program()):
     print(paddle.in_dynamic_mode())
 """
+PROGRAMS = [
+    MODEL,
+    CONSTANTS,
+    WITHOUT_INPUTS.format("pass"),
+    WITHOUT_INPUTS.format("optimizer.SGD(0.1).minimize(loss)"),
+    WITHOUT_INPUTS.format("optimizer.SGD(0.1, parameters=[weight]).minimize(loss)"),
+    WITHOUT_INPUTS.format("auto.shard_tensor(weight, auto.ProcessMesh([0]), [None])"),
+]
 
 
-def run(sandbox, source, *arguments):
-    script = sandbox.script(START + textwrap.dedent(source))
-    return sandbox.popen([sys.executable, "-m", "oarlock.compat", script, *arguments]).finish(0).out
+def outputs(sandbox, *sources):
+    """Run each source in a fork of one process, because a process changes its mode only once."""
+    driver = f"""
+        for source in {[textwrap.dedent(each) for each in sources]!r}:
+            if os.fork() == 0:
+                exec(source)
+                print(end="---")
+                break
+            assert os.wait()[1] == 0
+    """
+    script = sandbox.script(START + textwrap.dedent(driver))
+    job = sandbox.popen([sys.executable, "-m", "oarlock.compat", script]).finish(0)
+    return job.out.split("---")[:-1]
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        MODEL,
-        WITHOUT_INPUTS.format("pass"),
-        WITHOUT_INPUTS.format("optimizer.SGD(0.1).minimize(loss)"),
-        WITHOUT_INPUTS.format("optimizer.SGD(0.1, parameters=[weight]).minimize(loss)"),
-        WITHOUT_INPUTS.format("auto.shard_tensor(weight, auto.ProcessMesh([0]), [None])"),
-    ],
-    ids=["data", "run", "optimizer", "minimize", "shard_tensor"],
-)
-def test_a_program_that_begins_eagerly_computes_what_it_does_in_static_mode(sandbox, source):
-    assert run(sandbox, source + RUN) == run(sandbox, source + RUN, "static")
+def test_a_program_that_begins_eagerly_computes_what_it_does_in_static_mode(sandbox):
+    sources = [each + RUN for each in PROGRAMS]
+    printed = outputs(sandbox, *sources, *["paddle.enable_static()" + each for each in sources])
+    assert printed[: len(sources)] == printed[len(sources) :]
+    assert all(each.endswith("]\nFalse\n") for each in printed)
 
 
 def test_eager_code_stays_eager_and_frees_its_tensors(sandbox):
-    source = """
+    training = """
         with static.program_guard(main, startup), static.program_guard(main):
             layer = nn.Linear(1, 1, bias_attr=False, weight_attr=nn.initializer.Constant(1))
             trainer = optimizer.SGD(0.25, parameters=layer.parameters())
@@ -82,4 +100,11 @@ def test_eager_code_stays_eager_and_frees_its_tensors(sandbox):
             print(paddle.in_dynamic_mode(), layer.weight.item(), total.item(), first())
         print(main.list_vars(), startup.list_vars())
     """
-    assert run(sandbox, source) == "True 0.75 2000.0 None\n[] []\n"
+    from_outside = """
+        outside = paddle.ones([1])
+        with static.program_guard(main, startup):
+            doubled = outside * 2
+            static.data("x", [1])
+        print(doubled.item(), main.global_block().ops)
+    """
+    assert outputs(sandbox, training, from_outside) == ["True 0.75 2000.0 None\n[] []\n", "2.0 []\n"]

@@ -1,5 +1,7 @@
 """Checks that a saved inference model computes what its program did."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from harness import ROOT
@@ -7,8 +9,9 @@ from op_cases import CASES, assert_close, build, draw, run
 
 import oarlock
 from oarlock import fleet, train
+from oarlock.fleet import checkpoint
 from oarlock.graph.program import unique_name_guard
-from oarlock.train import nn, static
+from oarlock.train import inference, nn, static
 
 FEED = {"user": np.array([3, -(2**60), 99]), "item": np.array([4, 4, 5])}
 
@@ -62,6 +65,26 @@ def test_a_model_has_only_what_its_results_need(with_checkpoint):
     assert_close(load_and_run("model", feed), expected)
 
 
+@pytest.mark.parametrize(("mode", "result"), [("upscale_in_train", 8), ("downscale_in_infer", 6)])
+def test_a_model_with_dropout_draws_no_random_numbers(mode, result):
+    y = nn.functional.dropout(static.data("x", [-1]), 0.25, mode=mode)
+    static.save_inference_model("model", "x", y)
+    program, _, fetches = static.load_inference_model("model")
+    assert not any(operator.op.random for operator in program.global_block().ops)
+    assert run(program, {"x": [8]}, fetches) == [result]
+
+
+def test_a_save_that_fails_at_its_end_leaves_a_model_and_a_checkpoint(monkeypatch):
+    tower = train_two_towers()
+    fleet.save("model", ["user"], [tower])
+    expected = load_and_run("model", {"user": FEED["user"]})
+    monkeypatch.setattr(checkpoint, "write_file", mock.Mock(side_effect=OSError("no space")))
+    with pytest.raises(OSError, match="no space"):
+        fleet.save("model", ["user"], [tower])
+    assert_close(load_and_run("model", {"user": FEED["user"]}), expected)
+    fleet.load_model("model")
+
+
 def test_batch_norm_is_saved_with_its_running_statistics():
     y = nn.BatchNorm1D(2)(static.data("x", [-1, 2]))
     static.Executor().run(static.default_startup_program())
@@ -98,6 +121,13 @@ def test_a_pickle_in_place_of_a_model_runs_no_code(tmp_path):
     with pytest.raises(oarlock.Error, match="mkdir"):
         static.load_inference_model(tmp_path)
     assert not (tmp_path / "made").exists()
+
+
+def test_every_op_is_in_a_stored_model():
+    """A released op can never change, so a new op needs a new sample in tests/data."""
+    paths = (ROOT / "tests" / "data").glob("inference-*/inference.safetensors")
+    stored = {each["op"] for path in paths for each in train.load(path)["ops"]}
+    assert stored == inference._known_ops().keys()
 
 
 @pytest.mark.parametrize("name", ["inference-1", "inference-1-ops"])

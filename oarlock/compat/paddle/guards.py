@@ -7,181 +7,161 @@ written for oarlock's own guard, which turns static mode on. The two kinds begin
         layer = Linear(2, 3)
         y = layer(static.data("x", [-1, 2]))  # Paddle refuses this in eager mode.
 
-So a block starts eagerly, and each tensor keeps a note of how it was made. At the first call that
-makes sense only for programs, those tensors turn into variables, and from then on every guard
-turns static mode on.
+So a block starts eagerly, and a tape records the call that has made each tensor. At the first call
+that makes sense only for programs, the tape is replayed in static mode, and each tensor becomes
+the variable that its call now gives. From then on every guard turns static mode on.
+
+`program.Tracer` is all that the rest of oarlock knows of this.
 """
 
 import contextlib
+import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from oarlock.graph import dispatch, program, randomness
+import numpy as np
+
+from oarlock.graph import program, randomness
 from oarlock.graph.program import Program, Variable
-from oarlock.graph.table import Op
-from oarlock.graph.tensor import Tensor, compute
-from oarlock.train import parameter
-from oarlock.train.nn import embedding, layer
+from oarlock.graph.tensor import Tensor
 from oarlock.train.optimizer.base import optimizers_of
-from oarlock.train.optimizer.flat import FlatState
-from oarlock.train.sparse.lookup import make_table
-from oarlock.train.sparse.table import make_kind
+from oarlock.train.parameter import Parameter
 
-# A note keeps an op's inputs alive. So past this many tensors, only parameters keep theirs.
-_MAX_NOTES = 1000
+# A call keeps its inputs alive. So past this many tensors, only parameters stay on the tape.
+_MAX_TENSORS = 1000
 
 
-class _Notes:
-    """Knows the tensors that guards have made eagerly, and can make them again as variables."""
+class _Source(NamedTuple):
+    """The call that has made a tensor, and the default programs of that moment."""
+
+    call: Callable[[], Any]
+    main: Program
+    startup: Program
+
+
+class _Tape:
+    """Lists the living tensors that guards have made eagerly. Each holds its own `_source`."""
 
     def __init__(self) -> None:
-        self.parameters: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self.others: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._notes_others = True
+        self.tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._numbers = itertools.count()
-        self._rewind: Callable[[], None] | None = None
+        self._has_only_parameters = False
+        # This is the process's generator, and its state before the first call that has used it.
+        self._bits: Any = None
+        self._first_state: Any = None
 
-    def taking(self) -> contextlib.ExitStack:
-        """Take notes until the result is closed. Eager code outside guards pays nothing for it."""
-        stack = contextlib.ExitStack()
-        for owner, name, replacement in [
-            (Tensor, "__init__", lambda *arguments, **options: self._init(*arguments, **options)),
-            (dispatch, "compute", self._compute),
-            (layer, "make_parameter", self._make_parameter),
-            (embedding, "scale_first_value", self._scale_first_value),
-        ]:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacement)
-        return stack
+    def record(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        bits = randomness.generator().bit_generator
+        if bits is not self._bits:  # This is the first call, or the script has set a seed.
+            self._bits = bits
+            self._first_state = bits.state
+        with program.traced_by(None):
+            result = function(*arguments, **options)
+        if self._takes(result):
+            self.replay_as(result, partial(function, *map(_snapshot, arguments), **options))
+        return result
+
+    def replay_as(self, tensor: Any, call: Callable[[], Any]) -> None:
+        if not hasattr(tensor, "_source"):
+            self.tensors[next(self._numbers)] = tensor
+        main, startup = program.default_main_program(), program.default_startup_program()
+        tensor._source = _Source(call, main, startup)
+        if len(self.tensors) > _MAX_TENSORS and not self._has_only_parameters:
+            self.keep_only_parameters()
 
     def keep_only_parameters(self) -> None:
         """Let all other tensors stay eager, so that a program refuses them."""
-        self._notes_others = False
-        for tensor in list(self.others.values()):
-            tensor._made_by = None
-        self.others.clear()
+        self._has_only_parameters = True
+        for number, tensor in list(self.tensors.items()):
+            if not self._takes(tensor):
+                del self.tensors[number], tensor._source
 
-    def make_variables(self) -> None:
-        if self._rewind:
-            self._rewind()
-        parameters = list(self.parameters.values())
-        for optimizer in optimizers_of(parameters):
-            optimizer._state = FlatState([], optimizer._kind)
-        for each in parameters:
-            with program.program_guard(*each._programs):
-                _turn_into(each, _parameter_variable(each))
-        for each in list(self.others.values()):
-            op, inputs, attrs = each._made_by or (dispatch.CONSTANT, (), {"values": each.numpy()})
-            if all(isinstance(value, Variable) for value in inputs):
-                with program.program_guard(*each._programs):
-                    _turn_into(each, dispatch.apply(op, *inputs, **attrs))
+    def replay(self) -> None:
+        # The programs draw the random numbers again, and a seed must give the same ones.
+        if self._bits is not None:
+            self._bits.state = self._first_state
+        tensors = list(self.tensors.values())
+        for optimizer in optimizers_of(tensors):
+            optimizer._drop_eager_state()
+        for tensor in tensors:
+            source = vars(tensor).pop("_source")
+            # A tensor stays eager if it was computed from one that is not on the tape.
+            with program.program_guard(source.main, source.startup), contextlib.suppress(TypeError):
+                result = source.call()
+                if isinstance(result, Variable):
+                    _become(tensor, result, source)
 
-    def _init(self, tensor: Any, *arguments: Any, **options: Any) -> None:
-        _init_tensor(tensor, *arguments, **options)
-        if len(self.others) >= _MAX_NOTES:
-            self.keep_only_parameters()
-        if self._notes_others and type(tensor) is Tensor:
-            self._add(self.others, tensor)
-
-    def _add(self, tensors: WeakValueDictionary[int, Any], tensor: Any) -> None:
-        tensor._programs = program.default_main_program(), program.default_startup_program()
-        tensor._made_by = None
-        tensors[next(self._numbers)] = tensor
-
-    def _compute(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Tensor:
-        tensor: Any = compute(op, inputs, attrs)
-        if self._notes_others:
-            tensor._made_by = op, inputs, attrs
-        return tensor  # type: ignore[no-any-return]
-
-    def _make_parameter(
-        self, name: str, shape: Any, dtype: Any, initializer: Any, trainable: bool
-    ) -> Any:
-        if self._rewind is None:
-            # The startup program draws the first values again, and a seed must give the same ones.
-            bits = randomness.generator().bit_generator
-            self._rewind = partial(setattr, bits, "state", bits.state)
-        made = parameter.make_parameter(name, shape, dtype, initializer, trainable)
-        if isinstance(made, Tensor):
-            self._add(self.parameters, made)
-            vars(made).update(_made_by=initializer, _factors=None)
-        return made
-
-    def _scale_first_value(self, weight: Any, factors: Any) -> None:
-        parameter.scale_first_value(weight, factors)
-        weight._factors = factors
+    def _takes(self, value: Any) -> bool:
+        if self._has_only_parameters:
+            return isinstance(value, Parameter)
+        return isinstance(value, Tensor)
 
 
-_init_tensor = Tensor.__init__
-_notes: _Notes | None = _Notes()  # This is None once the script has shown that it builds programs.
-_outermost: contextlib.ExitStack | None = None  # This belongs to the open guard that takes notes.
+def _snapshot(argument: Any) -> Any:
+    """Copy data that the script could change before the replay."""
+    if isinstance(argument, np.ndarray | list):
+        return copy.copy(argument)
+    return argument
+
+
+def _become(tensor: Any, variable: Variable, source: _Source) -> None:
+    """Make the object that the script holds be the variable, also in the programs.
+
+    The script's own references cannot be redirected, so the object changes its class, as the
+    parameters of PyTorch's lazy modules do. It keeps its other attributes, such as a regularizer.
+    """
+    for block in source.main.global_block(), source.startup.global_block():
+        if block.vars.get(variable.name) is variable:
+            block.vars[variable.name] = tensor
+        # A new variable is the output of one op at most, which is the last of its program.
+        if block.ops and block.ops[-1].output is variable:
+            block.ops[-1].output = tensor
+    del tensor.array
+    tensor.__class__ = Variable
+    vars(tensor).update(vars(variable), stop_gradient=tensor.stop_gradient)
+
+
+_tape: _Tape | None = _Tape()  # This is None once the script has shown that it builds programs.
+_recording: contextlib.ExitStack | None = None  # This belongs to the outermost eager guard.
 
 
 @contextlib.contextmanager
 def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
     """Make these the default programs in a `with` block. As in Paddle, eager code stays eager."""
-    global _outermost
-    with program.default_programs(main_program, startup_program):
-        if _notes is None:
-            with program.static_guard():
-                yield
-        elif _outermost is not None or not program.in_dynamic_mode():
+    global _recording
+    with program.default_programs(main_program, startup_program), contextlib.ExitStack() as stack:
+        if _tape is None:
+            stack.enter_context(program.static_guard())
+        elif _recording is None and program.in_dynamic_mode():
+            stack.enter_context(program.traced_by(_tape))
+            _recording = stack
+        try:
             yield
-        else:
-            try:
-                with _notes.taking() as _outermost:
-                    yield
-            finally:
-                _outermost = None
+        finally:
+            if _recording is stack:
+                _recording = None
 
 
 def note_eager_collective() -> None:
-    """Give up on all but the parameters, because no note says what a collective has written."""
-    if _notes is not None and _outermost is not None:
-        _notes.keep_only_parameters()
+    """Give up on all but the parameters, because the tape lacks what a collective has written."""
+    if _tape is not None and _recording is not None:
+        _tape.keep_only_parameters()
 
 
 def _begin_static_mode() -> None:
     """Make it as if every guard so far had turned static mode on."""
-    global _notes
-    notes = _notes
-    if notes is None or not (_outermost or notes.parameters or notes.others):
+    global _tape
+    tape = _tape
+    if tape is None or not (_recording or tape.tensors):
         return
-    _notes = None
-    if _outermost is not None:
-        _outermost.close()  # This stops the notes.
-        _outermost.enter_context(program.static_guard())
-    notes.make_variables()
-
-
-def _parameter_variable(weight: Any) -> Any:
-    """Add an eager parameter to the default programs, as its layer does in static mode."""
-    dtype = weight.array.dtype
-    if weight._is_sparse:
-        kind = make_kind(weight.shape, dtype, weight._made_by, bounded=True)
-        return make_table(weight.name, kind, weight.trainable)
-    variable = parameter.make_parameter(weight.name, weight.shape, dtype, weight._made_by)
-    if weight._factors is not None:
-        parameter.scale_first_value(variable, weight._factors)
-    return variable
-
-
-def _turn_into(tensor: Any, variable: Variable) -> None:
-    """Make the script's object be the new variable, also in the programs that refer to that."""
-    for owner in tensor._programs:
-        block = owner.global_block()
-        if block.vars.get(variable.name) is variable:
-            block.vars[variable.name] = tensor
-        for operator in block.ops:
-            operator.inputs = [tensor if each is variable else each for each in operator.inputs]
-            if operator.output is variable:
-                operator.output = tensor
-    del tensor.array, tensor._programs, tensor._made_by
-    tensor.__class__ = Variable
-    vars(tensor).update(vars(variable), stop_gradient=tensor.stop_gradient)
+    _tape = None
+    if _recording is not None:
+        _recording.close()
+        _recording.enter_context(program.static_guard())
+    tape.replay()
 
 
 def install() -> None:

@@ -1,16 +1,19 @@
 """Embeddings, with a dense weight or a sparse table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from oarlock.graph import program
 from oarlock.graph.ops.layout import squeeze
+from oarlock.graph.rules import Shape
 from oarlock.train.initializers import XavierUniform
 from oarlock.train.nn import functional
 from oarlock.train.nn.layer import Layer, as_attr
-from oarlock.train.parameter import scale_first_value
+from oarlock.train.parameter import Initializer
 from oarlock.train.sparse.lookup import lookup, make_table
 from oarlock.train.sparse.table import make_kind
 
@@ -41,19 +44,28 @@ class Embedding(Layer):
                 )
             self._padding_id = padding_idx % num_embeddings
         shape = [num_embeddings, embedding_dim]
+        attr = as_attr(weight_attr)
+        table = partial(_table, self._full_name, shape, "float32", bounded=True)
         if sparse and not program.in_dynamic_mode():
-            self.weight = _table(self._full_name, shape, "float32", weight_attr, bounded=True)
+            self.weight = table(attr)
             return
-        self.weight = self.create_parameter(shape, weight_attr)
-        self.weight._is_sparse = sparse
+        initializer = attr.initializer or XavierUniform()
         if self._padding_id is not None:
-            is_real_row = np.arange(num_embeddings)[:, None] != self._padding_id
-            scale_first_value(self.weight, is_real_row)
+            initializer = partial(_with_zero_row, initializer, self._padding_id)
+        self.weight = self.create_parameter(shape, replace(attr, initializer=initializer))
+        self.weight._is_sparse = sparse
+        if sparse and program.state.tracer:
+            named = replace(attr, name=self.weight.name)
+            program.state.tracer.replay_as(self.weight, partial(table, named))
 
     def forward(self, x: Any) -> Any:
         if getattr(self.weight, "table", None):
             return lookup(self.weight, x, self._padding_id)
         return functional.embedding(x, self.weight, self._padding_id)
+
+
+def _with_zero_row(initializer: Initializer, row: int, shape: Shape, dtype: Any) -> Any:
+    return initializer(shape, dtype) * (np.arange(shape[0])[:, None] != row)
 
 
 def sparse_embedding(

@@ -33,7 +33,7 @@ _SCHEDULE = "LR_Scheduler"  # This is the schedule's key in a state, as in Paddl
 _alive: "interrupts.WeakList[Optimizer]" = interrupts.WeakList()
 
 
-def optimizers_of(parameters: Iterable[Parameter]) -> list["Optimizer"]:
+def optimizers_of(parameters: Iterable[Tensor]) -> list["Optimizer"]:
     """Return every optimizer that trains any of these parameters, the oldest first."""
     ids = set(map(id, parameters))
     return [each for each in _alive if not ids.isdisjoint(map(id, each._parameters))]
@@ -310,6 +310,10 @@ class Optimizer:
             else:
                 updates.append((each, scalars))
         state.step(updates)
+
+    def _drop_eager_state(self) -> None:
+        """Forget the moments, because the parameters have become a program's."""
+        self._state = FlatState([], self._kind)
 
     def _clip_gradients(self, positions: Iterable[int]) -> None:
         to_clip: dict[Group, list[Any]] = {}

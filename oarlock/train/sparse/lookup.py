@@ -89,7 +89,7 @@ def lookup(table: Variable, ids: Any, padding_idx: int | None) -> Any:
     if not isinstance(checked(ids), Variable) or ids.dtype.kind not in "iu":
         raise TypeError(f"ids must be a program's variable of integers, not {ids!r}")
     block = program.default_main_program().global_block()
-    if any(operator.op is _PULL and operator.inputs[0] is table for operator in block.ops):
+    if any(each.op is _PULL and each.inputs[0].name == table.name for each in block.ops):
         _extend_pull(block, table, ids)
     else:
         block.rename(apply(_DISTINCT, ids, limit=table.table.limit), f"{table.name}@IDS")
