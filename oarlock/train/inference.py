@@ -7,7 +7,7 @@ add an op with a new name. An earlier release then refuses only the models that 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,12 @@ import numpy as np
 from oarlock.errors import Error
 from oarlock.graph import devices
 from oarlock.graph.executor import plain_program
-from oarlock.graph.ops.arithmetic import SCALE
+from oarlock.graph.ops.arithmetic import AND, SCALE
+from oarlock.graph.ops.batch_norm import IS_TRAINING
 from oarlock.graph.ops.neural import DROPOUT
-from oarlock.graph.program import Operator, Program, Variable
+from oarlock.graph.ops.selection import WHERE
+from oarlock.graph.ops.sources import ASSIGN
+from oarlock.graph.program import Operator, Program, Variable, program_of
 from oarlock.graph.running import variable_in
 from oarlock.graph.scope import Scope, global_scope, value_in
 from oarlock.graph.table import OPS
@@ -37,15 +40,19 @@ class InferenceModel:
 
     def __init__(self, program: Any, scope: Scope, feeds: Variables, fetches: Variables) -> None:
         self._scope = scope
+        fetches = _as_list(fetches)
+        if not fetches:
+            raise ValueError("an inference model needs at least one variable to fetch")
+        if program is None and isinstance(fetches[0], Variable):
+            program = program_of(fetches[0])
         program = plain_program(program)
         if program.layout:
             raise ValueError("a rank's part of a program cannot be saved; save the serial program")
         block = program.clone(for_test=True).global_block()
         self._feeds = [variable_in(block, each, "feed") for each in _as_list(feeds)]
-        self._fetches = [variable_in(block, each, "fetch") for each in _as_list(fetches)]
-        if not self._fetches:
-            raise ValueError("an inference model needs at least one variable to fetch")
-        self._operators, self._stored = _pruned(block.ops, self._feeds, self._fetches)
+        self._fetches = [variable_in(block, each, "fetch") for each in fetches]
+        operators = list(_without_training(block.ops))
+        self._operators, self._stored = _pruned(operators, self._feeds, self._fetches)
 
     def save(self, folder: str, table_files: Sequence[str] | None = None) -> None:
         """Write the model, with the values that the scope has now.
@@ -87,7 +94,8 @@ def save_inference_model(
 ) -> None:
     """Save what computes `fetch_vars` from `feed_vars` into the folder `path_prefix`.
 
-    The values come from the global scope. `executor` has no effect.
+    The values come from the global scope. `program` is by default that of the results, and
+    `executor` has no effect.
     """
     InferenceModel(program, global_scope(), feed_vars, fetch_vars).save(os.fsdecode(path_prefix))
 
@@ -121,6 +129,28 @@ def _as_list(variables: Variables) -> list[Variable | str]:
     return list(variables)
 
 
+def _without_training(operators: list[Operator]) -> Iterator[Operator]:
+    """Yield the operators of a clone for testing, without the inputs that only training reads.
+
+    Pruning then drops dropout's random numbers, and the statistics of a batch norm's batch.
+    """
+    always_false = set()
+    for operator in operators:
+        is_first_false = any(each.name in always_false for each in operator.inputs[:1])
+        if operator.op is IS_TRAINING or (operator.op is AND and is_first_false):
+            always_false.add(operator.output.name)
+        elif operator.op is WHERE and is_first_false:
+            operator = replace(operator, op=ASSIGN, inputs=operator.inputs[2:])
+        elif operator.op is DROPOUT:
+            scale = 1.0
+            if not operator.attrs["upscale"]:
+                scale -= operator.attrs["p"]
+            operator = replace(
+                operator, op=SCALE, inputs=operator.inputs[:1], attrs={"scale": scale}
+            )
+        yield operator
+
+
 def _pruned(
     operators: list[Operator], feeds: list[Variable], fetches: list[Variable]
 ) -> tuple[list[Operator], list[Variable]]:
@@ -133,8 +163,6 @@ def _pruned(
             continue
         if _known_ops().get(operator.type) is not operator.op:
             raise ValueError(f"an inference model cannot hold the op {operator.type}")
-        if operator.op is DROPOUT:
-            operator = _as_scaling(operator)
         # A table is pulled once for all of its lookups, and some of those may have been left out.
         operator = replace(operator, inputs=lookup.inputs_in_use(operator, kept))
         kept.append(operator)
@@ -146,14 +174,6 @@ def _pruned(
         if not variable.persistable:
             raise ValueError(f"{variable.name!r} is not computed by the forward pass")
     return kept[::-1], list(needed.values())
-
-
-def _as_scaling(dropout: Operator) -> Operator:
-    """Return what a dropout does outside training, as an op that needs no random numbers."""
-    scale = 1.0
-    if not dropout.attrs["upscale"]:
-        scale -= dropout.attrs["p"]
-    return replace(dropout, op=SCALE, inputs=dropout.inputs[:1], attrs={"scale": scale})
 
 
 def _known_ops() -> dict[str, Any]:

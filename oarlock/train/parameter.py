@@ -61,6 +61,7 @@ class Parameter(Tensor):
         self.regularizer: Regularizer | None = None
         self.need_clip = True
         self._is_sparse = False  # whether it is the weight of an Embedding with `sparse=True`
+        self._paddle_name: str | None = None  # what Paddle would call it, if that is not `name`
         self._buffer: FlatBuffer | None = None
         self._span = slice(0, 0)  # its position in that buffer
         self._grad_state = GRAD_NONE
@@ -108,7 +109,7 @@ class Parameter(Tensor):
         self._grad_state = GRAD_WRITTEN
 
     def __reduce__(self) -> Any:
-        names = ("optimize_attr", "regularizer", "need_clip", "_is_sparse")
+        names = ("optimize_attr", "regularizer", "need_clip", "_is_sparse", "_paddle_name")
         options = {name: getattr(self, name) for name in names}
         return Parameter, (self.array, self.name, self.trainable), options
 

@@ -93,6 +93,17 @@ def test_batch_norm_is_saved_with_its_running_statistics():
     expected = run(static.default_main_program().clone(for_test=True), {"x": [[3, 3]]}, [y])
     assert 1 < expected[0].min() < expected[0].max() < 2.9
     assert_close(load_and_run("model", {"x": [[3, 3]]}), expected)
+    ops = {each["op"] for each in train.load("model/inference.safetensors")["ops"]}
+    assert not ops & {"sum", "where"}  # The batch's own statistics are left out.
+
+
+def test_the_default_program_is_that_of_the_results():
+    static.data("x", [1])
+    with static.program_guard(static.Program()):
+        x = static.data("x", [1])
+        y = x + 1
+    static.save_inference_model("model", x, y)
+    assert load_and_run("model", {"x": [4]}) == [5]
 
 
 def test_a_computed_variable_can_be_fed():

@@ -1,7 +1,6 @@
 """The datasets that `Executor.train_from_dataset` takes, under Paddle's names."""
 
 import contextlib
-import numbers
 import os
 import pickle
 import sys
@@ -17,6 +16,7 @@ from oarlock.fleet.data.readers import Readers, Source
 from oarlock.graph import randomness
 from oarlock.graph.program import Variable
 from oarlock.text import suggestion
+from oarlock.train.io.samplers import checked_count
 
 _DEFAULTS = {
     "batch_size": 1,
@@ -138,7 +138,7 @@ class InMemoryDataset(_Dataset):
         if self._loading is not None:
             raise Error("the dataset is being loaded already; call wait_preload_done() first")
         if thread_num is not None:
-            _check_count("thread_num", thread_num)
+            checked_count("thread_num", thread_num)
         self._loading = self._start_readers(thread_num or 0, unlimited=True)
 
     def wait_preload_done(self) -> None:
@@ -220,7 +220,7 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
             checked[name] = _checked_variables(value)
         else:
             if name in ("batch_size", "thread_num"):
-                _check_count(name, value)
+                checked_count(name, value)
             if name == "pipe_command" and not (isinstance(value, str) and value.strip()):
                 raise ValueError(f"pipe_command must be a shell command, not {value!r}")
             checked[name] = value
@@ -234,8 +234,3 @@ def _checked_variables(given: Iterable[Variable]) -> list[Variable]:
         if names.count(name) > 1:
             raise ValueError(f"use_var lists {name!r} twice")
     return variables
-
-
-def _check_count(name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
