@@ -28,6 +28,9 @@ class Network(Hosts):
     def cut(self, sender, receiver, how="lost"):
         self.run(sender, CUTS[how][0].format(address=ADDRESSES[receiver]))
 
+    def mend(self, sender, receiver, how="lost"):
+        self.run(sender, CUTS[how][1].format(address=ADDRESSES[receiver]))
+
     def interrupt(self, sender, receiver, seconds, how="lost", meanwhile="true"):
         """Cut a link for a moment, during which the shell code `meanwhile` runs."""
         cut, mend = (line.format(address=ADDRESSES[receiver]) for line in CUTS[how])

@@ -192,6 +192,7 @@ class LinkCut(NamedTuple):
 
     near_end: int
     far_end: int
+    seconds: float | None  # The cut has lasted so long. This is None once it is over.
 
 
 class StoreResult(NamedTuple):

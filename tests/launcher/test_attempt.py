@@ -43,12 +43,14 @@ class Job(Ranks):
 
     def __init__(self, *flags):
         super().__init__([running(0), running(1)])
+        flags += (("no-watch", "1"),)  # These ranks have no processes whose idleness could be seen.
         self.spec = make_spec([("nprocs", "2"), ("device", "cpu"), *flags], None, {})
         self.monitor.on_waiting = lambda rank, waiting: None
-        self.peers = Peers(Round(0, 0, self.spec, [self.spec.host], PORTS), self.loop)
+        requests = RequestRouter()
+        self.peers = Peers(Round(0, 0, self.spec, [self.spec.host], PORTS), self.loop, requests)
         self.cluster, events = mock.Mock(), EventStream()
         self.said = notices(events)
-        parts = self.loop, events, self.stop, mock.Mock(), self.cluster, self.peers, self
+        parts = self.loop, events, requests, self.stop, mock.Mock(), self.cluster, self.peers, self
         self.attempt = Attempt(*parts, job_started_at=self.loop.clock.now())
 
     prepare = close = show_other_errors = lambda self, *_: None
@@ -83,7 +85,7 @@ def test_the_first_decision_comes_before_any_signal_and_the_last_knows_the_victi
     job.loop.after(60, lambda: job.fail(1, "KeyError"))
     job.loop.after(60.1, lambda: job.fail(0, PEER_LOST))
     assert job.attempt.run().failure.rank == 1
-    assert decisions == [(0, "restart all", []), (2, "restart all", [0])]
+    assert decisions == [(0, "restart", []), (2, "restart", [0])]
 
 
 @pytest.mark.parametrize(("cause_after", "culprit"), [(4.9, 1), (5.1, 0)])
@@ -98,10 +100,10 @@ def test_a_victims_failure_waits_a_few_seconds_for_its_cause(cause_after, culpri
 def test_output_on_another_host_keeps_the_job_from_stalling():
     job = Job(("stall-timeout", "10"))
 
-    def gather(request, expected, done, within):
+    def gather(request, expected, done, within=None):
         """The other host writes all the time, until 95 seconds into the job."""
-        assert isinstance(request, GetQuietTime)
-        done([max(0.0, job.loop.elapsed - 95)])
+        if isinstance(request, GetQuietTime):
+            done([max(0.0, job.loop.elapsed - 95)])
 
     job.peers.gather = gather
     failure = job.attempt.run().failure

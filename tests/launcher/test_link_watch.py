@@ -11,13 +11,13 @@ from test_evidence import raised, running
 
 from oarlock.launcher.agent import link_watch
 from oarlock.launcher.failure import cuts
+from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import HostLoss, Situation, decide
 from oarlock.launcher.requests import LinkCut, OpenProbePort, ProbePort, RequestRouter
 from oarlock.linux import tcp
 from oarlock.rendezvous.store.messages import Waiting
 
 OURS, FOREIGN = 7, 8  # These are inodes.
-CUT = LinkCut(0, 1)
 NO_ROOM = {"retransmissions": 0, "has_unsent": True, "has_unacknowledged": False}
 
 
@@ -30,6 +30,10 @@ def connection(inode=OURS, address="127.0.0.2", queued=100, **fields):
 class Agent:
     """The agent of the first of two hosts. The other one's port refuses probes until it listens."""
 
+    is_leader = True
+    is_shutting_down = False
+    cut = job_failure = None
+
     def __init__(self, port):
         self.loop = FakeLoop()
         self.port = port
@@ -40,20 +44,23 @@ class Agent:
         self.rank_has_exited = False
         self._requests = RequestRouter()
         hosts = [SimpleNamespace(name=n, address=f"127.0.0.{n}", size=1) for n in "12"]
-        self.round = SimpleNamespace(hosts=hosts, position=0)
+        spec = SimpleNamespace(collective_timeout=None)
+        self.round = SimpleNamespace(hosts=hosts, position=0, spec=spec)
         self.watch = link_watch.LinkWatch(
             self.loop, self, self._requests, lambda: self.rank_has_exited, self.said.append
         )
 
     def tell_host(self, position, request):
         self.told.append(request)
+        if isinstance(request, LinkCut):  # The other agent passes this on to the leader.
+            self._requests.submit(request)
         if request == OpenProbePort(0) and self.other_is_alive:
             answer = ProbePort(position, self.port.getsockname()[1])
             self.loop.soon(lambda: self._requests.submit(answer))
 
     def reports_within(self, seconds):
         self.loop.advance(seconds)
-        return CUT in self.told
+        return any(isinstance(request, LinkCut) for request in self.told)
 
 
 @pytest.fixture
@@ -82,6 +89,22 @@ def test_a_cut_is_reported_after_five_to_seven_seconds(agent, stalled):
     agent.connections = [stalled]
     assert not agent.reports_within(5)
     assert agent.reports_within(2)
+    assert agent.said[0].startswith("warning: the link between 1 and 2 is cut; ")
+
+
+@pytest.mark.parametrize(("option", "limit"), [(None, 20), (600, 600)])
+def test_a_cut_fails_the_attempt_only_if_it_lasts(agent, option, limit):
+    agent.round.spec.collective_timeout = option
+    agent.connections = [connection()]
+    agent.loop.advance(limit)
+    agent.connections = [connection(silent_for=0)]
+    agent.loop.advance(1)
+    assert (agent.cut, agent.job_failure) == (None, None)
+    _, all_clear = agent.said
+    assert "no longer" in all_clear
+    agent.connections = [connection()]
+    agent.loop.advance(limit + 2)
+    assert agent.job_failure.summary == "the link between 1 and 2 is cut"
 
 
 @pytest.mark.parametrize(
@@ -173,6 +196,20 @@ def test_a_rank_that_finds_no_route_is_not_blamed_and_its_own_link_is_named():
 def test_a_cut_uses_up_a_restart_and_a_lost_host_comes_before_it():
     situation = Situation([running(0)], max_restarts=1, job_failure=cuts.between("a", "b"))
     decision = decide(situation._replace(is_elastic=True))
-    assert (decision.action, decision.restarts_used) == ("restart all", 1)
+    assert (decision.action, decision.restarts_used) == ("restart", 1)
     loss = HostLoss("b", "has died", [], at=10.0)
     assert decide(situation._replace(losses=[loss])).failure.kind == "host-lost"
+
+
+def test_a_timeout_during_a_cut_is_its_effect_but_a_ranks_own_error_is_not():
+    def kind(**reasons):
+        return decide(Situation(cut=cuts.between("a", "b"), **reasons)).failure.kind
+
+    for timeout, expected in ("collective-timeout", "link-cut"), ("time-limit", "time-limit"):
+        assert kind(ranks=[running(0)], job_failure=Failure(timeout, "", 124)) == expected
+    for error, expected in [
+        ("oarlock.CollectiveTimeout: barrier()", "link-cut"),
+        ("RuntimeError: [gloo/pair.cc] Read error [10.0.0.2]:1: Connection timed out", "link-cut"),
+        ("KeyError: 'k'", "exception"),
+    ]:
+        assert kind(ranks=[raised(0, error), running(1)], rank_failed=True) == expected

@@ -97,6 +97,23 @@ def test_a_cut_between_two_workers_is_named(sandbox, network, call, how):
     assert (failure["kind"], failure["rank"]) == ("link-cut", None)
 
 
+def test_a_job_rides_out_a_cut_that_is_mended_in_time(sandbox, network):
+    source = """
+x = np.zeros(50_000); group.all_reduce(x); print("up"); await_gate("a")
+group.send(x, 2) if rank == 1 else rank == 2 and group.recv(x, 1)
+"""
+    flags = "-n1", f"--collective-timeout={NEVER}"
+    jobs = [
+        job.expect("up") for job in network.launch_on(3, *flags, sandbox.script(START + source))
+    ]
+    network.cut("node2", "node3")
+    sandbox.open_gate("a")
+    jobs[0].expect(f"warning: {CUT}")
+    network.mend("node2", "node3")
+    for job in jobs:
+        job.finish(0)
+
+
 def test_a_server_to_which_there_is_no_route_is_not_awaited(sandbox, network):
     network.cut("node2", "node3", "unreachable")
     sandbox.environ["PYTHONPATH"] = str(ROOT / "tests" / "ranks")

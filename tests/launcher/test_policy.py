@@ -24,7 +24,7 @@ def test_success_stops_the_job():
 
 def test_a_decision_is_made_while_the_other_ranks_still_run():
     decision = decide(failing(attempt=4, max_restarts=1))
-    assert (decision.action, decision.restarts_used) == ("restart all", 1)
+    assert (decision.action, decision.restarts_used) == ("restart", 1)
     assert (decision.failure.rank, decision.failure.attempt) == (0, 4)
     assert decision.returncodes == [None, None]
 
@@ -44,8 +44,8 @@ def test_restarts_run_out():
 @pytest.mark.parametrize(
     ("kind", "action"),
     [
-        ("stall", "restart all"),
-        ("exit-timeout", "restart all"),
+        ("stall", "restart"),
+        ("exit-timeout", "restart"),
         ("time-limit", "stop"),
         ("start", "stop"),
         ("debugger", "stop"),
@@ -70,7 +70,7 @@ def test_a_real_failure_counts_although_a_signal_follows():
 
 def test_a_change_of_hosts_restarts_the_ranks_for_free():
     decision = decide(Situation([running(0)], regroup="1 host is joining", is_elastic=True))
-    assert (decision.action, decision.failure, decision.restarts_used) == ("restart all", None, 0)
+    assert (decision.action, decision.failure, decision.restarts_used) == ("restart", None, 0)
 
 
 @pytest.mark.parametrize(("is_elastic", "restarts_used"), [(True, 0), (False, 1)])
@@ -79,7 +79,7 @@ def test_a_lost_host_costs_a_restart_unless_the_job_is_elastic(is_elastic, resta
     situation = Situation(ranks, max_restarts=1, is_elastic=is_elastic, rank_failed=True)
     decision = decide(situation._replace(losses=[LOSS]))
     assert (decision.failure.summary, decision.failure.victims) == ("b has died", [0])
-    assert (decision.action, decision.restarts_used) == ("restart all", restarts_used)
+    assert (decision.action, decision.restarts_used) == ("restart", restarts_used)
 
 
 @pytest.mark.parametrize(("at", "kind"), [(8.9, "exception"), (9.1, "host-lost")])

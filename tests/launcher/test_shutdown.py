@@ -75,7 +75,7 @@ def test_after_a_failure_those_that_are_failing_get_time_for_their_exit_hooks():
     assert ranks.said[-1] == "killing rank 2, still running after --grace 20"
 
 
-@pytest.mark.parametrize(("action", "said"), [("stop", "the job"), ("restart all", "to restart")])
+@pytest.mark.parametrize(("action", "said"), [("stop", "the job"), ("restart", "to restart")])
 def test_a_slow_shutdown_says_what_has_been_decided(action, said):
     ranks = Ranks([raised(0, "KeyError")])
     ranks.shut_down(FAILED._replace(action=action))

@@ -282,7 +282,7 @@ def test_endpoints_are_sent_only_if_paddles_variable_can_hold_them(hosts, fits):
 
 def test_a_decision_about_thousands_of_ranks_is_short():
     failure = Failure("exception", "rank 7 raised", 1, victims=list(range(8, 8000)))
-    decision = Decision("restart all", failure, 1, "", [None] * 8 + [-15] * 7992)
+    decision = Decision("restart", failure, 1, "", [None] * 8 + [-15] * 7992)
     data = protocol.encode(decision, compact=True)
     assert len(data) < 300
     assert protocol.encode(protocol.decode(data, Decision)) == protocol.encode(decision)

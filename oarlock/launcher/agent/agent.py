@@ -206,6 +206,7 @@ class Agent:
         attempt = Attempt(
             loop,
             events,
+            self._requests,
             self._stop,
             store,
             self._cluster,
@@ -214,7 +215,6 @@ class Agent:
             self._started_at,
             recovering_since,
         )
-        attempt.listen(self._requests)
         self._mpi_inbox.begin(mpi)
         return attempt
 

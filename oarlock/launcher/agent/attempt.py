@@ -59,6 +59,7 @@ class _Reason(NamedTuple):
     blames_a_rank: bool = False  # Only a leader may, as no other agent sees all the evidence.
     job_failure: Failure | None = None  # No rank is at fault for this, as with a timeout.
     suspects_stacks: str = ""
+    cut: Failure | None = None
 
 
 class Attempt:
@@ -68,6 +69,7 @@ class Attempt:
         self,
         loop: Loop,
         events: EventStream,
+        requests: RequestRouter,
         stop: StopRequest,
         store: StoreServer,
         cluster: ClusterClient,
@@ -79,12 +81,12 @@ class Attempt:
         self.ending_since: float | None = None
         self._recovering_since = recovering_since
         self._has_resumed = False
-        self._requests = RequestRouter()  # `listen` replaces this with the agent's router.
         self.peers = peers
         self.ranks = ranks
         self.stacks = StackCollector(loop, stop, ranks, peers)
         self._loop = loop
         self._events = events
+        self._requests = requests
         self._stop = stop
         self._store = store
         self._cluster = cluster
@@ -94,24 +96,20 @@ class Attempt:
         )
         limits = self._spec.warn_after, self._spec.collective_timeout
         self._long_waits = LongWaits(loop, events, self.stacks.collect, self._evidence, *limits)
-        self.watch = Watch(loop, events, peers, self._long_waits.note)
-        ranks.monitor.on_offers_calls = self.watch.add
-        self._idle_watch = IdleWatch(loop, events, peers, ranks, self.stacks, self.watch.sees_calls)
+        self._watch = Watch(loop, events, requests, peers, self._long_waits.note)
+        ranks.monitor.on_offers_calls = self._watch.add
+        IdleWatch(loop, events, requests, peers, ranks, self.stacks, self._watch.sees_calls)
         self._torch_store = TorchStoreService(loop, peers.round, cluster, events.say)
         ranks.monitor.torch_store = self._torch_store
         ranks.monitor.on_resumed = self._on_resumed
 
-    def listen(self, requests: RequestRouter) -> None:
-        """Answer the requests that concern the ranks, from now until the next attempt."""
-        self._requests = requests
+        # These handlers take the place of the last attempt's.
         requests.on_query(GetStacks, lambda _, reply: self.stacks.collect(None, reply))
         requests.on_query(GetDumps, lambda ask, reply: self.ranks.collect_dumps(ask.ranks, reply))
         requests.on_query(GetQuietTime, lambda _, reply: reply(self._timeouts.quiet_for()))
         requests.on_command(LongWait, self._on_long_wait)
         requests.on_command(KillRanks, self._on_kill_ranks)
         requests.on_command(Resumed, self._on_resumed)
-        self.watch.listen(requests)
-        self._idle_watch.listen(requests)
 
     def run(self) -> Decision:
         """Run the attempt, and return the decision that all hosts share."""
@@ -133,8 +131,8 @@ class Attempt:
     def _run_and_decide(self) -> Decision:
         reason = self._run_ranks()
         if self._spec.trace or not self._stop.signal:  # Otherwise Ctrl-C would have to wait.
-            self.watch.take_last_look(give_up=lambda: self._stop.kill or bool(self.peers.losses))
-        self.watch.close()
+            self._watch.take_last_look(give_up=lambda: self._stop.kill or bool(self.peers.losses))
+        self._watch.close()
         self._stop_ranks(self._first_decision(reason))
         final = self._final_decision(reason)
         if not final.survivors.kept:
@@ -167,10 +165,11 @@ class Attempt:
             return _Reason(job_failure=failure)
         failure = self._supervise()
         self.ending_since = self._loop.clock.now()
+        cut = self.peers.cut
         if failure:
-            return _Reason(job_failure=failure)
+            return _Reason(job_failure=failure, cut=cut)
         if self.peers.rank_failed and self.peers.is_leader:
-            return _Reason(blames_a_rank=True, suspects_stacks=self._await_cause())
+            return _Reason(blames_a_rank=True, suspects_stacks=self._await_cause(), cut=cut)
         return _Reason()
 
     def _first_decision(self, reason: _Reason) -> Decision:
@@ -332,9 +331,10 @@ class Attempt:
             regroup=peers.regroup,
             leaving_signal=peers.leaving_signal,
             cut_off=peers.cut_off,
+            cut=reason.cut,
             suspects_stacks=reason.suspects_stacks,
-            mismatch=self.watch.mismatch(),
-            stragglers=self.watch.stragglers(),
+            mismatch=self._watch.mismatch(),
+            stragglers=self._watch.stragglers(),
         )
 
     def _on_waiting(self, number: int, waiting: Waiting) -> float:
@@ -344,12 +344,13 @@ class Attempt:
             return waited
         self.ranks.monitor.on_waiting(self.ranks[number], waiting)
         is_long = waited >= min(waiting.warn_after, self._spec.first_long_wait)
-        if waiting.state == "slow" and waiting.ranks and is_long:
+        if waiting.state == "slow" and waiting.ranks and is_long and not self._is_failing:
             # A call's own timeout may bring its warning forward. Without one, the option decides.
             own_limit = None
             if waiting.warn_after < WARN_AFTER:
                 own_limit = waiting.warn_after
-            self._on_long_wait(LongWait([number], waiting.call, waiting.ranks, waited, own_limit))
+            wait = LongWait([number], waiting.call, waiting.ranks, waited, own_limit)
+            self.peers.tell_leader(wait)
         return waited
 
     def _on_kill_ranks(self, request: KillRanks) -> None:
@@ -369,9 +370,10 @@ class Attempt:
             self._events.emit(Recovered(self.peers.round.number, resumed.step, seconds))
 
     def _on_long_wait(self, wait: LongWait) -> None:
-        if self.peers.rank_failed or self.peers.is_shutting_down:
-            return
-        if self.peers.is_leader:
+        if not self._is_failing:
             self._long_waits.note(wait)
-        else:
-            self.peers.tell_leader(wait)
+
+    @property
+    def _is_failing(self) -> bool:
+        """A wait is no news once a rank has failed, or the ranks are being stopped."""
+        return self.peers.rank_failed or self.peers.is_shutting_down

@@ -29,6 +29,7 @@ class IdleWatch:
         self,
         loop: Loop,
         events: EventStream,
+        requests: RequestRouter,
         peers: Peers,
         ranks: LocalRanks,
         stacks: StackCollector,
@@ -36,6 +37,7 @@ class IdleWatch:
     ) -> None:
         self._loop = loop
         self._events = events
+        self._requests = requests
         self._peers = peers
         self._ranks = ranks
         self._stacks = stacks
@@ -44,12 +46,9 @@ class IdleWatch:
         self._meter = Meter(has_gpus=False)
         self._idle_checks = 0
         self._shown: set[str] = set()
-
-    def listen(self, requests: RequestRouter) -> None:
-        self._requests = requests
         requests.on_query(IsIdle, lambda _, reply: reply(self._is_idle_here()))
-        if self._peers.is_leader and not self._peers.round.spec.no_watch:
-            self._loop.after(self._interval, self._check)
+        if peers.is_leader and not peers.round.spec.no_watch:
+            loop.after(self._interval, self._check)
 
     def _is_idle_here(self) -> bool:
         """Say whether this host's ranks have been idle and silent since the last check."""

@@ -9,6 +9,8 @@ It needs nothing from the ranks, so it works for any library that uses TCP:
    link, or after a short outage, they could all be lost.
 3. If nothing at all comes from that host for five seconds, the agent tells the other one by way of
    the hub, and that tells the leader. So a host that has died is never taken for a cut link.
+4. The leader warns. The agent goes on probing, and reports every five seconds until the cut is
+   over. If it lasts too long, the leader fails the attempt.
 
 A firewall may stop the probes and let the ranks through. So a probe can only show that a link
 works. That it is cut must also show in TCP's own tries on a rank's connection.
@@ -30,12 +32,14 @@ from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.failure import cuts
 from oarlock.launcher.requests import LinkCut, OpenProbePort, ProbePort, RequestRouter
 from oarlock.linux import tcp
+from oarlock.text import duration
 
 # These are in seconds.
 _INTERVAL = 1.0
 _PROBE_INTERVAL = 0.25
 _SUSPECT_AFTER = 0.5
-_CUT_AFTER = 5.0
+_REPORT_EVERY = 5.0
+_FAIL_AFTER = 20.0  # --collective-timeout takes the place of this.
 _ASK_AGAIN_AFTER = 10.0  # The other agent may not have begun its attempt when it was asked.
 
 _FEWEST_PROBES = 8  # An agent that gets little CPU time still tries so often.
@@ -52,11 +56,12 @@ class _Suspect:
     """A host that has fallen silent."""
 
     since: float  # This is when the first probe was sent.
+    reports: int = 0  # The cut has been reported so often.
     probes: list[socket.socket] = field(default_factory=list)
 
-    def close(self) -> None:
-        for probe in self.probes:
-            probe.close()
+    def close_probes(self) -> None:
+        while self.probes:
+            self.probes.pop().close()
 
 
 class LinkWatch:
@@ -86,6 +91,7 @@ class LinkWatch:
         self._asked_at: dict[int, float] = {}  # when an agent was last asked for its port
         self._suspects: dict[int, _Suspect] = {}
         self._warned_of: set[int] = set()
+        self._cuts: set[tuple[int, int]] = set()  # The leader has the ends of all that last.
         # These are the inodes of the ranks' sockets, and of other programs' that were waiting.
         self._ours: set[int] = set()
         self._foreign: set[int] = set()
@@ -99,7 +105,7 @@ class LinkWatch:
     def close(self) -> None:
         self._is_closed = True
         for suspect in self._suspects.values():
-            suspect.close()
+            suspect.close_probes()
         if self._listener:
             self._loop.unwatch(self._listener.fileno())
             self._listener.close()
@@ -136,7 +142,7 @@ class LinkWatch:
 
         answered = set(filter(has_answered, self._suspects))
         for position in answered:
-            self._suspects.pop(position).close()
+            self._clear(position)
         stalled = [
             connection
             for position, to_host in by_host.items()
@@ -180,15 +186,26 @@ class LinkWatch:
                 return
             self._suspects[position] = _Suspect(now)
         suspect = self._suspects[position]
-        if now - suspect.since >= _CUT_AFTER and len(suspect.probes) >= _FEWEST_PROBES:
-            self._suspects.pop(position).close()
-            if is_failing:
-                self._peers.tell_host(position, LinkCut(self._position, position))
-            return
+        silent_for = now - suspect.since
+        is_due = silent_for >= _REPORT_EVERY * (suspect.reports + 1)
+        if is_due and len(suspect.probes) >= _FEWEST_PROBES:
+            if not is_failing:
+                self._clear(position)
+                return
+            suspect.reports += 1
+            suspect.close_probes()
+            self._peers.tell_host(position, LinkCut(self._position, position, silent_for))
         address = self._hosts[position].address
         probe = _new_socket(address)
         suspect.probes.append(probe)
         probe.connect_ex((address, self._ports[position]))
+
+    def _clear(self, position: int) -> None:
+        """Stop suspecting a host, because it has answered or no rank is waiting for it any more."""
+        suspect = self._suspects.pop(position)
+        suspect.close_probes()
+        if suspect.reports:
+            self._peers.tell_host(position, LinkCut(self._position, position, None))
 
     def _warn(self, position: int) -> None:
         if position not in self._warned_of:
@@ -232,8 +249,27 @@ class LinkWatch:
         peers = self._peers
         if not peers.is_leader:
             peers.tell_leader(cut)
-        elif not peers.job_failure:
-            peers.job_failure = cuts.between(*(self._hosts[end].name for end in sorted(cut)))
+            return
+        if peers.is_shutting_down:
+            return
+        ends = cut.near_end, cut.far_end
+        if cut.seconds is None:
+            self._cuts.discard(ends)
+            if peers.cut and not self._cuts:
+                peers.cut = None
+                self._say("the ranks are no longer held up by a cut link")
+            return
+        self._cuts.add(ends)
+        failure = cuts.between(*(self._hosts[end].name for end in sorted(ends)))
+        limit = peers.round.spec.collective_timeout or _FAIL_AFTER
+        if cut.seconds >= limit:
+            peers.job_failure = peers.job_failure or failure
+        elif not peers.cut:  # A broken switch cuts many links at once, and one warning is enough.
+            self._say(
+                f"warning: {failure.summary}; the attempt fails if that lasts {duration(limit)} "
+                "(--collective-timeout sets this)"
+            )
+        peers.cut = failure
 
 
 def _new_socket(address: str) -> socket.socket:

@@ -10,6 +10,7 @@ from oarlock.env.rank_id import name_ranks
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import EventStream
 from oarlock.launcher.failure import mismatch as mismatches
+from oarlock.launcher.failure.blame import with_culprit
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.mismatch import Mismatch
 from oarlock.launcher.failure.outcome import TIMED_OUT, Failure
@@ -106,8 +107,7 @@ class LongWaits:
         waiters = set(wait.waiters)
         for rank in ranks:
             if wait.absent[:1] == [rank.rank]:
-                failure.rank = rank.rank
-                failure.host, failure.pid, failure.log = rank.host, rank.script_pid, rank.log
+                failure = with_culprit(failure, rank)
             elif rank.rank not in waiters and rank.returncode is None:
                 failure.stopped.append(rank.rank)
         self.failure = failure

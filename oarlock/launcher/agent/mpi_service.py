@@ -4,7 +4,7 @@ import contextlib
 import marshal
 import socket
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -210,9 +210,6 @@ class MpiService:
         if self._world is None:
             from oarlock.launcher.mpi.world import World
 
-            tell: Callable[[MpiStarted], None] = self._peers.tell_leader
-            if self._peers.is_leader:
-                tell = self.handle
             self._world = World(
                 self._loop,
                 self._peers.round,
@@ -220,7 +217,7 @@ class MpiService:
                 self._monitor,
                 self._fences,
                 self._events.say,
-                partial(tell, MpiStarted(self.attempt)),
+                partial(self._peers.tell_leader, MpiStarted(self.attempt)),
             )
         return self._world
 

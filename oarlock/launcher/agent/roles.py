@@ -173,7 +173,8 @@ class _Builder:
 
 def _alone(parts: _Builder) -> Agent:
     parts.speak_for_the_job()
-    return parts.finish(ClusterClient(parts.loop, parts.spec, parts.ports, parts.store))
+    cluster = ClusterClient(parts.loop, parts.spec, parts.ports, parts.store, parts.requests)
+    return parts.finish(cluster)
 
 
 def _one_of_several(parts: _Builder) -> Agent:

@@ -49,7 +49,7 @@ class Sampler:
                 self._started_at = time.monotonic()
                 self._schedule(_FIRST_DELAY)
             case RankExited(rank=rank):
-                del self._pids[rank]
+                self._pids.pop(rank, None)
 
     def _schedule(self, delay: float) -> None:
         if self._pids and not self._is_scheduled:

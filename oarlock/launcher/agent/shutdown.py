@@ -82,7 +82,7 @@ class Shutdown:
         self._ranks_end_by(min(_TIME_TO_NOTICE, hooks_time))
         self._signal(signal.SIGTERM, spare=_is_leaving)
         if not self._ranks_end_by(min(_SAY_WHY_AFTER, hooks_time)):
-            if decision.action == "restart all":
+            if decision.action == "restart":
                 self._events.say("the attempt has failed; stopping the ranks to restart them")
             else:
                 self._events.say("the job has failed; stopping it (Ctrl-C kills it at once)")

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oarlock.launcher.base.loop import Loop
@@ -25,19 +26,18 @@ class Watch:
         self,
         loop: Loop,
         events: EventStream,
+        requests: RequestRouter,
         peers: Peers,
         on_long_wait: Callable[[LongWait, Mismatch | None], None],
     ) -> None:
         self._loop = loop
         self._events = events
+        self._requests = requests
         self._peers = peers
         self._on_long_wait = on_long_wait
         self._ranks: WatchedRanks | None = None
         self._leader: Leader | None = None
         self._is_closed = peers.round.spec.no_watch
-
-    def listen(self, requests: RequestRouter) -> None:
-        self._requests = requests
         requests.on_query(Look, self._on_look)
         requests.on_query(GetWaits, self._describe_waits)
         requests.on_command(WantsLook, self._on_wants_look)
@@ -51,8 +51,9 @@ class Watch:
             from oarlock.launcher.watching.host import WatchedRanks
 
             host = self._peers.round.position
-            self._ranks = WatchedRanks(self._loop, host, lambda: self._ask_leader(is_urgent=True))
-            self._ask_leader(is_urgent=False)
+            on_ending = partial(self._peers.tell_leader, WantsLook(is_urgent=True))
+            self._ranks = WatchedRanks(self._loop, host, on_ending)
+            self._peers.tell_leader(WantsLook(is_urgent=False))
         self._ranks.add(rank, connection, unread)
 
     def sees_calls(self, seconds: float) -> bool:
@@ -83,12 +84,6 @@ class Watch:
             self._ranks.close()
         if self._leader:
             self._leader.close()
-
-    def _ask_leader(self, is_urgent: bool) -> None:
-        if self._peers.is_leader:
-            self._on_wants_look(WantsLook(is_urgent))
-        else:
-            self._peers.tell_leader(WantsLook(is_urgent))
 
     def _on_wants_look(self, request: WantsLook) -> None:
         if self._is_closed:

@@ -9,7 +9,7 @@ from oarlock.env.spec import Spec
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.failure.outcome import Failure
-from oarlock.launcher.requests import Request
+from oarlock.launcher.requests import Request, RequestRouter
 from oarlock.launcher.round import Round
 from oarlock.rendezvous.store.server import StoreServer
 from oarlock.rendezvous.store.state import Observer, StoreState
@@ -21,7 +21,9 @@ class ClusterClient:
     hub_address = ""
     hub_port = 0
 
-    def __init__(self, loop: Loop, spec: Spec, ports: Ports, store: StoreServer) -> None:
+    def __init__(
+        self, loop: Loop, spec: Spec, ports: Ports, store: StoreServer, requests: RequestRouter
+    ) -> None:
         self.instance = store.address  # This tells the job apart from any other with the same id.
         self.failure: Failure | None = None  # This says why there is no next round.
         self.exit_code = 0  # This is the job's, if it ended while this host waited for a place.
@@ -29,12 +31,13 @@ class ClusterClient:
         self._spec = spec
         self._ports = ports
         self._store = store
+        self._requests = requests
 
     def next_round(self, restarts_used: int) -> Peers | None:
         """Return the next attempt's hosts once they have met, or None if they never will."""
         number = restarts_used  # On one host, nothing but a restart begins a new attempt.
         round = Round(number, restarts_used, self._spec, [self._spec.host], self._ports)
-        return Peers(round, self._loop)
+        return Peers(round, self._loop, self._requests)
 
     def open_store(self, observer: Observer) -> None:
         """Give the ranks of the current round an empty store."""

@@ -65,11 +65,10 @@ class HubClient(ClusterClient):
         agents: RemoteAgents | None = None,
         started_remotely: bool = False,
     ) -> None:
-        super().__init__(loop, spec, ports, store)
+        super().__init__(loop, spec, ports, store, requests)
         assert spec.cluster
         self._cluster = spec.cluster
         self._events = events
-        self._requests = requests
         self._stop = stop
         self._token = token
         self._settings = settings

@@ -13,12 +13,12 @@ from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import Decision, HostLoss
-from oarlock.launcher.requests import Request
+from oarlock.launcher.requests import Request, RequestRouter
 from oarlock.launcher.round import Round
 
 
 class Peers:
-    def __init__(self, round: Round, loop: Loop) -> None:
+    def __init__(self, round: Round, loop: Loop, requests: RequestRouter) -> None:
         self.round = round
         self.is_leader = round.position == 0
         self.is_shutting_down = False  # This host has begun to stop its ranks.
@@ -28,6 +28,7 @@ class Peers:
         self.rank_failed = False
         self.first_finish: float | None = None  # This is when the first rank succeeded.
         self.job_failure: Failure | None = None  # No rank is at fault for this.
+        self.cut: Failure | None = None  # A link is cut now, and may yet come back.
 
         # Only other hosts, or the hub, can bring these about.
         self.leaders_decision: Decision | None = None  # It comes with the order to halt.
@@ -37,6 +38,7 @@ class Peers:
         self.leaving_signal = 0  # Another host is leaving on this signal.
 
         self._loop = loop
+        self._requests = requests
         self._numbers = numbering(round.hosts)  # These are each host's ranks, by its position.
         self._remote_evidence: dict[int, Evidence] = {}
         self._blank_evidence: dict[int, Evidence] = {}  # This has all ranks, in order.
@@ -97,4 +99,5 @@ class Peers:
         """Send a request to another host's agent."""
 
     def tell_leader(self, request: Request) -> None:
-        """Send a request to the leader, which must be another agent than this one."""
+        """Send a request to the leader, which may be this agent."""
+        self._requests.submit(request)

@@ -46,8 +46,7 @@ class RemotePeers(Peers):
         events: EventStream,
         send: Callable[[hub.ToHub], None],
     ) -> None:
-        super().__init__(round, loop)
-        self._requests = requests
+        super().__init__(round, loop, requests)
         self._events = events
         self._send = send
         self._others = set(range(len(round.hosts))) - {round.position}  # They are not lost.
@@ -126,6 +125,9 @@ class RemotePeers(Peers):
         self.tell(position, messages.Ask(None, request))
 
     def tell_leader(self, request: Request) -> None:
+        if self.is_leader:
+            super().tell_leader(request)
+            return
         if isinstance(request, LongWait):
             if self._was_just_reported(request):
                 return

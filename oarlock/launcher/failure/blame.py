@@ -6,6 +6,7 @@ back to their cause. The rank that caused the failure is the culprit; the others
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from oarlock.env.rank_id import name_rank
@@ -47,16 +48,7 @@ def explain(ranks: Sequence[Evidence]) -> Failure:
     if culprit.raised_earlier and not culprit.raised:
         summary += f", after an earlier {culprit.raised_earlier.headline}"
         detail = detail or culprit.raised_earlier.traceback
-    failure = Failure(
-        cause.kind,
-        summary,
-        cause.exit_code,
-        rank=culprit.rank,
-        host=culprit.host,
-        pid=culprit.script_pid,
-        log=culprit.log,
-        detail=detail,
-    )
+    failure = with_culprit(Failure(cause.kind, summary, cause.exit_code, detail=detail), culprit)
     if error and error.call and error.state != "mismatch":
         failure.call = error.call
     for rank in ranks:
@@ -70,6 +62,19 @@ def explain(ranks: Sequence[Evidence]) -> Failure:
         elif rank.signalled:
             failure.stopped.append(rank.rank)
     return failure
+
+
+def with_culprit(failure: Failure, rank: Evidence) -> Failure:
+    return replace(failure, rank=rank.rank, host=rank.host, pid=rank.script_pid, log=rank.log)
+
+
+def with_victims(failure: Failure, ranks: Sequence[Evidence]) -> Failure:
+    """Add what has become of ranks that are known not to be at fault."""
+    return replace(
+        failure,
+        victims=[rank.rank for rank in ranks if rank.failed],
+        stopped=[rank.rank for rank in ranks if rank.signalled and not rank.failed],
+    )
 
 
 def _time_of_trouble(rank: Evidence) -> float:

@@ -17,7 +17,7 @@ def between(first_host: str, second_host: str) -> Failure:
 
 def find_in_errors(ranks: Sequence[Evidence]) -> Failure | None:
     """Return the cut for which a rank could not connect to another, if no rank is at fault."""
-    if any(rank.failed and not rank.is_effect for rank in ranks):
+    if _has_culprit(ranks):
         return None
     hosts = {rank.rank: rank.host for rank in ranks}
     for rank in ranks:
@@ -29,10 +29,14 @@ def find_in_errors(ranks: Sequence[Evidence]) -> Failure | None:
     return None
 
 
-def with_fates(failure: Failure, ranks: Sequence[Evidence]) -> Failure:
-    """Add what has become of the ranks."""
-    return replace(
-        failure,
-        victims=[rank.rank for rank in ranks if rank.failed],
-        stopped=[rank.rank for rank in ranks if rank.signalled and not rank.failed],
+def explains(failure: Failure, ranks: Sequence[Evidence]) -> bool:
+    """Say whether a failure that came during a cut may be only its effect, such as a timeout."""
+    if failure.kind in ("collective-timeout", "stall", "exit-timeout"):
+        return True
+    return failure.kind in ("exception", "exit", "early-exit", "timeout") and not _has_culprit(
+        ranks
     )
+
+
+def _has_culprit(ranks: Sequence[Evidence]) -> bool:
+    return any(rank.failed and not rank.is_effect for rank in ranks)

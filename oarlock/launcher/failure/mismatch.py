@@ -9,6 +9,7 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from oarlock.launcher.failure.blame import with_culprit, with_victims
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 
@@ -39,10 +40,5 @@ def blame(mismatch: Mismatch, ranks: Sequence[Evidence], symptom: str, exit_code
     failure = Failure("mismatch", mismatch.summary, exit_code, detail=detail)
     for rank in ranks:
         if mismatch.astray[:1] == [rank.rank]:
-            failure.rank = rank.rank
-            failure.host, failure.pid, failure.log = rank.host, rank.script_pid, rank.log
-        elif rank.failed:
-            failure.victims.append(rank.rank)
-        elif rank.signalled:
-            failure.stopped.append(rank.rank)
-    return failure
+            failure = with_culprit(failure, rank)
+    return with_victims(failure, [rank for rank in ranks if rank.rank != failure.rank])

@@ -46,13 +46,14 @@ class Situation(NamedTuple):
 
     leaving_signal: int = 0  # Another host is leaving an elastic job on this signal.
     cut_off: bool = False  # This host has lost the hub, so it can take part in no other attempt.
+    cut: Failure | None = None  # A link between two hosts was cut when the attempt began to end.
     suspects_stacks: str = ""  # These belong to ranks that may be at fault without having failed.
     mismatch: Mismatch | None = None  # The ranks' latest calls differ in this way.
     stragglers: Sequence[Straggler] = ()
 
 
 class Decision(NamedTuple):
-    action: Literal["stop", "restart all"]
+    action: Literal["stop", "restart"]
     failure: Failure | None
     restarts_used: int  # This includes the restart that follows, if that counts as one.
     regroup: str
@@ -81,10 +82,10 @@ def decide(situation: Situation) -> Decision:
         if situation.max_restarts == 0 and failure.kind not in _NOT_WORTH_A_RESTART:
             failure = _with_advice_to_restart(failure, situation.ranks)
     returncodes = [rank.returncode for rank in situation.ranks]
-    action: Literal["stop", "restart all"] = "stop"
+    action: Literal["stop", "restart"] = "stop"
     survivors = NO_SURVIVORS
     if restart and not situation.cut_off:
-        action = "restart all"
+        action = "restart"
         survivors = survival.choose(situation.ranks, _lost_ranks(failure, situation))
     stragglers = list(situation.stragglers)
     regroup = situation.regroup
@@ -112,8 +113,10 @@ def _find_failure(situation: Situation) -> Failure | None:
     failure = situation.job_failure
     if failure is None and situation.rank_failed:
         failure = cuts.find_in_errors(situation.ranks) or _blame_a_rank(situation)
+    if failure and situation.cut and cuts.explains(failure, situation.ranks):
+        failure = situation.cut
     if failure and failure.kind == cuts.KIND:
-        failure = cuts.with_fates(failure, situation.ranks)
+        failure = blame.with_victims(failure, situation.ranks)
     has_losses = situation.losses and not situation.stop_signal
     if has_losses and not _came_before_loss(failure, situation):
         failure = _describe_losses(situation)
@@ -178,11 +181,4 @@ def _describe_losses(situation: Situation) -> Failure:
         summary += f" (also lost: {', '.join(loss.host for loss in others[:8])})"
     gone = {number for loss in situation.losses for number in loss.ranks}
     survivors = [rank for rank in situation.ranks if rank.rank not in gone]
-    return Failure(
-        "host-lost",
-        summary,
-        exit_code=1,
-        host=first.host,
-        victims=[rank.rank for rank in survivors if rank.failed],
-        stopped=[rank.rank for rank in survivors if rank.signalled and not rank.failed],
-    )
+    return blame.with_victims(Failure("host-lost", summary, 1, host=first.host), survivors)

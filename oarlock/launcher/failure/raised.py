@@ -11,7 +11,7 @@ _LOST_A_PEER = (
     r"|RuntimeError: .*callback: (PeerLost|CollectiveTimeout|CollectiveMismatch|GroupDropped)"
     r"|torch\.distributed\.DistNetworkError.*(closed|reset|Broken pipe)"
     r"|.*\bgloo\b.*(Connection (closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed)"
-    r"|.*\bgloo\b.*(Timed out waiting|TIMEOUT self_rank)"
+    r"|.*\bgloo\b.*(Timed out waiting|Connection timed out|TIMEOUT self_rank)"
     r"|.*\bNCCL\b.*(ncclRemoteError|remote process exited)"
 )
 _LONGEST_HEADLINE = 200
