@@ -90,19 +90,22 @@ def test_multiprocessing_gets_to_remove_a_killed_ranks_shared_memory(sandbox):
 
 
 def test_a_leftover_that_keeps_forking_is_ended(sandbox):
-    # This process moves to a new pid and a new session, again and again.
+    # This process moves to a new pid and a new session, again and again. Whether a signal hits it
+    # meanwhile is a matter of chance, so it comes to rest long before the launcher gives up.
     leftover = """
+        import time
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        end = time.monotonic() + 0.7
         open_gate("a")
-        for _ in range(5000):
+        while time.monotonic() < end:
             if os.fork():
                 os._exit(0)
             os.setsid()
-        signal.pause()
+        forever()
     """
     sandbox.script(leftover, "leftover.py")
     source = "import subprocess; subprocess.Popen([sys.executable, 'leftover.py']); await_gate('a')"
-    sandbox.run(source, n=1)
+    sandbox.run(source, n=1, setup=set_constant("oarlock.launcher.base.tree.PATIENCE", 0.05))
     assert sandbox.survivors() == []
 
 

@@ -1,4 +1,4 @@
-"""Lets the agent take the stacks of a rank's children. It does so in `ranks/child_stacks.py`.
+"""Lets the agent take the stacks of a rank's children. It does so in `ranks/dumps.py`.
 
 A child never connects to the agent, so it cannot be taken for its rank, and nothing waits for it.
 It only keeps a pipe of its own, to which it writes its stacks on the same two signals as a rank.

@@ -7,7 +7,6 @@ the script ends, and writes the process's stacks when the agent asks with a sign
 import contextlib
 import marshal
 import os
-import signal
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -15,11 +14,9 @@ from functools import partial
 
 from oarlock import linux
 from oarlock.launcher import bootstrap
-from oarlock.launcher.base import sockets, tree
+from oarlock.launcher.base import sockets
 from oarlock.launcher.base.loop import Loop
-from oarlock.launcher.failure.stacks import Dumps
 from oarlock.launcher.ranks import reports
-from oarlock.launcher.ranks.child_stacks import ChildStacks
 from oarlock.launcher.ranks.reports import Hello, Note, Question, Report
 
 BOOTSTRAP_VARIABLE = "OARLOCK_BOOTSTRAP"
@@ -43,7 +40,6 @@ class RankConnection:
         self.rank: int | None = None  # This is known once the bootstrap has said hello.
         self.is_open = True
         self.dump = ""  # This is what faulthandler has written lately.
-        self.dumps_finished = 0
         self.unread = bytearray()
 
     def answer(self, descriptors: Iterable[int] = ()) -> None:
@@ -62,14 +58,14 @@ class RankConnections:
     def __init__(
         self, loop: Loop, path: str, on_report: Callable[[int, RankConnection, Report], None]
     ) -> None:
+        # This is called with a script's pid when it has written its stacks, or never will.
+        self.on_dump_ended: Callable[[int], None] = lambda pid: None
         self._loop = loop
         self._path = path
         self._on_report = on_report
         self._listener = sockets.listen(path)
         self._open: set[RankConnection] = set()
         self._by_rank: dict[int, list[RankConnection]] = defaultdict(list)
-        self._collections: list[_DumpCollection] = []
-        self._children = ChildStacks(loop)
         loop.watch(self._listener.fileno(), self._accept)
 
     @property
@@ -86,27 +82,6 @@ class RankConnections:
         for connection in list(self._by_rank[rank]):
             self._read(connection)
         return list(self._by_rank[rank])
-
-    def collect_dumps(self, ranks: Iterable[int], done: Callable[[Dumps], None]) -> None:
-        """Ask these ranks and their children for stacks. `done` is called in about a second."""
-        scripts = {rank: self.of(rank) for rank in ranks}
-        parts: list[Dumps] = []
-
-        def add(dumps: Dumps) -> None:
-            parts.append(dumps)
-            if len(parts) == 2:
-                done({rank: parts[0][rank] + parts[1][rank] for rank in scripts})
-
-        def finish(dumps: Dumps) -> None:
-            self._collections.remove(collection)
-            add(dumps)
-
-        collection = _DumpCollection(self._loop, scripts, finish)
-        self._collections.append(collection)
-        collection.check()
-        self._children.collect(
-            {rank: [each.pid for each in scripts[rank]] for rank in scripts}, add
-        )
 
     def hand_over(self, connection: RankConnection) -> tuple[socket.socket, bytes]:
         """Stop reading a question's connection. Return its socket, and what is unread of it."""
@@ -182,8 +157,7 @@ class RankConnections:
         if report is Note.DUMP_BEGINS:
             connection.dump = ""
         elif report is Note.DUMP_ENDS:
-            connection.dumps_finished += 1
-            self._check_collections()
+            self.on_dump_ended(connection.pid)
         elif isinstance(report, Question):
             self._on_report(report.rank, connection, report)
         elif report is not None and connection.rank is not None:
@@ -194,60 +168,7 @@ class RankConnections:
         self._open.discard(connection)
         self._loop.unwatch(connection.socket.fileno())
         connection.socket.close()
-        self._check_collections()
         if connection.rank is not None:
             self._by_rank[connection.rank].remove(connection)
+            self.on_dump_ended(connection.pid)
             self._on_report(connection.rank, connection, Note.CLOSED)
-
-    def _check_collections(self) -> None:
-        for collection in list(self._collections):
-            collection.check()
-
-
-class _DumpCollection:
-    """One request for stacks, from the first signal until every process has answered.
-
-    SIGURG is answered safely between two bytecodes. A process that is stuck inside a call never
-    gets that far, so it is then sent SIGWINCH, which faulthandler answers from the signal handler.
-    """
-
-    def __init__(
-        self,
-        loop: Loop,
-        connections: dict[int, list[RankConnection]],
-        done: Callable[[Dumps], None],
-    ) -> None:
-        self._loop = loop
-        self._connections = connections
-        self._done = done
-        self._is_finished = False
-        # This maps each process that has yet to answer to its count of dumps before the request.
-        self._awaited = {
-            each: each.dumps_finished for some in connections.values() for each in some
-        }
-        self._patience = 0.4 + 0.005 * len(self._awaited)
-        for connection in self._awaited:
-            connection.dump = ""
-        self._signal_awaited(signal.SIGURG)
-        loop.after(self._patience, self._insist)
-
-    def check(self) -> None:
-        for connection, before in list(self._awaited.items()):
-            if connection.dumps_finished > before or not connection.is_open:
-                del self._awaited[connection]
-        if not self._awaited:
-            self._finish()
-
-    def _insist(self) -> None:
-        self._signal_awaited(signal.SIGWINCH)
-        self._loop.after(self._patience, self._finish)  # Such a dump does not say when it ends.
-
-    def _signal_awaited(self, number: int) -> None:
-        tree.send([connection.pid for connection in self._awaited], number)
-
-    def _finish(self) -> None:
-        if self._is_finished:
-            return
-        self._is_finished = True
-        self._awaited.clear()
-        self._done({rank: [each.dump for each in some] for rank, some in self._connections.items()})

@@ -246,7 +246,7 @@ class LocalRanks:
         chosen = self._running
         if ranks is not None:
             chosen = {number for number in ranks if number in self}
-        self.monitor.connections.collect_dumps(sorted(chosen), done)
+        self.monitor.dumps.collect(sorted(chosen), done)
 
     @property
     def leftovers_killed(self) -> int:

@@ -19,6 +19,7 @@ from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.ranks import offers
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections
 from oarlock.launcher.ranks.debugger import TerminalLender
+from oarlock.launcher.ranks.dumps import DumpCollector
 from oarlock.launcher.ranks.rank import Rank
 from oarlock.launcher.ranks.reports import (
     BindsPort,
@@ -88,6 +89,7 @@ class RankMonitor:
     ) -> None:
         self.ranks: dict[int, Rank] = {}
         self.connections = RankConnections(loop, os.path.join(folder, "bootstrap"), self._on_report)
+        self.dumps = DumpCollector(loop, self.connections)
         self.terminal = terminal
         # This is called with a rank and a pid, whenever a Python starts as part of that rank.
         self.on_python_started: Callable[[Rank, int], None] = lambda rank, pid: None
