@@ -15,6 +15,7 @@ from oarlock.linux.cgroups import cpu_quota as cpu_quota
 from oarlock.linux.cgroups import oom_kills as oom_kills
 from oarlock.linux.cgroups import task_quota as task_quota
 from oarlock.linux.kernel_files import read_text
+from oarlock.linux.processes import Families as Families
 from oarlock.linux.processes import Machine as Machine
 from oarlock.linux.processes import Process as Process
 from oarlock.linux.processes import can_list_processes as can_list_processes

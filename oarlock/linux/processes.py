@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from oarlock.linux.kernel_files import read_text
@@ -34,8 +35,40 @@ class Machine(NamedTuple):
 
 def children_by_parent() -> defaultdict[int, list[Process]]:
     """List every process that this one can see, under the pid of its parent."""
+    return _by_parent(_processes(_numbers_in_proc()).values())
+
+
+class Families:
+    """Lists some processes with their descendants, again and again.
+
+    On a busy machine, reading about all processes would be most of what an idle launcher does. So a
+    process that is outside these families is passed over for as long as it is listed.
+    """
+
+    def __init__(self) -> None:
+        self._roots: set[int] = set()
+        self._outsiders: set[int] = set()
+
+    def of(self, roots: set[int]) -> list[list[Process]]:
+        """Return the family of each of these pids that exists, with that process first."""
+        if roots != self._roots or _namespace_depth():
+            self._roots, self._outsiders = roots, set()
+        numbers = _numbers_in_proc()
+        processes = _processes(numbers - self._outsiders).values()
+        children = _by_parent(processes)
+        families = [[process] for process in processes if process.pid in roots]
+        for family in families:
+            for process in family:  # The list grows as the loop goes down the tree.
+                family += children[process.pid]
+        if len(families) == len(roots):  # Otherwise this process may have run out of descriptors.
+            members = {process.pid for family in families for process in family}
+            self._outsiders = numbers - members
+        return families
+
+
+def _by_parent(processes: Iterable[Process]) -> defaultdict[int, list[Process]]:
     children = defaultdict(list)
-    for process in _processes().values():
+    for process in processes:
         children[process.parent].append(process)
     return children
 
@@ -51,21 +84,24 @@ def pid_in_proc(pid: int) -> int:
     """
     if not _namespace_depth():
         return pid
-    for number, process in _processes().items():
+    for number, process in _processes(_numbers_in_proc()).items():
         if process.pid == pid:
             return number
     return 0
 
 
-def _processes() -> dict[int, Process]:
-    """Return the processes of this PID namespace and of those in it, by their numbers in /proc."""
+def _numbers_in_proc() -> set[int]:
     if not can_list_processes():
-        return {}
+        return set()
+    return set(map(int, filter(str.isdigit, os.listdir("/proc"))))
+
+
+def _processes(numbers: set[int]) -> dict[int, Process]:
+    """Describe those of these processes that are in this PID namespace, or in one inside it."""
     processes = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        fields = _stat_fields(name)
-        if fields:
-            processes[int(name)] = _describe(int(name), fields)
+    for number in sorted(numbers):
+        if fields := _stat_fields(number):
+            processes[number] = _describe(number, fields)
     if depth := _namespace_depth():
         return _seen_from_inside(processes, depth)
     return processes

@@ -1,8 +1,11 @@
 """An agent's events and requests: what a real job emits, and what the subscribers make of it."""
 
+import os
 import signal
+import subprocess
 import sys
 
+from oarlock import linux
 from oarlock.launcher import events
 from oarlock.launcher.jobs import control
 from oarlock.launcher.jobs.status import StatusTracker
@@ -68,3 +71,17 @@ def test_a_ranks_status_follows_from_its_events():
     stream.publish(events.Event(0, events.RankStarted(1, 5, "b", 9), is_remote=True))
     status = tracker.job(tracker.ranks())
     assert (status.job_id, status.attempt, status.pid, status.ranks) == ("the hub's id", 1, 7, [])
+
+
+def test_measuring_finds_new_children_and_reads_about_an_outsider_only_once(monkeypatch):
+    families, me = linux.Families(), os.getpid()
+    families.of({me})
+    asked, stat_fields = [], linux.processes._stat_fields
+    monkeypatch.setattr(
+        linux.processes, "_stat_fields", lambda pid: asked.append(pid) or stat_fields(pid)
+    )
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        ((root, *descendants),) = families.of({me})
+    assert root.pid == me
+    assert child.pid in [process.pid for process in descendants]
+    assert os.getppid() not in asked

@@ -22,7 +22,7 @@ _FIRST_DELAY = 0.3
 _SHORTEST_INTERVAL = 1.0
 _LONGEST_INTERVAL = 10.0
 _SAMPLES_WHILE_YOUNG = 60
-# On a host with very many processes, a measurement is slow. It may take this share of a core.
+# With very many processes, a measurement is slow. It may take this share of a core.
 _CPU_SHARE = 0.01
 
 

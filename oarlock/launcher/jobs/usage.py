@@ -25,6 +25,7 @@ class Meter:
 
     def __init__(self, has_gpus: bool = True) -> None:
         self._has_gpus = has_gpus
+        self._families = linux.Families()
         self._earlier: dict[int, _Totals] = {}
 
     def read(self, pids: Iterable[int]) -> dict[int, Reading]:
@@ -36,13 +37,11 @@ class Meter:
         gpu_memory: dict[int, int] = {}
         if self._has_gpus:
             gpu_memory = nvidia.memory_by_pid()
-        children = linux.children_by_parent()
+        families = self._families.of(wanted)
         now = linux.seconds_since_boot()
         readings = {}
-        for root in [each for group in children.values() for each in group if each.pid in wanted]:
-            family = [root]
-            for process in family:  # The list grows as the loop goes down the tree.
-                family += children[process.pid]
+        for family in families:
+            root = family[0]
             memory = sum(process.memory_bytes for process in family)
             if not memory:  # The process has exited, and is only waiting to be reaped.
                 continue
