@@ -35,15 +35,15 @@ def pytest_xdist_auto_num_workers(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Apply `heavy_after(n)`, which keeps only a test's first n cases in `make test`."""
+    """Apply `heavy_after(n)` and `slow_after(n)`, which mark a test's cases after the first n."""
     cases_seen = Counter()
     for item in items:
-        marker = item.get_closest_marker("heavy_after")
-        if marker:
-            test = item.path, item.originalname
-            cases_seen[test] += 1
-            if cases_seen[test] > marker.args[0]:
-                item.add_marker(pytest.mark.heavy)
+        test = item.path, item.originalname
+        cases_seen[test] += 1
+        for name in "heavy", "slow":
+            marker = item.get_closest_marker(f"{name}_after")
+            if marker and cases_seen[test] > marker.args[0]:
+                item.add_marker(name)
 
 
 @pytest.fixture(scope="session", autouse=True)
