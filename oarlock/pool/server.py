@@ -12,7 +12,8 @@ import traceback
 from oarlock import limits, linux
 from oarlock.errors import Error, PeerLost
 from oarlock.kernels import unseen_errors
-from oarlock.pool import connection, definitions, groups, messages, parcels, runner, variables
+from oarlock.launcher.spawn import definitions
+from oarlock.pool import connection, groups, messages, parcels, runner, variables
 from oarlock.pool.connection import Connection, Invitation
 from oarlock.recovery import frameworks
 from oarlock.recovery.survivor import Survivor
@@ -20,7 +21,7 @@ from oarlock.recovery.survivor import Survivor
 
 def serve(invitation: Invitation) -> None:
     variables.begin()
-    definitions.lend()
+    definitions.offer_namespace()
     frameworks.track()
     # A peer is lost only after an error or a death, and the caller reports both.
     unseen_errors.ignore(PeerLost)

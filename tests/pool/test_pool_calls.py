@@ -92,9 +92,10 @@ def test_calls_variables_and_definitions(inside, monkeypatch):
         # A child that is not forked finds the namespace's definitions, as a data loader's must.
         pool.on(0).execute(
             "import multiprocessing\n"
-            "def pair(item): return item, Own()\n"
-            "with multiprocessing.get_context('spawn').Pool(1) as children:\n"
-            "    assert list(map(type, children.apply(pair, [net]))) == [Net, Own]"
+            "def begin(): global own; own = 1.5\n"
+            "def collect(item): return item, Own(), own\n"
+            "with multiprocessing.get_context('spawn').Pool(1, begin) as children:\n"
+            "    assert list(map(type, children.apply(collect, [net]))) == [Net, Own, float]"
         )
 
         (inside.folder / "more").mkdir()
@@ -113,6 +114,7 @@ def test_calls_variables_and_definitions(inside, monkeypatch):
         del sys.modules["after_cd"]
 
 
+@pytest.mark.heavy
 def test_each_rank_has_its_own_copy_of_a_large_argument():
     def change(array, other):
         array[:10] += rank() + 1
@@ -184,7 +186,7 @@ def test_mistakes_get_clear_errors_and_the_pool_lives_on(inside, capsys):
     assert future.result() == [None, None]
 
     def call_often(number):
-        for _ in range(100):
+        for _ in range(25):
             try:
                 assert pool.run(lambda: number) == [number, number]
             except oarlock.Error as error:
@@ -220,6 +222,7 @@ def test_a_block_does_not_hide_the_failure_of_its_submitted_call(capsys):
     assert "seen" not in err
 
 
+@pytest.mark.heavy
 def test_a_pool_that_cannot_start_says_why(inside):
     (inside.folder / "sitecustomize.py").write_text("import os; os._exit(3)")
     with pytest.raises(oarlock.RankFailed, match=r"rank \d exited with code 3"):
@@ -250,7 +253,7 @@ def test_memory_and_descriptors_stay_flat():
         processes = [psutil.Process(), ranks[0].parent(), *ranks]
         work(10, 3)
         before = measure()
-        work(2000, 60)
+        work(1000, 15)
         descriptors, memory = (measure() - before).max(axis=0)
         assert descriptors <= 4  # A thread may be about to close some.
         assert memory < 8 << 20

@@ -8,7 +8,7 @@ job's `flags`, and the fields of a Caller.
 import marshal
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import IO, Any
 
 from oarlock import linux
 from oarlock.launcher.description import Caller
@@ -25,6 +25,13 @@ def write(flags: list[tuple[str, str]], caller: Caller, work: Iterable[Any]) -> 
         os.close(descriptor)
         raise
     return descriptor
+
+
+def open_work(path: str) -> IO[bytes]:
+    """Open a payload for reading, at the first byte after its header."""
+    file = open(path, "rb")  # noqa: SIM115, because the caller closes it.
+    file.seek(int.from_bytes(file.read(8), "big"), os.SEEK_CUR)
+    return file
 
 
 def caller_in(header: dict[str, Any]) -> Caller:

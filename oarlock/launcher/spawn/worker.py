@@ -5,16 +5,14 @@ import os
 import pickle
 import signal
 import sys
-from importlib.machinery import ModuleSpec
 from types import CoroutineType, ModuleType
 from typing import Any
 
 from oarlock import limits, linux
 from oarlock.launcher.description import Caller, register_sources
 from oarlock.launcher.notebook import rank as notebook
-from oarlock.launcher.spawn import pickling
+from oarlock.launcher.spawn import definitions, payloads, pickling
 
-PAYLOAD_VARIABLE = "OARLOCK_PAYLOAD"
 # A result file begins with the attempt that wrote it, and with which of these two it holds.
 RETURNED, RAISED = "returned", "raised"
 
@@ -34,9 +32,7 @@ def run(payload: int, caller: Caller) -> None:
     register_sources(caller.sources)
 
     main = sys.modules["__main__"] = ModuleType("__main__")
-    # multiprocessing starts a child by running the module that this names.
-    main.__spec__ = ModuleSpec(f"{__package__}.child", None)
-    os.environ[PAYLOAD_VARIABLE] = linux.reopen(payload, os.getpid())
+    definitions.offer_payload(payload)
 
     pid = os.getpid()
     originals: list[Any] = []
@@ -49,7 +45,8 @@ def run(payload: int, caller: Caller) -> None:
                 pickling.send_back(value, file, originals)
 
     try:
-        call, originals, has_locks = load(main, attempt)
+        with payloads.open_work(linux.reopen(payload)) as file:
+            call, originals, has_locks = pickling.load_call(file, main, attempt)
         if has_locks and attempt < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
             _release_locks_when_stopped()
         result = run_call(call)
@@ -77,12 +74,6 @@ def run_call(call: pickling.Call) -> Any:
 
             result = asyncio.run(result)
     return result
-
-
-def load(main: ModuleType, attempt: int) -> pickling.LoadedCall:
-    with open(os.environ[PAYLOAD_VARIABLE], "rb") as file:
-        file.seek(int.from_bytes(file.read(8), "big"), os.SEEK_CUR)
-        return pickling.load_call(file, main, attempt)
 
 
 def _release_locks_when_stopped() -> None:
