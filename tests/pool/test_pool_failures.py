@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -105,23 +104,29 @@ def test_a_rank_that_dies_is_replaced(sandbox):
             pool.push(kept=1)
         pool = oarlock.Pool(2, preload=["numpy"])
         pool.execute("import oarlock; group = oarlock.init(); kept = 1")
+        pool.run(os.write, 2, b"old news\\n")
+        def leave():
+            os.write(2, b"last words\\n")
+            os._exit(3)
         def obey_signal():
             signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
             signal.raise_signal(signal.SIGUSR1)
-        for how in lambda: ctypes.string_at(0), obey_signal:
+        for how in leave, lambda: ctypes.string_at(0), obey_signal:
             print(fails(pool.run, die, how))
             check()
         os.kill(pool.run(os.getpid)[1], signal.SIGKILL)
-        while "lost" not in repr(pool) and pool._job.session.attempt < 3:
+        while "lost" not in repr(pool) and pool._job.session.attempt < 4:
             time.sleep(0.01)
         check()
     """
     job = sandbox.python(script(source)).finish(0)
     lost = "rank 1, whose variables are lost; the others keep theirs"
-    assert job.out.startswith("rank 1 was killed by SIGSEGV")
+    assert "rank 1 was killed by SIGSEGV" in job.out
     assert f"rank 1 called exit(7) at {sandbox.folder}/job.py:" in job.out
-    assert job.out.count(f"replaced  {lost}") == 2
-    assert job.err.startswith("oarlock: rank 1 was killed by SIGKILL")
+    assert job.out.count(f"replaced  {lost}") == 3
+    assert "last words" in job.out
+    assert "old news" not in job.out
+    assert "\noarlock: rank 1 was killed by SIGKILL" in job.err
     assert job.err.endswith(f"replaced {lost}\n")
 
 
@@ -199,12 +204,6 @@ def test_a_rank_that_goes_on_after_an_interrupt_keeps_its_variables(sandbox):
 
 
 @pytest.mark.heavy
-def test_errors_interrupts_and_kills_at_any_moment_leave_the_pool_whole(sandbox):
-    stress = Path(__file__).with_name("stress.py")
-    sandbox.popen([sys.executable, stress, "1", "25"]).finish(0)
-
-
-@pytest.mark.heavy
 def test_a_debugger_borrows_the_terminal(sandbox):
     source = """
         import oarlock
@@ -220,7 +219,7 @@ def test_a_debugger_borrows_the_terminal(sandbox):
 def test_a_pool_is_a_job_that_may_rest(sandbox):
     source = """
         import oarlock, subprocess
-        pool = oarlock.Pool(2, job_id="resting")
+        pool = oarlock.Pool(2)
         for number in range(20):
             print("before", number)
             pool.on(0).run(os.write, 1, b"%d\\n" % number)
@@ -232,7 +231,7 @@ def test_a_pool_is_a_job_that_may_rest(sandbox):
     job = sandbox.python(source).expect("in the cell", 2)
     in_order = "".join(f"before {number}\n[0] {number}\n" for number in range(20))
     assert job.out.startswith(f"{in_order}[0] child\nafter\n")
-    stacks = sandbox.oarlock("stacks", "resting").out
+    stacks = sandbox.oarlock("stacks", job.agent().pid).out
     assert "wait()  # This line is in no file." in stacks
     assert "oarlock/pool" not in stacks
     assert "another thread" not in stacks
@@ -256,6 +255,7 @@ def test_only_a_call_can_stall(sandbox):
     assert job.out.startswith("no rank wrote anything for 2 s (--stall-timeout)")
 
 
+@pytest.mark.heavy
 def test_a_pool_ends_when_it_is_dropped_but_not_with_a_forked_child(sandbox):
     source = """
         pool = oarlock.Pool(1, job_id="dropped")

@@ -88,6 +88,8 @@ class NotebookService:
                     stream.finish_lines()
                 else:
                     stream.settle()
+            if isinstance(message, messages.CallEnded) and message.call is not None:
+                process.stderr.forget_recent()
         if isinstance(message, messages.Displayed) and message.text:
             self._logs.write(message.rank, message.text.encode(errors="backslashreplace") + b"\n")
             message = message._replace(text="")

@@ -72,6 +72,7 @@ class PoolService:
         if attempt := self._latest_attempt():
             for rank in attempt.ranks:
                 rank.process.drain()
+                rank.process.stderr.forget_recent()
         self._ask_other_hosts(request, lambda: finish(self._writers))
 
     def _log_error(self, request: LogError) -> None:

@@ -90,6 +90,10 @@ class Stream:
             return lines[1:]
         return lines
 
+    def forget_recent(self) -> None:
+        """Keep the lines so far out of any report. In a pool, they belong to an earlier call."""
+        self._recent = b""
+
     def drain(self) -> None:
         """Read all that is in the pipe now, however far behind the console is."""
         # The bound matters, because the rank may write as fast as this reads.
