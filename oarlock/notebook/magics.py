@@ -79,7 +79,18 @@ class Magics:
             self._last_cell = contextvars.copy_context()
             self._end_completion()
             lines = f"%%ranks {line}{source}\n".splitlines(keepends=True)
-            chosen._run(pickling.Call(cells.run_cell, (source, filename), {}), {filename: lines})
+            call = pickling.Call(cells.run_cell, (source, filename), {})
+            try:
+                chosen._run(call, {filename: lines})
+            except RankFailed as error:
+                self._explain_missing_name(error)
+                raise
+
+    def _explain_missing_name(self, error: RankFailed) -> None:
+        match = re.match(r"rank \d+ raised NameError: name '(\w+)' is not defined", str(error))
+        if match and (name := match[1]) in self._shell.user_ns:
+            advice = f"Define it in a %%ranks cell, or send it with pool.push({name}={name})."
+            error.args = (f"{error}\n\nOnly the notebook has {name}. {advice}",)
 
     def _open_pool(self) -> Pool:
         if self._pool is None or self._pool.closed:

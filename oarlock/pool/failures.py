@@ -9,12 +9,11 @@ from oarlock.errors import Error
 from oarlock.launcher import requests
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.spawn import pickling
+from oarlock.launcher.spawn.job import error_for
 from oarlock.pool import messages
 from oarlock.pool.job import PoolJob
 from oarlock.pool.links import Reply
 from oarlock.pool.stranding import Stranding
-
-_MAKE_AGAIN = "DDP wrappers and PyTorch's subgroups; its default group will work"
 
 
 class Ending(NamedTuple):
@@ -69,9 +68,10 @@ def explain(job: PoolJob, ending: Ending, classes: Sequence[type]) -> Exception 
     facts = {}
     if replaced := [rank for each in losses for rank in each.replaced]:
         facts["replaced"] = _describe_replacement(job, replaced)
-    if job.is_out_of_step and any(failed.has_torch_group for _, failed in raises):
-        facts["make again"] = _MAKE_AGAIN
-    error = job.error_for(failure, facts)
+    make_again = dict.fromkeys(thing for _, failed in raises for thing in failed.make_again)
+    if job.is_out_of_step and make_again:
+        facts["make again"] = "; ".join(make_again)
+    error = error_for(failure, job.session.recording.key, facts)
     error.__cause__ = cause
     if ending.is_interrupted:  # The caller is about to raise its interrupt in the error's place.
         job.tell_user(str(error))

@@ -32,8 +32,13 @@ def may_have_any() -> bool:
     return any(name in sys.modules for name in _USERS_OF_GROUPS)
 
 
-def has_torch_group() -> bool:
-    return frameworks.describe() is not None
+def make_again() -> list[str]:
+    """Name the things that `form` will not bring back."""
+    if frameworks.describe() is None:
+        return []
+    from oarlock.pool import ddp
+
+    return ddp.describe_losses()
 
 
 def free() -> None:
@@ -50,6 +55,10 @@ def disband() -> Held | None:
         waits.dropped.clear()
         return None
     frameworks.drop(_HOW)
+    if frameworks.describe():
+        from oarlock.pool import ddp
+
+        ddp.note_movable()
     _destroyed = frameworks.destroy() or _destroyed
     backends = []
     if world := sys.modules.get("oarlock.kernels.world"):
@@ -74,6 +83,9 @@ def form(held: Held) -> None:
     _destroyed = None
     frameworks.form(held.default)
     if held.default:
+        from oarlock.pool import ddp
+
+        ddp.move()
         _tolerate_repeated_init()
         _remade.add(sys.modules["torch.distributed"].group.WORLD)
     for backend in held.backends:

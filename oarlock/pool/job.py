@@ -16,12 +16,12 @@ from oarlock import linux
 from oarlock.env import addresses
 from oarlock.env.cluster import Cluster
 from oarlock.env.rank_id import name_rank
-from oarlock.errors import Error, JobTimeout, RankFailed, SettingError
+from oarlock.errors import Error, SettingError
 from oarlock.kernels.peers.listener import PeerListener
 from oarlock.launcher import events, requests
-from oarlock.launcher.failure import report
-from oarlock.launcher.failure.outcome import HANGS, Failure
+from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.spawn import pickling, preparation
+from oarlock.launcher.spawn.job import error_for
 from oarlock.launcher.spawn.session import Session
 from oarlock.pool import groups, messages, packing, server
 from oarlock.pool.connection import CALLER, Connection, Invitation
@@ -158,22 +158,14 @@ class PoolJob:
             link.calls.disown()
             link.control.disown()
 
-    def error_for(self, failure: Failure, more_facts: dict[str, str] | None = None) -> RankFailed:
-        message = report.render_for_exception(failure, self.session.recording.key, more_facts)
-        error = RankFailed(message)
-        if failure.kind in HANGS:
-            error = JobTimeout(message)
-        error.rank = failure.rank
-        error.exit_code = failure.exit_code
-        return error
-
     def why_ended(self) -> Exception:
         """Return the error for a call that the job's end has cut short."""
         session = self.session
         if session.error:
             return session.error
         if failure := self._failure or (session.outcome and session.outcome.failure):
-            return self.error_for(failure, {"pool": "has ended with its variables; see restart()"})
+            facts = {"pool": "has ended, and its variables are lost; restart() starts new ranks"}
+            return error_for(failure, session.recording.key, facts)
         if self._is_closing:
             return Error("the call was stopped, as the pool was closed or restarted")
         cause = "the death of its agent"

@@ -44,7 +44,7 @@ class Failed(NamedTuple):
     raised: Raised
     text: str  # This is what `str` makes of the exception.
     kind: FailureKind
-    has_torch_group: bool
+    make_again: list[str]  # These things of the rank's will not outlive its groups.
     at_fault: list[int]  # After a timeout or a mismatch in oarlock's groups, these ranks are.
 
 

@@ -104,8 +104,7 @@ class Runner:
         # An exception is often in a cycle, and its frames may hold all the memory of a GPU.
         for each in _chain(error):
             traceback.clear_frames(each.__traceback__)
-        has_torch_group = groups.has_torch_group()
-        failed = messages.Failed(False, raised, text, kind, has_torch_group, _at_fault(first))
+        failed = messages.Failed(False, raised, text, kind, groups.make_again(), _at_fault(first))
         return failed, pickles
 
     def _end_output(self, number: int, written_before: int | None) -> bool:

@@ -42,7 +42,7 @@ _store_is_made = threading.Event()  # This is clear while a TCPStore is being ma
 _store_addresses: set[Address] = set()
 _gloo_addresses: "weakref.WeakKeyDictionary[Any, bytes]" = weakref.WeakKeyDictionary()
 _timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
-_wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # If a DDP wrapper is the last to let go of a Gloo group, it waits for Gloo's threads with the GIL
 # held. Just after a call, those still need the GIL. So groups are held here a little longer.
 _held_groups: list[Any] = []
@@ -118,7 +118,7 @@ def make_default(backend: str, timeout: timedelta | None, binds_device: bool) ->
 
 def destroy() -> None:
     groups = list(c10d._world.pg_map)
-    for wrapper in list(_wrappers):
+    for wrapper in list(wrappers):
         _retire(wrapper)
     if groups and not dist.is_initialized():  # init_process_group has failed near its end.
         c10d._update_default_pg(groups[0])
@@ -253,13 +253,13 @@ def _nccl_backends() -> list[Any]:
 
 
 def _prepare_wrapper(prepare: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:
-    _wrappers.add(wrapper)
+    wrappers.add(wrapper)
     return prepare(wrapper, *arguments)
 
 
 def _retire(wrapper: Any) -> None:
     """Take a DDP wrapper off its module, and have it let go of its group's sockets and threads."""
-    _wrappers.discard(wrapper)
+    wrappers.discard(wrapper)
     if hasattr(wrapper, "reducer"):
         # A backward pass that was cut short has left these hooks armed.
         wrapper.reducer._remove_autograd_hooks()

@@ -57,6 +57,7 @@ def test_cells_run_on_ranks_that_outlive_errors_and_interrupts(sandbox, kernel):
     assert shown.startswith("RankFailed: rank 1 raised KeyError")
     assert "line 3, in <module>\n    if rank == 1: {}['key']  # here" in shown
     assert shown.count('File "') == 1
+    assert "pool.push(me=me)" in kernel.run("%%ranks\nme", "RankFailed").error["evalue"]
     assert "there is no rank 3" in refusal(kernel, "%%ranks 3\n1", "SettingError")
     assert "plain Python" in refusal(kernel, "%%ranks\n!ls", "SettingError")
     assert "-n" in refusal(kernel, "%pool -n many", "SettingError")
@@ -99,12 +100,10 @@ def test_pools_are_replaced_restarted_closed_and_adopted(kernel):
     kernel.interrupt()
     cell.finish("KeyboardInterrupt")
     assert kernel.run("%%ranks\nx").text == "[0] 2\n"
-    assert (
-        "last words"
-        in kernel.run(
-            "%%ranks\nimport os; print('last words', end=''); os._exit(3)", "RankFailed"
-        ).text
-    )
+    kernel.run("%%ranks\nimport os; os.write(2, b'old news')")
+    cell = kernel.run("%%ranks\nos.write(2, b'last words'); os._exit(3)", "RankFailed")
+    assert "last words" in cell.text
+    assert cell.error["evalue"].endswith("on stderr:\n  last words")
     kernel.run("%%ranks\nx = 1")
     kernel.run("%pool --restart")
     assert "NameError" in kernel.run("%%ranks\nx", "RankFailed").error["evalue"]

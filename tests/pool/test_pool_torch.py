@@ -24,24 +24,42 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
                 dist.all_reduce(x := torch.tensor(me + 1.0))
                 return x.item()
             def step():
-                ddp(torch.ones(2)).sum().backward()
-            model = torch.nn.Linear(2, 2)
+                model.zero_grad()
+                ddp(torch.full([2, 2], me + 1.0)).sum().backward()
+            model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))
+            last = model[1]
         """
-        pool = oarlock.Pool(2, preload=["torch"])
+        pool = oarlock.Pool(2, preload=["torch", "torch._dynamo"])
         pool.execute(SETUP)
         report = fails(pool.execute, "1 / me; dist.init_process_group('gloo')")
         assert report.startswith("rank 0 raised ZeroDivisionError"), report
         pool.execute("dist.init_process_group('gloo'); ddp = DDP(model); step()")
 
+        # The wrapper goes on, although rank 0 is inside a backward pass and has other weights.
+        def check_wrapper():
+            pool.execute("step(); step(); loss = ddp(torch.eye(2)).sum() * me; loss.backward()")
+            first, second = pool.run(lambda: (last.bias.tolist(), last.bias.grad.tolist()))
+            assert first == second and first[1] == [3, 3], (first, second)
+        for options in "", "static_graph=True":
+            pool.execute(f"ddp = DDP(model, {options}); step()")
+            mistake = "last.bias.data += me; loss = ddp(torch.eye(2)).sum(); 1 / (1 - me)"
+            report = fails(pool.execute, mistake + "; loss.backward()")
+            assert report.startswith("rank 1 raised ZeroDivisionError"), report
+            assert "victims  rank 0" in report and "make again" not in report, report
+            pool.execute("with torch.no_grad(): ddp(torch.eye(2))")
+            fails(pool.execute, "tpyo")
+            check_wrapper()
+
+        pool.execute("""
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+            ddp.register_comm_hook(dist.new_group(), allreduce_hook)
+        """)
         # A call in which nothing has run is no reason to make anything again.
         fails(pool.pull, "absent")
         fails(pool.execute, "step(")
         pool.execute("step()")
-
-        report = fails(pool.execute, "1 / (1 - me); step()")
-        assert report.startswith("rank 1 raised ZeroDivisionError"), report
-        assert "victims     rank 0" in report and "make again  DDP" in report, report
-        check()
+        report = fails(pool.execute, "tpyo")
+        assert "make again   PyTorch's subgroups and what uses them; DDP wrappers" in report, report
         assert "make it again" in fails(pool.execute, "step()")
         pool.execute("ddp = DDP(model); step()")
 
@@ -49,7 +67,6 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         fails(pool.execute, "1 / me; dist.recv(torch.ones(1))")
         pool.execute("x = torch.ones(1); sender = dist.recv(x) if me else dist.send(x, 1)")
         assert pool.pull("sender") == [None, 0]
-        pool.execute("ddp = DDP(model)")
 
         report = fails(pool.on(0).execute, "step()")
         assert report.startswith("rank 1 had no part in this call"), report
@@ -58,7 +75,7 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         pool.push(caller=os.getpid())
         interrupted = "me and (os.kill(caller, signal.SIGINT) or time.sleep(999)); total()"
         fails(pool.execute, interrupted, KeyboardInterrupt)
-        check()
+        check_wrapper()
 
         for lost in 1, 0:
             report = fails(pool.execute, f"me == {lost} and os._exit(5); total()")

@@ -3,7 +3,7 @@
 The bootstrap calls `serve` before Python has looked at the script. So a new rank only has to return
 from it, and the interpreter runs the script, and later exits, exactly as it always does.
 
-The agent's side is in `template.py`. The two exchange marshalled values, one in each packet:
+The agent's side is in `ranks/template.py`. They exchange marshalled values, one in each packet:
 
 1. The agent sends a dict with the keys "modules", "varying", "caller" and "restart_can_follow".
    The template answers "" once it has imported the modules, or else its reason for refusing.

@@ -23,6 +23,17 @@ from oarlock.text import printable
 T = TypeVar("T")
 
 
+def error_for(
+    failure: Failure, record: str | None, more_facts: dict[str, str] | None = None
+) -> RankFailed:
+    """Return the exception whose message is the report of this failure."""
+    kind = JobTimeout if failure.kind in HANGS else RankFailed
+    error = kind(report.render_for_exception(failure, record, more_facts))
+    error.rank = failure.rank
+    error.exit_code = failure.exit_code
+    return error
+
+
 def unreadable_result(rank: int, error: Exception) -> Exception:
     """Return the error to raise if what a rank has returned cannot be unpickled."""
     if cause := limits.explain(error):
@@ -75,12 +86,7 @@ class Job(Generic[T]):
             return False
         self._reported = True
         if failure := self._failure():
-            message = report.render_for_exception(failure, self._session.recording.key)
-            error = RankFailed(message)
-            if failure.kind in HANGS:
-                error = JobTimeout(message)
-            error.rank = failure.rank
-            error.exit_code = failure.exit_code
+            error = error_for(failure, self._session.recording.key)
             error.job = self
             raise error from self._cause(failure)
         if isinstance(self._session.error, LaunchRefused):
