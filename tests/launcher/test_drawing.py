@@ -56,18 +56,25 @@ def test_a_pipe_and_its_log_keep_text_that_a_terminal_would_erase(sandbox):
     assert (sandbox.folder / "logs" / "workerlog.0").read_bytes() == data
 
 
-def test_stdout_and_stderr_keep_their_order(sandbox):
-    source = "for n in range(30): print(n, file=[sys.stdout, sys.stderr][n % 2])"
-    shown = launch(sandbox, source, n=1).finish(0).text
-    assert shown.splitlines() == [f"[0] {n}" for n in range(30)]
+def test_stdout_and_stderr_keep_their_order_and_no_pager_waits_for_keys(sandbox):
+    sandbox.environ["PAGER"] = "sleep 600"
+    source = """
+        for n in range(30): print(n, file=[sys.stdout, sys.stderr][n % 2])
+        import pydoc; pydoc.pager("the help")
+    """
+    *numbers, last = launch(sandbox, source, n=1).finish(0).text.splitlines()
+    assert numbers == [f"[0] {n}" for n in range(30)]
+    assert "the help" in last
 
 
+@pytest.mark.heavy
 def test_only_a_stream_that_leads_to_a_terminal_is_one(sandbox):
     script = sandbox.script("print(os.isatty(1), os.isatty(2), file=sys.stderr)")
     command = ["sh", "-c", '"$@" > out', "sh", *OARLOCK, "launch", script]
     assert sandbox.terminal(command=command).finish(0).text == "[0] False True"
 
 
+@pytest.mark.heavy
 def test_ranks_get_pipes_if_there_is_no_pseudo_terminal(sandbox):
     setup = "import os; os.openpty = lambda: os.open('/no/such/folder', 0)"
     command = [sys.executable, "-c", f"{setup}\nfrom oarlock.__main__ import main; main()"]
@@ -76,6 +83,7 @@ def test_ranks_get_pipes_if_there_is_no_pseudo_terminal(sandbox):
     assert shown == "[0] terminal: False"
 
 
+@pytest.mark.heavy
 def test_the_cursor_comes_back_when_a_rank_is_killed_while_it_draws(sandbox):
     source = (
         "print('\\x1b[?25l\\x1b[31mone\\ntwo', end=''); await_gate('a'); os.kill(os.getpid(), 9)"
@@ -88,10 +96,11 @@ def test_the_cursor_comes_back_when_a_rank_is_killed_while_it_draws(sandbox):
 
 
 def test_an_answer_stays_behind_its_prompt(sandbox):
-    terminal = launch(sandbox, "print('hello', input('name? '))", n=1).expect("name?")
+    terminal = launch(sandbox, "if rank == 0: print('hello', input('name? '))").expect("name?")
     assert terminal.type("Ada\n").finish(0).text == "[0] name? Ada\nhello Ada"
 
 
+@pytest.mark.heavy
 def test_a_rank_that_is_stopped_at_a_prompt_leaves_the_echo_on(sandbox):
     source = "import readline\nif rank == 0: input('name? ')\nawait_gate('a'); sys.exit(3)"
     terminal = launch(sandbox, source).expect("name?")
@@ -101,12 +110,7 @@ def test_a_rank_that_is_stopped_at_a_prompt_leaves_the_echo_on(sandbox):
     terminal.finish(3)
 
 
-def test_no_pager_waits_for_keys(sandbox):
-    sandbox.environ["PAGER"] = "sleep 600"
-    terminal = launch(sandbox, "import pydoc; pydoc.pager('the help')", n=1)
-    assert "the help" in terminal.finish(0).text
-
-
+@pytest.mark.slow
 @pytest.mark.peers
 def test_lightnings_bar_moves(sandbox):
     source = """

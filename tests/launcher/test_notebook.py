@@ -24,7 +24,8 @@ def printed(cell):
     return "".join(output.text for output in cell.outputs if output.output_type == "stream")
 
 
-def test_cells_can_be_spawned_edited_and_spawned_again(sandbox):
+@pytest.mark.heavy
+def test_cells_can_be_spawned_edited_and_spawned_again_and_errors_show_their_source(sandbox):
     define = PRELUDE + textwrap.dedent("""
         import inspect, os, oarlock
         import oarlock.launcher.notebook.merging as merging; merging.HOLD = 1e6
@@ -37,7 +38,7 @@ def test_cells_can_be_spawned_edited_and_spawned_again(sandbox):
             print("training", Model().scale())
             return Model()
     """)
-    define = define.replace("{name}", "{{name}}")
+    define = define.replace("{name}", "{{name}}")  # `format` must leave the prelude as it is.
     cells = run_cells(
         sandbox,
         define.format(factor=10),
@@ -53,21 +54,8 @@ def test_cells_can_be_spawned_edited_and_spawned_again(sandbox):
             return name, os.environ.get("MPLBACKEND"), os.environ.get("FORCE_COLOR")
         print(oarlock.spawn(look).results)
         """,
-    )
-    assert printed(cells[1]) == "[0,1] training 10\n"
-    assert "mathjax_ignore'><table>" in cells[1].outputs[-1].data["text/html"]
-    assert printed(cells[2]) == "True 20 20\n"
-    assert printed(cells[5]) == "another cell\n"
-    assert printed(cells[6]) == "[0] training 100\n100\n"
-    assert printed(cells[7]) == "[('look():', None, None)]\n"
-
-
-@pytest.mark.heavy
-def test_errors_show_the_cells_source(sandbox):
-    cells = run_cells(
-        sandbox,
         """
-        import ctypes, oarlock, resource, threading
+        import ctypes, resource, threading
         class Diverged(Exception): pass
         def train():
             raise Diverged("loss is nan")  # in this very cell
@@ -75,15 +63,21 @@ def test_errors_show_the_cells_source(sandbox):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)  # also here
         """,
         "oarlock.spawn(train, nprocs=2)",
-        "import sys; print(type(sys.last_value.__cause__) is Diverged)",
+        "print(type(sys.last_value.__cause__) is Diverged)",
         "oarlock.spawn(crash)",
         "guard = threading.Lock()\ndef locked(): guard.acquire()\noarlock.spawn(locked)",
     )
-    assert cells[1].outputs[-1].ename == "RankFailed"
-    assert "# in this very cell" in cells[1].outputs[-1].evalue
-    assert printed(cells[2]) == "True\n"
-    assert "# also here" in cells[3].outputs[-1].evalue
-    assert "locked's variable guard, a lock" in cells[4].outputs[-1].evalue
+    assert printed(cells[1]) == "[0,1] training 10\n"
+    assert "mathjax_ignore'><table>" in cells[1].outputs[-1].data["text/html"]
+    assert printed(cells[2]) == "True 20 20\n"
+    assert printed(cells[5]) == "another cell\n"
+    assert printed(cells[6]) == "[0] training 100\n100\n"
+    assert printed(cells[7]) == "[('look():', None, None)]\n"
+    assert cells[9].outputs[-1].ename == "RankFailed"
+    assert "# in this very cell" in cells[9].outputs[-1].evalue
+    assert printed(cells[10]) == "True\n"
+    assert "# also here" in cells[11].outputs[-1].evalue
+    assert "locked's variable guard, a lock" in cells[12].outputs[-1].evalue
 
 
 @pytest.mark.heavy
@@ -92,7 +86,7 @@ def test_the_example_notebook_runs(sandbox):
     assert "3.14" in "".join(printed(cell) for cell in cells if cell.cell_type == "code")
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize("action", ["interrupt", "kill", "shut down"])
 def test_the_ranks_end_with_an_interrupt_or_with_the_kernel(sandbox, action):
     source = f"""

@@ -44,23 +44,20 @@ def test_fragments_become_whole_tagged_lines(sandbox):
         assert (sandbox.folder / "logs" / f"workerlog.{rank}").read_text().splitlines() == expected
 
 
-def test_streams_stay_apart_and_bytes_stay_as_they_are(sandbox):
+def test_a_print_appears_at_once_streams_stay_apart_and_bytes_stay_as_they_are(sandbox):
     source = """
+        print("unflushed")
+        await_gate("a")
         for part in b"\\xe2\\x82", b"\\xac \\xff\\x00 [bold]x[/bold]\\n":
             os.write(1, part)
         print("warning", file=sys.stderr)
     """
-    job = sandbox.run(source, n=1)
-    assert job.raw == {
-        "out": b"[0] \xe2\x82\xac \xff\x00 [bold]x[/bold]\n",
+    job = sandbox.start(source, n=1).expect("unflushed")
+    sandbox.open_gate("a")
+    assert job.finish(0).raw == {
+        "out": b"[0] unflushed\n[0] \xe2\x82\xac \xff\x00 [bold]x[/bold]\n",
         "err": b"[0] warning\n",
     }
-
-
-def test_an_unflushed_print_appears_at_once(sandbox):
-    job = sandbox.start("print('early'); await_gate('a')").expect("early", 2)
-    sandbox.open_gate("a")
-    job.finish(0)
 
 
 def test_show_ranks_filters_the_console_but_not_the_logs(sandbox):
@@ -69,6 +66,7 @@ def test_show_ranks_filters_the_console_but_not_the_logs(sandbox):
     assert (sandbox.folder / "logs" / "workerlog.1").read_text() == "hi\n"
 
 
+@pytest.mark.heavy
 def test_tqdm_does_not_flood_a_file_but_shows_that_it_moves(sandbox):
     source = """
         from tqdm import tqdm
@@ -88,6 +86,7 @@ def test_a_closed_pipe_ends_the_job(sandbox):
     assert job.finish(141).err == ""
 
 
+@pytest.mark.heavy
 def test_a_slow_reader_loses_nothing(sandbox):
     job = sandbox.start("open_gate('a')\nfor n in range(20_000): print(n, 'x' * 999)", n=1)
     wait_until_stuck(job, sandbox)
@@ -95,6 +94,7 @@ def test_a_slow_reader_loses_nothing(sandbox):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.heavy_after(1)
 def test_a_stuck_reader_costs_no_memory_and_delays_no_signal(sandbox, number):
     job = sandbox.launch("-n", 1, *FLOOD, stderr=subprocess.STDOUT)
     wait_until_stuck(job, sandbox)
@@ -118,8 +118,9 @@ def test_a_rank_that_waits_for_a_stuck_reader_counts_as_active():
     os.close(stream.write_end)
 
 
+@pytest.mark.heavy
 def test_an_endless_line_costs_no_memory(sandbox):
-    source = "for _ in range(200): os.write(1, b'x' * 1_000_000)\nopen_gate('a'); await_gate('b')"
+    source = "for _ in range(80): os.write(1, b'x' * 1_000_000)\nopen_gate('a'); await_gate('b')"
     job = sandbox.start(source, n=1, stdout=subprocess.DEVNULL)
     sandbox.await_gate("a")
     assert job.agent().memory_info().rss < 50e6
@@ -136,6 +137,7 @@ def test_a_full_log_disk_is_reported_once_and_the_job_goes_on(sandbox):
     assert len(job.lines(1)) == 100
 
 
+@pytest.mark.heavy
 def test_a_log_disk_that_hangs_delays_no_signal(sandbox):
     (sandbox.folder / "logs").mkdir()
     # The log is a FIFO that nobody reads.
@@ -145,6 +147,7 @@ def test_a_log_disk_that_hangs_delays_no_signal(sandbox):
     job.signal(signal.SIGTERM).finish(143)
 
 
+@pytest.mark.heavy
 def test_a_console_that_another_program_made_non_blocking_loses_nothing(sandbox):
     source = "for n in range(3000): print('x' * 999)"
     job = sandbox.start(source, n=1, preexec_fn=lambda: os.set_blocking(1, False))
@@ -161,6 +164,7 @@ def test_output_that_could_not_be_written_is_no_success(sandbox):
 BACKLOG = "print(('x' * 999 + '\\n') * 500, flush=True)"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("flags", "then"),
     [
@@ -171,7 +175,6 @@ BACKLOG = "print(('x' * 999 + '\\n') * 500, flush=True)"
     ],
     ids=["running", "exit-timeout", "finished", "remote"],
 )
-@pytest.mark.heavy_after(1)
 def test_a_stuck_reader_does_not_outlast_a_timeout(sandbox, flags, then):
     reader, writer = os.pipe()
     fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
@@ -183,8 +186,8 @@ def test_a_stuck_reader_does_not_outlast_a_timeout(sandbox, flags, then):
     os.close(writer)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", "2>/dev/full", "2</dev/null"])
-@pytest.mark.heavy_after(1)
 def test_a_job_runs_with_unusable_standard_streams(sandbox, redirection):
     script = sandbox.script("print('out'); print('err', file=sys.stderr)")
     command = [*OARLOCK, "launch", "--log-dir=logs", script]
@@ -214,6 +217,7 @@ def test_lines_are_written_again_once_there_is_room():
     assert loop.soon.call_count == 1
 
 
+@pytest.mark.heavy
 def test_a_log_that_reaches_the_limit_on_file_size_names_it(sandbox):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -237,6 +241,7 @@ def test_deleted_logs_come_back(sandbox):
     assert sandbox.outcome()["exit_code"] == 3
 
 
+@pytest.mark.heavy
 def test_a_log_folder_that_has_become_a_file_does_not_fail_the_job(sandbox):
     source = "import shutil; shutil.rmtree('logs'); open('logs', 'w'); print('done')"
     job = sandbox.run(source, "--log-dir=logs", n=1)

@@ -22,6 +22,19 @@ def module(sandbox, source, name="heavy.py"):
     (sandbox.folder / name).write_text("import os, sys\n" + textwrap.dedent(source))
 
 
+def refusal(sandbox, folder="."):
+    """Return why the template would not preload `heavy`, or "". This needs no job, so is quick."""
+    source = """
+        from oarlock.launcher.preload.audit import Audit
+        def refuse(reason):
+            os.write(1, reason.encode())
+            os._exit(0)
+        Audit(["RANK", "LOCAL_RANK"], refuse).load(["heavy"])
+    """
+    variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "PYTHONPATH": folder}
+    return sandbox.python(source, env=variables).finish(0).out
+
+
 @pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
 @pytest.mark.heavy_after(1)
 def test_a_preloaded_rank_looks_like_plain_python(sandbox, program):
@@ -56,6 +69,7 @@ def test_modules_are_imported_once_for_all_ranks_and_attempts(sandbox):
     assert job.out.count("loading") == 1
 
 
+@pytest.mark.heavy
 def test_a_rank_gets_the_same_variables_as_a_fresh_one(sandbox):
     def variables(*flags):
         source = "import json, subprocess; print(json.dumps(subprocess.check_output(['env'], text=True)))"
@@ -63,7 +77,7 @@ def test_a_rank_gets_the_same_variables_as_a_fresh_one(sandbox):
         return {line.partition("=")[0]: line for line in json.loads(printed).splitlines()}
 
     fresh = variables()
-    forked = variables("--preload", "numpy")
+    forked = variables("--preload", "colorsys")
     assert fresh.keys() == forked.keys()
     for name, line in forked.items():
         differs_between_jobs = ":" in line or "PORT" in line or "PLANNED" in line
@@ -114,12 +128,6 @@ def test_a_rank_exits_normally(sandbox):
     assert (sandbox.folder / "unclosed1").read_text() == "flushed at exit"
 
 
-def test_an_attribute_loads_a_lazy_module(sandbox):
-    module(sandbox, "def __getattr__(name):\n    import colorsys\n    return colorsys")
-    job = sandbox.run("print('colorsys' in sys.modules)", "--preload", "heavy:Trainer")
-    assert job.lines(1) == ["True"]
-
-
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
@@ -140,17 +148,15 @@ def test_an_attribute_loads_a_lazy_module(sandbox):
         ("import numpy as np; np.random.seed(0)", "seeded numpy.random's"),
         ("import numpy as np; W = np.random.rand(3)", "drew from numpy.random's"),
         ("import numpy as np; RNG = np.random.default_rng()", "drew random bytes"),
-        ("assert sys.modules['__main__'].__file__", "raised AttributeError"),
+        ("sys.absent", "raised AttributeError"),
     ],
 )
-@pytest.mark.heavy_after(5)
-def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(sandbox, source, reason):
+@pytest.mark.heavy_after(11)
+def test_what_a_fork_would_get_wrong_is_named(sandbox, source, reason):
     module(sandbox, source)
-    job = sandbox.run(WAS_PRELOADED, "--preload", "heavy")
-    (message,) = (line for line in job.err.splitlines() if "cannot preload" in line)
-    assert message.startswith("oarlock: cannot preload: importing heavy ")
+    message = refusal(sandbox)
+    assert message.startswith("importing heavy ")
     assert reason in message
-    assert job.lines(0) == job.lines(1) == ["False"]
 
 
 @pytest.mark.parametrize(
@@ -164,18 +170,21 @@ def test_what_a_fork_would_get_wrong_is_named_and_ranks_start_fresh(sandbox, sou
         ("MINE = {k: v for k, v in os.environ.items() if k.startswith('HEAVY_')}", ""),
     ],
 )
-@pytest.mark.heavy_after(2)
 def test_a_library_is_refused_only_for_what_it_keeps_or_uses(sandbox, source, reason):
     module(sandbox, source, "site-packages/heavy.py")
-    job = sandbox.run(WAS_PRELOADED, "--preload", "heavy", "--env", "PYTHONPATH=site-packages")
-    assert reason in job.err
-    assert job.lines(1) == [str(not reason)]
+    message = refusal(sandbox, "site-packages")
+    assert reason in message
+    assert bool(message) == bool(reason)
 
 
-def test_the_inner_module_at_fault_is_named(sandbox):
+def test_a_refusal_names_the_inner_module_at_fault_and_ranks_start_fresh(sandbox):
     module(sandbox, "import inner")
     module(sandbox, "os.environ.get('RANK')", "inner.py")
-    assert "(in inner)" in sandbox.run(WAS_PRELOADED, "--preload", "heavy").err
+    job = sandbox.run(WAS_PRELOADED, "--preload", "heavy")
+    (message,) = (line for line in job.err.splitlines() if "cannot preload" in line)
+    assert message.startswith("oarlock: cannot preload: importing heavy read RANK")
+    assert "(in inner)" in message
+    assert job.lines(0) == job.lines(1) == ["False"]
 
 
 def test_a_module_that_starts_cuda_is_refused(monkeypatch):
@@ -183,7 +192,7 @@ def test_a_module_that_starts_cuda_is_refused(monkeypatch):
     assert "started CUDA" in next(Audit([], pytest.fail)._leftovers())
 
 
-def test_harmless_imports_are_preloaded(sandbox):
+def test_harmless_imports_and_lazy_attributes_are_preloaded(sandbox):
     harmless = """
 import logging, random, threading
 logging.basicConfig(filename="shared.log"); logging.warning("loaded")
@@ -192,9 +201,11 @@ MINE = {k: os.environ[k] for k in os.environ if k.startswith("HEAVY_")}
 FIXED = random.Random(1).random()
 thread = threading.Thread(); thread.start(); thread.join()
 """
-    module(sandbox, harmless)
-    job = sandbox.run(WAS_PRELOADED, "--preload", "heavy")
-    assert (job.lines(1), job.err) == (["True"], "")
+    module(sandbox, harmless + "def __getattr__(name): return __import__('colorsys')")
+    job = sandbox.run(
+        f"{WAS_PRELOADED}; print('colorsys' in sys.modules)", "--preload=heavy:Trainer"
+    )
+    assert (job.lines(1), job.err) == (["True", "True"], "")
 
 
 def test_a_script_that_sets_a_variable_before_its_import_is_not_preloaded(sandbox):
@@ -209,6 +220,7 @@ def test_a_script_that_sets_a_variable_before_its_import_is_not_preloaded(sandbo
     assert job.lines(1) == ["fast"]
 
 
+@pytest.mark.heavy
 def test_a_late_variable_that_the_scripts_text_does_not_show_gets_a_warning(sandbox):
     module(sandbox, "MODE = os.environ.get('HEAVY_MODE'), os.environ.get('HEAVY_SIZE')")
     source = """
@@ -229,24 +241,27 @@ def test_a_late_variable_that_the_scripts_text_does_not_show_gets_a_warning(sand
         (["--preload", "numpy", sys.executable, "-I", "job.py"], "no wrapper"),
     ],
 )
+@pytest.mark.heavy_after(2)
 def test_what_cannot_be_preloaded_is_refused(sandbox, words, message):
     sandbox.script("")
     assert message in sandbox.oarlock("launch", *words, code=2).err
 
 
+@pytest.mark.heavy
 def test_a_failure_is_reported_as_from_a_fresh_rank(sandbox):
-    report = sandbox.run("assert rank == 0\nforever()", "--preload", "numpy", code=1).report
+    report = sandbox.run("assert rank == 0\nforever()", "--preload", "colorsys", code=1).report
     assert f'job.py", line {FIRST_LINE}, in <module>' in report
     assert report.count("File ") == 1
 
 
+@pytest.mark.heavy
 def test_restarts_go_on_if_the_template_dies(sandbox):
     source = """
         print(os.getpid())
         await_gate("a")
         assert os.environ["OARLOCK_ATTEMPT"] == "1"
     """
-    job = sandbox.start(source, "--preload", "numpy", "--max-restarts", "1", n=1).expect("\n")
+    job = sandbox.start(source, "--preload", "colorsys", "--max-restarts", "1", n=1).expect("\n")
     rank_pid = int(job.lines(0)[0])
     wait_until(lambda: len(job.agent().children()) == 2, "only the rank and the template are left")
     (template,) = [child for child in job.agent().children() if child.pid != rank_pid]
@@ -256,18 +271,21 @@ def test_restarts_go_on_if_the_template_dies(sandbox):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.heavy_after(1)
 def test_a_job_can_be_stopped_while_it_preloads(sandbox, number, code):
     module(sandbox, "import time; print('loading'); time.sleep(600)")
     job = sandbox.start("print('ran')", "--preload", "heavy").expect("loading")
     assert "ran" not in job.signal(number).finish(code).out
 
 
+@pytest.mark.heavy
 def test_forked_ranks_die_when_the_keeper_and_the_agent_are_both_killed(sandbox):
-    job = sandbox.start("print('ready'); forever()", "--preload", "numpy").expect("ready", 2)
+    job = sandbox.start("print('ready'); forever()", "--preload", "colorsys").expect("ready", 2)
     sandbox.kill_keeper_and_agent(job)
     assert sandbox.survivors(within=PATIENCE) == []
 
 
+@pytest.mark.heavy
 def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_files(sandbox):
     module(sandbox, "import atexit; atexit.register(print, 'module hook'); LOG = open('log', 'a')")
     source = """
@@ -287,6 +305,7 @@ def test_a_rank_that_will_be_restarted_still_runs_its_hooks_and_flushes_its_file
     assert sandbox.outcome()["earlier_failures"][0]["exit_code"] == 3
 
 
+@pytest.mark.heavy
 def test_only_a_rank_that_will_be_restarted_skips_finalisers_after_a_change_of_hosts(sandbox):
     """A host leaves, which begins attempt 1 but leaves the only restart for attempt 2."""
     module(sandbox, "")

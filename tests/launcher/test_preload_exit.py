@@ -148,7 +148,10 @@ def compare_with_plain_python(sandbox, source, preload="heavy", code=0, heavy=LI
 
 
 @pytest.mark.heavy_after(1)
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "place",
+    [*list(PLACES)[:6], *(pytest.param(each, marks=pytest.mark.slow) for each in list(PLACES)[6:])],
+)
 def test_unclosed_writers_end_as_in_plain_python(sandbox, place):
     source = f"""
         import heavy, writers
@@ -164,7 +167,7 @@ def test_unclosed_writers_end_as_in_plain_python(sandbox, place):
         assert files["marker"] == b"/Holder"
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "writer",
     ["database", "text", "zipped", "temporary", "suspended", "watched", "proxied", "Marker"],
@@ -174,6 +177,7 @@ def test_each_kind_of_writer_is_noticed_on_its_own(sandbox, writer):
     compare_with_plain_python(sandbox, source)
 
 
+@pytest.mark.heavy
 def test_an_object_that_the_import_made_is_finalised(sandbox):
     heavy = """
         class Counter:
@@ -189,7 +193,13 @@ def test_an_object_that_the_import_made_is_finalised(sandbox):
 
 @pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
-    ("ending", "code"), [("pass", 0), ("sys.exit(7)", 7), ("sys.exit('text')", 1), ("1 / 0", 1)]
+    ("ending", "code"),
+    [
+        ("pass", 0),
+        ("sys.exit(7)", 7),
+        ("1 / 0", 1),
+        pytest.param("sys.exit('text')", 1, marks=pytest.mark.slow),
+    ],
 )
 def test_hooks_run_and_the_code_is_kept_on_the_quick_path(sandbox, ending, code):
     source = f"""
@@ -219,7 +229,7 @@ def test_hooks_run_and_the_code_is_kept_on_the_quick_path(sandbox, ending, code)
     assert lines == ["thread", "finalize", "atexit", "from a finaliser", "C hook"]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize("has_early_hook", [False, True])
 def test_a_rank_that_will_be_restarted_loses_no_hook_and_no_c_stream(sandbox, has_early_hook):
     """Coverage.py registers its hook this early, before the template begins its work."""
@@ -263,6 +273,7 @@ def test_the_exit_is_quick_for_a_script_with_a_group_and_open_files(sandbox):
     assert (sandbox.folder / "unclosed0").read_text() == "flushed"
 
 
+@pytest.mark.heavy
 def test_a_rank_with_a_group_and_a_descriptor_that_nothing_closes_exits_cleanly(sandbox):
     source = """
         import numpy as np, oarlock

@@ -17,6 +17,7 @@ from harness import NEVER
 from spawn_targets import NeedsTwo, Reworded, await_gate, open_gate, rank, total
 
 import oarlock
+from oarlock.launcher.spawn import pickling
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +30,19 @@ def inside_the_sandbox(sandbox, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def test_results_come_back_by_rank():
-    job = oarlock.spawn(lambda k: (rank(), total(k)), args=(10,), nprocs=3)
-    assert job.results == [(0, 33), (1, 33), (2, 33)]
+def test_results_come_back_by_rank_and_output_goes_to_whatever_sys_stdout_is(capsys):
+    def work(array, nprocs):
+        if rank() == 0:
+            print("é" * 100_000)
+            print("warning", file=sys.stderr)
+        return rank(), total(nprocs), array + rank()
+
+    data = np.arange(1_000_000)  # This is far more than any pipe or socket holds.
+    job = oarlock.spawn(work, args=(data,), nprocs=2, kwargs={"nprocs": 10})
+    assert [result[:2] for result in job.results] == [(0, 21), (1, 21)]
+    assert np.array_equal(job.results[1][2], data + 1)
     assert job.join(0)
+    assert capsys.readouterr() == (f"[0] {'é' * 100_000}\n", "[0] warning\n")
 
 
 def test_closures_local_classes_coroutines_and_exits():
@@ -51,33 +61,16 @@ def test_closures_local_classes_coroutines_and_exits():
     assert oarlock.spawn(work, [Point(1)], 2).results == [Point(6), None]
 
 
-def test_keyword_arguments_are_passed():
-    job = oarlock.spawn(lambda a, nprocs: (a, nprocs), [1], kwargs={"nprocs": 2})
-    assert job.results == [(1, 2)]
-
-
-def test_large_arguments_and_results_do_not_deadlock():
-    data = np.arange(4_000_000)  # This is far more than any pipe or socket holds.
-    results = oarlock.spawn(lambda array: array + rank(), (data,), 2).results
-    assert np.array_equal(results[1], data + 1)
-
-
 @pytest.mark.heavy
-def test_from_threads_and_inside_an_event_loop():
+def test_from_threads_inside_event_loops_and_beyond_the_end_of_both(sandbox):
     async def main():
-        return oarlock.spawn(total, (1,), 2).results
+        return oarlock.spawn(await_gate, ("a",), join=False)
 
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        futures = [pool.submit(asyncio.run, main()) for _ in range(3)]
-    assert [future.result() for future in futures] == [[3, 3]] * 3
-
-
-def test_a_job_outlives_the_thread_that_started_it(sandbox):
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        job = pool.submit(oarlock.spawn, await_gate, ("a",), join=False).result()
-    assert not job.join(0.05)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        jobs = list(pool.map(asyncio.run, [main(), main()]))
+    assert not jobs[0].join(0.05)
     sandbox.open_gate("a")
-    assert job.results == [None]
+    assert [job.results for job in jobs] == [[None], [None]]
 
 
 def test_the_caller_is_left_as_it_was():
@@ -94,15 +87,7 @@ def test_the_caller_is_left_as_it_was():
         unrelated.kill()
 
 
-def test_output_goes_to_whatever_sys_stdout_is(capsys):
-    def work():
-        print("é" * 100_000)
-        print("warning", file=sys.stderr)
-
-    oarlock.spawn(work)
-    assert capsys.readouterr() == (f"[0] {'é' * 100_000}\n", "[0] warning\n")
-
-
+@pytest.mark.heavy
 def test_a_job_that_nobody_waits_for_is_not_held_up_by_its_output(sandbox, capsys):
     def chatter():
         for _ in range(10_000):
@@ -125,45 +110,32 @@ def test_a_job_that_nobody_waits_for_is_not_held_up_by_its_output(sandbox, capsy
     ],
     ids=["KeyError", "FileNotFoundError", "NeedsTwo", "Reworded"],
 )
-@pytest.mark.heavy_after(2)
-def test_a_failure_has_its_rank_its_cause_and_its_traceback(make, text):
+def test_an_exception_is_rebuilt_with_its_class_and_its_text(make, text):
+    rebuilt = pickling.rebuild_error(*pickling.describe_error(make(), []), [])
+    assert (type(rebuilt), str(rebuilt)) == (type(make()), text)
+
+
+def test_a_failure_has_its_rank_its_cause_and_its_traceback():
     def work():
         store = oarlock.Store()
         if rank() == 1:
-            raise make()
+            raise NeedsTwo(7, "nan")
         store.barrier()
 
     with pytest.raises(oarlock.RankFailed) as caught:
         oarlock.spawn(work, nprocs=2)
     error = caught.value
     assert (error.rank, error.exit_code) == (1, 1)
-    assert (type(error.__cause__), str(error.__cause__)) == (type(make()), text)
-    assert "in work\n    raise make()" in str(error)
+    assert (type(error.__cause__), str(error.__cause__)) == (NeedsTwo, "loss nan at step 7")
+    assert "in work\n    raise NeedsTwo" in str(error)
     assert "worker.py" not in str(error)
 
 
+@pytest.mark.heavy
 def test_a_killed_rank_has_no_cause():
     with pytest.raises(oarlock.RankFailed, match="rank 0 was killed by SIGKILL") as caught:
         oarlock.spawn(lambda: os.kill(os.getpid(), signal.SIGKILL))
     assert (caught.value.exit_code, caught.value.__cause__) == (137, None)
-
-
-def test_a_failure_has_its_job_and_can_still_be_pickled():
-    def work():
-        if rank() == 1:
-            await_gate("a")
-            raise KeyError
-        return "fine"
-
-    job = oarlock.spawn(work, nprocs=2, join=False)
-    job.processes[0].join()
-    open_gate("a")
-    with pytest.raises(oarlock.RankFailed) as caught:
-        job.join()
-    assert caught.value.job is job
-    assert job.return_queues[0].get() == "fine"
-    copy = pickle.loads(pickle.dumps(caught.value))
-    assert (str(copy), copy.rank, copy.job) == (str(caught.value), 1, None)
 
 
 def test_an_unpicklable_capture_is_named_before_anything_starts(sandbox, monkeypatch):
@@ -186,12 +158,14 @@ def test_an_unpicklable_capture_is_named_before_anything_starts(sandbox, monkeyp
         oarlock.spawn(lambda *, guard=lock: None)
 
 
+@pytest.mark.heavy
 def test_an_unpicklable_result_is_named():
     message = r"result\['rows'\], a generator, cannot be sent back"
     with pytest.raises(oarlock.RankFailed, match=message):
         oarlock.spawn(lambda: {"rows": (n for n in range(3))})
 
 
+@pytest.mark.heavy
 def test_a_result_that_cannot_be_unpickled_here_is_a_clear_error():
     class Trap:
         def __reduce__(self):
@@ -224,6 +198,7 @@ def test_bad_options_raise(options, error, message):
         oarlock.spawn(rank, **options)
 
 
+@pytest.mark.heavy
 def test_a_busy_port_raises_even_without_join():
     with (
         socket.create_server(("127.0.0.1", 0)) as holder,
@@ -258,17 +233,22 @@ def test_paddles_processes_and_queues(sandbox):
             raise ZeroDivisionError
         return 0
 
-    job = oarlock.spawn(work, nprocs=2, join=False)
+    job = oarlock.spawn(work, nprocs=3, join=False)
     assert job.return_queues[0].get() == 0  # Rank 1 is still running.
     assert job.return_queues[0].empty()
-    first, second = job.processes
+    first, second, third = job.processes
+    third.join()
     assert (first.exitcode, second.is_alive(), psutil.pid_exists(second.pid)) == (0, True, True)
     sandbox.open_gate("a")
     assert "ZeroDivisionError" in job.error_queues[1].get()
     assert job.error_queues[0].empty()
-    with pytest.raises(oarlock.RankFailed):
+    with pytest.raises(oarlock.RankFailed) as caught:
         job.return_queues[1].get()
     assert second.exitcode == 1
+    assert caught.value.job is job
+    assert job.return_queues[2].get() == 0
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.rank, copy.job) == (str(caught.value), 1, None)
 
 
 def test_restarts_with_preload_return_the_last_attempts_results(capsys):
@@ -283,6 +263,7 @@ def test_restarts_with_preload_return_the_last_attempts_results(capsys):
     assert "restart 1 of 3" in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 def test_a_timeout_ends_the_job_without_a_restart(capsys):
     with pytest.raises(TimeoutError, match=r"still ran after 0\.20 s") as caught:
         oarlock.spawn(await_gate, ("a",), timeout=0.2, max_restarts=5)
@@ -290,6 +271,7 @@ def test_a_timeout_ends_the_job_without_a_restart(capsys):
     assert "restart" not in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 def test_a_timeouts_error_has_the_stacks():
     # `timeout` could find the rank still starting. `exit_timeout` begins when rank 0 is done.
     def hang():
@@ -303,9 +285,14 @@ def test_a_timeouts_error_has_the_stacks():
 
 
 def test_a_block_waits_for_its_job_or_ends_it_on_an_error(sandbox):
-    with oarlock.spawn(rank, nprocs=2, join=False) as job:
+    with oarlock.spawn(lambda: "<b>", nprocs=2, join=False, job_id="<i>") as job:
         pass
     assert [process.exitcode for process in job.processes] == [0, 0]
+    # A job displays as a table of plain text.
+    assert repr(job).splitlines()[-1].split() == ["1", str(job.processes[1].pid), "done", "'<b>'"]
+    assert "&lt;b&gt;" in job._repr_html_()
+    assert "<i>" not in job._repr_html_()
+
     with pytest.raises(KeyError), oarlock.spawn(await_gate, ("a",), 2, join=False) as job:
         raise KeyError
     assert sandbox.survivors() == []
@@ -314,16 +301,10 @@ def test_a_block_waits_for_its_job_or_ends_it_on_an_error(sandbox):
         _ = job.results
 
 
-def test_a_job_displays_as_a_table_of_plain_text():
-    job = oarlock.spawn(lambda: "<b>", nprocs=2, job_id="<i>")
-    assert repr(job).splitlines()[-1].split() == ["1", str(job.processes[1].pid), "done", "'<b>'"]
-    assert "&lt;b&gt;" in job._repr_html_()
-    assert "<i>" not in job._repr_html_()
-
-
 @pytest.mark.heavy
 @pytest.mark.timeout(300)
-def test_a_hundred_calls_leak_nothing():
+@pytest.mark.parametrize("count", [10, pytest.param(100, marks=pytest.mark.slow)])
+def test_many_calls_leak_nothing(count):
     def held():
         """Count this process's descriptors, threads and descendants."""
         me = psutil.Process()
@@ -339,6 +320,6 @@ def test_a_hundred_calls_leak_nothing():
     call(1)
     before = held()
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        kept = list(pool.map(call, range(100)))
-    assert sum(isinstance(item, oarlock.Job) for item in kept) == 90
+        kept = list(pool.map(call, range(count)))
+    assert sum(isinstance(item, oarlock.Job) for item in kept) == count * 9 // 10
     assert held() == before

@@ -87,8 +87,10 @@ CALLER = """
 """
 
 
-@pytest.mark.parametrize(("seed", "rounds"), [(0, 4), (1, 100)])
-@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize(
+    ("seed", "rounds"), [(0, 16), pytest.param(1, 100, marks=pytest.mark.slow)]
+)
+@pytest.mark.heavy
 @pytest.mark.timeout(300)
 def test_an_interrupt_arrives_and_leaves_nothing_behind(sandbox, seed, rounds):
     job = sandbox.popen([sys.executable, sandbox.script(CALLER), seed, rounds]).finish(0)

@@ -15,7 +15,14 @@ PRINTS_ITS_ERROR = """
 """
 
 
-@pytest.mark.parametrize("redirections", ["<&- >&- 2>&-", ">&-", "<&- 2>&-", ">/dev/full"])
+@pytest.mark.parametrize(
+    "redirections",
+    [
+        "<&- >&- 2>&-",
+        ">/dev/full",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (">&-", "<&- 2>&-")),
+    ],
+)
 @pytest.mark.heavy_after(1)
 def test_with_closed_or_full_standard_streams(sandbox, redirections):
     source = """
@@ -38,10 +45,10 @@ def test_with_closed_or_full_standard_streams(sandbox, redirections):
     sandbox.popen(["sh", "-c", f"exec {sys.executable} job.py {redirections}"]).finish(0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "setup", ["sys.stdout = open('/dev/full', 'w')", "sys.stdout.close()", "os.close(1)"]
 )
-@pytest.mark.heavy_after(1)
 def test_a_stream_that_the_caller_has_broken_costs_only_its_output(sandbox, setup):
     source = f"""
         import oarlock
@@ -74,6 +81,7 @@ def test_without_a_home_a_working_folder_or_the_temporary_folder(sandbox):
     assert sandbox.python(source, env={"HOME": None}).finish(0).out == "[1]\n"
 
 
+@pytest.mark.heavy
 def test_the_callers_modules_do_not_replace_the_launchers(sandbox):
     for name in "queue", "zmq", "secrets":
         (sandbox.folder / f"{name}.py").write_text("MINE = 7")
@@ -101,7 +109,7 @@ def test_a_module_that_breaks_the_caller_is_named(sandbox, name):
         ("NOFILE", 30, "print, join=False", "open files and the limit is 30; raise it"),
     ],
 )
-@pytest.mark.heavy_after(2)
+@pytest.mark.heavy_after(1)
 def test_a_limit_is_named(sandbox, limit, value, call, message):
     line = f"resource.setrlimit(resource.RLIMIT_{limit}, ({value}, {value})); spawn({call})"
     assert message in sandbox.python(PRINTS_ITS_ERROR.format(line)).finish(0).out
@@ -123,6 +131,7 @@ def test_the_limit_on_processes_is_named_whoever_meets_it(sandbox, limit):
     assert "Traceback" not in job.err
 
 
+@pytest.mark.heavy
 def test_a_refusal_by_the_agent_is_both_a_value_error_and_a_runtime_error(sandbox):
     source = """
     import oarlock, resource

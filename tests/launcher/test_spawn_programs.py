@@ -36,6 +36,7 @@ INTERRUPTIBLE = f"""
 
 
 @pytest.mark.parametrize("how", ["file", "-c", "stdin"])
+@pytest.mark.heavy_after(1)
 def test_without_a_main_guard(sandbox, how):
     words = {"file": [sandbox.script(UNGUARDED)], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
     job = sandbox.popen([sys.executable, *words], stdin=subprocess.PIPE)
@@ -45,6 +46,7 @@ def test_without_a_main_guard(sandbox, how):
     assert (job.finish(0).out, job.err) == ("top level\n[0, 3]\n", "")
 
 
+@pytest.mark.heavy
 def test_under_pytests_importlib_mode(sandbox):
     (sandbox.folder / "suite").mkdir()
     source = """
@@ -61,8 +63,10 @@ def test_under_pytests_importlib_mode(sandbox):
     ).finish(0)
 
 
-def test_ranks_are_fresh_and_import_from_the_callers_path(sandbox):
-    (sandbox.folder / "lib").mkdir()
+def test_ranks_are_fresh_and_find_the_callers_modules_and_definitions(sandbox):
+    for folder in "lib", "old", "new":
+        (sandbox.folder / folder).mkdir()
+        (sandbox.folder / folder / "config.py").write_text(f"def name(): return {folder!r}")
     # Like CUDA, this module does not survive a fork.
     mock_gpu = """
         OWNER = os.getpid()
@@ -74,40 +78,23 @@ def test_ranks_are_fresh_and_import_from_the_callers_path(sandbox):
     sandbox.script(mock_gpu, "lib/mock_gpu.py")
     source = """
         sys.path.append("lib")
-        import mock_gpu, oarlock
+        sys.path.insert(0, "old")
+        import config, functools, mock_gpu, oarlock
+        sys.path[0] = "new"  # The path no longer leads to `config`, so that goes by value.
         mock_gpu.use()
         mock_gpu.MODE = "patched"
-        print(oarlock.spawn(lambda: (mock_gpu.use(), sys.argv)).results)
-    """
-    assert sandbox.python(source).finish(0).out == "[('disk', ['job.py'])]\n"
-
-
-def test_a_module_that_the_path_no_longer_leads_to_goes_by_value(sandbox):
-    for folder in "old", "new":
-        (sandbox.folder / folder).mkdir()
-        (sandbox.folder / folder / "config.py").write_text(f"def name(): return {folder!r}")
-    source = """
-        sys.path.insert(0, "old")
-        import config, oarlock
-        sys.path[0] = "new"
-        print(oarlock.spawn(lambda: config.name()).results)
-    """
-    assert sandbox.python(source).finish(0).out == "['old']\n"
-
-
-def test_the_scripts_cached_functions_and_properties_travel(sandbox):
-    source = """
-        import functools, oarlock
         @functools.cache
         def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
         class Box:
             @functools.cached_property
             def value(self): return fib(80)
-        print(oarlock.spawn(lambda: Box().value).results)
+        print(oarlock.spawn(lambda: (mock_gpu.use(), sys.argv, config.name(), Box().value)).results)
     """
-    assert sandbox.python(source).finish(0).out == "[23416728348467685]\n"
+    out = sandbox.python(source).finish(0).out
+    assert out == "[('disk', ['job.py'], 'old', 23416728348467685)]\n"
 
 
+@pytest.mark.heavy
 def test_a_preloaded_module_sees_the_callers_arguments_and_keeps_its_path(sandbox):
     heavy = "import sys; ARGV = sys.argv[:]; sys.path.append('/mine')"
     (sandbox.folder / "heavy.py").write_text(heavy)
@@ -143,6 +130,7 @@ def test_the_scripts_classes_can_be_pickled_and_sent_to_a_ranks_children(sandbox
 
 
 @pytest.mark.parametrize(("presses", "cleaned"), [(1, 2), (2, 0)])
+@pytest.mark.heavy_after(1)
 def test_ctrl_c_on_a_terminal_interrupts_each_rank_once(sandbox, presses, cleaned):
     terminal = sandbox.terminal(sandbox.script(INTERRUPTIBLE), command=[sys.executable])
     terminal.expect("ready", 2).type("\x03").expect("cleaning", 2)
@@ -155,6 +143,7 @@ def test_ctrl_c_on_a_terminal_interrupts_each_rank_once(sandbox, presses, cleane
     assert text.endswith("caller interrupted")
 
 
+@pytest.mark.heavy
 def test_an_interrupt_that_reaches_only_the_caller_is_passed_on(sandbox):
     sandbox.open_gate("a")
     job = sandbox.python(INTERRUPTIBLE).expect("ready", 2).signal(signal.SIGINT).finish(0)
@@ -187,6 +176,7 @@ def test_a_killed_caller_leaves_only_its_own_children(sandbox):
     assert sandbox.survivors(within=PATIENCE) == []
 
 
+@pytest.mark.heavy
 def test_at_exit_a_daemon_is_stopped_and_another_job_is_waited_for(sandbox):
     source = """
         import atexit, oarlock
@@ -204,6 +194,7 @@ def test_at_exit_a_daemon_is_stopped_and_another_job_is_waited_for(sandbox):
     assert sandbox.survivors() == []
 
 
+@pytest.mark.heavy
 def test_ps_and_breakpoints_work_for_a_spawned_job(sandbox):
     source = """
         import oarlock

@@ -27,9 +27,16 @@ def check(sandbox, source):
     return job
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
-@pytest.mark.parametrize("options", ["", "preload=['colorsys'], max_restarts=1"])
-@pytest.mark.heavy_after(2)
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("spawn", ""),
+        ("fork", "preload=['colorsys'], max_restarts=1"),
+        pytest.param("fork", "", marks=pytest.mark.slow),
+        pytest.param("spawn", "preload=['colorsys'], max_restarts=1", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.heavy_after(1)
 def test_all_of_multiprocessings_objects_are_shared(sandbox, method, options):
     source = f"""
     context = multiprocessing.get_context({method!r})
@@ -104,6 +111,7 @@ def test_a_pipe_ends_when_its_users_have_closed_it(sandbox):
     check(sandbox, source)
 
 
+@pytest.mark.heavy
 def test_locks_of_the_fork_context_exclude_ranks_threads_and_forked_children_alike(sandbox):
     source = """
     import threading
@@ -310,7 +318,9 @@ def test_an_array_whose_writes_would_be_lost_gets_a_warning(tmp_path):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+@pytest.mark.parametrize(
+    "strategy", ["file_descriptor", pytest.param("file_system", marks=pytest.mark.slow)]
+)
 def test_pytorchs_shared_tensors_are_shared_and_its_others_are_copied(sandbox, strategy):
     source = f"""
     import torch

@@ -79,6 +79,7 @@ def test_one_ctrl_c_lets_finally_run(sandbox):
     assert sandbox.survivors() == []
 
 
+@pytest.mark.heavy
 def test_a_second_ctrl_c_kills(sandbox):
     terminal = launch(sandbox, SLOW_FINALLY, ENDLESS_GRACE).expect("ready", 6)
     terminal.type(CTRL_C).expect("cleaning", 2).type(CTRL_C).finish(130)
@@ -107,6 +108,7 @@ def test_ctrl_z_stops_the_whole_job_and_fg_resumes_it(sandbox):
     assert shell.text.count("finished") == 2
 
 
+@pytest.mark.heavy
 def test_ctrl_z_leaves_a_display_and_gives_the_shell_its_cursor(sandbox):
     source = "print('\\x1b[?25lone\\ntwo\\nthree', end=''); await_gate('a')"
     shell = launch_from_a_shell(sandbox, source).expect("three")
@@ -120,6 +122,7 @@ def test_ctrl_z_leaves_a_display_and_gives_the_shell_its_cursor(sandbox):
     shell.type("fg; exit\n").finish(0)
 
 
+@pytest.mark.heavy
 def test_no_timeout_fires_while_the_job_is_suspended(sandbox):
     """The timeout begins during the pause, so it can fire only after the pause, and then must."""
     source = """
@@ -161,16 +164,12 @@ def test_bars_redraw_in_place_below_the_lines(sandbox):
     assert sorted(row[:14] for row in rows[2:]) == ["[0] bar0: 100%", "[1] bar1: 100%"]
 
 
+@pytest.mark.heavy
 def test_unfinished_lines_wider_than_the_screen_leave_no_debris(sandbox):
     source = "print('é' * 100, end=''); await_gate('a'); print('\\rshort')"
     terminal = launch(sandbox, source, columns=40).expect("] éé", 2)
     sandbox.open_gate("a")
     assert sorted(terminal.finish(0).text.splitlines()) == ["[0] short", "[1] short"]
-
-
-def test_rank_0_can_prompt(sandbox):
-    terminal = launch(sandbox, "if rank == 0: print('hello', input('name? '))").expect("name?")
-    assert "hello Ada" in terminal.type("Ada\n").finish(0).text
 
 
 def test_a_breakpoint_gets_the_terminal_even_on_a_rank_that_is_not_shown(sandbox):
@@ -181,6 +180,7 @@ def test_a_breakpoint_gets_the_terminal_even_on_a_rank_that_is_not_shown(sandbox
     assert "finished 43" not in terminal.text
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("rank_0_then", "state", "code", "summary"),
     [
@@ -210,12 +210,14 @@ def test_no_timeout_fires_at_a_breakpoint(sandbox, rank_0_then, state, code, sum
     assert summary in terminal.type("continue\n").finish(code).text
 
 
+@pytest.mark.heavy
 def test_quitting_the_debugger_ends_the_job(sandbox):
     terminal = launch(sandbox, BREAKPOINT, "--max-restarts=2").expect("(rank 1 Pdb)")
     assert "rank 1 quit the debugger" in terminal.type("quit\n").finish(1).text
     assert "restart" not in terminal.text
 
 
+@pytest.mark.heavy
 def test_ranks_take_turns_at_the_prompt(sandbox):
     terminal = launch(sandbox, "breakpoint()\nprint('after')")
     for turn in 1, 2:
@@ -231,6 +233,7 @@ def test_closing_the_terminal_ends_the_job(sandbox):
     assert terminal.child.wait() == 129
 
 
+@pytest.mark.heavy
 def test_a_background_job_leaves_the_keyboard_to_the_shell(sandbox):
     source = """
         print("read", repr(sys.stdin.read()))

@@ -9,7 +9,7 @@ from harness import NEVER
 HOSTS = "hosts=['a:1', 'b:1'], master='127.0.0.1', ssh='./ssh'"
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize("where", ["nprocs=2", HOSTS])
 def test_lines_displays_bars_and_prompts_reach_the_cell(sandbox, kernel, where):
     sandbox.shell('exec sh -c "${@: -1}"', "ssh")
