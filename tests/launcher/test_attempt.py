@@ -12,6 +12,7 @@ from oarlock.env.ports import Ports
 from oarlock.env.spec import make_spec
 from oarlock.launcher.agent import attempt as attempt_module
 from oarlock.launcher.agent.attempt import Attempt
+from oarlock.launcher.agent.idleness import IdleWatch
 from oarlock.launcher.cluster import hub_client
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.events import EventStream, Notice
@@ -109,6 +110,18 @@ def test_output_on_another_host_keeps_the_job_from_stalling():
     failure = job.attempt.run().failure
     assert (failure.kind, failure.stopped) == ("stall", [0, 1])
     assert job.signals[0][0] == pytest.approx(105, abs=0.3)
+
+
+@pytest.mark.parametrize(("answers", "is_idle"), [([True, True], True), ([True], False)])
+def test_a_host_that_does_not_answer_is_not_taken_for_idle(answers, is_idle):
+    loop, peers, stacks = FakeLoop(), mock.Mock(is_shutting_down=False), mock.Mock()
+    spec = SimpleNamespace(warn_after=10, no_watch=False)
+    peers.round = SimpleNamespace(spec=spec, hosts=["remote launcher", "a", "b"])
+    peers.gather = lambda request, expected, done: done(answers)
+    no_ranks = mock.MagicMock(plans=[], last_output_at=lambda: 0.0)
+    IdleWatch(loop, EventStream(), RequestRouter(), peers, no_ranks, stacks, lambda _: False)
+    loop.advance(100)
+    assert stacks.collect.called == is_idle
 
 
 def test_a_collective_warns_at_half_its_timeout_and_neither_counts_a_pause(monkeypatch):

@@ -105,3 +105,12 @@ def test_without_a_traceback_the_detail_has_stacks_or_else_stderr():
     assert decide(situation).failure.detail == "Its last lines on stderr:\n  no such dataset"
     with_stacks = situation._replace(suspects_stacks="rank 1: ...")
     assert decide(with_stacks).failure.detail == "Still running:\nrank 1: ..."
+
+
+def test_a_rank_that_hung_on_another_host_gets_its_pid_and_log_from_the_last_evidence():
+    late = running(1)
+    late.host, late.log = "b", "workerlog.1"
+    timeout = Failure("collective-timeout", "", 124, rank=1, host="b", pid=0)
+    failure = decide(Situation([running(0), late], job_failure=timeout)).failure
+    assert (failure.pid, failure.log) == (late.script_pid, "workerlog.1")
+    assert failure.pid

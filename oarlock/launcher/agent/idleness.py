@@ -58,6 +58,9 @@ class IdleWatch:
             self._meter.read([])  # Ranks that print are not worth measuring.
             return False
         readings = self._meter.read(rank.process.pid for rank in running)
+        have_all_started = len(list(self._ranks)) == len(self._ranks.plans)
+        if not have_all_started:  # Their modules may be being preloaded.
+            return False
         if len(readings) < len(running) or any(rank.waiting_for for rank in running):
             return False
         return all(reading.cpu_percent < _IDLE_PERCENT for reading in readings.values())
@@ -72,9 +75,11 @@ class IdleWatch:
         if not self._peers.is_shutting_down:
             self._peers.gather(IsIdle(), bool, self._on_answers)
 
-    def _on_answers(self, others_are_idle: list[bool]) -> None:
+    def _on_answers(self, answers: list[bool]) -> None:
         self._loop.after(self._interval, self._check)
-        is_idle = not self._is_resting() and self._is_idle_here() and all(others_are_idle)
+        # A host that has not answered may be too busy to.
+        are_others_idle = sum(answers) == len(self._peers.round.hosts) - 1
+        is_idle = not self._is_resting() and self._is_idle_here() and are_others_idle
         if is_idle and not self._sees_calls(self._interval):
             self._idle_checks += 1
         else:

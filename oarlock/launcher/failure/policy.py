@@ -111,6 +111,9 @@ def _lost_ranks(failure: Failure | None, situation: Situation) -> set[int]:
 
 def _find_failure(situation: Situation) -> Failure | None:
     failure = situation.job_failure
+    if failure and failure.rank is not None:
+        # A rank that hangs on another host is known only by its number until it has been stopped.
+        failure = blame.with_culprit(failure, _culprit_of(failure, situation))
     if failure is None and situation.rank_failed:
         failure = cuts.find_in_errors(situation.ranks) or _blame_a_rank(situation)
     if failure and situation.cut and cuts.explains(failure, situation.ranks):
