@@ -76,12 +76,15 @@ class Keeper:
             )
             with contextlib.suppress(BrokenPipeError), open(self._job_pipe, "wb") as pipe:
                 pipe.write(protocol.encode(job))
+            oom_kills_before = linux.oom_kills()
             returncode = self._relay_signals_until_exit()
             self._agent = 0
             self._end_leftovers()
         if returncode >= 0:
             return returncode
         program.say(f"the agent was killed by signal {-returncode}, so its ranks were ended")
+        if returncode == -signal.SIGKILL and linux.oom_kills() > oom_kills_before:
+            program.say("the kernel counted an out-of-memory kill during this job")
         return 128 - returncode
 
     def close(self) -> None:

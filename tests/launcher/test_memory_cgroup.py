@@ -179,5 +179,5 @@ def test_the_kill_of_the_launcher_is_explained(sandbox, limited, victim):
     wait_until(lambda: any(sandbox.state.glob("jobs/*/events.jsonl")), "the job has a record")
     sandbox.open_gate("a")
     assert COUNTED in job.finish({"agent": 137, "keeper": -signal.SIGKILL}[victim]).err
-    assert "SIGKILL" in report(sandbox)["cause"] or victim == "agent"
+    assert report(sandbox)["status"] == "lost"
     sandbox.oarlock("wait", job.pid, code=137)

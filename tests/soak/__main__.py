@@ -5,6 +5,7 @@ finds a violation leaves its files in FOLDER/seed-N. To try it again, give its s
 """
 
 import argparse
+import gc
 import multiprocessing.connection
 import os
 import signal
@@ -80,6 +81,7 @@ def main():
     options.folder = options.folder.resolve()
     options.folder.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.freeze()  # Otherwise each trial's collector would copy all of this process's pages.
     if not options.summary:
         run_part(options)
     found = list(results.read(options.folder).values())

@@ -73,7 +73,10 @@ def kill_launcher(trial):
     launcher, process = trial.launcher_of(trial.any_rank())
     process.kill()
     trial.has_lost_output = True
-    return Expected(None, 1, special_codes={launcher: -signal.SIGKILL})
+    expected = Expected("lost", 137, special_codes={launcher: -signal.SIGKILL})
+    if len(trial.launchers) > 1:  # To the others, this is a lost host.
+        expected.status, expected.code = None, 1
+    return expected
 
 
 @ending()

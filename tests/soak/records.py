@@ -4,18 +4,14 @@ import contextlib
 import io
 import json
 from typing import NamedTuple
-from unittest import mock
 
-import typer
-
-from oarlock.cli import app
-from oarlock.launcher.jobs import control
+from oarlock import cli
+from oarlock.errors import UsageError
 
 # The commands import these on use. Here that happens once, rather than in each trial's process.
 from oarlock.views import logs, ps, report_page  # noqa: F401
 
 JOB_ID = "soak"
-_COMMAND = typer.main.get_command(app)
 
 
 class Loss(NamedTuple):
@@ -40,16 +36,10 @@ class Record:
     def command(self, *words, code=0):
         """Run `oarlock WORDS`, and return what it has printed on both streams."""
         output = io.TextIOWrapper(io.BytesIO(), write_through=True)
-        # Another trial may have suspended its agent, which would hold the command up.
-        agents = self._trial.sandbox.control_sockets()
-        with (
-            mock.patch.object(control, "find_agents", return_value=agents),
-            contextlib.redirect_stdout(output),
-            contextlib.redirect_stderr(output),
-        ):
-            exit_code = _COMMAND.main([str(word) for word in words], standalone_mode=False) or 0
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            exit_code = cli.main([str(word) for word in words])
         text = output.buffer.getvalue().decode()
-        assert code in (None, exit_code), f"{words} gave {exit_code}: {text}"
+        assert exit_code == code, f"{words} gave {exit_code}: {text}"
         return text
 
     def messages(self):
@@ -57,11 +47,13 @@ class Record:
         return self.command("logs", "--rank=none", JOB_ID)
 
     def report(self):
-        """Return the report of the latest job, or None if its record has yet to be written."""
-        text = self.command("report", "--json", JOB_ID, code=None)
-        if "no record of a job" in text:
-            return None
-        return json.loads(text)
+        """Return the report of the job, or None if its record has yet to be written."""
+        try:
+            return json.loads(self.command("report", "--json", JOB_ID))
+        except UsageError as error:
+            if "no record of a job" in str(error):
+                return None
+            raise
 
     def await_report(self, condition):
         """A thread of the agent writes the record, so that comes a little after the events."""

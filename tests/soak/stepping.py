@@ -40,6 +40,7 @@ class SteppingTrial(Trial):
     preload_chance = 0.7
     start_fault_chance = 0.3  # So often, a job without restarts gets its fault while it starts.
     time_limit = TIME_LIMIT
+    uses_own_groups = True
 
     def __init__(self, *args):
         super().__init__(*args)
@@ -74,7 +75,9 @@ class SteppingTrial(Trial):
             self.options["preload"] = self.preloaded
         self.settings["daemon"] = self.has("daemon", 0.15)
         self.settings["backend"] = "auto"
-        if self.has("tcp", 0.25):
+        if self.uses_own_groups:
+            self.faults |= faults.OF_OWN_GROUPS
+        if self.uses_own_groups and self.has("tcp", 0.25):
             self.settings["backend"] = "tcp"
 
     def run(self):
@@ -237,7 +240,7 @@ class SteppingTrial(Trial):
                         return pids
             return None
 
-        return self.wait_for(all_pids)
+        return self.wait_for(all_pids, interval=0.02)
 
     def await_text(self, pattern):
         """Wait until oarlock has said something, and return the match."""

@@ -16,6 +16,7 @@ import psutil
 import pytest
 from harness import NEVER, Sandbox, usual_signals
 
+from oarlock.launcher.base import sockets
 from soak import results
 from soak.deadline import Deadline, Late
 from soak.records import Record
@@ -64,7 +65,7 @@ class Trial:
             yield
         self.result.faults.append((name, round(time.monotonic() - began, 2)))
 
-    def wait_for(self, condition, interval=0.02):
+    def wait_for(self, condition, interval=0.04):
         """Return the condition's first true value. The deadline ends a wait that is in vain."""
         while not (value := condition()):
             self.read_output()
@@ -116,12 +117,23 @@ def _move_into_sandbox(home):
     sandbox.environ["OARLOCK_TOKEN"] = os.urandom(16).hex()
     os.environ.clear()
     os.environ.update(sandbox.environ)
+    _hide_other_jobs(sandbox)
     sys.path[:] = map(os.path.abspath, sys.path)
     os.chdir(sandbox.folder)
     log = os.open(home / "trial.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in 1, 2:
         os.dup2(log, stream)
     return sandbox
+
+
+def _hide_other_jobs(sandbox):
+    """Another trial may have suspended its agent, which would hold up this one's commands."""
+    find = sockets.find
+
+    def find_own(name):
+        return {path for path in find(name) if path.startswith(f"{sandbox.sockets}/")}
+
+    sockets.find = find_own
 
 
 def _describe(trial, error):

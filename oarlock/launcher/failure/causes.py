@@ -16,6 +16,7 @@ _CRASH_SIGNALS = {
     "error: Floating": signal.SIGFPE,
 }
 _FAILED_IMPORT = r"(ImportError|ModuleNotFoundError|PackageNotFoundError)\b|No module named"
+OOM_KILL = "the kernel counted an out-of-memory kill"
 
 
 class Cause(NamedTuple):
@@ -82,6 +83,10 @@ def describe(rank: Evidence, collective_error: Waiting | None) -> Cause:
     return Cause("early-exit", "left the group while others still needed it", 1)
 
 
+def was_killed_for_memory(rank: Evidence) -> bool:
+    return describe(rank, None).kind == "out-of-memory"
+
+
 def which_python(rank: Evidence) -> str:
     """Say which Python a rank ran on, if it has failed to import a module. Otherwise return ''."""
     errors = rank.stderr[-3:]
@@ -114,8 +119,7 @@ def _exited_with(code: int, rank: Evidence) -> Cause:
 
 def _killed_by(number: int, rank: Evidence, code: int) -> Cause:
     if number == signal.SIGKILL and rank.out_of_memory:
-        description = "was killed by SIGKILL, and the kernel counted an out-of-memory kill"
-        return Cause("out-of-memory", description, code)
+        return Cause("out-of-memory", f"was killed by SIGKILL, and {OOM_KILL}", code)
     description = f"was killed by {_signal_name(number)}"
     frames = stacks.crash_site(rank.crash)
     if frames:

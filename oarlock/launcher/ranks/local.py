@@ -270,8 +270,8 @@ class LocalRanks:
         self._released.update(rank.number for rank in ranks)
         self.monitor.connections.close(spared)
         self.monitor.mpi.close()
-        has_failure = any(rank.evidence.failed for rank in self)
-        saw_oom_kill = has_failure and linux.oom_kills() > self._oom_kills_before
+        was_cut_short = any(rank.evidence.failed or rank.evidence.signalled for rank in ranks)
+        saw_oom_kill = was_cut_short and linux.oom_kills() > self._oom_kills_before
         for rank in ranks:
             if rank.offer_socket:
                 rank.offer_socket.close()
@@ -280,6 +280,10 @@ class LocalRanks:
             rank.evidence.attempt_ended(stderr, saw_oom_kill)
         self._while_running.close()
         self._explain_last_words(ranks)
+        if saw_oom_kill and not any(causes.was_killed_for_memory(rank.evidence) for rank in self):
+            self._events.say(
+                f"{causes.OOM_KILL} in this attempt, perhaps of a rank's child or of the launcher"
+            )
 
     def show_other_errors(self, failure: Failure | None) -> None:
         """Print each different traceback of this host once, unless the report will show it."""

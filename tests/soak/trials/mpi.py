@@ -33,6 +33,7 @@ class MpiTrial(SteppingTrial):
     restart_counts = 0, 3, 10
     preloaded = "json"
     preload_chance = 0.3
+    uses_own_groups = False
 
     def choose_options(self):
         super().choose_options()

@@ -1,7 +1,7 @@
 """A job on three hosts, each in namespaces of its own, whose links are harmed too. It needs root."""
 
 import networks
-from namespaces import ADDRESSES, NODES
+from namespaces import NODES
 
 from soak import endings, faults, starts
 from soak.endings import ending
@@ -32,7 +32,8 @@ def slow_link(trial):
 
 def _interrupt_a_link(trial, meanwhile="true"):
     sender, receiver = trial.random.sample(NODES, 2)
-    seconds = round(2.5 * trial.random.random(), 2)
+    longest = 2.5 if NODES[0] in (sender, receiver) else 8  # The master gives up on a host sooner.
+    seconds = round(longest * trial.random.random(), 2)
     how = trial.random.choice(list(networks.CUTS))
     trial.network.interrupt(sender, receiver, seconds, how, meanwhile)
 
@@ -56,7 +57,7 @@ def cut_link(trial):
     how = trial.random.choice(list(networks.CUTS))
     trial.network.cut(sender, receiver, how)
     trial.record.await_report(lambda report: report["attempts"][trial.attempt]["failure"])
-    trial.network.run(sender, networks.CUTS[how][1].format(address=ADDRESSES[receiver]))
+    trial.network.mend(sender, receiver, how)
     return [Loss("link-cut", None)]
 
 
@@ -72,7 +73,7 @@ class _OnNetwork:
         self.hosts, self.size = 3, self.random.choice([3, 3, 6])
         self.has("network")
         self.choose_options()
-        self.faults |= {slow_link: 20, short_outage: 30, cut_link: 15}
+        self.faults |= {slow_link: 20, short_outage: 30, cut_link: 10}
         self.endings[short_outage_at_the_end] = 8
         # These would have to ask an agent, which cannot be done from outside its namespaces.
         del self.endings[endings.stop_command]

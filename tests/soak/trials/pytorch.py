@@ -40,6 +40,7 @@ class PyTorchTrial(SteppingTrial):
     preloaded = "torch"
     preload_chance = 1  # Without that, each restart would cost as much as twenty other faults.
     time_limit = 2 * TIME_LIMIT
+    uses_own_groups = False
     warned_in = None
 
     def choose_options(self):

@@ -73,7 +73,6 @@ class RecoveryTrial(SteppingTrial):
     def choose_options(self):
         super().choose_options()
         self.has("recover")
-        self.faults |= faults.OF_OWN_GROUPS
         self.faults |= {kill_two_ranks: 5, kill_survivor_in_recovery: 6, kill_rank_in_copy: 5}
         weight = self.faults.pop(faults.kill_rank_in_restart)
         self.faults[faults.kill_rank_in_restart._replace(most_restarts=_MOST_RESTARTS)] = weight

@@ -13,7 +13,6 @@ class RestartTrial(SteppingTrial):
 
     def choose_options(self):
         super().choose_options()
-        self.faults |= faults.OF_OWN_GROUPS
         if self.has("watching", 0.3):
             self.options["warn_after"] = 1
             self.faults[faults.hang_until_warning] = 3

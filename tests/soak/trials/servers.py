@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from oarlock.env.rank_id import RankId
-from soak import faults, starts
+from soak import starts
 from soak.stepping import PROGRAMS, SteppingTrial
 from soak.trials.restarts import check_no_saved_step_is_lost
 
@@ -17,7 +17,6 @@ class ServerTrial(SteppingTrial):
 
     def choose_options(self):
         super().choose_options()
-        self.faults |= faults.OF_OWN_GROUPS
         self.options["server_num"] = self.random.choice([1, 2 // self.hosts])
         servers = self.hosts * self.options["server_num"]
         self.other_ranks = [RankId("server", index).number for index in range(servers)]
