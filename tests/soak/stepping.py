@@ -92,7 +92,9 @@ class SteppingTrial(Trial):
         (self.folder / "settings.json").write_text(json.dumps(self.settings))
         with self.deadline.within(START_LIMIT):
             self.launchers = self.start(self)
-            self.is_starting = not self.restarts and self.has("at the start", self.start_fault_chance)
+            self.is_starting = not self.restarts and self.has(
+                "at the start", self.start_fault_chance
+            )
             if self.is_starting:
                 self.pids = self.await_pids(attempt=0)
             else:
@@ -227,7 +229,7 @@ class SteppingTrial(Trial):
             assert launcher.process.poll() is None, f"the job has ended: {launcher.finish().report}"
 
     def await_pids(self, attempt):
-        """Return an attempt's pids by rank as soon as all exist, even if Python is still starting."""
+        """Return an attempt's pids by rank as soon as all exist, even before their scripts run."""
 
         def all_pids():
             self.check_is_running()
@@ -266,7 +268,7 @@ class SteppingTrial(Trial):
         return psutil.Process(self.pids[rank]).parent()
 
     def launcher_of(self, rank):
-        """Return the `Job` and the process that the user has started. A detached job has no `Job`."""
+        """Return the launcher's `Job`, which is None for a detached job, and its process."""
         if not self.launchers:
             return None, psutil.Process(self.record.await_report(bool)["pid"])
         launcher = self.launchers[self.host_of(rank) % len(self.launchers)]

@@ -1,4 +1,4 @@
-"""A job on three hosts, each in namespaces of its own, whose links are harmed too. It needs root."""
+"""A job on three hosts in network namespaces, whose links are harmed too. It needs root."""
 
 import networks
 from namespaces import NODES
