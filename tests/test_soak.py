@@ -3,16 +3,14 @@
 import signal
 import sys
 
+import psutil
 import pytest
 from harness import ROOT, wait_until
 from soak import results
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
-
-def start(sandbox, *flags):
-    command = [sys.executable, "-m", "soak", "--folder=results", "--workers=1", *flags]
-    return sandbox.popen(command, env={"PYTHONPATH": str(ROOT / "tests")})
+ENVIRON = {"PYTHONPATH": str(ROOT / "tests")}
 
 
 def read(sandbox):
@@ -33,7 +31,8 @@ def read(sandbox):
     ],
 )
 def test_a_short_trial(sandbox, kind, seed, losses):
-    job = start(sandbox, f"--kind={kind}", f"--seeds={seed}", f"--most-losses={losses}").finish(0)
+    flags = "--folder=results", f"--kind={kind}", f"--seeds={seed}", f"--most-losses={losses}"
+    job = sandbox.popen([sys.executable, "-m", "soak", *flags], env=ENVIRON).finish(0)
     result = read(sandbox)[seed]
     if result.skipped:
         pytest.skip(result.skipped)
@@ -42,11 +41,34 @@ def test_a_short_trial(sandbox, kind, seed, losses):
 
 
 def test_a_part_is_stopped_and_resumed_and_a_violation_is_kept(sandbox):
-    flags = "--kind=restarts", "--most-losses=0", "--seeds=1:3"
-    job = start(sandbox, *flags)
-    wait_until(lambda: read(sandbox), "the first trial has ended")
+    source = """
+        from soak import __main__, trial, trials
+        home = os.getcwd()
+        class MadeUp(trial.Trial):
+            def run(self):
+                with self.fault("harmless"):
+                    pass
+                if self.result.seed == 2:
+                    with self.fault("harmful"):
+                        self.launchers = [self.sandbox.popen(["sh", "-c", "echo up; sleep 1000"])]
+                        self.launchers[0].expect("up")
+                        if not os.path.exists(f"{home}/pid"):
+                            open(f"{home}/pid", "w").write(str(self.launchers[0].pid))
+                            forever()
+                        with self.deadline.within(0):
+                            self.check_nothing_is_left()
+        trials.KINDS["restarts"] = MadeUp
+        sys.argv[1:] = "--folder=results", "--workers=1", "--kind=restarts", "--seeds=1:9", "--faults=3"
+        __main__.main()
+    """
+    job = sandbox.python(source, env=ENVIRON)
+    pid = sandbox.folder / "pid"
+    wait_until(lambda: pid.exists() and pid.read_text(), "the second trial has a job")
     job.signal(signal.SIGTERM).finish(0)
-    first = read(sandbox)[1]
-    start(sandbox, *flags).finish(0)
-    assert read(sandbox)[1] == first
-    assert list(read(sandbox)) == [1, 2]
+    assert list(read(sandbox)) == [1]
+    assert not psutil.pid_exists(int(pid.read_text()))
+
+    job = sandbox.python(source, env=ENVIRON).finish(1)
+    assert "seed 2: harmful in restarts (): Late" in job.out
+    assert job.out.endswith("3 faults in 3 trials, 1 violations\n")
+    assert (sandbox.folder / "results/seed-2/launcher-0.out").read_text() == "up\n"
