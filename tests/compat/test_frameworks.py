@@ -1,7 +1,6 @@
 """PyTorch's and Paddle's tensors, torch.distributed on oarlock, and ranks of other launchers."""
 
 import importlib.util
-import subprocess
 import sys
 from pathlib import Path
 
@@ -37,12 +36,13 @@ def test_tensors_pass_through_without_a_copy(sandbox, name):
         first, second = group.all_gather(group.broadcast(weight)).tolist()
         assert first == second == weight.tolist()
     """
-    sandbox.run(source)
+    sandbox.run(source, f"--preload={name}")
 
 
 @needs_peers
 def test_torch_distributed_gives_gloos_results(sandbox):
-    job = sandbox.oarlock("launch", "-n", 3, RANKS / "torch_backend.py")
+    preload = "--preload=torch._dynamo,torch.distributed.fsdp"
+    job = sandbox.oarlock("launch", "-n", 3, preload, RANKS / "torch_backend.py")
     assert job.out.count("the same as on Gloo") == 3
     assert "oarlock: warning" not in job.err
 
@@ -62,7 +62,7 @@ def test_a_forked_child_can_make_a_default_group_after_its_parent(sandbox):
         child.start()
         child.join()
     """
-    assert sandbox.run(source).lines(0) == ["parent 2.0", "child 2.0"]
+    assert sandbox.run(source, "--preload=torch").lines(0) == ["parent 2.0", "child 2.0"]
 
 
 @needs_peers
@@ -74,7 +74,7 @@ def test_a_rank_that_leaves_ddp_early_is_blamed(sandbox):
         for step in range(5 - rank):
             model(torch.ones(4)).backward()
     """
-    report = sandbox.run(source, code=1).report
+    report = sandbox.run(source, "--preload=torch._dynamo", code=1).report
     assert "rank 1 exited with code 0" in report
     assert "all_reduce(float32[5], op='sum') at job.py:" in report
 
@@ -129,16 +129,12 @@ def test_init_under_paddles_launcher(sandbox):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
-def test_init_under_mpirun(sandbox, mpi):
-    home = sandbox.folder / "mpi"
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin/pip", "install", "--quiet", mpi], check=True)
-    flags = []
-    if mpi == "openmpi":
-        flags = ["--allow-run-as-root", "--oversubscribe"]
-    path = {"PATH": f"{home / 'bin'}:{sandbox.environ['PATH']}"}
-    check_init_under(sandbox, [home / "bin/mpiexec", *flags, "-n", 2, sys.executable], env=path)
+def test_init_under_mpirun(sandbox, mpi_home):
+    command = [mpi_home / "bin/mpiexec", "-n", 2]
+    if mpi_home.name == "openmpi":
+        command += "--allow-run-as-root", "--oversubscribe"
+    path = {"PATH": f"{mpi_home / 'bin'}:{sandbox.environ['PATH']}"}
+    check_init_under(sandbox, [*command, sys.executable], env=path)
 
 
 def by_hand(sandbox, script, rank, job):
@@ -151,12 +147,14 @@ def by_hand(sandbox, script, rank, job):
     return sandbox.popen([sys.executable, script, job], env=variables)
 
 
+@pytest.mark.heavy
 def test_two_jobs_started_by_hand_stay_apart(sandbox):
     script = sandbox.script("import oarlock; print(oarlock.init().all_gather_object(sys.argv[1]))")
     ranks = [by_hand(sandbox, script, rank, job) for rank in (1, 0) for job in "ab"]
     assert [rank.finish(0).out for rank in ranks] == ["['a', 'a']\n", "['b', 'b']\n"] * 2
 
 
+@pytest.mark.heavy
 def test_without_an_agent_a_rank_warns_of_the_absent_one_itself(sandbox):
     job = by_hand(
         sandbox, sandbox.script("import oarlock; oarlock.init(timeout=1)"), 0, "a"

@@ -1,6 +1,7 @@
 """With --replace-gloo, scripts that ask PyTorch for Gloo run on oarlock's backend."""
 
 import importlib.util
+import json
 import subprocess
 import sys
 import sysconfig
@@ -8,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from harness import NEVER
 from namespaces import Hosts, need
 
 TRAINING = Path(__file__).parent.parent / "ranks/gloo_training.py"
@@ -36,13 +38,16 @@ def with_torch(source):
     return TORCH + textwrap.dedent(source)
 
 
-def run(sandbox, source, *flags, **options):
+def run(sandbox, source, *flags, preload="torch", **options):
+    if preload and "wrapper" not in options:
+        flags = f"--preload={preload}", *flags
     return sandbox.run(with_torch(source), "--replace-gloo", *flags, **options)
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
     ("flags", "variable", "expected"),
-    [([], None, None), (["--replace-gloo"], "0", "1"), ([], "yes", "1"), ([], "no", "0")],
+    [(["--replace-gloo"], "0", "1"), ([], None, None), ([], "yes", "1"), ([], "no", "0")],
 )
 def test_the_ranks_are_told_of_the_option(sandbox, flags, variable, expected):
     source = "print(os.environ.get('OARLOCK_REPLACE_GLOO'))"
@@ -51,14 +56,27 @@ def test_the_ranks_are_told_of_the_option(sandbox, flags, variable, expected):
 
 
 @needs_peers
-@pytest.mark.parametrize("framework", ["ddp", "lightning", "accelerate", "transformers"])
-def test_training_gives_exactly_gloos_results(sandbox, framework):
+@pytest.mark.parametrize(
+    ("framework", "preload"),
+    [
+        ("lightning", "torch._dynamo"),
+        ("transformers", "transformers.trainer"),  # This builds on the next two.
+        pytest.param("accelerate", "torch._dynamo", marks=pytest.mark.slow),
+        pytest.param("ddp", "torch._dynamo", marks=pytest.mark.slow),
+    ],
+)
+def test_training_gives_exactly_gloos_results(sandbox, framework, preload):
     def train(*flags):
-        job = sandbox.oarlock("launch", "-n", 2, *flags, TRAINING, framework)
+        flags = "-n2", f"--preload={preload}", f"--warn-after={NEVER}", *flags
+        job = sandbox.oarlock("launch", *flags, TRAINING, framework)
         assert "oarlock: warning" not in job.err
         return [job.lines(rank)[-2:] for rank in (0, 1)]
 
-    for stock, replaced in zip(train(), train("--replace-gloo"), strict=True):
+    on_gloo = train("--trace=trace.json")
+    # That run was watched, and so its silence shows that a healthy job gets no warning.
+    trace = json.loads((sandbox.folder / "trace.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in trace if event["name"] == "all_reduce"} == {0, 1}
+    for stock, replaced in zip(on_gloo, train("--replace-gloo"), strict=True):
         assert stock[0].startswith("result 2 gloo")
         assert replaced[0] == stock[0]
         assert (stock[1], replaced[1]) == ("made by torch", "made by oarlock")
@@ -67,7 +85,8 @@ def test_training_gives_exactly_gloos_results(sandbox, framework):
 @needs_peers
 def test_what_builds_on_a_backend_works_under_either_name(sandbox):
     program = TRAINING.with_name("torch_features.py")
-    job = sandbox.oarlock("launch", "-n", 2, "--replace-gloo", "--preload", "torch", program)
+    preload = "--preload=torch._dynamo,torch.distributed.fsdp"
+    job = sandbox.oarlock("launch", "-n", 2, "--replace-gloo", preload, program)
     assert job.lines(1)[-2:] == ["all works on ProcessGroup", "all works on GlooReplacement"]
     assert "oarlock: warning" not in job.err
 
@@ -200,7 +219,7 @@ def test_what_gloo_allows_works_or_names_the_flag(sandbox):
 
 
 @needs_peers
-@pytest.mark.parametrize("name", ["gloo", "oarlock"])
+@pytest.mark.parametrize("name", ["gloo", pytest.param("oarlock", marks=pytest.mark.slow)])
 def test_groups_and_monitored_barriers_have_their_own_timeouts(sandbox, name):
     source = """
         from torch.distributed.distributed_c10d import _set_pg_timeout
@@ -232,18 +251,18 @@ def test_the_rank_that_went_astray_is_blamed(sandbox):
 
 
 @needs_peers
-@pytest.mark.parametrize("flags", [[], ["--preload", "torch"]])
-def test_gloo_is_replaced_in_each_attempt(sandbox, flags):
+@pytest.mark.parametrize("preload", ["torch", pytest.param("", marks=pytest.mark.slow)])
+def test_gloo_is_replaced_in_each_attempt(sandbox, preload):
     source = f"""{SUM}
     dist.barrier()
     sys.exit(rank == 1 and os.environ["OARLOCK_ATTEMPT"] == "0")
     """
-    assert run(sandbox, source, "--max-restarts=1", *flags).lines(1) == ["True 2.0"] * 2
+    assert run(sandbox, source, "--max-restarts=1", preload=preload).lines(1) == ["True 2.0"] * 2
 
 
 @needs_peers
 def test_gloo_is_replaced_behind_a_wrapper(sandbox):
-    assert run(sandbox, SUM, wrapper="$PY job.py; exit $?").lines(1) == ["True 2.0"]
+    assert run(sandbox, SUM, n=1, wrapper="$PY job.py; exit $?").lines(0) == ["True 1.0"]
 
 
 @needs_peers
@@ -255,7 +274,7 @@ def test_spawn_replaces_gloo(sandbox):
             dist.init_process_group("gloo")
             return type(dist.group.WORLD).__name__
         if __name__ == "__main__":
-            print(oarlock.spawn(work, nprocs=2, replace_gloo=True).results)
+            print(oarlock.spawn(work, nprocs=2, replace_gloo=True, preload=["torch"]).results)
     """
     assert sandbox.python(source).finish(0).out == f"{['GlooReplacement'] * 2}\n"
 
@@ -276,8 +295,8 @@ def test_gloo_is_replaced_on_several_hosts(sandbox):
     try:
         hosts.open()
         words = "--nnodes=2", "--master=node1", "--replace-gloo", sandbox.script(with_torch(source))
-        first = hosts.launch("node1", "-n", 2, "--node-rank=0", *words)
-        second = hosts.launch("node2", "-n", 1, "--node-rank=1", *words)
+        first = hosts.launch("node1", "-n", 2, "--preload=torch", "--node-rank=0", *words)
+        second = hosts.launch("node2", "-n", 1, "--preload=torch", "--node-rank=1", *words)
         assert first.finish(0).lines(0) == second.finish(0).lines(2) == ["True 3.0", "shm+tcp"]
     finally:
         hosts.close()

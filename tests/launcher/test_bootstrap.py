@@ -29,6 +29,7 @@ SELF_PORTRAIT = """
 """
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(("program", "path"), [(["job.py"], None), (["-m", "job"], "/some/where")])
 def test_a_rank_looks_like_plain_python(sandbox, program, path):
     sandbox.script(SELF_PORTRAIT)

@@ -72,7 +72,7 @@ def before_report(job):
 
 
 @pytest.mark.parametrize("patch", BLOCKERS)
-@pytest.mark.heavy_after(2)
+@pytest.mark.heavy_after(1)
 def test_a_blocked_patch_is_the_only_one_that_is_missing(sandbox, monkeypatch, patch):
     harden(sandbox, BLOCKERS[patch])
     monkeypatch.setenv("PYTHONPATH", str(sandbox.folder / "site"))
@@ -85,6 +85,7 @@ def test_a_blocked_patch_is_the_only_one_that_is_missing(sandbox, monkeypatch, p
 
 
 @pytest.mark.parametrize("patch", BLOCKERS)
+@pytest.mark.heavy_after(1)
 def test_a_job_fails_quietly_and_correctly_without_a_patch(sandbox, patch):
     fork = "os.fork() or os._exit(0); os.wait()"
     job = run_until_rank_1_ends(sandbox, BLOCKERS[patch], f"{fork}; sys.exit(3)", code=3)
@@ -112,6 +113,7 @@ def test_a_job_fails_quietly_and_correctly_without_a_patch(sandbox, patch):
     ],
     ids=["excepthook", "shutdown", "crash", "late-exit", "late-exception"],
 )
+@pytest.mark.heavy_after(1)
 def test_the_failure_that_a_patch_would_report_is_still_blamed(
     sandbox, blocker, ending, code, summary
 ):
@@ -144,6 +146,7 @@ def test_an_exit_is_noticed_although_its_code_was_looked_up_before_the_patch(san
     assert re.search(rf"rank 0 called exit\(3\) at \S*job.py:{FIRST_LINE}", job.report)
 
 
+@pytest.mark.heavy
 def test_paddle_imports_although_faulthandler_is_blocked(sandbox):
     flag = harden(sandbox, BLOCKERS["faulthandler.enable"])
     (sandbox.folder / "paddle").mkdir()
@@ -161,12 +164,14 @@ def test_the_users_sitecustomize_runs_although_the_bootstrap_cannot_be_imported(
     assert before_report(job) == ""
 
 
+@pytest.mark.heavy
 def test_a_verbose_interpreter_says_why_a_patch_failed(sandbox):
     flag = harden(sandbox, BLOCKERS["SystemExit.code"])
     job = sandbox.oarlock("launch", flag, sys.executable, "-v", "-c", "pass")
     assert "oarlock: _patch_system_exit failed: PermissionError('forbidden by policy')" in job.err
 
 
+@pytest.mark.heavy
 def test_a_preloaded_rank_keeps_its_exit_code_without_the_exit_patch(sandbox):
     flags = harden(sandbox, BLOCKERS["SystemExit.code"]), "--preload=colorsys", "--max-restarts=1"
     job = sandbox.run("print('colorsys' in sys.modules); sys.exit(3)", *flags, n=1, code=3)
@@ -186,6 +191,7 @@ def test_a_preloaded_rank_keeps_its_exit_code_without_the_exit_patch(sandbox):
         ),
     ],
 )
+@pytest.mark.heavy_after(1)
 def test_preloading_is_refused_without_one_of_its_patches(sandbox, patch, blocker):
     flags = harden(sandbox, blocker), "--preload=colorsys"
     job = sandbox.run("print('colorsys' in sys.modules)", *flags)
@@ -196,6 +202,7 @@ def test_preloading_is_refused_without_one_of_its_patches(sandbox, patch, blocke
     )
 
 
+@pytest.mark.heavy
 def test_preloading_is_refused_if_a_librarys_generator_cannot_be_watched(sandbox):
     (sandbox.folder / "torch.py").write_text("")  # It has no default_generator.
     (sandbox.folder / "heavy.py").write_text("try: import torch\nexcept Exception: pass")

@@ -22,6 +22,8 @@ def processes(job):
     return len(set(re.findall(r"pid (\d+) goes on", job.out)))
 
 
+@pytest.mark.heavy
+@pytest.mark.timeout(300)
 def test_a_broken_job_ends_with_the_bits_of_an_unbroken_one(sandbox):
     expected, _ = train(sandbox)
     # Step 5 begins an epoch. One loss follows another before any step, and one is after the last.
@@ -32,6 +34,17 @@ def test_a_broken_job_ends_with_the_bits_of_an_unbroken_one(sandbox):
     assert re.findall(r"going on from step (\d+)", job.err) == ["5", "5", "20", "40"]
     assert "warning" not in job.err
 
+    # An update that comes before the last call of its step is undone.
+    digest, job = train(sandbox, "--late-call", faults=["1:7:late", "0:9:late", "2:9:late"])
+    assert digest == expected
+    assert "alone" in job.err
+
+    # With no survivor, the job goes on from a checkpoint.
+    faults = [f"{rank}:25:backward" for rank in range(3)]
+    digest, job = train(sandbox, "--checkpoint=other", faults=faults)
+    assert digest == expected
+    assert "goes on from step 20" in job.out
+
 
 @pytest.mark.heavy
 def test_the_example_ends_as_if_it_were_unbroken(sandbox):
@@ -39,23 +52,6 @@ def test_the_example_ends_as_if_it_were_unbroken(sandbox):
     broken = sandbox.launch(*command).finish(0)
     assert broken.out.count("starts at step 77") == 3
     assert broken.lines(0)[-1] == sandbox.launch(*command, "--unbroken").finish(0).lines(0)[-1]
-
-
-@pytest.mark.heavy
-def test_an_update_before_the_last_call_of_a_step_is_undone(sandbox):
-    expected, _ = train(sandbox)
-    digest, job = train(sandbox, "--late-call", faults=["1:7:late", "0:9:late", "2:9:late"])
-    assert digest == expected
-    assert "alone" in job.err
-
-
-@pytest.mark.heavy
-def test_a_restart_from_a_checkpoint_keeps_the_bits(sandbox):
-    expected, _ = train(sandbox)
-    faults = [f"{rank}:25:backward" for rank in range(3)]
-    digest, job = train(sandbox, "--checkpoint=saved", faults=faults)
-    assert digest == expected
-    assert "goes on from step 20" in job.out
 
 
 def test_values_that_change_before_a_call_are_put_back(sandbox):
@@ -73,6 +69,7 @@ def test_arrays_on_gpus_are_put_back(gpus):
 
 
 @pytest.mark.peers
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_training_on_gpus_keeps_its_bits(gpus):
     expected, _ = train(gpus, "--steps=6", n=2)

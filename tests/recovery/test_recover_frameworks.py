@@ -87,7 +87,7 @@ def test_sharded_state_restarts_all_ranks(sandbox):
                 state.step += 1
         oarlock.recover(train, **state, step=0)
     """
-    job = sandbox.run(source, "--max-restarts=3", "--preload=torch")
+    job = sandbox.run(source, "--max-restarts=3", "--preload=torch,torch.distributed.fsdp")
     assert job.lines(0) == ["from 0"] * 4
     for name in "model", "zero", "nested":
         assert f"all ranks restart, as state.{name} is sharded" in job.err

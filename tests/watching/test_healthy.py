@@ -1,14 +1,15 @@
 """Healthy runs of PyTorch, and of the libraries on top of it, get no word from oarlock.
 
 Silence proves nothing if the job was not watched, so each test also looks for its calls in a trace.
+tests/compat/test_replace_gloo.py does the same for shorter runs of Lightning and Transformers.
 """
 
-import json
 import textwrap
 from collections import Counter
 
 import pytest
 from harness import NEVER
+from watching_scripts import bars
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(600)]
 
@@ -27,13 +28,11 @@ def run_quietly(sandbox):
     """Return a function that runs a script, and counts the operations that all ranks have made."""
     pytest.importorskip("torch")
 
-    def run(source, preload="torch", n=2):
+    def run(source, preload="torch._dynamo", n=2):
         flags = f"--preload={preload}", f"--warn-after={NEVER}", "--trace=trace.json"
         job = sandbox.run(START + textwrap.dedent(source), *flags, n=n)
         assert "oarlock:" not in job.out + job.err
-        trace = json.loads((sandbox.folder / "trace.json").read_text())["traceEvents"]
-        slices = [event for event in trace if event["ph"] == "X"]
-        counts = [Counter(e["name"] for e in slices if e["pid"] == rank) for rank in range(n)]
+        counts = [Counter(bar["name"] for bar in bars(sandbox.folder, rank)) for rank in range(n)]
         assert counts == counts[:1] * n
         return counts[0]
 
@@ -65,6 +64,7 @@ def test_ddp(run_quietly):
     assert run_quietly(source, n=3)["all_reduce"] >= (1 + 3 * 3) + 2 * 4 + 4
 
 
+@pytest.mark.slow
 def test_compiled_ddp(run_quietly):
     source = """
         dist.init_process_group("gloo")
@@ -72,7 +72,7 @@ def test_compiled_ddp(run_quietly):
         for step in range(4): model(inputs()).sum().backward()
         dist.destroy_process_group()
     """
-    assert run_quietly(source, "torch._dynamo")["all_reduce"] >= 4
+    assert run_quietly(source)["all_reduce"] >= 4
 
 
 def test_fsdp2_with_uneven_shards_and_a_checkpoint(run_quietly):
@@ -91,9 +91,10 @@ def test_fsdp2_with_uneven_shards_and_a_checkpoint(run_quietly):
         checkpoint.save(model.state_dict(), checkpoint_id="saved")
         dist.destroy_process_group()
     """
-    assert run_quietly(source, "torch.distributed.fsdp", n=3)["all_gather"] >= 3 * 4
+    assert run_quietly(source, "torch._dynamo,torch.distributed.fsdp", n=3)["all_gather"] >= 3 * 4
 
 
+@pytest.mark.slow
 def test_a_pipeline_whose_last_stage_is_always_late(run_quietly):
     source = """
         import time
@@ -111,6 +112,7 @@ def test_a_pipeline_whose_last_stage_is_always_late(run_quietly):
     assert run_quietly(source, "torch.distributed.pipelining")["all_reduce"] >= 20
 
 
+@pytest.mark.slow
 def test_lightning(run_quietly):
     pytest.importorskip("lightning")
     source = """
@@ -129,9 +131,10 @@ def test_lightning(run_quietly):
         trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2)
         trainer.fit(Model(), data, data)
     """
-    assert run_quietly(source, "torch._dynamo")["all_reduce"] >= 2 * 4
+    assert run_quietly(source)["all_reduce"] >= 2 * 4
 
 
+@pytest.mark.slow
 def test_the_transformers_trainer(run_quietly):
     pytest.importorskip("transformers")
     source = """

@@ -1,14 +1,14 @@
 """The timeline and the stragglers of oarlock's own groups, and of its backend for PyTorch."""
 
-import json
 import textwrap
 
 import pytest
+from watching_scripts import LAG, bars, said
 
 import oarlock
 
-START = """\
-import time, numpy as np, oarlock
+START = f"""{LAG}
+import numpy as np, oarlock
 group = oarlock.init()
 """
 TRACE = "--trace=trace.json"
@@ -16,15 +16,6 @@ TRACE = "--trace=trace.json"
 
 def script(source):
     return START + textwrap.dedent(source)
-
-
-def said(job):
-    return [line for line in job.err.splitlines() if "oarlock:" in line]
-
-
-def bars(folder, rank):
-    trace = json.loads((folder / "trace.json").read_text())["traceEvents"]
-    return [event for event in trace if event["ph"] == "X" and event["pid"] == rank]
 
 
 def calls(folder, rank):
@@ -95,6 +86,7 @@ def test_a_call_that_never_ends_is_in_the_timeline(sandbox):
     assert (calls(sandbox.folder, 0), calls(sandbox.folder, 1)) == (["barrier()"], [])
 
 
+@pytest.mark.heavy
 def test_mismatches_and_new_generations_get_no_word_from_the_watcher(sandbox):
     source = """
         from oarlock.kernels import generations
@@ -119,9 +111,9 @@ def test_mismatches_and_new_generations_get_no_word_from_the_watcher(sandbox):
 @pytest.mark.parametrize("is_pipeline", [False, True])
 def test_a_timeline_also_finds_a_straggler(sandbox, is_pipeline):
     source = f"""
-        for _ in range(25):
+        for _ in range(16):
             if {is_pipeline}: group.recv(np.ones(1), 0) if rank else group.send(np.ones(1), 1)
-            if rank == 1: time.sleep(0.2)  # This stands for work, and orders nothing.
+            if rank == 1: lag()
             group.all_reduce(np.ones(1))
     """
     sandbox.run(script(source), TRACE, "--log-dir=logs")
@@ -129,7 +121,7 @@ def test_a_timeline_also_finds_a_straggler(sandbox, is_pipeline):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("preload", [[], ["oarlock.kernels.world"]])
+@pytest.mark.parametrize("preload", [pytest.param([], marks=pytest.mark.slow), ["oarlock.kernels.world"]])
 def test_spawn_writes_a_timeline_with_data_parallels_calls(tmp_path, preload):
     def work():
         from oarlock import train
@@ -145,11 +137,11 @@ def test_spawn_writes_a_timeline_with_data_parallels_calls(tmp_path, preload):
 
 
 TORCH = """
-    import time, torch, torch._dynamo, torch.distributed as dist  # DDP would import it mid-run.
+    import torch, torch.distributed as dist
     dist.init_process_group(os.environ["BACKEND"])
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
-    for _ in range(25):
-        if rank == 1: time.sleep(0.2)  # This stands for work, and orders nothing.
+    for _ in range(16):
+        if rank == 1: lag()
         model(torch.ones(2, 4)).sum().backward()
     dist.all_to_all_single(torch.ones(2), torch.ones(2), group=dist.new_group())
     try: dist.all_reduce(torch.ones(1 + rank))
@@ -164,11 +156,12 @@ TORCH = """
 )
 def test_the_backend_for_pytorch_logs_each_call_once(sandbox, backend, flags):
     pytest.importorskip("torch")
-    job = sandbox.run(TORCH, "--log-dir=logs", *flags, env={"BACKEND": backend})
+    source = LAG + textwrap.dedent(TORCH)
+    job = sandbox.run(source, "--preload=torch._dynamo", *flags, env={"BACKEND": backend})
     (line,) = said(job)
     assert line.startswith("oarlock: rank 1 was a straggler")
     assert job.lines(0) == ["caught"]
     if TRACE in flags:
         seen = calls(sandbox.folder, 0)
-        assert seen.count("all_reduce(float32[20])") == 25
+        assert seen.count("all_reduce(float32[20])") == 16
         assert seen[-3:-1] == ["all_reduce(float32[20])", "all_to_all(float32[2])"]

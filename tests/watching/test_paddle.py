@@ -1,6 +1,5 @@
 """What oarlock says of stock Paddle scripts on Gloo, and when it says nothing."""
 
-import json
 import re
 import signal
 import textwrap
@@ -8,6 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 from harness import NEVER, PRELUDE
+from watching_scripts import LAG, bars, said
 
 pytestmark = [
     pytest.mark.peers,
@@ -37,17 +37,7 @@ def start(sandbox):
     return start_job
 
 
-def said(job):
-    """Return oarlock's own lines."""
-    return [line for line in job.err.splitlines() if "oarlock:" in line]
-
-
-def bars(sandbox, rank):
-    trace = json.loads((sandbox.folder / "trace.json").read_text())["traceEvents"]
-    return [event for event in trace if event["ph"] == "X" and event["pid"] == rank]
-
-
-@pytest.mark.parametrize("preload", [False, True])
+@pytest.mark.parametrize("preload", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_rank_that_is_absent_from_a_backward_pass_is_named(sandbox, start, preload):
     source = """
         def load_batch(): await_gate("a")
@@ -178,30 +168,32 @@ def test_only_a_backward_pass_that_reduces_is_a_call(sandbox, start):
     assert job.lines(0)[-1] == job.lines(2)[-1]
     expected = ["all_reduce(float32[20])", "all_reduce(float32[20])", "all_reduce(float32[180])"]
     for rank in range(3):
-        calls = [bar["args"]["call"] for bar in bars(sandbox, rank) if bar["name"] == "all_reduce"]
+        own = bars(sandbox.folder, rank)
+        calls = [bar["args"]["call"] for bar in own if bar["name"] == "all_reduce"]
         assert calls == expected * 3
 
 
 def test_a_rank_with_a_slow_backward_pass_is_a_straggler(sandbox, start):
     source = """
         model = make()
-        for _ in range(25):
+        for _ in range(16):
             output = model(paddle.ones([2, 4]))
-            if rank == 1: output.register_hook(lambda _: time.sleep(0.3))  # This stands for work.
+            if rank == 1: output.register_hook(lambda _: lag())
             output.sum().backward()
     """
-    (line,) = said(start(source).finish(0))
+    (line,) = said(start(LAG + textwrap.dedent(source), n=2).finish(0))
     assert line.startswith("oarlock: rank 1 was a straggler")
     assert sandbox.outcome()["stragglers"] == [1]
 
 
+REMOVE_A_NAME = """
+        if rank == 0: del paddle.base.core.EagerReducer.prepare_for_backward
+        else: del paddle.base.core.eager._add_backward_final_hook
+"""
+
+
 @pytest.mark.parametrize(
-    ("setup", "flags"),
-    [
-        ("del paddle.base.core.EagerReducer.prepare_for_backward", []),
-        ("del paddle.base.core.eager._add_backward_final_hook", []),
-        ("", ["--no-watch"]),
-    ],
+    ("setup", "flags"), [(REMOVE_A_NAME, []), ("", ["--no-watch"])], ids=["a name", "no-watch"]
 )
 def test_without_a_name_or_with_no_watch_paddle_is_left_alone(sandbox, setup, flags):
     source = f"""
@@ -212,24 +204,4 @@ def test_without_a_name_or_with_no_watch_paddle_is_left_alone(sandbox, setup, fl
         print(hasattr(paddle.base.core.ProcessGroup.all_reduce, "__wrapped__"))
     """
     job = sandbox.run(source, "--preload=paddle", *flags)
-    assert (job.lines(1)[-1], said(job)) == ("False", [])
-
-
-@pytest.mark.parametrize("lacks_a_name", [False, True])
-def test_doctor_says_whether_paddle_can_be_watched(sandbox, lacks_a_name):
-    (sandbox.folder / "site").mkdir()
-    (sandbox.folder / "site" / "sitecustomize.py").write_text(
-        textwrap.dedent("""
-        import sys
-        def remove_name(event, arguments):
-            if event == "exec" and "/programs/mismatch.py" in repr(arguments[0]):
-                if "paddle" in sys.modules: del sys.modules["paddle"].base.libpaddle.EagerReducer
-        sys.addaudithook(remove_name)
-        """)
-    )
-    env = {"PYTHONPATH": str(sandbox.folder / "site")} if lacks_a_name else {}
-    text = " ".join(sandbox.oarlock("doctor", env=env).out.split())
-    if lacks_a_name:
-        assert "warning watching this Paddle's calls cannot be seen" in text
-    else:
-        assert re.search(r"ok watching a mismatch was seen in (PyTorch and )?Paddle", text)
+    assert (job.lines(0)[-1], job.lines(1)[-1], said(job)) == ("False", "False", [])

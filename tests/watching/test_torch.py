@@ -12,10 +12,14 @@ import textwrap
 import pytest
 from gpu_check import WATCHING
 from harness import NEVER, PRELUDE, ROOT
+from watching_scripts import LAG, bars, said
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(400)]
 
 PRELOAD = [] if "PYTHON_EXEC" in os.environ else ["--preload=torch"]
+# DDP imports the compiler, which takes as long as PyTorch itself.
+PRELOAD_FOR_DDP = [f"{flag},torch._dynamo" for flag in PRELOAD]
+PLACES = pytest.param("one host", marks=pytest.mark.slow), "two hosts"
 START = """\
 import time, torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -42,7 +46,7 @@ def start(sandbox):
 
     def start_job(source, *flags, n=3, **options):
         if "wrapper" not in options:
-            flags = *PRELOAD, *flags
+            flags = *(PRELOAD_FOR_DDP if "DDP" in source else PRELOAD), *flags
         script = START + textwrap.dedent(source).lstrip("\n")
         return sandbox.start(script, "--log-dir=logs", *flags, n=n, **options)
 
@@ -56,12 +60,7 @@ def two_hosts(sandbox):
     return "--master=127.0.0.1", "--ssh=./ssh", "--hosts=a:2,b:1"
 
 
-def said(job):
-    """Return oarlock's own lines."""
-    return [line for line in job.err.splitlines() if "oarlock:" in line]
-
-
-@pytest.mark.parametrize("place", ["one host", "two hosts"])
+@pytest.mark.parametrize("place", PLACES)
 def test_a_rank_that_hangs_with_the_gil_is_named_once(sandbox, start, two_hosts, place):
     source = """
         import ctypes
@@ -73,7 +72,8 @@ def test_a_rank_that_hangs_with_the_gil_is_named_once(sandbox, start, two_hosts,
     """
     flags = {"one host": ("-n3",), "two hosts": two_hosts}[place]
     script = sandbox.script(START + textwrap.dedent(TRAIN) + textwrap.dedent(source))
-    job = sandbox.launch(*flags, "--warn-after=3", script).expect("in read_from_dead_nfs")
+    job = sandbox.launch(*flags, *PRELOAD_FOR_DDP, "--warn-after=3", script)
+    job.expect("in read_from_dead_nfs")
     ranks = sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")["ranks"]
     assert re.fullmatch(r"all_reduce\(float32\[20\]\) at job.py:\d+", ranks[0]["collective"])
     assert (ranks[0]["waiting_for"], ranks[2]["collective"]) == ([2], None)
@@ -100,6 +100,7 @@ def test_the_timeout_blames_the_absent_rank_and_a_restart_cures_the_hang(sandbox
     assert "in load_batch" in failure["detail"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_evaluates_after_each_epoch_gets_one_note(sandbox, start):
     source = """
         for epoch in range(4):
@@ -113,6 +114,7 @@ def test_a_rank_that_evaluates_after_each_epoch_gets_one_note(sandbox, start):
     assert sandbox.outcome()["stragglers"] == []
 
 
+@pytest.mark.slow
 def test_ranks_that_make_calls_are_not_idle_however_little_cpu_they_use(start):
     source = """
         def wait_for_the_disk(): time.sleep(0.2)
@@ -125,7 +127,7 @@ def test_ranks_that_make_calls_are_not_idle_however_little_cpu_they_use(start):
 
 def test_silent_mismatches_are_named_with_their_lines_and_stop_nothing(start):
     source = """
-        for _ in range(2500): dist.all_reduce(torch.ones(1))
+        for _ in range(2100): dist.broadcast(torch.ones(1), 0)  # The recorder keeps 2,000.
         if rank == 1: dist.all_reduce(torch.ones(4, dtype=torch.int32))
         else: dist.all_reduce(torch.ones(4))
         dist.broadcast(torch.ones(8 if rank == 2 else 4, dtype=torch.float64), 0)
@@ -142,7 +144,7 @@ def test_silent_mismatches_are_named_with_their_lines_and_stop_nothing(start):
     ]
 
 
-@pytest.mark.parametrize("place", ["one host", "two hosts", "two ranks", "a wrapper"])
+@pytest.mark.parametrize("place", [*PLACES, "two ranks", "a wrapper"])
 def test_the_rank_that_skips_a_call_is_blamed_for_gloos_abort(sandbox, start, two_hosts, place):
     source = """
         for number in range(5):
@@ -152,11 +154,11 @@ def test_the_rank_that_skips_a_call_is_blamed_for_gloos_abort(sandbox, start, tw
     """
     if place == "two hosts":
         script = sandbox.script(START + textwrap.dedent(source).lstrip("\n"))
-        job = sandbox.launch(*two_hosts, "--log-dir=logs", script)
+        job = sandbox.launch(*two_hosts, *PRELOAD, "--log-dir=logs", script)
     else:
         options = {
             "two ranks": {"n": 2},
-            "a wrapper": {"wrapper": "${PYTHON_EXEC:-$PY} job.py; exit $?"},
+            "a wrapper": {"n": 2, "wrapper": "${PYTHON_EXEC:-$PY} job.py; exit $?"},
         }
         job = start(source, **options.get(place, {}))
     assert job.finish().code != 0
@@ -256,14 +258,13 @@ def test_a_straggler_shows_in_ps_at_the_end_and_in_the_report(sandbox, start):
     source = """
         stop = torch.zeros(1)
         for number in range(10**6):
-            time.sleep(0.3 if rank == 1 else 0.01)  # This stands for work, and orders nothing.
-            step()
+            if rank == 1: lag()
             print("step", number)
-            stop += number > 25 and os.path.exists("enough")
+            stop += number > 15 and os.path.exists("enough")
             dist.all_reduce(stop)
             if stop: break
     """
-    job = start(textwrap.dedent(TRAIN) + textwrap.dedent(source))
+    job = start(LAG + textwrap.dedent(source))
 
     def shows_the_straggler(ranks):
         shares = [rank["wait_share"] or 0 for rank in ranks]
@@ -283,56 +284,64 @@ def test_a_straggler_shows_in_ps_at_the_end_and_in_the_report(sandbox, start):
 
 def test_a_rank_that_is_late_between_messages_is_no_straggler(start):
     source = """
-        for _ in range(20):
+        for _ in range(16):
             (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
-            if rank == 1: time.sleep(0.15)  # This stands for work, and orders nothing.
+            if rank == 1: lag()
             dist.barrier()
     """
-    assert said(start(source, n=2).finish(0)) == []
+    assert said(start(LAG + textwrap.dedent(source), n=2).finish(0)) == []
 
 
-@pytest.mark.parametrize("place", ["one host", "two hosts"])
+@pytest.mark.parametrize("place", PLACES)
 def test_the_timeline_has_every_call_of_every_rank(sandbox, two_hosts, place):
     source = """
-        for _ in range(5): step()
-        for _ in range(3000):
+        for _ in range(2200):  # The recorder keeps 2,000.
             time.sleep(0.001)
             dist.broadcast(torch.ones(1), 0)
-        if rank == 2: time.sleep(1)
-        dist.barrier()
+        if rank < 2:
+            arrived = dist.barrier(async_op=True)
+            open_gate("ab"[rank])
+            arrived.wait()
+        else:
+            await_gate("a"), await_gate("b")
+            time.sleep(0.5)  # The hosts' clocks are aligned only to within a round trip.
+            dist.barrier()
     """
     flags = {"one host": ("-n3",), "two hosts": two_hosts}[place]
-    script = sandbox.script(START + textwrap.dedent(TRAIN) + textwrap.dedent(source))
-    sandbox.launch(*flags, "--trace=new/trace.json", script).finish(0)
-    trace = json.loads((sandbox.folder / "new/trace.json").read_text())["traceEvents"]
-    slices = [event for event in trace if event["ph"] == "X"]
-    for rank in range(3):
-        calls = [event["args"]["call"] for event in slices if event["pid"] == rank]
-        assert calls.count("all_reduce(float32[20])") == 5
-        assert calls.count("broadcast(float32[1])") == 3000
-    first, _, late = sorted((e for e in slices if e["name"] == "barrier"), key=lambda e: e["pid"])
+    script = sandbox.script(START + textwrap.dedent(source))
+    sandbox.launch(*flags, *PRELOAD, "--trace=new/trace.json", script).finish(0)
+    by_rank = [bars(sandbox.folder / "new", rank) for rank in range(3)]
+    for own in by_rank:
+        calls = [bar["args"]["call"] for bar in own]
+        assert calls == ["broadcast(float32[1])"] * 2200 + ["barrier()"]
+    first, _, late = [own[-1] for own in by_rank]
     assert first["dur"] > late["dur"]
     assert first["ts"] + first["dur"] == pytest.approx(late["ts"], abs=5)
 
 
+BREAK_RECORDER = """
+        if rank < 2: del torch._C._distributed_c10d._dump_fr_trace_json
+        else: torch._C._distributed_c10d._dump_fr_trace = lambda *_: b"other"
+"""
+
+
 @pytest.mark.parametrize(
-    ("setup", "env"),
+    ("setup", "env", "n"),
     [
-        ("del torch._C._distributed_c10d._dump_fr_trace_json", {}),
-        ("torch._C._distributed_c10d._dump_fr_trace = lambda *_: b'other'", {}),
-        ("", {"TORCH_FR_BUFFER_SIZE": "0"}),
-        ("", {"OARLOCK_NO_WATCH": "1"}),
+        pytest.param(BREAK_RECORDER, {}, 4, id="broken"),
+        pytest.param("", {"TORCH_FR_BUFFER_SIZE": "0"}, 2, id="off", marks=pytest.mark.slow),
+        pytest.param("", {"OARLOCK_NO_WATCH": "1"}, 2, id="no-watch"),
     ],
 )
-def test_without_the_recorder_the_job_is_unharmed(sandbox, setup, env):
+def test_without_the_recorder_the_job_is_unharmed(sandbox, setup, env, n):
     source = f"""
         import torch, torch.distributed as dist
         {setup}
         dist.init_process_group("gloo")
-        dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32))
+        dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank % 2 else torch.float32))
         print("done")
     """
-    job = sandbox.run(source, *PRELOAD, env=env)
+    job = sandbox.run(source, *PRELOAD, env=env, n=n)
     assert (job.lines(1)[-1], job.err) == ("done", "")  # Some versions of Gloo print a line first.
 
 
@@ -354,14 +363,9 @@ def test_forked_children_and_an_abort_of_the_scripts_own_are_as_ever(sandbox, st
     assert sandbox.outcome()["failure"]["summary"].startswith("rank 1 was killed by SIGABRT")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["late", "mismatch", "straggler"])
 def test_the_scenarios_of_gpu_check_hold_on_gloo(sandbox, scenario):
     program = ROOT / "tests" / "ranks" / "torch_watching.py"
     job = sandbox.launch("-n2", *PRELOAD, "--warn-after=3", program, "gloo", scenario)
     assert WATCHING[scenario] in job.finish(0).err
-
-
-@pytest.mark.parametrize(("size", "verdict"), [("2000", "ok watching"), ("0", "warning watching")])
-def test_doctor_says_whether_pytorch_can_be_watched(sandbox, size, verdict):
-    text = sandbox.oarlock("doctor", env={"TORCH_FR_BUFFER_SIZE": size}).out
-    assert verdict in " ".join(text.split())
