@@ -152,7 +152,13 @@ class Resumed(NamedTuple):
 
 
 class MpiStarted(NamedTuple):
-    """To the leader: the first of a host's ranks has started MPI."""
+    """To the leader: the first of a host's ranks has started MPI, or is about to."""
+
+    attempt: int
+
+
+class MpiCalledOff(NamedTuple):
+    """From the leader: some ranks will not import mpi4py, so those that do are each alone."""
 
     attempt: int
 
@@ -233,6 +239,7 @@ Request = (
     | GetWaits
     | Resumed
     | MpiStarted
+    | MpiCalledOff
     | FenceReached
     | FencePassed
     | OpenProbePort

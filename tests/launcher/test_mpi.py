@@ -7,7 +7,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import FIRST_LINE, OARLOCK
+from harness import FIRST_LINE, NEVER, OARLOCK
 from namespaces import eventually
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
@@ -122,8 +122,7 @@ def test_a_library_that_only_looks_for_mpi_leaves_the_job_alone(sandbox):
             print(logger.world.size)
         group.barrier()
     """
-    # Open MPI would leave a lone rank's file in /dev/shm.
-    job = sandbox.run(source, env={"OMPI_MCA_btl_sm_backing_directory": str(sandbox.folder)})
+    job = sandbox.run(source)
     assert job.lines(0) == ["1"]
     assert "mpi4py was imported by logger, and not by the script" in job.err
 
@@ -137,6 +136,38 @@ def test_a_library_that_only_looks_for_mpi_leaves_the_job_alone(sandbox):
         os._exit(0)  # This skips the hook from which MPICH tells of that call.
     """
     assert sandbox.run(source).lines(1) == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        ("pass", "rank 1 has exited without importing mpi4py"),
+        ("import oarlock; oarlock.init()", "rank 1 did not import mpi4py"),
+    ],
+    ids=["exit", "wait"],
+)
+def test_a_rank_whose_peers_never_import_mpi4py_is_alone_and_leaves_no_file(sandbox, others, cause):
+    source = f"""
+    if rank == 0:
+        from mpi4py.MPI import COMM_WORLD as world
+        print("size", world.size)
+        for line in open("/proc/self/maps"):
+            if "/dev/shm/" in line: print("mapped", line.split()[5])
+    {others}
+    if rank == 0 and {others == "pass"}: sys.stdout.flush(); os._exit(0)
+    """
+    job = sandbox.run(source)
+    assert "size 1" in job.lines(0)
+    assert f"warning: {cause}, so each rank is alone in MPI's world" in job.err
+    assert_no_files_left(job)
+
+
+def test_all_ranks_may_skip_finalizing(sandbox):
+    source = f"""{START}
+    print(world.allreduce(1), flush=True)
+    os._exit(0)
+    """
+    assert sandbox.run(source, f"--exit-timeout={NEVER}").lines(1) == ["2"]
 
 
 def test_spawn_and_a_pool_that_loses_a_rank(sandbox):
@@ -181,6 +212,7 @@ def test_several_hosts_with_a_restart(sandbox, hosts):
     assert job.out.count("sharing 2 2 1") == 3
 
 
+@pytest.mark.slow
 def test_slurm_whose_srun_has_a_pmi_of_its_own(sandbox, hosts):
     sandbox.environ |= on_interface("eth0")
     hosts.start_slurm()

@@ -5,13 +5,14 @@ import subprocess
 from unittest import mock
 
 import pytest
-from harness import NEVER
+from harness import NEVER, set_constant
 
 from oarlock.launcher.agent.mpi_service import MpiInbox
 from oarlock.launcher.failure import blame
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.mpi import detection
 from oarlock.launcher.mpi.fences import Fences
+from oarlock.launcher.mpi.imports import ImportBarrier
 from oarlock.launcher.mpi.pmi import describe_mapping
 from oarlock.launcher.mpi.server import Layout
 from oarlock.launcher.requests import MpiStarted, RequestRouter
@@ -62,7 +63,8 @@ def test_a_rank_that_leaves_the_others_waiting_is_blamed(sandbox, action, code, 
     else:
         init(); ask("barrier_in")
     """
-    assert f"rank 1 {summary}" in sandbox.run(source, "--mpi=pmi", code=code).report
+    setup = set_constant("oarlock.launcher.mpi.absences._TIME_TO_FOLLOW", 0.1)
+    assert f"rank 1 {summary}" in sandbox.run(source, "--mpi=pmi", code=code, setup=setup).report
 
 
 @pytest.mark.heavy
@@ -171,6 +173,27 @@ def test_a_rank_that_mpi_ends_for_a_dead_peer_is_a_victim():
     assert (failure.rank, failure.victims, failure.exit_code) == (1, [0], 137)
 
 
+def test_a_rank_that_mpi_ends_for_a_peer_that_has_skipped_finalizing_is_a_victim():
+    victim, culprit = Evidence(0), Evidence(1, mpi="active")
+    culprit.process_exited(0, 10.0, [])
+    victim.mpi_aborted(14, 10.1, [])
+    failure = blame.explain([victim, culprit])
+    assert failure.summary == "rank 1 exited with code 0 without calling MPI_Finalize"
+    assert failure.victims == [0]
+
+
+def test_a_host_follows_the_leaders_first_word_on_the_world():
+    fences, released = mock.Mock(), []
+    barrier = ImportBarrier(fences, 2)
+    for rank in 0, 0, 1:
+        assert not fences.enter.called
+        barrier.arrive(rank, released.append)
+    barrier.decide(has_world=False)
+    fences.enter.call_args.args[-1](b"")  # The last host's arrival has crossed that word.
+    barrier.arrive(1, released.append)
+    assert released == [False] * 4
+
+
 def test_hosts_of_one_size_share_an_entry_of_the_mapping():
     layout = Layout("", [], [8] * 1000 + [3], 0, "")
     assert describe_mapping(layout) == "(vector,(0,1000,8),(1000,1,3))"
@@ -178,12 +201,12 @@ def test_hosts_of_one_size_share_an_entry_of_the_mapping():
 
 def test_a_fence_takes_one_message_from_each_host_and_one_to_all():
     hosts = [mock.Mock(size=2, nprocs=2)] * 3
-    peers = [mock.Mock(is_leader=node == 0) for node in range(3)]
+    peers = [mock.Mock() for _ in range(3)]
     for each in peers:
         each.round.hosts = hosts
     fences = [Fences(each) for each in peers]
-    peers[0].gather.side_effect = lambda passed, *_: [each.on_passed(passed) for each in fences[1:]]
-    for each in peers[1:]:
+    peers[0].tell_all.side_effect = lambda passed: [each.on_passed(passed) for each in fences]
+    for each in peers:
         each.tell_leader.side_effect = fences[0].on_reached
     passed = []
 
@@ -198,7 +221,7 @@ def test_a_fence_takes_one_message_from_each_host_and_one_to_all():
     enter(2, [])
     enter(1, [])
     assert sorted(passed[2:]) == [(node, b"021") for node in range(3)]
-    assert peers[0].gather.call_count == peers[1].tell_leader.call_count == 2
+    assert peers[0].tell_all.call_count == peers[1].tell_leader.call_count == 2
 
 
 def test_a_request_waits_for_its_attempt():

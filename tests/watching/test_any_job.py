@@ -27,7 +27,9 @@ def test_idle_and_silent_ranks_get_their_stacks_shown_once(sandbox):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("activity", ["sum(range(300_000)); time.sleep(0.01)", "time.sleep(0.05); print()"])
+@pytest.mark.parametrize(
+    "activity", ["sum(range(300_000)); time.sleep(0.01)", "time.sleep(0.05); print()"]
+)
 def test_one_rank_that_computes_or_prints_keeps_the_job_from_being_idle(sandbox, activity):
     source = f"""
         import time

@@ -7,7 +7,9 @@ import pytest
 pytestmark = [
     pytest.mark.peers,
     pytest.mark.timeout(400),
-    pytest.mark.skipif(not (find_spec("torch") and find_spec("paddle")), reason="run make test-all"),
+    pytest.mark.skipif(
+        not (find_spec("torch") and find_spec("paddle")), reason="run make test-all"
+    ),
 ]
 
 WITHOUT_A_NAME_OF_PADDLES = """\

@@ -6,7 +6,6 @@ import pytest
 from fake_time import FakeLoop
 
 from oarlock.launcher.events import EventStream, Notice
-from oarlock.launcher.requests import Look, RequestRouter
 from oarlock.launcher.watching.leader import Leader
 from oarlock.launcher.watching.messages import Batch, HostAnswer, RankAnswer
 
@@ -56,24 +55,21 @@ class FakeJob:
         self.said = []
         self.released = []
         self.long_waits = []  # Each comes with the mismatch that explains it, if any.
-        stream, requests = EventStream(), RequestRouter()
+        stream = EventStream()
         stream.subscribe(self.on_event)
-        requests.on_query(Look, self.on_look)
         spec = SimpleNamespace(warn_after=60, first_long_wait=60, trace=None)
         round = SimpleNamespace(spec=spec, hosts=[SimpleNamespace(size=3, nprocs=3)])
-        peers = SimpleNamespace(round=round, gather=lambda look, kind, done, on_each: done([]))
-        self.leader = Leader(
-            self.loop, stream, requests, peers, lambda *both: self.long_waits.append(both)
-        )
+        peers = SimpleNamespace(round=round, ask_all=self.on_look)
+        self.leader = Leader(self.loop, stream, peers, lambda *both: self.long_waits.append(both))
 
     def on_event(self, event):
         if isinstance(event.change, Notice):
             self.said.append(event.change.text)
 
-    def on_look(self, look, reply):
+    def on_look(self, look, expected, done, on_each=None):
         self.released += look.release
         answers = [rank.answer(look) for rank in self.ranks]
-        reply(HostAnswer(0, 0, 0, [0, 1, 2], answers, self.is_paused))
+        done([HostAnswer(0, 0, 0, [0, 1, 2], answers, self.is_paused)])
 
     def take_last_look(self):
         self.leader.read_now()

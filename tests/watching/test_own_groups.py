@@ -121,7 +121,9 @@ def test_a_timeline_also_finds_a_straggler(sandbox, is_pipeline):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("preload", [pytest.param([], marks=pytest.mark.slow), ["oarlock.kernels.world"]])
+@pytest.mark.parametrize(
+    "preload", [pytest.param([], marks=pytest.mark.slow), ["oarlock.kernels.world"]]
+)
 def test_spawn_writes_a_timeline_with_data_parallels_calls(tmp_path, preload):
     def work():
         from oarlock import train

@@ -114,7 +114,6 @@ def test_a_rank_that_evaluates_after_each_epoch_gets_one_note(sandbox, start):
     assert sandbox.outcome()["stragglers"] == []
 
 
-@pytest.mark.slow
 def test_ranks_that_make_calls_are_not_idle_however_little_cpu_they_use(start):
     source = """
         def wait_for_the_disk(): time.sleep(0.2)
@@ -167,6 +166,21 @@ def test_the_rank_that_skips_a_call_is_blamed_for_gloos_abort(sandbox, start, tw
     assert f"rank 1: all_reduce(float32[1000]) at job.py:{FIRST_LINE + 3}" in job.report
     assert f": all_reduce(float32[10]) at job.py:{FIRST_LINE + 2}" in job.report
     assert "_oarlock_" not in job.report
+
+
+def test_a_rank_that_has_survived_a_loss_is_still_read_before_gloo_aborts_it(sandbox):
+    source = """
+        import oarlock, torch, torch.distributed as dist
+        def train(state):
+            dist.init_process_group("gloo")
+            dist.barrier()
+            if os.environ["OARLOCK_ATTEMPT"] == "0" and rank == 1: os._exit(3)
+            dist.all_reduce(torch.ones(1000 if rank == 1 else 10))
+        oarlock.recover(train, step=0)
+    """
+    job = sandbox.start(source, *PRELOAD, "--max-restarts=1", "--log-dir=logs", n=3).finish()
+    failure = sandbox.outcome()["failure"]
+    assert (failure["kind"], failure["rank"]) == ("mismatch", 1), job.err
 
 
 def test_different_operations_are_named_at_once_and_not_again(sandbox, start):

@@ -22,6 +22,7 @@ from oarlock.launcher.ranks.reports import LoadsMpi
 from oarlock.launcher.requests import (
     FencePassed,
     FenceReached,
+    MpiCalledOff,
     MpiStarted,
     RequestRouter,
     StopRequest,
@@ -29,9 +30,10 @@ from oarlock.launcher.requests import (
 
 if TYPE_CHECKING:
     from oarlock.launcher.mpi.fences import Fences
+    from oarlock.launcher.mpi.imports import ImportBarrier, Release
     from oarlock.launcher.mpi.world import World
 
-MpiRequest = MpiStarted | FenceReached | FencePassed
+MpiRequest = MpiStarted | MpiCalledOff | FenceReached | FencePassed
 # A process finds its launcher by one of these. The bootstrap sends their values, in this order.
 _ADDRESS_VARIABLES = "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE"
 
@@ -42,9 +44,8 @@ class MpiInbox:
     def __init__(self, requests: RequestRouter) -> None:
         self._service: MpiService | None = None
         self._early: list[MpiRequest] = []
-        requests.on_command(MpiStarted, self._deliver)
-        requests.on_command(FenceReached, self._deliver)
-        requests.on_command(FencePassed, self._deliver)
+        for kind in MpiStarted, MpiCalledOff, FenceReached, FencePassed:
+            requests.on_command(kind, self._deliver)
 
     def begin(self, service: "MpiService") -> None:
         self._service = service
@@ -90,6 +91,7 @@ class MpiService:
         self._world: World | None = None
         self._warnings: set[str] = set()
         self._is_watching = False
+        self._has_told_leader = False
         self._is_closed = False
 
     @property
@@ -165,9 +167,10 @@ class MpiService:
         # A wrapper may have set up the MPI's paths, as `module load` does.
         environ = inherited | linux.variables_of(linux.peer_of(line)[0])
         environ.pop("", None)
-        answer = partial(self._connect_python, rank, line, library, environ)
+        release = partial(self._release_python, rank, line, library, environ)
+        hold = partial(self._hold_python, rank, line, report.starts_mpi, release)
         try:
-            self._get_world().prepare(library, environ, self._processes, answer)
+            self._get_world().prepare(library, environ, self._processes, hold)
         except UsageError as error:
             self._refuse_python(line, error)
 
@@ -182,6 +185,8 @@ class MpiService:
             self._fences.on_reached(request)
         elif isinstance(request, FencePassed):
             self._fences.on_passed(request)
+        elif isinstance(request, MpiCalledOff):
+            self._imports.decide(has_world=False)
         elif not self._is_watching:
             from oarlock.launcher.mpi.absences import AbsenceWatch
 
@@ -189,9 +194,10 @@ class MpiService:
             own = self._monitor.ranks.values()
             AbsenceWatch(
                 self._loop,
+                self._requests,
                 self._peers,
                 lambda: self._peers.evidence(rank.evidence for rank in own),
-                self._requests.submit,
+                self._call_off,
             )
 
     def close(self) -> None:
@@ -206,6 +212,21 @@ class MpiService:
 
         return Fences(self._peers)
 
+    @cached_property
+    def _imports(self) -> "ImportBarrier":
+        from oarlock.launcher.mpi.imports import ImportBarrier
+
+        return ImportBarrier(self._fences, self._spec.host.nprocs)
+
+    def _tell_leader_of_start(self) -> None:
+        if not self._has_told_leader:
+            self._has_told_leader = True
+            self._peers.tell_leader(MpiStarted(self.attempt))
+
+    def _call_off(self, cause: str) -> None:
+        self._warn_of_lone_ranks(cause, "--mpi none hides this warning")
+        self._peers.tell_all(MpiCalledOff(self.attempt))
+
     def _get_world(self) -> "World":
         if self._world is None:
             from oarlock.launcher.mpi.world import World
@@ -217,19 +238,39 @@ class MpiService:
                 self._monitor,
                 self._fences,
                 self._events.say,
-                partial(self._peers.tell_leader, MpiStarted(self.attempt)),
+                self._tell_leader_of_start,
             )
         return self._world
 
-    def _connect_python(
-        self, rank: Rank, line: socket.socket, library: Library, environ: Mapping[str, str]
+    def _hold_python(
+        self, rank: Rank, line: socket.socket, starts_mpi: bool, release: "Release"
     ) -> None:
-        world = self._get_world()
         try:
-            world.check()
+            self._get_world().check()
         except UsageError as error:
             self._refuse_python(line, error)
             return
+        if starts_mpi:
+            self._monitor.on_mpi_state(rank, "importing")
+            self._tell_leader_of_start()
+            self._imports.arrive(rank.number, release)
+        else:  # Such an import waits for nobody under mpirun either.
+            self._imports.arrive(rank.number, lambda has_world: None)
+            release(self._imports.has_world is not False)
+
+    def _release_python(
+        self,
+        rank: Rank,
+        line: socket.socket,
+        library: Library,
+        environ: Mapping[str, str],
+        has_world: bool,
+    ) -> None:
+        if not has_world:
+            self._monitor.on_mpi_state(rank, "")
+            _answer(line, {}).close()
+            return
+        world = self._get_world()
         changes = world.variables(rank.number, library, environ)
         if library.protocol == "pmi":
             world.serve_pmi(rank.number, _answer(line, changes | {"PMI_FD": ""}))

@@ -1,7 +1,6 @@
 """Collects the Python stacks of ranks on any of the job's hosts."""
 
 from collections.abc import Callable
-from functools import partial
 
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
@@ -21,22 +20,14 @@ class StackCollector:
 
     def collect(self, ranks: list[int] | None, done: Callable[[str], None]) -> None:
         """Call `done` with the merged stacks of these ranks; by default, of all that still run."""
-        dumps: Dumps = {}
-        awaited = {"this host", "other hosts"}
 
-        def add(source: str, parts: list[Dumps]) -> None:
-            for part in parts:
-                dumps.update(part)
-            awaited.remove(source)
-            if not awaited:
-                done(stacks.merge(dumps))
+        def merge(parts: list[Dumps]) -> None:
+            done(stacks.merge({rank: dump for part in parts for rank, dump in part.items()}))
 
-        self._ranks.collect_dumps(ranks, lambda own: add("this host", [own]))
         if ranks is not None and all(number in self._ranks for number in ranks):
-            add("other hosts", [])
+            self._ranks.collect_dumps(ranks, lambda own: merge([own]))
         else:
-            add_others = partial(add, "other hosts")
-            self._peers.gather(GetDumps(ranks), Dumps, add_others, within=OTHER_HOSTS_WITHIN)
+            self._peers.ask_all(GetDumps(ranks), Dumps, merge, within=OTHER_HOSTS_WITHIN)
 
     def wait_for(self, ranks: list[int]) -> str:
         """Return the merged stacks of these ranks, or nothing if the job is killed meanwhile."""

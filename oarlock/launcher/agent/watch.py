@@ -32,7 +32,6 @@ class Watch:
     ) -> None:
         self._loop = loop
         self._events = events
-        self._requests = requests
         self._peers = peers
         self._on_long_wait = on_long_wait
         self._ranks: WatchedRanks | None = None
@@ -91,8 +90,7 @@ class Watch:
         if self._leader is None:
             from oarlock.launcher.watching.leader import Leader
 
-            parts = self._loop, self._events, self._requests, self._peers
-            self._leader = Leader(*parts, self._on_long_wait)
+            self._leader = Leader(self._loop, self._events, self._peers, self._on_long_wait)
         if request.is_urgent:
             self._leader.read_now()
 

@@ -5,6 +5,7 @@ only now, when it is also known which MPI it has loaded. The other end is `agent
 """
 
 import atexit
+import contextlib
 import marshal
 import os
 import sys
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from oarlock.launcher.bootstrap._oarlock_connection import AgentConnection
 
 _ADDRESS_VARIABLES = "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE"
+_SHARED_MEMORY = "/dev/shm/sm_segment.", "/dev/shm/vader_segment.", "/dev/shm/mpich_shm_"
 # Each of these modules connects the ranks without MPI.
 _FRAMEWORKS = "torch", "paddle", "oarlock.kernels.world"
 
@@ -41,13 +43,17 @@ def find_spec(
 
     def exec_module(module: "Any") -> None:
         del loader.exec_module
+        has_launcher = any(name in os.environ for name in _ADDRESS_VARIABLES)
+        mapped_before = _mapped_files()
         loader.exec_module(module)
         if "PMI_FD" in os.environ:
             _report_finalize(module, agent)
         if module.Is_initialized():
             _forget_launcher(connection)
-        if any(connection) or any(name in os.environ for name in _ADDRESS_VARIABLES):
+        if has_launcher:
             _abort_after_failure(module, exit_code)
+        elif module.Is_initialized() and module.COMM_WORLD.Get_size() == 1:
+            _unlink_shared_memory(set(_mapped_files()).difference(mapped_before))
 
     loader.create_module = create_module
     loader.exec_module = exec_module
@@ -59,7 +65,8 @@ def _connect(agent: "AgentConnection", extension: str) -> "dict[str, str | None]
     try:
         addresses = [os.environ.get(name, "") for name in _ADDRESS_VARIABLES]
         libraries = _libraries_of(extension)
-        line = agent.open_line("mpi", "\n".join(addresses), "\n".join(libraries), _bystander())
+        lists = "\n".join(addresses), "\n".join(libraries)
+        line = agent.open_line("mpi", *lists, _bystander(), _import_starts_mpi())
         text = b""
         while not text.endswith(b"\n"):
             data = line.recv(1 << 16)
@@ -83,6 +90,20 @@ def _connect(agent: "AgentConnection", extension: str) -> "dict[str, str | None]
         elif name not in os.environ or not name.startswith(("OMPI_MCA_", "I_MPI_SHM_")):
             os.environ[name] = value  # The script may have made such a setting itself by now.
     return changes
+
+
+def _import_starts_mpi() -> bool:
+    setting = getattr(getattr(sys.modules["mpi4py"], "rc", None), "initialize", True)
+    text = os.environ.get("MPI4PY_RC_INITIALIZE") or str(setting)
+    return text.lower() not in ("0", "false", "no", "off", "n", "f")
+
+
+def _unlink_shared_memory(mapped: "set[str]") -> None:
+    """A lone rank shares these files with nobody, and its MPI may never remove them."""
+    for path in mapped:
+        if path.startswith(_SHARED_MEMORY):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _bystander() -> str:
@@ -117,9 +138,14 @@ def _libraries_of(extension: str) -> "list[str]":
     import _ctypes
 
     _ctypes.dlopen(extension, sys.getdlopenflags())
-    with open("/proc/self/maps", "rb") as maps:
+    return [path for path in _mapped_files() if ".so" in path]
+
+
+def _mapped_files() -> "list[str]":
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         paths = [os.fsdecode(line.split(None, 5)[-1].rstrip(b"\n")) for line in maps]
-    return [path for path in dict.fromkeys(paths) if ".so" in path]
+        return list(dict.fromkeys(paths))
+    return []
 
 
 def _forget_launcher(connection: "dict[str, str | None]") -> None:

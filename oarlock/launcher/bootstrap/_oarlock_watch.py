@@ -99,9 +99,10 @@ class Watcher:
         get the GIL for this, so it is unwise where a backend aborts ranks because they hang.
         """
         is_serving = self._socket is not None and not self._may_end.is_set()
-        if wanted and is_serving and self._terminate_hook is None:
-            self._terminate_hook = _TerminateHook(self._leave)
-        elif not wanted and self._terminate_hook is not None:
+        if wanted and is_serving:
+            self._terminate_hook = self._terminate_hook or _TerminateHook(self._leave)
+            self._terminate_hook.install()
+        elif self._terminate_hook is not None:
             self._terminate_hook.remove()
 
     def _forget(self) -> None:
@@ -310,11 +311,17 @@ class _TerminateHook:
         # The earlier handler prints the exception, and aborts. No Python function may call it, or
         # the crash would be reported at that function's line. So `sorted` makes both calls, as it
         # works out the key of each step in turn.
-        steps = [function]
-        call_each = functools.partial(sorted, steps, key=operator.methodcaller("__call__"))
+        self._steps = [function]
+        call_each = functools.partial(sorted, self._steps, key=operator.methodcaller("__call__"))
         self._handler = handler_type(call_each)
-        self._previous = self._set_terminate(self._handler)
-        steps.append(self._previous)
+        self._is_installed = False
+
+    def install(self) -> None:
+        if not self._is_installed:
+            self._is_installed = True
+            self._steps[1:] = [self._set_terminate(self._handler)]
 
     def remove(self) -> None:
-        self._set_terminate(self._previous)
+        if self._is_installed:
+            self._is_installed = False
+            self._set_terminate(self._steps[1])

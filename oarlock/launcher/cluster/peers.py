@@ -95,6 +95,29 @@ class Peers:
         """
         done([])
 
+    def ask_all(
+        self,
+        request: Request,
+        expected: Any,
+        done: Callable[[list[Any]], None],
+        on_each: Callable[[Any], None] | None = None,
+        within: float | None = None,
+    ) -> None:
+        """Do as `gather`, and ask this agent too. `done` gets the replies that are not None."""
+        parts: list[list[Any]] = []
+
+        def add(part: list[Any]) -> None:
+            parts.append(part)
+            if len(parts) == 2:
+                done([reply for part in parts for reply in part if reply is not None])
+
+        self.gather(request, expected, add, on_each, within)
+        self._requests.submit(request, lambda reply: add([reply]))
+
+    def tell_all(self, request: Request) -> None:
+        """Send a request to every agent, this one included."""
+        self.ask_all(request, None, lambda replies: None)
+
     def tell_host(self, position: int, request: Request) -> None:
         """Send a request to another host's agent."""
 

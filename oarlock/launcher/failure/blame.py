@@ -29,6 +29,10 @@ def find_culprit(ranks: Sequence[Evidence]) -> Suspicion:
     """Return the most likely culprit so far. At least one rank must have failed."""
     failed = [rank for rank in ranks if rank.failed]
     failed.sort(key=_time_of_trouble)
+    if failed[0].has_mpi_error:
+        for rank in ranks:
+            if rank.has_skipped_mpi_finalize:
+                return Suspicion(rank, None, certain=True)
     for rank in failed:
         if not rank.is_effect:
             return Suspicion(rank, _error_that_names(rank, ranks), certain=True)

@@ -20,6 +20,9 @@ from oarlock.launcher.failure.raised import Raised, tells_of_lost_peer
 from oarlock.rendezvous.store.messages import Waiting
 
 RankState = Literal["running", "finished", "in trouble", "failed"]
+# A Python is "importing" mpi4py while it waits for the other ranks to. MPI is "offered" to a rank
+# that has the variables for it.
+MpiState = Literal["", "importing", "offered", "active", "finalized"]
 
 
 class ExitCall(NamedTuple):
@@ -77,8 +80,8 @@ class Evidence:
     raised_earlier: Raised | None = None  # A script raised this before its wrapper went on.
     offer: Offer | None = None
 
-    # These are about its MPI library, which is "offered" once the rank has the variables for it.
-    mpi: Literal["", "offered", "active", "finalized"] = ""
+    # These are about its MPI library.
+    mpi: MpiState = ""
     abort_code: int | None = None  # MPI also calls MPI_Abort by itself, after a fatal error.
 
     @property
@@ -119,6 +122,10 @@ class Evidence:
     @property
     def left_cleanly(self) -> bool:
         return self.returncode == 0 and not self.failed and not self.signalled
+
+    @property
+    def has_skipped_mpi_finalize(self) -> bool:
+        return self.left_cleanly and self.mpi == "active"
 
     @property
     def is_ready_to_survive(self) -> bool:
@@ -205,13 +212,11 @@ class Evidence:
         self._get_into_trouble(now, [], is_final=True)
 
     def mpi_offered(self) -> None:
-        self.mpi = self.mpi or "offered"
+        if self.mpi in ("", "importing"):
+            self.mpi = "offered"
 
-    def mpi_started(self) -> None:
-        self.mpi = "active"
-
-    def mpi_finalized(self) -> None:
-        self.mpi = "finalized"
+    def mpi_changed(self, state: MpiState) -> None:
+        self.mpi = state
 
     def mpi_aborted(self, code: int, now: float, stderr: list[str]) -> None:
         """Note a call that is meant to end the job, so that not even a wrapper can forgive it."""
@@ -243,9 +248,7 @@ class Evidence:
         # A wrapper may forgive its own script, but it may not hide that the ranks lost each other.
         has_lost_a_peer = self.raised is not None and self.raised.is_effect
         has_broken_its_offer = self.offer is not None and self.offer.state == "inside"
-        # The other ranks would wait for this one for ever, in MPI_Finalize at the latest.
-        has_deserted_mpi = self.mpi == "active"
-        if returncode or has_lost_a_peer or has_broken_its_offer or has_deserted_mpi:
+        if returncode or has_lost_a_peer or has_broken_its_offer:
             self._get_into_trouble(now, stderr, is_final=True)
 
     def attempt_ended(self, stderr: list[str], saw_out_of_memory_kill: bool) -> None:

@@ -40,7 +40,8 @@ class AbsenceWatch:
         self._requests = requests
         self._peers = peers
         self._evidence = evidence
-        self._call_off = call_off
+        self._on_call_off = call_off
+        self._is_called_off = False
         self._began = loop.clock.now()
         self._have_all_started = False
         self._skipped_at: float | None = None
@@ -52,7 +53,7 @@ class AbsenceWatch:
         return [each for each in self._evidence() if not RankId.from_number(each.rank).is_server]
 
     def _check(self) -> None:
-        if self._peers.is_shutting_down or self._peers.rank_failed:
+        if self._is_called_off or self._peers.is_shutting_down or self._peers.rank_failed:
             return
         self._loop.after(_INTERVAL, self._check)
         if not self._have_all_started:
@@ -90,6 +91,10 @@ class AbsenceWatch:
                 "rank, pass a longer --exit-timeout, or --mpi none."
             )
             self._fail(gone, "MPI_Finalize", waiters, advice)
+
+    def _call_off(self, cause: str) -> None:
+        self._is_called_off = True
+        self._on_call_off(cause)
 
     def _fail(self, gone: Evidence, call: str, waiters: list[Evidence], advice: str) -> None:
         summary = f"{name_rank(gone.rank)} exited with code 0 without calling {call}"

@@ -35,11 +35,7 @@ class Fences:
             hosts = len({bisect.bisect_right(self._ends, rank) for rank in ranks})
             name += f" {sorted(ranks)}"
         self._waiting[name] = then
-        reached = FenceReached(self._attempt, name, hosts, data)
-        if self._peers.is_leader:
-            self.on_reached(reached)
-        else:
-            self._peers.tell_leader(reached)
+        self._peers.tell_leader(FenceReached(self._attempt, name, hosts, data))
 
     def on_reached(self, reached: FenceReached) -> None:
         arrivals = self._arrivals.setdefault(reached.name, [])
@@ -53,9 +49,7 @@ class Fences:
             summary = "MPI's ranks have more than 16 MiB of addresses to exchange; use its mpirun"
             self._peers.job_failure = Failure("start", summary, 2)
             return
-        passed = FencePassed(self._attempt, reached.name, data)
-        self._peers.gather(passed, None, lambda replies: None)
-        self.on_passed(passed)
+        self._peers.tell_all(FencePassed(self._attempt, reached.name, data))
 
     def on_passed(self, passed: FencePassed) -> None:
         if then := self._waiting.pop(passed.name, None):

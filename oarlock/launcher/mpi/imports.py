@@ -20,11 +20,11 @@ class ImportBarrier:
         self._size = size
         self._arrived: set[int] = set()
         self._held: list[Release] = []
-        self._has_world: bool | None = None
+        self.has_world: bool | None = None
 
     def arrive(self, rank: int, release: Release) -> None:
-        if self._has_world is not None:
-            release(self._has_world)
+        if self.has_world is not None:
+            release(self.has_world)
             return
         self._held.append(release)
         if rank not in self._arrived:
@@ -33,7 +33,7 @@ class ImportBarrier:
                 self._fences.enter("import", (), b"", lambda _: self.decide(has_world=True))
 
     def decide(self, has_world: bool) -> None:
-        if self._has_world is None:
-            self._has_world = has_world
+        if self.has_world is None:
+            self.has_world = has_world
             while self._held:
                 self._held.pop()(has_world)

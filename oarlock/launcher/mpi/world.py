@@ -26,7 +26,7 @@ _SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PMI_DEBUG")
 
 
 class World:
-    """Raises MachineError if it cannot be served. `on_first_start` is called at most once."""
+    """Raises MachineError if it cannot be served. `on_start` hears of each rank's MPI_Init."""
 
     def __init__(
         self,
@@ -36,15 +36,14 @@ class World:
         monitor: RankMonitor,
         fences: Fences,
         say: Callable[[str], None],
-        on_first_start: Callable[[], None],
+        on_start: Callable[[], None],
     ) -> None:
         self._fences = fences
         self._loop = loop
         self._spec = round.spec
         self._monitor = monitor
         self._say = say
-        self._on_first_start = on_first_start
-        self._has_started = False
+        self._on_start = on_start
         self._refused: set[str] = set()
         self._waiting: list[Callable[[], None]] = []
         self._pmix: PmixServer | None = None
@@ -140,13 +139,11 @@ class World:
         self._fences.enter(name, ranks, data, then)
 
     def on_started(self, rank: int) -> None:
-        self._monitor.on_mpi_started(self._monitor.ranks[rank])
-        if not self._has_started:
-            self._has_started = True
-            self._on_first_start()
+        self._monitor.on_mpi_state(self._monitor.ranks[rank], "active")
+        self._on_start()
 
     def on_finalized(self, rank: int) -> None:
-        self._monitor.ranks[rank].evidence.mpi_finalized()
+        self._monitor.on_mpi_state(self._monitor.ranks[rank], "finalized")
 
     def on_aborted(self, rank: int, code: int, must_kill: bool) -> None:
         self._monitor.on_mpi_aborted(self._monitor.ranks[rank], code, must_kill)

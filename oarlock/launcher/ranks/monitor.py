@@ -14,7 +14,7 @@ from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.events import EventStream, RankStateChanged, RankWaiting
 from oarlock.launcher.failure import causes
-from oarlock.launcher.failure.evidence import Evidence, Offer
+from oarlock.launcher.failure.evidence import Evidence, MpiState, Offer
 from oarlock.launcher.failure.raised import Raised
 from oarlock.launcher.ranks import offers
 from oarlock.launcher.ranks.connections import RankConnection, RankConnections
@@ -146,8 +146,8 @@ class RankMonitor:
             rank.evidence.collective_failed(waiting)
             self._evidence_changed(rank)
 
-    def on_mpi_started(self, rank: Rank) -> None:
-        rank.evidence.mpi_started()
+    def on_mpi_state(self, rank: Rank, state: MpiState) -> None:
+        rank.evidence.mpi_changed(state)
         self._on_evidence(rank.evidence)
 
     def on_mpi_aborted(self, rank: Rank, code: int, must_kill: bool) -> None:
@@ -223,7 +223,7 @@ class RankMonitor:
             case Note.SCRIPT_FINISHED:
                 rank.evidence.script_finished(connection.pid)
             case Note.FINALIZED_MPI if rank.evidence.mpi == "active":
-                rank.evidence.mpi_finalized()
+                self.on_mpi_state(rank, "finalized")
             case Note.WANTS_TERMINAL if not rank.evidence.signalled:
                 rank.process.drain()
                 self.terminal.ask(number, connection)

@@ -79,6 +79,7 @@ class LoadsMpi(NamedTuple):
     addresses: list[str]  # These are the values by which MPI would now find a launcher.
     libraries: list[str]  # The process has loaded these.
     bystander: str  # This installed library is the importer, in a job that has other collectives.
+    starts_mpi: bool  # The import calls MPI_Init, as it does unless the script has turned that off.
 
 
 class Note(enum.Enum):
@@ -123,8 +124,9 @@ def parse(line: str) -> Report | None:
                 return OffersCalls(int(rank))
             case "offer", [rank]:
                 return OffersToSurvive(int(rank))
-            case "mpi", [rank, addresses, libraries, bystander]:
-                return LoadsMpi(int(rank), addresses.split("\n"), libraries.split("\n"), bystander)
+            case "mpi", [rank, addresses, libraries, bystander, starts_mpi]:
+                lists = addresses.split("\n"), libraries.split("\n")
+                return LoadsMpi(int(rank), *lists, bystander, starts_mpi == "True")
             case "bind", [rank]:
                 return BindsPort(int(rank))
         return Note(word)

@@ -17,15 +17,15 @@ PATIENCE = 1.0
 _PATIENCE_FOR_PLACES = 2.5  # To find a call's line, PyTorch must write out the stacks of all calls.
 
 
-class _Line:
-    """The socket of a rank's script. `script` counts that rank's watched scripts from 1."""
+class _Script:
+    """The socket of a rank's script. `number` counts that rank's watched scripts from 1."""
 
-    def __init__(self, connection: socket.socket, script: int) -> None:
+    def __init__(self, connection: socket.socket, number: int) -> None:
         self.socket = connection
         # A wrapper may run one script after another, and each names and numbers its groups anew.
         self.suffix = ""
-        if script > 1:
-            self.suffix = f" of script {script}"
+        if number > 1:
+            self.suffix = f" of script {number}"
         self.unread = bytearray()
         self.is_asked = False
 
@@ -37,8 +37,8 @@ class WatchedRanks:
         self._loop = loop
         self._host = host
         self._on_leaving = on_leaving
-        self._lines: dict[int, _Line] = {}
-        self._scripts: Counter[int] = Counter()
+        self._scripts: dict[int, _Script] = {}
+        self._counts: Counter[int] = Counter()  # Each rank has had so many scripts.
         self._answers: list[RankAnswer] = []
         self._awaited: set[int] = set()
         self._reply: Callable[[], None] | None = None  # This ends the look that is under way.
@@ -46,10 +46,10 @@ class WatchedRanks:
     def add(self, rank: int, connection: socket.socket, unread: bytes) -> None:
         """Take over a rank's socket, from which `unread` has come already."""
         self._drop(rank)
-        self._scripts[rank] += 1
-        line = self._lines[rank] = _Line(connection, self._scripts[rank])
+        self._counts[rank] += 1
+        script = self._scripts[rank] = _Script(connection, self._counts[rank])
         self._loop.watch(connection.fileno(), partial(self._read, rank))
-        self._take(rank, line, unread)
+        self._take(rank, script, unread)
 
     def look(self, look: Look, reply: Callable[[HostAnswer], None]) -> None:
         self._finish()
@@ -57,20 +57,20 @@ class WatchedRanks:
         for rank in look.release:
             self._drop(rank)
         self._awaited = set()
-        for rank, line in self._lines.items():
-            if not line.is_asked:
+        for rank, script in self._scripts.items():
+            if not script.is_asked:
                 places = [
-                    (group.removesuffix(line.suffix), number) for group, number in look.places
+                    (group.removesuffix(script.suffix), number) for group, number in look.places
                 ]
                 question = json.dumps({"most_calls": look.most_calls, "places": places}) + "\n"
                 with contextlib.suppress(OSError):  # Reading will show that the rank has gone.
-                    line.socket.send(question.encode())
-                    line.is_asked = True
+                    script.socket.send(question.encode())
+                    script.is_asked = True
                     self._awaited.add(rank)
 
         def send_answers() -> None:
             answers, self._answers = self._answers, []
-            watched, is_paused = list(self._lines), self._loop.clock.paused
+            watched, is_paused = list(self._scripts), self._loop.clock.paused
             reply(HostAnswer(self._host, asked_at, time.time(), watched, answers, is_paused))
 
         def give_up() -> None:
@@ -87,7 +87,7 @@ class WatchedRanks:
 
     def close(self) -> None:
         """Stop watching. That also lets every rank go that is waiting to end."""
-        for rank in list(self._lines):
+        for rank in list(self._scripts):
             self._drop(rank)
 
     def _finish(self) -> None:
@@ -96,23 +96,23 @@ class WatchedRanks:
             reply()
 
     def _read(self, rank: int) -> None:
-        line = self._lines[rank]
+        script = self._scripts[rank]
         try:
-            data = line.socket.recv(1 << 18)
+            data = script.socket.recv(1 << 18)
         except BlockingIOError:
             return
         except OSError:
             data = b""
         if data:
-            self._take(rank, line, data)
+            self._take(rank, script, data)
         else:
             self._drop(rank)
 
-    def _take(self, rank: int, line: _Line, data: bytes) -> None:
-        line.unread += data
+    def _take(self, rank: int, script: _Script, data: bytes) -> None:
+        script.unread += data
         if b"\n" not in data:
             return
-        *messages, line.unread = line.unread.split(b"\n")
+        *messages, script.unread = script.unread.split(b"\n")
         for message in messages:
             if message == b"null":
                 self._loop.soon(self._on_leaving)
@@ -122,16 +122,16 @@ class WatchedRanks:
             except (ValueError, KeyError, TypeError):  # The framework's fields are not as we knew.
                 self._drop(rank)
                 return
-            if line.suffix:
-                answer = rename_groups(answer, line.suffix)
+            if script.suffix:
+                answer = rename_groups(answer, script.suffix)
             self._answers.append(answer)
-            line.is_asked = False
+            script.is_asked = False
             self._stop_awaiting(rank)
 
     def _drop(self, rank: int) -> None:
-        if line := self._lines.pop(rank, None):
-            self._loop.unwatch(line.socket.fileno())
-            line.socket.close()
+        if script := self._scripts.pop(rank, None):
+            self._loop.unwatch(script.socket.fileno())
+            script.socket.close()
             self._stop_awaiting(rank)
 
     def _stop_awaiting(self, rank: int) -> None:

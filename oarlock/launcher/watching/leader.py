@@ -13,13 +13,13 @@ from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.events import CallsSeen, EventStream, RankWaits, SeenCall, WaitsMeasured
 from oarlock.launcher.failure.mismatch import Mismatch
-from oarlock.launcher.requests import LongWait, Look, RequestRouter, Waits
+from oarlock.launcher.requests import LongWait, Look, Waits
+from oarlock.launcher.watching.clocks import Clocks
 from oarlock.launcher.watching.hangs import HangFinder, Wait
 from oarlock.launcher.watching.messages import HostAnswer, RankAnswer
 from oarlock.launcher.watching.mismatch_log import MismatchLog
 from oarlock.launcher.watching.mismatches import Disagreement
 from oarlock.launcher.watching.pace import Pace
-from oarlock.launcher.watching.survey import Survey
 from oarlock.launcher.watching.table import Call, CallTable
 from oarlock.launcher.watching.waits import RecentShares, WaitAccount
 
@@ -35,19 +35,19 @@ class Leader:
         self,
         loop: Loop,
         events: EventStream,
-        requests: RequestRouter,
         peers: Peers,
         on_long_wait: Callable[[LongWait, Mismatch | None], None],
     ) -> None:
         self._loop = loop
         self._events = events
+        self._peers = peers
         self._spec = peers.round.spec
         self._on_long_wait = on_long_wait
         hosts = peers.round.hosts
         self._all_ranks = range(sum(host.size for host in hosts))  # This includes servers.
         trainers = sum(host.nprocs for host in hosts)
 
-        self._survey = Survey(requests, peers)
+        self._clocks = Clocks()
         self._pace = Pace(loop.clock, self._spec, len(hosts), trainers)
         self._table = CallTable(trainers)
         self._mismatches = MismatchLog(loop.clock)
@@ -118,8 +118,12 @@ class Leader:
         self._ask(Look(most_calls, [], []), partial(self._compare, has_read=most_calls > 0))
 
     def _ask(self, look: Look, next_step: _Step) -> None:
-        self._survey.ask(
-            look, lambda hosts: self._loop.soon(partial(self._go_on, next_step, hosts))
+        sent_at = time.time()
+        self._peers.ask_all(
+            look,
+            HostAnswer,
+            lambda hosts: self._loop.soon(partial(self._go_on, next_step, hosts)),
+            on_each=lambda host: self._clocks.note(host, sent_at, time.time()),
         )
 
     def _go_on(self, step: _Step, hosts: list[HostAnswer]) -> None:
@@ -130,7 +134,7 @@ class Leader:
         except Exception as error:  # The answers come from a framework's private interface.
             self._is_closed = True
             self.hangs.keep_only([])
-            self._survey.ask(Look(0, [], list(self._all_ranks)), lambda _: None)
+            self._peers.ask_all(Look(0, [], list(self._all_ranks)), HostAnswer, lambda _: None)
             self._events.say(f"warning: the job goes on unwatched, after this error: {error!r}")
 
     def _take(self, hosts: list[HostAnswer]) -> list[RankAnswer]:
@@ -140,7 +144,7 @@ class Leader:
                 self.hangs.count_anew()
                 self.account.excuse_delays()
             self._ever_watched.update(host.watched)
-            clock_offset = self._survey.clocks.offset(host.host)
+            clock_offset = self._clocks.offset(host.host)
             for answer in host.ranks:
                 if answer.batch:
                     self._table.add(answer.rank, answer.batch, clock_offset)
