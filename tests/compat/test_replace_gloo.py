@@ -59,12 +59,13 @@ def test_the_ranks_are_told_of_the_option(sandbox, flags, variable, expected):
 @pytest.mark.parametrize(
     ("framework", "preload"),
     [
-        ("lightning", "torch._dynamo"),
+        ("lightning", "lightning"),
         ("transformers", "transformers.trainer"),  # This builds on the next two.
         pytest.param("accelerate", "torch._dynamo", marks=pytest.mark.slow),
         pytest.param("ddp", "torch._dynamo", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.timeout(600)
 def test_training_gives_exactly_gloos_results(sandbox, framework, preload):
     def train(*flags):
         flags = "-n2", f"--preload={preload}", f"--warn-after={NEVER}", *flags

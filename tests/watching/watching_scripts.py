@@ -15,8 +15,9 @@ def lag():
 
 
 def said(job):
-    """Return oarlock's own lines."""
-    return [line for line in job.err.splitlines() if "oarlock:" in line]
+    """Return oarlock's own lines, less those that say only that hosts are slow to start."""
+    lines = job.err.splitlines()
+    return [line for line in lines if "oarlock:" in line and "hosts are here" not in line]
 
 
 def bars(folder, rank):
