@@ -22,7 +22,8 @@ RUNS = 5
 
 def overhead() -> None:
     """Compare the CPU time of oarlock's small calls with that of a bare NCCL call."""
-    results = [run(SIMULATED.command(2, "nccl_overhead.py")).result for _ in range(RUNS)]
+    command = SIMULATED.command(2, "nccl_overhead.py", "500", "41")
+    results = [run(command).result for _ in range(RUNS)]
     print(f"\nCPU time of a small call on 2 ranks (us, median of {RUNS}; target: all_reduce 5x)")
     for call in results[0]:
         caller = median(result[call]["caller"] for result in results)

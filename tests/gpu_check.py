@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,19 @@ WATCHING = {
     "straggler": "rank 1 was a straggler",
     "capture": "captured",
 }
+# Each has the argument of gpu_torch.py, the launcher's flags, the report's words and the exit code.
+PYTORCH_JOBS = [
+    ("nothing", "", "trained", 0),
+    ("die", "--preload=torch --max-restarts=1", "trained", 0),
+    ("raise_error", "", "rank 1 raised KeyError", 1),
+    ("die", "", "rank 1 was killed", 137),
+    ("leave", "", "rank 1 exited", 1),
+    ("fill_memory", "", "rank 1 raised torch.OutOfMemoryError", 1),
+    ("use_bad_label", "", "rank 1 ", 1),
+    ("hang", "--collective-timeout=8", "for rank 1 in all_reduce", 124),
+    ("outwait_nccl", "", "rank 1 ", 134),
+    ("make_other_call", "--collective-timeout=8", "made a different collective call", 124),
+]
 
 
 def python(*words, **options):
@@ -65,7 +79,7 @@ def launch(ranks, seconds, *words, **options):
 
 class Check(NamedTuple):
     title: str
-    ranks: int
+    ranks: int  # With 0, the program starts its own.
     seconds: int  # Imports aside, these limits add up to about ten minutes.
     program: list
     proof: str  # what it must print
@@ -74,8 +88,8 @@ class Check(NamedTuple):
 
 def checks(gpus, has_torch):
     suite, correct = RANKS / "collectives.py", "all correct on nccl"
-    yield Check("the backend suite", 2, 90, [suite, "nccl", 300], correct)
-    yield Check("the backend suite", 3, 60, [suite, "nccl", 100, 1], correct)
+    yield Check("the backend suite on 2 ranks", 2, 90, [suite, "nccl", 300], correct)
+    yield Check("the backend suite on 3 ranks", 3, 60, [suite, "nccl", 100, 1], correct)
     yield Check("streams", 2, 40, [RANKS / "gpu_streams.py"], "all in order")
     if has_torch:
         yield Check("PyTorch's streams", 2, 40, [RANKS / "gpu_streams.py", "torch"], "all in order")
@@ -83,6 +97,12 @@ def checks(gpus, has_torch):
         for scenario, proof in WATCHING.items():
             program = ["--warn-after=3", RANKS / "torch_watching.py", "nccl", scenario]
             yield Check(f"watching PyTorch: {scenario}", 2, 30, program, proof)
+        for fault, flags, proof, code in PYTORCH_JOBS:
+            program = [*flags.split(), RANKS / "gpu_torch.py", fault]
+            yield Check(f"PyTorch: {fault} {flags}".strip(), 2, 45, program, proof, code)
+        pool = [RANKS / "gpu_pool.py", "torch"]
+        yield Check("a pool with PyTorch", 0, 90, pool, "the pool went on")
+    yield Check("a pool with CuPy", 0, 90, [RANKS / "gpu_pool.py", "cupy"], "the pool went on")
     matched = "all matched on nccl"
     yield Check("tags, probes and objects", 3, 40, [RANKS / "messages.py", "nccl"], matched)
     yield Check("uneven collectives", 3, 40, [RANKS / "uneven.py", "nccl", 32], matched)
@@ -105,40 +125,74 @@ def checks(gpus, has_torch):
         yield Check(title, 2, 15, program, f"caught {error}", code)
 
 
-def timings(ranks, seconds, largest, has_torch):
-    """Return lines for the table, and whether the program that makes them ran."""
+def run_check(check, patience, for_imports):
+    """Return whether the check has passed, its line of the table, and its output."""
+    began = time.monotonic()
+    limit = check.seconds * patience + for_imports
+    # Some programs leave files behind, by which they tell a restart from the first start.
     with tempfile.TemporaryDirectory() as folder:
-        program = ROOT / "benchmarks" / "programs" / "nccl.py"
-        arguments = [largest]
-        if has_torch:
-            arguments.append("torch")
+        if check.ranks:
+            done = launch(check.ranks, limit, *check.program, cwd=folder)
+            code, output = done.returncode, done.stdout
+        else:
+            try:
+                done = python(*check.program, cwd=folder, timeout=limit)
+                code, output = done.returncode, done.stdout
+            except subprocess.TimeoutExpired as expired:
+                code, output = None, (expired.stdout or b"").decode(errors="replace")
+    acted = re.search(r"\] acted on it$", output, re.MULTILINE)
+    passed = code == check.code and check.proof in output and not acted
+    verdict = "ok"
+    if not passed:
+        verdict = f"FAILED, with exit code {code}"
+    return passed, f"{check.title:<50} {time.monotonic() - began:4.0f} s  {verdict}", output
+
+
+def measure(ranks, seconds, name, *arguments):
+    """Run one of the benchmarks' programs, and return its result."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = ROOT / "benchmarks" / "programs" / name
         done = launch(ranks, seconds, program, *arguments, cwd=folder)
         if done.returncode:
-            print(done.stdout[-4000:])
-            return ["timings: FAILED"], False
-        rows = json.loads(Path(folder, "result").read_text())
-    lines = [
-        f"all_reduce on {ranks} ranks, in us a call "
-        "(target: at most 1x PyTorch, and 1.05x bare NCCL from 16 MiB)"
-    ]
-    for size, times in rows.items():
+            sys.exit(f"{done.stdout[-4000:]}\ngpu-check: {name} has FAILED")
+        return json.loads(Path(folder, "result").read_text())
+
+
+def print_timings(ranks, seconds, largest, has_torch):
+    peers = []
+    if has_torch:
+        peers.append("torch")
+    else:
+        print("\nPyTorch is missing or has no CUDA, so it is left out.")
+
+    print(f"\nall_reduce on {ranks} ranks, in us a call")
+    for size, times in measure(ranks, seconds, "nccl.py", largest, *peers).items():
         ours = times.pop("oarlock")
-        peers = (f"{name} {t:10,.1f} ({ours / t:.2f}x)" for name, t in times.items())
-        large = size in ("16 MiB", "256 MiB")
-        missed = ours > times.get("PyTorch", ours) or (large and ours > 1.05 * times["bare"])
-        line = f"{size:>10}  oarlock {ours:10,.1f}  {'  '.join(peers)}"
-        if missed:
-            line += "  missed"
-        lines.append(line)
-    if not has_torch:
-        lines.append("PyTorch is missing or has no CUDA, so it was left out.")
-    return lines, True
+        others = (f"{name} {t:10,.1f} ({ours / t:.2f}x)" for name, t in times.items())
+        print(f"{size:>10}  oarlock {ours:10,.1f}", *others, sep="  ")
+
+    print("\nCPU time of a call on 8 bytes, in us")
+    for call, times in measure(2, seconds, "nccl_overhead.py", 50, 9, *peers).items():
+        print(
+            f"  {call:<26} caller {times['caller']:6.1f}  all threads {times['all_threads']:6.0f}"
+        )
+
+    if has_torch:
+        print("\nA training step on one rank, in us")
+        for model, times in measure(1, seconds, "gpu_training.py").items():
+            ours, theirs = times["oarlock"], times["PyTorch"]
+            print(
+                f"  {model:<26} oarlock {ours:6,.0f}  PyTorch {theirs:6,.0f} ({ours / theirs:.2f}x)"
+            )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--largest", default="256M", help="the last size to time")
     parser.add_argument("--patience", type=int, default=1, help="a factor for the time limits")
+    parser.add_argument("--only", default="", help="a pattern for the titles of the checks to run")
+    parser.add_argument("--jobs", type=int, default=1, help="how many checks run at once")
+    parser.add_argument("--log", default=os.devnull, help="a file for the output of all checks")
     options = parser.parse_args()
     began = time.monotonic()
     works, output = probe(PROBE)
@@ -149,28 +203,28 @@ def main():
     # Every rank makes such imports again, so a slow disk gets more time for each check.
     for_imports = round(2 * (time.monotonic() - began))
 
-    table = [machine]
-    passed = True
-    for check in checks(int(count), has_torch):
-        began = time.monotonic()
-        done = launch(check.ranks, check.seconds * options.patience + for_imports, *check.program)
-        acted = re.search(r"\] acted on it$", done.stdout, re.MULTILINE)
-        fine = done.returncode == check.code and check.proof in done.stdout and not acted
-        passed &= fine
-        seconds = time.monotonic() - began
-        verdict = "ok"
-        if not fine:
-            verdict = "FAILED"
-            print(done.stdout[-4000:])
-        table.append(f"{check.title:<26} {check.ranks} ranks  {verdict:<6} {seconds:4.0f} s")
-        print(table[-1], flush=True)
-    seconds = 90 * options.patience + for_imports
-    lines, ran = timings(max(2, int(count)), seconds, options.largest, has_torch)
+    print(machine, flush=True)
+    chosen = [each for each in checks(int(count), has_torch) if re.search(options.only, each.title)]
+    all_passed = True
+    with ThreadPoolExecutor(options.jobs) as threads, open(options.log, "w") as log:
+        runs = [threads.submit(run_check, each, options.patience, for_imports) for each in chosen]
+        for run in as_completed(runs):
+            passed, line, output = run.result()
+            all_passed &= passed
+            if not passed:
+                print(output[-4000:])
+            print(line, flush=True)
+            print("=====", line, f"\n{output}", file=log, flush=True)
+    print("", machine, *(run.result()[1] for run in runs), sep="\n")
+    if re.search(options.only, "timings"):
+        seconds = 90 * options.patience + for_imports
+        print_timings(max(2, int(count)), seconds, options.largest, has_torch)
     if count == "1":
-        lines.append("The ranks shared one GPU and spoke over sockets, so these times show little.")
-        lines.append("Placing tensors on a second GPU was not checked.")
-    print("", *table, *lines, sep="\n")
-    if not (passed and ran):
+        print(
+            "\nThe ranks took turns on one GPU and spoke over sockets, which slows each collective."
+        )
+        print("Placing tensors on a second GPU was not checked.")
+    if not all_passed:
         sys.exit(1)
 
 
