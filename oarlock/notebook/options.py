@@ -8,8 +8,8 @@ import click
 from oarlock.env import values
 from oarlock.errors import SettingError
 from oarlock.flags import HELP_SECTIONS, Flags, JobCommand, run
+from oarlock.launcher.spawn.options import ABOUT_A_SCRIPT
 
-_ABOUT_A_SCRIPT = "module", "no-python", "run-path"
 _SECTIONS = HELP_SECTIONS | {
     "Common options": "--nprocs --hosts --max-restarts --preload --log-dir --env"
 }
@@ -50,7 +50,7 @@ def parse_pool_line(line: str) -> PoolLine | None:
             "give it only one of those",
         )
     for name, _ in flags:
-        if name in _ABOUT_A_SCRIPT:
+        if name in ABOUT_A_SCRIPT:
             raise SettingError(f"--{name} is about a script, but a pool runs cells", "drop it")
     return found
 

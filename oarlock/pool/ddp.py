@@ -55,6 +55,7 @@ def _is_movable(wrapper: Any) -> bool:
     return wrapper.process_group is dist.group.WORLD and not has_extras
 
 
+@torch._disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
 def _sync_parameters(wrapper: Any, inputs: Any) -> None:
     """Do as a new wrapper does, since some ranks may have taken one more step than others.
 

@@ -11,16 +11,16 @@ from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.spawn import pickling
 from oarlock.launcher.spawn.job import error_for
 from oarlock.pool import messages
+from oarlock.pool.absences import Absence
 from oarlock.pool.job import PoolJob
 from oarlock.pool.links import Reply
-from oarlock.pool.stranding import Stranding
 
 
 class Ending(NamedTuple):
     """How a step has ended."""
 
     replies: list[Reply]  # These are in the order of their arrival.
-    stranding: Stranding | None
+    absence: Absence | None
     is_interrupted: bool
 
 
@@ -47,8 +47,8 @@ def explain(job: PoolJob, ending: Ending, classes: Sequence[type]) -> Exception 
     # A rank's death may show in another as an error that looks like its own, but only later.
     if loss and not (culprit and is_own and culprit.reply.is_before_loss):
         failure = replace(loss, victims=[], stopped=[], also_failed=list(loss.also_failed))
-    elif ending.stranding:
-        failure = _describe_stranding(job, ending.stranding, ending.replies)
+    elif ending.absence:
+        failure = _describe_absence(job, ending.absence, ending.replies)
     elif culprit:
         failure = _describe_raise(job, culprit)
         if culprit.failed.kind == "victim":
@@ -138,14 +138,14 @@ def _look_past_victim(job: PoolJob, victim: _Raise, raises: list[_Raise]) -> Fai
     return failure
 
 
-def _describe_stranding(job: PoolJob, stranding: Stranding, replies: list[Reply]) -> Failure:
-    rank = stranding.absent[0]
+def _describe_absence(job: PoolJob, absence: Absence, replies: list[Reply]) -> Failure:
+    rank = absence.absent[0]
     how = "had no part in this call"
     if any(reply.rank == rank for reply in replies):
         how = "returned"
     summary = f"{name_rank(rank)} {how}, while others still needed it"
     failure = _blame(job, rank, "early-exit", summary)
-    failure.call = stranding.call
+    failure.call = absence.call
     failure.detail = "Each collective call needs all ranks of its group, and each recv a send."
     return failure
 

@@ -106,9 +106,9 @@ class _Server:
             case messages.Interrupt(number, spares_imports):
                 interrupter.interrupt(number, spares_imports)
             case messages.Locate():
-                from oarlock.pool import stranding  # Few calls need what this imports.
+                from oarlock.pool import absences  # Few calls need what this imports.
 
-                self._control.send(stranding.locate(self._main_thread))
+                self._control.send(absences.locate(self._main_thread))
 
     def _keep(self, number: int, frames: list[bytearray]) -> None:
         self._kept_number = number

@@ -14,10 +14,10 @@ from oarlock import linux
 from oarlock.env.rank_id import name_ranks
 from oarlock.launcher import requests
 from oarlock.pool import connection, failures, messages
+from oarlock.pool.absences import Absence, AbsenceFinder
 from oarlock.pool.job import PoolJob
 from oarlock.pool.links import Link, Reply
 from oarlock.pool.parcels import Parcel
-from oarlock.pool.stranding import Stranding, StrandingFinder
 
 # All of these are in seconds, each counted from the stage before.
 _FREE_AFTER_ERROR = 0.03  # The other ranks may be just leaving a collective that has succeeded.
@@ -89,8 +89,8 @@ class Step:
         job = self._job
         for link in self._running():
             _thread.start_new_thread(self._await_reply, (link,))
-        stranding = self._watch(self._has_settled)
-        must_stop = bool(stranding or self._interrupts or self._has_trouble())
+        absence = self._watch(self._has_settled)
+        must_stop = bool(absence or self._interrupts or self._has_trouble())
         if must_stop:
             job.is_out_of_step = True
             job.session.output.refuse_prompts()
@@ -108,7 +108,7 @@ class Step:
         self._await_output(is_interrupted_again)
         if job.session.ended:
             raise job.why_ended()
-        ending = failures.Ending(self._replies, stranding, must_stop and interrupts > 0)
+        ending = failures.Ending(self._replies, absence, must_stop and interrupts > 0)
         if error := failures.explain(job, ending, self._classes):
             raise error
 
@@ -146,18 +146,18 @@ class Step:
     def _has_settled(self) -> bool:
         return bool(not self._running() or self._has_trouble() or self._interrupts)
 
-    def _watch(self, is_over: Callable[[], object]) -> Stranding | None:
+    def _watch(self, is_over: Callable[[], object]) -> Absence | None:
         """Wait until it `is_over`, or some ranks are found to wait for others in vain."""
         job = self._job
-        finder = StrandingFinder()
+        finder = AbsenceFinder()
         while not job.wait_quietly(is_over, _LOOKS_APART):
             running = self._running()
             places = {link.rank: link.located for link in running}
             idle = [rank for rank in range(job.size) if rank not in places]
             if not idle or not running:
                 continue
-            if stranding := finder.look(places, idle, job.waits):
-                return stranding
+            if absence := finder.look(places, idle, job.waits):
+                return absence
             # The answers are there by the next look.
             job.waits = []
             if any(place is None or place.may_have_groups for place in places.values()):

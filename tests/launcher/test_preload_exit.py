@@ -148,10 +148,8 @@ def compare_with_plain_python(sandbox, source, preload="heavy", code=0, heavy=LI
 
 
 @pytest.mark.heavy_after(1)
-@pytest.mark.parametrize(
-    "place",
-    [*list(PLACES)[:6], *(pytest.param(each, marks=pytest.mark.slow) for each in list(PLACES)[6:])],
-)
+@pytest.mark.slow_after(6)
+@pytest.mark.parametrize("place", PLACES)
 def test_unclosed_writers_end_as_in_plain_python(sandbox, place):
     source = f"""
         import heavy, writers
@@ -192,14 +190,9 @@ def test_an_object_that_the_import_made_is_finalised(sandbox):
 
 
 @pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize(
-    ("ending", "code"),
-    [
-        ("pass", 0),
-        ("sys.exit(7)", 7),
-        ("1 / 0", 1),
-        pytest.param("sys.exit('text')", 1, marks=pytest.mark.slow),
-    ],
+    ("ending", "code"), [("pass", 0), ("sys.exit(7)", 7), ("1 / 0", 1), ("sys.exit('text')", 1)]
 )
 def test_hooks_run_and_the_code_is_kept_on_the_quick_path(sandbox, ending, code):
     source = f"""

@@ -15,14 +15,8 @@ PRINTS_ITS_ERROR = """
 """
 
 
-@pytest.mark.parametrize(
-    "redirections",
-    [
-        "<&- >&- 2>&-",
-        ">/dev/full",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in (">&-", "<&- 2>&-")),
-    ],
-)
+@pytest.mark.parametrize("redirections", ["<&- >&- 2>&-", ">/dev/full", ">&-", "<&- 2>&-"])
+@pytest.mark.slow_after(2)
 @pytest.mark.heavy_after(1)
 def test_with_closed_or_full_standard_streams(sandbox, redirections):
     source = """

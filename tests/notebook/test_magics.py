@@ -1,5 +1,6 @@
 """%pool and %%ranks, in a real kernel and in IPython on a terminal."""
 
+import re
 import sys
 
 import nbformat
@@ -159,8 +160,8 @@ def test_the_example_trains_over_several_cells(sandbox):
     (error,) = [output for output in outputs if output.output_type == "error"]
     assert "rank 1 raised RuntimeError" in error.evalue
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 1
-    # On a busy machine, the kernel may send one line in several pieces.
-    printed = "".join(output.text for output in notebook.cells[-2].outputs)
-    steps, first, last = printed.split()[::2]
+    # On a busy machine, the kernel may send one line in several pieces, and late output with it.
+    printed = "".join(output.get("text", "") for output in notebook.cells[-2].outputs)
+    steps, first, last = re.search(r"(\d+) steps: (\S+) to (\S+)", printed).groups()
     assert steps == "400"
     assert float(last) < float(first) / 10

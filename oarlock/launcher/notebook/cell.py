@@ -21,7 +21,7 @@ _MOST_JOINABLE = 16  # A late rank can join so many of the latest displays.
 _MOST_UPDATABLE, _MOST_UPDATABLE_BYTES = 4096, 128 << 20
 
 
-class Exhibit:
+class MergedDisplay:
     """What ranks have displayed together. After an update, their bundles may differ."""
 
     def __init__(self, position: int) -> None:
@@ -45,7 +45,7 @@ class Exhibit:
 
 
 # A later cell may update a display, so a job's cells share this. Its keys are a rank and an id.
-Updatable = dict[tuple[int, str], deque[Exhibit]]
+Updatable = dict[tuple[int, str], deque[MergedDisplay]]
 
 
 class Cell:
@@ -70,8 +70,8 @@ class Cell:
         self._stream = STDOUT  # to this stream.
         self._position = 0
         self._positions: dict[int, int] = {}  # Each rank was last shown at this position.
-        self._joinable: deque[Exhibit] = deque(maxlen=_MOST_JOINABLE)
-        self._outdated: dict[Exhibit, None] = {}
+        self._joinable: deque[MergedDisplay] = deque(maxlen=_MOST_JOINABLE)
+        self._outdated: dict[MergedDisplay, None] = {}
         self._rows: dict[tuple[int, int], list[bytes]] = {}  # These are by rank and stream.
         self._bars = ""  # These are the rows as they are shown,
         self._bars_id = ""  # in this display,
@@ -149,56 +149,56 @@ class Cell:
                 print("\n".join([*lines, ""]), end="", file=self._streams[self._stream], flush=True)
 
     def _display(self, group: list[Displayed]) -> None:
-        exhibit = self._find_earlier(group)
-        if exhibit is None:
+        merged = self._find_earlier(group)
+        if merged is None:
             self._position += 1
-            exhibit = Exhibit(self._position)
-            self._joinable.append(exhibit)
+            merged = MergedDisplay(self._position)
+            self._joinable.append(merged)
         for each in group:
-            exhibit.bundles[each.rank] = group[0].bundle  # The ranks' copies are equal, and large.
-            self._positions[each.rank] = exhibit.position
+            merged.bundles[each.rank] = group[0].bundle  # The ranks' copies are equal, and large.
+            self._positions[each.rank] = merged.position
             if each.display_id:
                 self._update(each)  # Jupyter shows the same in all displays that have one id.
                 key = each.rank, each.display_id
                 self._updatable[key] = self._updatable.pop(key, deque(maxlen=_MOST_JOINABLE))
-                self._updatable[key].append(exhibit)
+                self._updatable[key].append(merged)
         if group[0].display_id:
             self._forget_old_displays()
-        self._draw(exhibit)
+        self._draw(merged)
 
     def _forget_old_displays(self) -> None:
         size = 0
-        for count, (key, exhibits) in enumerate(reversed(list(self._updatable.items()))):
+        for count, (key, targets) in enumerate(reversed(list(self._updatable.items()))):
             if count >= _MOST_UPDATABLE or size > _MOST_UPDATABLE_BYTES:
                 del self._updatable[key]
-            size += len(exhibits[-1].bundles[key[0]])
+            size += len(targets[-1].bundles[key[0]])
 
-    def _find_earlier(self, group: list[Displayed]) -> Exhibit | None:
+    def _find_earlier(self, group: list[Displayed]) -> MergedDisplay | None:
         """Return the same display of quicker ranks, if these have shown nothing since."""
         position = max(self._positions.get(each.rank, 0) for each in group)
-        for exhibit in self._joinable:
-            if exhibit.position > position and group[0].bundle in exhibit.bundles.values():
-                return exhibit
+        for merged in self._joinable:
+            if merged.position > position and group[0].bundle in merged.bundles.values():
+                return merged
         return None
 
     def _update(self, displayed: Displayed) -> None:
-        exhibits = self._updatable.get((displayed.rank, displayed.display_id), ())
-        for exhibit in exhibits:
-            exhibit.bundles[displayed.rank] = displayed.bundle
-            self._outdated[exhibit] = None
-        if not exhibits and displayed.is_update:  # The kernel may have made this display itself.
+        targets = self._updatable.get((displayed.rank, displayed.display_id), ())
+        for merged in targets:
+            merged.bundles[displayed.rank] = displayed.bundle
+            self._outdated[merged] = None
+        if not targets and displayed.is_update:  # The kernel may have made this display itself.
             self._publish(displayed.display_id, displayed.bundle, is_update=True)
 
-    def _draw(self, exhibit: Exhibit) -> None:
-        bundles = exhibit.layout()
-        bundles += [_as_bundle("")] * (len(exhibit.parts) - len(bundles))
+    def _draw(self, merged: MergedDisplay) -> None:
+        bundles = merged.layout()
+        bundles += [_as_bundle("")] * (len(merged.parts) - len(bundles))
         for index, bundle in enumerate(bundles):
-            if index == len(exhibit.parts):
-                exhibit.parts.append((_new_id(), bundle))
-                self._publish(*exhibit.parts[index], is_update=False)
-            elif bundle != exhibit.parts[index][1]:
-                exhibit.parts[index] = exhibit.parts[index][0], bundle
-                self._publish(*exhibit.parts[index], is_update=True)
+            if index == len(merged.parts):
+                merged.parts.append((_new_id(), bundle))
+                self._publish(*merged.parts[index], is_update=False)
+            elif bundle != merged.parts[index][1]:
+                merged.parts[index] = merged.parts[index][0], bundle
+                self._publish(*merged.parts[index], is_update=True)
 
     def _draw_bars(self) -> None:
         """All unfinished rows share one display. A finished row leaves it, and becomes a line."""

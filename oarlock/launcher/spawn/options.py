@@ -18,11 +18,11 @@ _RENAMED = {
     "cluster_node_ips": "ips",
     "node_ip": "host",
 }
-_ABOUT_A_SCRIPT = ("module", "no-python", "run-path")
+ABOUT_A_SCRIPT = "module", "no-python", "run-path"  # These flags mean nothing for a function.
 _KEYWORD_FOR_FLAG = {"-n": "nprocs"} | {
     option.flag: name.replace("-", "_")
     for name, option in FLAGS.items()
-    if name not in _ABOUT_A_SCRIPT and option not in MPIRUN
+    if name not in ABOUT_A_SCRIPT and option not in MPIRUN
 }
 _KEYWORDS = frozenset(_KEYWORD_FOR_FLAG.values())
 

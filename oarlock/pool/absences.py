@@ -30,13 +30,13 @@ _CODE_THAT_WAITS = (
 _MESSAGE_CALLS = ("recv", "probe", "send")  # One of these may be meant for a later call to answer.
 _CALLS_OF_ALL = ("init", "new_group")
 _BUSY_SHARE = 0.1  # A rank that uses more of a core than this is moving data, or computing.
-# Ranks are stranded if they are quiet in so many looks. It takes more if they may be busy with each
+# Ranks wait in vain if they are quiet in so many looks. It takes more if they may be busy with each
 # other, as over a slow network.
 _QUIET_LOOKS = 3
 _QUIET_LOOKS_IN_DOUBT = 60
 
 
-class Stranding(NamedTuple):
+class Absence(NamedTuple):
     waiters: list[int]
     absent: list[int]
     call: str
@@ -58,7 +58,7 @@ def locate(main_thread: int) -> messages.Located:
     return messages.Located(groups.may_have_any(), place, time.monotonic(), time.process_time())
 
 
-class StrandingFinder:
+class AbsenceFinder:
     """On the caller, takes one look after another at the ranks that still run a call."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class StrandingFinder:
         places: dict[int, messages.Located | None],
         idle: Sequence[int],
         waits: list[RankWaiting],
-    ) -> Stranding | None:
+    ) -> Absence | None:
         """`places` has the running ranks, each with its answer if it has given one."""
         lasting = [wait for wait in waits if wait in self._waits and wait.rank in places]
         is_quiet = all(_is_quiet(self._places.get(rank), now) for rank, now in places.items())
@@ -80,7 +80,7 @@ class StrandingFinder:
             absent = [rank for rank in wait.waiting_for if rank in idle]
             if absent and wait.call and not wait.call.startswith(_MESSAGE_CALLS):
                 waiters = [other.rank for other in lasting if other.call == wait.call]
-                return Stranding(waiters, absent, wait.call)
+                return Absence(waiters, absent, wait.call)
         self._quiet_looks += 1
         if not is_quiet:
             self._quiet_looks = 0
@@ -93,7 +93,7 @@ class StrandingFinder:
             needed = _QUIET_LOOKS
         if self._quiet_looks < needed:
             return None
-        return Stranding(sorted(places), sorted(set(awaited or idle)), first.place)
+        return Absence(sorted(places), sorted(set(awaited or idle)), first.place)
 
 
 def _is_quiet(before: messages.Located | None, now: messages.Located | None) -> bool:
