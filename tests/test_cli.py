@@ -60,7 +60,7 @@ def test_a_mistake_is_one_line_like_any_other(line, pattern):
 
 def test_a_job_command_gets_its_flags_as_they_were_typed():
     command = flags.JobCommand("any", callback=lambda flags: flags, sections={})
-    line = "--nproc_per 2 -n1 -m --env A=1 --env=B=2 -H a -n 3 --log-dir="
+    line = "--nproc_per 2 -n1 -m --env A=1 --env=B=2 -H a -n=3 --log-dir="
     assert flags.run(command, "any", line.split()) == [
         ("nproc-per-node", "2"),
         ("nprocs", "3"),

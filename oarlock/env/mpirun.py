@@ -57,7 +57,7 @@ def translate(args: Sequence[str], takes_value: Callable[[str], bool | None]) ->
     rest = list(args)
     while rest and rest[0].startswith("-") and rest[0] not in ("-", "--"):
         word = rest.pop(0)
-        flag, equals, _ = word.partition("=")
+        flag, equals, value = word.partition("=")
         if word in _PREFIX_FOR_FLAG:
             if len(rest) < 2:
                 raise SettingError(f"{word} needs a name and a value", "or use --env KEY=VALUE")
@@ -70,9 +70,12 @@ def translate(args: Sequence[str], takes_value: Callable[[str], bool | None]) ->
         if needs_value is None:
             _refuse_if_foreign(flag, takes_value)
             needs_value = bool(re.fullmatch(r"-m[nrt]", flag))
-        done.append(word)
-        if needs_value and not equals and rest:
-            done.append(rest.pop(0))
+        if needs_value and equals:  # Click would read `-t=3` as `-t "=3"`, unlike argparse.
+            done += [flag, value]
+        elif needs_value and rest:
+            done += [word, rest.pop(0)]
+        else:
+            done.append(word)
     return done + rest
 
 

@@ -1,5 +1,7 @@
 """Prints the findings of `oarlock doctor` as a table."""
 
+import sys
+
 from rich.text import Text
 
 from oarlock.launcher import doctor
@@ -11,6 +13,8 @@ _STYLES = {doctor.OK: "green", doctor.WARNING: "yellow", doctor.PROBLEM: "bold r
 
 def show() -> bool:
     """Examine this machine and print the findings. Return False if any of them is a problem."""
+    if sys.stderr.isatty():
+        print("Checking this machine. Trying out PyTorch or Paddle takes a while.", file=sys.stderr)
     findings = doctor.examine()
     console().print(table(("", "check", "finding"), map(_row, findings)))
     return all(finding.level != doctor.PROBLEM for finding in findings)

@@ -25,9 +25,7 @@ def show(spec: Spec, only: int | None, *, explain: bool, as_json: bool, export: 
     """Print the variables of every rank, or of rank `only`. `explain` adds each value's reason."""
     if export and as_json:
         raise SettingError("--export and --json are different formats", "give only one", "export")
-    if only == -1:  # In a command line for Paddle's launcher, `--rank -1` means any rank.
-        only = None
-    if only == -1:  # To Paddle's launcher, --rank -1 means any node.
+    if only == -1:  # In a command line for Paddle's launcher, `--rank -1` means any node.
         only = None
     members, ranks = preview(spec, only)
     if not ranks:

@@ -70,10 +70,13 @@ def _command(flags: Sequence[tuple[str, str]], words: Sequence[str]) -> list[str
     for flag, text in flags:
         if flag in _GIVEN_AS_VARIABLES:
             continue
-        if FLAGS[flag].metavar:
-            command.append(f"--{flag}={text}")
-        else:
-            command.append(f"--{flag}")
+        option = FLAGS[flag]
+        if option.metavar is None:
+            command.append(option.flag)
+        elif option.flag.startswith("--"):
+            command.append(f"{option.flag}={text}")
+        else:  # This is one of mpirun's, such as -np.
+            command += [option.flag, text]
     command += words
     # Kubernetes would take $(NAME) for a variable.
     return [word.replace("$", "$$") for word in command]
