@@ -15,7 +15,7 @@ from oarlock.launcher.agent.record_entries import Translator
 from oarlock.launcher.description import JobDescription
 from oarlock.launcher.failure.outcome import Failure, Outcome
 from oarlock.records import folders
-from oarlock.records.usage import Sample
+from oarlock.records.samples import Sample
 from oarlock.records.writer import Batch, RecordWriter
 
 START = 1_798_000_000.0

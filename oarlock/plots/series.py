@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from oarlock.env.rank_id import RankId, name_ranks
-from oarlock.records import usage, waits
-from oarlock.records.thinning import M, Measurement
+from oarlock.records.samples import S, Sample, WaitSample, merge
 
 COLUMNS = 300  # The job's time is divided into so many equal periods.
 MOST_LINES = 8  # With more ranks than this, only the outliers get a line of their own.
@@ -146,16 +145,16 @@ class Usage:
 
     def __init__(
         self,
-        samples: Sequence[usage.Sample],
+        samples: Sequence[Sample],
         start: float,
         end: float,
-        wait_samples: Sequence[waits.WaitSample] = (),
+        wait_samples: Sequence[WaitSample] = (),
     ) -> None:
         self.start = start
         self.end = max(end, start + 0.01)
         self.metrics: list[Metric] = []
-        used = self._add_metrics(samples, usage.merge, [_MEMORY, _GPU_MEMORY, _CPU])
-        waited = self._add_metrics(wait_samples, waits.merge, [_WAITS])
+        used = self._add_metrics(samples, [_MEMORY, _GPU_MEMORY, _CPU])
+        waited = self._add_metrics(wait_samples, [_WAITS])
         self.summaries: dict[int, RankSummary] = {}
         for rank, whole in used.items():
             wait_share = None
@@ -168,11 +167,9 @@ class Usage:
     def findings(self) -> list[str]:
         return [sentence for metric in self.metrics for sentence in metric.findings()]
 
-    def _add_metrics(
-        self, samples: Sequence[M], merge: Callable[[Sequence[M]], M], kinds: Sequence[Kind]
-    ) -> dict[int, M]:
+    def _add_metrics(self, samples: Sequence[S], kinds: Sequence[Kind]) -> dict[int, S]:
         """Return one sample for each rank, which stands for the whole job."""
-        groups: defaultdict[int, defaultdict[int, list[M]]] = defaultdict(lambda: defaultdict(list))
+        groups: defaultdict[int, defaultdict[int, list[S]]] = defaultdict(lambda: defaultdict(list))
         for sample in samples:
             groups[sample.rank][self._column_of(sample.time)].append(sample)
         columns = {
@@ -191,7 +188,7 @@ class Usage:
         share = (time - self.start) / (self.end - self.start)
         return min(max(round(share * (COLUMNS - 1)), 0), COLUMNS - 1)
 
-    def _series(self, samples: Mapping[int, Measurement], kind: Kind) -> Series:
+    def _series(self, samples: Mapping[int, S], kind: Kind) -> Series:
         """Join a rank's samples with straight lines, except over a time when it did not run."""
         series: Series = [None] * COLUMNS
         last_column = -1

@@ -61,9 +61,9 @@ class History:
                 attempt.hosts = entry["hosts"]
                 attempt.size = entry["size"]
             case "rank_started":
-                rank = entry["rank"]
-                attempt.ranks[rank] = RankRun(rank, entry["host"], entry["pid"], when)
-                attempt.ranks[rank].is_kept = entry.get("is_kept", False)
+                run = RankRun(entry["rank"], entry["host"], entry["pid"], when)
+                run.is_kept = entry["is_kept"]
+                attempt.ranks[run.rank] = run
             case "recovered":
                 attempt.recovery = {"step": entry["step"], "seconds": entry["seconds"]}
             case "rank_exited" if entry["rank"] in attempt.ranks:
@@ -72,6 +72,7 @@ class History:
             case "restart" | "end":
                 attempt.ended = max(attempt.ended or when, when)
                 attempt.failure = attempt.failure or entry["failure"]
-                attempt.regroup = attempt.regroup or entry.get("regroup", "")
-                attempt.kept = attempt.kept or entry.get("kept", [])
-                attempt.fallback = attempt.fallback or entry.get("fallback", "")
+                if entry["event"] == "restart":
+                    attempt.regroup = attempt.regroup or entry["regroup"]
+                    attempt.kept = attempt.kept or entry["kept"]
+                    attempt.fallback = attempt.fallback or entry["fallback"]

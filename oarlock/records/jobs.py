@@ -11,9 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from oarlock.errors import MachineError, SettingError
-from oarlock.records import events, folders, usage, waits
+from oarlock.records import events, folders
 from oarlock.records.history import Attempt, History
 from oarlock.records.record import Record, open_record, read_entries
+from oarlock.records.samples import USAGE, WAITS, S, Sample, SampleFile, WaitSample
 from oarlock.text import counted, did_you_mean, printable
 
 
@@ -66,21 +67,16 @@ class RecordedJob:
                 history.add(entry)
         return history.attempts
 
-    def samples(self) -> list[usage.Sample]:
-        """Return the samples of all ranks, ordered by time."""
-        found: list[usage.Sample] = []
-        for record in self.records:
-            found += read_entries(record.path, usage)
-        return sorted(found)
+    def samples(self) -> list[Sample]:
+        return self._read_by_time(USAGE)
 
-    def wait_samples(self) -> list[waits.WaitSample]:
-        """Return these of all ranks, ordered by time."""
-        found: list[waits.WaitSample] = []
-        for record in self.records:
-            found += read_entries(record.path, waits)
-        return sorted(found)
+    def wait_samples(self) -> list[WaitSample]:
+        return self._read_by_time(WAITS)
 
-    def known_until(self, samples: Sequence[usage.Sample]) -> float:
+    def _read_by_time(self, file: SampleFile[S]) -> list[S]:
+        return sorted(each for record in self.records for each in read_entries(record.path, file))
+
+    def known_until(self, samples: Sequence[Sample]) -> float:
         """Return the job's end, or else the present. Hosts' clocks may put a sample after that."""
         times = [self.start["time"], self.latest.ended or time.time()]
         times += [sample.time for sample in samples[-1:]]

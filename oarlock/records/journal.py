@@ -10,7 +10,7 @@ E = TypeVar("E")
 
 
 class Layout(Protocol[E]):
-    """How the entries of one of a record's files are stored. Each is a module of this package."""
+    """How the entries of one of a record's files are stored. A module can be one too."""
 
     FILE_NAME: str
 

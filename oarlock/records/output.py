@@ -44,7 +44,7 @@ def size_of(entry: Chunk) -> int:
 
 
 def decode(file: BinaryIO) -> Iterator[Chunk]:
-    return map(Chunk._make, read_rows(file, (float, int, int, bytes)))
+    return read_rows(file, Chunk)
 
 
 def shorten(chunks: Iterable[Chunk], size: int, spans: Mapping[int, range]) -> Iterator[Chunk]:

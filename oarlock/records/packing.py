@@ -2,25 +2,29 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeVar, get_type_hints
 
 import msgpack
 
 from oarlock.records.schema import is_time
 
+Row = TypeVar("Row")
 
-def read_rows(file: BinaryIO, kinds: tuple[type, ...]) -> Iterator[tuple[Any, ...]]:
-    """Yield rows up to the first one that does not have these kinds of fields, and a time first.
 
-    Afterwards the file's position is behind the last row that was yielded, so that a later call
-    can go on from there.
+def read_rows(file: BinaryIO, kind: type[Row]) -> Iterator[Row]:
+    """Yield rows of a NamedTuple that begins with a time, up to the first that does not fit it.
+
+    Further fields are ignored, because a later release may add some. Afterwards the file's position
+    is behind the last row that was yielded, so that a later call can go on from there.
     """
+    types = tuple(get_type_hints(kind).values())
     start = end = file.tell()
     rows = msgpack.Unpacker(file, use_list=False, read_size=1 << 16)
-    with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
+    with contextlib.suppress(ValueError, TypeError, LookupError, msgpack.UnpackException):
         for row in rows:
-            if tuple(map(type, row)) != kinds or not is_time(row[0]):
+            fields = row[: len(types)]
+            if tuple(map(type, fields)) != types or not is_time(fields[0]):
                 break
             end = start + rows.tell()
-            yield row
+            yield kind(*fields)
     file.seek(end)

@@ -22,7 +22,7 @@ def is_time(value: Any) -> bool:
 
 
 def is_valid(entry: Mapping[str, Any]) -> bool:
-    if not _EVERY_EVENT(entry) or not _IN_SOME_EVENTS(entry):
+    if not _EVERY_EVENT(entry) or not _INT(entry.get("attempt", 0)):
         return False
     if entry["event"] not in _EVENTS:
         return True
@@ -41,11 +41,6 @@ def _optional(check: Check) -> Check:
     return lambda value: value is None or check(value)
 
 
-def _if_present(**checks: Check) -> Check:
-    """Check the keys that an entry may lack."""
-    return lambda entry: all(check(entry[key]) for key, check in checks.items() if key in entry)
-
-
 def _list_of(check: Check) -> Check:
     return lambda value: type(value) is list and all(map(check, value))
 
@@ -60,6 +55,7 @@ def _object(**checks: Check) -> Check:
 
 
 _INT = _of_type(int)
+_BOOL = _of_type(bool)
 _TEXT = _of_type(str)
 _INTS = _list_of(_INT)
 _TEXTS = _list_of(_TEXT)
@@ -75,9 +71,6 @@ _FAILURE = _object(
     stopped=_INTS,
 )
 _EVERY_EVENT = _object(event=_TEXT, number=_INT, time=is_time)
-_IN_SOME_EVENTS = _if_present(
-    attempt=_INT, is_kept=_of_type(bool), kept=_INTS, replaced=_INTS, fallback=_TEXT
-)
 _EVENTS = {
     "start": _object(
         job_id=_TEXT,
@@ -97,15 +90,18 @@ _EVENTS = {
         ),
     ),
     "attempt": _object(attempt=_INT, job_id=_TEXT, instance=_TEXT, hosts=_TEXTS, size=_INT),
-    "rank_started": _object(attempt=_INT, rank=_INT, host=_TEXT, pid=_INT),
+    "rank_started": _object(attempt=_INT, rank=_INT, host=_TEXT, pid=_INT, is_kept=_BOOL),
     "rank_exited": _object(attempt=_INT, rank=_INT, returncode=_INT),
-    "notice": _object(text=_TEXT, is_job_wide=_of_type(bool)),
+    "notice": _object(text=_TEXT, is_job_wide=_BOOL),
     "restart": _object(
         attempt=_INT,
         failure=_optional(_FAILURE),
         restart=_optional(_INT),
         max_restarts=_INT,
         regroup=_TEXT,
+        kept=_INTS,
+        replaced=_INTS,
+        fallback=_TEXT,
     ),
     "recovered": _object(attempt=_INT, step=_INT, seconds=is_time),
     "end": _object(

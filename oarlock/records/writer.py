@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from oarlock.records import events, folders, output, usage, waits
+from oarlock.records import events, folders, output
 from oarlock.records.journal import Journal
+from oarlock.records.samples import USAGE, WAITS, Sample, WaitSample
 
 # These are the largest sizes in bytes of the other files. The user chooses that of the output.
 _EVENTS_LIMIT = 4 << 20
@@ -18,11 +19,11 @@ class Batch(NamedTuple):
     """All that has come since the last write."""
 
     events: list[events.Entry]
-    samples: list[usage.Sample]
+    samples: list[Sample]
     chunks: list[output.Chunk]
     printed: Mapping[int, int]  # These are the bytes that each rank has printed in all.
     output_limit: int
-    wait_samples: Sequence[waits.WaitSample] = ()
+    wait_samples: Sequence[WaitSample] = ()
 
 
 class RecordWriter:
@@ -32,8 +33,8 @@ class RecordWriter:
         self.path = path
         self._hosts = hosts
         self._events = Journal(path, events, _EVENTS_LIMIT)
-        self._usage = Journal(path, usage, max(_USAGE_LIMIT // hosts, _USAGE_LIMIT // 64))
-        self._waits = Journal(path, waits, _WAITS_LIMIT)
+        self._usage = Journal(path, USAGE, max(_USAGE_LIMIT // hosts, _USAGE_LIMIT // 64))
+        self._waits = Journal(path, WAITS, _WAITS_LIMIT)
         self._output = Journal(path, output, 0)
         self._has_limited_count = False
         self._room = 0  # Old records have made way for so many bytes of this one.
@@ -48,8 +49,8 @@ class RecordWriter:
         self._output.limit = batch.output_limit
         spans = {rank: range(size) for rank, size in batch.printed.items()}
         try:
-            self._usage.append(batch.samples, usage.shorten)
-            self._waits.append(batch.wait_samples, waits.shorten)
+            self._usage.append(batch.samples, USAGE.shorten)
+            self._waits.append(batch.wait_samples, WAITS.shorten)
             self._output.append(batch.chunks, partial(output.shorten, spans=spans))
         finally:
             # Events come last, so that a reader who finds the end has all the output. They are

@@ -126,10 +126,10 @@ def _message(entry: Entry) -> str:
         return report.describe_recovery(entry["step"], entry["seconds"])
     if entry["event"] != "restart":
         return ""
-    kept, fallback = entry.get("kept", []), entry.get("fallback", "")
+    kept, fallback = entry["kept"], entry["fallback"]
     if entry["failure"] is None:
         return report.describe_regroup(entry["regroup"], kept, fallback)
-    restart, replaced = entry["restart"], entry.get("replaced", [])
+    restart, replaced = entry["restart"], entry["replaced"]
     result = report.describe_restart(restart, entry["max_restarts"], kept, replaced, fallback)
     return f"{entry['failure']['summary']}; {result}"
 

@@ -11,7 +11,7 @@ from oarlock.launcher.jobs.listing import Lister
 @pytest.fixture
 def report(sandbox):
     """Return a function that gives `oarlock report --json` of a job, by default of the latest."""
-    return lambda *job: json.loads(sandbox.oarlock("report", "--json", "--", *job).out)
+    return lambda *job: json.loads(sandbox.call("report", "--json", "--", *job).out)
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def test_a_detached_job_outlives_its_terminal(sandbox, job_id, listed):
     sandbox.open_gate("a")
     assert "rank 1 called exit(7)" in waiter.finish(7).err
     assert sandbox.processes() == []
-    assert sandbox.oarlock("logs", job_id).lines(1) == ["before", "after"]
+    assert sandbox.call("logs", job_id).lines(1) == ["before", "after"]
     sandbox.oarlock("wait", job_id, code=7)
 
 
@@ -50,7 +50,7 @@ def test_stop_acts_as_sigterm_and_waits(sandbox, listed):
     stopper.finish(0)
     assert sandbox.processes() == []
     assert [(job["status"], job["exit_code"]) for job in listed()] == [("stopped", 143)]
-    assert sandbox.oarlock("logs").lines(0) == ["saved"]
+    assert sandbox.call("logs").lines(0) == ["saved"]
     assert "has ended already" in sandbox.oarlock("stop", job_id).err
 
 
@@ -138,10 +138,11 @@ def test_an_id_names_its_latest_job_and_two_running_ones_need_a_pid(sandbox, job
     sandbox.oarlock("stop", second.pid)
     sandbox.oarlock("stop", listed()[0]["record"])
     assert (first.finish().code, second.finish().code) == (143, 143)
-    assert sandbox.oarlock("logs", job_id).out == "[0] second\n"
-    assert sandbox.oarlock("logs", first.pid).out == "[0] first\n"
+    assert sandbox.call("logs", job_id).out == "[0] second\n"
+    assert sandbox.call("logs", first.pid).out == "[0] first\n"
 
 
+@heavy
 def test_ids_commands_and_output_stay_text(sandbox, listed):
     job_id = "../<b>$(touch x) [red]é\x1b]0;title\x07\n" + os.fsdecode(b"\xff")
     nasty = "\x1b]0;title\x07\x1b[2J"
@@ -170,9 +171,10 @@ def test_mistakes_are_named(sandbox):
         "report --html=no/page.html": "cannot write no/page.html (No such file or directory)",
     }
     for command, message in mistakes.items():
-        assert message in sandbox.oarlock(*command.split(), code=2).err
+        assert message in sandbox.call(*command.split(), code=2).err
 
 
+@heavy
 def test_the_shell_offers_ids_and_never_one_that_it_would_run(sandbox, listed):
     for job_id in "zq-plain", "zq $(reboot)":
         sandbox.launch(f"--job-id={job_id}", "true").finish(0)

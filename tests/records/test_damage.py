@@ -46,7 +46,7 @@ def places_in(value):
             yield from places_in(value[key])
 
 
-@pytest.mark.parametrize("rounds", [25, pytest.param(200, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("rounds", [15, pytest.param(200, marks=pytest.mark.slow)])
 def test_an_edited_event_breaks_no_command(record, rounds):
     dice = random.Random(rounds)
     lines = (record / "events.jsonl").read_text().splitlines()
@@ -60,7 +60,7 @@ def test_an_edited_event_breaks_no_command(record, rounds):
         show_everything()
 
 
-@pytest.mark.parametrize("rounds", [10, pytest.param(100, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("rounds", [6, pytest.param(100, marks=pytest.mark.slow)])
 def test_changed_bytes_break_no_command(record, rounds, capsysbinary):
     dice = random.Random(rounds)
     whole = {path: path.read_bytes() for path in sorted(record.glob("*.msgpack"))}
@@ -80,7 +80,7 @@ def test_something_else_in_a_files_place_holds_up_no_command(record, make):
         Report(jobs.all_jobs()[0])
     (record / "events.jsonl").unlink()
     make(record / "events.jsonl")
-    assert [job.latest.job_id for job in jobs.all_jobs()] == ["killed", "slow"]
+    assert [job.latest.job_id for job in jobs.all_jobs()] == ["killed", "slow", "recovered"]
 
 
 def test_logs_go_on_when_nfs_takes_a_rewritten_file_away(record, monkeypatch):

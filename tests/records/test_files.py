@@ -9,13 +9,14 @@ from pathlib import Path
 
 import made_up_job
 import pytest
+from harness import ROOT
 
-from oarlock.records import events, folders, journal, output, usage
+from oarlock.records import events, folders, journal, output
 from oarlock.records.jobs import open_jobs
 from oarlock.records.output import Backlog, Position
 from oarlock.records.record import read_entries
+from oarlock.records.samples import USAGE, Sample, merge
 from oarlock.records.transcript import Cut, Lines, Transcript
-from oarlock.records.usage import Sample
 from oarlock.records.writer import Batch, RecordWriter
 
 
@@ -35,6 +36,7 @@ def random_lines(dice, rank, count):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.heavy_after(4)
 def test_cut_output_is_bounded_true_and_has_each_ranks_start_and_end(tmp_path, seed):
     dice = random.Random(seed)
     limit = dice.choice([200_000, 600_000])
@@ -79,17 +81,17 @@ def test_many_short_chunks_stay_within_the_limit_too(tmp_path):
 
 
 def test_merged_samples_keep_peaks_means_and_the_latest(tmp_path):
-    file = journal.Journal(str(tmp_path), usage, 100_000)
+    file = journal.Journal(str(tmp_path), USAGE, 100_000)
     for step in range(1, 3001):
         memory = 100 + 900 * (step == 777)
         samples = [Sample(10.0 * step, rank, 10.0, 50.0 * rank, memory, 0) for rank in range(4)]
-        file.append(samples, usage.shorten)
-    assert os.path.getsize(tmp_path / usage.FILE_NAME) <= 100_000
-    kept = list(read_entries(str(tmp_path), usage))
+        file.append(samples, USAGE.shorten)
+    assert os.path.getsize(tmp_path / USAGE.FILE_NAME) <= 100_000
+    kept = list(read_entries(str(tmp_path), USAGE))
     assert kept[-4:] == samples
     for rank in range(4):
         own = [sample for sample in kept if sample.rank == rank]
-        whole = usage.merge(own)
+        whole = merge(own)
         assert (whole.seconds, whole.memory_bytes) == (30_000, 1000)
         assert whole.cpu_percent == pytest.approx(50 * rank)
         assert max(sample.seconds for sample in own) < 30_000 / 50  # No period is left bare.
@@ -123,6 +125,25 @@ def test_a_record_opens_up_to_wherever_it_ends(record, filler):
         texts = [item.data for item in Transcript().read_on(job) if isinstance(item, Lines)]
         assert set(texts[:-1]) <= {b"a\n"}
         assert all(sample.rank in (0, 1) for sample in job.samples())
+
+
+def test_a_row_may_have_fields_that_a_later_release_has_added(tmp_path):
+    sample = Sample(1.0, 0, 1.0, 50.0, 100, 0)
+    (tmp_path / USAGE.FILE_NAME).write_bytes(USAGE.encode((*sample, "more")) + USAGE.encode(sample))
+    assert list(read_entries(str(tmp_path), USAGE)) == [sample, sample]
+
+
+def test_events_are_written_with_the_keys_of_the_stored_sample(record):
+    """The launcher's own events may change, but a record's must not change with them."""
+
+    def keys_by_event(paths):
+        entries = [entry for path in paths for entry in read_entries(path, events)]
+        return {entry["event"]: entry.keys() for entry in entries}
+
+    stored = keys_by_event(ROOT.glob(f"tests/data/records-{events.FORMAT}/jobs/*"))
+    written = keys_by_event([record])
+    assert len(written) == 6
+    assert written == {event: stored[event] for event in written}
 
 
 def test_a_write_that_stopped_halfway_is_repaired_by_the_next(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 
 from oarlock.plots.series import Usage
 from oarlock.records.jobs import open_jobs
-from oarlock.records.usage import Sample
+from oarlock.records.samples import Sample
 from oarlock.views import report_page
 from oarlock.views.report import Report
 
@@ -72,8 +72,9 @@ def overlap(one, other):
 
 @pytest.mark.parametrize(
     ("ranks", "width", "theme"),
-    [(256, 1100, "light"), (256, 1100, "dark"), (8, 1100, "dark"), (24, 400, "light")],
+    [(256, 1100, "dark"), (24, 400, "light"), (256, 1100, "light"), (8, 1100, "dark")],
 )
+@pytest.mark.slow_after(2)
 @pytest.mark.heavy
 def test_the_page_is_readable_in_a_browser(tmp_path, ranks, width, theme):
     if not shutil.which("chromium"):

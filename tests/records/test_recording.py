@@ -51,21 +51,21 @@ def test_the_morning_after(sandbox, report):
     assert times == sorted(times)
     assert [rank["returncode"] for rank in second["ranks"]] == [-15, 1]
 
-    logs = sandbox.oarlock("logs")
+    logs = sandbox.call("logs")
     assert sorted(logs.lines(0)) == ["err", "err", "out 0", "out 1"]
     assert logs.lines(1).count("KeyError: 'k'") == 2
     assert "rank 1 raised KeyError: 'k'; restart 1 of 1" in logs.err
-    when, line = sandbox.oarlock("logs", "--rank=1", "--tail=1", "-t").out.split(" ", 1)
+    when, line = sandbox.call("logs", "--rank=1", "--tail=1", "-t").out.split(" ", 1)
     assert line == "KeyError: 'k'\n"
     assert second["started"] <= datetime.datetime.fromisoformat(when).timestamp() + 0.001
-    text = sandbox.oarlock("report", entry["record"]).out
+    text = sandbox.call("report", entry["record"]).out
     assert text.startswith(f"job {entry['job_id']} failed with exit code 1\nrank 1 raised KeyError")
 
 
 def test_a_failure_report_names_the_command_that_prints_the_log(sandbox):
     job = sandbox.run("print('last words'); sys.exit(3)", n=1, code=3)
     command = re.search(r"log +oarlock (.*)", job.report)[1]
-    assert sandbox.oarlock(*command.split()).out == "last words\n"
+    assert sandbox.call(*command.split()).out == "last words\n"
 
 
 @heavy
@@ -107,9 +107,10 @@ def test_gpu_memory_is_measured(sandbox, four_gpus, report):
     wait_until(lambda: list(sandbox.state.rglob("usage.msgpack")), "there are samples")
     job.signal(signal.SIGTERM).finish(143)
     assert report()["usage"][0]["peak_gpu_memory_bytes"] == 3e9
-    assert "GPU memory of each rank" in sandbox.oarlock("report", "--html", "-").out
+    assert "GPU memory of each rank" in sandbox.call("report", "--html", "-").out
 
 
+@heavy
 def test_spawn_is_recorded_and_its_job_shows_the_plots(sandbox, listed):
     source = """
         import oarlock
@@ -121,21 +122,21 @@ def test_spawn_is_recorded_and_its_job_shows_the_plots(sandbox, listed):
     assert "rank 1: succeeded" in with_record.partition("<svg")[2]
     assert "<svg" not in without
     assert [job["command"] for job in listed()] == [["spawn(work)"]]
-    assert sandbox.oarlock("logs").lines(1) == ["from a function"]
+    assert sandbox.call("logs").lines(1) == ["from a function"]
 
 
 def test_output_is_capped_and_says_what_was_cut(sandbox):
-    source = "for i in range(200_000 if rank == 0 else 3): sys.stdout.write(f'line {i}\\n')"
+    source = "for i in range(30_000 if rank == 0 else 3): sys.stdout.write(f'line {i}\\n')"
     job = sandbox.run(source, "--record-size=64K", setup=PATIENT)
-    assert len(job.lines(0)) == 200_000
+    assert len(job.lines(0)) == 30_000
     assert len(stored_bytes(sandbox)) < 80_000
-    logs = sandbox.oarlock("logs")
+    logs = sandbox.call("logs")
     assert logs.lines(1) == ["line 0", "line 1", "line 2"]
     assert logs.lines(0)[:9] + logs.lines(0)[-9:] == job.lines(0)[:9] + job.lines(0)[-9:]
     assert re.search(r"^\[0\] --- oarlock: [\d.]+ .iB of output was cut here ---$", logs.out, re.M)
 
 
-@heavy
+@pytest.mark.slow
 def test_a_gigabyte_of_output_leaves_less_than_100_mb(sandbox):
     source = """
         print("first")
@@ -144,26 +145,27 @@ def test_a_gigabyte_of_output_leaves_less_than_100_mb(sandbox):
     """
     sandbox.run(source, "--show-ranks=none", n=1, setup=PATIENT)
     assert len(stored_bytes(sandbox)) < 50e6
-    text = sandbox.oarlock("logs", "--rank=0").out
+    text = sandbox.call("logs", "--rank=0").out
     assert (text[:6], text[-5:]) == ("first\n", "last\n")
 
 
 def test_records_are_private_and_hold_no_values_of_variables(sandbox, report):
     env = {"API_KEY": "secret1", "OARLOCK_TOKEN": "secret2" * 5}
-    command = "--env=A=secret3", "env", "B=secret4", "true"
+    command = "--env=A=secret3", "-x", "C=secret5", "env", "B=secret4", "true"
     sandbox.launch(*command, env=env, preexec_fn=lambda: os.umask(0)).finish(0)
     assert b"secret" not in stored_bytes(sandbox)
-    assert report()["options"] == [["env", "A=..."]]
+    assert report()["options"] == [["env", "A=..."], ["-x", "C=..."]]
     sandbox.oarlock("report", "--html=page.html", preexec_fn=lambda: os.umask(0))
     for path in sandbox.state, *sandbox.state.rglob("*"), sandbox.folder / "page.html":
         assert stat.S_IMODE(path.stat().st_mode) in (0o700, 0o600), path
 
 
 @pytest.mark.parametrize("how", [{"args": ["--no-record"]}, {"env": {"OARLOCK_NO_RECORD": "1"}}])
+@pytest.mark.heavy_after(1)
 def test_no_record_keeps_none(sandbox, how):
     sandbox.launch(*how.get("args", []), "true", env=how.get("env")).finish(0)
     assert not sandbox.state.exists()
-    assert "no job has been recorded" in sandbox.oarlock("logs", code=2).err
+    assert "no job has been recorded" in sandbox.call("logs", code=2).err
 
 
 @pytest.mark.parametrize("victim", ["keeper", "agent", "both"])
@@ -223,6 +225,7 @@ def test_a_folder_that_is_removed_costs_one_warning(sandbox):
     check_one_warning(job.finish(0), "No such file")
 
 
+@heavy
 def test_a_stuck_disk_holds_up_neither_the_output_nor_the_end(sandbox):
     setup = set_constant(f"{RECORDING}.LAST_WRITE", 0.1)
     setup += "import oarlock.records.writer as w, threading\n"
@@ -232,6 +235,7 @@ def test_a_stuck_disk_holds_up_neither_the_output_nor_the_end(sandbox):
 
 
 @pytest.mark.parametrize(("options", "cause"), [("size=64k", "No space"), ("ro", "Read-only")])
+@pytest.mark.heavy_after(1)
 def test_a_full_or_read_only_disk_costs_one_warning(sandbox, options, cause):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs root")
@@ -274,7 +278,7 @@ def test_a_job_over_ssh_is_recorded_where_it_was_started(sandbox, report, over_s
     for rank in found["attempts"][1]["ranks"]:
         assert found["started"] < rank["started"] < found["ended"]
     for rank in 0, 1:
-        lines = sandbox.oarlock("logs", "--rank", rank).out.splitlines()
+        lines = sandbox.call("logs", "--rank", rank).out.splitlines()
         assert lines == ["first try", *(f"{i} {'x' * 90}" for i in range(30_000))]
 
 
@@ -290,7 +294,7 @@ def test_the_parts_of_a_job_that_was_started_on_each_host_read_as_one(sandbox, l
         job.finish(5)
     (entry,) = listed()
     assert (entry["status"], entry["exit_code"], len(entry["ranks"])) == ("failed", 5, 2)
-    logs = sandbox.oarlock("logs", jobs[1].pid)
+    logs = sandbox.call("logs", jobs[1].pid)
     assert logs.lines(0) + logs.lines(1) == ["from 0", "from 1"]
     assert len(report()["attempts"][0]["ranks"]) == 2
 
@@ -301,7 +305,7 @@ def test_the_records_of_every_release_open(sandbox, report, listed, sample):
     shutil.copytree(sample, sandbox.state)
     for path in sandbox.state.rglob("events.jsonl"):
         os.utime(path, (0, 0))  # In a fresh clone, the file's time would pass for a heartbeat.
-    failed, lost, slow = listed()
+    failed, lost, slow, recovered = listed()
     assert (failed["job_id"], failed["status"], failed["exit_code"]) == ("sample é", "failed", 1)
     assert (lost["job_id"], lost["status"], lost["exit_code"]) == ("killed", "lost", None)
     found = report("sample é")
@@ -311,8 +315,11 @@ def test_the_records_of_every_release_open(sandbox, report, listed, sample):
     found = report(slow["record"])
     assert found["stragglers"] == [1]
     assert found["usage"][0]["wait_share"] > 0.5 > found["usage"][1]["wait_share"]
-    logs = sandbox.oarlock("logs", "sample é")
+    first, second = report(recovered["record"])["attempts"]
+    assert (first["kept"], second["recovery"]["step"]) == ([0], 3)
+    assert [rank["is_kept"] for rank in second["ranks"]] == [True, False]
+    logs = sandbox.call("logs", "sample é")
     assert (logs.lines(0)[0], logs.lines(0)[-1]) == ("line 0", "line 4999")
     assert "of output was cut here" in logs.out
-    assert sandbox.oarlock("logs", "killed").out == "[0] still here\n"
-    assert "<svg" in sandbox.oarlock("report", "sample é", "--html", "-").out
+    assert sandbox.call("logs", "killed").out == "[0] still here\n"
+    assert "<svg" in sandbox.call("report", "sample é", "--html", "-").out

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock import paths
+from oarlock.env.settings import FLAGS
 from oarlock.launcher import events
 from oarlock.launcher.description import JobDescription
 from oarlock.launcher.events import Event
@@ -73,7 +74,7 @@ class Translator:
     def _describe_start(self, started: events.JobStarted) -> Entry:
         options = []
         for name, text in self._job.flags:
-            if name == "env":
+            if FLAGS[name].setting == "env":  # That is also mpirun's -x.
                 text = _without_value(text)
             options.append([name, text])
         return {

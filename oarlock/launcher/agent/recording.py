@@ -20,8 +20,7 @@ from oarlock.launcher.output.writer import Writer
 from oarlock.records import folders, liveness
 from oarlock.records.events import Entry
 from oarlock.records.output import Backlog
-from oarlock.records.usage import Sample
-from oarlock.records.waits import WaitSample
+from oarlock.records.samples import Sample, WaitSample
 from oarlock.records.writer import Batch, RecordWriter
 
 # After a write, the next one waits so many times as long as it took. A job that prints without end
