@@ -46,6 +46,7 @@ When a test ends, the fixture fails it if its jobs left a process or a socket fi
 '''
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -63,7 +64,9 @@ import pexpect
 import psutil
 import pyte
 
+from oarlock import cli
 from oarlock.env.kinds import ACCELERATORS
+from oarlock.errors import UsageError
 from oarlock.launcher.jobs import control
 from oarlock.launcher.jobs.listing import Lister
 
@@ -267,6 +270,13 @@ class Job:
         return agent
 
 
+class _FinishedCall(Job):
+    """This has the output of `Sandbox.call`, and no process."""
+
+    def __init__(self, out, err):
+        self.raw = {"out": out, "err": err}
+
+
 class Terminal:
     """A Terminal runs a command on a real pty, and emulates the screen that a person would see."""
 
@@ -385,6 +395,28 @@ class Sandbox:
         """Run `oarlock ARGS` to its end, check the exit code, and return the `Job`."""
         return self.popen([*OARLOCK, *args], **options).finish(code)
 
+    def call(self, *args, code=0, env=None):
+        """Do what `oarlock` does, but in this process, which is many times quicker.
+
+        This is for the commands that only read and print, such as `env`, `logs` and `report`.
+        """
+        merged = self.environ | (env or {})
+        environ = {name: value for name, value in merged.items() if value is not None}
+        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(mock.patch.dict(os.environ, environ, clear=True))
+            undo.enter_context(mock.patch.multiple(sys, stdout=out, stderr=err))
+            undo.callback(os.chdir, os.getcwd())
+            os.chdir(self.folder)
+            try:
+                found = cli.main([str(word) for word in args])
+            except UsageError as error:
+                print(f"oarlock: error: {error}", file=err)
+                found = 2
+        job = _FinishedCall(out.buffer.getvalue(), err.buffer.getvalue())
+        assert found == code, f"exit code {found}:\n{job.out[-3000:]}\n{job.err}"
+        return job
+
     def launch(self, *args, setup=None, **options):
         """Start `oarlock launch ARGS`, and return the `Job` without waiting.
 
@@ -420,9 +452,12 @@ class Sandbox:
         """Start `oarlock ARGS`, or another command, on a `Terminal` of `rows` and `columns`."""
         return Terminal([*command, *map(str, args)], self.folder, self.environ, **size)
 
-    def planned(self, *flags, **options):
+    def planned(self, *flags, env=None):
         """Return the variables that each rank would get, according to `oarlock env`."""
-        plan = json.loads(self.oarlock("env", "--json", *flags, **options).out)
+        run = self.call
+        if "LD_LIBRARY_PATH" in self.environ | (env or {}):  # A fake driver needs a new process.
+            run = self.oarlock
+        plan = json.loads(run("env", "--json", *flags, env=env).out)
         return [rank["env"] for rank in plan["ranks"]]
 
     def outcome(self, folder="logs"):

@@ -89,6 +89,7 @@ def test_each_rank_sees_only_its_own_mig_instance(sandbox, four_gpus):
         ("MIG-00,GPU-a0,MIG-11", ["-n", 2], [False, False]),
     ],
 )
+@pytest.mark.heavy_after(1)
 def test_instances_of_one_gpu_look_like_separate_hosts_to_nccl(
     sandbox, four_gpus, mask, flags, apart
 ):

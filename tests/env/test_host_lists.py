@@ -72,7 +72,7 @@ def test_env_plans_a_hostfile_without_its_hosts(sandbox):
     assert [ranks[2][name] for name in names] == ["2", "0", "1", "3", "a.invalid"]
     assert len(sandbox.planned("--hostfile=hosts", "-n", 4)) == 8
     for form in ["--json", "--explain"], ["--export", "--rank=2"], ["--explain"]:
-        job = sandbox.oarlock("env", "--hostfile=hosts", *form, env={"OARLOCK_TOKEN": "hush"})
+        job = sandbox.call("env", "--hostfile=hosts", *form, env={"OARLOCK_TOKEN": "hush"})
         assert "hush" not in job.out
 
 
@@ -88,7 +88,7 @@ def test_an_allocation_is_used_whole_unless_told_otherwise(sandbox):
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[08-09]", "SLURM_PROCID": "0"}
     env |= {"SLURM_TASKS_PER_NODE": "2,1", "SLURMD_NODENAME": "n08"}
     env["PATH"] = str(sandbox.folder)  # A real scontrol knows nothing of this job.
-    ranks = json.loads(sandbox.oarlock("env", "--json", env=env).out)["ranks"]
+    ranks = json.loads(sandbox.call("env", "--json", env=env).out)["ranks"]
     assert [rank["host"] for rank in ranks] == ["n08", "n08", "n09"]
     assert len(sandbox.planned("--assume-gpus=4", env=env | {"CUDA_VISIBLE_DEVICES": None})) == 8
     assert len(sandbox.planned("--standalone", env=env)) == 1
@@ -121,7 +121,7 @@ def test_pods_of_the_operators_need_no_flags(variables, expected):
 
 def test_the_manifests_pods_need_no_flags(sandbox):
     words = "manifest", "--image=i", "--name=j", "--nnodes=3", "-n", 2, "-m", "pkg.train"
-    text = sandbox.oarlock(*words, env={"OARLOCK_TOKEN": "hush"}).out
+    text = sandbox.call(*words, env={"OARLOCK_TOKEN": "hush"}).out
     service, job = yaml.safe_load_all(text)
     (container,) = job["spec"]["template"]["spec"]["containers"]
     assert container["command"] == ["oarlock", "launch", "--nprocs=2", "--module", "pkg.train"]
@@ -131,7 +131,14 @@ def test_the_manifests_pods_need_no_flags(sandbox):
     assert service["spec"]["clusterIP"] == "None"
     assert "hush" not in text
     for flag, message in ("--name=My_Train", "a-z"), ("--hosts=a", "chooses the hosts"):
-        assert message in sandbox.oarlock("manifest", "--image=i", flag, "x.py", code=2).err
+        assert message in sandbox.call("manifest", "--image=i", flag, "x.py", code=2).err
+
+
+def test_a_manifest_passes_on_the_flags_of_mpirun(sandbox):
+    text = sandbox.call("manifest", "--image=i", "-np", 2, "-x", "A=1", "x.py").out
+    _, job = yaml.safe_load_all(text)
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["command"] == ["oarlock", "launch", "-np", "2", "-x", "A=1", "x.py"]
 
 
 def test_the_token_file_is_made_once_and_kept_private(tmp_path):

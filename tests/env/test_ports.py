@@ -16,6 +16,7 @@ HOSTS_A_STORE = """
 """
 
 
+@pytest.mark.heavy
 def test_jobs_started_together_do_not_collide(sandbox):
     sandbox.script(HOSTS_A_STORE)
     jobs = [sandbox.launch("-n", "2", "job.py") for _ in range(4)]

@@ -126,10 +126,10 @@ def check_fields(error):
     assert pickle.loads(pickle.dumps(error)).args == error.args
 
 
-def test_any_mix_of_flags_and_variables_is_planned_or_refused(capfdbinary):
+@pytest.mark.parametrize("rounds", [600, pytest.param(6000, marks=pytest.mark.slow)])
+def test_any_mix_of_flags_and_variables_is_planned_or_refused(capfdbinary, rounds):
     chance = random.Random(0)
     errors = []
-    rounds = 3000
     for _ in range(rounds):
         flags, words, environ = random_job(chance)
         with collecting(errors):

@@ -1,9 +1,21 @@
 """`oarlock doctor`: its self-test, its fixes, and its warnings about patches and NCCL."""
 
+import sys
+
 import pytest
 
 from oarlock.errors import MachineError
 from oarlock.launcher import doctor
+
+# The frameworks take seconds to load, and tests/watching has doctor's checks of them.
+WITHOUT_FRAMEWORKS = """
+from oarlock.launcher import doctor; doctor._WATCHED = ()
+from oarlock.__main__ import main; main()
+"""
+
+
+def run_doctor(sandbox, env=None, code=0):
+    return sandbox.popen([sys.executable, "-c", WITHOUT_FRAMEWORKS, "doctor"], env=env).finish(code)
 
 
 def rows(job):
@@ -12,15 +24,16 @@ def rows(job):
 
 
 def test_doctor_runs_a_real_job_and_tries_out_the_patches(sandbox):
-    text = rows(sandbox.oarlock("doctor"))
+    text = rows(run_doctor(sandbox))
     assert "2 ranks started, reduced and broadcast correctly" in text
     assert "ok bootstrap" in text
     assert "ok preloading" in text
 
 
+@pytest.mark.heavy
 def test_doctor_gives_a_fix_for_each_problem(sandbox, four_gpus):
     trouble = {"FAKE_NVML_ERROR": "18", "PET_NNODES": "2", "OMP_NUM_THREADS": "9999"}
-    text = sandbox.oarlock("doctor", env=four_gpus | trouble, code=1).out
+    text = run_doctor(sandbox, env=four_gpus | trouble, code=1).out
     for fix in "see what nvidia-smi says", "correct or unset that variable", "unset it":
         assert f"fix: {fix}" in text
 
@@ -36,7 +49,7 @@ def test_doctor_names_a_patch_that_does_not_take_hold_and_what_is_lost(sandbox):
         "        if name != 'urandom': super().__setattr__(name, value)\n"
         "os.__class__ = ReadOnlyUrandom\n"
     )
-    text = rows(sandbox.oarlock("doctor", env={"PYTHONPATH": "site"}))
+    text = rows(run_doctor(sandbox, env={"PYTHONPATH": "site"}))
     assert "warning bootstrap SIGWINCH does not take hold, so a rank that is stuck in C" in text
     assert "warning preloading os.urandom cannot be patched, so --preload starts fresh" in text
 

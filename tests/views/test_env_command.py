@@ -39,14 +39,14 @@ def test_it_starts_nothing_and_matches_what_ranks_get(sandbox):
 
 
 def test_the_table_shows_shared_values_once_and_no_markup(sandbox):
-    text = sandbox.oarlock("env", "-n", "4", "--env", "NOTE=[bold]x[/bold] :smile:").out
+    text = sandbox.call("env", "-n", "4", "--env", "NOTE=[bold]x[/bold] :smile:").out
     assert text.count("MASTER_ADDR") == text.count("PADDLE_TRAINER_ID") == 1
     assert "[bold]x[/bold] :smile:" in text
 
 
 def test_explain_says_where_values_come_from(sandbox):
     environ = {"CUDA_VISIBLE_DEVICES": "0,2,-1,1", "PET_MAX_RESTARTS": "2", "OMP_NUM_THREADS": "3"}
-    lines = sandbox.oarlock("env", "--explain", "--assume-gpus", "4", env=environ).out.splitlines()
+    lines = sandbox.call("env", "--explain", "--assume-gpus", "4", env=environ).out.splitlines()
     rows = {line.split()[0]: line for line in lines if line}
     assert "'0,2,-1,1': 2 GPUs, as the list ends at '-1'" in rows["CUDA_VISIBLE_DEVICES"]
     assert "PET_MAX_RESTARTS=2" in rows["TORCHELASTIC_MAX_RESTARTS"]
@@ -57,26 +57,27 @@ def test_explain_says_where_values_come_from(sandbox):
 def test_export_survives_a_shell(sandbox, extra):
     stale = {"FLAGS_selected_gpus": "3"}
     flags = "-n", "2", "--rank", "1", "--export", "--env", f"NOTE={HOSTILE}", *extra
-    lines = sandbox.oarlock("env", *flags, env=stale).out
+    lines = sandbox.call("env", *flags, env=stale).out
     show = 'printf "%s|%s|%s" "$RANK" "$NOTE" "${FLAGS_selected_gpus-unset}"'
     shell = sandbox.popen(["sh", "-c", lines + show], env=stale).finish(0)
     assert shell.out == f"1|{HOSTILE}|unset"
     assert not (sandbox.folder / "hacked").exists()
 
 
+@pytest.mark.heavy
 def test_ranks_that_are_started_by_hand_from_exports_find_each_other(sandbox):
     sandbox.script("import numpy, oarlock; print(oarlock.init().all_reduce(numpy.ones(1)))")
     flags = "-n", 2, "--start-port", 6070, "--job-id", sandbox.sockets.name
     jobs = []
     for rank in range(2):
-        exports = sandbox.oarlock("env", *flags, "--export", "--rank", rank).out
+        exports = sandbox.call("env", *flags, "--export", "--rank", rank).out
         jobs.append(sandbox.popen(["sh", "-c", f"{exports}{sys.executable} job.py"]))
     assert [job.finish(0).out for job in jobs] == ["[2.]\n"] * 2
 
 
 def test_export_needs_one_rank(sandbox):
-    assert "--rank N" in sandbox.oarlock("env", "-n", "2", "--export", code=2).err
-    assert "ranks 0 to 1" in sandbox.oarlock("env", "-n", "2", "--rank", "2", code=2).err
+    assert "--rank N" in sandbox.call("env", "-n", "2", "--export", code=2).err
+    assert "ranks 0 to 1" in sandbox.call("env", "-n", "2", "--rank", "2", code=2).err
 
 
 def test_parallel_env_reads_the_variables_back(sandbox):

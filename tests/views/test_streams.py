@@ -1,34 +1,37 @@
 """Commands whose standard streams are closed, full, or have lost their reader."""
 
 import os
+import shutil
 
 import machine
 import pytest
+from harness import ROOT
 
+# The first four print in different ways: through rich, as bytes, through Click, and line by line.
 COMMANDS = [
     ["env", "-n", "2"],
+    ["logs", "killed"],
+    ["launch", "--help"],
+    ["ps", "--watch", "--json"],
     ["env", "--json"],
     ["ps"],
-    ["ps", "--watch", "--json"],
     ["ps", "--all"],
-    ["logs"],
     ["report"],
     ["manifest", "--image=a", "job.py"],
     ["--version"],
-    ["launch", "--help"],
 ]
 each_command = pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
 
 
 @pytest.fixture
-def ready(sandbox, words):
-    """Return the sandbox, with the record of a job if the command reads one."""
-    if words[0] in ("logs", "report"):
-        sandbox.launch("echo", "a line").finish(0)
+def ready(sandbox):
+    """Return the sandbox, with the records of some jobs."""
+    shutil.copytree(ROOT / "tests/data/records-1", sandbox.state)
     return sandbox
 
 
 @pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(4)
 @each_command
 def test_a_full_stdout_is_named(ready, words):
     job = machine.start(ready, machine.shell("exec >/dev/full"), *words).finish(74)
@@ -36,6 +39,7 @@ def test_a_full_stdout_is_named(ready, words):
 
 
 @pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(4)
 @each_command
 def test_a_closed_stdout_gives_no_traceback(ready, words):
     job = machine.start(ready, machine.shell("exec >&-"), *words).finish()
@@ -47,6 +51,7 @@ def test_a_closed_stdout_gives_no_traceback(ready, words):
 
 
 @pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(4)
 @each_command
 def test_a_command_ends_quietly_when_its_reader_has_gone(ready, words):
     reader, writer = os.pipe()

@@ -3,6 +3,7 @@
 import json
 import signal
 
+import pytest
 from harness import FIRST_LINE
 
 # Rank 1 holds memory and keeps a core busy until gate "a" opens. The other ranks wait for it.
@@ -62,6 +63,7 @@ def test_ps_and_stacks_show_what_each_rank_is_doing(sandbox, four_gpus):
     assert job.pid not in [entry["pid"] for entry in running]
 
 
+@pytest.mark.heavy
 def test_jobs_of_one_name_are_told_apart_by_pid(sandbox):
     name = sandbox.sockets.name
     jobs = []
