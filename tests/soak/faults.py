@@ -24,7 +24,7 @@ class Fault(NamedTuple):
     can_be_fatal: bool  # It can be a job's last fault.
 
     def suits(self, trial):
-        return trial.attempt + self.most_restarts <= trial.restarts and self.condition(trial)
+        return trial.attempt + self.most_restarts <= trial.last_attempt and self.condition(trial)
 
 
 def fault(restarts=1, most=None, only_if=lambda trial: True, can_be_fatal=False):

@@ -44,7 +44,8 @@ def spawn(trial):
 
 def by_hand(trial):
     """Start a launcher for each host."""
-    trial.options |= {"nnodes": trial.hosts, "master": f"127.0.0.1:{trial.sandbox.port()}"}
+    trial.options.setdefault("nnodes", trial.hosts)
+    trial.options["master"] = f"127.0.0.1:{trial.sandbox.port()}"
     return [one_by_hand(trial, host) for host in range(trial.hosts)]
 
 

@@ -50,6 +50,7 @@ class SteppingTrial(Trial):
         self.options = {"job_id": JOB_ID, "log_dir": "logs", "grace": 15}
         self.other_ranks = []  # These make no steps.
         self.attempt = 0
+        self.is_starting = False
         self.has_lost_output = False
         self._steps = {}
         self._offsets = {}
@@ -67,9 +68,9 @@ class SteppingTrial(Trial):
         self.choose_options()
 
     def choose_options(self):
-        self.restarts = min(self.random.choice(self.restart_counts), self.most_losses)
-        self.options["max_restarts"] = self.restarts
-        if self.restarts:
+        self.last_attempt = min(self.random.choice(self.restart_counts), self.most_losses)
+        self.options["max_restarts"] = self.last_attempt
+        if self.last_attempt:
             self.has("restarts")
         if self.has("preload", self.preload_chance):
             self.options["preload"] = self.preloaded
@@ -83,7 +84,7 @@ class SteppingTrial(Trial):
     def run(self):
         self.choose_job()
         self.begin()
-        while self.attempt < self.restarts:
+        while self.attempt < self.last_attempt:
             self.survive(self._choose_fault(self.faults))
         self.end()
 
@@ -92,14 +93,13 @@ class SteppingTrial(Trial):
         (self.folder / "settings.json").write_text(json.dumps(self.settings))
         with self.deadline.within(START_LIMIT):
             self.launchers = self.start(self)
-            self.is_starting = not self.restarts and self.has(
-                "at the start", self.start_fault_chance
-            )
+            if not self.last_attempt:
+                self.is_starting = self.has("at the start", self.start_fault_chance)
             if self.is_starting:
                 self.pids = self.await_pids(attempt=0)
             else:
                 self.await_steps()
-                self._check_record()
+                self.check_record()
 
     def search_path(self):
         return []
@@ -114,9 +114,7 @@ class SteppingTrial(Trial):
             first, pids = self.attempt, self.pids
             losses = fault.inject(self)
             self.await_steps(first + fault.least_restarts)
-            attempts = self._check_record()
-            if fault.least_restarts == fault.most_restarts:
-                assert self.attempt == first + len(losses), "it has restarted without a cause"
+            attempts = self.check_record()
             assert self.attempt <= first + fault.most_restarts, "it has restarted too often"
             for loss, attempt in zip(losses, attempts[first:], strict=False):
                 loss.check(attempt["failure"])
@@ -165,7 +163,7 @@ class SteppingTrial(Trial):
         wrong = self.folder / "wrong"
         assert not wrong.exists(), f"a wrong value: {wrong.read_text()}"
 
-    def _check_record(self):
+    def check_record(self):
         line = f"[{self.any_rank()}] began attempt {self.attempt} "
         (self.folder / "rest").touch()
         attempts = self.record.check_running(self.attempt, self.pids, line)

@@ -45,9 +45,9 @@ class Trial:
         (key,) = self.random.choices(list(weights), list(weights.values()))
         return key
 
-    def has(self, feature, chance=1.0):
+    def has(self, feature, chance=1):
         """Decide whether the trial has a feature, which the summary then counts."""
-        if self.random.random() >= chance:
+        if chance < 1 and self.random.random() >= chance:
             return False
         self.result.features.append(feature)
         return True

@@ -65,6 +65,8 @@ def run_steps(state):
             digest = hashlib.sha1(loss.numpy().tobytes())
             for weight in model.parameters():
                 digest.update(weight.numpy().tobytes())
+            state.total += state.step
+            steps.check(2 * state.total == state.step * (state.step + 1), f"step {state.step}")
             steps.finish(state.step, digest.hexdigest())
             state.step += 1
 
@@ -77,4 +79,4 @@ def run(state):
         tripwire.is_training = False
 
 
-oarlock.recover(run, model=model, tripwire=tripwire, adam=adam, sampler=sampler, step=0)
+oarlock.recover(run, model=model, tripwire=tripwire, adam=adam, sampler=sampler, total=0, step=0)

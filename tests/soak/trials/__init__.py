@@ -2,6 +2,7 @@
 
 import random
 
+from soak.trials.elastic import ElasticTrial
 from soak.trials.endurance import EnduranceTrial
 from soak.trials.mpi import MpiTrial
 from soak.trials.network import NetworkRecoveryTrial, NetworkRestartTrial
@@ -14,6 +15,7 @@ from soak.trials.servers import ServerTrial
 _TABLE = [
     ("restarts", RestartTrial, 50),
     ("recovery", RecoveryTrial, 14),
+    ("elastic", ElasticTrial, 3),
     ("pools", PoolTrial, 10),
     ("servers", ServerTrial, 8),
     ("mpi", MpiTrial, 8),
