@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from oarlock import interrupts
+from oarlock import interrupts, limits
 from oarlock.kernels import unseen_errors
 from oarlock.kernels.cancellation import CancellableWork
 
@@ -106,6 +106,9 @@ class WorkQueue:
 
         item = _Item(Task(self.step_aside), work, key=object())
         with self._lock:
+            if not self._thread:  # This comes first, so that a failure leaves nothing queued.
+                with limits.explained():
+                    self._start_thread()
             self._on_queued(True)
             if self._on_next:
                 self._on_next()
@@ -114,7 +117,6 @@ class WorkQueue:
             if at_exit and not self._is_closed:
                 _needed_at_exit[item.key] = _Needed(self, at_exit)
             self._items.put(item)
-            self._start_thread_if_needed()
         return item.task
 
     def step_aside(self) -> None:
@@ -154,12 +156,15 @@ class WorkQueue:
 
     def _start_thread_if_needed(self) -> None:
         if (self._pending or self._is_lasting) and not self._thread:
-            self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
-            try:
-                self._thread.start()
-            except BaseException:
-                self._thread = None
-                raise
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
+        try:
+            self._thread.start()
+        except BaseException:
+            self._thread = None
+            raise
 
     def _serve(self) -> None:
         this_thread = threading.current_thread()
@@ -194,7 +199,7 @@ class WorkQueue:
         with self._lock:
             self._pending -= 1
             self._on_queued(bool(self._pending))
-        if failure:
+        if failure is not None:
             item.task.set_exception(failure)
         else:
             item.task.set_result(result)

@@ -86,9 +86,10 @@ def _sign(token: bytes, role: bytes, listening_rank: int, data: bytes | bytearra
     return hmac.digest(token, b"%s %d %s" % (role, listening_rank, data), "sha256")
 
 
-def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    # Text would go through a codec in Python, which replaces an interrupt with an error of its own.
-    family, _, _, _, address = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)[0]
+def _resolve(host: str, port: int) -> tuple[int, Any]:
+    # This runs no Python code that could lose an interrupt. A host as text would go through a
+    # codec, and `socket.getaddrinfo` swallows any ValueError while it turns numbers into enums.
+    family, _, _, _, address = _socket.getaddrinfo(host.encode(), port, 0, socket.SOCK_STREAM)[0]
     return family, address
 
 
@@ -181,7 +182,7 @@ class PeerListener:
         """Yield the steps that this process takes as a client of another rank's listener."""
         return handshake(self._token, self._rank, rank, purpose)
 
-    def _listen(self, family: socket.AddressFamily, address: object) -> socket.socket:
+    def _listen(self, family: int, address: object) -> socket.socket:
         listening = socket.socket(family)
         listening.bind(address)  # type: ignore[arg-type]
         listening.listen(socket.SOMAXCONN)
