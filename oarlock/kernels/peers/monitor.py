@@ -44,8 +44,6 @@ _TIME_TO_BE_HEARD = 0.03
 # Where no connection shows the end of a rank's bytes, they get so many seconds after its exit.
 _LAG_BETWEEN_HOSTS = 1.0
 
-_CUT_OFF = "cannot be reached, as its host does not answer this one"
-
 
 class Timeout:
     """How long calls wait for a rank. A group shares one with the groups that are made from it."""
@@ -68,7 +66,7 @@ class PeerMonitor:
         self.closed_by: GroupDropped | None = None
         self._feed: ExitFeed = store.exits()
         self.socket = self._feed.socket
-        self.streams = Streams(looks_for_cuts=not self.socket.has_agent)
+        self.streams = Streams()
         self._lag = 0.0
         self._exits: dict[tuple[int, str], _HeardExit] = {}  # by rank and scope
         self._first_to_give_up: dict[str, int] = {}  # by scope
@@ -242,9 +240,6 @@ class CallMonitor:
                 return
             self._raise_if_lost(wait, ranks, drained_at)
             if wait.is_due():
-                for rank in ranks:
-                    if peers.streams.is_cut(rank, self._scopes[0]):
-                        raise wait.lost([RankExit(rank, None, _CUT_OFF)])
                 wait.check(self._find_absent(ranks), self.problem)
 
     def _raise_if_lost(self, wait: Wait, awaited: Sequence[int], drained_at: float) -> None:
