@@ -5,7 +5,6 @@ and the data. Here a rank is a position in its group, and no method blocks for m
 """
 
 import contextlib
-import os
 import select
 import socket
 import struct
@@ -14,12 +13,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock import interrupts
-from oarlock.kernels.peers.transfer import TICK
+from oarlock.kernels.peers.transfer import TICK, spin
 
 FIELDS = struct.Struct("<IqQI")  # the context, the tag, the data's length, and the note's length
 LONGEST_NOTE = 24 << 10  # in bytes
 
-_SPIN = 200e-6  # A wait spins first, because waking from a sleep takes longer than a small message.
 _HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR
 
 
@@ -126,9 +124,6 @@ class PythonWire:
                 watched[connection.fileno()] = direction, connection
                 event = select.POLLOUT if direction[1] else select.POLLIN
                 poller.register(connection, event | select.POLLRDHUP)
-        spin_until = time.monotonic() + _SPIN
-        while not (ready := poller.poll(0)) and time.monotonic() < spin_until:
-            os.sched_yield()
-        for descriptor, events in ready or poller.poll(1000 * TICK):
+        for descriptor, events in spin(poller) or poller.poll(1000 * TICK):
             if events & _HUNG_UP:
                 self._closed.add(watched[descriptor][0])

@@ -129,11 +129,7 @@ def await_any(flows: Sequence[Flow], monitor: CallMonitor) -> dict[int, int]:
     for descriptor, events in wanted.items():
         poller.register(descriptor, events)
 
-    spin_until = time.monotonic() + _SPIN
-    ready = poller.poll(0)
-    while not ready and time.monotonic() < spin_until:
-        os.sched_yield()
-        ready = poller.poll(0)
+    ready = spin(poller)
     while not ready:
         began = time.monotonic()
         ready = poller.poll(1000 * TICK)
@@ -142,6 +138,14 @@ def await_any(flows: Sequence[Flow], monitor: CallMonitor) -> dict[int, int]:
             for flow in flows:
                 check_connection(flow.peer, flow.broken_at, began, monitor)
     return dict(ready)
+
+
+def spin(poller: "select.poll") -> list[tuple[int, int]]:
+    """Poll for a moment without sleeping, and return the events that have come, if any."""
+    until = time.monotonic() + _SPIN
+    while not (ready := poller.poll(0)) and time.monotonic() < until:
+        os.sched_yield()
+    return ready
 
 
 def check_connection(peer: int, broken_at: float, now: float, monitor: CallMonitor) -> None:

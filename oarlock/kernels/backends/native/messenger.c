@@ -47,7 +47,7 @@ typedef struct {
 
 /* A message is a direct call whose arguments have been read. */
 typedef struct {
-    PyObject *array;
+    PyObject *owner, *array;
     Py_buffer view;
     long rank;
     long long tag;
@@ -129,6 +129,7 @@ static bool read_array(Messenger *self, PyObject *array, bool sending, Message *
         memcpy(message->layout + length, &extent, 8);
     }
     message->layout_length = length;
+    message->owner = self->owner;
     message->array = array;
     return true;
 }
@@ -166,28 +167,10 @@ static PyObject *find_remark(Messenger *self) {
     return remark;
 }
 
-static bool succeeded(PyObject *answer) {
-    Py_XDECREF(answer);
-    return answer != NULL;
-}
-
-/* Give up in the middle of a message, because of the exception that is set. That stays set, unless
- * an interrupt comes while the owner is told. It takes its place, and the owner is told again. */
-static void break_off(Messenger *self, const Message *message) {
-    wire_shut(message->link);
-    for (int tries = 3; tries; tries--) {
-        PyObject *type, *error, *traceback;
-        PyErr_Fetch(&type, &error, &traceback);
-        PyErr_NormalizeException(&type, &error, &traceback);
-        if (succeeded(PyObject_CallMethod(self->owner, "break_off", "liO", message->rank,
-                                          (int)message->link->sending, error))) {
-            PyErr_Restore(type, error, traceback);
-            return;
-        }
-        Py_XDECREF(type);
-        Py_XDECREF(error);
-        Py_XDECREF(traceback);
-    }
+static PyObject *tell_of_break(void *subject, PyObject *error) {
+    const Message *message = subject;
+    return PyObject_CallMethod(message->owner, "break_off", "liO", message->rank,
+                               (int)message->link->sending, error);
 }
 
 /* Show other threads and signal handlers that the link is in use, as Python's messages do. Python
@@ -234,8 +217,10 @@ static Outcome move(Messenger *self, Message *message, PyObject *direction, char
         is_well = succeeded(PyObject_CallMethod(self->owner, "finish", "liOLy#n", message->rank,
                                                 (int)link->sending, message->array, message->tag,
                                                 head, (Py_ssize_t)head_length, (Py_ssize_t)done));
-    if (!is_well)
-        break_off(self, message);
+    if (!is_well) {
+        wire_shut(link);
+        report_exception(tell_of_break, message);
+    }
     end_claim(self, link, direction);
     return is_well ? FINISHED : FAILED;
 }

@@ -27,12 +27,6 @@ void port_take_gil(Port *self) {
     self->released = NULL;
 }
 
-/* Take the result of a call into Python, and say whether the call raised no exception. */
-static bool succeeded(PyObject *answer) {
-    Py_XDECREF(answer);
-    return answer != NULL;
-}
-
 /* Call a method of the owner with a description of the call, and say whether it raised nothing. */
 static bool tell_owner(Port *self, const char *method, const Request *request) {
     return succeeded(PyObject_CallMethod(self->owner, method, "sOii", KIND_NAMES[request->kind],
@@ -67,22 +61,23 @@ static void unmap(Port *self) {
     self->channel.mailboxes = NULL;
 }
 
-/* Give up on the call in progress, because of the exception that is set. It stays set, unless an
- * interrupt comes while the owner is told. That takes its place, and the owner is told again. */
-static void abandon_for_exception(Port *self, int tries) {
-    PyObject *type, *error, *traceback;
-    mark_abandoned(self);
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (succeeded(PyObject_CallMethod(self->owner, "on_abandoned", "(O)", error))) {
-        PyErr_Restore(type, error, traceback);
-        return;
+void report_exception(PyObject *(*tell)(void *subject, PyObject *error), void *subject) {
+    for (int tries = 3; tries; tries--) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        PyErr_NormalizeException(&type, &error, &traceback);
+        if (succeeded(tell(subject, error))) {
+            PyErr_Restore(type, error, traceback);
+            return;
+        }
+        Py_XDECREF(type);
+        Py_XDECREF(error);
+        Py_XDECREF(traceback);
     }
-    Py_XDECREF(type);
-    Py_XDECREF(error);
-    Py_XDECREF(traceback);
-    if (tries > 1)
-        abandon_for_exception(self, tries - 1);
+}
+
+static PyObject *tell_of_abandonment(void *port, PyObject *error) {
+    return PyObject_CallMethod(((Port *)port)->owner, "on_abandoned", "(O)", error);
 }
 
 /* Return the reason why no call can start on this rank, or NULL. */
@@ -118,8 +113,10 @@ Outcome port_run(Port *self, const Request *request, const Collective *call) {
     bool has_failed = result == ABANDONED;
     if (!has_failed && self->ticked)
         has_failed = !succeeded(PyObject_CallMethod(self->owner, "on_wait_over", NULL));
-    if (has_failed)
-        abandon_for_exception(self, 3);
+    if (has_failed) {
+        mark_abandoned(self);
+        report_exception(tell_of_abandonment, self);
+    }
     self->busy = false;
     if (self->must_release)
         self->release(self);

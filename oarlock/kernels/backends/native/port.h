@@ -51,7 +51,18 @@ extern const char *const KIND_NAMES[KIND_COUNT];
 
 #define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
 
+/* Take the result of a call into Python, and say whether the call raised no exception. */
+static inline bool succeeded(PyObject *answer) {
+    Py_XDECREF(answer);
+    return answer != NULL;
+}
+
 /* port.c */
+
+/* Have `tell` pass the exception that is set to Python. It stays set, unless an interrupt comes
+ * meanwhile. That takes its place, and is passed on in turn. */
+void report_exception(PyObject *(*tell)(void *subject, PyObject *error), void *subject);
+
 void port_watch_forks(void);
 unsigned long port_forks(void);
 Port *port_allocate(PyTypeObject *type, int rank, int size, PyObject *owner);
