@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         RankFailed,
     )
     from oarlock.kernels.group import Group
+    from oarlock.kernels.p2p import MessageInfo
     from oarlock.kernels.tasks import Task
     from oarlock.kernels.world import init
     from oarlock.launcher.spawn.api import spawn
@@ -31,6 +32,7 @@ __all__ = [
     "Group",
     "Job",
     "JobTimeout",
+    "MessageInfo",
     "ParallelEnv",
     "PeerLost",
     "Pool",
@@ -51,6 +53,7 @@ _MODULE_OF = {
     "Group": "kernels.group",
     "Job": "launcher.spawn.job",
     "JobTimeout": "errors",
+    "MessageInfo": "kernels.p2p",
     "ParallelEnv": "env.parallel",
     "PeerLost": "errors",
     "Pool": "pool.api",

@@ -131,11 +131,15 @@ class Group:
 
     def send_object(self, obj: Any, dst: int, tag: int = 0, *, wait: bool = True) -> Any:
         """Send an object to rank `dst`. Objects and arrays with one tag share one order."""
-        return self._send_object(obj, dst, tag, wait=wait)
+        state = self._state
+        prepare = partial(state.prepare_object_message, value=obj)
+        return _message(state, "send", dst, tag, Context.USER, wait, prepare)
 
     def recv_object(self, src: int | None = None, tag: int = 0, *, wait: bool = True) -> Any:
         """Return the next object with this tag from rank `src`, or with None from any rank."""
-        return self._recv_object(src, tag, wait=wait)
+        state = self._state
+        prepare = partial(state.prepare_object_message, value=None)
+        return _message(state, "recv", src, tag, Context.USER, wait, prepare)
 
     def all_gather_object(self, obj: Any, *, wait: bool = True) -> Any:
         """Return a list of every rank's object."""
@@ -220,8 +224,8 @@ class Group:
     def __reduce__(self) -> Any:
         raise TypeError("a Group belongs to its process; call oarlock.init() in each rank")
 
-    # The adapters for PyTorch and Paddle use the next five methods. A `context` keeps messages
-    # apart from the user's. With `any_shape`, a message's two ends need only agree on its size.
+    # PyTorch's backend uses the next two methods. A `context` keeps its messages apart from the
+    # user's. With `any_shape`, a message's two ends need only agree on its size.
 
     def _send(
         self,
@@ -262,33 +266,6 @@ class Group:
                 return state.messages.with_source(work)
             return work
 
-        return _message(state, "recv", src, tag, context, wait, prepare)
-
-    def _send_object(
-        self,
-        obj: Any,
-        dst: int,
-        tag: int = 0,
-        *,
-        wait: bool = True,
-        context: Context = Context.USER,
-    ) -> Any:
-        """Send an object to rank `dst`. Objects and arrays with one tag share one order."""
-        state = self._state
-        prepare = partial(state.prepare_object_message, value=obj)
-        return _message(state, "send", dst, tag, context, wait, prepare)
-
-    def _recv_object(
-        self,
-        src: int | None,
-        tag: int = 0,
-        *,
-        wait: bool = True,
-        context: Context = Context.USER,
-    ) -> Any:
-        """Return the next object from rank `src` that has this tag."""
-        state = self._state
-        prepare = partial(state.prepare_object_message, value=None)
         return _message(state, "recv", src, tag, context, wait, prepare)
 
     def _try_shortcut(self, *_: object) -> bool:

@@ -10,8 +10,9 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -50,7 +51,8 @@ Allocate = Callable[[Header], Any]
 _Direction = tuple[int, str, int]  # a thread, "send" or "recv", and the other rank
 
 
-class MessageInfo(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class MessageInfo:
     """What `Group.probe` has found. For a message that is no array, the last two are None."""
 
     src: int
@@ -121,9 +123,11 @@ class Messages:
         def probe() -> MessageInfo:
             message = self._receive(call, envelope, lambda _: None)
             note = message_notes.read(message.header.note)
-            if not note.is_array:
-                return MessageInfo(message.source, message.header.tag, None, None)
-            return MessageInfo(message.source, message.header.tag, note.shape, note.dtype)
+            shape = None
+            if note.is_array:
+                shape = note.shape
+            tag = message.header.tag
+            return MessageInfo(src=message.source, tag=tag, shape=shape, dtype=note.dtype)
 
         return probe
 
@@ -138,15 +142,10 @@ class Messages:
     @interrupts.defer
     def submit(self, call: Call, envelope: Envelope, work: Work) -> "Task[Any]":
         key = _queue_key(call, envelope)
-        if call.kind == "send":  # Another rank may be waiting for a send, but never for a recv.
-            self._sends[work] = None
-            task = self._queues.submit(
-                key, partial(self._run_send, work), self.members.announce_exit
-            )
-        else:  # Recvs get their messages in the order of the calls, whenever their threads start.
-            recv = Recv(call.root, envelope, call.kind == "probe")
-            self._inbox.join(recv)
-            task = self._queues.submit(key, partial(self._run_in_place_of, recv, work), None)
+        if call.kind == "send":
+            task = self._submit_send(key, work)
+        else:
+            task = self._submit_recv(key, Recv(call.root, envelope, call.kind == "probe"), work)
         if self._is_inside(call):
             task._check_waiter = partial(self._refuse_if_inside, call)
         return task
@@ -254,6 +253,25 @@ class Messages:
             if call.root != ANY_SOURCE:
                 other += f" with rank {self.members.ranks[call.root]}"
             raise interrupts.reentry_error(call.kind, other)
+
+    def _submit_send(self, key: object, work: Work) -> "Task[Any]":
+        # Another rank may be waiting for a send, so the script finishes it before it exits.
+        at_exit = self.members.announce_exit
+        self._sends[work] = None
+        try:
+            return self._queues.submit(key, partial(self._run_send, work), at_exit)
+        except BaseException:
+            del self._sends[work]
+            raise
+
+    def _submit_recv(self, key: object, recv: Recv, work: Work) -> "Task[Any]":
+        # Recvs get their messages in the order of the calls, whenever their threads start.
+        self._inbox.join(recv)
+        try:
+            return self._queues.submit(key, partial(self._run_in_place_of, recv, work), None)
+        except BaseException:
+            self._inbox.leave(recv)
+            raise
 
     def _run_send(self, work: Work) -> None:
         try:

@@ -32,6 +32,12 @@ def check(x, start):
     assert x.tolist() == list(range(start, start + x.size))
 
 
+def probe(src, tag):
+    info = group.probe(src, tag)
+    assert isinstance(info, oarlock.MessageInfo)
+    return info.src, info.tag, info.shape, info.dtype
+
+
 def wait_for(tasks):
     return [task.wait() for task in tasks]
 
@@ -111,7 +117,7 @@ def new_arrays_take_the_senders_layout(length):
         sends = [group.send(x, dst, 5, wait=False) for x in sent]
         for index, x in enumerate(sent):
             dtype = x.dtype.newbyteorder("=")
-            assert group.probe(src, 5) == (src, 5, x.shape, dtype)
+            assert probe(src, 5) == (src, 5, x.shape, dtype)
             new = group.recv(None, src, 5, wait=False).wait()
             assert (new.shape, new.dtype, isinstance(new, xp.ndarray)) == (
                 x.shape,
@@ -150,7 +156,7 @@ def any_source_takes_turns():
         group.send_object(rank, 0, 7)
     if rank == 0:
         for src in range(size):
-            assert group.probe(src, 7) == (src, 7, None, None)
+            assert probe(src, 7) == (src, 7, None, None)
     group.barrier()
     if rank == 0:
         sources = [group.recv_object(tag=7) for _ in range(2 * size)]

@@ -114,8 +114,8 @@ def check_step(number, kind, uses_new_group=True):
         check(group.recv(np.empty_like(mine), before), number + before)
         sending.wait()
     elif kind == "object message":
-        group._send_object(number + group.rank, after, tag=1)
-        check(group._recv_object(before, tag=1), number + before)
+        group.send_object(number + group.rank, after, tag=1)
+        check(group.recv_object(before, tag=1), number + before)
     elif kind == "uneven":
         blocks = [mine[: 1 + peer] for peer in range(size)]
         out = [np.empty_like(mine[: 1 + group.rank]) for _ in range(size)]
