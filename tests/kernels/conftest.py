@@ -1,8 +1,32 @@
-"""A fixture that runs a program under a real MPI."""
+"""Fixtures that run a script on both CPU backends, and a program under a real MPI."""
 
 import sys
+import textwrap
 
 import pytest
+
+
+@pytest.fixture
+def on_both(sandbox):
+    """Run a script with `group` on `shm` and then on `tcp`, and return the lines of each rank.
+
+    The two runs must print the same. They share one job, which costs half as much as two. So the
+    script must leave its ranks alive, and use no gates. It starts at `FIRST_LINE + 2`.
+    """
+
+    def run(source, n=2):
+        start = "import numpy as np, oarlock\nfor group in map(oarlock.init, ['shm', 'tcp']):\n"
+        body = textwrap.indent(textwrap.dedent(source).strip("\n"), "    ")
+        job = sandbox.run(f"{start}{body}\n    print('on', group.backend)", n=n)
+        by_rank = []
+        for rank in range(n):
+            lines = job.lines(rank)
+            on_shm = lines[: lines.index("on shm")]
+            assert lines == [*on_shm, "on shm", *on_shm, "on tcp"]
+            by_rank.append(on_shm)
+        return by_rank
+
+    return run
 
 
 @pytest.fixture

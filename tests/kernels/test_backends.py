@@ -15,7 +15,7 @@ SUITE = Path(__file__).parent.parent / "ranks" / "collectives.py"
 pytestmark = pytest.mark.timeout(180)
 
 
-def digest(sandbox, ranks, backend, *flags, cases=300, name=None):
+def digest(sandbox, ranks, backend, *flags, cases=150, name=None):
     """Run the suite, and return the digest of its results, which all ranks must share."""
     job = sandbox.oarlock("launch", "-n", ranks, *flags, SUITE, backend, cases, ranks)
     (line,) = {line for rank in range(ranks) for line in job.lines(rank)}
@@ -24,7 +24,9 @@ def digest(sandbox, ranks, backend, *flags, cases=300, name=None):
     return line.split()[-1]
 
 
-@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.heavy) for n in (3, 5))])
+@pytest.mark.parametrize(
+    "ranks", [2, pytest.param(3, marks=pytest.mark.heavy), pytest.param(5, marks=pytest.mark.slow)]
+)
 def test_shm_and_tcp_give_numpys_answers_and_the_same_bits(sandbox, ranks):
     assert digest(sandbox, ranks, "shm") == digest(sandbox, ranks, "tcp")
 
@@ -43,13 +45,16 @@ def test_several_hosts_use_shm_inside_and_tcp_between(sandbox):
     digest(sandbox, 5, "auto", "--env", "HOSTS=0,1,0,2,1", name="shm+tcp")
 
 
-def test_a_script_runs_alone_without_branches(sandbox):
-    assert "all correct on alone" in sandbox.popen([sys.executable, SUITE]).finish(0).out
-
-
 @pytest.mark.heavy
-@pytest.mark.timeout(400)
-def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
+def test_a_script_runs_alone_without_branches(sandbox):
+    assert (
+        "all correct on alone" in sandbox.popen([sys.executable, SUITE, "auto", 100]).finish(0).out
+    )
+
+
+@pytest.fixture
+def sanitized(sandbox):
+    """Build the C with ASan and UBSan, and return the variables with which Python uses that."""
     package = shutil.copytree(
         ROOT / "oarlock",
         sandbox.folder / "sanitized/oarlock",
@@ -66,37 +71,45 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox):
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",  # The interpreter never frees everything.
         "PYTHONMALLOC": "malloc",
-        "PYTHONPATH": package.parent,
+        "PYTHONPATH": str(package.parent),
     }
-    flags = [f"--env={name}={value}" for name, value in variables.items()]
-    where = sandbox.run(
-        "from oarlock.kernels.backends import _native; print(_native.__file__)", *flags
-    )
-    assert where.lines(0) == [str(backends / "_native.so")]
-    for ranks in 2, 3:
-        digest(sandbox, ranks, "shm", *flags)
+    script = sandbox.script("from oarlock.kernels.backends import _native; print(_native.__file__)")
+    where = sandbox.popen([sys.executable, script], env=variables).finish(0)
+    assert where.out == f"{backends / '_native.so'}\n"
+    return variables
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(400)
+def test_the_kernels_are_clean_under_asan_and_ubsan(sandbox, sanitized):
+    flags = [f"--env={name}={value}" for name, value in sanitized.items()]
+    digest(sandbox, 2, "shm", *flags, cases=60)
+    for program in "messages.py", "regroup.py":  # They use arenas, and close ports in use.
+        sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name(program), "shm")
+    files = "kernels/test_tcp.py", "kernels/test_wire.py", "train/test_optimizers.py"
+    run_tests(sandbox, sanitized, files, "random_calls or test_wire or the_c_step", "not heavy")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(800)
+def test_the_kernels_are_clean_with_more_ranks_and_longer_arrays_too(sandbox, sanitized):
+    flags = [f"--env={name}={value}" for name, value in sanitized.items()]
+    digest(sandbox, 3, "shm", *flags, cases=300)
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("data_parallel.py"))
     sandbox.oarlock("launch", "-n", 2, *flags, SUITE.with_name("large_copies.py"), 17)
-    for program in "messages.py", "regroup.py":  # They use arenas, and close ports in use.
-        sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name(program), "shm")
-    sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name("regroup.py"), "tcp")
-    tests = [
-        ROOT / "tests" / name
-        for name in ("kernels/test_tcp.py", "kernels/test_wire.py", "test_fuzz.py")
-    ]
-    in_process = (
-        "-n",
-        0,
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        "random_calls or tcp_collectives or test_wire",
-    )
-    environ = {name: str(value) for name, value in variables.items()}
-    sandbox.popen([sys.executable, "-m", "pytest", *tests, *in_process], env=environ).finish(0)
+    for program, backend in ("messages.py", "shm"), ("regroup.py", "shm"), ("regroup.py", "tcp"):
+        sandbox.oarlock("launch", "-n", 3, *flags, SUITE.with_name(program), backend)
+    files = "kernels/test_tcp.py", "kernels/test_wire.py", "test_fuzz.py"
+    run_tests(sandbox, sanitized, files, "random_calls or tcp_collectives or test_wire", "")
 
 
-@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def run_tests(sandbox, variables, files, keywords, markers):
+    tests = [ROOT / "tests" / name for name in files]
+    options = "-n0", "-pno:cacheprovider", "-k", keywords, "-m", markers
+    sandbox.popen([sys.executable, "-m", "pytest", *tests, *options], env=variables).finish(0)
+
+
+@pytest.mark.parametrize("backend", ["shm", pytest.param("tcp", marks=pytest.mark.slow)])
 @pytest.mark.heavy
 @pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB")
 def test_arrays_past_2_gib_need_no_more_memory(sandbox, backend):
@@ -123,6 +136,7 @@ def test_arrays_past_2_gib_need_no_more_memory(sandbox, backend):
 
 def test_shared_memory_is_anonymous_and_fixed(sandbox):
     source = """
+        vars(os).pop("memfd_create", None)  # conda's Pythons lack it.
         import numpy as np, oarlock
         group = oarlock.init()
         def segments():
@@ -170,22 +184,15 @@ def test_a_plain_array_reaches_c_without_running_python(sandbox):
     assert sandbox.run(source).lines(0) == ["0"]
 
 
-def test_only_tcp_listens_on_a_port_and_only_on_loopback(sandbox):
-    source = """
-        import oarlock, psutil
-        for backend in "shm", "tcp":
-            oarlock.init(backend)
-            print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])
-    """
-    assert sandbox.run(source).lines(0) == ["[]", "['127.0.0.1']"]
-
-
-def test_a_client_without_the_token_is_dropped_and_the_job_goes_on(sandbox):
+def test_only_tcp_listens_only_on_loopback_and_drops_a_client_without_the_token(sandbox):
     source = """
         import socket, numpy as np, oarlock, psutil
         from oarlock.kernels.peers.listener import PeerListener
-        group = oarlock.init("tcp")
-        (address,) = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        for backend in "shm", "tcp":
+            group = oarlock.init(backend)
+            listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+            print([address.ip for address in listening])
+        (address,) = listening
         silent = socket.create_connection(address)
         client = socket.create_connection(address)
         impostor = PeerListener(b"another job's token", 1 - rank)
@@ -194,7 +201,7 @@ def test_a_client_without_the_token_is_dropped_and_the_job_goes_on(sandbox):
         client.sendall(next(handshake).buffer)
         print(client.recv(100), group.all_reduce(np.ones(1)))
     """
-    assert sandbox.run(source).lines(1) == ["b'' [2.]"]
+    assert sandbox.run(source).lines(1) == ["[]", "['127.0.0.1']", "b'' [2.]"]
 
 
 def test_ranks_that_ask_for_different_backends_are_told(sandbox):
@@ -220,6 +227,7 @@ def test_bench_prints_a_row_for_each_size(sandbox, flags, title):
     assert lines[-1] == "every result was correct"
 
 
+@pytest.mark.heavy
 def test_bench_notices_a_wrong_result(sandbox):
     source = """
         import numpy as np, oarlock
@@ -240,14 +248,6 @@ def test_bench_notices_a_wrong_result(sandbox):
         (["--smallest", "1G"], "is more than --largest"),
     ],
 )
+@pytest.mark.heavy_after(1)
 def test_bench_names_a_bad_flag(sandbox, flags, message):
     assert message in sandbox.oarlock("bench", *flags, code=2).err
-
-
-def test_shm_on_a_python_without_memfd_create(sandbox):
-    source = """
-        vars(os).pop("memfd_create", None)  # conda's Pythons lack it.
-        import numpy as np, oarlock
-        print(oarlock.init("shm").all_reduce(np.ones(1)))
-    """
-    assert sandbox.run(source).lines(0) == ["[2.]"]

@@ -10,18 +10,15 @@ from harness import FIRST_LINE
 import oarlock
 
 
-@pytest.mark.heavy_after(1)
-def test_a_barrier_holds_every_rank(sandbox, backend):
+def test_a_barrier_holds_every_rank(on_both):
     source = """
-        import oarlock
-        group = oarlock.init(os.environ["BACKEND"])
         for round in range(30):
-            open(f"{round}-{rank}", "w").close()
+            open(f"{group.backend}-{round}-{rank}", "w").close()
             group.barrier()
-            assert all(os.path.exists(f"{round}-{other}") for other in range(3))
-        print(group is oarlock.init(), group.rank, group.size, group.local_rank)
+            assert all(os.path.exists(f"{group.backend}-{round}-{other}") for other in range(3))
+        print(oarlock.init() is oarlock.init("shm"), group.rank, group.size, group.local_rank)
     """
-    assert sandbox.run(source, n=3).lines(2) == ["True 2 3 2"]
+    assert on_both(source, n=3)[2] == ["True 2 3 2"]
 
 
 @pytest.mark.parametrize(
@@ -56,28 +53,22 @@ def test_bad_arguments_are_named(call, error, message):
         call(oarlock.init())
 
 
-@pytest.mark.heavy_after(1)
-def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(sandbox, backend):
+def test_an_invalid_call_fails_its_peers_and_the_group_lives_on(on_both):
     source = """
-        import numpy as np, oarlock
-        group = oarlock.init(os.environ["BACKEND"])
         for bad in [rank == 1, rank == 1, True, False]:
             try:
                 print(group.broadcast(np.array(rank + 5), src=9 if bad else 1))
             except (ValueError, oarlock.CollectiveMismatch) as error:
                 print(type(error).__name__, str(error).splitlines()[-1].strip())
     """
-    job = sandbox.run(source)
     own = "ValueError src must be a rank from 0 to 1, not 9"
     told = f"CollectiveMismatch rank 1: broadcast at job.py:{FIRST_LINE + 4}: {own[11:]}"
-    assert job.lines(0) == [told, told, own, "6"]
-    assert job.lines(1) == [own, own, own, "6"]
+    assert on_both(source) == [[told, told, own, "6"], [own, own, own, "6"]]
 
 
-def test_every_kind_of_disagreement_raises_on_every_rank(sandbox, backend):
+def test_every_kind_of_disagreement_raises_on_every_rank(on_both):
     source = """
-        import numpy as np, oarlock
-        group, x = oarlock.init(os.environ["BACKEND"]), np.ones((2, 3), "float32")
+        x = np.ones((2, 3), "float32")
         for usual, odd in [
             (lambda: group.all_reduce(x),
              lambda: group.barrier()),
@@ -98,12 +89,12 @@ def test_every_kind_of_disagreement_raises_on_every_rank(sandbox, backend):
                 print(*str(error).splitlines()[1:], sep=";")
         print(group.all_reduce(x).sum())
     """
-    job = sandbox.run(source, n=3)
-    assert job.lines(0) == job.lines(1) == job.lines(2)
-    *errors, total = job.lines(0)
+    first, second, third = on_both(source, n=3)
+    assert first == second == third
+    *errors, total = first
     assert errors[0] == (
-        f"  ranks 0, 2: all_reduce(float32[2, 3], op='sum') at job.py:{FIRST_LINE + 3};"
-        f"  rank 1: barrier() at job.py:{FIRST_LINE + 4}"
+        f"  ranks 0, 2: all_reduce(float32[2, 3], op='sum') at job.py:{FIRST_LINE + 4};"
+        f"  rank 1: barrier() at job.py:{FIRST_LINE + 5}"
     )
     odd = [
         "barrier()",
@@ -116,7 +107,7 @@ def test_every_kind_of_disagreement_raises_on_every_rank(sandbox, backend):
         "split()",
         "src=1",
         "empty(float64[6])",
-        f"all_gather(float32[2, 3]) at job.py:{FIRST_LINE + 14}",
+        f"all_gather(float32[2, 3]) at job.py:{FIRST_LINE + 15}",
     ]
     assert all(
         part in error.partition("rank 1:")[2] for part, error in zip(odd, errors, strict=True)
@@ -124,6 +115,7 @@ def test_every_kind_of_disagreement_raises_on_every_rank(sandbox, backend):
     assert total == "18.0"
 
 
+@pytest.mark.heavy_after(1)
 def test_other_threads_run_while_a_rank_waits(sandbox, backend):
     source = """
         import oarlock, threading
@@ -146,10 +138,8 @@ def test_other_threads_run_while_a_rank_waits(sandbox, backend):
     ]
 
 
-def test_a_forked_child_cannot_disturb_the_group(sandbox, backend):
+def test_a_forked_child_cannot_disturb_the_group(on_both):
     source = """
-        import oarlock
-        group = oarlock.init(os.environ["BACKEND"])
         if not os.fork():
             try:
                 group.barrier()
@@ -158,9 +148,10 @@ def test_a_forked_child_cannot_disturb_the_group(sandbox, backend):
         os.wait()
         group.barrier()
     """
-    assert "a forked child cannot use" in sandbox.run(source).lines(1)[0]
+    assert "a forked child cannot use" in on_both(source)[1][0]
 
 
+@pytest.mark.heavy_after(1)
 def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(sandbox, backend):
     source = """
         import oarlock
@@ -175,6 +166,7 @@ def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(sandbox, backend
     assert job.signal(signal.SIGUSR1).finish(0).out.count("passed") == 2
 
 
+@pytest.mark.heavy
 def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(sandbox, backend):
     source = """
         import numpy as np, oarlock
@@ -191,6 +183,7 @@ def test_a_long_wait_survives_a_removed_working_directory_and_a_scalar_source(sa
     assert job.finish(0).lines(1) == ["3.0"]
 
 
+@pytest.mark.heavy
 def test_a_child_that_imports_the_script_again_is_told_to_guard_init(sandbox):
     source = """
         import multiprocessing, oarlock
@@ -215,22 +208,22 @@ def five(request, sandbox):
 
     def run(source, code):
         start = f"        import numpy as np, oarlock\n        {request.param}; group.barrier()"
-        return sandbox.run(start + source, n=5, code=code)
+        return sandbox.run(start + source, "--preload", "numpy", n=5, code=code)
 
     return run
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_a_rank_that_is_killed_in_a_transfer_is_blamed(five):
     source = """
-        x = np.ones(10**7)
+        x = np.ones(10**6)
         if rank == 3: signal.setitimer(signal.ITIMER_REAL, 0.3)
         while True: group.all_reduce(x, "max")
     """
     assert "rank 3 was killed by SIGALRM" in five(source, 142).report
 
 
-@pytest.mark.heavy_after(2)
+@pytest.mark.heavy_after(1)
 def test_every_waiter_names_the_rank_that_left(five):
     source = """
         if rank != 3:
@@ -243,7 +236,7 @@ def test_every_waiter_names_the_rank_that_left(five):
     assert all(job.lines(rank)[0].startswith("rank 3 exited with code 0") for rank in (0, 1, 2, 4))
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_every_waiter_names_the_rank_that_is_late(five):
     source = """
         oarlock.init(timeout=2)
@@ -263,6 +256,7 @@ def test_the_odd_one_out_is_blamed(five):
     assert "ranks 0-2, 4: all_reduce(float64[100000]" in report
 
 
+@pytest.mark.heavy_after(1)
 def test_an_interrupted_rank_fails_its_peers_while_it_lives(sandbox, backend):
     source = """
         import numpy as np, oarlock

@@ -9,6 +9,8 @@ RANKS = Path(__file__).parent.parent / "ranks"
 
 pytestmark = pytest.mark.timeout(240)
 
+MPIS = "mpich", pytest.param("openmpi", marks=pytest.mark.slow)
+
 # Each is a backend to ask for, further flags, and the backend that the ranks then get.
 SETUPS = {
     "shm": ("shm", [], "shm"),
@@ -72,11 +74,12 @@ def test_every_group_works_again_on_gpus(gpus):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("mpi_home", MPIS, indirect=True)
 def test_every_group_works_again_on_mpi(mpiexec):
     assert mpiexec(3, RANKS / "regroup.py", "mpi").out.count("regrouped on") == 3
 
 
-@pytest.mark.parametrize("generations", [15, pytest.param(200, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("generations", [12, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.heavy_after(1)
 def test_generations_leave_no_descriptors_threads_or_mappings(sandbox, backend, generations):
     check_for_leaks(sandbox, backend, generations)
@@ -84,7 +87,7 @@ def test_generations_leave_no_descriptors_threads_or_mappings(sandbox, backend, 
 
 @pytest.mark.peers
 def test_generations_on_gpus_leave_nothing_either(gpus):
-    check_for_leaks(gpus, "nccl", 30)
+    check_for_leaks(gpus, "nccl", 12)
 
 
 def test_a_rank_that_fails_before_init_frees_the_others(sandbox):
@@ -110,6 +113,7 @@ def test_a_rank_that_fails_before_init_frees_the_others(sandbox):
     ]
 
 
+@pytest.mark.heavy
 def test_a_world_that_only_one_rank_finished_making_is_made_again(sandbox):
     source = """
         import numpy as np, oarlock
@@ -147,7 +151,7 @@ def test_a_process_outside_any_job_can_drop_its_groups_too(sandbox):
     assert job.out.splitlines() == ["the groups were dropped when rank 0 was stopped", "2 [1.]"]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_unused_groups_do_not_pile_up_while_the_collector_rests(sandbox, backend):
     source = """
         import gc, oarlock

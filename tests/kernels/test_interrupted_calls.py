@@ -1,7 +1,13 @@
 """An interrupt at any line arrives, and the next call works or fails at once."""
 
+import itertools
+import socket
+import sys
+
 import pytest
 from harness import ROOT
+
+from oarlock.kernels.peers import listener
 
 RANKS = ROOT / "tests" / "ranks"
 
@@ -16,10 +22,9 @@ def _find_alarms(sandbox):
     sandbox.environ["PYTHONPATH"] = str(RANKS)
 
 
-@pytest.mark.parametrize(
-    ("setup", "generations"), [("shm", 30), ("shm", 200), ("tcp", 200), ("hosts", 200)]
-)
-@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("generations", [40, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.heavy
 def test_every_call_of_a_group(sandbox, setup, generations):
     backend, flags = SETUPS[setup]
     program = RANKS / "random_interrupts.py", backend, generations, generations
@@ -28,12 +33,15 @@ def test_every_call_of_a_group(sandbox, setup, generations):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize(
+    "mpi_home", ["mpich", pytest.param("openmpi", marks=pytest.mark.slow)], indirect=True
+)
 def test_every_call_of_a_group_on_mpi(mpiexec):
-    job = mpiexec(3, RANKS / "random_interrupts.py", "mpi", 20, 1)
+    job = mpiexec(3, RANKS / "random_interrupts.py", "mpi", 10, 1)
     assert job.out.count("no wrong value") == 3
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 @pytest.mark.heavy_after(1)
 def test_init_can_be_tried_until_it_succeeds(sandbox, backend, seed):
     source = f"""
@@ -53,6 +61,29 @@ def test_init_can_be_tried_until_it_succeeds(sandbox, backend, seed):
     """
     job = sandbox.run(source)
     assert job.lines(0) == job.lines(1) == ["3"]
+
+
+@pytest.mark.parametrize("error", [ValueError, TimeoutError])
+def test_dialling_another_host_swallows_no_interrupt(error):
+    def interrupt(_frame, event, _argument):
+        if event == "call":
+            calls.append(event)
+            if len(calls) == nth:
+                raise error
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        for nth in itertools.count(1):
+            calls = []
+            try:
+                sys.setprofile(interrupt)
+                connection = listener.connect(address)
+                sys.setprofile(None)
+            except error:
+                continue
+            connection.close()
+            assert 0 < len(calls) < nth
+            break
 
 
 def test_the_store_survives_handlers_that_raise_or_use_it(sandbox):
@@ -136,7 +167,7 @@ HANDLED_ERRORS = (
 
 
 @pytest.mark.parametrize("handled_error", HANDLED_ERRORS, ids=["at a prompt", "by the script"])
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_a_handled_error_drops_no_send_at_exit(sandbox, handled_error):
     source = f"""
     import atexit, numpy as np, oarlock

@@ -1,4 +1,4 @@
-"""The collectives in shared memory must not rely on x86, which orders more accesses than Arm."""
+"""The code for shared memory must not rely on x86, which orders more accesses than Arm."""
 
 import os
 import subprocess
@@ -8,13 +8,18 @@ import pytest
 from harness import ROOT
 
 NATIVE = ROOT / "oarlock/kernels/backends/native"
+SOURCES = {  # by the program that drives them
+    "channel_threads": ["channel", "collectives", "copy"],
+    "arena_threads": ["arena", "arena_receive", "arena_send", "single_copy", "copy"],
+}
 
 
 @pytest.mark.heavy
-def test_thread_sanitizer_finds_no_race(sandbox):
-    program = sandbox.folder / "channel_threads"
-    sources = [NATIVE / name for name in ("channel.c", "collectives.c", "copy.c")]
-    sources.append(Path(__file__).with_name("channel_threads.c"))
+@pytest.mark.parametrize("name", SOURCES)
+def test_thread_sanitizer_finds_no_race(sandbox, name):
+    program = sandbox.folder / name
+    sources = [NATIVE / f"{source}.c" for source in SOURCES[name]]
+    sources.append(Path(__file__).with_name(f"{name}.c"))
     flags = "-O1", "-g", "-fsanitize=thread", f"-I{NATIVE}"
     subprocess.run(["gcc", *flags, *sources, "-o", program], check=True)
     # The sanitizer cannot start if the system places mappings too randomly.

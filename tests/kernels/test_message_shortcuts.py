@@ -19,6 +19,7 @@ WARM_UP = """
 """
 
 
+@pytest.mark.heavy_after(1)
 def test_plain_messages_run_no_python_and_still_name_their_mistakes(sandbox, backend):
     source = """
         def send(x, tag):
@@ -61,19 +62,14 @@ def test_plain_messages_run_no_python_and_still_name_their_mistakes(sandbox, bac
     ]
 
 
-def test_a_send_that_fits_the_buffer_needs_no_thread(sandbox):
+def test_sends_fill_the_free_cells_without_a_thread_and_never_wait_for_more(sandbox):
     source = """
         x = np.full((2, 4096), rank)
         task = group._send(x, other, wait=False, context=2, any_shape=True)
         was_done = task.done()
         room, src = group._recv(x.ravel(), other, context=2, any_shape=True, with_src=True)
         print(was_done, task.wait(), set(room.tolist()), src)
-    """
-    assert sandbox.run(WARM_UP + source).lines(0) == ["True None {1} 1"]
-
-
-def test_sends_fill_the_free_cells_at_once_and_never_wait_for_more(sandbox):
-    source = """
+        group.barrier()
         lengths = [130_000, 300_000, 17_000, 1, 131_072] * 6
         arrays = [np.full(length, number, "u1") for number, length in enumerate(lengths)]
         tasks = [group.send(arrays[0], other, wait=False)]
@@ -83,7 +79,7 @@ def test_sends_fill_the_free_cells_at_once_and_never_wait_for_more(sandbox):
         for x in arrays: assert (group.recv(src=other) == x).all()
         for task in tasks: task.wait()
     """
-    assert sandbox.run(WARM_UP + source).lines(0) == ["True"]
+    assert sandbox.run(WARM_UP + source).lines(0) == ["True None {1} 1", "True"]
 
 
 @pytest.mark.heavy_after(1)
@@ -171,6 +167,7 @@ def test_a_rank_that_is_stopped_inside_a_long_message_writes_nothing_afterwards(
     assert job.lines(stopped) in (["PeerLost"], ["CollectiveTimeout"])
 
 
+@pytest.mark.heavy
 def test_long_arrays_arrive_where_single_copies_are_forbidden(sandbox):
     job = sandbox.oarlock("launch", "-n", 2, RANKS / "single_copy.py", "readv", "writev")
     assert job.lines(1) == ["tried"]
@@ -208,7 +205,8 @@ def test_ranks_without_the_c_code_exchange_messages_with_those_that_have_it(sand
 
 
 @pytest.mark.heavy
-def test_many_ranks_send_to_all_others_in_a_fixed_memory_for_each(sandbox):
+@pytest.mark.parametrize("ranks", [8, pytest.param(24, marks=pytest.mark.slow)])
+def test_many_ranks_send_to_all_others_in_a_fixed_memory_for_each(sandbox, ranks):
     source = """
         import numpy as np, oarlock, psutil
         group = oarlock.init("shm")
@@ -225,4 +223,4 @@ def test_many_ranks_send_to_all_others_in_a_fixed_memory_for_each(sandbox):
         [file] = [each for each in files if "memfd:oarlock " in os.path.realpath(each)]
         assert os.stat(file).st_blocks * 512 < group.size * (3.5 * 2**20) and sockets() <= before
     """
-    sandbox.run(source, "--preload", "numpy,psutil", n=24)
+    sandbox.run(source, "--preload", "numpy,psutil", n=ranks)

@@ -35,6 +35,7 @@ def test_messages_match_on_gpus(gpus):
     assert not job.err
 
 
+@pytest.mark.heavy_after(1)
 def test_a_send_fails_once_its_receiver_has_given_up_inside_a_message(sandbox, backend):
     source = """
         import numpy as np, oarlock
@@ -63,6 +64,7 @@ def test_a_send_fails_once_its_receiver_has_given_up_inside_a_message(sandbox, b
     assert job.lines(1) == ["Error an earlier recv with rank 0 stopped in the middle of an array"]
 
 
+@pytest.mark.heavy_after(1)
 def test_a_send_to_a_rank_that_has_exited_fails(sandbox, backend):
     source = """
         import numpy as np, oarlock
@@ -110,7 +112,7 @@ def test_a_recv_from_any_rank_says_why_nothing_can_come(sandbox, backend):
     ]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_a_recv_that_is_interrupted_at_any_line_holds_up_no_later_one(sandbox, backend):
     source = """
         import itertools, numpy as np, oarlock
@@ -140,6 +142,7 @@ def test_a_recv_that_is_interrupted_at_any_line_holds_up_no_later_one(sandbox, b
     assert sandbox.run(source).lines(0) == ["[7.]"]
 
 
+@pytest.mark.heavy
 def test_a_recv_that_waits_behind_others_begins_its_timeout_anew_with_each_message(sandbox):
     source = """
         import numpy as np, oarlock

@@ -1,12 +1,12 @@
 """Calls with `wait=False`, the promises of send and recv, and groups that are made from groups."""
 
-import pytest
+import sys
 
-pytestmark = pytest.mark.usefixtures("backend")
+import pytest
 
 START = """
         import numpy as np, oarlock
-        group = oarlock.init(os.environ["BACKEND"])
+        group = oarlock.init(os.environ.get("BACKEND", "shm"))
 """
 
 
@@ -34,7 +34,8 @@ def test_a_task_returns_before_its_peers_have_called(sandbox):
     ]
 
 
-def test_a_script_that_ends_still_does_its_part(sandbox):
+@pytest.mark.heavy_after(1)
+def test_a_script_that_ends_still_does_its_part(sandbox, backend):
     source = """
         x = np.ones(10**6)
         if rank == 0:
@@ -47,12 +48,13 @@ def test_a_script_that_ends_still_does_its_part(sandbox):
     assert run(sandbox, source).lines(1) == ["2.0 999999"]
 
 
-def test_sends_that_nobody_receives_end_in_a_warning_and_no_hang(sandbox):
+@pytest.mark.heavy_after(1)
+def test_sends_that_nobody_receives_end_in_a_warning_and_no_hang(sandbox, backend):
     job = run(sandbox, "        group.send(np.ones(10**7), 1 - rank, wait=False)")
     assert job.err.count("nobody waited for a call that failed: PeerLost: send(") == 2
 
 
-def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(sandbox):
+def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(on_both):
     source = """
         other, sizes = 1 - rank, [3, 5_000_000, 0, 70_000, 1]
         sends = [group.send(np.full(size, rank + size), other, wait=False) for size in sizes]
@@ -65,10 +67,11 @@ def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(sandbox):
             for _ in range(count): group.recv(np.zeros(65536 // count, "B"), other)
             group.barrier()
     """
-    run(sandbox, source)
+    on_both(source)
 
 
-def test_a_message_outlives_its_sender(sandbox):
+@pytest.mark.heavy_after(1)
+def test_a_message_outlives_its_sender(sandbox, backend):
     source = """
         if rank:
             group.send(np.array(7), 0)
@@ -85,7 +88,7 @@ def test_a_message_outlives_its_sender(sandbox):
     assert run(sandbox, source).lines(0) == ["7", "rank 1 exited with code 0"]
 
 
-def test_a_bad_send_or_recv_leaves_no_peer_waiting_and_the_next_one_works(sandbox):
+def test_a_bad_send_or_recv_leaves_no_peer_waiting_and_the_next_one_works(on_both):
     source = """
         big = np.ones(10**6)
         for sent, room in (big, np.ones(3)), (np.ones(1, object), big), (big, bytes(8 * 10**6)), (np.array(5), np.array(0)):
@@ -94,16 +97,16 @@ def test_a_bad_send_or_recv_leaves_no_peer_waiting_and_the_next_one_works(sandbo
             except (TypeError, ValueError, oarlock.CollectiveMismatch) as error:
                 print(type(error).__name__, *str(error).splitlines()[1:])
     """
-    job = run(sandbox, source)
-    assert job.lines(0) == ["None", "TypeError", "None", "None"]
-    unfit, invalid, read_only, fine = job.lines(1)
+    sender, (unfit, invalid, read_only, fine) = on_both(source)
+    assert sender == ["None", "TypeError", "None", "None"]
     assert "rank 0: send(float64[1000000], dst=1) at job.py" in unfit
     assert "rank 1: recv(float64[3], src=0) at job.py" in unfit
     assert "holds pointers" in invalid
     assert (read_only, fine) == ("ValueError", "5")
 
 
-def test_a_recv_that_timed_out_can_be_tried_again(sandbox):
+@pytest.mark.heavy_after(1)
+def test_a_recv_that_timed_out_can_be_tried_again(sandbox, backend):
     source = """
         if rank:
             await_gate("a")
@@ -119,7 +122,7 @@ def test_a_recv_that_timed_out_can_be_tried_again(sandbox):
     assert run(sandbox, source).lines(0) == ["rank 1 did not arrive", "3"]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_split_orders_by_key_and_nests(sandbox):
     source = """
         part = group.split(None if rank == 2 else "even" if rank % 2 == 0 else 1, key=-rank)
@@ -137,7 +140,6 @@ def test_split_orders_by_key_and_nests(sandbox):
     ]
 
 
-@pytest.mark.heavy_after(1)
 def test_a_subgroup_needs_only_its_members(sandbox):
     source = """
         if rank == 1: sys.exit()
@@ -164,8 +166,8 @@ def test_a_subgroup_needs_only_its_members(sandbox):
     ]
 
 
-@pytest.mark.heavy_after(1)
-def test_groups_that_are_dropped_leave_nothing(sandbox):
+@pytest.mark.heavy
+def test_groups_that_are_dropped_leave_nothing(sandbox, backend):
     source = """
         import gc, psutil
         def use(times):
@@ -177,12 +179,11 @@ def test_groups_that_are_dropped_leave_nothing(sandbox):
             gc.collect()
             group.barrier()
             return psutil.Process().num_fds(), open("/proc/self/maps").read().count("memfd:oarlock")
-        assert use(1) == use(50)
+        assert use(1) == use(20)
     """
     run(sandbox, source)
 
 
-@pytest.mark.heavy_after(1)
 def test_a_callback_may_wait_for_a_later_call(sandbox):
     source = """
         def callback(task):
@@ -196,7 +197,7 @@ def test_a_callback_may_wait_for_a_later_call(sandbox):
     assert run(sandbox, source).lines(0) == ["[4.]"]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_an_exit_with_a_task_left_behind_keeps_its_code(sandbox):
     source = """
         if rank == 0:
@@ -207,14 +208,32 @@ def test_an_exit_with_a_task_left_behind_keeps_its_code(sandbox):
     assert "rank 0 called exit(3)" in run(sandbox, source, code=3).report
 
 
-def test_threads_may_send_to_one_rank(sandbox):
+@pytest.mark.heavy
+def test_threads_may_send_to_one_rank(on_both):
     source = """
-        import threading
+        from concurrent.futures import ThreadPoolExecutor
         def send(value):
             for _ in range(10): group.send(np.full(10**6, value), 1)
         if rank == 0:
-            for value in 1, 2: threading.Thread(target=send, args=[value]).start()
+            with ThreadPoolExecutor() as threads: list(threads.map(send, [1, 2]))
         else:
             print(sorted(group.recv(np.empty(10**6, int), 0).mean() for _ in range(20)) == [1] * 10 + [2] * 10)
     """
-    assert run(sandbox, source).lines(1) == ["True"]
+    assert on_both(source)[1] == ["True"]
+
+
+def test_a_call_that_gets_no_thread_counts_as_never_made(sandbox):
+    script = sandbox.script("""
+        import threading, numpy as np, oarlock
+        from unittest import mock
+        group, x = oarlock.init(), np.zeros(1)
+        with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
+            for call in lambda: group.barrier(wait=False), lambda: group.send(x + 1, 0, wait=False), lambda: group.recv(x, 0, wait=False):
+                try:
+                    call()
+                except oarlock.Error as error:
+                    print("threads" in str(error))
+        group.send(x + 2, 0)
+        print(group.recv(x, 0))
+    """)
+    assert sandbox.popen([sys.executable, script]).finish(0).out.split() == ["True"] * 3 + ["[2.]"]

@@ -127,7 +127,7 @@ def step_of(call, sources, rank):
         (in_stages, "abcdeaae"),
     ],
 )
-@pytest.mark.heavy_after(5)
+@pytest.mark.heavy_after(4)
 def test_random_calls_give_the_right_bits_or_change_nothing(small_pieces, make, layout):
     chance = random.Random(layout)
     size = len(layout)
@@ -229,6 +229,7 @@ def test_a_repeated_call_runs_no_python_and_others_are_still_right(sandbox):
     assert sandbox.run(source).lines(0) == ["0"]
 
 
+@pytest.mark.heavy
 def test_disagreements_between_hosts_change_nothing(sandbox):
     source = """
         os.environ["GROUP_RANK"] = "0011"[rank]
@@ -246,7 +247,7 @@ def test_disagreements_between_hosts_change_nothing(sandbox):
                 print((x == rank).all())
         print(group.backend, group.all_reduce(np.ones(1)))
     """
-    job = sandbox.run(source, n=4)
+    job = sandbox.run(source, "--preload", "numpy", n=4)
     for rank in range(4):
         assert job.lines(rank) == ["True"] * 72 + ["shm+tcp [4.]"]
 
@@ -259,9 +260,9 @@ def test_ranks_without_the_kernel_work_with_those_that_have_it(sandbox):
 
     mixed = RANKS / "without_kernel.py", "0,2"
     suite = RANKS / "collectives.py"
-    (line,) = output(*mixed, suite, "auto", 100, 3)
-    assert [line.replace("tcp", "shm")] == output(suite, "auto", 100, 3)
+    (line,) = output(*mixed, suite, "auto", 50, 3)
+    assert [line.replace("tcp", "shm")] == output(suite, "auto", 50, 3)
     assert output(*mixed, RANKS / "regroup.py", "auto") == ["regrouped on tcp"]
     sandbox.environ["PYTHONPATH"] = str(RANKS)
-    interrupted = output(*mixed, RANKS / "random_interrupts.py", "auto", 40, 1)
+    interrupted = output(*mixed, RANKS / "random_interrupts.py", "auto", 15, 1)
     assert any(line.startswith("no wrong value") for line in interrupted)

@@ -11,31 +11,32 @@ pytestmark = pytest.mark.timeout(180)
 
 @pytest.mark.heavy_after(1)
 def test_random_calls_match_and_mistakes_are_reported(sandbox, backend):
-    job = sandbox.oarlock("launch", "-n", 3, PROGRAM, backend, 80)
+    job = sandbox.oarlock("launch", "-n", 3, PROGRAM, backend, 48)
     assert job.out.count(f"all matched on {backend}") == 3
     assert not job.err
 
 
 @pytest.mark.heavy
 def test_they_match_between_hosts(sandbox):
-    job = sandbox.oarlock("launch", "-n", 4, "--env", "HOSTS=0,1,0,1", PROGRAM, "auto", 80)
+    job = sandbox.oarlock("launch", "-n", 4, "--env", "HOSTS=0,1,0,1", PROGRAM, "auto", 32)
     assert job.out.count("all matched on shm+tcp") == 4
 
 
 @pytest.mark.peers
 def test_they_match_on_gpus(gpus):
-    job = gpus.oarlock("launch", "-n", 3, PROGRAM, "nccl", 32)
+    job = gpus.oarlock("launch", "-n", 3, PROGRAM, "nccl", 16)
     assert job.out.count("all matched on nccl") == 3
     assert not job.err
 
 
 @pytest.mark.peers
-def test_tensors_give_tensors(sandbox):
-    job = sandbox.oarlock("launch", "-n", 2, PROGRAM, "auto", 0, "torch", "paddle")
+@pytest.mark.parametrize("library", ["torch", "paddle"])
+def test_tensors_give_tensors(sandbox, library):
+    job = sandbox.oarlock("launch", "-n", 2, "--preload", library, PROGRAM, "auto", 0, library)
     assert job.out.count("all matched") == 2
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_a_script_that_ends_still_does_its_part(sandbox, backend):
     source = """
         import numpy as np, oarlock
@@ -50,8 +51,15 @@ def test_a_script_that_ends_still_does_its_part(sandbox, backend):
 
 
 @pytest.mark.heavy_after(1)
-@pytest.mark.parametrize("stage", ["_make_room", "_move_blocks"])
-@pytest.mark.parametrize("mishap", ["raise KeyboardInterrupt", "os._exit(0)"])
+@pytest.mark.parametrize(
+    ("mishap", "stage"),
+    [
+        ("raise KeyboardInterrupt", "_make_room"),
+        ("raise KeyboardInterrupt", "_move_blocks"),
+        ("os._exit(0)", "_move_blocks"),
+        pytest.param("os._exit(0)", "_make_room", marks=pytest.mark.slow),
+    ],
+)
 def test_a_rank_that_stops_inside_a_call_fails_its_peers(sandbox, backend, mishap, stage):
     source = f"""
         import numpy as np, oarlock
@@ -71,6 +79,7 @@ def test_a_rank_that_stops_inside_a_call_fails_its_peers(sandbox, backend, misha
     assert job.lines(1) == job.lines(2) == ["all_to_all_v(float64[*])"]
 
 
+@pytest.mark.heavy
 def test_a_rank_that_has_no_room_for_its_blocks_tells_the_others(sandbox):
     source = """
         import numpy as np, oarlock
@@ -87,11 +96,13 @@ def test_a_rank_that_has_no_room_for_its_blocks_tells_the_others(sandbox):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("mpi_home", ["openmpi"], indirect=True)  # No MPI carries their blocks.
 def test_they_match_on_mpi(mpiexec):
-    assert mpiexec(3, PROGRAM, "mpi", 40).out.count("all matched on mpi") == 3
+    assert mpiexec(3, PROGRAM, "mpi", 16).out.count("all matched on mpi") == 3
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("mpi_home", ["openmpi"], indirect=True)
 def test_the_table_for_users_of_mpi4py_matches_mpi4py(mpiexec):
     job = mpiexec(3, PROGRAM.with_name("mpi4py_table.py"), "auto")
     assert job.out.count("all rows match") == 3

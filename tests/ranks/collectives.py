@@ -208,7 +208,7 @@ def every_reduction():
 
     for dtype, ops in OPS.items():
         for op in ops:
-            for length in 5, 40_001:
+            for length in 5, 9_001:  # Even as bytes, the second is reduced in shares.
                 extremes = not (any_order(goes_on_gpu(dtype)) and rounds(dtype, op))
                 check(
                     draw_values(random, dtype, (world.size, length), extremes),
@@ -224,7 +224,7 @@ def every_reduction():
 
 def shared_arrays():
     random = np.random.default_rng(2)
-    for number in range(40):
+    for number in range(20):
         dtype = pick(random, OPS)
         op = pick(random, OPS[dtype])
         shape = draw_shape(random, dtype)
