@@ -48,6 +48,7 @@ MADE_BY_OARLOCK = {
     "DistributedOptimizer",
     "Group",
     "Job",
+    "MessageInfo",
     "Optimizer",
     "Process",
     "Queue",
@@ -111,6 +112,7 @@ def exported_names():
 def instance_attributes():
     """Yield the attributes that exist only on instances, and the keys of those that are dicts."""
     instances = oarlock.ParallelEnv(), oarlock.init(), train.ones([1]), fleet.DistributedStrategy()
+    instances += (oarlock.MessageInfo(src=0, tag=0, shape=None, dtype=None),)
     for instance in instances:
         for name, value in sorted(vars(instance).items()):
             if name.startswith("_"):

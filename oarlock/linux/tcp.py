@@ -20,7 +20,6 @@ _CLOSING_STATES = 4, 8, 9, 11
 
 _INFO = struct.Struct("=BxBB20xI24xII84xI4xI")
 _THIN_LINEAR_TIMEOUTS = 16
-_ASK_AFTER = 5  # seconds
 
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
@@ -87,15 +86,6 @@ def retry_promptly(connection: socket.socket) -> None:
     """Keep the pause between the first few tries from doubling, while there is little to send."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.IPPROTO_TCP, _THIN_LINEAR_TIMEOUTS, 1)
-
-
-def keep_asking(connection: socket.socket, seconds: int) -> None:
-    """Have an idle connection fail once the other host has not answered for so many seconds."""
-    with contextlib.suppress(OSError):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _ASK_AFTER)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, seconds - _ASK_AFTER)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 def copy_of(descriptor: int) -> socket.socket:
