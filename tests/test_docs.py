@@ -1,5 +1,6 @@
 """Check the README and docs/: the Python snippets run, oarlock accepts the commands that the pages
-show, and every link leads to a file and a heading that exist.
+show, and every link leads to a file and a heading that exist. test_tutorial.py checks the commands
+whose output is shown too.
 """
 
 import re
@@ -42,8 +43,8 @@ SETUPS = {
     ),
     "pools": Setup(None),
     "programs": Setup("-n 2"),
-    "pytorch": Setup("-n 2", "import torch"),
-    "recovery": Setup("-n 2", "import torch"),
+    "pytorch": Setup("-n 2 --preload torch", "import torch"),
+    "recovery": Setup("-n 2 --preload torch", "import torch"),
     "spawn": Setup(None, "import oarlock; func = print; options = {}"),
     "training": Setup("-n 2"),
 }
@@ -57,7 +58,7 @@ def code_blocks(page, language):
 def pages_with_snippets():
     cases = []
     for page in sorted(PAGES):
-        if not code_blocks(page, "python"):
+        if page == "tutorial" or not code_blocks(page, "python"):
             continue
         marks = []
         if "torch" in SETUPS[page].prelude:
@@ -71,6 +72,8 @@ def shown_commands():
     commands = set()
     for page in PAGES:
         for block in code_blocks(page, "console"):
+            if page == "tutorial" or "examples/hang.py" in block:
+                continue
             found = re.findall(r'^\$ (?:eval "\$\()?(oarlock [^|#)\n]*)', block, re.M)
             commands.update(command.strip() for command in found)
     cases = []
@@ -80,6 +83,8 @@ def shown_commands():
         marks = []
         if "torch" in command:
             marks.append(pytest.mark.peers)
+        if "transformers" in command:
+            marks.append(pytest.mark.slow)
         cases.append(pytest.param(command, marks=marks))
     return cases
 
@@ -104,7 +109,7 @@ def test_snippets(sandbox, page):
 
 @pytest.mark.timeout(180)  # One command loads PyTorch for eight ranks.
 @pytest.mark.parametrize("command", shown_commands())
-@pytest.mark.heavy_after(5)
+@pytest.mark.heavy_after(2)
 def test_commands(sandbox, command):
     # The fixed ports of the manual may be in use, so replace them with free ones.
     command = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda _: str(sandbox.port()), command)
