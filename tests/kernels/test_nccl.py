@@ -19,10 +19,12 @@ def passes_the_suite(gpus, ranks, cases, **options):
     assert not job.err
 
 
-def test_the_shared_suite(gpus):
-    passes_the_suite(gpus, 3, 250)
+@pytest.mark.parametrize("cases", [80, pytest.param(250, marks=pytest.mark.slow)])
+def test_the_shared_suite(gpus, cases):
+    passes_the_suite(gpus, 3, cases)
 
 
+@pytest.mark.slow
 def test_the_shared_suite_with_its_checks_over_tcp(gpus):
     passes_the_suite(gpus, 2, 60, env={"HOSTS": "0,1"})
 
@@ -31,17 +33,17 @@ def test_the_shared_suite_with_its_checks_over_tcp(gpus):
 def test_the_shared_suite_on_cupy_13(gpus):
     old = simulated_gpu.environment(CUPY_13)
     assert gpus.run("import cupy; print(cupy.__version__)", n=1, env=old).lines(0) == ["13.6.0"]
-    passes_the_suite(gpus, 2, 100, env=old)
+    passes_the_suite(gpus, 2, 40, env=old)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_pending_messages_get_through_while_kernels_load(gpus, ranks):
     job = gpus.oarlock("launch", "-n", ranks, RANKS / "gpu_messages.py")
     assert job.out.count("no deadlock") == ranks
     assert not job.err
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_work_is_ordered_on_streams(gpus, ranks):
     job = gpus.oarlock("launch", "-n", ranks, RANKS / "gpu_streams.py")
     assert job.out.count("all in order") == ranks

@@ -114,7 +114,8 @@ def test_the_fused_kernels_compile_for_a_real_gpu(gpus):
 
 
 @pytest.mark.timeout(900)
-def test_gpu_check_runs_through_in_a_fresh_copy(gpus):
+@pytest.mark.parametrize("only", ["mismatch|timings", pytest.param(".", marks=pytest.mark.slow)])
+def test_gpu_check_runs_through_in_a_fresh_copy(gpus, only):
     copy = gpus.folder / "copy"
     for name in "oarlock", "tests", "benchmarks", "examples":
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("*.so"))
@@ -122,10 +123,11 @@ def test_gpu_check_runs_through_in_a_fresh_copy(gpus):
         shutil.copy(ROOT / name, copy)
     # To a setuptools before version 77 the real file is as good as damaged.
     (copy / "pyproject.toml").write_text("[project]\nlicense = 77")
-    flags = f"PYTHON={sys.executable}", "FLAGS=--largest=64K --patience=4"
+    flags = f"PYTHON={sys.executable}", f"FLAGS=--largest=64K --patience=4 --only='{only}'"
     job = gpus.popen(["make", "-C", copy, "gpu-check", *flags], env={"CUDA_VISIBLE_DEVICES": "0"})
     assert "a simulated GPU" in job.finish(0).out
     assert "FAILED" not in job.out
+    assert "a mismatch" in job.out
     assert len(list(copy.rglob("*.so"))) == 4
 
 

@@ -26,6 +26,11 @@ SETUPS = {
         torch.cuda.set_device(me % torch.cuda.device_count())
         dist.init_process_group("nccl")
         ones = torch.ones(1 << 29, device="cuda")
+        ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+        def step():
+            ddp.zero_grad()
+            ddp(ones[:1] * me).backward()
+            assert ddp.module.weight.grad.item() == 0.5
         def total():
             dist.all_reduce(x := torch.tensor(me + 1.0, device="cuda"))
             return x.item()
@@ -68,6 +73,11 @@ with oarlock.Pool(2, **options) as pool:
     assert fails("1 / (1 - me); total()").startswith("rank 1 raised ZeroDivisionError")
     check()
 
+    if library == "torch":  # The same DDP wrapper goes on after a step that one rank has left out.
+        pool.execute("step(); step()")
+        fails("1 / (1 - me); step()")
+        pool.execute("step()")
+
     pool.push(caller=os.getpid())
     fails("me and (os.kill(caller, signal.SIGINT) or time.sleep(999)); total()", KeyboardInterrupt)
     check()
@@ -75,7 +85,7 @@ with oarlock.Pool(2, **options) as pool:
     for lost in 1, 0:
         report = fails(f"me == {lost} and os._exit(5); total()")
         assert report.startswith(f"rank {lost} exited with code 5")
-        pool.on(lost).execute(SETUPS[library])
+        pool.execute(SETUPS[library])
         check()
 
 if library == "torch":
