@@ -72,7 +72,7 @@ class AbsenceWatch:
         waited = self._loop.clock.since(self._began)
         if gone and any(rank.mpi == "active" for rank in waiters):
             advice = "If only some ranks are meant to use MPI, each on its own, pass --mpi none."
-            self._fail(gone, "MPI_Init", waiters, advice)
+            self._fail(gone, "MPI_Init", waiters, "MPI_Init", advice)
         elif gone and not gone.mpi:
             self._call_off(f"{name_rank(gone.rank)} has exited without importing mpi4py")
         elif waited >= self._peers.round.spec.first_long_wait:
@@ -90,14 +90,16 @@ class AbsenceWatch:
                 f"The others still ran {duration(_TIME_TO_FOLLOW)} later. If they do not need that "
                 "rank, pass a longer --exit-timeout, or --mpi none."
             )
-            self._fail(gone, "MPI_Finalize", waiters, advice)
+            self._fail(gone, "MPI_Finalize", waiters, "MPI", advice)
 
     def _call_off(self, cause: str) -> None:
         self._is_called_off = True
         self._on_call_off(cause)
 
-    def _fail(self, gone: Evidence, call: str, waiters: list[Evidence], advice: str) -> None:
-        summary = f"{name_rank(gone.rank)} exited with code 0 without calling {call}"
+    def _fail(
+        self, gone: Evidence, skipped: str, waiters: list[Evidence], call: str, advice: str
+    ) -> None:
+        summary = f"{name_rank(gone.rank)} exited with code 0 without calling {skipped}"
         failure = Failure("early-exit", summary, 1, detail=advice, call=call)
         failure.victims = _numbers(waiters)
         self._peers.job_failure = with_culprit(failure, gone)
