@@ -27,7 +27,7 @@ def test_each_resumes_from_the_files_of_the_other(sandbox):
     assert python(sandbox, *COMPAT, script, "check", "theirs", "check", "ours") == "checked\n" * 2
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.slow)])
 def test_dtypes_gradients_guards_and_shardings_are_paddles(sandbox, ranks):
     script = RANKS / "paddle_behaviour.py"
     theirs = sandbox.oarlock("launch", "-n", ranks, script)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 COMPAT = "-m", "oarlock.compat"
+PRELOAD = "--preload=oarlock.fleet"
 
 
 def run_without_launcher(sandbox, source, code=0, **options):
@@ -61,13 +62,18 @@ def test_spawned_ranks_get_the_adapter_but_other_subprocesses_do_not(sandbox):
     assert run_without_launcher(sandbox, source).out == "('oarlock', 'GLOO', 0, 'Variable')\n"
 
 
-@pytest.mark.parametrize(
-    "line", ["import paddle.vision", "from paddle.nn import Conv2D", "import paddle; paddle.fft"]
-)
-def test_a_name_that_is_not_provided_says_so(sandbox, line):
-    assert "oarlock does not provide paddle." in run_without_launcher(sandbox, line, code=1).err
+def test_a_name_that_is_not_provided_says_so(sandbox):
+    source = """
+        for line in "import paddle.vision", "from paddle.nn import Conv2D", "import paddle; paddle.fft":
+            try:
+                exec(line)
+            except (ImportError, AttributeError) as error:
+                print(error)
+    """
+    assert run_without_launcher(sandbox, source).out.count("oarlock does not provide paddle.") == 3
 
 
+@pytest.mark.heavy
 def test_other_accelerators_are_planned_but_have_no_kernels(sandbox):
     source = """
         import paddle, paddle.distributed as dist
@@ -151,7 +157,7 @@ def test_alltoall_in_the_older_order_works_or_warns(sandbox):
         show(dist.alltoall_single, paddle.concat(zeros()), paddle.concat(blocks()))
         show(dist.alltoall_single, paddle.concat(blocks()), paddle.concat(zeros()))
     """
-    job = sandbox.oarlock("launch", "-n", 2, *COMPAT, sandbox.script(source))
+    job = sandbox.oarlock("launch", "-n", 2, PRELOAD, *COMPAT, sandbox.script(source))
     assert job.lines(0) == [
         "[1, 2] [1, 11]",
         "[1, 11] [1, 2]",
@@ -233,7 +239,7 @@ def test_paddles_collectives(sandbox):
             dist.all_reduce(x)
             print("static", *paddle.static.Executor().run(fetch_list=[parts[2], x]))
     """
-    job = sandbox.oarlock("launch", "-n", 3, *COMPAT, sandbox.script(source))
+    job = sandbox.oarlock("launch", "-n", 3, PRELOAD, *COMPAT, sandbox.script(source))
     assert job.lines(1) == [
         "all_reduce [2, 12]",
         "broadcast [2, 12]",

@@ -107,4 +107,7 @@ def test_eager_code_stays_eager_and_frees_its_tensors(sandbox):
             static.data("x", [1])
         print(doubled.item(), main.global_block().ops)
     """
-    assert outputs(sandbox, training, from_outside) == ["True 0.75 2000.0 None\n[] []\n", "2.0 []\n"]
+    assert outputs(sandbox, training, from_outside) == [
+        "True 0.75 2000.0 None\n[] []\n",
+        "2.0 []\n",
+    ]

@@ -12,10 +12,15 @@ from oarlock.train import static
 
 @pytest.fixture
 def job(sandbox):
-    """Start a script on so many servers and trainers. With no servers, the job is collective."""
+    """Start a script on so many servers and trainers. With no servers, the job is collective.
+
+    By default oarlock is imported once for all processes, which halves the cost of a short job.
+    """
     sandbox.environ["PYTHONPATH"] = str(RANKS)
 
-    def start(source, servers, trainers, *flags, name="job.py"):
+    def start(source, servers, trainers, *flags, name="job.py", preload=True):
+        if preload:
+            flags = "--preload=oarlock.fleet", *flags
         init = f"fleet.init(is_collective={not servers})\n"
         script = sandbox.script(IMPORTS + init + textwrap.dedent(source), name)
         if servers:
@@ -23,16 +28,6 @@ def job(sandbox):
                 "--server_num", servers, "--trainer_num", trainers, *flags, script
             )
         return sandbox.launch("-n", trainers, *flags, script)
-
-    return start
-
-
-@pytest.fixture
-def quick_job(job):
-    """Like `job`, but oarlock is imported once for all processes, which halves a short job."""
-
-    def start(source, servers, trainers, **options):
-        return job(source, servers, trainers, "--preload=oarlock.fleet", **options)
 
     return start
 

@@ -33,7 +33,8 @@ def write_data(sandbox, *lengths):
 
 
 def launch(sandbox, *arguments):
-    return sandbox.launch("--server_num=2", "--worker_num=2", *COMPAT, SCRIPT, *arguments)
+    flags = "--server_num=2", "--worker_num=2", "--preload=oarlock.fleet"
+    return sandbox.launch(*flags, *COMPAT, SCRIPT, *arguments)
 
 
 def result(lines):

@@ -63,6 +63,7 @@ def test_a_wrong_token_and_a_second_id_are_refused(start):
         each.finish(0)
 
 
+@pytest.mark.heavy
 def test_deaths_are_noticed(start):
     server = start("SERVER", 0)
     victim = start("WORKER", 0, "forever()").expect("started")

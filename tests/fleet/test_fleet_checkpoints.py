@@ -11,9 +11,9 @@ from fleet_scripts import assert_alike
 )
 @pytest.mark.heavy_after(1)
 def test_training_goes_on_from_a_checkpoint_on_other_servers(
-    sandbox, quick_job, saving_servers, loading_servers, trainers
+    sandbox, job, saving_servers, loading_servers, trainers
 ):
-    quick_job(
+    job(
         """
         model = Model().start()
         model.train(range(4))
@@ -28,12 +28,13 @@ def test_training_goes_on_from_a_checkpoint_on_other_servers(
         1,
     ).finish(0)
     source = "model = Model(seed=2).start('tables')\nmodel.train(range(4, 8))\nmodel.store('moved')"
-    quick_job(source, loading_servers, trainers).finish(0)
+    job(source, loading_servers, trainers).finish(0)
     assert_alike(sandbox, "unbroken-0", "reloaded-0", "moved-0")
 
 
-def test_a_save_that_is_cut_short_leaves_the_last_one(sandbox, quick_job):
-    quick_job(
+@pytest.mark.heavy
+def test_a_save_that_is_cut_short_leaves_the_last_one(sandbox, job):
+    job(
         """
         renames = []
         def die_in_the_second_save(event, args):
@@ -52,13 +53,13 @@ def test_a_save_that_is_cut_short_leaves_the_last_one(sandbox, quick_job):
         2,
         1,
     ).finish(137)
-    quick_job("Model(seed=2).start('tables').store('loaded')\nfleet.save('tables')", 1, 1).finish(0)
+    job("Model(seed=2).start('tables').store('loaded')\nfleet.save('tables')", 1, 1).finish(0)
     assert_alike(sandbox, "first-0", "loaded-0")
     assert len(list(sandbox.folder.glob("tables/tables-*"))) == 1
 
 
-def test_a_bad_checkpoint_is_refused_and_changes_nothing(sandbox, quick_job):
-    done = quick_job(
+def test_a_bad_checkpoint_is_refused_and_changes_nothing(sandbox, job):
+    done = job(
         """
         import glob, json, oarlock
         model = Model().start()
@@ -89,8 +90,8 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(sandbox, quick_job):
 @pytest.mark.parametrize(
     ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGUSR1, 0)]
 )
-@pytest.mark.heavy_after(1)
-def test_trainers_can_still_save_after_a_signal(sandbox, quick_job, number, code):
+@pytest.mark.heavy
+def test_trainers_can_still_save_after_a_signal(sandbox, job, number, code):
     source = f"""
         model = Model("async").start()
         asked = []
@@ -100,13 +101,14 @@ def test_trainers_can_still_save_after_a_signal(sandbox, quick_job, number, code
             model.train([0])
         fleet.save("tables")
         """
-    running = quick_job(source, 2, 2).expect("training", 2).signal(number)
+    running = job(source, 2, 2).expect("training", 2).signal(number)
     assert running.finish(code).lines("s0") == ["served"]
     assert (sandbox.folder / "tables" / "tables.json").exists()
 
 
-def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(sandbox, quick_job):
-    done = quick_job(
+@pytest.mark.heavy
+def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(sandbox, job):
+    done = job(
         """
         model = Model("geo").start()
         if rank == 0:
@@ -130,7 +132,8 @@ def test_a_load_outweighs_what_trainers_have_not_sent_or_have_set(sandbox, quick
 
 
 @pytest.mark.heavy
-def test_a_load_never_mixes_two_saves(sandbox, quick_job):
+@pytest.mark.parametrize("rounds", [40, pytest.param(150, marks=pytest.mark.slow)])
+def test_a_load_never_mixes_two_saves(sandbox, job, rounds):
     """Every save has one value in all elements, and two servers each load half of them."""
     model = """
         train.enable_static()
@@ -151,12 +154,12 @@ def test_a_load_never_mixes_two_saves(sandbox, quick_job):
             fleet.save("t")
             print("saved")
         """
-    saver = quick_job(model + saving, 1, 1, name="saver.py").expect("saved")
-    loading = """
-        for _ in range(150):
+    saver = job(model + saving, 1, 1, name="saver.py").expect("saved")
+    loading = f"""
+        for _ in range({rounds}):
             fleet.load_model("t")
-            assert np.ptp(executor.run(test, {}, [w])) == 0
+            assert np.ptp(executor.run(test, None, [w])) == 0
         """
-    quick_job(model + loading, 2, 1).finish(0)
+    job(model + loading, 2, 1).finish(0)
     (sandbox.folder / "enough").touch()
     saver.finish(0)

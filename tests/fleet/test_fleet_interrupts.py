@@ -5,10 +5,9 @@ import pytest
 pytestmark = pytest.mark.timeout(400)
 
 
-@pytest.mark.parametrize(
-    ("mode", "rounds"), [("sync", 8), ("sync", 80), ("async", 80), ("geo", 80)]
-)
-@pytest.mark.heavy_after(1)
+@pytest.mark.parametrize("rounds", [12, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["sync", "async", "geo"])
+@pytest.mark.heavy
 def test_every_call_survives_handlers_that_raise_or_save(job, mode, rounds):
     source = f"""
         import oarlock

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import pytest
 from fleet_scripts import IMPORTS, RANKS
 
 
@@ -22,12 +23,7 @@ def test_env_shows_both_roles(sandbox):
     assert plan["ranks"][1]["rank"] == 10**6
 
 
-def test_preloaded_ranks_get_their_own_roles(job):
-    source = "print(os.environ.get('RANK'), fleet.is_server())\nModel().start().train([0])"
-    done = job(source, 1, 2, "--preload=numpy").finish(0)
-    assert (done.lines("s0")[0], done.lines(1), done.err) == ("None True", ["1 False"], "")
-
-
+@pytest.mark.heavy
 def test_spawn_starts_servers_too(sandbox):
     sandbox.environ["PYTHONPATH"] = str(RANKS)
     script = sandbox.script(
@@ -38,20 +34,27 @@ def test_spawn_starts_servers_too(sandbox):
     assert sandbox.popen([sys.executable, script]).finish(0).out.endswith("[0, 1]\n")
 
 
-def test_a_one_host_job_listens_only_on_loopback(sandbox, job):
-    running = job("Model().start()\nprint('up')\nawait_gate('a')", 2, 1).expect("up")
+def test_a_preloaded_job_has_its_roles_and_listens_only_on_loopback(sandbox, job):
+    source = """
+        print(os.environ.get("RANK"), fleet.is_server())
+        Model().start().train([0])
+        print("up")
+        await_gate("a")
+        """
+    running = job(source, 2, 2).expect("up", 2)
     sockets = [c for p in sandbox.processes() for c in p.net_connections() if c.status == "LISTEN"]
     assert [each.laddr.ip for each in sockets] == ["127.0.0.1"] * 2
     sandbox.open_gate("a")
-    running.finish(0)
+    done = running.finish(0)
+    assert (done.lines("s0")[0], done.lines(1), done.err) == ("None True", ["1 False", "up"], "")
 
 
-def test_servers_end_even_if_no_trainer_ever_connects(quick_job):
-    done = quick_job("model = Model()\nif fleet.is_server(): model.start()", 2, 2).finish(0)
+def test_servers_end_even_if_no_trainer_ever_connects(job):
+    done = job("model = Model()\nif fleet.is_server(): model.start()", 2, 2).finish(0)
     assert done.lines("s0") == done.lines("s1") == ["served"]
 
 
-def test_a_wait_names_the_slow_trainer(sandbox, quick_job):
+def test_a_wait_names_the_slow_trainer(sandbox, job):
     source = """
         model = Model().start()
         print("started")
@@ -59,7 +62,7 @@ def test_a_wait_names_the_slow_trainer(sandbox, quick_job):
             await_gate("a")
         model.train([0])
         """
-    running = quick_job(source, 2, 2).expect("started", 2)
+    running = job(source, 2, 2).expect("started", 2)
     entry = sandbox.status(running, lambda ranks: ranks[0]["waiting_for"] == [1])
     assert entry["ranks"][0]["collective"] == "the step"
     assert "server 0" in sandbox.oarlock("stacks", running.pid).out.replace("servers", "server")
@@ -67,6 +70,7 @@ def test_a_wait_names_the_slow_trainer(sandbox, quick_job):
     running.finish(0)
 
 
+@pytest.mark.heavy
 def test_a_dead_server_is_named(sandbox, job):
     running = job(
         """
@@ -78,6 +82,7 @@ def test_a_dead_server_is_named(sandbox, job):
         2,
         2,
         "--log-dir=logs",
+        preload=False,
     ).expect("training", 2)
     pid = int(running.lines("s1")[0].split()[1])
     next(p for p in running.agent().children() if p.pid == pid).kill()
@@ -86,19 +91,21 @@ def test_a_dead_server_is_named(sandbox, job):
     assert sandbox.outcome()["failure"]["victims"] == [0, 1]
 
 
+@pytest.mark.heavy
 def test_a_server_that_never_serves_is_named(job):
     report = job("if fleet.is_worker(): Model().start()", 1, 1).finish(1).report
     assert "server 0 exited with code 0 while others still needed it" in report
 
 
-def test_different_models_are_refused_with_the_difference(quick_job):
-    report = quick_job("Model(hidden=8 + fleet.is_server()).start()", 1, 1).finish(1).report
+def test_different_models_are_refused_with_the_difference(job):
+    report = job("Model(hidden=8 + fleet.is_server()).start()", 1, 1).finish(1).report
     assert re.search(
         r"it has \S+ float32\[16, 9\], AdamW.*, where the trainer has .*\[16, 8\]", report
     )
 
 
-def test_bad_requests_are_refused_and_the_server_carries_on(quick_job):
+@pytest.mark.heavy
+def test_bad_requests_are_refused_and_the_server_carries_on(job):
     source = """
         import oarlock, zmq
         from oarlock.fleet import messages
@@ -147,4 +154,4 @@ def test_bad_requests_are_refused_and_the_server_carries_on(quick_job):
         assert (model.predict() == before).all()
         model.train([0])
         """
-    assert quick_job(source, 1, 1).finish(0).lines(0) == []
+    assert job(source, 1, 1).finish(0).lines(0) == []

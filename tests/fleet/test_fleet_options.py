@@ -40,8 +40,8 @@ SOURCE = """
     ("mode", "servers", "trainers"),
     [("sync", 2, 1), ("async", 1, 1), ("geo", 1, 1), ("sync", 0, 2)],
 )
-def test_a_job_equals_one_process(sandbox, quick_job, run_alone, mode, servers, trainers):
+def test_a_job_equals_one_process(sandbox, job, run_alone, mode, servers, trainers):
     source = SOURCE.replace("MODE", repr(mode))
-    quick_job(source, servers, trainers).finish(0)
+    job(source, servers, trainers).finish(0)
     run_alone(source)
     assert_alike(sandbox, "0-1-0", f"{servers}-{trainers}-0")

@@ -9,11 +9,11 @@ from harness import ROOT
 
 @pytest.mark.parametrize(
     ("optimizer", "servers", "trainers"),
-    [("sgd", 1, 2), ("nesterov", 3, 2), ("adamw", 2, 3), ("adamw", 0, 2)],
+    [("adamw", 2, 3), ("sgd", 1, 2), ("nesterov", 3, 2), ("adamw", 0, 2)],
 )
-@pytest.mark.heavy_after(2)
+@pytest.mark.heavy_after(1)
 def test_sync_and_collective_training_equal_one_process(
-    sandbox, quick_job, run_alone, optimizer, servers, trainers
+    sandbox, job, run_alone, optimizer, servers, trainers
 ):
     # Without servers the mean is not weighted, so the shares must be even.
     batch_size = 11
@@ -26,26 +26,27 @@ def test_sync_and_collective_training_equal_one_process(
             model.executor.run(feed=share(batch(step, {batch_size})))
         model.store(str(fleet.worker_num()))
         """
-    quick_job(source, servers, trainers).finish(0)
+    job(source, servers, trainers).finish(0)
     run_alone(source)
     assert_alike(sandbox, "1-0", *(f"{trainers}-{n}" for n in range(trainers)))
 
 
 @pytest.mark.parametrize("mode", ["async", "geo"])
-@pytest.mark.heavy_after(1)
-def test_a_lone_trainer_equals_one_process_in_any_mode(sandbox, quick_job, run_alone, mode):
+@pytest.mark.heavy
+def test_a_lone_trainer_equals_one_process_in_any_mode(sandbox, job, run_alone, mode):
     source = f"""
         model = Model({mode!r}).start()
         model.train(range(8))
         fleet.barrier_worker()
         model.store(str(fleet.server_num()))
         """
-    quick_job(source, 2, 1).finish(0)
+    job(source, 2, 1).finish(0)
     run_alone(source)
     assert_alike(sandbox, "0-0", "2-0")
 
 
-def test_samples_are_counted_where_the_loss_takes_its_mean(sandbox, quick_job, run_alone):
+@pytest.mark.heavy
+def test_samples_are_counted_where_the_loss_takes_its_mean(sandbox, job, run_alone):
     """A trainer has more ids than samples here, and its gradient is weighted by the samples."""
     source = """
         train.enable_static()
@@ -73,16 +74,16 @@ def test_samples_are_counted_where_the_loss_takes_its_mean(sandbox, quick_job, r
         executor.run(feed=feed(lists[rank :: fleet.worker_num()]))
         np.save(f"{fleet.worker_num()}-{rank}", executor.run(test, feed(lists), [output])[0])
         """
-    quick_job(source, 2, 2).finish(0)
+    job(source, 2, 2).finish(0)
     run_alone(source)
     assert_alike(sandbox, "1-0", "2-0")
 
 
 @pytest.mark.parametrize(("k_steps", "total"), [(0, 120), (7, 40)])
-@pytest.mark.heavy_after(1)
-def test_no_update_is_lost_to_a_slow_server_or_a_missing_stop(sandbox, quick_job, k_steps, total):
+@pytest.mark.heavy
+def test_no_update_is_lost_to_a_slow_server_or_a_missing_stop(sandbox, job, k_steps, total):
     """Every gradient is 1. Geo mode averages over the three trainers."""
-    running = quick_job(
+    running = job(
         f"""
         train.enable_static()
         zero = train.nn.initializer.Constant(0)
@@ -125,8 +126,8 @@ def test_no_update_is_lost_to_a_slow_server_or_a_missing_stop(sandbox, quick_job
     assert running.finish(0).lines(2)[-1] == f"[-{total}.] [-{total}.]"
 
 
-def test_sync_trainers_may_have_uneven_data(sandbox, quick_job):
-    done = quick_job(
+def test_sync_trainers_may_have_uneven_data(sandbox, job):
+    done = job(
         """
         model = Model().start()
         model.train(range([5, 2, 0][rank]))
@@ -142,8 +143,9 @@ def test_sync_trainers_may_have_uneven_data(sandbox, quick_job):
     assert [done.lines(n) for n in (0, 2, "s1")] == [["[3] ['a', 'b']"], ["[3] ['d']"], ["served"]]
 
 
-def test_a_trainer_with_no_data_still_gives_the_first_values(quick_job):
-    quick_job("Model('async', launch_barrier=False).start().train(range(rank))", 1, 2).finish(0)
+@pytest.mark.heavy
+def test_a_trainer_with_no_data_still_gives_the_first_values(job):
+    job("Model('async', launch_barrier=False).start().train(range(rank))", 1, 2).finish(0)
 
 
 def test_eager_collective_training(sandbox):
@@ -157,12 +159,22 @@ def test_eager_collective_training(sandbox):
         sgd.step()
         fleet.barrier_worker()
         print(model.parameters()[0].item(), fleet.worker_index(), fleet.node_num())
-        """
+        """,
+        "--preload=oarlock.fleet",
     )
     assert [done.lines(0), done.lines(1)] == [["-2.0 0 1"], ["-2.0 1 1"]]
 
 
 @pytest.mark.heavy
+def test_the_click_example_trains_on_servers_as_it_does_alone(sandbox):
+    example = ROOT / "examples" / "clicks.py", "--steps=30"
+    alone = float(sandbox.popen([sys.executable, *example]).finish(0).out.split()[-1])
+    assert alone > 0.6
+    done = sandbox.launch("--server-num=1", "--trainer-num=2", "--preload=oarlock.fleet", *example)
+    assert float(done.finish(0).out.split()[-1]) == pytest.approx(alone, abs=0.001)
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_the_click_example_learns_as_well_in_every_mode(sandbox):
     example = ROOT / "examples" / "clicks.py"

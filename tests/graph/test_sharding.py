@@ -96,14 +96,16 @@ def test_a_wrong_sharding_is_named(call, message):
     ("ranks", "shardings_per_case"),
     [
         (2, 2),
-        pytest.param(2, 100, marks=pytest.mark.heavy),
-        pytest.param(3, 12, marks=pytest.mark.heavy),
-        pytest.param(4, 12, marks=pytest.mark.heavy),
+        pytest.param(4, 2, marks=pytest.mark.heavy),
+        pytest.param(2, 100, marks=pytest.mark.slow),
+        pytest.param(3, 12, marks=pytest.mark.slow),
+        pytest.param(4, 12, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.timeout(300)
 def test_every_sharding_equals_the_serial_program(sandbox, ranks, shardings_per_case):
-    job = sandbox.oarlock("launch", "-n", ranks, RANKS / "sharding.py", shardings_per_case)
+    flags = "-n", ranks, "--preload=oarlock.train"
+    job = sandbox.oarlock("launch", *flags, RANKS / "sharding.py", shardings_per_case)
     assert job.out.count("shardings equal the serial program") == ranks
 
 

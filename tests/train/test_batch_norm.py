@@ -123,12 +123,13 @@ FLEET = """
     show()
     fleet.stop_worker()
 """
+PRELOAD = "--preload=oarlock.fleet"
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("mode", "servers"), [("async", 2), ("geo", 1), ("async", 0)])
 def test_fleets_checkpoints_hold_the_statistics(sandbox, mode, servers):
-    flags = [f"--server_num={servers}"] if servers else []
+    flags = [f"--server_num={servers}", PRELOAD] if servers else []
     job = sandbox.run(FLEET.replace("MODE", repr(mode)), *flags, n=1)
     assert "[7.] [3.625]" in job.out
     assert "warning" not in job.err
@@ -137,6 +138,6 @@ def test_fleets_checkpoints_hold_the_statistics(sandbox, mode, servers):
 @pytest.mark.heavy
 def test_servers_average_the_trainers_statistics_and_start_from_saved_ones(sandbox):
     source = FLEET.replace("MODE", "'sync'")
-    assert sandbox.run(source, "--server_num=1", n=2).out.count("[10.5] [3.625]") == 2
+    assert sandbox.run(source, "--server_num=1", PRELOAD).out.count("[10.5] [3.625]") == 2
     source = source.replace("init_server()", "init_server('saved')")
-    assert "[10.5] [3.625]" in sandbox.run(source, "--server_num=2", n=1).out
+    assert "[10.5] [3.625]" in sandbox.run(source, "--server_num=2", PRELOAD, n=1).out

@@ -5,12 +5,15 @@ import re
 import pytest
 from harness import ROOT
 
+PRELOAD = "--preload=oarlock.train"
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.heavy_after(2)
+
+@pytest.mark.parametrize("ranks", [2, 1, 3])
+@pytest.mark.heavy_after(1)
 @pytest.mark.timeout(400)
 def test_ranks_equal_one_process(sandbox, ranks):
-    job = sandbox.oarlock("launch", "-n", ranks, ROOT / "tests" / "ranks" / "data_parallel.py")
+    program = ROOT / "tests" / "ranks" / "data_parallel.py"
+    job = sandbox.oarlock("launch", "-n", ranks, PRELOAD, program)
     assert job.out.count("the same as one process") == ranks
 
 
@@ -34,26 +37,24 @@ def test_buckets_leave_while_backward_still_runs(sandbox):
         output = last(apply(spy, first(train.ones([2]))))
         (output * rank).backward()
     """
-    assert sandbox.run(source).lines(0) == ["0.5"]
+    assert sandbox.run(source, PRELOAD).lines(0) == ["0.5"]
 
 
-def test_strict_names_the_unused_parameters(sandbox):
+def test_unused_parameters_and_a_difference_between_the_ranks_models_are_named(sandbox):
     source = """
+        import oarlock
         from oarlock import train
         layers = train.nn.LayerList([train.nn.Linear(2, 2), train.nn.Linear(2, 2)])
         train.DataParallel(layers, strict=True)
-        layers[0](train.ones([2])).backward()
-    """
-    assert "needs a gradient: 1.weight, 1.bias" in sandbox.run(source, code=1).report
-
-
-def test_a_difference_between_the_ranks_models_is_named(sandbox):
-    source = """
-        from oarlock import train
+        try:
+            layers[0](train.ones([2])).backward()
+        except oarlock.Error as error:
+            print(error)
         train.DataParallel(train.nn.Linear(2, 2 + rank))
     """
-    report = sandbox.run(source, code=1).report
-    assert "rank 0 has weight: float32[2, 2], where rank 1 has weight: float32[2, 3]" in report
+    job = sandbox.run(source, PRELOAD, code=1)
+    assert "needs a gradient: 1.weight, 1.bias" in job.out
+    assert "rank 0 has weight: float32[2, 2], where rank 1 has weight: float32[2, 3]" in job.report
 
 
 @pytest.mark.heavy

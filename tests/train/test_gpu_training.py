@@ -27,6 +27,7 @@ def test_rank_programs_pass_on_gpus(gpus, program, ranks, success_message):
     assert not job.err
 
 
+@pytest.mark.slow  # CI trains the same example in `make simulated-gpu-demo`.
 def test_the_digits_example_is_as_accurate_as_on_cpu(gpus):
     def accuracy(device):
         example = ROOT / "examples" / "digits_layers.py"
@@ -102,7 +103,7 @@ def test_a_bad_id_fails_a_script_that_reads_no_value(gpus):
     assert f"the id 3 is not among 0 to 2; the GPU met it at job.py:{FIRST_LINE + 1}" in error
 
 
-@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("culprit", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_bad_label_on_any_rank_keeps_a_checkpoint_from_being_written(gpus, culprit):
     source = f"""
         from oarlock import train

@@ -48,7 +48,7 @@ def test_generated_cases_give_paddles_results(sandbox):
 def test_a_broken_loop_ends_as_an_unbroken_one(sandbox, kind):
     def run(*faults):
         (sandbox.folder / "saved").unlink(missing_ok=True)
-        flags = "-n", 2, "--max-restarts=5", "--preload=numpy"
+        flags = "-n", 2, "--max-restarts=5", "--preload=oarlock.train"
         job = sandbox.launch(*flags, RANKS / "whole_loop.py", kind, *faults).finish(0)
         assert "warning" not in job.err
         (digest,) = set(re.findall(r"digest (\w+)", job.out))

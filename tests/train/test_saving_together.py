@@ -22,6 +22,7 @@ SETUP = """
             adam.step()
             adam.clear_grad()
 """
+PRELOAD = "--preload=oarlock.train"  # One import for all ranks halves the cost of a short job.
 
 
 def saved(sandbox):
@@ -54,7 +55,7 @@ def test_a_failed_save_or_restore_raises_on_all_ranks_and_the_job_goes_on(sandbo
         attempt(checkpoint.save)
         print(checkpoint.restore())
     """
-    job = sandbox.run(SETUP + source)
+    job = sandbox.run(SETUP + source, PRELOAD)
     assert job.lines(0) == job.lines(1)
     starts = [
         "TypeError cannot save the object",
@@ -80,7 +81,7 @@ def test_the_rank_that_failed_is_blamed_although_the_others_raise_first(sandbox)
                     pass
             raise
     """
-    assert "rank 0 raised TypeError" in sandbox.run(SETUP + source, code=1).report
+    assert "rank 0 raised TypeError" in sandbox.run(SETUP + source, PRELOAD, code=1).report
 
 
 @pytest.mark.heavy
@@ -90,7 +91,7 @@ def test_a_save_on_one_rank_only_is_still_a_mismatch(sandbox):
             checkpoint.save()
         group.all_reduce(np.ones(1))
     """
-    assert "the ranks made different calls" in sandbox.run(SETUP + source, code=1).report
+    assert "the ranks made different calls" in sandbox.run(SETUP + source, PRELOAD, code=1).report
 
 
 ENDINGS = {
@@ -126,7 +127,15 @@ ENDINGS = {
 
 @pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
-    ("ending", "backend"), [(ending, backend) for backend in ("shm", "tcp") for ending in ENDINGS]
+    ("ending", "backend"),
+    [
+        *((ending, "shm") for ending in ENDINGS),
+        ("handler", "tcp"),
+        *(
+            pytest.param(each, "tcp", marks=pytest.mark.slow)
+            for each in ("except", "exit", "later")
+        ),
+    ],
 )
 def test_ranks_that_are_stopped_at_different_lines_save_together(sandbox, ending, backend):
     source = """
@@ -139,7 +148,7 @@ def test_ranks_that_are_stopped_at_different_lines_save_together(sandbox, ending
             print("idle", flush=True)
             forever()
     """
-    job = sandbox.start(SETUP + source + ENDINGS[ending], n=3, env={"BACKEND": backend})
+    job = sandbox.start(SETUP + source + ENDINGS[ending], PRELOAD, n=3, env={"BACKEND": backend})
     job.expect("idle")
     sandbox.status(job, until=lambda ranks: all(each["state"] == "waiting" for each in ranks[:2]))
     job.signal(signal.SIGTERM if ending in ("exit", "handler") else signal.SIGINT).finish()
@@ -149,7 +158,7 @@ def test_ranks_that_are_stopped_at_different_lines_save_together(sandbox, ending
     assert len(saved(sandbox)["generators"]) == 3
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
 def test_interrupts_at_random_moments_always_save_and_training_can_go_on(sandbox, backend):
     """Each rank has its own timer, so a rank often gets PeerLost, and its interrupt mid-save."""
@@ -174,7 +183,7 @@ def test_interrupts_at_random_moments_always_save_and_training_can_go_on(sandbox
             assert checkpoint.restore() == {"round": round}
             assert len(set(adam.state_dict()["steps"])) == 1
     """
-    assert "alone" not in sandbox.run(SETUP + source, env={"BACKEND": backend}).err
+    assert "alone" not in sandbox.run(SETUP + source, PRELOAD, env={"BACKEND": backend}).err
 
 
 @pytest.mark.heavy
@@ -189,14 +198,14 @@ def test_a_handler_can_save_and_return_to_a_backward_pass(sandbox):
             await_gate("a")
         step()
     """
-    job = sandbox.start(SETUP + source)
+    job = sandbox.start(SETUP + source, PRELOAD)
     job.expect("ready", times=2)
     sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")
     job.signal(signal.SIGUSR1).finish(0)
     assert saved(sandbox)["values"] == {"step": 0}
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize(("absence", "saver"), [("sys.exit()", 1), ("await_gate('a')", 0)])
 def test_an_interrupted_rank_saves_alone_if_another_is_gone_or_late(sandbox, absence, saver):
     source = f"""
@@ -213,8 +222,9 @@ def test_an_interrupted_rank_saves_alone_if_another_is_gone_or_late(sandbox, abs
                 checkpoint.save(step=1)
             open_gate("a")
     """
-    assert f"rank {saver} has saved state alone" in sandbox.run(SETUP + source).err
-    assert sandbox.run(SETUP + "        print(checkpoint.restore())").lines(1) == ["{'step': 1}"]
+    assert f"rank {saver} has saved state alone" in sandbox.run(SETUP + source, PRELOAD).err
+    restored = sandbox.run(SETUP + "        print(checkpoint.restore())", PRELOAD)
+    assert restored.lines(1) == ["{'step': 1}"]
 
 
 def test_a_rank_that_has_failed_leaves_the_last_full_checkpoint(sandbox):
@@ -224,7 +234,7 @@ def test_a_rank_that_has_failed_leaves_the_last_full_checkpoint(sandbox):
             raise KeyError("the cause")
         checkpoint.save(step=2)
     """
-    assert "rank 1 raised KeyError" in sandbox.run(SETUP + source, code=1).report
+    assert "rank 1 raised KeyError" in sandbox.run(SETUP + source, PRELOAD, code=1).report
     assert saved(sandbox)["values"] == {"step": 1}
 
 
@@ -290,7 +300,7 @@ def test_an_interrupt_in_a_save_or_a_restore_costs_no_checkpoint(sandbox):
     assert saved(sandbox)["values"] == {"step": 1}
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
 def test_a_rank_that_waits_in_a_save_can_be_interrupted_and_saves_again(sandbox, backend):
     source = """
@@ -302,7 +312,7 @@ def test_a_rank_that_waits_in_a_save_can_be_interrupted_and_saves_again(sandbox,
         except KeyboardInterrupt:
             checkpoint.save(step=2)
     """
-    job = sandbox.start(SETUP + source, env={"BACKEND": backend})
+    job = sandbox.start(SETUP + source, PRELOAD, env={"BACKEND": backend})
     job.expect("idle")
     sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")
     job.signal(signal.SIGINT).finish()
@@ -331,14 +341,14 @@ def test_a_sharded_program_is_saved_after_an_interrupt(sandbox):
         except KeyboardInterrupt:
             static.save(main, "state")
     """
-    job = sandbox.start(source)
+    job = sandbox.start(source, PRELOAD)
     job.expect("idle")
     sandbox.status(job, until=lambda ranks: ranks[0]["state"] == "waiting")
     job.signal(signal.SIGINT).finish()
     assert {each.shape for each in saved(sandbox).values()} == {(2, 4), (4,)}
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
 def test_a_save_goes_on_after_it_meets_a_call_that_an_interrupt_has_left(sandbox, backend):
     source = """
@@ -348,7 +358,7 @@ def test_a_save_goes_on_after_it_meets_a_call_that_an_interrupt_has_left(sandbox
         checkpoint.save(step=1)
         step()
     """
-    sandbox.run(SETUP + source, n=3, env={"BACKEND": backend})
+    sandbox.run(SETUP + source, PRELOAD, n=3, env={"BACKEND": backend})
     assert len(saved(sandbox)["generators"]) == 3
 
 
@@ -377,4 +387,4 @@ def test_ranks_that_have_met_wait_for_a_slow_save(sandbox):
         except KeyboardInterrupt:
             train.Checkpoint("state", part=Slow()).save()
     """
-    assert float(sandbox.run(SETUP + source).lines(1)[0]) == 1800
+    assert float(sandbox.run(SETUP + source, PRELOAD).lines(1)[0]) == 1800

@@ -40,7 +40,9 @@ def test_format_2_is_written_only_for_what_format_1_cannot_hold(tmp_path, monkey
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("letter", "count"), [("a", 101_000_000), ('"', 26_000_000)])
+@pytest.mark.parametrize(
+    ("letter", "count"), [('"', 26_000_000), pytest.param("a", 101_000_000, marks=pytest.mark.slow)]
+)
 def test_text_beyond_the_real_limit_of_a_header_is_saved(tmp_path, letter, count):
     train.save([letter * count], tmp_path / "state")
     is_same = train.load(tmp_path / "state") == [letter * count]
@@ -54,6 +56,7 @@ def test_a_value_that_contains_itself_is_refused(tmp_path):
         train.save(circle, tmp_path / "state")
 
 
+@pytest.mark.heavy
 def test_a_new_process_loads_bfloat16_and_names_the_limits_that_it_meets(tmp_path):
     safetensors.numpy.save_file({"w": np.full(2, 1.5, ml_dtypes.bfloat16)}, tmp_path / "half")
     source = """if True:

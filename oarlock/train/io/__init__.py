@@ -1,4 +1,4 @@
-"""Data sets, samplers and the DataLoader, as in `paddle.io`."""
+"""Datasets, samplers and the DataLoader, as in `paddle.io`."""
 
 from oarlock.train.io.datasets import Dataset, IterableDataset, Subset, TensorDataset, random_split
 from oarlock.train.io.distributed import DistributedBatchSampler

@@ -1,4 +1,4 @@
-"""Data sets, which give their samples either by index or as a stream."""
+"""Datasets, which give their samples either by index or as a stream."""
 
 import itertools
 import math
@@ -11,14 +11,14 @@ Sample = TypeVar("Sample")
 
 
 class Dataset(Generic[Sample]):
-    """The base of data sets. A subclass defines `__getitem__` and `__len__`."""
+    """The base of datasets. A subclass defines `__getitem__` and `__len__`."""
 
     def __getitem__(self, index: int) -> Sample:
         raise NotImplementedError(f"{type(self).__name__} needs a __getitem__ method")
 
 
 class IterableDataset(Dataset[Sample]):
-    """The base of data sets that are read from start to end. A subclass defines `__iter__`."""
+    """The base of datasets that are read from start to end. A subclass defines `__iter__`."""
 
     def __iter__(self) -> Iterator[Sample]:
         raise NotImplementedError(f"{type(self).__name__} needs an __iter__ method")
@@ -43,7 +43,7 @@ class TensorDataset(Dataset[tuple[Any, ...]]):
 
 
 class Subset(Dataset[Any]):
-    """Holds the samples of another data set that have these indices."""
+    """Holds the samples of another dataset that have these indices."""
 
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         self.dataset = dataset

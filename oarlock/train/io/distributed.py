@@ -1,4 +1,4 @@
-"""Shares a data set among the ranks."""
+"""Shares a dataset among the ranks."""
 
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -10,7 +10,7 @@ from oarlock.graph.parts import span
 
 
 class DistributedBatchSampler:
-    """Yields this rank's batches, each as a list of indices into the data set.
+    """Yields this rank's batches, each as a list of indices into the dataset.
 
     The ranks' batches of one step together make up the batch that a single process would get with
     `num_replicas` times the batch size. Each pass is one epoch, and is shuffled differently.

@@ -1,4 +1,4 @@
-"""The DataLoader, which turns a data set into batches of tensors, and can resume in mid-epoch.
+"""The DataLoader, which turns a dataset into batches of tensors, and can resume in mid-epoch.
 
 A loader's position is its epoch and the number of batches that it has handed out. It resumes by
 going through that epoch's order again, and skipping those batches. Its seed and the epoch decide
@@ -27,7 +27,7 @@ from oarlock.train.io.workers import END, MakeBatch, WorkerInfo, in_workers
 class DataLoader:
     """Yields batches of tensors. Each pass is one epoch.
 
-    With `batch_size=None`, each item of the data set is a batch already. In static mode,
+    With `batch_size=None`, each item of the dataset is a batch already. In static mode,
     `return_list=False` makes each batch a feed for the variables in `feed_list`.
 
     `num_workers` processes make batches ahead. Each of them reads all of an IterableDataset, unless

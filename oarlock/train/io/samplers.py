@@ -1,4 +1,4 @@
-"""Samplers, which choose the order of a data set's samples and group them into batches."""
+"""Samplers, which choose the order of a dataset's samples and group them into batches."""
 
 import contextvars
 import itertools
@@ -123,7 +123,7 @@ class BatchSampler(Sampler[list[int]]):
                 raise ValueError("a sampler decides the order by itself; drop dataset and shuffle")
         elif not hasattr(dataset, "__len__"):
             raise TypeError(
-                f"batches need a data set with __len__ and __getitem__, not a "
+                f"batches need a dataset with __len__ and __getitem__, not a "
                 f"{type(dataset).__name__}; derive a stream of samples from io.IterableDataset"
             )
         elif shuffle:

@@ -1,6 +1,6 @@
 """The processes that make a DataLoader's batches while the script trains.
 
-They are forked for each pass, so they see the data set as it is then, and it need not be picklable.
+They are forked for each pass, so they see the dataset as it is then, and it need not be picklable.
 Each has one request at a time. Their answers are read in turn, which keeps the batches in order.
 """
 
@@ -170,7 +170,7 @@ def _become_worker(info: WorkerInfo) -> None:
     _info = info
     signal.set_wakeup_fd(-1)
     for number in _IGNORED_SIGNALS:
-        # Unlike SIG_IGN, a handler does not pass on to the programs that a data set starts.
+        # Unlike SIG_IGN, a handler does not pass on to the programs that a dataset starts.
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
     devices.set_device("cpu")  # CUDA does not work after a fork.
