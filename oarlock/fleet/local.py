@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.errors import Error
 from oarlock.fleet import checkpoint
 from oarlock.fleet.model import Entry, Model
 from oarlock.fleet.shard import Shard
 from oarlock.graph import devices
-from oarlock.graph.scope import Scope
+from oarlock.graph.scope import Scope, value_in
 from oarlock.train.inference import InferenceModel
 
 
@@ -25,16 +24,14 @@ class _StateNames(NamedTuple):
 
 
 def save(folder: str, model: Model, scope: Scope, inference: InferenceModel | None) -> None:
-    missing = model.keys() - scope.keys()
-    if missing:
-        raise Error(f"{min(missing)!r} has no value in this scope; run the startup program first")
     shard = Shard(model, 0, 1)
-    shard.sparse = {name: scope[name] for name in shard.sparse}
+    shard.sparse = {name: value_in(scope, name) for name in shard.sparse}
     for name, block in shard.dense.items():
         state = _state_names(model[name])
         if state.step_counter is not None:
             block.steps = int(scope.get(state.step_counter, 0))
-        block.arrays = [devices.to_host(scope[each]).reshape(-1) for each in (name, *state.moments)]
+        arrays = [value_in(scope, each) for each in (name, *state.moments)]
+        block.arrays = [devices.to_host(each).reshape(-1) for each in arrays]
 
     def write(subfolder: str) -> list[str]:
         return checkpoint.write_shard(shard, subfolder)

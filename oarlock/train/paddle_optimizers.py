@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_SCHEDULE = "LR_Scheduler"
+SCHEDULE = "LR_Scheduler"  # This is the schedule's key in either form.
 # For each kind of optimizer, these are Paddle's names for moment1 and moment2.
 _MOMENTS = {
     "sgd": [],
@@ -73,15 +73,15 @@ class OptimizerState(dict[str, Any]):
             for accumulator, array in arrays.items():
                 key = f"{entry.name}_{accumulator}_0"
                 result[key] = (key, array)
-        if _SCHEDULE in on_host:
-            result[_SCHEDULE] = on_host[_SCHEDULE]
+        if SCHEDULE in on_host:
+            result[SCHEDULE] = on_host[SCHEDULE]
         return result
 
     def from_paddle(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Translate Paddle's state. What that has no room for is taken from this one."""
         result = {**self, "steps": [0] * len(self.entries)}
-        if _SCHEDULE in state:
-            result[_SCHEDULE] = state[_SCHEDULE]
+        if SCHEDULE in state:
+            result[SCHEDULE] = state[SCHEDULE]
         for index, saved in enumerate(self._in_own_order(self._by_parameter(state))):
             entry = self.entries[index]
             for number, accumulator in enumerate(_MOMENTS[self.kind], 1):
@@ -101,7 +101,7 @@ class OptimizerState(dict[str, Any]):
             wanted = wanted + _POWERS
         found: dict[str, dict[str, Any]] = {}
         for key, value in state.items():
-            if key in (_SCHEDULE, "master_weights"):  # The latter belong to mixed precision.
+            if key in (SCHEDULE, "master_weights"):  # The latter belong to mixed precision.
                 continue
             match = re.fullmatch(rf"(.+)_({'|'.join(wanted)})_\d+", str(key))
             if not match or not hasattr(value, "shape"):

@@ -18,10 +18,11 @@ from oarlock.train.parameter import Parameter
 
 
 class DType:
-    """A dtype that prints as Paddle's do. NumPy accepts it, because of its attribute `dtype`."""
+    """A dtype that prints as Paddle's do. NumPy accepts it too."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
+        # NumPy looks for the second name from release 2.4, and may stop looking for the first.
+        self.dtype = self.__numpy_dtype__ = dtype
         self.kind = dtype.kind  # Every op reads this, and `__getattr__` is slow.
 
     def __getattr__(self, name: str) -> Any:

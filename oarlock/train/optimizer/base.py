@@ -23,13 +23,12 @@ from oarlock.train.initializers import Constant
 from oarlock.train.optimizer.flat import FlatState
 from oarlock.train.optimizer.groups import Group, checked_options, read_parameters
 from oarlock.train.optimizer.lr import LRScheduler
-from oarlock.train.paddle_optimizers import Entry, OptimizerState, is_own_state
+from oarlock.train.paddle_optimizers import SCHEDULE, Entry, OptimizerState, is_own_state
 from oarlock.train.parameter import GRAD_NONE, GRAD_ZERO, Parameter, make_state
 from oarlock.train.regularizer import L1Decay, Regularizer, checked
 from oarlock.train.sparse.lookup import ids_of
 
 _MOMENT_NAMES = ("moment1", "moment2")
-_SCHEDULE = "LR_Scheduler"  # This is the schedule's key in a state, as in Paddle.
 _alive: "interrupts.WeakList[Optimizer]" = interrupts.WeakList()
 
 
@@ -185,7 +184,7 @@ class Optimizer:
             state_dict = own.from_paddle(state_dict)
         moments = {name: each for name, each in own.items() if isinstance(each, Tensor)}
         if (
-            own.keys() - {_SCHEDULE} != state_dict.keys() - {_SCHEDULE}
+            own.keys() - {SCHEDULE} != state_dict.keys() - {SCHEDULE}
             or len(state_dict["steps"]) != len(own["steps"])
             or any(list(state_dict[name].shape) != each.shape for name, each in moments.items())
         ):
@@ -204,14 +203,14 @@ class Optimizer:
     def _rate_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"learning_rate": self.get_lr()}
         if self._schedule is not None:
-            state[_SCHEDULE] = self._schedule.state_dict()
+            state[SCHEDULE] = self._schedule.state_dict()
         return state
 
     def _set_rate_state(self, state: Mapping[str, Any]) -> None:
         if self._schedule is None:
             self._rate = state["learning_rate"]
-        elif _SCHEDULE in state:
-            self._schedule.set_state_dict(state[_SCHEDULE])
+        elif SCHEDULE in state:
+            self._schedule.set_state_dict(state[SCHEDULE])
 
     # These methods work out the numbers for a step. Fleet's servers call them too.
 
