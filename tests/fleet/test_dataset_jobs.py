@@ -46,11 +46,12 @@ def result(lines):
     ("mode", "dataset", "lengths"),
     [
         ("sync", "QueueDataset", [1500, 70]),
-        ("async", "QueueDataset", [1500, 70]),
         ("geo", "QueueDataset", [1500]),
         ("sync", "InMemoryDataset", [1501]),
+        ("async", "QueueDataset", [1500, 70]),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_trainers_with_unequal_data_learn_count_every_sample_and_save(
     sandbox, mode, dataset, lengths
 ):

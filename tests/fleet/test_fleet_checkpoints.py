@@ -91,6 +91,7 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(sandbox, job):
     ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGUSR1, 0)]
 )
 @pytest.mark.heavy
+@pytest.mark.slow_after(1)
 def test_trainers_can_still_save_after_a_signal(sandbox, job, number, code):
     source = f"""
         model = Model("async").start()

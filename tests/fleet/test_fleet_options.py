@@ -38,8 +38,9 @@ SOURCE = """
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("mode", "servers", "trainers"),
-    [("sync", 2, 1), ("async", 1, 1), ("geo", 1, 1), ("sync", 0, 2)],
+    [("sync", 2, 1), ("geo", 1, 1), ("sync", 0, 2), ("async", 1, 1)],
 )
+@pytest.mark.slow_after(3)
 def test_a_job_equals_one_process(sandbox, job, run_alone, mode, servers, trainers):
     source = SOURCE.replace("MODE", repr(mode))
     job(source, servers, trainers).finish(0)

@@ -9,9 +9,10 @@ from harness import ROOT
 
 @pytest.mark.parametrize(
     ("optimizer", "servers", "trainers"),
-    [("adamw", 2, 3), ("sgd", 1, 2), ("nesterov", 3, 2), ("adamw", 0, 2)],
+    [("adamw", 2, 3), ("adamw", 0, 2), ("nesterov", 3, 2), ("sgd", 1, 2)],
 )
 @pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(3)
 def test_sync_and_collective_training_equal_one_process(
     sandbox, job, run_alone, optimizer, servers, trainers
 ):

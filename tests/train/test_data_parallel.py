@@ -11,6 +11,7 @@ PRELOAD = "--preload=oarlock.train"
 @pytest.mark.parametrize("ranks", [2, 1, 3])
 @pytest.mark.heavy_after(1)
 @pytest.mark.timeout(400)
+@pytest.mark.slow_after(2)
 def test_ranks_equal_one_process(sandbox, ranks):
     program = ROOT / "tests" / "ranks" / "data_parallel.py"
     job = sandbox.oarlock("launch", "-n", ranks, PRELOAD, program)

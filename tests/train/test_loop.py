@@ -45,6 +45,7 @@ def test_generated_cases_give_paddles_results(sandbox):
 @pytest.mark.heavy
 @pytest.mark.timeout(200)
 @pytest.mark.parametrize("kind", ["distributed", "shuffled"])
+@pytest.mark.slow_after(1)
 def test_a_broken_loop_ends_as_an_unbroken_one(sandbox, kind):
     def run(*faults):
         (sandbox.folder / "saved").unlink(missing_ok=True)

@@ -127,16 +127,9 @@ ENDINGS = {
 
 @pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
-    ("ending", "backend"),
-    [
-        *((ending, "shm") for ending in ENDINGS),
-        ("handler", "tcp"),
-        *(
-            pytest.param(each, "tcp", marks=pytest.mark.slow)
-            for each in ("except", "exit", "later")
-        ),
-    ],
+    ("ending", "backend"), [(ending, backend) for backend in ("shm", "tcp") for ending in ENDINGS]
 )
+@pytest.mark.slow_after(5)
 def test_ranks_that_are_stopped_at_different_lines_save_together(sandbox, ending, backend):
     source = """
         def stop_at_different_lines():
@@ -302,6 +295,7 @@ def test_an_interrupt_in_a_save_or_a_restore_costs_no_checkpoint(sandbox):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.slow_after(1)
 def test_a_rank_that_waits_in_a_save_can_be_interrupted_and_saves_again(sandbox, backend):
     source = """
         try:
@@ -350,6 +344,7 @@ def test_a_sharded_program_is_saved_after_an_interrupt(sandbox):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.slow_after(1)
 def test_a_save_goes_on_after_it_meets_a_call_that_an_interrupt_has_left(sandbox, backend):
     source = """
         if rank == 1:
