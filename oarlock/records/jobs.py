@@ -67,6 +67,21 @@ class RecordedJob:
                 history.add(entry)
         return history.attempts
 
+    def events_of(self, record: Record, entries: Iterable[events.Entry]) -> list[events.Entry]:
+        """Leave out those of a record's events that another record has too."""
+        if record is self.latest:  # Each host has its own copy of what concerns them all.
+            return list(entries)
+        return [each for each in entries if each["event"] == "notice" and not each["is_job_wide"]]
+
+    def warnings(self) -> list[events.Entry]:
+        """Return the notices that are warnings, such as of a hang, ordered by time."""
+        found = []
+        for record in self.records:
+            for entry in self.events_of(record, read_entries(record.path, events)):
+                if entry["event"] == "notice" and "warning: " in entry["text"].partition("\n")[0]:
+                    found.append(entry)
+        return sorted(found, key=lambda entry: entry["time"])
+
     def samples(self) -> list[Sample]:
         return self._read_by_time(USAGE)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from oarlock.records import events, output
+from oarlock.records.events import Entry
 from oarlock.records.jobs import RecordedJob
 from oarlock.records.reader import FileReplaced, Reader
 
@@ -31,7 +32,7 @@ class Happening(NamedTuple):
     """One of the record's events."""
 
     time: float
-    entry: events.Entry
+    entry: Entry
 
 
 Item = Lines | Cut | Happening
@@ -48,15 +49,10 @@ class Transcript:
             if record.path not in self._readers:
                 self._readers[record.path] = _RecordReader(record.path)
             reader = self._readers[record.path]
-            happenings = reader.happenings()
-            if record is not job.latest:  # Each host has its own copy of what concerns them all.
-                happenings = [each for each in happenings if not _is_job_wide(each.entry)]
+            entries = job.events_of(record, reader.events())
+            happenings = [Happening(entry["time"], entry) for entry in entries]
             sources += [reader.output(), happenings]
         return heapq.merge(*sources, key=lambda item: item.time)
-
-
-def _is_job_wide(entry: events.Entry) -> bool:
-    return bool(entry["event"] != "notice" or entry["is_job_wide"])
 
 
 class _RecordReader:
@@ -66,13 +62,11 @@ class _RecordReader:
         self._position = output.Position()
         self._events_read = 0
 
-    def happenings(self) -> list[Happening]:
-        found = []
+    def events(self) -> Iterator[Entry]:
         for entry in _read_on(self._events):
             if entry["number"] >= self._events_read:
                 self._events_read = entry["number"] + 1
-                found.append(Happening(entry["time"], entry))
-        return found
+                yield entry
 
     def output(self) -> Iterator[Lines | Cut]:
         for chunk, bytes_cut in self._position.advance(_read_on(self._output)):

@@ -79,7 +79,7 @@ def _heading(job: Status) -> Text:
 def _rank_table(job: Status) -> RenderableType:
     """Build a job's table, which has a row for each rank and no empty columns."""
     if not job["ranks"]:
-        return Text("waiting for other hosts, or preloading", "dim")
+        return Text("starting its ranks, or waiting for other hosts", "dim")
     rows = [_cells(rank) for rank in job["ranks"]]
     headers = [header for header in rows[0] if any(row[header] for row in rows)]
     if all(rank["host"] == job["host"] for rank in job["ranks"]):

@@ -21,6 +21,7 @@ from oarlock.views.tables import console, memory, percent, share, table
 _MOST_HOSTS = 8  # These bound what the text shows. The JSON has everything.
 _MOST_ATTEMPTS = 20
 _MOST_RANKS = 16
+_MOST_WARNINGS = 5
 _STYLES = {"succeeded": "bold green", "failed": "bold red", "running": "bold"}
 
 
@@ -30,6 +31,7 @@ class Report:
     def __init__(self, job: RecordedJob) -> None:
         self.job = job
         self.attempts = job.attempts()
+        self.warnings = job.warnings()
         self.samples = job.samples()
         self.end = job.known_until(self.samples)
         self.usage = Usage(self.samples, job.start["time"], self.end, job.wait_samples())
@@ -44,8 +46,17 @@ class Report:
         """This is the traceback, the stacks or the last lines that explain a failure."""
         if not self.job.latest.failure:
             return ""
-        lines = self.job.latest.failure["detail"].expandtabs().splitlines()
-        return "\n".join(map(printable, lines))
+        return _printable_lines(self.job.latest.failure["detail"])
+
+    def latest_warnings(self, most: int) -> list[tuple[str, str]]:
+        """Return each warning's time with its first line, and its other lines, such as a stack."""
+        shown = []
+        if len(self.warnings) > most:
+            shown.append((f"{counted(len(self.warnings) - most, 'earlier warning')} not shown", ""))
+        for warning in self.warnings[-most:]:
+            first, _, rest = _printable_lines(warning["text"]).partition("\n")
+            shown.append((f"{wording.local_time(warning['time'])}  {first}", rest))
+        return shown
 
     def failure_facts(self) -> dict[str, str]:
         latest = self.job.latest
@@ -147,6 +158,10 @@ class Report:
         return "; ".join(parts)
 
 
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs().splitlines()))
+
+
 ATTEMPT_HEADERS = ["attempt", "started", "took", "ranks", "result"]
 _FAILURE_FIELDS = Failure.__dataclass_fields__.keys()
 
@@ -165,6 +180,12 @@ def _text_parts(report: Report) -> Iterator[RenderableType]:
     yield from _aligned(report.failure_facts())
     if report.detail:
         yield Text(f"\n{report.detail}")
+    if warnings := report.latest_warnings(_MOST_WARNINGS):
+        yield Text()
+        for headline, _ in warnings:
+            yield Text(headline, "yellow")
+        if any(rest for _, rest in warnings):
+            yield Text(f"oarlock logs {job.key} --rank none has them in full", "dim")
     yield Text()
     yield from _aligned(report.facts())
     if len(report.attempts) > 1:
@@ -215,6 +236,7 @@ def show_json(report: Report) -> None:
         "started": start["time"],
         "ended": latest.ended,
         "attempts": [_attempt_as_json(attempt) for attempt in report.attempts],
+        "warnings": [{"time": each["time"], "text": each["text"]} for each in report.warnings],
         "stragglers": latest.stragglers,
         "usage": _usage_as_json(report),
     }

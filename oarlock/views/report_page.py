@@ -17,6 +17,7 @@ from oarlock.views import wording
 from oarlock.views.report import ATTEMPT_HEADERS, Report
 
 _MOST_ATTEMPTS = 100
+_MOST_WARNINGS = 10
 _RANKS_SHOWN_OPEN = 16  # A longer table of ranks is folded, as is a longer traceback.
 _LINES_SHOWN_OPEN = 30
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -37,7 +38,7 @@ h2 { margin: 28px 0 4px; font-size: 17px }
 pre { margin: 8px 0; padding: 10px 12px; border-radius: 6px; background: var(--panel);
   font-size: 13px; white-space: pre-wrap }
 dl { display: grid; grid-template-columns: 7em 1fr; gap: 1px 12px; margin: 8px 0; font-size: 14px }
-dt, th, summary { color: var(--dim) } dd { margin: 0 } summary { cursor: pointer }
+dt, th { color: var(--dim) } dd { margin: 0 } summary { cursor: pointer }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 20px 3px 0; border-bottom: 1px solid var(--rule); text-align: left;
   vertical-align: top; white-space: nowrap; font-weight: normal }
@@ -77,6 +78,13 @@ def render(report: Report) -> str:
         add(body, "p", printable(job.cause), class_="cause")
     _add_detail(body, report.detail)
     _add_facts(body, report.failure_facts() | report.facts())
+    if report.warnings:
+        add(body, "h2", "Warnings")
+    for headline, rest in report.latest_warnings(_MOST_WARNINGS):
+        if rest:
+            add(_add_fold(body, headline), "pre", rest)
+        else:
+            add(body, "div", headline)
     body.append(plots.draw(job, report.attempts, report.usage, heading="h2"))
     if report.attempts:
         add(body, "h2", "Attempts")

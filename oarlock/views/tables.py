@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
@@ -22,14 +22,27 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
+class _Trimmed:
+    """Draws a table without the spaces that would fill each of its lines up to the longest."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for segments in console.render_lines(self._table, options.update(height=None), pad=False):
+            line = Text.assemble(*((each.text, each.style or "") for each in segments))
+            line.rstrip()
+            yield line
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> _Trimmed:
     """Build a table. A cell that is a string has its control characters escaped."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         result.add_column(Text(header), overflow="fold")
     for row in rows:
         result.add_row(*map(_as_text, row))
-    return result
+    return _Trimmed(result)
 
 
 def percent(value: float | None) -> str:

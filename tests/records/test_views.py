@@ -1,5 +1,7 @@
 """What the list of jobs and the report show, and what they leave out."""
 
+import json
+import re
 import sys
 
 import made_up_job
@@ -11,8 +13,8 @@ from oarlock.launcher.description import JobDescription
 from oarlock.launcher.failure.outcome import Outcome
 from oarlock.records.history import Attempt
 from oarlock.records.jobs import open_jobs
-from oarlock.views import history, logs, wording
-from oarlock.views.report import Report
+from oarlock.views import history, logs, report_page, wording
+from oarlock.views.report import Report, show_json, show_text
 
 
 @pytest.mark.parametrize(("job_id", "columns"), [("a1b2c3", 80), ("x" * 255, 100), ("a1b2c3", 140)])
@@ -41,6 +43,23 @@ def test_a_table_of_attempts_says_how_many_it_leaves_out(tmp_path):
     rows = report.attempt_rows(3)
     assert [row[0] for row in rows] == ["0", "…", "99", "100"]
     assert rows[1][-1] == "98 attempts not shown"
+
+
+def test_the_report_has_the_latest_warnings(tmp_path, capsys):
+    path = made_up_job.write(str(tmp_path), ranks=1)
+    texts = [f"on a: warning: wait {number}\n  File <job.py>" for number in range(7)]
+    with open(f"{path}/events.jsonl", "a") as file:
+        for text in *texts, "note: no warning":
+            notice = {"event": "notice", "number": 99, "time": 1.0, "is_job_wide": True}
+            print(json.dumps(notice | {"text": text}), file=file)
+    report = Report(*open_jobs([path]))
+    show_text(report)
+    text = capsys.readouterr().out
+    assert re.findall(r"warning: wait (\d)\n", text) == list("23456")
+    assert "2 earlier warnings not shown" in text
+    assert "wait 6</summary><pre>  File &lt;job.py&gt;" in report_page.render(report)
+    show_json(report)
+    assert [each["text"] for each in json.loads(capsys.readouterr().out)["warnings"]] == texts
 
 
 def test_an_option_that_spawn_passes_twice_is_shown_once():
