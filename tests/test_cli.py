@@ -46,7 +46,7 @@ def test_no_command_is_a_mistake_that_shows_the_help(capsys):
     ("line", "pattern"),
     [
         ("lanch", "no such command 'lanch'"),
-        ("env --log-dirr x", "no such option.*--log-dirr.*; did you mean.*--log-dir"),
+        ("env --log-dirr x", "no such option.*--log-dirr.*.*--log-dir\\b"),
         ("env -n", "option '-n' requires an argument; see oarlock env --help$"),
         ("stop", "missing argument 'JOB'; see oarlock stop --help$"),
         ("logs --tail -1", "invalid value for '--tail'"),

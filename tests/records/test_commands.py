@@ -103,10 +103,20 @@ def test_a_detached_job_says_that_it_cannot_be_recorded_and_can_still_be_awaited
     sandbox.state.write_text("This is a file.")
     job = sandbox.run("await_gate('a'); sys.exit(4)", "--detach", n=1)
     assert "record is missing" in job.err
-    agent = max(sandbox.processes(), key=lambda each: len(each.net_connections("unix")))
-    sockets_before = agent.num_fds()
-    waiter = sandbox.popen([*OARLOCK, "wait", job.out.strip()])
-    wait_until(lambda: agent.num_fds() >= sockets_before + 2, "the waiter has connected")
+    source = f"""
+        from oarlock.launcher.jobs import ending
+        def await_launcher(*args, real=ending._await_launcher):
+            print("found", flush=True)
+            return real(*args)
+        ending._await_launcher = await_launcher
+        sys.exit(ending.wait({job.out.strip()!r})[0])
+    """
+    waiter = sandbox.popen([sys.executable, sandbox.script(source, "wait.py")]).expect("found")
+    process = psutil.Process(waiter.pid)
+    wait_until(
+        lambda: len(process.net_connections("unix")) == 2 and process.status() == "sleeping",
+        "the waiter has asked for the job's end",
+    )
     sandbox.open_gate("a")
     waiter.finish(4)
 

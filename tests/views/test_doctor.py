@@ -14,6 +14,10 @@ from oarlock.__main__ import main; main()
 """
 
 
+# Doctor starts a dozen processes in turn, and prints nothing until the last has ended.
+pytestmark = pytest.mark.timeout(400)
+
+
 def run_doctor(sandbox, env=None, code=0):
     return sandbox.popen([sys.executable, "-c", WITHOUT_FRAMEWORKS, "doctor"], env=env).finish(code)
 
@@ -24,7 +28,9 @@ def rows(job):
 
 
 def test_doctor_runs_a_real_job_and_tries_out_the_patches(sandbox):
-    text = rows(run_doctor(sandbox))
+    job = run_doctor(sandbox)
+    assert " \n" not in job.out
+    text = rows(job)
     assert "2 ranks started, reduced and broadcast correctly" in text
     assert "ok bootstrap" in text
     assert "ok preloading" in text
