@@ -366,6 +366,7 @@ def test_a_spawned_rank_exits_quickly_and_loses_nothing(sandbox):
 
 
 @pytest.mark.peers
+@pytest.mark.timeout(300)  # On a busy machine, importing the framework can take minutes.
 def test_pytorch_exits_quickly_and_finishes_what_it_has_begun(sandbox):
     write(sandbox.folder, heavy=LIBRARY + WITH_DESTRUCTORS)
     source = """
@@ -387,6 +388,7 @@ def test_pytorch_exits_quickly_and_finishes_what_it_has_begun(sandbox):
 
 
 @pytest.mark.peers
+@pytest.mark.timeout(300)  # On a busy machine, importing the framework can take minutes.
 def test_a_data_loader_leaves_the_modules_frozen(sandbox):
     source = """
         import gc, torch

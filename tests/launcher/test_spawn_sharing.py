@@ -318,6 +318,7 @@ def test_an_array_whose_writes_would_be_lost_gets_a_warning(tmp_path):
 
 
 @pytest.mark.peers
+@pytest.mark.timeout(300)  # On a busy machine, importing the framework can take minutes.
 @pytest.mark.parametrize(
     "strategy", ["file_descriptor", pytest.param("file_system", marks=pytest.mark.slow)]
 )
@@ -355,6 +356,7 @@ def test_pytorchs_shared_tensors_are_shared_and_its_others_are_copied(sandbox, s
 
 
 @pytest.mark.peers
+@pytest.mark.timeout(300)  # On a busy machine, importing the framework can take minutes.
 def test_a_paddle_model_keeps_its_parameters(sandbox):
     source = """
     import paddle
