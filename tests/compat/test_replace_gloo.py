@@ -59,10 +59,10 @@ def test_the_ranks_are_told_of_the_option(sandbox, flags, variable, expected):
 @pytest.mark.parametrize(
     ("framework", "preload"),
     [
-        ("lightning", "torch._dynamo"),
         ("transformers", "transformers.trainer"),  # This builds on the next two.
         pytest.param("accelerate", "torch._dynamo", marks=pytest.mark.slow),
         pytest.param("ddp", "torch._dynamo", marks=pytest.mark.slow),
+        pytest.param("lightning", "torch._dynamo", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.timeout(600)

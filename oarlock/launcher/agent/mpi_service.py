@@ -6,7 +6,7 @@ import socket
 import zlib
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from oarlock import linux
 from oarlock.errors import UsageError
@@ -44,7 +44,7 @@ class MpiInbox:
     def __init__(self, requests: RequestRouter) -> None:
         self._service: MpiService | None = None
         self._early: list[MpiRequest] = []
-        for kind in MpiStarted, MpiCalledOff, FenceReached, FencePassed:
+        for kind in get_args(MpiRequest):
             requests.on_command(kind, self._deliver)
 
     def begin(self, service: "MpiService") -> None:
