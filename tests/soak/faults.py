@@ -94,15 +94,15 @@ def hang_until_warning(trial):
 
 @fault(restarts=2)
 def kill_rank_in_restart(trial):
-    losses = kill_rank.inject(trial)
-    pids = trial.await_pids(trial.attempt + 1)
+    (first,) = kill_rank.inject(trial)
+    pids = trial.await_pids(lambda pids: pids[first.rank] != trial.pids[first.rank])
     trial.pause(0.05)
-    rank = trial.random.choice(sorted(pids))
+    rank = trial.random.choice([rank for rank in pids if pids[rank] != trial.pids[rank]])
     psutil.Process(pids[rank]).kill()
-    return [*losses, Loss("signal", rank, 137)]
+    return [first, Loss("signal", rank, 137)]
 
 
-@fault(only_if=lambda trial: trial.start is starts.by_hand and not trial.settings["daemon"])
+@fault(only_if=lambda trial: trial.start is starts.by_hand)
 def replace_host(trial):
     """Kill the agent of the host that is not the master, and start a launcher in its place."""
     trial.agent_of(trial.size - 1).kill()

@@ -17,7 +17,6 @@ class Result:
     violation: str = ""
     skipped: str = ""  # This is what the machine lacks for the trial.
     seconds: float = 0.0
-    cpu_seconds: tuple[float, float] = 0.0, 0.0  # the trial's own, and its attached jobs'
 
 
 def append(path, result):

@@ -37,7 +37,7 @@ class SteppingTrial(Trial):
     sizes = 2, 3, 3, 4  # These are for a job on one host.
     restart_counts = 0, 0, 3, 10, 20
     preloaded = "numpy"
-    preload_chance = 0.7
+    preload_chance = 0.75
     start_fault_chance = 0.3  # So often, a job without restarts gets its fault while it starts.
     time_limit = TIME_LIMIT
     uses_own_groups = True
@@ -46,7 +46,7 @@ class SteppingTrial(Trial):
         super().__init__(*args)
         self.faults = dict(faults.USUAL)
         self.endings = dict(endings.USUAL)
-        self.settings = {}  # These are for the program.
+        self.settings = {"growth": 100}  # These are for the program.
         self.options = {"job_id": JOB_ID, "log_dir": "logs", "grace": 15}
         self.other_ranks = []  # These make no steps.
         self.attempt = 0
@@ -96,7 +96,7 @@ class SteppingTrial(Trial):
             if not self.last_attempt:
                 self.is_starting = self.has("at the start", self.start_fault_chance)
             if self.is_starting:
-                self.pids = self.await_pids(attempt=0)
+                self.pids = self.await_pids()
             else:
                 self.await_steps()
                 self.check_record()
@@ -219,24 +219,22 @@ class SteppingTrial(Trial):
         self.attempt = self.steps(0)[-1].attempt
         self.pids = {rank: self.steps(rank)[-1].pid for rank in range(self.size)}
         if self.other_ranks:
-            self.pids = self.await_pids(self.attempt) | self.pids
+            self.pids = self.await_pids() | self.pids
 
     def check_is_running(self):
         self._check_no_wrong_value()
         for launcher in self.launchers:
             assert launcher.process.poll() is None, f"the job has ended: {launcher.finish().report}"
 
-    def await_pids(self, attempt):
-        """Return an attempt's pids by rank as soon as all exist, even before their scripts run."""
+    def await_pids(self, condition=bool):
+        """Return the pids by rank as soon as all exist, even before their scripts run."""
 
         def all_pids():
             self.check_is_running()
             for path in self.sandbox.control_sockets()[:1]:
-                status = control.ask(path, GetStatus(), JobStatus)
-                if status and status.attempt >= attempt:
+                if status := control.ask(path, GetStatus(), JobStatus):
                     pids = {rank.rank: rank.pid for rank in status.ranks}
-                    is_new = attempt == 0 or pids != self.pids
-                    if len(pids) == self.size + len(self.other_ranks) and is_new:
+                    if len(pids) == self.size + len(self.other_ranks) and condition(pids):
                         return pids
             return None
 

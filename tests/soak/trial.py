@@ -99,8 +99,6 @@ def run(kind, result, most_losses, path):
         _kill_all(trial.sandbox)
         shutil.rmtree(home, ignore_errors=True)
     result.seconds = round(time.monotonic() - began, 1)
-    times = os.times()
-    result.cpu_seconds = round(sum(times[:2]), 1), round(sum(times[2:4]), 1)
     results.append(path, result)
     os._exit(0)  # A pool that is stuck must not keep the process.
 

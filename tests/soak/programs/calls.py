@@ -3,6 +3,7 @@
 import numpy as np
 
 LENGTHS = 1, 7, 300, 2, 5000, 16, 40, 3
+GROWTH = 100  # Now and then, the arrays are so many times as long.
 
 
 def even_collectives(group, step):
@@ -10,7 +11,7 @@ def even_collectives(group, step):
     rank, size = group.rank, group.size
     length = LENGTHS[step % 8]
     if step % 97 == 4:
-        length *= 100
+        length *= GROWTH
     ranks = np.arange(size)
     root = step % size
     wait = step % 5 > 0

@@ -9,6 +9,7 @@ import steps
 import oarlock
 from oarlock import train
 
+calls.GROWTH = steps.SETTINGS["growth"]
 group = oarlock.init(steps.SETTINGS["backend"], steps.LONG)
 layer = train.nn.Linear(99, 99)
 checkpoint = train.Checkpoint("checkpoint", layer=layer)

@@ -35,11 +35,12 @@ def serve():
     fleet.run_server()
 
 
-def count_steps(executor):
+def count_steps(executor, group):
     """Return how many steps the servers' weights have made."""
     fleet.barrier_worker()
     (values,) = executor.run(reading, FEED, [weights])
-    fleet.barrier_worker()
+    # The servers go on without a trainer that has left. This call does not, so it vouches for all.
+    group.barrier()
     if steps.SETTINGS["is_async"]:  # The servers step once for each trainer.
         values = values / fleet.worker_num()
     steps.check(np.ptp(values) < 0.01, f"weights from {values.min()} to {values.max()}")
@@ -52,11 +53,11 @@ def run_steps():
     fleet.init_worker()
     group = oarlock.init(steps.SETTINGS["backend"], steps.LONG)
     steps.begin()
-    for step in itertools.count(count_steps(executor)):
+    for step in itertools.count(count_steps(executor, group)):
         if steps.next_order_in(group).name == "enough":
             break
         executor.run(feed=FEED)
-        steps.check(count_steps(executor) == step + 1, f"the weights after step {step}")
+        steps.check(count_steps(executor, group) == step + 1, f"the weights after step {step}")
         if step % 2 and fleet.is_first_worker():
             fleet.save("checkpoint")
         fleet.barrier_worker()

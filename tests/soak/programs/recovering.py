@@ -37,6 +37,7 @@ class Tripwire:
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
+calls.GROWTH = steps.SETTINGS["growth"]
 samples = np.random.default_rng(0).normal(size=(100, 8)).astype("float32")
 inputs, labels = train.to_tensor(samples), train.to_tensor(samples[:, :4].argmax(1))
 train.seed(steps.rank())

@@ -90,7 +90,7 @@ def next_order_in(group):
     order = next_order(group.broadcast_object)
     if order.name in ("sleep", "suspend"):
         # Only the call that can never end has a short timeout, so a busy machine does no harm.
-        oarlock.init(SETTINGS["backend"], timeout=2).barrier()
+        oarlock.init(SETTINGS["backend"], timeout=3).barrier()
     if order.name == "mismatch":
         group.all_reduce(np.ones(3 + (group.rank == order.culprit)))
     if order.name == "late":

@@ -73,6 +73,7 @@ class _OnNetwork:
         self.hosts, self.size = 3, self.random.choice([3, 3, 6])
         self.has("network")
         self.choose_options()
+        self.settings["growth"] = 1  # The largest calls would take minutes on a slow link.
         self.faults |= {slow_link: 20, short_outage: 30, cut_link: 10}
         self.endings[short_outage_at_the_end] = 8
         # These would have to ask an agent, which cannot be done from outside its namespaces.

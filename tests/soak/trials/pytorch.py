@@ -37,7 +37,7 @@ class PyTorchTrial(SteppingTrial):
     program = PROGRAMS / "torch_ddp.py"
     sizes = 2, 3, 3, 3
     restart_counts = 6, 12
-    preloaded = "torch"
+    preloaded = "torch,torch._dynamo"
     preload_chance = 1  # Without that, each restart would cost as much as twenty other faults.
     time_limit = 2 * TIME_LIMIT
     uses_own_groups = False
@@ -48,7 +48,7 @@ class PyTorchTrial(SteppingTrial):
             pytest.skip("needs PyTorch")
         super().choose_options()
         self.has("watching")
-        self.options["warn_after"] = 1
+        self.options["warn_after"] = 2
         self.faults[faults.hang_until_warning] = 15
         if self.has("collective-timeout", 0.3):
             self.options["collective_timeout"] = 8

@@ -14,7 +14,7 @@ class RestartTrial(SteppingTrial):
     def choose_options(self):
         super().choose_options()
         if self.has("watching", 0.3):
-            self.options["warn_after"] = 1
+            self.options["warn_after"] = 2
             self.faults[faults.hang_until_warning] = 3
         if self.has("trace", 0.1):
             self.options["trace"] = "trace.json"
