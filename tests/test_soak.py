@@ -1,4 +1,4 @@
-"""Runs a short trial of each kind that is cheap, and tests the driver. `make soak` is the soak."""
+"""Runs a short trial of each kind, and tests the driver. `make soak` is the soak."""
 
 import signal
 import sys
@@ -17,14 +17,16 @@ def read(sandbox):
     return results.read(sandbox.folder / "results")
 
 
+# The first seeds give jobs of two ranks, in which no bystander can be late for a short timeout.
 @pytest.mark.parametrize(
     ("kind", "seed", "losses"),
     [
-        ("restarts", 1, 3),
-        ("recovery", 1, 5),
-        ("pools", 1, 6),
-        ("servers", 1, 1),
-        ("endurance", 1, 1),
+        ("restarts", 25, 3),
+        ("recovery", 19, 5),
+        ("pools", 6, 6),
+        ("servers", 17, 1),
+        pytest.param("elastic", 2, 5, marks=pytest.mark.slow),
+        pytest.param("endurance", 1, 1, marks=pytest.mark.slow),
         pytest.param("mpi", 1, 3, marks=pytest.mark.slow),
         pytest.param("pytorch", 1, 3, marks=pytest.mark.slow),
         pytest.param("network-recovery", 1, 2, marks=pytest.mark.slow),
