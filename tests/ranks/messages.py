@@ -13,7 +13,7 @@ from oarlock.kernels.p2p import Context
 
 if "HOSTS" in os.environ:  # HOSTS=0,0,1 has the ranks behave as if they were on those hosts.
     os.environ["GROUP_RANK"] = os.environ["HOSTS"].split(",")[int(os.environ["RANK"])]
-group = oarlock.init(sys.argv[1], timeout=120)
+group = oarlock.init(sys.argv[1])
 rank, size = group.rank, group.size
 after = (rank + 1) % size
 before = (rank - 1) % size
