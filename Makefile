@@ -5,7 +5,7 @@ WHEELS_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard oarlock/kernels/*/*.[ch] oarlock/kernels/backends/*/*.[ch])
 
-.PHONY: demo simulated-gpu-demo test test-all lint soak torch-suite mpi-suite paddlerec bench gpu-wheels gpu-check clean
+.PHONY: demo simulated-gpu-demo test test-all lint soak torch-suite mpi-suite paddlerec bench arm-check gpu-wheels gpu-check clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/oarlock launch -n 2 --device cpu examples/digits.py
@@ -40,6 +40,11 @@ paddlerec: $(VENV)/has-test $(VENV)/has-peers
 
 bench:
 	$(PYTHON) -m benchmarks $(ONLY)
+
+# On Debian. It needs root the first time, to install an emulator and a cross compiler.
+arm-check: $(VENV)/has-test
+	tests/arm_setup.sh $(BIN)/python
+	$(BIN)/pytest tests/arm_check.py
 
 gpu-wheels: $(VENV)/has-examples
 	$(BIN)/python tests/gpu_setup.py download $(WHEELS) $(WHEELS_PYTHON)

@@ -10,7 +10,8 @@
 #include "formulas.h"
 
 /* The states of a weight that gets no gradient decay into subnormal numbers, on which x86 is very
- * slow. So during a step the processor treats subnormals as zero. */
+ * slow. So during a step the processor treats subnormals as zero. Arm does the same, so that
+ * replicas of a model on both kinds of processor do not drift apart. */
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 
@@ -24,6 +25,19 @@ static unsigned flush_subnormals(void) {
 }
 
 static void restore_mode(unsigned mode) { _mm_setcsr(mode); }
+#elif defined(__aarch64__)
+enum { FLUSH_TO_ZERO = 1 << 24 };
+
+static void restore_mode(unsigned mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"((unsigned long)mode) : "memory");
+}
+
+static unsigned flush_subnormals(void) {
+    unsigned long mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    restore_mode((unsigned)mode | FLUSH_TO_ZERO);
+    return (unsigned)mode;
+}
 #else
 static unsigned flush_subnormals(void) { return 0; }
 

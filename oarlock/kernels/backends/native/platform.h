@@ -20,7 +20,7 @@ static inline void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* Most cores take `yield` in no time, which would cut a spin short. */
 #endif
 }
 
