@@ -56,6 +56,11 @@ def two_hosts(sandbox):
     return "--master=127.0.0.1", f"--ssh={ssh}", "--hosts=a:1,b:1"
 
 
+def complaints(job):
+    """Return the lines of stderr, less those that only say that hosts were slow to start."""
+    return [line for line in job.err.splitlines() if not line.startswith("oarlock: waiting for")]
+
+
 def is_one_line(job, *phrases):
     """Say whether a command's stderr is a single error that has all of these phrases."""
     first, *others = job.err.splitlines()

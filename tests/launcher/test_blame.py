@@ -63,20 +63,22 @@ FAULTS = {
 @pytest.mark.parametrize(
     ("fault", "how"),
     [
-        pytest.param("raises", "direct", marks=heavy),
-        ("raises", "wrapped"),
         ("raises-with-thread", "direct"),
-        pytest.param("raises-with-thread", "wrapped", marks=heavy),
-        pytest.param("exits-with-thread", "direct", marks=heavy),
+        ("killed", "wrapped"),
         ("exits-with-thread", "wrapped"),
         ("raises-exit-with-thread", "direct"),
-        pytest.param("raises-exit-with-thread", "wrapped", marks=heavy),
-        pytest.param("killed", "direct", marks=heavy),
-        ("killed", "wrapped"),
+        ("raises", "wrapped"),
         ("leaves", "direct"),
-        pytest.param("leaves", "wrapped", marks=heavy),
+        ("raises", "direct"),
+        ("raises-with-thread", "wrapped"),
+        ("exits-with-thread", "direct"),
+        ("raises-exit-with-thread", "wrapped"),
+        ("killed", "direct"),
+        ("leaves", "wrapped"),
     ],
 )
+@pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(6)
 def test_a_rank_that_never_reaches_a_barrier_is_named(sandbox, fault, how):
     statement, code, summary = FAULTS[fault]
     # Rank 1's thread lives until rank 0 exits, so the failure must be noticed before rank 1's exit.
@@ -132,12 +134,14 @@ def test_the_order_of_exits_does_not_decide(sandbox):
     ["atexit.register(forever)", "threading.Thread(target=forever).start()"],
     ids=["hook", "thread"],
 )
+@pytest.mark.heavy_after(2)
 def test_an_endless_exit_hook_or_thread_does_not_keep_the_job_alive(sandbox, linger, wrapper):
     source = f"import atexit, threading; {linger}; 1 / 0"
     job = sandbox.run(source, "--grace=0.4", wrapper=wrapper, n=1, code=1)
     assert "rank 0 raised ZeroDivisionError" in job.report
 
 
+@heavy
 def test_a_barrier_in_a_finally_block_does_not_hide_the_cause(sandbox):
     source = """
         import numpy as np, oarlock
@@ -172,13 +176,15 @@ def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(sandbox):
     ("number", "wrapper"),
     [
         pytest.param(signal.SIGSEGV, None, id="SIGSEGV-direct"),
-        pytest.param(signal.SIGSEGV, WRAPPER, id="SIGSEGV-wrapped", marks=heavy),
-        pytest.param(signal.SIGBUS, None, id="SIGBUS-direct", marks=heavy),
-        pytest.param(signal.SIGBUS, WRAPPER, id="SIGBUS-wrapped", marks=heavy),
-        pytest.param(signal.SIGABRT, None, id="SIGABRT-direct", marks=heavy),
         pytest.param(signal.SIGABRT, WRAPPER, id="SIGABRT-wrapped"),
+        pytest.param(signal.SIGBUS, WRAPPER, id="SIGBUS-wrapped"),
+        pytest.param(signal.SIGSEGV, WRAPPER, id="SIGSEGV-wrapped"),
+        pytest.param(signal.SIGBUS, None, id="SIGBUS-direct"),
+        pytest.param(signal.SIGABRT, None, id="SIGABRT-direct"),
     ],
 )
+@pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(3)
 def test_a_fatal_signal_is_named_with_its_python_line(sandbox, number, wrapper):
     source = f"""
         import resource
@@ -220,6 +226,7 @@ def test_the_same_error_is_shown_once_and_a_different_one_is_not_lost(sandbox):
 
 
 @pytest.mark.parametrize("then", ["pass", "previous(*error)"], ids=["alone", "chained"])
+@pytest.mark.heavy_after(1)
 def test_a_scripts_own_excepthook_runs_and_hides_nothing(sandbox, then):
     source = f"""
         import threading
@@ -265,6 +272,7 @@ def test_errors_that_the_script_survives_are_no_failure(sandbox):
         assert text in job.err
 
 
+@heavy
 def test_a_wrapper_may_survive_a_script_that_fails(sandbox):
     wrapper = "$PY -c 'import optional_extra' || $PY job.py && $PY job.py"
     job = sandbox.run("import oarlock; oarlock.init().barrier(); print('ran')", wrapper=wrapper)
@@ -272,6 +280,7 @@ def test_a_wrapper_may_survive_a_script_that_fails(sandbox):
     assert "[1] ModuleNotFoundError: No module named 'optional_extra'" in job.err
 
 
+@heavy
 def test_a_wrapper_that_swallows_the_exit_code_hides_nothing_from_peers(sandbox):
     source = """
         import oarlock
@@ -307,6 +316,7 @@ def test_only_the_exit_that_ends_the_script_counts(sandbox):
     ],
     ids=["another-script", "another-error", "another-code"],
 )
+@pytest.mark.heavy_after(1)
 def test_a_wrapper_that_goes_on_and_then_fails_gets_both_facts_reported(
     sandbox, wrapper, code, quoted
 ):

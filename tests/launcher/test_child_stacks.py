@@ -103,7 +103,8 @@ def test_a_thread_that_the_bootstrap_has_started_is_left_out():
         ("fork", {"preload": "colorsys"}),
     ],
 )
-@pytest.mark.heavy_after(2)
+@pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(4)
 def test_children_and_grandchildren_are_shown(sandbox, method, options):
     source = f"""
         def start(target):
@@ -151,6 +152,7 @@ def test_a_child_that_holds_the_gil_answers_requests_that_overlap(sandbox):
         assert re.findall(r", in (\S+)", child) == ["start", "hold_the_gil"]
 
 
+@pytest.mark.heavy
 def test_other_programs_and_children_without_descriptors_are_left_alone(sandbox):
     sandbox.shell("trap 'echo disturbed' URG WINCH; echo ready; sleep 1000 & wait", "other.sh")
     source = """
@@ -170,6 +172,7 @@ def test_other_programs_and_children_without_descriptors_are_left_alone(sandbox)
     assert (sandbox.folder / "data").read_text() == ""
 
 
+@pytest.mark.heavy
 def test_a_childs_end_is_not_its_ranks_and_it_keeps_the_scripts_handlers(sandbox):
     source = """
         import resource
@@ -232,6 +235,7 @@ def test_ctrl_backslash_shows_the_children_on_all_hosts(sandbox):
 
 @pytest.mark.peers
 @pytest.mark.parametrize("module", ["torch.utils.data", "paddle.io"])
+@pytest.mark.slow_after(1)
 def test_a_loaders_stuck_worker_is_shown_and_its_idle_one_is_counted(sandbox, module):
     pytest.importorskip(module.partition(".")[0])
     source = f"""

@@ -25,6 +25,7 @@ LEAVES_CHILDREN = """
 
 
 @pytest.mark.parametrize("code", [0, 5])
+@pytest.mark.heavy_after(1)
 def test_nothing_is_left_when_the_launcher_returns(sandbox, code):
     job = sandbox.start(LEAVES_CHILDREN, env={"CODE": str(code)}).expect("ready", 2)
     sandbox.open_gate("a")
@@ -37,8 +38,9 @@ def test_nothing_is_left_when_the_launcher_returns(sandbox, code):
 
 
 @pytest.mark.parametrize(
-    ("victim", "code"), [("keeper", -9), ("keeper's group", -9), ("agent", 137)]
+    ("victim", "code"), [("agent", 137), ("keeper", -9), ("keeper's group", -9)]
 )
+@pytest.mark.heavy_after(1)
 def test_nothing_is_left_after_sigkill(sandbox, victim, code):
     job = sandbox.start(LEAVES_CHILDREN, start_new_session=True).expect("ready", 2)
     pids = {"keeper": job.pid, "keeper's group": -job.pid, "agent": job.agent().pid}
@@ -61,6 +63,7 @@ def test_ranks_die_when_the_keeper_and_the_agent_are_both_killed(sandbox):
 
 
 @pytest.mark.parametrize(("kill_agent", "code"), [(False, 0), (True, 137)])
+@pytest.mark.heavy_after(1)
 def test_children_that_the_launcher_inherited_are_not_touched(sandbox, kill_agent, code):
     sandbox.script("print('ready'); await_gate('a')")
     # The shell starts two children, prints their pids, and then becomes the keeper.
@@ -77,6 +80,7 @@ def test_children_that_the_launcher_inherited_are_not_touched(sandbox, kill_agen
         process.kill()
 
 
+@pytest.mark.heavy
 def test_multiprocessing_gets_to_remove_a_killed_ranks_shared_memory(sandbox):
     source = """
         from multiprocessing import shared_memory
@@ -89,6 +93,7 @@ def test_multiprocessing_gets_to_remove_a_killed_ranks_shared_memory(sandbox):
     assert not Path("/dev/shm", name).exists()
 
 
+@pytest.mark.heavy
 def test_a_leftover_that_keeps_forking_is_ended(sandbox):
     # This process moves to a new pid and a new session, again and again. Whether a signal hits it
     # meanwhile is a matter of chance, so it comes to rest long before the launcher gives up.

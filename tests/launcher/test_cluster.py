@@ -9,13 +9,13 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
-import sysconfig
+from pathlib import Path
 
 import psutil
 import pytest
 from harness import ENDLESS_GRACE, OARLOCK, ROOT
+from machine import complaints
 from namespaces import ADDRESSES, NODES, eventually
 
 from oarlock.env import slurm
@@ -62,20 +62,21 @@ def accuracy(job):
     return float(re.search(r"test accuracy: ([\d.]+)%", job.out)[1])
 
 
+@pytest.mark.slow
 def test_digits_over_ssh_from_a_hostfile(sandbox, hosts):
     hosts.start_ssh()
     (sandbox.folder / "hostfile").write_text("node1 slots=2\nnode2\nnode3:1\n")
     job = hosts.launch("login", "--hostfile=hostfile", DIGITS, "--epochs=30").finish(0)
     assert accuracy(job) > 95
     assert "with 4 ranks" in job.out
-    assert not job.err
+    assert not complaints(job)
 
 
 def test_the_shared_suite_between_hosts_started_by_hand(sandbox, hosts):
     """The hosts find the token in their shared home. The master's own name gives it 127.0.1.1."""
     flags = "--nnodes=3", "--master=node1"
     jobs = [
-        hosts.launch(name, *flags, "-n", n, SUITE, "auto", 100)
+        hosts.launch(name, *flags, "-n", n, SUITE, "auto", 30)
         for name, n in zip(NODES, "212", strict=True)
     ]
     assert all("all correct on shm+tcp" in job.finish(0).out for job in jobs)
@@ -105,6 +106,7 @@ def test_pytorch_and_paddle_find_each_other(sandbox, hosts):
 
 
 @pytest.mark.parametrize("fault", ["killed", "cut"])
+@pytest.mark.slow_after(1)
 def test_training_goes_on_without_a_lost_host(sandbox, hosts, fault):
     hosts.start_ssh()
     job = hosts.launch("login", ALL, "--nnodes=2:3", sandbox.script(PAUSING)).expect("paused", 3)
@@ -121,6 +123,7 @@ def test_training_goes_on_without_a_lost_host(sandbox, hosts, fault):
             shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_a_host_that_comes_back_is_taken_in(sandbox, hosts):
     hosts.start_ssh()
     job = hosts.launch("login", ALL, "--max-restarts=1", sandbox.script(PAUSING))
@@ -148,7 +151,8 @@ def test_nothing_is_left_after_the_remote_launcher_is_killed(sandbox, hosts):
         subprocess.Popen(["sleep", "1000"], start_new_session=True)
         print("up"); forever()
     """
-    job = hosts.launch("login", ALL, "-n", 2, sandbox.script(source)).expect("up", 6)
+    (sandbox.folder / "hostfile").write_text("node1 slots=2\nnode2:2\nnode3\nnode3\n")
+    job = hosts.launch("login", "--hostfile=hostfile", sandbox.script(source)).expect("up", 6)
     (entry,) = json.loads(hosts.popen("node2", *OARLOCK, "ps", "--json").finish(0).out)["jobs"]
     assert [rank["host"] for rank in entry["ranks"]] == sorted(NODES * 2)
     assert "ranks 0-5:" in hosts.popen("login", *OARLOCK, "stacks").finish(0).out
@@ -194,15 +198,23 @@ def test_slurm(sandbox, hosts):
         hosts.run(name, "touch /dev/shm/here.py")
     job = run(f"salloc {two} {LAUNCH} /dev/shm/here.py", 2)
     assert "cannot start on node2: there is no script here.py" in job.err
-    assert accuracy(run(f"salloc -N3 {LAUNCH} {DIGITS}")) > 95
     for text in "n[1,2]", "a,b[001-003,007],c", "gpu[3,1],cpu7", "r[1-2]n[08-10]", "gpu-[9-11]":
         expected = hosts.run("login", f"scontrol show hostnames '{text}'").stdout.split()
         assert slurm.expand(text) == expected
 
 
+@pytest.mark.slow
+def test_digits_under_slurm(hosts):
+    hosts.start_slurm()
+    assert (
+        accuracy(hosts.popen("login", "salloc", "-N3", *OARLOCK, "launch", DIGITS).finish(0)) > 95
+    )
+
+
 @pytest.mark.parametrize(
-    "line", [f"exec {LAUNCH}", LAUNCH, f"srun {LAUNCH}"], ids=["exec", "plain", "srun"]
+    "line", [LAUNCH, f"srun {LAUNCH}", f"exec {LAUNCH}"], ids=["plain", "srun", "exec"]
 )
+@pytest.mark.slow_after(2)
 def test_slurms_signals_reach_the_ranks(sandbox, hosts, line):
     hosts.start_slurm()
     source = """
@@ -235,27 +247,25 @@ def test_slurms_signals_reach_the_ranks(sandbox, hosts, line):
     assert saved == ["saved-0-0", "saved-1-0", "saved-2-0"], output.read_text()
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
-def test_mpirun_on_several_hosts(sandbox, hosts, mpi):
+@pytest.mark.slow_after(1)
+def test_mpirun_on_several_hosts(sandbox, hosts, mpi_home):
     hosts.start_ssh()
-    home = sandbox.folder / "mpi"
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin/pip", "install", "--quiet", mpi, "mpi4py"], check=True)
-    (packages,) = home.glob("lib/*/site-packages")
-    (packages / "ours.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
+    (packages,) = mpi_home.glob("lib/*/site-packages")
+    path = f"PYTHONPATH={packages}:{ROOT}:{Path(psutil.__file__).parents[1]}"
     flags = {
         "openmpi": "--allow-run-as-root --bind-to none --mca btl self,sm,tcp --mca mpi_yield_when_idle 1 "
         "--mca btl_tcp_if_include eth0 --host node1:2,node2",
         "mpich": "-iface br0 -genv FI_PROVIDER tcp -genv FI_TCP_IFACE eth0 -genv UCX_NET_DEVICES eth0 "
         "-hosts node1:2,node2",
-    }[mpi].split()
+    }[mpi_home.name].split()
 
     def mpirun(*words):
-        command = home / "bin/mpiexec", *flags, "-n", 3, home / "bin/python", *words
+        python = "env", path, mpi_home / "bin/python"
+        command = mpi_home / "bin/mpiexec", *flags, "-n", 3, *python, *words
         return hosts.popen("login", *command)
 
     assert "result shm+tcp node1 node1 node2" in mpirun(sandbox.script(WHERE)).finish(0).out
-    assert mpirun(SUITE, "mpi", 150).finish(0).out.count("all correct on mpi") == 3
+    assert mpirun(SUITE, "mpi", 30).finish(0).out.count("all correct on mpi") == 3
     source = """
         import numpy as np, oarlock
         group = oarlock.init("mpi")

@@ -32,18 +32,20 @@ IPYTHON = "from IPython.terminal.debugger import set_trace; set_trace()"
     ],
     ids=["subclass", "post-mortem", "preloaded", "chosen", "ipython"],
 )
-@pytest.mark.heavy_after(3)
+@pytest.mark.heavy_after(1)
 def test_a_debugger_gets_a_prompt(sandbox, source, flags, prompt):
     terminal = launch(sandbox, source, *flags).expect(prompt)
     terminal.type("p secret + 1000\r").expect("1042").expect(prompt, 2)
     assert "[1] after" in terminal.type("c\r").finish(0).text
 
 
+@pytest.mark.heavy
 def test_quitting_a_post_mortem_leaves_the_error_to_be_reported(sandbox):
     terminal = launch(sandbox, f"{POST_MORTEM}; raise").expect("Pdb)")
     assert "rank 1 raised ZeroDivisionError" in terminal.type("q\n").finish(1).text
 
 
+@pytest.mark.heavy
 def test_a_script_that_is_run_under_pdb_can_succeed(sandbox):
     script = sandbox.script("print('done')")
     job = sandbox.oarlock("launch", "-n", 2, "-m", "pdb", "-c", "continue", script)
@@ -70,5 +72,6 @@ def test_pytorchs_breakpoint_gets_a_prompt(sandbox):
         dist.breakpoint(rank=1)
         dist.destroy_process_group()
     """
-    terminal = sandbox.terminal("launch", "-n", 2, sandbox.script(source)).expect("(rank 1 Pdb)")
+    terminal = sandbox.terminal("launch", "-n2", "--preload=torch", sandbox.script(source))
+    terminal.expect("(rank 1 Pdb)")
     terminal.type("up\np secret\n").expect("1042").type("c\n").finish(0)

@@ -4,6 +4,7 @@ import os
 import signal
 
 import psutil
+import pytest
 
 
 def test_arguments_reach_the_ranks_in_a_locale_that_cannot_decode_them(sandbox):
@@ -13,6 +14,7 @@ def test_arguments_reach_the_ranks_in_a_locale_that_cannot_decode_them(sandbox):
     assert job.lines(0) == [f"{'café'.encode()} {'café'.encode()}"]
 
 
+@pytest.mark.heavy
 def test_an_agent_that_outlives_its_leader_blames_no_rank_from_its_own_evidence_alone(sandbox):
     sandbox.environ["OARLOCK_TOKEN"] = "a secret of the test"
     script = sandbox.script(
@@ -36,6 +38,7 @@ def test_an_agent_that_outlives_its_leader_blames_no_rank_from_its_own_evidence_
     assert "rank 1 raised" not in other.finish().err
 
 
+@pytest.mark.heavy
 def test_the_culprits_traceback_is_not_repeated_by_a_host_that_had_the_same_error(sandbox):
     sandbox.environ["OARLOCK_TOKEN"] = "a secret of the test"
     script = sandbox.script(

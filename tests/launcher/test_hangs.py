@@ -7,6 +7,7 @@ import re
 import signal
 import time
 
+import pytest
 from harness import FIRST_LINE, set_constant
 
 # Rank 0 enters its last barrier only once rank 1 is inside `load_data`, where it waits at gate "a".
@@ -57,6 +58,7 @@ def test_a_mismatch_blames_the_odd_one_out(sandbox):
     assert "ranks 1, 2: all_reduce(float64[3], op='sum')" in job.report
 
 
+@pytest.mark.heavy
 def test_a_script_may_handle_a_lost_peer(sandbox):
     source = """
         import oarlock
@@ -73,6 +75,7 @@ def test_a_script_may_handle_a_lost_peer(sandbox):
     assert second.startswith("an earlier call on this group failed")
 
 
+@pytest.mark.heavy
 def test_a_rank_that_is_done_may_exit_while_others_finish_the_last_call(sandbox):
     source = """
         import numpy as np, oarlock
@@ -89,6 +92,7 @@ def test_a_silent_job_stalls_and_its_ranks_are_asked_for_their_stacks(sandbox):
     assert "ranks 0, 1: no stack" in job.report
 
 
+@pytest.mark.heavy
 def test_a_job_stalls_only_after_a_silence(sandbox):
     """The rank writes for twice the timeout, without ever finishing a line.
 
@@ -144,6 +148,7 @@ def test_exit_timeout_shows_where_each_rank_is_stuck(sandbox):
     assert report.index("rank 3, another thread:") < report.index("in outlive_the_script")
 
 
+@pytest.mark.heavy
 def test_a_wrappers_helper_does_not_hide_the_scripts_stack(sandbox):
     helper = """
         def helper():

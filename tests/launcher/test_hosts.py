@@ -81,8 +81,22 @@ def wait_until_node_1_has_finished(sandbox, first):
     sandbox.status(first, lambda ranks: states(ranks) == ["running", "exited"])
 
 
-def test_uneven_hosts_meet_in_any_order(sandbox, cluster):
-    sandbox.script(SUM + '    print(os.environ["MASTER_ADDR"], os.environ.get("OARLOCK_TOKEN"))')
+@pytest.fixture
+def proxy(sandbox):
+    """Name a proxy in the usual variables, and check afterwards that nobody has used it."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"http://127.0.0.1:{server.getsockname()[1]}"
+        sandbox.environ |= dict.fromkeys(["http_proxy", "HTTPS_PROXY", "all_proxy"], address)
+        yield address
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@heavy
+def test_uneven_hosts_meet_in_any_order_and_without_a_proxy(sandbox, cluster, proxy):
+    names = "MASTER_ADDR", "OARLOCK_TOKEN", "http_proxy"
+    sandbox.script(SUM + f"    print(*map(os.environ.get, {names}))")
     flags = "--nnodes=3", "--host=127.0.0.3", "--log-dir=logs"
     node_1 = cluster.node(1, *flags, n=2, setup=TALKATIVE)
     node_1.expect(f"waiting for the master at {cluster.master}")
@@ -91,7 +105,10 @@ def test_uneven_hosts_meet_in_any_order(sandbox, cluster):
     node_2 = cluster.node(None, "--nnodes=3", n=3)
     for job, ranks in (node_0, [0]), (node_1, [1, 2]), (node_2, [3, 4, 5]):
         for rank in ranks:
-            assert job.finish(0).lines(rank) == ["sum 21 of 6 on shm+tcp", "127.0.0.2 None"]
+            assert job.finish(0).lines(rank) == [
+                "sum 21 of 6 on shm+tcp",
+                f"127.0.0.2 None {proxy}",
+            ]
     assert node_2.out.startswith(f"{os.uname().nodename} [")
     assert {path.name for path in sandbox.folder.glob("logs/w*")} == {"workerlog.1", "workerlog.2"}
     assert sandbox.outcome()["returncodes"] == [0] * 6
@@ -120,18 +137,6 @@ def test_other_launchers_ways_to_join(sandbox, cluster, line):
             jobs.append(sandbox.launch(script, env=dict(word.split("=") for word in words)))
     for job in jobs:
         assert "sum 3 of 2 on tcp" in job.finish(0).out
-
-
-def test_proxies_are_neither_used_nor_removed(sandbox, cluster):
-    with socket.create_server(("127.0.0.1", 0)) as proxy:
-        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        sandbox.environ |= dict.fromkeys(["http_proxy", "HTTPS_PROXY", "all_proxy"], address)
-        sandbox.script(SUM + '    print(os.environ["http_proxy"])')
-        for job in cluster.both():
-            assert address in job.finish(0).out
-        proxy.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            proxy.accept()
 
 
 def test_agents_without_the_token_or_for_another_job_are_refused(sandbox, cluster):
@@ -167,6 +172,7 @@ def test_each_other_refusal_gives_its_reason_and_the_job_carries_on(sandbox, clu
     first.finish(0)
 
 
+@heavy
 def test_a_waiting_agent_says_so_and_can_be_interrupted(sandbox, cluster):
     sandbox.script("")
     cluster.node(0).expect("waiting for node 1").signal(signal.SIGINT).finish(130)
@@ -178,6 +184,7 @@ def test_a_waiting_agent_times_out(sandbox, cluster):
     assert f"(--join-timeout) for the master at {cluster.master}" in job.err
 
 
+@heavy
 def test_agents_that_wait_share_the_masters_cause(sandbox, cluster):
     # The master's clock jumps past its --join-timeout once the test has created a file. Waits that
     # begin after the jump, such as that for the other agent to hear of it, take their usual time.
@@ -202,7 +209,7 @@ def test_agents_that_wait_share_the_masters_cause(sandbox, cluster):
         assert "waited 10 min (--join-timeout)" in job.finish(124).err
 
 
-@pytest.mark.parametrize("culprit", [pytest.param(0, marks=heavy), 3])
+@pytest.mark.parametrize("culprit", [3, pytest.param(0, marks=pytest.mark.slow)])
 def test_every_agent_reports_the_root_cause(sandbox, cluster, culprit):
     # The culprit exits after its first victim has. No rank is stopped before it fails by itself.
     source = f"""
@@ -227,6 +234,7 @@ def test_every_agent_reports_the_root_cause(sandbox, cluster, culprit):
         assert re.search(r"victims +ranks (0-2|1-3), waiting in barrier", job.report)
 
 
+@heavy
 def test_a_late_failure_reaches_a_host_that_has_finished(sandbox, cluster):
     sandbox.script("if rank == 1: await_gate('a'); sys.exit(3)")
     jobs = cluster.both()
@@ -256,6 +264,7 @@ def test_hosts_restart_together(sandbox, cluster):
         assert "done in 2" in job.out
 
 
+@heavy
 def test_hosts_share_one_restart_budget(sandbox, cluster):
     sandbox.script(FAILS_ON_EACH_HOST)
     for job in cluster.both("--max-restarts=1", "--preload=zmq"):
@@ -263,6 +272,7 @@ def test_hosts_share_one_restart_budget(sandbox, cluster):
         assert "rank 0 raised" in job.report
 
 
+@heavy
 def test_ps_and_stacks_see_the_whole_job_from_any_host(sandbox, cluster):
     sandbox.script(SUM + "    if rank == 2: open_gate('b'); await_gate('a')\n    group.barrier()")
     jobs = cluster.node(0, n=2), cluster.node(1)
@@ -289,6 +299,7 @@ def test_a_stall_ends_the_job_on_every_host(sandbox, cluster):
         assert "no rank wrote anything for 0.20 s" in job.finish(124).report
 
 
+@heavy
 def test_a_signal_to_one_agent_lets_all_ranks_save(sandbox, cluster):
     source = """
         import numpy as np, oarlock, time
@@ -310,13 +321,10 @@ def test_a_signal_to_one_agent_lets_all_ranks_save(sandbox, cluster):
 
 @pytest.mark.parametrize(
     ("process", "victim"),
-    [
-        ("agent", 0),
-        pytest.param("agent", 1, marks=heavy),
-        pytest.param("keeper", 0, marks=heavy),
-        ("keeper", 1),
-    ],
+    [("agent", 0), ("keeper", 1), ("agent", 1), ("keeper", 0)],
 )
+@pytest.mark.heavy_after(1)
+@pytest.mark.slow_after(2)
 def test_a_dead_host_ends_the_job(sandbox, cluster, process, victim):
     sandbox.script(SUM_AND_WAIT)
     jobs = [job.expect("sum") for job in cluster.both()]
@@ -365,9 +373,9 @@ def test_an_elastic_job_outlives_any_host_and_takes_in_newcomers(sandbox, cluste
     hub.signal(signal.SIGTERM).finish(143)
 
 
-@pytest.mark.parametrize(
-    "form", ["counts", pytest.param("lists", marks=heavy), pytest.param("pods", marks=heavy)]
-)
+@pytest.mark.parametrize("form", ["counts", "lists", "pods"])
+@pytest.mark.slow_after(2)
+@heavy
 def test_servers_and_trainers_on_different_hosts(sandbox, cluster, form):
     source = """
         from fleet_model import *
@@ -417,6 +425,7 @@ def test_a_port_that_another_program_has_is_refused(sandbox, cluster):
         assert "Address already in use" in cluster.node(0).finish(2).err
 
 
+@heavy
 def test_a_host_that_has_finished_may_go(sandbox, cluster):
     sandbox.script("if rank == 0: await_gate('a')")
     first = cluster.node(0)
@@ -452,6 +461,7 @@ def test_an_elastic_job_survives_a_shutdown_and_a_bad_newcomer(sandbox, cluster)
     first.finish(0)
 
 
+@heavy
 def test_the_final_decision_leaves_a_busy_host_before_its_agent_exits(sandbox, cluster):
     """Both agents share one core, and ZeroMQ's thread in each runs only when its agent waits."""
     source = """

@@ -1,7 +1,6 @@
 """How `oarlock launch` starts its ranks: their arguments, streams and limits, and its imports."""
 
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -31,6 +30,7 @@ ARGUMENTS = [
 @pytest.mark.parametrize(
     "program", [["job.py"], ["-m", "job"], [sys.executable, "job.py"], ["--", "job.py"]]
 )
+@pytest.mark.heavy_after(2)
 def test_what_follows_the_script_reaches_it_untouched(sandbox, program):
     sandbox.script(ECHO)
     job = sandbox.oarlock("launch", "-n", "2", *program, *ARGUMENTS)
@@ -39,13 +39,15 @@ def test_what_follows_the_script_reaches_it_untouched(sandbox, program):
 
 def test_any_program_can_be_a_rank(sandbox):
     flags = "-n", 2, "--env", "A=(x) =$y", "--env", "B="
-    job = sandbox.launch(*flags, "sh", "-c", 'echo "$RANK $A [$B]"').finish(0)
-    assert sorted(job.out.splitlines()) == ["[0] 0 (x) =$y []", "[1] 1 (x) =$y []"]
+    command = "sh", "-c", 'echo "$RANK $A [$B] $http_proxy"'
+    job = sandbox.launch(*flags, *command, env={"http_proxy": "p.invalid"}).finish(0)
+    assert sorted(job.out.splitlines()) == [f"[{n}] {n} (x) =$y [] p.invalid" for n in (0, 1)]
 
 
 @pytest.mark.parametrize(
     ("text", "hint"), [("echo hi\n", "#!/bin/sh"), ("#!/bin/sh\r\necho hi\r\n", "Windows")]
 )
+@pytest.mark.heavy_after(1)
 def test_a_program_that_cannot_start_says_why(sandbox, text, hint):
     (sandbox.folder / "job.sh").write_bytes(text.encode())
     (sandbox.folder / "job.sh").chmod(0o755)
@@ -77,18 +79,6 @@ def test_a_job_can_run_inside_a_rank(sandbox):
     assert sorted(sandbox.run(source).lines(1)) == ["[0] 3", "[1] 3", "[2] 3"]
 
 
-def test_proxy_variables_reach_the_ranks_unchanged(sandbox):
-    job = sandbox.run("print(os.environ['http_proxy'])", env={"http_proxy": "http://proxy.invalid"})
-    assert job.lines(0) == ["http://proxy.invalid"]
-
-
-def test_a_long_tmpdir_is_passed_over(sandbox):
-    deep = sandbox.folder / ("d" * 120)
-    deep.mkdir()
-    sandbox.run("import oarlock; oarlock.init().barrier()", env={"TMPDIR": str(deep)})
-    assert not os.listdir(deep)
-
-
 def launch_256_ranks(sandbox, hard_limit):
     """Start 256 ranks with a soft limit of 64 open files, which is far too few for them."""
 
@@ -98,6 +88,7 @@ def launch_256_ranks(sandbox, hard_limit):
     return sandbox.launch("-n", 256, "echo", "up", preexec_fn=set_limit)
 
 
+@pytest.mark.heavy
 def test_the_soft_limit_on_open_files_is_raised(sandbox):
     assert launch_256_ranks(sandbox, hard_limit=4096).finish(0).out.count("up") == 256
 

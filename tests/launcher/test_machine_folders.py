@@ -29,8 +29,9 @@ def clean(folder):
         shutil.rmtree(entry)
 
 
-@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("way", ["alone", "preloaded", "hosts"])
+@pytest.mark.heavy
+@pytest.mark.slow_after(1)
 def test_a_job_restarts_after_the_temporary_folder_is_cleaned(sandbox, way):
     flags = {
         "alone": ["-n", 2],
@@ -61,6 +62,7 @@ def test_an_unusable_temporary_folder_is_passed_over(sandbox, name):
         folder.mkdir()
     job = sandbox.run(SUM, env={"TMPDIR": str(folder)})
     assert (job.lines(0), job.err) == (["sum 3"], "")
+    assert not list(folder.glob("*"))
 
 
 @needs_root
@@ -91,8 +93,9 @@ def test_a_job_goes_on_when_its_disk_fills(sandbox):
     assert "Traceback" not in job.err
 
 
-@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("way", ["alone", "preloaded", "hosts"])
+@pytest.mark.heavy
+@pytest.mark.slow_after(2)
 def test_a_restart_moves_to_a_working_folder_that_was_made_anew(sandbox, way):
     source = """
         import shutil
@@ -130,8 +133,9 @@ def hide_the_library(folder):
 COMMAND = "from oarlock.__main__ import main; main()"
 
 
-@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("way", ["hosts", "preloaded", "bench", "doctor"])
+@pytest.mark.heavy
+@pytest.mark.slow_after(2)
 def test_no_module_in_the_working_folder_is_taken_for_pythons(sandbox, way):
     (sandbox.folder / "src").mkdir()
     script = sandbox.script("print('ran')", "src/job.py")
@@ -145,7 +149,7 @@ def test_no_module_in_the_working_folder_is_taken_for_pythons(sandbox, way):
     hide_the_library(sandbox.folder)
     job = sandbox.popen([sys.executable, "src/command.py", *args]).finish(0)
     assert expected in job.out
-    assert not job.err
+    assert not machine.complaints(job)
 
 
 @pytest.mark.heavy

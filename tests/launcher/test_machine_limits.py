@@ -101,6 +101,7 @@ def test_other_last_words_are_not_laid_on_the_machine(set_limits, words):
 
 
 @needs_root
+@pytest.mark.heavy
 def test_a_job_goes_on_when_a_rank_takes_every_thread(sandbox):
     script = sandbox.script(f"{TAKES_EVERY_THREAD}\n    forever()")
     job = machine.start(sandbox, with_processes(30), "launch", "--log-dir=logs", script)
@@ -125,8 +126,9 @@ def assert_runs_or_names(job, limit):
 
 @needs_root
 @pytest.mark.heavy
-@pytest.mark.parametrize("count", [1, 2, 4, 6, 7, 8, 9, 10, 12, 15, 18, 24, 30, 60])
 @pytest.mark.parametrize("way", ["preloaded", "hosts"])
+@pytest.mark.parametrize("count", [2, 8, 15, 1, 4, 6, 7, 9, 10, 12, 18, 24, 30, 60])
+@pytest.mark.slow_after(6)
 def test_any_limit_on_processes_is_named(sandbox, way, count):
     flags = {"preloaded": ["-n", 2, "--preload=numpy"], "hosts": machine.two_hosts(sandbox)}
     words = "launch", *flags[way], sandbox.script(SUM)
@@ -135,7 +137,8 @@ def test_any_limit_on_processes_is_named(sandbox, way, count):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("mebibytes", [32, 40, 48, 60, 80, 8000])
+@pytest.mark.parametrize("mebibytes", [32, 60, 40, 48, 80, 8000])
+@pytest.mark.slow_after(2)
 def test_a_limit_on_memory_is_named(sandbox, mebibytes):
     limit = machine.shell(f"ulimit -v {mebibytes << 10}")
     job = machine.start(sandbox, limit, "launch", "-n", 2, sandbox.script(SUM))
@@ -143,7 +146,8 @@ def test_a_limit_on_memory_is_named(sandbox, mebibytes):
 
 
 @pytest.mark.heavy_after(1)
-@pytest.mark.parametrize("count", [5, 8, 20, 83, 84])
+@pytest.mark.parametrize("count", [5, 20, 84, 8, 83])
+@pytest.mark.slow_after(3)
 def test_any_limit_on_open_files_is_named(sandbox, count):
     limit = machine.shell(f"ulimit -n {count}")
     words = "launch", "-n", 2, "--preload=numpy", "--log-dir=logs", sandbox.script(SUM)
@@ -175,8 +179,9 @@ def test_a_limit_on_file_size_does_not_end_the_launcher(sandbox):
     assert "File too large" in job.err
 
 
-@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("spare", [0, 9, 10, 12])
+@pytest.mark.slow_after(2)
+@pytest.mark.heavy
 def test_init_raises_its_own_error_at_the_limit_on_open_files(sandbox, spare):
     source = f"""
         import oarlock, resource
@@ -197,6 +202,7 @@ def test_init_raises_its_own_error_at_the_limit_on_open_files(sandbox, spare):
     assert FILES in sandbox.run(source).lines(0)[0]
 
 
+@pytest.mark.heavy
 def test_a_rank_whose_listener_runs_out_of_memory_is_blamed(sandbox):
     source = """
         import hmac, oarlock, threading

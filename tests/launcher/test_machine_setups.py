@@ -37,7 +37,7 @@ CONDITIONS = {
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("way", ["preloaded", "hosts"])
+@pytest.mark.parametrize("way", ["preloaded", pytest.param("hosts", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("condition", CONDITIONS.values(), ids=CONDITIONS)
 def test_a_job_fails_restarts_and_succeeds(sandbox, condition, way):
     source = """
@@ -121,7 +121,8 @@ def test_another_user_is_not_let_in_at_an_abstract_address(sandbox):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("redirections", ["<&- >&-", ">&- 2>&-", "<&- >&- 2>&-"])
+@pytest.mark.parametrize("redirections", ["<&- >&- 2>&-", "<&- >&-", ">&- 2>&-"])
+@pytest.mark.slow_after(1)
 def test_init_needs_neither_the_launcher_nor_standard_streams(sandbox, redirections):
     source = """
         import oarlock

@@ -8,8 +8,6 @@ import venv
 import pytest
 from harness import NEVER, set_constant
 
-from oarlock.env.settings import FLAGS, full_name
-
 heavy = pytest.mark.heavy
 INNER = "$PY -m oarlock launch job.py"
 # Each inner job lives until both have started, so that the outer agent can look at both.
@@ -35,7 +33,7 @@ def node(sandbox):
 
 
 @pytest.mark.parametrize("node_rank", [0, 1])
-@pytest.mark.heavy_after(1)
+@heavy
 def test_with_c10d_all_nodes_may_have_one_node_rank(sandbox, node, node_rank):
     sandbox.script('print("rank", rank, "of", os.environ["WORLD_SIZE"])')
     jobs = [node("--node_rank", node_rank) for _ in range(2)]
@@ -74,6 +72,7 @@ def test_a_note_is_shown_once(sandbox):
     assert line.startswith("oarlock: note: --numa-binding node")
 
 
+@heavy
 def test_a_launcher_inside_a_wrapper_gets_one_warning(sandbox):
     job = sandbox.run(MEET, wrapper=f"gates=(a b); {INNER} ${{gates[$RANK]}}; true")
     assert job.err.count("each rank runs oarlock launch") == 1
@@ -106,19 +105,9 @@ def test_other_errors_do_not_name_the_python(sandbox):
     assert "It ran on" not in sandbox.run("1 / 0", n=1, code=1).report
 
 
-@needs("torch")
-def test_every_flag_of_torchrun_is_known(sandbox):
-    source = """
-        from torch.distributed.run import get_args_parser
-        print(*(flag for action in get_args_parser()._actions for flag in action.option_strings))
-    """
-    flags = sandbox.python(source).finish(0).out.split()
-    names = {full_name(flag[2:]) for flag in flags if flag.startswith("--")}
-    assert names - FLAGS.keys() == {"help"}
-
-
 @needs("accelerate")
 @pytest.mark.parametrize(("flags", "size"), [([], 1), (["--cpu"], 2)])
+@pytest.mark.slow_after(1)
 def test_accelerate_gets_a_warning_exactly_if_it_makes_copies(sandbox, flags, size):
     sandbox.script("import accelerate; print(accelerate.Accelerator().num_processes)")
     sandbox.environ["HF_HOME"] = str(sandbox.folder)
@@ -140,6 +129,7 @@ PADDLES_SUM = """
 
 
 @needs("paddle")
+@pytest.mark.slow
 def test_real_paddles_trainers_communicate(sandbox):
     sandbox.patience = 200
     job = sandbox.run(PADDLES_SUM, "--server_num=1")

@@ -84,7 +84,7 @@ def test_pytorch_paddle_and_oarlock_share_one_process(sandbox):
         print("result", first.item(), second.item(), third.item())
         torch.distributed.destroy_process_group()
     """
-    assert results(sandbox.run(source), 1) == ["2.0 2.0 2.0"]
+    assert results(sandbox.run(source, "--preload=torch,paddle"), 1) == ["2.0 2.0 2.0"]
 
 
 def test_accelerate_connects_on_cpu_without_being_asked(sandbox):
@@ -94,7 +94,7 @@ def test_accelerate_connects_on_cpu_without_being_asked(sandbox):
         print("result", accelerator.gather(torch.tensor([rank])).tolist(), accelerator.is_local_main_process)
         accelerator.end_training()
     """
-    assert results(sandbox.run(source), 1) == ["[0, 1] False"]
+    assert results(sandbox.run(source, "--preload=torch"), 1) == ["[0, 1] False"]
 
 
 def test_lightning_uses_our_ranks_even_inside_a_slurm_allocation(sandbox):
@@ -105,7 +105,7 @@ def test_lightning_uses_our_ranks_even_inside_a_slurm_allocation(sandbox):
         print("result", fabric.global_rank, fabric.all_reduce(torch.ones(1), reduce_op="sum").item())
     """
     allocation = {"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_JOB_NAME": "train"}
-    job = sandbox.run(source, env=allocation)
+    job = sandbox.run(source, "--preload=torch", env=allocation)
     assert (results(job, 0), results(job, 1)) == (["0 2.0"], ["1 2.0"])
 
 
@@ -118,7 +118,8 @@ def test_jax_finds_its_coordinator(sandbox):
     assert results(sandbox.run(source), 1) == ["1 2"]
 
 
-@pytest.mark.parametrize("flags", [(), ("--preload=jax",)])
+@pytest.mark.parametrize("flags", [("--preload=jax",), ()])
+@pytest.mark.slow_after(1)
 def test_a_script_may_choose_the_port_of_jaxs_coordinator(sandbox, flags):
     source = f"""
         import jax, psutil
@@ -134,10 +135,11 @@ def test_a_script_may_choose_the_port_of_jaxs_coordinator(sandbox, flags):
     ("fault", "code", "summary"),
     [
         ("raise ValueError('the cause')", 1, "raised ValueError: the cause"),
-        ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
         ("sys.exit(0)", 1, "(exited with code 0|left the group) while others still needed it"),
+        ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_gloos_connection_errors_are_not_the_cause(sandbox, fault, code, summary):
     source = f"""
         import atexit, torch, torch.distributed as dist
@@ -153,7 +155,7 @@ def test_gloos_connection_errors_are_not_the_cause(sandbox, fault, code, summary
             if rank == 1:
                 await_gate("a")  # Rank 0 opens this gate as it exits, so rank 0 fails first.
     """
-    job = sandbox.run(source, ENDLESS_GRACE, code=code, setup=NO_HURRY)
+    job = sandbox.run(source, ENDLESS_GRACE, "--preload=torch", code=code, setup=NO_HURRY)
     assert re.search(f"\nrank 1 {summary}", job.report)
     assert "by peer" not in job.err
 
@@ -166,7 +168,7 @@ def test_paddles_connection_errors_are_not_the_cause(sandbox):
         if rank == 0:
             dist.all_reduce(paddle.ones([1]))
     """
-    job = sandbox.run(source, ENDLESS_GRACE, code=1, setup=NO_HURRY)
+    job = sandbox.run(source, ENDLESS_GRACE, "--preload=paddle", code=1, setup=NO_HURRY)
     assert "\nrank 1 exited with code 0 while" in job.report
 
 
@@ -209,7 +211,7 @@ def test_gloos_timeout_blames_the_rank_that_stayed_away(sandbox):
         options.timeout = datetime.timedelta(seconds=0.2)
         dist.group.WORLD.allreduce([torch.ones(1)], options).wait()
     """
-    report = sandbox.run(source, "--grace", "2", code=1).report
+    report = sandbox.run(source, "--grace=2", "--preload=torch", code=1).report
     assert report.index("in evaluate") < report.index("rank 1 kept the others waiting")
 
 
@@ -230,7 +232,7 @@ def test_a_victim_that_catches_gloos_error_and_exits_is_still_a_victim(sandbox):
                 atexit.register(open_gate, "a")
             sys.exit(1)
     """
-    job = sandbox.run(source, ENDLESS_GRACE, code=1, setup=NO_HURRY)
+    job = sandbox.run(source, ENDLESS_GRACE, "--preload=torch", code=1, setup=NO_HURRY)
     assert "while handling KeyError: 'the cause'" in job.report
 
 
@@ -280,17 +282,18 @@ def test_preloaded_paddle_trains_with_its_own_random_streams(sandbox):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
+        ("import jax; jax.numpy.ones(2).sum()", "started threads"),
+        ("import torch; torch.manual_seed(0)", "seeded torch's"),
+        ("import paddle; W = paddle.rand([2])", "drew from paddle's"),
         ("import jax", ""),
         ("from transformers import Trainer", ""),
-        ("import jax; jax.numpy.ones(2).sum()", "started threads"),
         ("import torch; torch.ones(10**6).exp()", "started threads"),
-        ("import torch; torch.manual_seed(0)", "seeded torch's"),
         ("import torch; LAYER = torch.nn.Linear(2, 2)", "drew from torch's"),
         ("import paddle; paddle.seed(0)", "seeded paddle's"),
-        ("import paddle; W = paddle.rand([2])", "drew from paddle's"),
         ("import lightning", "RANK, which differs by rank"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_which_imports_of_the_frameworks_can_be_preloaded(sandbox, source, reason):
     (sandbox.folder / "heavy.py").write_text(source)
     script = "print('heavy' in sys.modules)"

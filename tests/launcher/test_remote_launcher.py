@@ -11,6 +11,7 @@ import signal
 import psutil
 import pytest
 from harness import ENDLESS_GRACE, NEVER, set_constant
+from machine import complaints
 
 MASTER = "--master=127.0.0.1"
 # This --ssh has several words, as a real one may.
@@ -48,9 +49,10 @@ def test_everything_arrives_byte_for_byte(sandbox):
     expected = [os.fsencode(text) for text in (*arguments, sandbox.folder, value, "\\")]
     tags = ["a [0]", "a [1]", "b [2]"]
     assert sorted(job.out.splitlines()) == [f"{tag} {expected}" for tag in tags]
-    assert not job.err
+    assert not complaints(job)
 
 
+@pytest.mark.heavy
 def test_one_report_comes_last(sandbox):
     # The victims ignore SIGTERM, so that each of them gets to fail by itself.
     source = """
@@ -76,10 +78,12 @@ def test_one_report_comes_last(sandbox):
     ],
     ids=["unreachable", "refused", "no-ssh"],
 )
+@pytest.mark.heavy_after(1)
 def test_a_host_that_cannot_start_is_named(sandbox, flags, code, message):
     assert message in sandbox.run(SUM, *FAKE_SSH, *flags, code=code).err
 
 
+@pytest.mark.heavy
 def test_agents_leave_before_their_starters_are_signalled(sandbox):
     """This matters because srun answers SIGTERM by killing the keeper and the agent at once."""
     # The host "late" fails to start, but only once gate "a" is open.
@@ -117,6 +121,7 @@ def test_signals_reach_every_rank_and_the_token_shows_nowhere(sandbox):
     job.signal(signal.SIGINT).finish(130)
 
 
+@pytest.mark.heavy
 def test_ctrl_backslash_shows_all_stacks(sandbox):
     # The ranks block on the line that prints, so all four have the same stack by then.
     source = "print('ready'); select.select([], [], [])"
@@ -136,6 +141,7 @@ def test_a_lost_host_is_started_again(sandbox):
     job.finish(0)
 
 
+@pytest.mark.heavy
 def test_spawn_brings_results_and_errors_back_from_other_hosts(sandbox):
     source = """
         import oarlock

@@ -34,6 +34,7 @@ SAVES_ON_SIGTERM = """
 @pytest.mark.parametrize(
     "wrapper", [None, "$PY job.py; echo must not go on"], ids=["direct", "wrapped"]
 )
+@pytest.mark.heavy_after(1)
 def test_a_preempted_job_gets_its_signals_and_time_to_save(sandbox, wrapper):
     flags = ENDLESS_GRACE, "--max-restarts=3", "--log-dir=logs"
     job = sandbox.start(SAVES_ON_SIGTERM, *flags, wrapper=wrapper).expect("ready", 2)
@@ -98,6 +99,7 @@ def test_nohup_is_respected(sandbox):
     assert job.signal(signal.SIGUSR1).finish(0).err == ""
 
 
+@pytest.mark.heavy
 def test_a_signal_and_its_echo_to_the_group_are_one_interrupt(sandbox):
     source = """
         try:
@@ -121,6 +123,7 @@ def test_a_signal_and_its_echo_to_the_group_are_one_interrupt(sandbox):
     assert job.finish(130).out.count("cleaned") == 2
 
 
+@pytest.mark.heavy
 def test_ctrl_c_ends_a_wait_for_other_ranks(sandbox):
     source = """
         import oarlock

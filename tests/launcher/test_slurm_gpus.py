@@ -60,6 +60,7 @@ def messages(output):
     return [line for line in output.splitlines() if not re.search(expected, line)]
 
 
+@pytest.mark.slow
 def test_salloc(slurm):
     for request, expected in (ONE_TASK_PER_NODE | SEVERAL_TASKS_PER_NODE).items():
         job = slurm(f"salloc --quiet {request} {LAUNCH} job.sh")

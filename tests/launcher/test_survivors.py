@@ -151,6 +151,7 @@ def test_only_lost_ranks_start_again_and_each_recovery_is_reported_and_recorded(
     assert "going on from step 3" in sandbox.oarlock("logs").err
 
 
+@heavy
 def test_a_rank_that_always_fails_uses_up_the_restarts(sandbox):
     fault = "if (rank, step) == (1, 2): 1 / 0"
     job = sandbox.run(job_with(fault), "--max-restarts=1", code=1)
@@ -161,12 +162,10 @@ def test_a_rank_that_always_fails_uses_up_the_restarts(sandbox):
 
 @pytest.mark.parametrize(
     "flag",
-    [
-        "",
-        pytest.param("--collective-timeout=3", marks=heavy),
-        pytest.param("--stall-timeout=5", marks=heavy),
-    ],
+    ["", "--collective-timeout=3", "--stall-timeout=5"],
 )
+@heavy
+@pytest.mark.slow_after(2)
 def test_a_rank_that_hangs_past_a_timeout_is_replaced(sandbox, flag):
     """On a busy machine a timeout may also pass at a rank's start, which costs another restart."""
     fault = f"""
@@ -200,6 +199,7 @@ def test_the_lost_ranks_children_end_and_the_survivors_stay(sandbox):
 
 @heavy
 @pytest.mark.parametrize("flag", ["", "--preload=numpy"])
+@pytest.mark.slow_after(1)
 def test_a_daemon_lives_as_long_as_the_rank_that_started_it(sandbox, flag):
     fault = """
         import psutil, subprocess
@@ -250,8 +250,9 @@ def test_a_survivor_gets_more_than_the_grace_if_its_steps_are_long(sandbox):
     assert beginnings(job.finish(0), range(2)) == [["0"], ["0", "1"]]
 
 
-@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@heavy
+@pytest.mark.slow_after(1)
 def test_survivors_can_save_when_the_job_is_stopped_before_the_next_attempt(sandbox, number):
     before = "signal.signal(signal.SIGTERM, signal.default_int_handler)"
     setup = set_constant("oarlock.launcher.agent.survivors._SAY_WHY_AFTER", 0.2)

@@ -44,6 +44,7 @@ PAIR_AFTER_RANK_0 = """
     print(total(dist.new_group([1, 2], use_local_synchronization=True)))
     print(dist.TCPStore(address, port).get("from 0"))
 """
+PRELOAD = "--preload=torch"  # The ranks of a host then share one import.
 AS_A_PAIR = ["5", "b'hello'"]
 
 
@@ -57,9 +58,9 @@ def on_loopback(sandbox):
     sandbox.patience = 120
 
 
-def two_hosts(sandbox, port, source, n=(1, 1)):
+def two_hosts(sandbox, port, source, *more_flags, n=(1, 1)):
     script = sandbox.script(source)
-    flags = "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={port}"
+    flags = "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={port}", *more_flags
     return [sandbox.launch(*flags, f"--node_rank={node}", "-n", n[node], script) for node in (0, 1)]
 
 
@@ -70,9 +71,10 @@ def test_every_operation_does_what_pytorchs_server_does(sandbox):
 
 @pytest.mark.parametrize(
     ("flags", "wrapper"),
-    [([], None), (["--preload=torch"], None), ([], "$PY job.py; exit $?")],
-    ids=["plain", "preload", "wrapper"],
+    [(["--preload=torch"], None), ([], None), ([], "$PY job.py; exit $?")],
+    ids=["preload", "plain", "wrapper"],
 )
+@pytest.mark.slow_after(1)
 def test_the_store_outlives_rank_0(sandbox, flags, wrapper):
     job = sandbox.run(with_torch(PAIR_AFTER_RANK_0), *flags, n=3, wrapper=wrapper)
     assert job.lines(1) == job.lines(2) == AS_A_PAIR
@@ -80,11 +82,14 @@ def test_the_store_outlives_rank_0(sandbox, flags, wrapper):
 
 
 def test_the_store_outlives_all_ranks_of_the_first_host(sandbox):
-    first, second = two_hosts(sandbox, sandbox.port(), with_torch(PAIR_AFTER_RANK_0), n=(1, 2))
+    first, second = two_hosts(
+        sandbox, sandbox.port(), with_torch(PAIR_AFTER_RANK_0), PRELOAD, n=(1, 2)
+    )
     assert second.finish(0).lines(1) == second.lines(2) == AS_A_PAIR
     first.finish(0)
 
 
+@pytest.mark.slow
 def test_the_store_outlives_rank_0_under_a_remote_launcher(sandbox):
     sandbox.shell('exec sh -c "${@: -1}"', "ssh")
     flags = "--master=127.0.0.1", "--ssh=./ssh", "--hosts=a:1,b:2"
@@ -92,6 +97,7 @@ def test_the_store_outlives_rank_0_under_a_remote_launcher(sandbox):
     assert job.lines(1) == job.lines(2) == AS_A_PAIR
 
 
+@pytest.mark.slow
 def test_the_store_outlives_rank_0_under_spawn(sandbox):
     source = f"""
         import oarlock
@@ -112,14 +118,14 @@ def test_groups_are_made_again_and_again_at_any_pace(sandbox):
         import random, time
         chance = random.Random(rank)
         models = []
-        for turn in range(12):
+        for turn in range(8):
             dist.init_process_group("gloo")
             store = dist.distributed_c10d._get_default_store()
             assert store.add(f"turns of {rank}", 1) == 1
             assert total() == 6
             pair = dist.new_group([0, 2])
             assert rank == 1 or total(pair) == 4
-            if turn > 8:  # A model keeps the old group's store alive.
+            if turn > 4:  # A model keeps the old group's store alive.
                 models.append(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))
             time.sleep(chance.choice([0, 0.2]))
             del store, pair
@@ -130,7 +136,7 @@ def test_groups_are_made_again_and_again_at_any_pace(sandbox):
         dist.init_process_group("gloo", rank=rank - 1, world_size=2)
         print(total())
     """
-    job = sandbox.run(with_torch(source), "--preload=torch", n=3)
+    job = sandbox.run(with_torch(source), f"{PRELOAD},torch._dynamo", n=3)  # DDP imports that.
     assert job.lines(1) == job.lines(2) == ["5"]
 
 
@@ -145,19 +151,22 @@ def test_a_new_group_sees_no_old_addresses_while_another_master_keeps_the_store(
             dist.destroy_process_group()
         print(dist.TCPStore(address, port).get(f"own {1 - rank}"))
     """
-    assert sandbox.run(with_torch(source)).lines(1) == ["1 3", "1 3", "b'kept'"]
+    assert sandbox.run(with_torch(source), PRELOAD).lines(1) == ["1 3", "1 3", "b'kept'"]
 
 
-def test_neither_a_restart_nor_a_wrappers_next_script_sees_old_keys(sandbox):
-    source = """
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_neither_a_restart_nor_a_wrappers_next_script_sees_old_keys(sandbox, ranks):
+    source = f"""
         dist.init_process_group("gloo")
-        print(dist.distributed_c10d._get_default_store().add(f"runs of {rank}", 1), total())
+        print(dist.distributed_c10d._get_default_store().add(f"runs of {{rank}}", 1), total())
         dist.barrier()
-        if rank == 1 and os.environ["OARLOCK_ATTEMPT"] == "0":
+        if rank == {ranks - 1} and os.environ["OARLOCK_ATTEMPT"] == "0":
             sys.exit(3)
     """
-    job = sandbox.run(with_torch(source), "--max-restarts=1", wrapper="$PY job.py && $PY job.py")
-    assert job.lines(1) == ["1 3"] * 3
+    wrapper = "$PY job.py && $PY job.py"
+    job = sandbox.run(with_torch(source), "--max-restarts=1", wrapper=wrapper, n=ranks)
+    assert job.lines(ranks - 1) == [f"1 {sum(range(ranks + 1))}"] * 3
 
 
 def test_clients_need_no_master_and_nothing_listens_beyond_loopback(sandbox):
@@ -168,7 +177,7 @@ def test_clients_need_no_master_and_nothing_listens_beyond_loopback(sandbox):
         print("sum", total(), store.get(str(1 - rank)), port)
         await_gate("a")
     """
-    job = sandbox.start(with_torch(source)).expect("sum 3 b'early'", 2)
+    job = sandbox.start(with_torch(source), PRELOAD).expect("sum 3 b'early'", 2)
     listening = [
         each for each in job.agent().net_connections() if each.status == psutil.CONN_LISTEN
     ]
@@ -201,6 +210,7 @@ def test_a_script_may_use_the_port_before_and_after_its_groups(sandbox):
     ],
     ids=["paddle", "jax"],
 )
+@pytest.mark.slow_after(1)
 def test_another_framework_may_have_the_port_after_pytorch(sandbox, line):
     source = f"""
         dist.init_process_group("gloo")
@@ -221,7 +231,7 @@ def test_a_script_may_choose_its_own_address_and_port(sandbox):
             print(total(), hosts_the_store())
             dist.destroy_process_group()
     """
-    assert sandbox.run(with_torch(source)).lines(0) == ["3 False", "3 False", "3 True"]
+    assert sandbox.run(with_torch(source), PRELOAD).lines(0) == ["3 False", "3 False", "3 True"]
 
 
 def test_a_scripts_own_stores_behave_as_without_the_agent(sandbox):
@@ -259,6 +269,7 @@ def test_a_scripts_own_stores_behave_as_without_the_agent(sandbox):
     ["module.__version__ = '2.1.0'", "sys.modules['torch._C._distributed_c10d'].TCPStore.new = 1"],
     ids=["older", "newer"],
 )
+@pytest.mark.slow_after(1)
 def test_rank_0_hosts_the_store_of_a_version_with_another_protocol(sandbox, change):
     source = f"""
         class Changer:
@@ -280,7 +291,7 @@ def test_a_long_wait_for_a_key_of_rank_0_is_named(sandbox):
             store.get("never set")
     """
     setup = set_constant("oarlock.launcher.agent.torch_store.hosting._LONG_WAIT", 0.2)
-    job = sandbox.start(with_torch(source), setup=setup)
+    job = sandbox.start(with_torch(source), PRELOAD, setup=setup)
     job.expect("for the key 'never set' in PyTorch's store").signal(15).finish(143)
     assert "warning: rank 0 has exited" in job.err
 

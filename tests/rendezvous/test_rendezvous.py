@@ -50,14 +50,15 @@ def test_a_timeout_says_who_is_missing(sandbox):
 @pytest.mark.parametrize(
     "call", ["oarlock.Store().barrier()", "oarlock.Store().get('k')", "oarlock.init()"]
 )
+@pytest.mark.heavy_after(1)
 def test_waiting_for_a_rank_that_has_exited_fails_at_once(sandbox, call):
     job = sandbox.run(f"import oarlock\nif rank == 0: {call}", code=1)
     assert "rank 1 exited with code 0 while others still needed it" in job.report
 
 
-def test_threads_and_forked_children_can_use_the_store(sandbox):
+def test_threads_and_forked_children_can_use_the_store_and_a_cycle_can_free_it(sandbox):
     source = """
-        import oarlock, threading
+        import gc, oarlock, threading
         store = oarlock.Store()
         waiter = threading.Thread(target=lambda: print(store.get("late")))
         waiter.start()
@@ -67,6 +68,10 @@ def test_threads_and_forked_children_can_use_the_store(sandbox):
         store.set("late", store.get("from child"))
         waiter.join()
         assert os.waitpid(child, 0)[1] == 0
+        cycle = [oarlock.Store()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
     """
     assert sandbox.run(source, n=1).lines(0) == ["b'hello'"]
 
@@ -129,10 +134,6 @@ def test_without_a_launcher_the_error_says_how_to_start_one(sandbox):
     sandbox.script("import oarlock; oarlock.init()")
     job = sandbox.popen([sys.executable, "job.py"], env={"RANK": "0", "WORLD_SIZE": "2"}).finish(1)
     assert "oarlock launch -n 2" in job.err
-
-
-def test_a_store_in_a_cycle_can_be_collected(sandbox):
-    sandbox.run("import gc, oarlock; a = [oarlock.Store()]; a.append(a); del a; gc.collect()", n=1)
 
 
 def test_a_store_works_outside_a_job(sandbox):

@@ -93,6 +93,7 @@ def start(sandbox, script, rank, variables):
 
 
 @pytest.mark.parametrize("layout", [one_host, several_hosts, several_hosts_under_mpirun])
+@pytest.mark.heavy_after(1)
 def test_the_store_outlives_rank_0_and_reports_its_exit(sandbox, layout):
     script = sandbox.script(OUTLIVE_RANK_0)
     variables = layout(sandbox)
@@ -120,6 +121,7 @@ def test_ranks_can_first_connect_after_the_store_has_gone(sandbox):
     assert [rank.finish(0).out for rank in ranks] == ["ready\n[0]\n"] + ["ready\n[1]\n"] * 2
 
 
+@pytest.mark.heavy
 def test_a_forked_child_does_not_hide_its_parents_exit(sandbox):
     script = sandbox.script("""
         import oarlock
@@ -147,6 +149,7 @@ def test_a_second_process_with_the_same_rank_is_refused(sandbox):
     first.signal(signal.SIGKILL).finish()
 
 
+@pytest.mark.heavy
 def test_a_rank_with_another_token_is_refused(sandbox):
     script = sandbox.script("import oarlock; oarlock.Store(); print('joined'); forever()")
     variables = several_hosts(sandbox)
