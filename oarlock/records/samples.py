@@ -93,4 +93,4 @@ def merge(samples: Sequence[S]) -> S:
         else:
             total = sum(value * length for value, length in zip(values, seconds, strict=True))
             merged.append(total / max(sum(seconds), 1e-9))
-    return samples[0]._make(merged)
+    return type(samples[0])(*merged)
