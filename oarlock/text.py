@@ -33,6 +33,20 @@ def size_in_bytes(count: int) -> str:
     return f"{size:.4g} GiB"
 
 
+def percent(value: float | None) -> str:
+    """Write a percentage, or '' if it is not known."""
+    if value is None:
+        return ""
+    return f"{value:.0f}%"
+
+
+def share(value: float | None) -> str:
+    """Write a share of 1 as a percentage, or '' if it is not known."""
+    if value is None:
+        return ""
+    return percent(100 * value)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return 'did you mean X?' for the known word that is closest, or '' if none is close."""
     from difflib import get_close_matches

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.records.samples import S, Sample, WaitSample, merge
+from oarlock.text import percent, share
 
 COLUMNS = 300  # The job's time is divided into so many equal periods.
 MOST_LINES = 8  # With more ranks than this, only the outliers get a line of their own.
@@ -17,14 +18,6 @@ _LATE_SHARE = 0.1  # So much of the job's end is also judged by itself, where a 
 
 # This has a value for each column, or None where the rank did not run.
 Series = list[float | None]
-
-
-def percent(value: float) -> str:
-    return f"{value:.0f}%"
-
-
-def share(value: float) -> str:
-    return percent(100 * value)
 
 
 def size(value: float) -> str:

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from oarlock.env.rank_id import RankId, name_ranks
 from oarlock.launcher.jobs.listing import Lister
-from oarlock.text import duration, printable
+from oarlock.text import duration, percent, printable, share
 from oarlock.views import history, wording
-from oarlock.views.tables import Cell, console, memory, percent, share, table
+from oarlock.views.tables import Cell, console, memory, table
 
 # This is a job or a rank, with the keys that `oarlock ps --json` shows.
 Status = dict[str, Any]

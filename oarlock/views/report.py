@@ -14,9 +14,9 @@ from oarlock.plots.series import Usage
 from oarlock.records.events import FORMAT
 from oarlock.records.history import Attempt, RankRun
 from oarlock.records.jobs import RecordedJob
-from oarlock.text import counted, duration, printable
+from oarlock.text import counted, duration, percent, printable, share
 from oarlock.views import wording
-from oarlock.views.tables import console, memory, percent, share, table
+from oarlock.views.tables import console, memory, table
 
 _MOST_HOSTS = 8  # These bound what the text shows. The JSON has everything.
 _MOST_ATTEMPTS = 20

@@ -45,18 +45,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> _Trimmed:
     return _Trimmed(result)
 
 
-def percent(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:.0f}%"
-
-
-def share(value: float | None) -> str:
-    if value is None:
-        return ""
-    return percent(100 * value)
-
-
 def memory(count: int | None) -> str:
     if not count:
         return ""
