@@ -4,8 +4,10 @@ from soak.records import JOB_ID
 
 _SPAWNER = """
     import oarlock, runpy
+    def run_program():
+        runpy.run_path({program!r}, run_name="__main__")
     try:
-        oarlock.spawn(runpy.run_path, ({program!r}, None, "__main__"), {nprocs}, **{options})
+        oarlock.spawn(run_program, nprocs={nprocs}, **{options})
     except (oarlock.RankFailed, oarlock.JobTimeout) as error:
         sys.exit(error.exit_code)
 """
