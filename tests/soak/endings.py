@@ -20,18 +20,18 @@ class Expected:
     code: int  # The record and the launchers have this exit code.
     loss: Loss | None = None
     special_codes: dict = field(default_factory=dict)  # These are for launchers that differ.
+    was_a_fault: bool = True
 
 
 class Ending(NamedTuple):
     name: str
     inject: Callable
     suits: Callable
-    is_a_fault: bool = True
 
 
-def ending(only_if=lambda trial: True, is_a_fault=True):
+def ending(only_if=lambda trial: True):
     def declare(function):
-        return Ending(function.__name__.replace("_", " "), function, only_if, is_a_fault)
+        return Ending(function.__name__.replace("_", " "), function, only_if)
 
     return declare
 
@@ -44,10 +44,10 @@ def with_no_restart_left(fault):
     return Ending(fault.name, inject, fault.condition)
 
 
-@ending(is_a_fault=False)
+@ending()
 def succeed(trial):
     (trial.folder / "enough").touch()
-    return Expected("succeeded", 0)
+    return Expected("succeeded", 0, was_a_fault=False)
 
 
 @ending()

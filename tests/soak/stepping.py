@@ -86,7 +86,7 @@ class SteppingTrial(Trial):
         self.begin()
         while self.attempt < self.last_attempt:
             self.survive(self._choose_fault(self.faults))
-        self.end()
+        self.end(self.choose_ending())
 
     def begin(self):
         self.sandbox.environ["PYTHONPATH"] = ":".join([str(PROGRAMS), *self.search_path()])
@@ -127,13 +127,15 @@ class SteppingTrial(Trial):
         """`attempts` are those of the record, from the one that the fault has hit."""
         assert not any(map(_is_running, old_pids.values())), "an old rank is still running"
 
-    def end(self):
-        """Inject a fault that ends the job."""
+    def choose_ending(self):
         weights = self.endings
         if self.random.random() < 0.4:
             fatal = [fault for fault in self.faults if fault.can_be_fatal]
             weights = {endings.with_no_restart_left(fault): self.faults[fault] for fault in fatal}
-        ending = self._choose_fault(weights)
+        return self._choose_fault(weights)
+
+    def end(self, ending):
+        """Inject a fault that ends the job."""
         self.pause(0.2)
         with self.fault(f"last: {ending.name}", self.time_limit):
             expected = ending.inject(self)
@@ -143,7 +145,7 @@ class SteppingTrial(Trial):
             self._check_no_wrong_value()
             self._check_last_record(expected)
             self.check_files()
-        if not ending.is_a_fault:
+        if not expected.was_a_fault:
             self.result.faults.pop()
 
     def check_files(self):

@@ -45,6 +45,18 @@ def kill_rank_in_copy(trial):
     return losses
 
 
+@endings.ending()
+def kill_rank_as_the_job_ends(trial):
+    """Some ranks may have left their function by now. This needs a spare restart."""
+    endings.succeed.inject(trial)
+    trial.pause(0.1)
+    kill_if_alive(trial.pids[trial.any_rank()])
+    report = trial.record.await_report(lambda report: report["status"] != "running")
+    was_in_time = len(report["attempts"]) > trial.attempt + 1
+    trial.attempt = len(report["attempts"]) - 1
+    return endings.Expected("succeeded", 0, was_a_fault=was_in_time)
+
+
 def check_recovery(trial, fault, losses, old_pids, attempts):
     """Check who was replaced, and where the job has gone on."""
     replaced = {rank for rank, pid in old_pids.items() if trial.pids[rank] != pid}
@@ -76,7 +88,14 @@ class RecoveryTrial(SteppingTrial):
         self.faults |= {kill_two_ranks: 5, kill_survivor_in_recovery: 6, kill_rank_in_copy: 5}
         weight = self.faults.pop(faults.kill_rank_in_restart)
         self.faults[faults.kill_rank_in_restart._replace(most_restarts=_MOST_RESTARTS)] = weight
-        self.endings[endings.succeed] = 3
+        self.has_spare_restarts = self.random.random() < 0.25
+        if self.has_spare_restarts:
+            self.options["max_restarts"] += _MOST_RESTARTS
+
+    def choose_ending(self):
+        if self.has_spare_restarts:
+            return kill_rank_as_the_job_ends
+        return super().choose_ending()
 
     check_restart = check_recovery
 
@@ -88,7 +107,7 @@ class RecoveryTrial(SteppingTrial):
 
     def compare_with_an_unbroken_job(self):
         broken = [self.steps(rank) for rank in range(self.size)]
-        last_step = max(step.number for steps in broken for step in steps)
+        last_step = max((step.number for steps in broken for step in steps), default=0)
         folder = self.folder / "unbroken"
         folder.mkdir()
         settings = self.settings | {"last_step": last_step, "daemon": False}
