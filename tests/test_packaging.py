@@ -1,6 +1,6 @@
 """These tests install the project into a new virtual environment, as users do, and run it there.
 
-They cover a wheel, an installation from git, and a machine without a C compiler.
+They cover a wheel, and an installation from git on machines with and without a C compiler.
 """
 
 import os
@@ -47,23 +47,30 @@ def clone(tmp_path):
 @pytest.fixture
 def bin_folder(tmp_path):
     """Make an empty virtual environment, and return the folder that holds its programs."""
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     return tmp_path / "venv" / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+def install(bin_folder, *arguments, **options):
+    """Run `pip install` for the environment. Most of its time would go into making .pyc files."""
+    pip = sys.executable, "-m", "pip", "--python", bin_folder / "python"
+    return run(*pip, "install", "--no-compile", *arguments, **options)
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_main_job(sandbox, clone, bin_folder, source):
     if source == "wheel":
         # `build` makes the wheel from an sdist, so this also checks that the sdist is complete.
-        run(bin_folder / "pip", "install", "build")
-        run(bin_folder / "python", "-m", "build", clone)
+        install(bin_folder, "build", "setuptools")
+        no_debug_info = os.environ | {"CFLAGS": "-g0"}  # which takes long to make
+        run(bin_folder / "python", "-m", "build", "--no-isolation", clone, env=no_debug_info)
         (wheel,) = (clone / "dist").glob("*.whl")
         names = zipfile.ZipFile(wheel).namelist()
         assert {"oarlock/py.typed", "oarlock/kernels/fused/formulas.h"} <= set(names)
         assert sum(name.endswith(".so") for name in names) == 4
-        run(bin_folder / "pip", "install", f"{wheel}[examples]")
+        install(bin_folder, f"{wheel}[examples]")
     else:
-        run(bin_folder / "pip", "install", f"git+{clone.as_uri()}", "scikit-learn", "tqdm")
+        install(bin_folder, f"git+{clone.as_uri()}", "scikit-learn", "tqdm")
 
     # The source is removed, to show that the installed copy does not depend on it.
     shutil.copy(clone / "examples" / "digits.py", sandbox.folder)
@@ -83,7 +90,7 @@ def test_an_installed_copy_runs_the_main_job(sandbox, clone, bin_folder, source)
 
 def test_without_a_compiler_it_installs_and_says_what_is_lost(sandbox, clone, bin_folder):
     no_compiler = os.environ | {"CC": "/no/such/cc"}
-    pip_output = run(bin_folder / "pip", "install", "--verbose", clone, env=no_compiler)
+    pip_output = install(bin_folder, "--verbose", f"git+{clone.as_uri()}", env=no_compiler)
     assert "collectives go over TCP" in pip_output
     oarlock = bin_folder / "oarlock"
 
