@@ -70,6 +70,8 @@ def run_part(options):
     except KeyboardInterrupt:
         print("stopped; the same command goes on from here")
     finally:
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)  # The trials must get to end their jobs.
         for process, _ in running.values():
             process.terminate()
         for process, _ in running.values():

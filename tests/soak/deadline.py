@@ -1,6 +1,7 @@
 """Limits how long a trial may wait, on a clock that runs slower when the machine is busy."""
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -19,21 +20,24 @@ class Deadline:
 
     def __init__(self):
         self.longest_stall = 0.0  # For so long, the machine has not let the thread run.
-        self._left = None
+        self._now = 0.0
+        self._due = math.inf
         signal.signal(signal.SIGUSR2, self._raise)
         threading.Thread(target=self._keep_time, daemon=True).start()
 
     @contextlib.contextmanager
     def within(self, seconds):
         """Raise `Late` in the block, once it has taken what a quiet machine does in this time."""
-        self._left = seconds
+        self._due = self._now + seconds
         try:
             yield
         finally:
-            self._left = None
+            self._due = math.inf
 
     def _raise(self, *_):
-        raise Late("it has taken too long")
+        if self._now > self._due:
+            self._due = self._now + 5  # Some waits, such as a pool's, end only at a second try.
+            raise Late("it has taken too long")
 
     def _keep_time(self):
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -41,13 +45,8 @@ class Deadline:
             before = time.monotonic()
             time.sleep(_TICK)
             self.longest_stall = max(self.longest_stall, time.monotonic() - before - _TICK)
-            left = self._left
-            if left is None:
-                continue
-            if left > 0:
-                self._left = left - _TICK * _share_of_a_core()
-            else:
-                self._left = 5  # Some waits, such as a pool's, end only at a second interrupt.
+            self._now += _TICK * _share_of_a_core()
+            if self._now > self._due:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
 
 

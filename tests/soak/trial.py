@@ -96,6 +96,7 @@ def run(kind, result, most_losses, path):
         _keep_files(trial, home, path.with_name(f"seed-{result.seed}"))
         os.write(console, f"seed {result.seed}: {result.violation}\n".encode())
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _kill_all(trial.sandbox)
         shutil.rmtree(home, ignore_errors=True)
     result.seconds = round(time.monotonic() - began, 1)
