@@ -152,7 +152,7 @@ def test_every_way_of_asking_for_gloo_is_served(sandbox):
         if rank:
             check(pair, 2)
     """
-    run(sandbox, source, n=3)
+    run(sandbox, source, n=3, preload="torch._dynamo")
 
 
 @needs_peers
