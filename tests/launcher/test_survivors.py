@@ -180,6 +180,14 @@ def test_a_rank_that_hangs_past_a_timeout_is_replaced(sandbox, flag):
 
 
 @heavy
+def test_a_stack_goes_on_into_the_function_that_recover_has_called(sandbox):
+    job = sandbox.start(job_with('open_gate("a"); forever()'), n=1)
+    sandbox.await_gate("a")
+    assert ", in train" in sandbox.oarlock("stacks", job.pid).out
+    job.signal(signal.SIGTERM).finish(143)
+
+
+@heavy
 def test_the_lost_ranks_children_end_and_the_survivors_stay(sandbox):
     before = (
         "global psutil; import subprocess, psutil; "

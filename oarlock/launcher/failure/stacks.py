@@ -21,7 +21,8 @@ _OURS = tuple(
     for name in ("fleet", "kernels", "recovery", "rendezvous", "launcher/bootstrap")
 )
 _CALLS_THE_USER = tuple(
-    f"{_PACKAGE}/{name}" for name in ("launcher/spawn/", "notebook/", "pool/", "recovery/api.py")
+    f"{_PACKAGE}/{name}"
+    for name in ("launcher/spawn/", "notebook/", "pool/", "recovery/api.py", "recovery/steps.py")
 )
 _MOST_PIDS = 3  # More children than this are only counted.
 
