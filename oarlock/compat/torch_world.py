@@ -43,9 +43,31 @@ def create(options: Any, kind: type[ProcessGroup] = ProcessGroup) -> ProcessGrou
         group._set_default_timeout(options.timeout)
     except Exception as error:
         raise_for_torch(error, kind.advice)
+    _keep_native_hooks_off()
     if others._device_types:
         _keep_gpu_messages_batched()
     return group
+
+
+class _HookForOtherGroups:
+    """Stands in for a class of PyTorch's hooks, and attaches none to oarlock's groups."""
+
+    def __init__(self, hook: Any) -> None:
+        self._hook = hook
+
+    def attach(self, group: Any, *arguments: Any) -> Any:
+        if isinstance(group, ProcessGroup):
+            return None
+        return self._hook.attach(group, *arguments)
+
+
+@functools.cache
+def _keep_native_hooks_off() -> None:
+    """PyTorch 2.16 attaches these hooks to each new group, and they need a backend in C++."""
+    c10d = dist.distributed_c10d
+    for name in "HealthCheckHook", "FlightRecorderHook":
+        if hook := getattr(c10d, name, None):
+            setattr(c10d, name, _HookForOtherGroups(hook))
 
 
 @functools.cache
