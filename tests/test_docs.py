@@ -81,10 +81,8 @@ def shown_commands():
         if "[options]" in command:  # This is a synopsis, not a command.
             continue
         marks = []
-        if "torch" in command:
-            marks.append(pytest.mark.peers)
-        if "transformers" in command:
-            marks.append(pytest.mark.slow)
+        if "torch" in command:  # The tutorial's test gives the same options to a real script.
+            marks += [pytest.mark.peers, pytest.mark.slow]
         cases.append(pytest.param(command, marks=marks))
     return cases
 
@@ -123,7 +121,10 @@ def test_commands(sandbox, command):
     if subcommand in ("rendezvous", "bench"):
         # These two would run for a long time, and they have their own tests.
         arguments.append("--help")
-    assert "error" not in sandbox.oarlock(subcommand, *arguments).err
+    run = sandbox.oarlock
+    if subcommand in ("env", "manifest", "report"):  # These need no process of their own.
+        run = sandbox.call
+    assert "error" not in run(subcommand, *arguments).err
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
