@@ -19,6 +19,7 @@ from oarlock.env.rank_id import name_rank
 from oarlock.errors import Error, SettingError
 from oarlock.kernels.peers.listener import PeerListener
 from oarlock.launcher import events, requests
+from oarlock.launcher.description import UNLIMITED_RESTARTS
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.spawn import pickling, preparation
 from oarlock.launcher.spawn.job import error_for
@@ -27,7 +28,6 @@ from oarlock.pool import groups, messages, packing, server
 from oarlock.pool.connection import CALLER, Connection, Invitation
 from oarlock.pool.links import Link
 
-_MOST_RESTARTS = 1_000_000  # Each replacement is a restart, and by default there is no limit.
 _MOST_FAILED_STARTS = 3
 _LONGEST_SOURCES = 1 << 20  # Source with more characters than this is mostly data.
 _STUCK = "did not stop when it was interrupted, and was killed"
@@ -40,7 +40,7 @@ class PoolJob:
         if settings.spec.host.roles.servers:
             raise SettingError("a pool has no parameter servers", "use spawn() for those")
         if "max_restarts" not in settings.spec.sources:
-            settings.flags.append(("max-restarts", str(_MOST_RESTARTS)))
+            settings.flags.append(("max-restarts", str(UNLIMITED_RESTARTS)))
         self.settings = settings
         self.size = settings.size
         self.session = Session(self.size, is_local=not settings.spec.cluster)

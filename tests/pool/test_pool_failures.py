@@ -128,6 +128,8 @@ def test_a_rank_that_dies_is_replaced(sandbox):
     assert "old news" not in job.out
     assert "\noarlock: rank 1 was killed by SIGKILL" in job.err
     assert job.err.endswith(f"replaced {lost}\n")
+    logs = sandbox.call("logs")
+    assert "; restart 1, of rank 1 alone" in logs.out + logs.err
 
 
 @pytest.mark.heavy
@@ -216,6 +218,11 @@ def test_a_debugger_borrows_the_terminal(sandbox):
     terminal.expect("name?").type("ada\n").expect("ADA [43]").finish(0)
 
 
+def states(sandbox, keeper):
+    jobs = json.loads(sandbox.oarlock("ps", "--json").out)["jobs"]
+    return [rank["state"] for job in jobs if job["pid"] == keeper for rank in job["ranks"]]
+
+
 def test_a_pool_is_a_job_that_may_rest(sandbox):
     source = """
         import oarlock, subprocess
@@ -235,6 +242,7 @@ def test_a_pool_is_a_job_that_may_rest(sandbox):
     assert "wait()  # This line is in no file." in stacks
     assert "oarlock/pool" not in stacks
     assert "another thread" not in stacks
+    assert states(sandbox, job.agent().pid) == ["running", "running"]
     job.signal(signal.SIGKILL).finish()
     assert not sandbox.survivors(within=sandbox.patience)
 
@@ -270,6 +278,7 @@ def test_a_pool_ends_when_it_is_dropped_but_not_with_a_forked_child(sandbox):
     """
     job = sandbox.python(script(source)).expect("is the agent")
     keeper = psutil.Process(int(job.out.split()[0])).parent()
+    assert states(sandbox, keeper.pid) == ["idle"]
     sandbox.open_gate("a")
     keeper.wait(sandbox.patience)
     sandbox.open_gate("b")

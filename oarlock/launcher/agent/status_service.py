@@ -12,6 +12,7 @@ from oarlock.launcher.jobs.status import RankStatus, StatusTracker
 from oarlock.launcher.jobs.usage import Meter
 from oarlock.launcher.requests import (
     AwaitEnd,
+    GetBusyTime,
     GetHostStatus,
     GetStacks,
     GetStatus,
@@ -75,6 +76,8 @@ class StatusService:
             for known in filter(None, waits):
                 for rank in ranks:
                     _add_waits(rank, known)
+            if attempt.peers.is_leader:  # No other agent hears of a pool's calls.
+                self._requests.submit(GetBusyTime(), lambda seconds: _mark_idle(ranks, seconds))
             reply(self._tracker.job(ranks))
 
         # Each agent answers in order, so these replies come after that of the leader above.
@@ -111,3 +114,10 @@ def _add_waits(rank: RankStatus, waits: Waits) -> None:
     if rank.rank in waits.calls and rank.state == "running":
         rank.state = "waiting"
         rank.collective, rank.waiting_for = waits.calls[rank.rank]
+
+
+def _mark_idle(ranks: list[RankStatus], busy_for: float | None) -> None:
+    if busy_for == 0:  # This is a pool that waits for its next call.
+        for rank in ranks:
+            if rank.state == "running":
+                rank.state = "idle"

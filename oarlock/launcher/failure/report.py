@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from oarlock.env.rank_id import RankId, name_ranks
+from oarlock.launcher.description import UNLIMITED_RESTARTS
 from oarlock.launcher.failure.outcome import Failure, Straggler
 from oarlock.text import duration, printable
 
@@ -65,7 +66,9 @@ def describe_restart(
     if restart is None:
         text = "going on with the other hosts"
     else:
-        text = f"restart {restart} of {max_restarts}"
+        text = f"restart {restart}"
+        if max_restarts != UNLIMITED_RESTARTS:
+            text += f" of {max_restarts}"
         if kept and replaced:
             text += f", of {name_ranks(replaced)} alone"
     if fallback:
