@@ -175,7 +175,7 @@ class Call:
             if any(held):
                 of_survivors = [held[rank] for rank, link in job.links.items() if not link.is_new]
                 job.groups = job.groups or groups.in_common(of_survivors)
-                self._run_everywhere(groups.form, job.groups)
+                self._run_everywhere(groups.form, job.groups, len(of_survivors) < job.size)
         except Exception as error:
             job.is_out_of_step = True
             if isinstance(error, RankFailed) and not job.is_disrupted:

@@ -58,7 +58,7 @@ def disband() -> Held | None:
     if frameworks.describe():
         from oarlock.pool import ddp
 
-        ddp.note_movable()
+        ddp.leave_group()
     _destroyed = frameworks.destroy() or _destroyed
     backends = []
     if world := sys.modules.get("oarlock.kernels.world"):
@@ -78,14 +78,17 @@ def in_common(by_rank: Sequence[Held | None]) -> Held:
     return Held(default, backends)
 
 
-def form(held: Held) -> None:
+def form(held: Held, has_new_ranks: bool) -> None:
     global _destroyed
     _destroyed = None
     frameworks.form(held.default)
     if held.default:
         from oarlock.pool import ddp
 
-        ddp.move()
+        if has_new_ranks:  # A new rank's wrapper can only be made together with the others'.
+            ddp.give_up()
+        else:
+            ddp.move()
         _tolerate_repeated_init()
         _remade.add(sys.modules["torch.distributed"].group.WORLD)
     for backend in held.backends:

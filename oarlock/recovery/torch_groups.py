@@ -42,7 +42,8 @@ _store_is_made = threading.Event()  # This is clear while a TCPStore is being ma
 _store_addresses: set[Address] = set()
 _gloo_addresses: "weakref.WeakKeyDictionary[Any, bytes]" = weakref.WeakKeyDictionary()
 _timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
-wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Each DDP wrapper has the parameters whose gradients it averages.
+wrappers: "weakref.WeakKeyDictionary[Any, set[Any]]" = weakref.WeakKeyDictionary()
 # If a DDP wrapper is the last to let go of a Gloo group, it waits for Gloo's threads with the GIL
 # held. Just after a call, those still need the GIL. So groups are held here a little longer.
 _held_groups: list[Any] = []
@@ -252,14 +253,14 @@ def _nccl_backends() -> list[Any]:
     ]
 
 
-def _prepare_wrapper(prepare: Callable[..., Any], wrapper: Any, *arguments: Any) -> Any:
-    wrappers.add(wrapper)
-    return prepare(wrapper, *arguments)
+def _prepare_wrapper(prepare: Callable[..., Any], wrapper: Any, parameters: Any, *more: Any) -> Any:
+    wrappers[wrapper] = set(parameters)
+    return prepare(wrapper, parameters, *more)
 
 
 def _retire(wrapper: Any) -> None:
     """Take a DDP wrapper off its module, and have it let go of its group's sockets and threads."""
-    wrappers.discard(wrapper)
+    wrappers.pop(wrapper, None)
     if hasattr(wrapper, "reducer"):
         # A backward pass that was cut short has left these hooks armed.
         wrapper.reducer._remove_autograd_hooks()

@@ -152,6 +152,7 @@ def test_the_magics_work_on_a_terminal(sandbox):
 
 
 @pytest.mark.peers
+@pytest.mark.slow
 @pytest.mark.timeout(600)  # On a busy machine, PyTorch's imports alone can take minutes.
 def test_the_example_trains_over_several_cells(sandbox):
     notebook = nbformat.read(ROOT / "examples" / "pool.ipynb", as_version=4)

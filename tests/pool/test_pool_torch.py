@@ -7,13 +7,16 @@ pytestmark = [pytest.mark.peers, pytest.mark.timeout(300)]
 
 def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
     source = '''
-        import threading, oarlock
+        import oarlock
         def fails(call, source, kind=oarlock.RankFailed):
             try:
                 call(source)
             except kind as error:
                 return str(error)
             raise AssertionError(f"this has not failed: {source}")
+        def typo_after(source):
+            pool.execute(source)  # In the same call, a quicker rank's error could cut this short.
+            return fails(pool.execute, "tpyo")
         def check():
             assert pool.run(lambda: total()) == [3, 3]
         SETUP = """
@@ -46,9 +49,32 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
             report = fails(pool.execute, mistake + "; loss.backward()")
             assert report.startswith("rank 1 raised ZeroDivisionError"), report
             assert "victims  rank 0" in report and "make again" not in report, report
-            pool.execute("with torch.no_grad(): ddp(torch.eye(2))")
-            fails(pool.execute, "tpyo")
+            typo_after("with torch.no_grad(): ddp(torch.eye(2))")
             check_wrapper()
+
+        # Nothing would average the gradients of a forward pass from before the error.
+        typo_after("loss = ddp(torch.eye(2)).sum()")
+        assert "modified by an inplace operation" in fails(pool.execute, "loss.backward()")
+
+        # Nor those of a parameter that was frozen just then, if the wrapper went on without it.
+        assert "DDP wrappers" in typo_after("last.bias.requires_grad_(False)")
+        pool.execute("last.bias.requires_grad_(True)")
+        assert "make it again" in fails(pool.execute, "step()")
+
+        pool.execute("""
+            model.unused = torch.nn.Parameter(torch.ones(1))
+            ddp = DDP(model, find_unused_parameters=True, gradient_as_bucket_view=True)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+            def train():
+                for _ in range(3):
+                    step(); step(); optimizer.step()
+        """)
+        typo_after("train()")
+        first, second = pool.run(lambda: train() or last.bias.tolist())
+        assert first == second, (first, second)
+        print("only the next error leaves the optimizers a step apart", file=sys.stderr, flush=True)
+        typo_after("me and optimizer.step()")
+        pool.execute("train(); del model.unused; ddp = DDP(model)")
 
         pool.execute("""
             from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -57,8 +83,7 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         # A call in which nothing has run is no reason to make anything again.
         fails(pool.pull, "absent")
         fails(pool.execute, "step(")
-        pool.execute("step()")
-        report = fails(pool.execute, "tpyo")
+        report = typo_after("step()")
         assert "make again   PyTorch's subgroups and what uses them; DDP wrappers" in report, report
         assert "make it again" in fails(pool.execute, "step()")
         pool.execute("ddp = DDP(model); step()")
@@ -78,9 +103,11 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         check_wrapper()
 
         for lost in 1, 0:
+            pool.execute("ddp = DDP(model)")
             report = fails(pool.execute, f"me == {lost} and os._exit(5); total()")
             assert report.startswith(f"rank {lost} exited with code 5"), report
             assert pool.run(lambda: "model" in oarlock.namespace()) == [lost != 0, lost != 1]
+            assert "make it again" in fails(pool.on(1 - lost).execute, "step()")
             pool.on(lost).execute(SETUP)
             check()
             pool.execute("dist.init_process_group('gloo')")  # A setup cell may be run again.
@@ -92,7 +119,10 @@ def test_gloo_and_ddp_go_on_after_errors_interrupts_and_deaths(sandbox):
         assert pool.run(lambda x: x.add_(1).sum().item(), shared) == [100_000, 100_000]
         assert not shared.any()
     '''
-    assert not sandbox.python(source).finish(0).err
+    err = sandbox.python(source).finish(0).err
+    assert err.startswith("only the next error")
+    assert "weights are drifting apart" in err
+    assert len(err.splitlines()) == 2, err
 
 
 def test_a_rank_is_freed_from_a_wait_that_it_begins_after_the_error(sandbox):
