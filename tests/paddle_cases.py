@@ -240,8 +240,6 @@ def all_results(p):
     for seed in range(4 * ROUNDS):
         draw = Draws(seed)
         results[f"{seed}: batch norm"] = batch_norm_results(p, draw)
-        x = p.to_tensor(draw.array(draw.shape(), draw.one_of("int32", "int64")))
-        results[f"{seed}: mean"] = [p.mean(x).numpy(), x.mean(-1, keepdim=True).numpy()]
         dtype = draw.one_of(None, "int32")
         drawn = p.randint(-2, draw.one_of(1, 3), [2, 100], dtype).numpy()
         blank = p.empty(draw.shape(), dtype).cpu().numpy()

@@ -4,6 +4,7 @@ They cover the command itself, the module paths, `spawn`, the older API and the 
 """
 
 import importlib.util
+import re
 import sys
 from pathlib import Path
 
@@ -127,6 +128,41 @@ def test_an_eager_tensor_takes_placements_and_stays_whole_with_one_warning(sandb
     job = run_without_launcher(sandbox, source)
     assert job.out == "[Shard(dim=1), Replicate()] [Shard(dim=1), Shard(dim=0)] [[2, 3]]\n"
     assert job.err.count("splits only static programs") == 1
+
+
+def test_what_the_first_release_allowed_and_paddle_does_not_only_warns(sandbox):
+    source = """
+        import paddle
+        from paddle.distributed import fleet
+        fleet.init(is_collective=True)
+        fleet.init_worker()
+        hits = paddle.to_tensor([1, 0, 1, 1])
+        print(hits.mean().item())
+        print(paddle.mean(-hits).item())
+        print(hits.astype("float32").mean().item())
+        fleet.stop_worker()
+    """
+    job = sandbox.oarlock("launch", "-n", 1, *COMPAT, sandbox.script(source))
+    assert re.findall(r"-?0.75", job.out) == ["0.75", "-0.75", "0.75"]
+    assert re.findall(r"job.py:\d+: UserWarning: (\S+ \w+)", job.err) == [
+        "fleet.init_worker() does",
+        "the mean",
+        "the mean",
+        "fleet.stop_worker() does",
+    ]
+
+
+def test_a_dtype_prints_as_paddles_and_a_kept_gradient_is_cleared(sandbox):
+    source = """
+        import numpy as np, paddle
+        for x in paddle.to_tensor([3.0], stop_gradient=False), paddle.create_parameter([1], "float32"):
+            (2 * x).backward()
+            kept = x.grad
+            before = kept.item()
+            x.clear_grad()
+            print(before, kept.item(), x.dtype, np.ones(1, x.dtype).dtype)
+    """
+    assert run_without_launcher(sandbox, source).out == "2.0 0.0 paddle.float32 float32\n" * 2
 
 
 def test_alltoall_in_the_older_order_works_or_warns(sandbox):

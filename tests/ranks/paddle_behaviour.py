@@ -4,13 +4,11 @@ Paddle splits eager tensors, and compat only a program's variables. So `own_part
 which both give each rank's own part of a value.
 """
 
-import contextlib
 import itertools
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle.distributed import fleet
 
 IS_COMPAT = paddle.Tensor.__module__.startswith("oarlock")
 
@@ -105,18 +103,9 @@ def show_program_guard():
         show(paddle.in_dynamic_mode(), x.numpy())
 
 
-def show_workers():
-    fleet.init(is_collective=True)
-    for call in fleet.init_worker, fleet.stop_worker:
-        with contextlib.suppress(ValueError):
-            show(call())
-        show("done")
-
-
 dist.init_parallel_env()
 if dist.get_world_size() == 1:
     show_eager_details()
-    show_workers()
 else:
     show_program_guard()
     show_sharding()

@@ -1,9 +1,11 @@
 """Makes eager tensors behave as Paddle's do, where those of `oarlock.train` must stay as they are.
 
 `install` changes the classes themselves, and so only a process that has imported compat's `paddle`.
+Subclasses would not do, because every op, loader and layer makes a plain Tensor or Parameter.
 """
 
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -77,12 +79,17 @@ def _clear_kept_gradients(cls: Any) -> None:
 
 
 def mean(x: Any, axis: Axes = None, keepdim: bool = False) -> Any:
-    """This is `train.mean`, except that the mean of signed integers is rounded toward zero."""
-    if checked(x).dtype.kind != "i":
-        return train.mean(x, axis, keepdim)
-    total = x.sum(axis, keepdim=keepdim)
-    count = train.ones_like(x).sum(axis, keepdim=keepdim)
-    return train.where(total < 0, -(-total // count), total // count).astype(x.dtype)
+    """This is `train.mean`, with a warning where its result is not Paddle's.
+
+    Scripts for oarlock rely on the exact mean of integers, as in `hits.astype("int64").mean()`.
+    """
+    if checked(x).dtype.kind == "i":
+        warnings.warn(
+            "the mean of integers is an exact float32 here, but Paddle rounds it to an integer; "
+            'use astype("float32") first, to get the same result from both',
+            stacklevel=2,
+        )
+    return train.mean(x, axis, keepdim)
 
 
 def install() -> None:

@@ -1,6 +1,7 @@
-"""Paddle's `fleet.init_worker` and `stop_worker`, which are stricter than oarlock's own."""
+"""Paddle's `fleet.init_worker` and `stop_worker`, which warn where Paddle raises an error."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,22 +11,23 @@ from oarlock.graph.program import default_main_program
 
 
 def init_worker(scopes: Sequence[Any] | None = None) -> None:
-    _check_minimized("init_worker")
+    _warn_unless_minimized("init_worker")
     fleet.init_worker(scopes)
 
 
 def stop_worker() -> None:
-    _check_minimized("stop_worker")
+    _warn_unless_minimized("stop_worker")
     fleet.stop_worker()
 
 
-def _check_minimized(call: str) -> None:
-    """Raise as Paddle does. It lets a script pass that was started without a launcher."""
+def _warn_unless_minimized(call: str) -> None:
+    """The call is harmless, and scripts for oarlock make it. Paddle refuses it after a launch."""
     runtime = current()
     is_launched = "PADDLE_TRAINER_ENDPOINTS" in os.environ
     has_minimized = runtime.model or default_main_program()._fleet_opt
     if runtime.is_collective and is_launched and not has_minimized:
-        raise ValueError(
-            f"in collective mode, fleet.{call}() comes after the minimize of a program; "
-            "without parameter servers you can also drop the call"
+        warnings.warn(
+            f"fleet.{call}() does nothing without parameter servers, and Paddle refuses it before "
+            "the minimize of a program; you can drop the call",
+            stacklevel=3,
         )
