@@ -13,6 +13,7 @@ from oarlock.graph.program import (
     Variable,
     default_main_program,
     name_of,
+    note_static_call,
     program_of,
 )
 from oarlock.graph.rules import UNKNOWN
@@ -36,6 +37,7 @@ def append_backward(
 
     `distop_context` has no effect. Scripts that use Paddle's sharding pass it.
     """
+    note_static_call()
     if not isinstance(loss, Variable):
         raise TypeError(f"the loss must be a program's variable, not {type(loss).__name__}")
     block = program_of(loss).global_block()

@@ -38,6 +38,7 @@ class Memory:
     """Tensors whose arrays share their elements also share one of these."""
 
     written = 0  # when an assignment to items last wrote into the elements, by `_clock`
+    is_changed = False  # whether such an assignment or `set_value` has ever written into them
 
 
 class Overwritten:
@@ -65,7 +66,7 @@ class Tensor(Value):
     _time = 0  # when the origin was recorded, by `_clock`
     _earlier: "Tensor | None" = None  # what this tensor was before the last assignment to its items
     _viewed: Origin | None = None  # how this tensor was made, if it is a view of another
-    _memory: Memory | None = None  # None until the tensor is shared or assigned to
+    _memory: Memory | None = None  # None until the tensor is shared or changed
 
     def __init__(self, array: Any, stop_gradient: bool = True) -> None:
         self.array = array
@@ -127,6 +128,7 @@ class Tensor(Value):
             raise ValueError(f"the value has the shape {list(array.shape)}, not {self.shape}")
         with working_on(self.array):
             self.array[...] = array
+        self._shared_memory().is_changed = True
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Set the gradient to zeros if there is one, or with `set_to_zero=False` remove it."""
@@ -169,7 +171,9 @@ class Tensor(Value):
         return self._memory
 
     def _note_overwriting(self) -> None:
-        self._shared_memory().written = next(_clock)
+        memory = self._shared_memory()
+        memory.written = next(_clock)
+        memory.is_changed = True
 
     def _array_at(self, time: int) -> Any:
         """Return the array, or a stand-in if an assignment has written into it since this time."""

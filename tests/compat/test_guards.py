@@ -57,6 +57,10 @@ PROGRAMS = [
     MODEL,
     CONSTANTS,
     WITHOUT_INPUTS.format("pass"),
+    WITHOUT_INPUTS.format("static.append_backward(loss)"),
+    WITHOUT_INPUTS.format(
+        "loss = static.nn.sparse_embedding(paddle.to_tensor([7, 8]), [9, 2]).sum()"
+    ),
     WITHOUT_INPUTS.format("optimizer.SGD(0.1).minimize(loss)"),
     WITHOUT_INPUTS.format("optimizer.SGD(0.1, parameters=[weight]).minimize(loss)"),
     WITHOUT_INPUTS.format("auto.shard_tensor(weight, auto.ProcessMesh([0]), [None])"),
@@ -107,7 +111,18 @@ def test_eager_code_stays_eager_and_frees_its_tensors(sandbox):
             static.data("x", [1])
         print(doubled.item(), main.global_block().ops)
     """
-    assert outputs(sandbox, training, from_outside) == [
+    changed = """
+        with static.program_guard(main, startup):
+            mask = paddle.zeros([2])
+            mask[:1][0] = 1
+            loaded, trained = (paddle.create_parameter([1], "float32") for _ in range(2))
+        loaded.set_value([5])
+        trained.backward()
+        static.data("x", [1])
+        print(mask.tolist(), loaded.item(), trained.grad.item(), main.all_parameters())
+    """
+    assert outputs(sandbox, training, from_outside, changed) == [
         "True 0.75 2000.0 None\n[] []\n",
         "2.0 []\n",
+        "[1.0, 0.0] 5.0 1.0 []\n",
     ]

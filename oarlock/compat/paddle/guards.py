@@ -83,7 +83,7 @@ class _Tape:
         # The programs draw the random numbers again, and a seed must give the same ones.
         if self._bits is not None:
             self._bits.state = self._first_state
-        tensors = list(self.tensors.values())
+        tensors = [each for each in self.tensors.values() if not _may_have_changed(each)]
         for optimizer in optimizers_of(tensors):
             optimizer._drop_eager_state()
         for tensor in tensors:
@@ -98,6 +98,13 @@ class _Tape:
         if self._has_only_parameters:
             return isinstance(value, Parameter)
         return isinstance(value, Tensor)
+
+
+def _may_have_changed(tensor: Tensor) -> bool:
+    """Say whether the script has set or trained a tensor, whose values a replay would then lose."""
+    if tensor._memory is not None and tensor._memory.is_changed:
+        return True
+    return tensor.grad is not None
 
 
 def _snapshot(argument: Any) -> Any:

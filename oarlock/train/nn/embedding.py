@@ -83,6 +83,7 @@ def sparse_embedding(
     Lookups that give `param_attr` the same name share a table. As in Paddle, a last axis of length
     1 is dropped from the ids. `is_test` has no effect, because only a step ever stores a row.
     """
+    program.note_static_call()
     table = _table(program.unique_name("embedding"), size, dtype, param_attr, bounded=False)
     if padding_idx is not None and padding_idx < 0:
         padding_idx += size[0]
