@@ -16,7 +16,6 @@ pytestmark = [pytest.mark.timeout(1200), pytest.mark.peers]
 @pytest.mark.parametrize(
     ("program", "ranks", "success_message"),
     [
-        ("gpu_training.py", 1, "the same as on the CPU"),
         ("gpu_places.py", 1, "all in their places"),
         ("data_parallel.py", 2, "the same as one process, on gpu:1"),
     ],
@@ -24,6 +23,19 @@ pytestmark = [pytest.mark.timeout(1200), pytest.mark.peers]
 def test_rank_programs_pass_on_gpus(gpus, program, ranks, success_message):
     job = gpus.oarlock("launch", "-n", ranks, RANKS / program)
     assert success_message in job.out
+    assert not job.err
+
+
+@pytest.mark.parametrize("one_case_in", [6, pytest.param(1, marks=pytest.mark.slow)])
+def test_ops_and_steps_give_what_they_do_on_the_cpu(gpus, one_case_in):
+    """Most of the time goes into compiling each op's kernels, so a sample of the ops is cheaper."""
+    source = f"""
+        import runpy, op_cases
+        op_cases.CASES = dict(list(op_cases.CASES.items())[::{one_case_in}])
+        runpy.run_path({str(RANKS / "gpu_training.py")!r})
+    """
+    job = gpus.run(source, n=1)
+    assert "the same as on the CPU" in job.out
     assert not job.err
 
 
