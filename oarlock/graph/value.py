@@ -20,17 +20,24 @@ _grad_mode = _GradMode()
 
 
 @contextlib.contextmanager
+def grad_enabled(enabled: bool) -> Iterator[None]:
+    """Say whether the results that this thread makes in a `with` block can have a gradient."""
+    before = _grad_mode.enabled
+    _grad_mode.enabled = enabled
+    try:
+        yield
+    finally:
+        _grad_mode.enabled = before
+
+
+@contextlib.contextmanager
 def no_grad() -> Iterator[None]:
     """Give no gradient to the results that this thread makes in a `with` block.
 
     `no_grad()` also works as a decorator.
     """
-    before = _grad_mode.enabled
-    _grad_mode.enabled = False
-    try:
+    with grad_enabled(False):
         yield
-    finally:
-        _grad_mode.enabled = before
 
 
 class Origin(NamedTuple):

@@ -19,7 +19,8 @@ with static.program_guard(main, startup):
     scale = paddle.to_tensor([1.0, 2.0]) * 2 + model[2].bias + paddle.randn([2])
     trainer = optimizer.Adam(0.1, parameters=[table.weight, sparse.weight, *model.parameters()])
 with static.program_guard(main, startup):
-    ids = static.data("ids", [3], "int64")
+    with paddle.no_grad():
+        ids = static.data("ids", [3], "int64")
     loss = (model(table(ids) + sparse(ids)) * scale).square().mean()
     trainer.minimize(loss)
 trainer.state_dict()

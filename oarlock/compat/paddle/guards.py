@@ -27,6 +27,7 @@ import numpy as np
 from oarlock.graph import program, randomness
 from oarlock.graph.program import Program, Variable
 from oarlock.graph.tensor import Tensor
+from oarlock.graph.value import grad_enabled
 from oarlock.train.optimizer.base import optimizers_of
 from oarlock.train.parameter import Parameter
 
@@ -168,7 +169,9 @@ def _begin_static_mode() -> None:
     if _recording is not None:
         _recording.close()
         _recording.enter_context(program.static_guard())
-    tape.replay()
+    # The script may be in `no_grad` now. A tensor that it made there keeps its `stop_gradient`.
+    with grad_enabled(True):
+        tape.replay()
 
 
 def install() -> None:
