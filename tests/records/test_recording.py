@@ -152,9 +152,10 @@ def test_a_gigabyte_of_output_leaves_less_than_100_mb(sandbox):
 def test_records_are_private_and_hold_no_values_of_variables(sandbox, report):
     env = {"API_KEY": "secret1", "OARLOCK_TOKEN": "secret2" * 5}
     command = "--env=A=secret3", "-x", "C=secret5", "env", "B=secret4", "true"
-    sandbox.launch(*command, env=env, preexec_fn=lambda: os.umask(0)).finish(0)
+    ssh = "--ssh=sshpass -p secret6 ssh"
+    sandbox.launch(ssh, *command, env=env, preexec_fn=lambda: os.umask(0)).finish(0)
     assert b"secret" not in stored_bytes(sandbox)
-    assert report()["options"] == [["env", "A=..."], ["-x", "C=..."]]
+    assert report()["options"] == [["ssh", "sshpass ..."], ["env", "A=..."], ["-x", "C=..."]]
     sandbox.oarlock("report", "--html=page.html", preexec_fn=lambda: os.umask(0))
     for path in sandbox.state, *sandbox.state.rglob("*"), sandbox.folder / "page.html":
         assert stat.S_IMODE(path.stat().st_mode) in (0o700, 0o600), path

@@ -72,16 +72,11 @@ class Translator:
             self._ranks = {}
 
     def _describe_start(self, started: events.JobStarted) -> Entry:
-        options = []
-        for name, text in self._job.flags:
-            if FLAGS[name].setting == "env":  # That is also mpirun's -x.
-                text = _without_value(text)
-            options.append([name, text])
         return {
             "format": FORMAT,
             **started._asdict(),
             "command": without_variables(started.command),
-            "options": options,
+            "options": [[name, _without_secrets(name, text)] for name, text in self._job.flags],
             "folder": paths.working_folder(),
             "agent": liveness.describe_this_agent(control.socket_path(self._job.folder)),
         }
@@ -110,6 +105,16 @@ def without_variables(command: Sequence[str]) -> list[str]:
     if words and os.path.basename(words[0]) == "env":
         return list(map(_without_value, words))
     return words
+
+
+def _without_secrets(name: str, text: str) -> str:
+    """Return what a record keeps of an option's text."""
+    setting = FLAGS[name].setting
+    if setting == "env":  # That is also mpirun's -x.
+        return _without_value(text)
+    if setting == "ssh" and len(words := text.split()) > 1:  # It may be `sshpass -p secret ssh`.
+        return f"{_without_value(words[0])} ..."
+    return text
 
 
 def _without_value(word: str) -> str:
