@@ -46,7 +46,7 @@ def decode_line(line: bytes) -> Entry | None:
     """Return None for a line that is cut short or damaged. Raises LaterFormat."""
     try:
         entry = json.loads(line.decode())
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     if not line.endswith(b"\n") or not isinstance(entry, dict):
         return None

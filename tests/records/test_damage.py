@@ -16,7 +16,7 @@ from oarlock.launcher.jobs.listing import Lister
 from oarlock.records import folders, jobs, output
 from oarlock.records.transcript import Transcript
 from oarlock.views import history, logs, report_page
-from oarlock.views.report import Report
+from oarlock.views.report import Report, show_json, show_text
 
 MISSING = object()
 WRONG_VALUES = [MISSING, None, "text", "", -1, 1e300, [], [[]], {}]
@@ -34,7 +34,10 @@ def record(tmp_path, monkeypatch):
 def show_everything():
     assert "killed" in history.render(Lister().all())
     for job in jobs.all_jobs():
-        assert "<h1" in report_page.render(Report(job))
+        report = Report(job)
+        assert "<h1" in report_page.render(report)
+        show_text(report)
+        show_json(report)
         logs.show(job, ranks=None, tail=None, follow=False, timestamps=True)
 
 
@@ -70,6 +73,14 @@ def test_changed_bytes_break_no_command(record, rounds, capsysbinary):
             changed[dice.randrange(100)] = dice.choice([0, 0x7F, 0xFF, dice.randrange(256)])
             path.write_bytes(changed)
         show_everything()
+
+
+@pytest.mark.parametrize("last_line", ['{"event":"en', "\0" * 99, "[" * 99_999], ids=len)
+def test_a_record_is_read_up_to_a_damaged_line(record, last_line):
+    path = record / "events.jsonl"
+    path.write_text(path.read_text().rstrip().rpartition("\n")[0] + "\n" + last_line)
+    assert len(jobs.all_jobs()[0].attempts()) == 2
+    show_everything()
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
