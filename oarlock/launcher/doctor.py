@@ -51,11 +51,8 @@ _FRAMEWORKS = (
 _GIB = 1 << 30
 _ENOUGH_RANKS = 64  # on one host
 _LONGEST_NCCL_ERROR = 600  # characters
-_LAUNCH = [
-    *("launch", "--standalone", "-n", "2", "--device", "cpu"),
-    *("--stall-timeout", "30", "--no-record"),
-]
-_SELF_TEST = [*_LAUNCH, paths.rank_program("selftest")]
+_LAUNCH = ["launch", "--standalone", "-n", "2", "--device", "cpu", "--no-record"]
+_SELF_TEST = [*_LAUNCH, "--stall-timeout", "30", paths.rank_program("selftest")]
 _PATCH_FIX = "use CPython, and look for a sitecustomize module or a .pth file that interferes"
 
 
@@ -288,7 +285,9 @@ def _check_watching() -> Result:
 def _try_to_watch(framework: _Watched) -> Result | None:
     """Return a warning, or None if the framework's calls were seen."""
     name, module, fix = framework
-    done = _run_job([*_LAUNCH, "--preload", module, paths.rank_program("mismatch"), module])
+    # A framework's first import from a network file system can take over a minute.
+    options = ["--stall-timeout", "2m", "--preload", module]
+    done = _run_job([*_LAUNCH, *options, paths.rank_program("mismatch"), module])
     if "all_reduce(int32[4])" in done.stderr:
         return None
     if done.returncode:

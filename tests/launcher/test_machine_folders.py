@@ -136,6 +136,7 @@ COMMAND = "from oarlock.__main__ import main; main()"
 @pytest.mark.parametrize("way", ["hosts", "preloaded", "bench", "doctor"])
 @pytest.mark.heavy
 @pytest.mark.slow_after(2)
+@pytest.mark.timeout(400)  # Doctor loads the frameworks, and prints nothing until it has finished.
 def test_no_module_in_the_working_folder_is_taken_for_pythons(sandbox, way):
     (sandbox.folder / "src").mkdir()
     script = sandbox.script("print('ran')", "src/job.py")
