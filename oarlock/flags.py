@@ -17,12 +17,14 @@ Flags = list[tuple[str, str]]
 # These are the headings of `oarlock launch --help`, with the flags under each.
 HELP_SECTIONS = {
     "Common options": "--nprocs --hosts --max-restarts --preload --detach --log-dir --env --module",
-    "Devices": "--device --devices --share-devices --numa-binding",
+    "Devices and frameworks": (
+        "--device --devices --share-devices --numa-binding "
+        "--replace-gloo --mpi --server-num --master-port"
+    ),
     "Output and records": "--show-ranks --job-id --no-record --record-size",
     "Hangs and slow ranks": "--warn-after --collective-timeout --trace --no-watch",
     "Time limits": "--timeout --stall-timeout --exit-timeout --grace",
     "Several hosts": "--hostfile --ssh --nnodes --master --node-rank --interface --join-timeout",
-    "Frameworks": "--replace-gloo --mpi --server-num --master-port",
 }
 
 

@@ -22,7 +22,7 @@ def help_of(capsys, monkeypatch):
 
 def test_the_help_of_launch_is_short_and_begins_with_the_common_options(help_of):
     text = help_of("launch")
-    assert len(text.splitlines()) < 60
+    assert len(text.splitlines()) < 55
     assert "\nCommon options:\n  -n, --nprocs N" in text
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
     assert sorted(listed) == sorted(["--detach", *(option.flag for option in OPTIONS)])
