@@ -96,7 +96,9 @@ def test_a_cut_is_reported_after_five_to_seven_seconds(agent, stalled):
 def test_a_cut_fails_the_attempt_only_if_it_lasts(agent, option, limit):
     agent.round.spec.collective_timeout = option
     agent.connections = [connection()]
-    agent.loop.advance(limit)
+    agent.loop.advance(10)
+    agent.connections = [connection(retransmissions=12)]  # This is no reason to blame the MTU.
+    agent.loop.advance(limit - 10)
     agent.connections = [connection(silent_for=0)]
     agent.loop.advance(1)
     assert (agent.cut, agent.job_failure) == (None, None)

@@ -131,7 +131,6 @@ def test_a_server_to_which_there_is_no_route_is_not_awaited(sandbox, network):
 
 
 @pytest.mark.peers
-@pytest.mark.slow
 def test_a_cut_between_ranks_that_use_gloo_is_named(sandbox, network):
     pytest.importorskip("torch")
     source = """

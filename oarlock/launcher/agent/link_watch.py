@@ -194,6 +194,7 @@ class LinkWatch:
                 return
             suspect.reports += 1
             suspect.close_probes()
+            self._warned_of.add(position)  # The cut, and not the MTU, explains TCP's many tries.
             self._peers.tell_host(position, LinkCut(self._position, position, silent_for))
         address = self._hosts[position].address
         probe = _new_socket(address)
