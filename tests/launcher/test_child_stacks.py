@@ -2,12 +2,15 @@
 
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
+from fake_time import FakeLoop
 from harness import OARLOCK
 
 from oarlock.launcher import bootstrap
 from oarlock.launcher.failure.stacks import ChildDump, merge
+from oarlock.launcher.ranks import dumps
 
 STUCK = """
         import multiprocessing, subprocess, threading, time
@@ -127,6 +130,22 @@ def test_children_and_grandchildren_are_shown(sandbox, method, options):
     assert "parents_own_function" not in text.partition("2 children")[2]
     assert "no stack" not in text
     assert "multiprocessing/" not in text.partition("2 children")[2]
+
+
+def test_a_later_request_does_not_erase_an_answer_to_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(dumps.tree, "send", lambda pids, number: None)
+    monkeypatch.setattr(dumps, "_python_descendants", lambda scripts: {})
+    scripts = [SimpleNamespace(pid=pid, dump="") for pid in (10, 11)]
+    loop, connections = FakeLoop(), SimpleNamespace(of=lambda rank: [scripts[rank]])
+    collector, results = dumps.DumpCollector(loop, connections), []
+    collector.collect([0, 1], results.append)
+    scripts[0].dump = "the answer"
+    connections.on_dump_ended(10)
+    loop.advance(0.1)
+    collector.collect([0], results.append)
+    scripts[1].dump = "stuck in C"
+    loop.advance(2)
+    assert results == [{0: ["the answer"], 1: ["stuck in C"]}, {0: [""]}]
 
 
 def test_a_child_that_holds_the_gil_answers_requests_that_overlap(sandbox):

@@ -36,11 +36,12 @@ _MOST_TEXT = 4 << 20  # All dumps of a host must fit into one message.
 
 
 class _Script:
-    """A rank's script, from when it is asked until it has answered."""
+    """A rank's script, and its answer."""
 
     def __init__(self, connection: RankConnection) -> None:
         self.pid = connection.pid
         self.connection = connection
+        self.dump = ""  # This is a copy, because the next request clears the connection's.
 
 
 class _Child:
@@ -158,7 +159,9 @@ class DumpCollector:
         return [process.pid for process in processes if self._asked.get(process.pid) is process]
 
     def _stop_waiting_for(self, pid: int) -> None:
-        self._asked.pop(pid, None)
+        process = self._asked.pop(pid, None)
+        if isinstance(process, _Script):
+            process.dump = process.connection.dump
         for request in self._requests:
             request.awaited.discard(pid)
         answered = [request for request in self._requests if not request.awaited]
@@ -173,7 +176,7 @@ def _dumps_of(processes: dict[int, list[_Process]]) -> Dumps:
     for rank, some in processes.items():
         for process in some:
             if isinstance(process, _Script):
-                dumps[rank].append(process.connection.dump)
+                dumps[rank].append(process.dump)
             elif not process.has_left:
                 room -= len(process.dump)
                 text = process.dump if room >= 0 else ""
