@@ -11,6 +11,7 @@ from oarlock.linux.kernel_files import read_text
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
+_REREAD_AFTER = 60.0  # seconds
 
 
 class Process(NamedTuple):
@@ -42,17 +43,20 @@ class Families:
     """Lists some processes with their descendants, again and again.
 
     On a busy machine, reading about all processes would be most of what an idle launcher does. So a
-    process that is outside these families is passed over for as long as it is listed.
+    process that is outside these families is passed over. That holds only for a minute, because its
+    pid may go to a new member between two listings.
     """
 
     def __init__(self) -> None:
         self._roots: set[int] = set()
         self._outsiders: set[int] = set()
+        self._read_all_at = 0.0
 
     def of(self, roots: set[int]) -> list[list[Process]]:
         """Return the family of each of these pids that exists, with that process first."""
-        if roots != self._roots or _namespace_depth():
-            self._roots, self._outsiders = roots, set()
+        now = time.monotonic()
+        if roots != self._roots or now > self._read_all_at + _REREAD_AFTER or _namespace_depth():
+            self._roots, self._outsiders, self._read_all_at = roots, set(), now
         numbers = _numbers_in_proc()
         processes = _processes(numbers - self._outsiders).values()
         children = _by_parent(processes)

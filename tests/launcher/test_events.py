@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 from oarlock import linux
 from oarlock.launcher import events
@@ -74,6 +75,7 @@ def test_a_ranks_status_follows_from_its_events():
 
 
 def test_measuring_finds_new_children_and_reads_about_an_outsider_only_once(monkeypatch):
+    monkeypatch.setattr(linux.processes, "time", SimpleNamespace(monotonic=lambda: 0))
     families, me = linux.Families(), os.getpid()
     families.of({me})
     asked, stat_fields = [], linux.processes._stat_fields
@@ -85,3 +87,28 @@ def test_measuring_finds_new_children_and_reads_about_an_outsider_only_once(monk
     assert root.pid == me
     assert child.pid in [process.pid for process in descendants]
     assert os.getppid() not in asked
+
+
+def test_measuring_follows_a_change_of_parent_and_a_pid_that_is_used_again(monkeypatch):
+    parents, clock = {10: 1, 11: 10, 12: 11, 13: 11, 20: 1}, SimpleNamespace(monotonic=lambda: 0)
+
+    def describe(pids):
+        return {pid: linux.Process(pid, parents[pid], 0, 0, 0, 0, 0) for pid in pids}
+
+    monkeypatch.setattr(linux.processes, "time", clock)
+    monkeypatch.setattr(linux.processes, "_namespace_depth", lambda: 0)
+    monkeypatch.setattr(linux.processes, "_numbers_in_proc", lambda: set(parents))
+    monkeypatch.setattr(linux.processes, "_processes", describe)
+    families = linux.Families()
+
+    def members():
+        (family,) = families.of({10})
+        return {process.pid for process in family}
+
+    assert members() == {10, 11, 12, 13}
+    del parents[11]
+    parents |= {12: 10, 13: 1}
+    assert members() == {10, 12}
+    parents |= {20: 10, 21: 20}
+    clock.monotonic = lambda: 61
+    assert members() == {10, 12, 20, 21}
