@@ -17,7 +17,7 @@ from oarlock.launcher.cluster import hub_client
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.events import EventStream, Notice
 from oarlock.launcher.failure import policy
-from oarlock.launcher.requests import GetQuietTime, RequestRouter, StopRequest
+from oarlock.launcher.requests import GetQuietTime, IsIdle, RequestRouter, StopRequest
 from oarlock.launcher.round import Round
 from oarlock.rendezvous.hub import messages as hub
 from oarlock.rendezvous.store import wait
@@ -122,6 +122,18 @@ def test_a_host_that_does_not_answer_is_not_taken_for_idle(answers, is_idle):
     IdleWatch(loop, EventStream(), RequestRouter(), peers, no_ranks, stacks, lambda _: False)
     loop.advance(100)
     assert stacks.collect.called == is_idle
+
+
+@pytest.mark.parametrize(("started", "is_idle"), [(0, False), (1, False), (2, True)])
+def test_a_host_that_is_still_preloading_or_starting_is_not_idle(started, is_idle):
+    loop, requests, peers = FakeLoop(), RequestRouter(), mock.Mock(is_leader=False)
+    peers.round.spec.warn_after = 10
+    ranks = mock.MagicMock(plans=[0, 1], last_output_at=lambda: 0.0)
+    ranks.__iter__.return_value = [mock.Mock(process=mock.Mock(running=False))] * started
+    IdleWatch(loop, EventStream(), requests, peers, ranks, mock.Mock(), lambda _: False)
+    answers = []
+    requests.submit(IsIdle(), answers.append)
+    assert answers == [is_idle]
 
 
 def test_a_collective_warns_at_half_its_timeout_and_neither_counts_a_pause(monkeypatch):
