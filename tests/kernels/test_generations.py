@@ -9,8 +9,6 @@ RANKS = Path(__file__).parent.parent / "ranks"
 
 pytestmark = pytest.mark.timeout(240)
 
-MPIS = "mpich", pytest.param("openmpi", marks=pytest.mark.slow)
-
 # Each is a backend to ask for, further flags, and the backend that the ranks then get.
 SETUPS = {
     "shm": ("shm", [], "shm"),
@@ -74,7 +72,7 @@ def test_every_group_works_again_on_gpus(gpus):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("mpi_home", MPIS, indirect=True)
+@pytest.mark.slow_after(1)
 def test_every_group_works_again_on_mpi(mpiexec):
     assert mpiexec(3, RANKS / "regroup.py", "mpi").out.count("regrouped on") == 3
 

@@ -33,9 +33,7 @@ def test_every_call_of_a_group(sandbox, setup, generations):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "mpi_home", ["mpich", pytest.param("openmpi", marks=pytest.mark.slow)], indirect=True
-)
+@pytest.mark.slow_after(1)
 def test_every_call_of_a_group_on_mpi(mpiexec):
     job = mpiexec(3, RANKS / "random_interrupts.py", "mpi", 10, 1)
     assert job.out.count("no wrong value") == 3

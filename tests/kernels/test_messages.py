@@ -23,7 +23,7 @@ def test_messages_match_between_hosts(sandbox):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("mpi_home", ["mpich"], indirect=True)  # No MPI carries their bytes.
+@pytest.mark.slow_after(1)  # No MPI carries their bytes.
 def test_messages_match_on_mpi(mpiexec):
     assert mpiexec(2, PROGRAM, "mpi").out.count("all matched on mpi") == 2
 

@@ -96,13 +96,13 @@ def test_a_rank_that_has_no_room_for_its_blocks_tells_the_others(sandbox):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("mpi_home", ["openmpi"], indirect=True)  # No MPI carries their blocks.
+@pytest.mark.slow_after(1)  # No MPI carries their blocks.
 def test_they_match_on_mpi(mpiexec):
     assert mpiexec(3, PROGRAM, "mpi", 16).out.count("all matched on mpi") == 3
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("mpi_home", ["openmpi"], indirect=True)
+@pytest.mark.slow_after(1)
 def test_the_table_for_users_of_mpi4py_matches_mpi4py(mpiexec):
     job = mpiexec(3, PROGRAM.with_name("mpi4py_table.py"), "auto")
     assert job.out.count("all rows match") == 3
