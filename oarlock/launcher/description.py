@@ -3,7 +3,6 @@
 import linecache
 from typing import NamedTuple
 
-UNLIMITED_RESTARTS = 1_000_000  # This is a pool's default, as each replacement is a restart.
 _MOST_SOURCES = 1000  # A pool is sent new code for as long as it lives.
 _registered: dict[str, None] = {}  # These are the sources' names, the oldest first.
 

@@ -19,8 +19,8 @@ from oarlock.env.rank_id import name_rank
 from oarlock.errors import Error, SettingError
 from oarlock.kernels.peers.listener import PeerListener
 from oarlock.launcher import events, requests
-from oarlock.launcher.description import UNLIMITED_RESTARTS
 from oarlock.launcher.failure.outcome import Failure
+from oarlock.launcher.failure.report import UNLIMITED_RESTARTS
 from oarlock.launcher.spawn import pickling, preparation
 from oarlock.launcher.spawn.job import error_for
 from oarlock.launcher.spawn.session import Session

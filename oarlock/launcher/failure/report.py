@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from oarlock.env.rank_id import RankId, name_ranks
-from oarlock.launcher.description import UNLIMITED_RESTARTS
 from oarlock.launcher.failure.outcome import Failure, Straggler
 from oarlock.text import duration, printable
 
+UNLIMITED_RESTARTS = 1_000_000  # This is a pool's default, as each replacement is a restart.
 _WIDTH = 72
 _MOST_STRAGGLERS = 3
 _RED, _BOLD_RED, _YELLOW, _DIM = "31", "1;31", "33", "2"
