@@ -28,7 +28,7 @@ def test_rank_programs_pass_on_gpus(gpus, program, ranks, success_message):
 
 @pytest.mark.parametrize("one_case_in", [6, pytest.param(1, marks=pytest.mark.slow)])
 def test_ops_and_steps_give_what_they_do_on_the_cpu(gpus, one_case_in):
-    """Most of the time goes into compiling each op's kernels, so a sample of the ops is cheaper."""
+    """Each op has kernels of its own to compile, so a sample of the ops is cheaper."""
     source = f"""
         import runpy, op_cases
         op_cases.CASES = dict(list(op_cases.CASES.items())[::{one_case_in}])
