@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from fake_time import FakeLoop
@@ -11,7 +12,7 @@ from oarlock.launcher.agent import timeline
 from oarlock.launcher.agent.long_waits import LongWaits
 from oarlock.launcher.events import EventStream
 from oarlock.launcher.failure.evidence import Evidence
-from oarlock.launcher.requests import LongWait
+from oarlock.launcher.requests import GetStatus, LongWait, RequestRouter
 from oarlock.launcher.watching import mismatches
 from oarlock.launcher.watching.clocks import Clocks
 from oarlock.launcher.watching.hangs import HangFinder
@@ -220,7 +221,11 @@ def long_waits():
     def stacks(ranks, done):
         done(f"stacks of {ranks}")
 
-    waits = LongWaits(loop, stream, stacks, lambda: ranks, warn_after=60, timeout=3600)
+    requests = RequestRouter()
+    calls = ["barrier() at a.py:2", None, "barrier() at a.py:2", None]
+    statuses = [SimpleNamespace(rank=rank, collective=call) for rank, call in enumerate(calls)]
+    requests.on_query(GetStatus, lambda _, reply: reply(SimpleNamespace(ranks=statuses)))
+    waits = LongWaits(loop, stream, requests, stacks, lambda: ranks, warn_after=60, timeout=3600)
 
     def wait_for(seconds, absent, call):
         for waited in range(60, seconds + 1, 5):
@@ -251,7 +256,8 @@ def test_the_timeout_blames_the_absent_rank(long_waits):
     wait_for(3600, [3], "barrier() at a.py:2")
     failure = waits.failure
     assert (failure.rank, failure.exit_code, failure.detail) == (3, 124, "stacks of [3]")
-    assert (failure.call, failure.victims) == ("barrier() at a.py:2", [0])
+    assert (failure.call, failure.victims) == ("barrier() at a.py:2", [0, 2])
+    assert failure.stopped == [1]
 
 
 def test_a_hosts_clock_is_found_from_its_quickest_round_trip():

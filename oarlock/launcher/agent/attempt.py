@@ -95,7 +95,9 @@ class Attempt:
             self._spec, loop.clock, job_started_at, ranks.last_output_at, lambda: peers.first_finish
         )
         limits = self._spec.warn_after, self._spec.collective_timeout
-        self._long_waits = LongWaits(loop, events, self.stacks.collect, self._evidence, *limits)
+        self._long_waits = LongWaits(
+            loop, events, requests, self.stacks.collect, self._evidence, *limits
+        )
         self._watch = Watch(loop, events, requests, peers, self._long_waits.note)
         ranks.monitor.on_offers_calls = self._watch.add
         IdleWatch(loop, events, requests, peers, ranks, self.stacks, self._watch.sees_calls)

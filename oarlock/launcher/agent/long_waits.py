@@ -4,6 +4,7 @@ The leader does this for all hosts, and for oarlock's own groups as for a framew
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from oarlock.env.rank_id import name_ranks
@@ -14,7 +15,8 @@ from oarlock.launcher.failure.blame import with_culprit
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.mismatch import Mismatch
 from oarlock.launcher.failure.outcome import TIMED_OUT, Failure
-from oarlock.launcher.requests import LongWait
+from oarlock.launcher.jobs.status import JobStatus
+from oarlock.launcher.requests import GetStatus, LongWait, RequestRouter
 from oarlock.text import duration
 
 CollectStacks = Callable[[list[int], Callable[[str], None]], None]
@@ -36,6 +38,7 @@ class LongWaits:
         self,
         loop: Loop,
         events: EventStream,
+        requests: RequestRouter,
         collect_stacks: CollectStacks,
         evidence: Callable[[], list[Evidence]],
         warn_after: float,
@@ -44,6 +47,7 @@ class LongWaits:
         self.failure: Failure | None = None
         self._loop = loop
         self._events = events
+        self._requests = requests
         self._collect_stacks = collect_stacks
         self._evidence = evidence
         self._warn_after = warn_after
@@ -61,7 +65,7 @@ class LongWaits:
         suspects = wait.absent or wait.waiters
         if self._timeout is not None and wait.waited >= self._timeout:
             self._has_timed_out = True
-            self._with_stacks(suspects, lambda stacks: self._fail(wait, mismatch, stacks))
+            self._with_stacks(suspects, partial(self._find_victims, wait, mismatch))
             return
         was_explained = mismatch is not None and not wait.absent
         is_due = wait.waited >= min(self._warn_after, wait.own_limit or self._warn_after)
@@ -91,6 +95,16 @@ class LongWaits:
     def _with_stacks(self, ranks: list[int], then: Callable[[str], None]) -> None:
         # We may be inside the store's handler for the waiting rank, which must be answered first.
         self._loop.soon(lambda: self._collect_stacks(ranks, then))
+
+    def _find_victims(self, wait: LongWait, mismatch: Mismatch | None, stacks: str) -> None:
+        """In oarlock's own groups each rank reports only its own wait, so look for the others."""
+
+        def on_status(job: JobStatus) -> None:
+            in_call = {each.rank for each in job.ranks if each.collective == wait.call}
+            waiters = in_call.difference(wait.absent).union(wait.waiters)
+            self._fail(wait._replace(waiters=sorted(waiters)), mismatch, stacks)
+
+        self._requests.submit(GetStatus(), on_status)
 
     def _fail(self, wait: LongWait, mismatch: Mismatch | None, stacks: str) -> None:
         ranks = self._evidence()
