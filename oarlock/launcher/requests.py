@@ -158,9 +158,10 @@ class MpiStarted(NamedTuple):
 
 
 class MpiCalledOff(NamedTuple):
-    """From the leader: some ranks will not import mpi4py, so those that do are each alone."""
+    """From the leader: only this rank imports mpi4py, so it goes on without a world."""
 
     attempt: int
+    rank: int
 
 
 class FenceReached(NamedTuple):

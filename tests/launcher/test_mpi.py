@@ -158,8 +158,49 @@ def test_a_rank_whose_peers_never_import_mpi4py_is_alone_and_leaves_no_file(sand
     """
     job = sandbox.run(source)
     assert "size 1" in job.lines(0)
-    assert f"warning: {cause}, so each rank is alone in MPI's world" in job.err
+    assert f"warning: {cause}, so rank 0 is alone in MPI's world" in job.err
     assert_no_files_left(job)
+
+
+def test_two_ranks_never_compute_in_separate_worlds(sandbox):
+    source = f"""
+    if rank == 1: sys.exit()
+    {START}
+    print("size", world.size)
+    """
+    job = sandbox.start(source, n=3).finish()
+    assert job.code in (1, 2)  # That depends on whether both have begun to import by the exit.
+    assert job.out.count("size") <= 1
+    assert "pass --mpi none" in job.report
+
+    source = f"""
+    import oarlock
+    if rank == 1: oarlock.init()
+    {START}
+    if rank == 0: oarlock.init()
+    print("size", world.size)
+    """
+    job = sandbox.run(source, code=2)
+    assert "rank 1 imported mpi4py after rank 0 had gone on alone" in job.report
+    assert job.lines(1) == []
+
+    source = """
+    import oarlock
+    if rank != 1: from mpi4py import MPI
+    oarlock.init()
+    """
+    assert "pass --mpi none" in sandbox.run(source, n=3, code=2).report
+
+
+def test_a_rank_does_not_go_on_alone_after_a_failure_that_a_wrapper_hides(sandbox):
+    source = f"""
+    if rank == 1: raise OSError
+    {START}
+    print("size", world.size)
+    """
+    job = sandbox.run(source, wrapper="$PY job.py || true", code=1)
+    assert "rank 1 exited with code 0 without calling MPI_Init" in job.report
+    assert "size" not in job.out
 
 
 def test_all_ranks_may_skip_finalizing(sandbox):

@@ -188,10 +188,10 @@ def test_a_host_follows_the_leaders_first_word_on_the_world():
     for rank in 0, 0, 1:
         assert not fences.enter.called
         barrier.arrive(rank, released.append)
-    barrier.decide(has_world=False)
+    barrier.leave_alone(0)
     fences.enter.call_args.args[-1](b"")  # The last host's arrival has crossed that word.
     barrier.arrive(1, released.append)
-    assert released == [False] * 4
+    assert released == [False] * 2  # Rank 1 must not get a world of its own too.
 
 
 def test_hosts_of_one_size_share_an_entry_of_the_mapping():

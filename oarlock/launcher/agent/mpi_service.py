@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, get_args
 
 from oarlock import linux
+from oarlock.env.rank_id import name_rank
 from oarlock.errors import UsageError
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
@@ -186,7 +187,7 @@ class MpiService:
         elif isinstance(request, FencePassed):
             self._fences.on_passed(request)
         elif isinstance(request, MpiCalledOff):
-            self._imports.decide(has_world=False)
+            self._imports.leave_alone(request.rank)
         elif not self._is_watching:
             from oarlock.launcher.mpi.absences import AbsenceWatch
 
@@ -223,9 +224,9 @@ class MpiService:
             self._has_told_leader = True
             self._peers.tell_leader(MpiStarted(self.attempt))
 
-    def _call_off(self, cause: str) -> None:
-        self._warn_of_lone_ranks(cause, "--mpi none hides this warning")
-        self._peers.tell_all(MpiCalledOff(self.attempt))
+    def _call_off(self, rank: int, cause: str) -> None:
+        self._warn_of_lone_ranks(cause, "--mpi none hides this warning", who=name_rank(rank))
+        self._peers.tell_all(MpiCalledOff(self.attempt, rank))
 
     def _get_world(self) -> "World":
         if self._world is None:
@@ -256,7 +257,7 @@ class MpiService:
             self._imports.arrive(rank.number, release)
         else:  # Such an import waits for nobody under mpirun either.
             self._imports.arrive(rank.number, lambda has_world: None)
-            release(self._imports.has_world is not False)
+            release(rank.number != self._imports.lone_rank)
 
     def _release_python(
         self,
@@ -285,10 +286,10 @@ class MpiService:
         else:
             _answer(line, str(error)).close()
 
-    def _warn_of_lone_ranks(self, cause: str, fix: str) -> None:
+    def _warn_of_lone_ranks(self, cause: str, fix: str, who: str = "each rank") -> None:
         if self.attempt == 0 and cause not in self._warnings:
             self._warnings.add(cause)
-            self._events.say(f"warning: {cause}, so each rank is alone in MPI's world; {fix}")
+            self._events.say(f"warning: {cause}, so {who} is alone in MPI's world; {fix}")
 
 
 def _answer(line: socket.socket, answer: dict[str, str | None] | str) -> socket.socket:

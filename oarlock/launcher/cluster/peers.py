@@ -103,7 +103,10 @@ class Peers:
         on_each: Callable[[Any], None] | None = None,
         within: float | None = None,
     ) -> None:
-        """Do as `gather`, and ask this agent too. `done` gets the replies that are not None."""
+        """Do as `gather`, and ask this agent too. `done` gets the replies that are not None.
+
+        `on_each` and `within` apply only to the other agents.
+        """
         parts: list[list[Any]] = []
 
         def add(part: list[Any]) -> None:

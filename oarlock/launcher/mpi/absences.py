@@ -1,7 +1,8 @@
 """Finds the ranks that keep the others waiting in MPI, where MPI itself would say nothing.
 
 Those are the ranks that are late for its start, and those that exit without MPI_Finalize. Neither
-is a mistake in itself, because a script may import mpi4py and have no use for a world.
+is a mistake in itself, because a script may import mpi4py and have no use for a world. So one rank
+may go on alone, but never two: in separate worlds they would compute wrong results.
 """
 
 from collections.abc import Callable
@@ -20,12 +21,13 @@ _INTERVAL = 0.25
 _FIRST_SEARCH = 1.0  # Asking all hosts for their waits is dear, so each pause is twice the last.
 _LONGEST_PAUSE = 30.0
 _TIME_TO_FOLLOW = 10.0  # After an exit without MPI_Finalize, the others have so long to exit too.
+_IF_ALONE = "If only some ranks are meant to use MPI, each on its own, pass --mpi none."
 
 
 class AbsenceWatch:
     """The leader runs this from when the first rank wants MPI.
 
-    `call_off` gets the reason why the Pythons that are importing mpi4py can have no world.
+    `leave_alone` gets the only rank that imports mpi4py, and the reason why it can have no world.
     """
 
     def __init__(
@@ -34,14 +36,14 @@ class AbsenceWatch:
         requests: RequestRouter,
         peers: Peers,
         evidence: Callable[[], list[Evidence]],
-        call_off: Callable[[str], None],
+        leave_alone: Callable[[int, str], None],
     ) -> None:
         self._loop = loop
         self._requests = requests
         self._peers = peers
         self._evidence = evidence
-        self._on_call_off = call_off
-        self._is_called_off = False
+        self._leave_alone = leave_alone
+        self._lone_rank: int | None = None
         self._began = loop.clock.now()
         self._have_all_started = False
         self._skipped_at: float | None = None
@@ -49,34 +51,52 @@ class AbsenceWatch:
         loop.after(_INTERVAL, self._check)
         loop.after(_FIRST_SEARCH, self._search_for_deadlock)
 
+    @property
+    def _is_ending(self) -> bool:
+        peers = self._peers
+        return peers.is_shutting_down or peers.rank_failed or peers.job_failure is not None
+
     def _ranks(self) -> list[Evidence]:
         return [each for each in self._evidence() if not RankId.from_number(each.rank).is_server]
 
     def _check(self) -> None:
-        if self._is_called_off or self._peers.is_shutting_down or self._peers.rank_failed:
+        if self._is_ending:
             return
         self._loop.after(_INTERVAL, self._check)
-        if not self._have_all_started:
+        if self._lone_rank is not None:
+            self._check_others(self._lone_rank)
+        elif not self._have_all_started:
             self._check_start(self._ranks())
         elif self._peers.first_finish is not None:
             self._check_end(self._ranks())
 
     def _check_start(self, ranks: list[Evidence]) -> None:
-        waiters = [rank for rank in ranks if rank.mpi in ("importing", "active")]
-        waiters = [rank for rank in waiters if rank.returncode is None]
+        waiters = _in_mpi(ranks)
         absent = [rank for rank in ranks if rank.mpi in ("", "offered")]
         self._have_all_started = all(rank.mpi in ("active", "finalized") for rank in ranks)
         if not waiters or not absent:
             return
-        gone = next((rank for rank in absent if rank.left_cleanly), None)
+        exited = [rank for rank in absent if rank.left_cleanly]
+        # A wrapper may have hidden that its script failed before it came to the import.
+        failed = [rank for rank in exited if rank.trouble_at is not None]
+        gone = next(iter(failed or exited), None)
         waited = self._loop.clock.since(self._began)
-        if gone and any(rank.mpi == "active" for rank in waiters):
-            advice = "If only some ranks are meant to use MPI, each on its own, pass --mpi none."
-            self._fail(gone, "MPI_Init", waiters, "MPI_Init", advice)
+        is_single = [rank.mpi for rank in waiters] == ["importing"]
+        if gone and (failed or not is_single):
+            self._fail(gone, "MPI_Init", waiters, "MPI_Init", _IF_ALONE)
         elif gone and not gone.mpi:
-            self._call_off(f"{name_rank(gone.rank)} has exited without importing mpi4py")
+            cause = f"{name_rank(gone.rank)} has exited without importing mpi4py"
+            self._go_alone(waiters[0].rank, cause)
         elif waited >= self._peers.round.spec.first_long_wait:
             self._requests.submit(LongWait(_numbers(waiters), "MPI_Init", _numbers(absent), waited))
+
+    def _check_others(self, lone_rank: int) -> None:
+        """No other rank is let go, so the job cannot end before this has seen a second import."""
+        if others := [rank.rank for rank in _in_mpi(self._ranks()) if rank.rank != lone_rank]:
+            self._refuse(
+                f"{name_ranks(others)} imported mpi4py after {name_rank(lone_rank)} had gone on "
+                "alone in MPI's world"
+            )
 
     def _check_end(self, ranks: list[Evidence]) -> None:
         gone = next((rank for rank in ranks if rank.has_skipped_mpi_finalize), None)
@@ -92,9 +112,13 @@ class AbsenceWatch:
             )
             self._fail(gone, "MPI_Finalize", waiters, "MPI", advice)
 
-    def _call_off(self, cause: str) -> None:
-        self._is_called_off = True
-        self._on_call_off(cause)
+    def _go_alone(self, rank: int, cause: str) -> None:
+        self._lone_rank = rank
+        self._leave_alone(rank, cause)
+
+    def _refuse(self, summary: str) -> None:
+        advice = f"Import mpi4py on all ranks, before any of them waits or exits.\n{_IF_ALONE}"
+        self._peers.job_failure = Failure("start", summary, 2, detail=advice)
 
     def _fail(
         self, gone: Evidence, skipped: str, waiters: list[Evidence], call: str, advice: str
@@ -106,23 +130,34 @@ class AbsenceWatch:
 
     def _search_for_deadlock(self) -> None:
         """Look for ranks that cannot import mpi4py, because they wait for one that is doing so."""
-        if not self._have_all_started and not self._peers.is_shutting_down:
+        if not self._have_all_started and not self._is_ending:
             self._requests.submit(GetStatus(), self._on_status)
 
     def _on_status(self, job: JobStatus) -> None:
         ranks = self._ranks()
-        importing = {rank.rank for rank in ranks if rank.mpi == "importing"}
+        importing = {rank.rank for rank in _in_mpi(ranks) if rank.mpi == "importing"}
         absent = {rank.rank for rank in ranks if not rank.mpi}
-        if not importing or not absent:
+        if not importing or not absent or self._lone_rank is not None or self._is_ending:
             return
         waiting = {each.rank for each in job.ranks if importing.intersection(each.waiting_for)}
         # A status may be a moment old, so a wait counts only if it is seen twice.
-        if stuck := waiting & absent & self._deadlocked:
-            self._call_off(f"{name_ranks(stuck)} did not import mpi4py")
-            return
-        self._deadlocked = waiting & absent
-        pause = min(self._loop.clock.since(self._began), _LONGEST_PAUSE)
-        self._loop.after(pause, self._search_for_deadlock)
+        stuck = waiting & absent & self._deadlocked
+        if not stuck:
+            self._deadlocked = waiting & absent
+            pause = min(self._loop.clock.since(self._began), _LONGEST_PAUSE)
+            self._loop.after(pause, self._search_for_deadlock)
+        elif len(importing) == 1:
+            self._go_alone(importing.pop(), f"{name_ranks(stuck)} did not import mpi4py")
+        else:
+            self._refuse(
+                f"{name_ranks(importing)} imported mpi4py, while {name_ranks(stuck)} waited for "
+                "them in a collective call"
+            )
+
+
+def _in_mpi(ranks: list[Evidence]) -> list[Evidence]:
+    running = [rank for rank in ranks if rank.returncode is None]
+    return [rank for rank in running if rank.mpi in ("importing", "active")]
 
 
 def _numbers(ranks: list[Evidence]) -> list[int]:
