@@ -20,6 +20,10 @@ _CLOSING_STATES = 4, 8, 9, 11
 
 _INFO = struct.Struct("=BxBB20xI24xII84xI4xI")
 _THIN_LINEAR_TIMEOUTS = 16
+# With so many seconds between its tries, the kernel gives up on an idle connection after 15
+# minutes, as it does on a busy one.
+_ASK_EVERY = 7
+_MOST_TRIES = 127
 
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
@@ -86,6 +90,15 @@ def retry_promptly(connection: socket.socket) -> None:
     """Keep the pause between the first few tries from doubling, while there is little to send."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.IPPROTO_TCP, _THIN_LINEAR_TIMEOUTS, 1)
+
+
+def keep_asking(connection: socket.socket) -> None:
+    """Have the kernel probe the other host whenever the connection is idle."""
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _ASK_EVERY)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _ASK_EVERY)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_TRIES)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
 def copy_of(descriptor: int) -> socket.socket:

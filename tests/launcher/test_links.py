@@ -1,5 +1,7 @@
 """Jobs on slow links, through short outages, and with hosts that are cut from each other."""
 
+import sys
+
 import networks
 import pytest
 from harness import NEVER, ROOT, set_constant
@@ -112,6 +114,52 @@ group.send(x, 2) if rank == 1 else rank == 2 and group.recv(x, 1)
     network.mend("node2", "node3")
     for job in jobs:
         job.finish(0)
+
+
+def test_ranks_without_an_agent_name_a_cut_and_ride_it_out_with_a_timeout(sandbox, network):
+    """Rank 1 has bytes that get no answer, while rank 2 only waits."""
+    source = f"""
+def meet():
+    group.send(x, 3 - rank); group.recv(x, 3 - rank)
+def fail(call):
+    try:
+        call()
+    except oarlock.Error as error:
+        print(type(error).__name__, str(error).rpartition(": ")[2], flush=True)
+x = np.zeros(1)
+pair = rank and group.subgroup([1, 2])
+if rank:
+    meet(); pair.barrier(); print("up", flush=True); await_gate("a")
+    if rank == 1: fail(pair.barrier)
+    fail(lambda: group.recv(x, 3 - rank))
+    oarlock.init(timeout=2)
+    fail(lambda: group.recv(x, 3 - rank))
+    oarlock.init(timeout={NEVER})
+    print("patient", flush=True); meet()
+    open_gate("b" if rank == 1 else "c")
+await_gate("b"); await_gate("c")
+"""
+    setup = set_constant("oarlock.kernels.peers.streams._CUT_AFTER", 1)
+    setup += set_constant("oarlock.linux.tcp._ASK_EVERY", 2)
+    script = sandbox.script(setup + START + source)
+    env = {"WORLD_SIZE": "3", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OARLOCK_TOKEN": "t" * 40}
+    env |= {"MASTER_ADDR": ADDRESSES["node1"], "MASTER_PORT": "7000"}
+    master, *workers = (
+        network.popen(f"node{rank + 1}", sys.executable, script, env=env | {"RANK": str(rank)})
+        for rank in range(3)
+    )
+    for job in workers:
+        job.expect("up")
+    network.cut("node2", "node3")
+    sandbox.open_gate("a")
+    for job in workers:
+        job.expect("patient")
+    network.mend("node2", "node3")
+    for job, other in zip(workers, (2, 1), strict=True):
+        cut = f"rank {other} cannot be reached, as the link between its host and this one is cut"
+        lost = [f"PeerLost {cut}"] * other
+        assert job.finish(0).out.splitlines()[1:-1] == [*lost, f"CollectiveTimeout {cut}"]
+    master.finish(0)
 
 
 def test_a_server_to_which_there_is_no_route_is_not_awaited(sandbox, network):

@@ -44,6 +44,8 @@ _TIME_TO_BE_HEARD = 0.03
 # Where no connection shows the end of a rank's bytes, they get so many seconds after its exit.
 _LAG_BETWEEN_HOSTS = 1.0
 
+_CUT_OFF = "cannot be reached, as the link between its host and this one is cut"
+
 
 class Timeout:
     """How long calls wait for a rank. A group shares one with the groups that are made from it."""
@@ -66,7 +68,7 @@ class PeerMonitor:
         self.closed_by: GroupDropped | None = None
         self._feed: ExitFeed = store.exits()
         self.socket = self._feed.socket
-        self.streams = Streams()
+        self.streams = Streams(looks_for_cuts=not self.socket.has_agent)
         self._lag = 0.0
         self._exits: dict[tuple[int, str], _HeardExit] = {}  # by rank and scope
         self._first_to_give_up: dict[str, int] = {}  # by scope
@@ -240,7 +242,17 @@ class CallMonitor:
                 return
             self._raise_if_lost(wait, ranks, drained_at)
             if wait.is_due():
-                wait.check(self._find_absent(ranks), self.problem)
+                self._check(wait, ranks)
+
+    def _check(self, wait: Wait, awaited: Sequence[int]) -> None:
+        problem = self.problem
+        for rank in awaited:
+            if self._peers.streams.is_cut(rank, self._scopes[0]):
+                # As under an agent, a timeout of the user's choice also limits an outage.
+                if self._timeout.seconds == DEFAULT_TIMEOUT:
+                    raise wait.lost([RankExit(rank, None, _CUT_OFF)])
+                problem = f"rank {rank} {_CUT_OFF}"
+        wait.check(self._find_absent(awaited), problem)
 
     def _raise_if_lost(self, wait: Wait, awaited: Sequence[int], drained_at: float) -> None:
         peers = self._peers

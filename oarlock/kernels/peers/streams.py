@@ -16,6 +16,10 @@ from oarlock.linux import tcp
 # A connection that carries nothing for so many seconds after its rank's exit never will. Either
 # the link is cut and there is no agent to say so, or another process has kept the connection open.
 _LONGEST_SILENCE = 60.0
+# Without an agent, a link counts as cut after so many seconds without an answer. An agent can tell
+# sooner, because it probes the link; see launcher/agent/link_watch.py.
+_CUT_AFTER = 20
+_FEWEST_TRIES = 3  # A receiver that has no room can also cost a packet or two.
 
 
 class _Handle(NamedTuple):
@@ -44,7 +48,8 @@ _inodes: dict[int, int] = {}  # for all streams of this process, by descriptor
 class Streams:
     """One generation's TCP connections, each by the other rank and by the scope that it serves."""
 
-    def __init__(self) -> None:
+    def __init__(self, looks_for_cuts: bool = False) -> None:
+        self._looks_for_cuts = looks_for_cuts
         self._handles: dict[tuple[int, str], set[_Handle]] = {}
         self._ended_at: dict[tuple[int, str], float] = {}
 
@@ -57,6 +62,16 @@ class Streams:
             return
         handles.add(handle)
         _inodes[handle.descriptor] = handle.inode
+        if self._looks_for_cuts:  # A rank that only waits would otherwise ask for no answer.
+            with interrupts.deferred:
+                tcp.keep_asking(connection)
+
+    def is_cut(self, rank: int, scope: str) -> bool:
+        """Say whether a rank's host has stopped answering, if no agent looks out for that."""
+        if not self._looks_for_cuts:
+            return False
+        infos = [handle.info() for handle in self._handles.get((rank, scope), set()).copy()]
+        return any(info and _is_unanswered(info) for info in infos)
 
     def ended_at(self, rank: int, scope: str, exited_at: float) -> float | None:
         """Return since when all of an exited rank's bytes are on this host, if they are."""
@@ -68,6 +83,12 @@ class Streams:
                 return None
             self._ended_at[key] = time.monotonic()
         return self._ended_at[key]
+
+
+def _is_unanswered(info: tcp.TcpInfo) -> bool:
+    if info.state == tcp.SYN_SENT:  # It has been silent for ever, and the kernel will give up.
+        return False
+    return max(info.retransmissions, info.probes) >= _FEWEST_TRIES and info.silent_for > _CUT_AFTER
 
 
 def _may_bring_more(handle: _Handle, exited_at: float) -> bool:
