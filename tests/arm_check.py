@@ -50,9 +50,13 @@ def test_every_collective_gives_the_same_bits_as_this_processor(sandbox):
 
 
 def test_both_processors_get_the_same_bits_in_one_job(sandbox):
-    # The random cases are left out. They move `longdouble`, whose format depends on the processor.
+    # The random cases are left out. They move `longdouble`, which is refused here.
     line = launch(sandbox, [ARM, sys.executable], "collectives.py", "tcp", 0)
     assert line.startswith("all correct on tcp")
+
+
+def test_long_doubles_do_not_pass_between_the_processors(sandbox):
+    assert launch(sandbox, [ARM, sys.executable], "long_doubles.py") == "all refused"
 
 
 def test_optimizers_give_the_same_bits_as_this_processor(sandbox):

@@ -82,7 +82,7 @@ class Call(NamedTuple):
         The shm backend computes a hash of its own in C, from the same fields but `detail`.
         """
         return _digest(
-            self.kind, self.dtype, self.shape, self.op, self.root, self.extra, self.detail
+            self.dtype, self.kind, self.shape, self.op, self.root, self.extra, self.detail
         )
 
     @property
@@ -97,7 +97,7 @@ class Call(NamedTuple):
             return self.kind
         arguments = []
         if self.dtype is not None:
-            arguments.append(f"{self.dtype}{list(self.shape)}")
+            arguments.append(f"{name_dtype(self.dtype)}{list(self.shape)}")
         if self.root == ANY_SOURCE:
             arguments.append("src=None")
         elif root_name(self.kind):
@@ -118,10 +118,29 @@ def place_of(site: Site) -> str:
     return f"{path}:{line}"
 
 
+def name_dtype(dtype: Any) -> str:
+    """Return a name that two ranks share only if they read the dtype's bytes alike.
+
+    NumPy calls a long double `float128` on both x86-64 and Arm, but the two store it differently.
+    """
+    if _has_long_doubles(dtype):
+        return f"{os.uname().machine} {dtype}"
+    return str(dtype)
+
+
+def _has_long_doubles(dtype: Any) -> bool:
+    element = getattr(dtype, "base", None)
+    if element is None:  # This is None, or already a name.
+        return False
+    if element.names:
+        return any(_has_long_doubles(element[name]) for name in element.names)
+    return element.char in "gG"
+
+
 @functools.lru_cache(1024)
-def _digest(*fields: object) -> int:
+def _digest(dtype: Any, *fields: object) -> int:
     """Hash the fields to an odd 64-bit number. Unlike `hash`, it is the same in every process."""
-    text = "\0".join(map(str, fields)).encode(errors="replace")
+    text = "\0".join([name_dtype(dtype), *map(str, fields)]).encode(errors="replace")
     digest = hashlib.blake2b(text, digest_size=8).digest()
     return int.from_bytes(digest, "little") | 1
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.kernels.calls import Call
+from oarlock.kernels.calls import Call, name_dtype
 
 _FIELDS = struct.Struct("<?H")  # whether the array is on a GPU, and the length of the pickle
 _OBJECT, _INVALID = "an object", "invalid"  # These take the place of a dtype's name.
@@ -38,10 +38,15 @@ class Note(NamedTuple):
 
     @property
     def dtype(self) -> Any:
-        """The array's dtype. It is None if there is no array, or if the dtype was too large."""
+        """The array's dtype, or None if there is no array or this rank cannot rebuild it.
+
+        That is so if the dtype was too large, or if another kind of processor stores it otherwise.
+        """
         if self.pickled_dtype:
-            return pickle.loads(self.pickled_dtype)
-        if self.is_array and self.dtype_name.isalnum():
+            dtype = pickle.loads(self.pickled_dtype)
+            if _name_of(dtype).decode(errors="replace") == self.dtype_name:
+                return dtype
+        elif self.is_array and self.dtype_name.isalnum():
             return np.dtype(self.dtype_name)
         return None
 
@@ -67,13 +72,17 @@ def detail_of(tag: int | None, is_object: bool = False) -> str:
 @functools.lru_cache(1024)
 def layout_of(dtype: Any, shape: tuple[int, ...]) -> bytes:
     """Return the layout of an array, or with the dtype None that of an object."""
-    name = _OBJECT.encode()
-    if dtype is not None:
-        name = str(dtype).encode(errors="replace")
+    return _name_of(dtype) + struct.pack(f"<xB{len(shape)}q", len(shape), *shape)
+
+
+def _name_of(dtype: Any) -> bytes:
+    if dtype is None:
+        return _OBJECT.encode()
+    name = name_dtype(dtype).encode(errors="replace")
     if len(name) > _LONGEST_NAME:
         digest = hashlib.blake2b(name, digest_size=8).hexdigest()
         name = name[:_LONGEST_NAME] + f"... {digest}".encode()
-    return name + struct.pack(f"<xB{len(shape)}q", len(shape), *shape)
+    return name
 
 
 @functools.lru_cache(1024, typed=True)
@@ -83,7 +92,7 @@ def write(call: Call, on_gpu: bool = False) -> bytes:
     if call.invalid:
         layout = _INVALID.encode() + bytes(2)
     pickled = b""
-    if call.dtype is not None and call.dtype.isbuiltin != 1:
+    if call.dtype is not None and (call.dtype.isbuiltin != 1 or call.dtype.char in "gG"):
         pickled = pickle.dumps(call.dtype)
     if len(pickled) > _LONGEST_PICKLE:
         pickled = b""

@@ -38,7 +38,7 @@ class _Offer(NamedTuple):
     on_gpu: bool
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, ['*', *self.row_shape]))}]"
+        return f"{calls.name_dtype(self.dtype)}[{', '.join(map(str, ['*', *self.row_shape]))}]"
 
 
 def collective(state: GroupState, kind: str, wait: bool, x: Any, root: Any, out: Any) -> Any:

@@ -46,6 +46,20 @@ def test_several_hosts_use_shm_inside_and_tcp_between(sandbox):
 
 
 @pytest.mark.heavy
+def test_every_dtype_is_reduced_at_every_kind_of_length(sandbox):
+    program = SUITE.with_name("long_reductions.py")
+    job = sandbox.oarlock("launch", "-n", 3, program, "shm", "tcp")
+    assert job.lines(0) == ["all correct on shm", "all correct on tcp"]
+    job = sandbox.oarlock("launch", "-n", 4, "--env", "HOSTS=0,1,0,2", program, "auto")
+    assert job.lines(0) == ["all correct on shm+tcp"]
+
+
+def test_long_doubles_do_not_pass_between_kinds_of_processor(sandbox):
+    job = sandbox.oarlock("launch", "-n", 2, SUITE.with_name("long_doubles.py"), "riscv64")
+    assert job.out.count("all refused") == 2
+
+
+@pytest.mark.heavy
 def test_a_script_runs_alone_without_branches(sandbox):
     assert (
         "all correct on alone" in sandbox.popen([sys.executable, SUITE, "auto", 100]).finish(0).out
@@ -184,6 +198,7 @@ def test_a_plain_array_reaches_c_without_running_python(sandbox):
     assert sandbox.run(source).lines(0) == ["0"]
 
 
+@pytest.mark.heavy
 def test_only_tcp_listens_only_on_loopback_and_drops_a_client_without_the_token(sandbox):
     source = """
         import socket, numpy as np, oarlock, psutil
