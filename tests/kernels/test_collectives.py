@@ -151,7 +151,7 @@ def test_a_forked_child_cannot_disturb_the_group(on_both):
     assert "a forked child cannot use" in on_both(source)[1][0]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(sandbox, backend):
     source = """
         import oarlock
@@ -223,7 +223,7 @@ def test_a_rank_that_is_killed_in_a_transfer_is_blamed(five):
     assert "rank 3 was killed by SIGALRM" in five(source, 142).report
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_every_waiter_names_the_rank_that_left(five):
     source = """
         if rank != 3:
@@ -249,7 +249,7 @@ def test_every_waiter_names_the_rank_that_is_late(five):
     assert five(source, 0).out.count("] rank 3 did not arrive\n") == 4
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_the_odd_one_out_is_blamed(five):
     report = five("\n        group.all_reduce(np.ones(3 if rank == 3 else 10**5))", 1).report
     assert "rank 3 made a different collective call" in report

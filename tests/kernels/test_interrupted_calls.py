@@ -84,6 +84,7 @@ def test_dialling_another_host_swallows_no_interrupt(error):
             break
 
 
+@pytest.mark.heavy
 def test_the_store_survives_handlers_that_raise_or_use_it(sandbox):
     source = """
         import contextlib, oarlock

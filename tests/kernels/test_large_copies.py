@@ -17,6 +17,7 @@ def test_no_byte_is_misplaced_at_any_length_or_alignment(sandbox, ranks, mebibyt
     assert job.lines(ranks - 1) == ["all correct"]
 
 
+@pytest.mark.heavy
 def test_a_gather_in_place_makes_no_copy(on_both):
     source = """
         import tracemalloc, ml_dtypes
@@ -27,5 +28,6 @@ def test_a_gather_in_place_makes_no_copy(on_both):
             group.all_gather(table[rank], out=table)
             now, peak = tracemalloc.get_traced_memory()
             print(peak - now < 2**20, *table[:, -1].astype(int))
+        tracemalloc.stop()  # It would slow the imports of the next backend.
     """
     assert on_both(source)[1] == ["True 0 1"] * 2

@@ -48,12 +48,13 @@ def test_a_script_that_ends_still_does_its_part(sandbox, backend):
     assert run(sandbox, source).lines(1) == ["2.0 999999"]
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 def test_sends_that_nobody_receives_end_in_a_warning_and_no_hang(sandbox, backend):
     job = run(sandbox, "        group.send(np.ones(10**7), 1 - rank, wait=False)")
     assert job.err.count("nobody waited for a call that failed: PeerLost: send(") == 2
 
 
+@pytest.mark.heavy
 def test_a_mutual_exchange_of_any_size_and_the_order_of_messages(on_both):
     source = """
         other, sizes = 1 - rank, [3, 5_000_000, 0, 70_000, 1]
@@ -140,6 +141,7 @@ def test_split_orders_by_key_and_nests(sandbox):
     ]
 
 
+@pytest.mark.heavy
 def test_a_subgroup_needs_only_its_members(sandbox):
     source = """
         if rank == 1: sys.exit()

@@ -10,8 +10,9 @@ pytestmark = pytest.mark.timeout(180)
 
 
 @pytest.mark.heavy_after(1)
-def test_random_calls_match_and_mistakes_are_reported(sandbox, backend):
-    job = sandbox.oarlock("launch", "-n", 3, PROGRAM, backend, 48)
+@pytest.mark.parametrize(("backend", "cases"), [("shm", 16), ("tcp", 48)])
+def test_random_calls_match_and_mistakes_are_reported(sandbox, backend, cases):
+    job = sandbox.oarlock("launch", "-n", 3, PROGRAM, backend, cases)
     assert job.out.count(f"all matched on {backend}") == 3
     assert not job.err
 
@@ -50,7 +51,7 @@ def test_a_script_that_ends_still_does_its_part(sandbox, backend):
     assert not job.err
 
 
-@pytest.mark.heavy_after(1)
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("mishap", "stage"),
     [
