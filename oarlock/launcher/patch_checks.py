@@ -158,7 +158,7 @@ def _run_as_rank(program: str, socket_path: str) -> tuple[int | None, bytes]:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, has_exited)
         with open(held_by_program, "wb"):
-            listener = cleanup.enter_context(sockets.listen(socket_path))
+            listener = cleanup.enter_context(sockets.Listener(socket_path))
             process = subprocess.Popen(
                 [sys.executable, "-c", _HIDE_WORKING_FOLDER + program],
                 env=environ,

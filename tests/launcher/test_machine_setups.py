@@ -112,7 +112,7 @@ def test_another_user_is_not_let_in_at_an_abstract_address(sandbox):
         connection = socket.socket(socket.AF_UNIX)
         connection.connect("\\0" + {path!r})
     """
-    with sockets.listen(path) as listener:
+    with sockets.Listener(path) as listener:
         sandbox.popen([*machine.stranger(), sys.executable, sandbox.script(source)]).finish(0)
         assert list(sockets.accept_all(listener)) == []
         with sockets.connect(path):

@@ -41,7 +41,7 @@ class NotebookService:
         self._logs = processes.logs
         self._latest_attempt = latest_attempt
         self._prompts: dict[str, socket.socket] = {}  # These are by the prompt's id.
-        self._listener = sockets.listen(os.path.join(folder, messages.SOCKET_NAME))
+        self._listener = sockets.Listener(os.path.join(folder, messages.SOCKET_NAME))
         loop.watch(self._listener.fileno(), self._accept)
         events.subscribe(self._on_event)
         requests.on_command(AtPrompt, self._on_at_prompt)

@@ -149,16 +149,22 @@ class Listener:
         return None
 
 
-def listen(path: str) -> Listener:
-    return Listener(path)
-
-
 def accept_all(listener: Listener) -> Iterator[socket.socket]:
     with contextlib.suppress(BlockingIOError):
         while True:
             connection, _ = listener.accept()
             connection.setblocking(False)
             yield connection
+
+
+def receive(connection: socket.socket, size: int) -> bytes | None:
+    """Read without waiting. Return None if nothing has come, and b"" once the peer has gone."""
+    try:
+        return connection.recv(size, socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
 
 
 def connect(path: str) -> socket.socket | None:

@@ -21,7 +21,7 @@ class ControlServer:
     def __init__(self, loop: Loop, folder: str, requests: RequestRouter) -> None:
         self._loop = loop
         self._requests = requests
-        self._listener = sockets.listen(socket_path(folder))
+        self._listener = sockets.Listener(socket_path(folder))
         loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
+from oarlock.launcher.base import sockets
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.mpi.server import Layout, Observer
 
@@ -78,12 +79,9 @@ class PmiServer:
             self._drop(client)
 
     def _read(self, client: _Client) -> None:
-        try:
-            data = client.socket.recv(_LONGEST_LINE)
-        except BlockingIOError:
+        data = sockets.receive(client.socket, _LONGEST_LINE)
+        if data is None:
             return
-        except OSError:
-            data = b""
         *lines, client.unread = (client.unread + data).split(b"\n")
         for line in lines:
             self._handle(client, line.decode("latin-1"))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from oarlock import paths
+from oarlock.launcher.base import sockets
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.mpi import pmix_messages as messages
 from oarlock.launcher.mpi.server import Layout, Observer
@@ -49,12 +50,9 @@ class PmixServer:
     def catch_up(self) -> None:
         """Handle all that the library has told of so far. It does so before it answers a rank."""
         while not self.problem:
-            try:
-                data = self._socket.recv(1 << 20, socket.MSG_DONTWAIT)
-            except BlockingIOError:
+            data = sockets.receive(self._socket, 1 << 20)
+            if data is None:
                 return
-            except OSError:
-                data = b""
             if not data:
                 self._fail("the process that hosts Open MPI's PMIx library has died")
             for message in self._reader.feed(data):

@@ -63,7 +63,7 @@ class RankConnections:
         self._loop = loop
         self._path = path
         self._on_report = on_report
-        self._listener = sockets.listen(path)
+        self._listener = sockets.Listener(path)
         self._open: set[RankConnection] = set()
         self._by_rank: dict[int, list[RankConnection]] = defaultdict(list)
         loop.watch(self._listener.fileno(), self._accept)
@@ -130,12 +130,9 @@ class RankConnections:
 
     def _read(self, connection: RankConnection) -> None:
         while connection.is_open:
-            try:
-                data = connection.socket.recv(1 << 16)
-            except BlockingIOError:
+            data = sockets.receive(connection.socket, 1 << 16)
+            if data is None:
                 return
-            except OSError:
-                data = b""
             if not data:
                 self._drop(connection)
                 return

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from oarlock.launcher.base import sockets
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.requests import Look
 from oarlock.launcher.watching.messages import HostAnswer, RankAnswer, read_answer, rename_groups
@@ -97,12 +98,9 @@ class WatchedRanks:
 
     def _read(self, rank: int) -> None:
         script = self._scripts[rank]
-        try:
-            data = script.socket.recv(1 << 18)
-        except BlockingIOError:
+        data = sockets.receive(script.socket, 1 << 18)
+        if data is None:
             return
-        except OSError:
-            data = b""
         if data:
             self._take(rank, script, data)
         else:
