@@ -79,6 +79,12 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
+def is_own_user(connection: socket.socket) -> bool:
+    """Say whether the process at the other end of a Unix socket is this user's."""
+    _, uid = peer_of(connection)
+    return uid == os.geteuid()
+
+
 def fileless_address(name: str) -> str:
     """Return the address of a Unix socket that has no file, and so cannot leave one behind."""
     return f"\0{name}"

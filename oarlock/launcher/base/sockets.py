@@ -172,7 +172,7 @@ def connect(path: str) -> socket.socket | None:
     for address in linux.fileless_address(path), path:
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
-        if connection.connect_ex(address) == 0 and linux.peer_of(connection)[1] == os.geteuid():
+        if connection.connect_ex(address) == 0 and linux.is_own_user(connection):
             return connection
         connection.close()
     return None

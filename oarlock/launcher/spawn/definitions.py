@@ -59,7 +59,7 @@ def _serve(listener: socket.socket) -> None:
         # Unlike `accept`, this waits in no Python frame, which `oarlock stacks` would show.
         select.select([listener], [], [])
         with contextlib.suppress(OSError), listener.accept()[0] as child:
-            if _is_own_user(child):
+            if linux.is_own_user(child):
                 child.sendall(_pickle(child.recv(4096).decode()), socket.MSG_NOSIGNAL)
 
 
@@ -75,7 +75,7 @@ def _pickle(name: str) -> bytes:
 def _fetch(source: str, name: str, variables: dict[str, Any]) -> None:
     with socket.socket(socket.AF_UNIX) as rank, rank.makefile("rb") as answer:
         rank.connect(linux.fileless_address(source))
-        if not _is_own_user(rank):  # The rank has gone, and anyone may take its address.
+        if not linux.is_own_user(rank):  # The rank has gone, and anyone may take its address.
             return
         rank.sendall(name.encode())
         data = answer.read()
@@ -87,11 +87,6 @@ def _fetch(source: str, name: str, variables: dict[str, Any]) -> None:
         raise AttributeError(found)
     if found is not None:
         variables[name] = found
-
-
-def _is_own_user(connection: socket.socket) -> bool:
-    _, user = linux.peer_of(connection)
-    return user == os.geteuid()
 
 
 class _Unpickler(pickle.Unpickler):

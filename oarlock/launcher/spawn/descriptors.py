@@ -81,8 +81,7 @@ class DescriptorServer:
         client = self._adopt(self._listener.accept()[0])
         answer = functools.partial(self._answer, client)
         self._selector.register(client, selectors.EVENT_READ, answer)
-        _, user = linux.peer_of(client)
-        if user != os.geteuid():  # Any user can reach the address.
+        if not linux.is_own_user(client):  # Any user can reach the address.
             self._hang_up(client)
 
     def _answer(self, client: socket.socket) -> None:

@@ -140,8 +140,7 @@ def _connect_or_start_server(lifeline: socket.socket, address: str, size: int) -
 
 def _ask_for_admission(lifeline: socket.socket, rank: int, size: int) -> messages.Admitted:
     """Introduce a rank on its lifeline. Raises ConnectionError if the server goes away."""
-    _, uid = linux.peer_of(lifeline)
-    if uid != os.geteuid():
+    if not linux.is_own_user(lifeline):
         raise Error("another user holds this job's address; start it with oarlock launch")
     lifeline.send(protocol.encode(messages.Admit(rank, size)), socket.MSG_NOSIGNAL)
     data = lifeline.recv(messages.MAX_LIFELINE_MESSAGE)

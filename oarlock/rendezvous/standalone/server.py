@@ -72,8 +72,7 @@ class UnixLifelines:
         if self._listener.fileno() < 0:  # The last rank was admitted a moment ago.
             return
         lifeline, _ = self._listener.accept()
-        _, uid = linux.peer_of(lifeline)
-        if uid != os.geteuid():
+        if not linux.is_own_user(lifeline):
             lifeline.close()
             return
         self._ranks[lifeline] = None
