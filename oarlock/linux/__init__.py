@@ -44,6 +44,15 @@ def adopt_orphans() -> None:
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
+def has_children() -> bool:
+    """Say whether this process has a child, be it running or not yet waited for."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def override_exit_code(code: int) -> None:
     """Make this process exit with `code`, once the interpreter has shut down in full.
 

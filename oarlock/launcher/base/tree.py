@@ -17,14 +17,6 @@ PATIENCE = 1.0
 Spare = Callable[[linux.Process], bool]
 
 
-def has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True
-
-
 def reap() -> Iterator[tuple[int, int]]:
     """Yield the pid and return code of each child that has ended. Signal N gives the code -N."""
     with contextlib.suppress(ChildProcessError):
@@ -37,7 +29,7 @@ def reap() -> Iterator[tuple[int, int]]:
 
 def descendants(spare: Spare = lambda _: False) -> list[int]:
     """Return the pids below this process, with parents before their children."""
-    if not has_children():
+    if not linux.has_children():
         return []
     children = linux.children_by_parent()
     found = [os.getpid()]

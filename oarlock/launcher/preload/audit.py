@@ -144,7 +144,7 @@ class Audit:
             yield "made shared memory or a lock, which all ranks would share"
         if _has_temporary_folder():
             yield "made a temporary folder, which the first rank to exit would remove"
-        if _has_child_process():
+        if linux.has_children():
             yield "started a process, which would not be the ranks' child"
         if "paddle" in sys.modules:  # Its native code reads every FLAGS_ variable as it loads.
             for name in self._varying:
@@ -234,11 +234,3 @@ def _has_temporary_folder() -> bool:
             if type(owner).__name__ == "TemporaryDirectory":
                 return True
     return False
-
-
-def _has_child_process() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True

@@ -255,7 +255,7 @@ class LocalRanks:
     def has_leftovers(self) -> bool:
         """Say whether any process is below the agent that must not outlive the attempt."""
         if not linux.can_list_processes():
-            return tree.has_children() and not self.spared
+            return linux.has_children() and not self.spared
         return bool(tree.descendants(self._is_spared))
 
     def end_leftovers(self, gone_within: Callable[[float], bool], patience: float) -> list[int]:
