@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 
-def counted(count: int, noun: str) -> str:
-    """Put a count before a noun, as in '1 rank' or '3 ranks'."""
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Put a count before a noun, as in '1 rank' or '3 ranks'. Give `plural` if it is irregular."""
     if count == 1:
         return f"{count} {noun}"
-    return f"{count} {noun}s"
+    return f"{count} {plural or noun + 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -31,6 +31,23 @@ def size_in_bytes(count: int) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} GiB"
+
+
+def as_ranges(numbers: Iterable[int], shortest: int = 3) -> list[str]:
+    """List numbers in order. At least `shortest` in a row are written as a range, such as '0-3'."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts: list[str] = []
+    for run in runs:
+        if len(run) >= shortest:
+            parts.append(f"{run[0]}-{run[-1]}")
+        else:
+            parts.extend(map(str, run))
+    return parts
 
 
 def percent(value: float | None) -> str:

@@ -13,6 +13,7 @@ from oarlock.env.kinds import GPU
 from oarlock.env.member import Member
 from oarlock.env.settings import Settings
 from oarlock.linux.kernel_files import read_text
+from oarlock.text import as_ranges
 
 Cpus = frozenset[int]
 
@@ -172,13 +173,4 @@ def parse_list(text: str) -> Cpus:
 
 def format_list(numbers: Iterable[int]) -> str:
     """Write a list in the kernel's format, which taskset and numactl accept too."""
-    members = set(numbers)
-    firsts = sorted(number for number in members if number - 1 not in members)
-    lasts = sorted(number for number in members if number + 1 not in members)
-    items = []
-    for first, last in zip(firsts, lasts, strict=True):
-        if first == last:
-            items.append(str(first))
-        else:
-            items.append(f"{first}-{last}")
-    return ",".join(items)
+    return ",".join(as_ranges(set(numbers), shortest=2))

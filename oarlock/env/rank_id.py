@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from oarlock.text import as_ranges
+
 # This offset is part of outcome.json and of `oarlock ps --json`, so it can never change.
 _SERVER_OFFSET = 1_000_000
 
@@ -60,28 +62,11 @@ def name_rank(number: int) -> str:
 def tag_ranks(numbers: Iterable[int]) -> str:
     """Return the short form for the start of a line that several share, as in '0-2,5,s1'."""
     ids = [RankId.from_number(number) for number in sorted(numbers)]
-    trainers = _as_ranges([each.index for each in ids if not each.is_server])
+    trainers = as_ranges([each.index for each in ids if not each.is_server])
     return ",".join([*trainers, *(each.tag for each in ids if each.is_server)])
 
 
 def _name_indexes(noun: str, indexes: list[int]) -> str:
     if len(indexes) != 1:
         noun += "s"
-    return f"{noun} {', '.join(_as_ranges(indexes))}"
-
-
-def _as_ranges(indexes: list[int]) -> list[str]:
-    """List sorted indexes. Three or more in a row are written as a range."""
-    runs: list[list[int]] = []
-    for index in indexes:
-        if runs and runs[-1][-1] == index - 1:
-            runs[-1].append(index)
-        else:
-            runs.append([index])
-    parts: list[str] = []
-    for run in runs:
-        if len(run) > 2:
-            parts.append(f"{run[0]}-{run[-1]}")
-        else:
-            parts.extend(map(str, run))
-    return parts
+    return f"{noun} {', '.join(as_ranges(indexes))}"

@@ -40,7 +40,7 @@ def parse_ranks(text: str | None) -> set[int] | None:
             else:
                 ranks |= values.ranks(word)
     except SettingError as error:
-        raise SettingError(f"--rank {text!r}: {error.problem}", error.fix) from None
+        raise error.within(f"--rank {text!r}") from None
     return ranks
 
 

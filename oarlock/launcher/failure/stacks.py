@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from oarlock.env.rank_id import name_ranks
 from oarlock.launcher.failure.idle import is_idle
+from oarlock.text import counted
 
 _FRAME = r'  File "(.*)", line (\d+|\?+) in (.*)'
 _THREAD = r"(Current thread|Thread|Stack) .*\(most recent call first\):"
@@ -141,7 +142,7 @@ def merge(dumps: Dumps) -> str:
     if stacks.idle_children:
         idle.append(_name_children(stacks.idle_children, with_pids=False))
     if stacks.idle_threads:
-        idle.append(_count(stacks.idle_threads, "helper thread", "helper threads"))
+        idle.append(counted(stacks.idle_threads, "helper thread"))
     if idle:
         parts.append(f"waiting for work: {', and '.join(idle)}")
     return "\n".join(parts)
@@ -233,11 +234,7 @@ def _describe_children(groups: list[tuple[Frames, set[_Child]]], suffix: str) ->
 
 def _name_children(children: set[_Child], with_pids: bool = True) -> str:
     ranks = name_ranks(child.rank for child in children)
-    name = f"{_count(len(children), 'child', 'children')} of {ranks}"
+    name = f"{counted(len(children), 'child', 'children')} of {ranks}"
     if not with_pids or len(children) > _MOST_PIDS:
         return name
     return f"{name} (pid {', '.join(str(child.pid) for child in sorted(children))})"
-
-
-def _count(number: int, one: str, several: str) -> str:
-    return f"{number} {one if number == 1 else several}"
