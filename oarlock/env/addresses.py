@@ -45,7 +45,7 @@ def is_local(host: str) -> bool:
     """Say whether a name or an address is this host's, by trying to bind a socket to it."""
     with contextlib.suppress(OSError):
         address = resolve(host)
-        with _udp_socket_for(address) as probe:
+        with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
             probe.bind((address, 0))
         return True
     return host == os.uname().nodename
@@ -53,7 +53,7 @@ def is_local(host: str) -> bool:
 
 def route_to(address: str) -> str:
     """Return the address from which this host reaches another, or raise OSError if it cannot."""
-    with _udp_socket_for(address) as probe:
+    with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, _DISCARD_PORT))  # For UDP this only looks up the route.
         return str(probe.getsockname()[0])
 
@@ -98,7 +98,7 @@ def interface_of(address: str) -> str:
     return ""
 
 
-def _udp_socket_for(address: str) -> socket.socket:
+def family_of(address: str) -> socket.AddressFamily:
     if ":" in address:
-        return socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
-    return socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        return socket.AF_INET6
+    return socket.AF_INET

@@ -26,6 +26,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from oarlock.env.addresses import family_of
 from oarlock.launcher.base import tree
 from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.peers import Peers
@@ -274,8 +275,7 @@ class LinkWatch:
 
 
 def _new_socket(address: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    return socket.socket(family_of(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
 def _has_connected(probe: socket.socket) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
+from oarlock.env.addresses import family_of
 from oarlock.launcher.agent.torch_store import wire
 from oarlock.launcher.agent.torch_store.wire import Request
 from oarlock.rendezvous.protocol import Refusal
@@ -204,9 +205,6 @@ class Server:
 
 
 def _listen(address: str, port: int) -> socket.socket:
-    family = socket.AF_INET
-    if ":" in address:
-        family = socket.AF_INET6
-    listener = socket.create_server((address, port), family=family, backlog=65535)
+    listener = socket.create_server((address, port), family=family_of(address), backlog=65535)
     listener.setblocking(False)
     return listener
