@@ -114,15 +114,16 @@ def test_ranks_meet_again_in_a_new_generation(sandbox):
     source = """
         import oarlock
         from oarlock.rendezvous import api
+        from oarlock.rendezvous.store.client import values_by_rank
         client = api.connect()
-        client.exchange("first", rank)
+        client.meet("first", rank)
         try:
             if rank == 0:
-                client.exchange("step", "abandoned")
+                client.meet("step", "abandoned")
         except oarlock.PeerLost as error:
             print(error)
         client.end_generation("was interrupted")
-        print(client.generation, sorted(client.exchange("step", "new", str).items()))
+        print(client.generation, sorted(values_by_rank(client.meet("step", "new"), str).items()))
     """
     assert sandbox.run(source).lines(0) == [
         "step cannot finish: rank 1 was interrupted",

@@ -170,16 +170,10 @@ class PeerDirectory:
             self._tcp_address(self.rank)
 
     def exchange(
-        self,
-        title: str,
-        value: T,
-        timeout: Timeout,
-        expected: Any = Any,
-        name: str = "",
-        ranks: Iterable[int] = (),
+        self, title: str, value: T, timeout: Timeout, name: str = "", ranks: Iterable[int] = ()
     ) -> dict[int, T]:
-        """Do `RendezvousClient.exchange` in this directory's generation."""
-        return values_by_rank(self.meet(title, value, timeout, name, ranks), expected)
+        """Do `meet`, and return everyone's values by rank. None is left out."""
+        return values_by_rank(self.meet(title, value, timeout, name, ranks))
 
     def meet(
         self,

@@ -35,7 +35,6 @@ class PoolService:
     ) -> None:
         self._loop = loop
         self._events = events
-        self._requests = requests
         self._writers = writers
         self._latest_attempt = latest_attempt
         self._busy_since: float | None = None

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from oarlock import interrupts
 from oarlock.env.rank_id import name_ranks
@@ -14,8 +14,6 @@ from oarlock.rendezvous.store.connection import ClientSocket, Connection
 from oarlock.rendezvous.store.messages import Done, Lost, Outdated, Passed, RankExit
 from oarlock.rendezvous.store.ranges import Ranges, from_ranges, to_ranges
 from oarlock.rendezvous.store.wait import Wait, check_timeout
-
-T = TypeVar("T")
 
 _TIME_TO_CANCEL = 1.0  # A store that has stalled holds up an interrupt for this many seconds.
 _SOME_PID = 0  # The store does not pass on pids, which would mean nothing on other hosts.
@@ -31,19 +29,6 @@ class RendezvousClient:
         self.token = connection.joined.token
         self.generation = connection.joined.generation
 
-    def exchange(
-        self, call: str, value: T, expected: Any = Any, name: str = "", members: Iterable[int] = ()
-    ) -> dict[int, T]:
-        """Give a value, wait for the other `members`, and return everyone's values by rank.
-
-        The values are checked against the `expected` type, and None is left out. `call` is what
-        errors say was waiting, and it also names the exchange unless `name` does. Without
-        `members`, all of the job's ranks take part.
-
-        Every member is sent every distinct value, so what differs by rank is a matter for `meet`.
-        """
-        return values_by_rank(self.meet(call, value, name, members), expected)
-
     def meet(
         self,
         call: str,
@@ -53,7 +38,11 @@ class RendezvousClient:
         label: str | None = None,
         entry: messages.Entry | None = None,
     ) -> Passed:
-        """Do what `exchange` does, with all that a Barrier offers.
+        """Give a value, and wait for the other `members`. `values_by_rank` reads the result.
+
+        `call` is what errors say was waiting, and it also names the meeting unless `name` does.
+        Without `members`, all of the job's ranks take part. Every member is sent every distinct
+        value, so what differs by rank belongs in an `entry`.
 
         The members count on each other afterwards, so signals that the caller defers are postponed.
         """
