@@ -54,7 +54,9 @@ class Unpacker:
                 func = make(marshal.loads(code), {"__name__": "__main__"})
                 definitions.append(func)
         else:
-            unpickler = _Unpickler(stream, buffers=pieces[1:])
+            unpickler = pickling.Unpickler(
+                stream, cloudpickle._class_setstate, _fill_in_class, pieces[1:]
+            )
             func, args, kwargs = unpickler.load()
             definitions, _ = unpickler.load()
             sources, numbers, living = pickle.load(stream)
@@ -100,14 +102,6 @@ class Unpacker:
         if name not in namespace or (earlier and earlier() is namespace[name]):
             namespace[name] = definition
             self._published[name] = weakref.ref(definition)
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if found is cloudpickle._class_setstate:
-            return _fill_in_class
-        return found
 
 
 def _fill_in_class(kind: type, state: Any) -> None:

@@ -81,7 +81,7 @@ def _fetch(source: str, name: str, variables: dict[str, Any]) -> None:
         data = answer.read()
     # A function brings the rank's values of its globals, but an initializer may have set them here.
     own_values = dict(variables)
-    found = _Unpickler(io.BytesIO(data)).load()
+    found = pickling.Unpickler(io.BytesIO(data), cloudpickle._make_function, _make_function).load()
     variables.update(own_values)
     if isinstance(found, str):
         raise AttributeError(found)
@@ -89,17 +89,8 @@ def _fetch(source: str, name: str, variables: dict[str, Any]) -> None:
         variables[name] = found
 
 
-class _Unpickler(pickle.Unpickler):
-    """Has the functions of __main__ share their globals, although they come one by one."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if found is cloudpickle._make_function:
-            return _make_function
-        return found
-
-
 def _make_function(code: CodeType, scope: dict[str, Any], *rest: Any) -> FunctionType:
+    """Have the functions of __main__ share their globals, although they come one by one."""
     if scope.get("__name__") == "__main__":
         scope = vars(sys.modules["__main__"])
     function: FunctionType = cloudpickle._make_function(code, scope, *rest)

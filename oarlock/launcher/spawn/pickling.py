@@ -267,7 +267,7 @@ def load_call(file: IO[bytes], main: ModuleType, attempt: int) -> LoadedCall:
     descriptors = []
     if setup:
         descriptors = sharing.prepare_process(setup, attempt)
-    unpickler = _Unpickler(file, sharing.received_descriptor, descriptors)
+    unpickler = Unpickler(file, sharing.received_descriptor, descriptors.__getitem__)
     call = unpickler.load()
     definitions, shared = unpickler.load()
     for item in definitions:
@@ -277,20 +277,20 @@ def load_call(file: IO[bytes], main: ModuleType, attempt: int) -> LoadedCall:
     return LoadedCall(call, definitions + shared, bool(setup and setup.has_locks))
 
 
-class _Unpickler(pickle.Unpickler):
-    """Wherever the pickle calls `stand_in(number)`, this puts `values[number]`."""
+class Unpickler(pickle.Unpickler):
+    """Wherever the pickle calls the function `old`, this calls `new`."""
 
     def __init__(
-        self, file: IO[bytes], stand_in: object, values: Sequence[Any], buffers: Sequence[Any] = ()
+        self, file: IO[bytes], old: object, new: object, buffers: Sequence[Any] = ()
     ) -> None:
         super().__init__(file, buffers=buffers)
-        self._stand_in = stand_in
-        self._values = values
+        self._old = old
+        self._new = new
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if found is self._stand_in:
-            return self._values.__getitem__
+        if found is self._old:
+            return self._new
         return found
 
 
@@ -333,7 +333,7 @@ class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
 
 def receive(file: IO[bytes], originals: Sequence[Any], buffers: Sequence[Any] = ()) -> Any:
     """In the caller, read a value that `send_back` has written."""
-    return _Unpickler(file, original, originals, buffers).load()
+    return Unpickler(file, original, originals.__getitem__, buffers).load()
 
 
 def describe_error(error: BaseException, originals: Sequence[Any]) -> tuple[str, list[bytes]]:
