@@ -112,11 +112,15 @@ def test_output_on_another_host_keeps_the_job_from_stalling():
     assert job.signals[0][0] == pytest.approx(105, abs=0.3)
 
 
-@pytest.mark.parametrize(("answers", "is_idle"), [([True, True], True), ([True], False)])
-def test_a_host_that_does_not_answer_is_not_taken_for_idle(answers, is_idle):
+@pytest.mark.parametrize(
+    ("still_there", "answers", "is_idle"),
+    [(2, [True, True], True), (2, [True], False), (1, [True], True)],
+)
+def test_a_host_that_does_not_answer_is_not_idle_unless_it_has_left(still_there, answers, is_idle):
     loop, peers, stacks = FakeLoop(), mock.Mock(is_shutting_down=False), mock.Mock()
     spec = SimpleNamespace(warn_after=10, no_watch=False)
     peers.round = SimpleNamespace(spec=spec, hosts=["remote launcher", "a", "b"])
+    peers.other_count = still_there
     peers.gather = lambda request, expected, done: done(answers)
     no_ranks = mock.MagicMock(plans=[], last_output_at=lambda: 0.0)
     IdleWatch(loop, EventStream(), RequestRouter(), peers, no_ranks, stacks, lambda _: False)

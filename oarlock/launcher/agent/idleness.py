@@ -78,7 +78,7 @@ class IdleWatch:
     def _on_answers(self, answers: list[bool]) -> None:
         self._loop.after(self._interval, self._check)
         # A host that has not answered may be too busy to.
-        are_others_idle = sum(answers) == len(self._peers.round.hosts) - 1
+        are_others_idle = sum(answers) >= self._peers.other_count
         is_idle = not self._is_resting() and self._is_idle_here() and are_others_idle
         if is_idle and not self._sees_calls(self._interval):
             self._idle_checks += 1

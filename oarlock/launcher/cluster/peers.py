@@ -48,6 +48,11 @@ class Peers:
         return self._numbers[self.round.position]
 
     @property
+    def other_count(self) -> int:
+        """The number of other agents that are still in the round."""
+        return 0
+
+    @property
     def others_have_ended(self) -> bool:
         """True once no other host has a rank left."""
         return True

@@ -66,6 +66,10 @@ class RemotePeers(Peers):
         }
 
     @property
+    def other_count(self) -> int:
+        return len(self._others)
+
+    @property
     def others_have_ended(self) -> bool:
         return not self._at_work
 
