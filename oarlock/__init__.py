@@ -1,6 +1,6 @@
 """Start, watch and connect the processes of a multi-process job."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Defining this here spares every rank the import of `typing`.
 TYPE_CHECKING = False
