@@ -311,11 +311,16 @@ class Batch:
 
 
 def script_has_failed() -> bool:
-    """At exit, say whether the script has ended with an exception.
+    """At exit, say whether the script has ended with an exception, or with a code other than 0.
 
-    Python then sets `sys.last_traceback`. But so do prompts, debuggers and test runners, for an
-    error that they have handled. What counts is whether that error ended the outermost frame.
+    Only the bootstrap sees such a code. It has told the agent, so the peers wait no longer.
+
+    After an exception Python sets `sys.last_traceback`. But so do prompts, debuggers and test
+    runners, for an error that they have handled. What counts is whether that error ended the
+    outermost frame.
     """
+    if getattr(sys, "_oarlock_exit_code", 0):
+        return True
     traceback = getattr(sys, "last_traceback", None)
     if traceback is None or sys.flags.inspect:
         return False

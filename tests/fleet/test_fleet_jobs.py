@@ -155,3 +155,19 @@ def test_bad_requests_are_refused_and_the_server_carries_on(job):
         model.train([0])
         """
     assert job(source, 1, 1).finish(0).lines(0) == []
+
+
+@pytest.mark.heavy
+def test_a_trainer_that_the_server_has_given_up_keeps_its_exit_code(sandbox, job):
+    source = """
+        import atexit, signal
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if fleet.is_server():
+            atexit.register(open_gate, "a")
+        Model().start().train([0])
+        atexit.register(await_gate, "a")  # This runs before the hook that leaves the servers.
+        sys.exit(3)
+        """
+    failed = job(source, 1, 1, "--grace=60").finish(3)
+    assert "rank 0 called exit(3)" in failed.report
+    assert "Traceback" not in failed.err

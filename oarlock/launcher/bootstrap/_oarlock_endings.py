@@ -191,6 +191,8 @@ def _report_exit(agent: "AgentConnection", error: SystemExit, status: int) -> No
     _state.script_has_ended = True
     if agent.is_open():
         _state.exit_code = status
+        # Python keeps no trace of this for exit hooks; see `work_queue.script_has_failed`.
+        vars(sys)["_oarlock_exit_code"] = status
     fields = [time.monotonic(), status, _place_of_exit(error)]
     if isinstance(error.__context__, Exception):  # The script exits from an `except` block.
         fields += exception_fields(error.__context__)
