@@ -20,6 +20,10 @@ class Stop(NamedTuple):
     signal: int
 
 
+class EndJob(NamedTuple):
+    """Do as on SIGTERM, but end even an elastic job, which would go on without this host."""
+
+
 class GetStatus(NamedTuple):
     """The reply is a JobStatus. The ranks of other hosts may take long on a slow link."""
 
@@ -248,6 +252,7 @@ Request = (
     | LinkCut
     | StoreResult
     | SendMoreOutput
+    | EndJob
 )
 
 Reply = Callable[[Any], None]
@@ -291,3 +296,4 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal = 0  # This is the first signal that asked for it, or 0.
         self.kill = False  # The ranks get no more time.
+        self.is_for_job = False  # Even an elastic job is to end, and not only to lose this host.

@@ -462,6 +462,15 @@ def test_an_elastic_job_survives_a_shutdown_and_a_bad_newcomer(sandbox, cluster)
 
 
 @heavy
+def test_the_stop_command_ends_an_elastic_job_from_any_of_its_hosts(sandbox, cluster):
+    sandbox.script(SUM_AND_WAIT)
+    first, second = [job.expect("of 2") for job in cluster.both("--nnodes=1:2", "--job-id=j")]
+    sandbox.oarlock("stop", second.pid)
+    second.finish(143)
+    assert "of 1" not in first.finish(143).out
+
+
+@heavy
 def test_the_final_decision_leaves_a_busy_host_before_its_agent_exits(sandbox, cluster):
     """Both agents share one core, and ZeroMQ's thread in each runs only when its agent waits."""
     source = """

@@ -11,7 +11,7 @@ from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.events import EventStream, Suspended
 from oarlock.launcher.output.console import Console
-from oarlock.launcher.requests import Hurry, RequestRouter, Signal, Stop, StopRequest
+from oarlock.launcher.requests import EndJob, Hurry, RequestRouter, Signal, Stop, StopRequest
 
 _USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _INTERRUPTS = (signal.SIGINT, signal.SIGQUIT)
@@ -42,6 +42,7 @@ class SignalHandler:
         """Begin to handle signals. The keeper has blocked the `relayed` ones for us until now."""
         requests.on_command(Signal, lambda request: self._on_signal(request.number))
         requests.on_command(Stop, lambda request: self._stop_job(request.signal))
+        requests.on_command(EndJob, lambda request: self._end_job())
         requests.on_command(Hurry, lambda request: self._hurry())
         for signum in relayed:
             self._loop.on_signal(signum, partial(self._on_direct_signal, signum))
@@ -123,6 +124,10 @@ class SignalHandler:
             self._cluster.pass_to_started_agents(Hurry())
         self._cluster.announce_stop(signum)
         self._stop.signal = self._stop.signal or signum
+
+    def _end_job(self) -> None:
+        self._stop.is_for_job = True
+        self._on_signal(signal.SIGTERM)
 
     def _hurry(self) -> None:
         self._stop.kill = True

@@ -183,6 +183,8 @@ class HubClient(ClusterClient):
 
     @property
     def _leaving_ends_job(self) -> bool:
+        if self._stop.is_for_job:
+            return True
         return self._connection.hub is not None or not self._cluster.is_elastic
 
     def _round(self) -> RemotePeers:

@@ -9,7 +9,7 @@ from oarlock.errors import SettingError
 from oarlock.launcher.base import sockets, tree
 from oarlock.launcher.jobs import control, registry
 from oarlock.launcher.jobs.status import JobStatus
-from oarlock.launcher.requests import AwaitEnd, Signal
+from oarlock.launcher.requests import AwaitEnd, EndJob
 from oarlock.records import jobs as records
 from oarlock.records.events import Entry
 from oarlock.records.jobs import RecordedJob
@@ -31,7 +31,7 @@ def stop(name: str) -> bool:
         if not agents and job.latest.status == "running":
             raise _out_of_reach(name, job.latest.start)
     for path, status in agents.items():
-        control.ask(path, Signal(int(signal.SIGTERM)), None)
+        control.ask(path, EndJob(), None)
         _await_launcher(path, status)
     return bool(agents)
 
