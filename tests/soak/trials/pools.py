@@ -106,12 +106,12 @@ class PoolTrial(Trial):
     def call_with(self, mishap):
         """Return the rank that had the mishap, and that the call has blamed."""
         rank = self.any_rank()
-        blamed = None
+        blamed, report = None, ""
         try:
             self.call(rank, mishap, self.random.randrange(4))
         except oarlock.RankFailed as error:
-            blamed = error.rank
-        assert blamed == rank, f"rank {blamed} was blamed for rank {rank}"
+            blamed, report = error.rank, str(error)
+        assert blamed == rank, f"rank {blamed} was blamed for rank {rank}\n{report}"
         return rank
 
     def submit_stuck_call(self):
