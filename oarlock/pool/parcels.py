@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from oarlock import linux
+from oarlock.errors import PeerLost
 
 # These are in bytes.
 LARGE = 64 << 10  # A message of this size still fits into a socket, so sending it never waits.
@@ -61,12 +62,22 @@ def write_file(pieces: Sequence[Any]) -> io.FileIO:
 
 def read_file(path: str, sizes: list[int]) -> list[memoryview]:
     """Return this process's own copy of each piece."""
-    with open(path, "rb") as file:
+    with _open_in_other_process(path) as file:
         if sum(sizes) < _MAPPED:
             whole = memoryview(bytearray(file.read()))
         else:
             whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     return [whole[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
+
+
+def _open_in_other_process(path: str) -> io.BufferedReader:
+    """On several hosts, one rank on each keeps the file. If it dies, its readers are victims."""
+    try:
+        return open(path, "rb")
+    except (FileNotFoundError, PermissionError, ProcessLookupError) as error:
+        problem = str(error)  # Which of these comes depends on how far its exit has got.
+    # Blame goes by the first error of a chain, so this one must not have a context.
+    raise PeerLost(f"the process that keeps the call's arguments cannot be reached: {problem}")
 
 
 def _starts(sizes: list[int]) -> Iterator[int]:

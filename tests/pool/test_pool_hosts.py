@@ -1,14 +1,17 @@
 """A pool on several hosts, each of which is a set of Linux namespaces. That needs root."""
 
+import gc
+import os
 import signal
 import socket
 import sys
 
 import psutil
 import pytest
-from harness import PATIENCE
+from harness import PATIENCE, wait_until
 
 import oarlock
+from oarlock.pool import parcels, server
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
 
@@ -73,3 +76,32 @@ def test_a_peer_without_the_token_is_not_let_in(inside):
             stranger.sendall(bytes(68))
             assert stranger.recv(1) == b""
         assert pool.run(lambda: 1) == [1]
+
+
+def test_a_rank_that_dies_with_its_hosts_arguments_is_blamed_and_not_their_reader(inside):
+    """A dying process closes its files one by one, so the caller may hear of the death last."""
+
+    def read_too_late():
+        read_file = parcels.read_file
+
+        def await_closing(path, sizes):
+            parcels.read_file = read_file
+            wait_until(lambda: not os.path.exists(path), "the file to close")
+            return read_file(path, sizes)
+
+        parcels.read_file = await_closing
+
+    def die_slowly(padding):
+        (own_server,) = [each for each in gc.get_objects() if type(each) is server._Server]
+        own_server._kept.close()
+        try:
+            signal.pause()  # The caller interrupts this once it has the other rank's error.
+        finally:
+            os._exit(3)
+
+    with oarlock.Pool(hosts=["localhost:2"], master="127.0.0.1") as pool:
+        pool.on(0).run(read_too_late)
+        with pytest.raises(oarlock.RankFailed, match="rank 1 exited with code 3") as caught:
+            pool.run(die_slowly, bytes(2 * parcels.LARGE))
+        assert caught.value.rank == 1
+        assert pool.run(len, bytes(2 * parcels.LARGE)) == [2 * parcels.LARGE] * 2
