@@ -250,6 +250,28 @@ def test_a_rank_that_hangs_is_replaced(sandbox):
 
 
 @pytest.mark.heavy
+def test_the_collective_timeout_spares_a_new_ranks_start_but_not_its_steps(sandbox):
+    source = """
+        def fail_once(which):
+            if rank == which and attempt == 0:
+                os._exit(3)
+            if rank == which and attempt == 1:
+                forever()
+        attempt = int(os.environ["OARLOCK_ATTEMPT"])
+        if attempt == 1:
+            await_gate("a")
+        oarlock.recover(train, w=np.zeros(1), step=0)
+    """
+    limits = "--collective-timeout=3", "--warn-after=4"
+    job = sandbox.start(PRELUDE + textwrap.dedent(source), *FLAGS, *limits)
+    job.expect("for rank 1 in oarlock.init()")
+    sandbox.open_gate("a")
+    job.finish(0)
+    assert job.err.count("rank 1 kept the others waiting for 3 s") == 1
+    assert job.lines(0) == ["from 0", "from 3", "from 3"]
+
+
+@pytest.mark.heavy
 def test_an_elastic_job_goes_on_at_each_new_size(sandbox):
     source = """
         from oarlock import train as ot

@@ -20,7 +20,7 @@ from oarlock.launcher.base.loop import Loop
 from oarlock.launcher.cluster.client import ClusterClient
 from oarlock.launcher.cluster.peers import Peers
 from oarlock.launcher.events import AttemptStarted, EventStream, RanksClosed, Recovered
-from oarlock.launcher.failure import blame, held_ports
+from oarlock.launcher.failure import blame, held_ports, survival
 from oarlock.launcher.failure.evidence import Evidence
 from oarlock.launcher.failure.outcome import Failure
 from oarlock.launcher.failure.policy import Decision, Situation, decide
@@ -351,9 +351,17 @@ class Attempt:
             own_limit = None
             if waiting.warn_after < WARN_AFTER:
                 own_limit = waiting.warn_after
-            wait = LongWait([number], waiting.call, waiting.ranks, waited, own_limit)
+            wait = LongWait(
+                [number], waiting.call, waiting.ranks, waited, own_limit, self._awaits_new_ranks()
+            )
             self.peers.tell_leader(wait)
         return waited
+
+    def _awaits_new_ranks(self) -> bool:
+        """Say whether ranks have survived in `recover`, and have yet to meet all the others."""
+        if self._recovering_since is None or self._has_resumed:
+            return False
+        return survival.is_in_recover([rank.evidence for rank in self.ranks])
 
     def _on_kill_ranks(self, request: KillRanks) -> None:
         self.ranks.kill(request.ranks, request.signal)

@@ -63,7 +63,8 @@ class LongWaits:
         if self._has_timed_out:
             return
         suspects = wait.absent or wait.waiters
-        if self._timeout is not None and wait.waited >= self._timeout:
+        is_too_long = self._timeout is not None and wait.waited >= self._timeout
+        if is_too_long and not wait.is_for_new_ranks:
             self._has_timed_out = True
             self._with_stacks(suspects, partial(self._find_victims, wait, mismatch))
             return
