@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.harness import run, show, take_turns
 from benchmarks.launchers import MPIS, OARLOCK, OARLOCK_WITH_TORCH, TORCHRUN, Launcher
-from benchmarks.startup import time_to_all_reduce
+from benchmarks.startup import compare_jobs
 
 
 def time_for_whole_job(launcher: Launcher) -> float:
@@ -23,10 +23,9 @@ def preloaded_torch() -> None:
 
 
 def preloaded_numpy() -> None:
-    measure = partial(time_to_all_reduce, ranks=8, oarlock_flags="--preload numpy")
-    samples = take_turns([OARLOCK, *MPIS], measure, rounds=7)
-    title = "To the first all-reduce, 8 NumPy ranks, oarlock with --preload numpy"
-    show(title, "ms", samples, "at most 0.6x the fastest MPI")
+    title = "8 NumPy ranks, oarlock with --preload numpy"
+    target = "at most 0.6x the fastest MPI"
+    compare_jobs(title, [OARLOCK, *MPIS], target, ranks=8, oarlock_flags="--preload numpy")
 
 
 def time_to_restart(how: str, launcher: Launcher) -> float:

@@ -1,9 +1,9 @@
 """Time the start of a job, from the command line and from `spawn()`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from benchmarks.harness import run, show, take_turns
+from benchmarks.harness import Run, run, show, take_turns
 from benchmarks.launchers import MPIS, OARLOCK, PADDLE, TORCHRUN, Launcher
 
 
@@ -17,31 +17,47 @@ def empty_job() -> None:
     show("An empty job of 2 ranks", "ms", samples, "at most 0.1x torchrun")
 
 
-def time_to_all_reduce(launcher: Launcher, ranks: int, oarlock_flags: str = "") -> float:
-    """Return the milliseconds from the command until all ranks have finished an all-reduce."""
-    flags = ""
-    if launcher.name == OARLOCK.name:
-        flags = oarlock_flags
-    job = run(launcher.command(ranks, "first_all_reduce.py", launcher.library, ranks, flags=flags))
-    return 1000 * (max(job.stamps) - job.began)
+def compare_jobs(
+    title: str,
+    launchers: Sequence[Launcher],
+    target: str,
+    *,
+    ranks: int = 2,
+    rounds: int = 7,
+    oarlock_flags: str = "",
+) -> None:
+    """Time a job of one all-reduce until that call has finished, and until the command returns.
+
+    The `target` is for the first of those times.
+    """
+
+    def measure(launcher: Launcher) -> Run:
+        flags = ""
+        if launcher.name == OARLOCK.name:
+            flags = oarlock_flags
+        arguments = "first_all_reduce.py", launcher.library, ranks
+        return run(launcher.command(ranks, *arguments, flags=flags))
+
+    to_all_reduce, whole = {}, {}
+    for launcher, jobs in take_turns(launchers, measure, rounds).items():
+        to_all_reduce[launcher] = [1000 * (max(job.stamps) - job.began) for job in jobs]
+        whole[launcher] = [1000 * (job.ended - job.began) for job in jobs]
+    show(f"{title}: to the first all-reduce", "ms", to_all_reduce, target)
+    show(f"{title}: the whole job", "ms", whole, "none")
 
 
 def first_all_reduce() -> None:
-    measure = partial(time_to_all_reduce, ranks=2)
-    samples = take_turns([OARLOCK, TORCHRUN, PADDLE, *MPIS], measure, rounds=9)
-    title = "From the command to the first all-reduce, 2 ranks"
-    show(title, "ms", samples, "at most 1.8x the fastest MPI")
+    launchers = [OARLOCK, TORCHRUN, PADDLE, *MPIS]
+    compare_jobs("2 ranks", launchers, "at most 1.8x the fastest MPI", rounds=9)
 
 
 def as_mpirun() -> None:
     """Time one mpi4py script under oarlock and under the launcher of the MPI that it uses."""
-    measure = partial(time_to_all_reduce, ranks=2)
     for mpi in MPIS:
         python = mpi.python("")[0]
         ours = replace(OARLOCK, command_line=f"{OARLOCK.command_line} {python}", library="mpi")
-        samples = take_turns([ours, mpi], measure, rounds=7)
-        title = f"From the command to the first all-reduce of {mpi.name}, 2 ranks"
-        show(title, "ms", samples, "at most 150 ms more than its own launcher")
+        target = "at most 150 ms more than its own launcher"
+        compare_jobs(f"2 ranks of {mpi.name}", [ours, mpi], target)
 
 
 def spawn() -> None:

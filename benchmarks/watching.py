@@ -2,11 +2,10 @@
 
 import statistics
 from dataclasses import replace
-from functools import partial
 
 from benchmarks.harness import run, show, take_turns
 from benchmarks.launchers import OARLOCK_WITH_TORCH, Launcher
-from benchmarks.startup import time_to_all_reduce
+from benchmarks.startup import compare_jobs
 
 UNWATCHED = replace(
     OARLOCK_WITH_TORCH,
@@ -27,6 +26,4 @@ def cost() -> None:
     for launcher, own in results.items():
         in_rank, in_agent = (statistics.median(each[index] for each in own) for index in (1, 2))
         print(f"  {launcher.name:<10} CPU: {in_rank:.2%} in each rank, {in_agent:.2%} in the agent")
-    measure_start = partial(time_to_all_reduce, ranks=2)
-    samples = take_turns([OARLOCK_WITH_TORCH, UNWATCHED], measure_start, rounds=7)
-    show("From the command to the first all-reduce on Gloo", "ms", samples, "no later")
+    compare_jobs("2 ranks on Gloo", [OARLOCK_WITH_TORCH, UNWATCHED], "no later")
