@@ -21,6 +21,7 @@ from oarlock.linux.processes import Process as Process
 from oarlock.linux.processes import can_list_processes as can_list_processes
 from oarlock.linux.processes import children_by_parent as children_by_parent
 from oarlock.linux.processes import in_background as in_background
+from oarlock.linux.processes import is_exiting as is_exiting
 from oarlock.linux.processes import pid_in_proc as pid_in_proc
 from oarlock.linux.processes import program_of as program_of
 from oarlock.linux.processes import seconds_since_boot as seconds_since_boot

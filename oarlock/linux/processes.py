@@ -12,6 +12,7 @@ from oarlock.linux.kernel_files import read_text
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 _REREAD_AFTER = 60.0  # seconds
+_PF_EXITING = 0x4  # This is one of a thread's flags in /proc/PID/stat.
 
 
 class Process(NamedTuple):
@@ -187,6 +188,23 @@ def in_background(pid: int) -> bool:
     _state, _parent, group, _session, _terminal, foreground_group = fields[:6]
     has_terminal = foreground_group != "-1"
     return has_terminal and foreground_group != group
+
+
+def is_exiting(pid: int) -> bool:
+    """Say whether all threads of a process have begun to exit, so that no signal can affect it.
+
+    That is so before its files close, and so before any peer can know of its end.
+    """
+    folder = f"{pid_in_proc(pid)}/task"
+    try:
+        threads = os.listdir(f"/proc/{folder}")
+    except OSError:
+        return False
+    for thread in threads:
+        fields = _stat_fields(f"{folder}/{thread}")
+        if fields and not int(fields[6]) & _PF_EXITING:
+            return False
+    return True
 
 
 def _stat_fields(pid: int | str) -> list[str]:

@@ -7,6 +7,7 @@ After a failure, the agent soon sends SIGTERM to every rank. Where a test needs 
 its own end, that rank ignores SIGTERM and the job has `ENDLESS_GRACE`.
 """
 
+import ctypes
 import os
 import re
 import signal
@@ -340,3 +341,28 @@ def test_a_rank_that_finishes_early_is_blamed_although_it_is_slow_to_exit(sandbo
     """
     job = sandbox.run(source, "--grace=0.5", code=1)
     assert "\nrank 1 left the group while others still needed it" in job.report
+
+
+@heavy
+def test_a_rank_that_is_dying_when_the_job_stops_does_not_count_as_stopped(sandbox):
+    source = """
+        if rank == 0:
+            await_gate("a")
+            os._exit(3)
+        print("pid", os.getpid(), flush=True)
+        forever()
+    """
+    job = sandbox.start(source, ENDLESS_GRACE).expect("pid")
+    pid = int(job.out.split()[-1])
+    # The agent cannot reap a process until its tracer has, which makes the death last.
+    ptrace_seize = 0x4206
+    if ctypes.CDLL(None).ptrace(ptrace_seize, pid, None, None):
+        pytest.skip("needs ptrace")
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    sandbox.open_gate("a")
+    job.expect("the job has failed; stopping it")
+    os.waitpid(pid, 0)
+    job.finish(3)
+    assert re.search("also failed +rank 1", job.report)
+    assert "stopped" not in job.report

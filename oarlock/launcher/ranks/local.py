@@ -189,7 +189,9 @@ class LocalRanks:
 
     def tell_to_stop(self, rank: Rank, signum: int) -> None:
         """Send a signal that ends the rank. Whatever the rank does from here on is no failure."""
-        if not rank.evidence.signalled:
+        # Peers may fail on a dying rank before it can be reaped. Its death is still its own.
+        is_dying = rank.process.running and linux.is_exiting(rank.process.pid)
+        if not rank.evidence.signalled and not is_dying:
             rank.evidence.was_told_to_stop()
             self._events.emit(RankStateChanged(rank.number, "stopping"))
         self._send(rank, signum)
