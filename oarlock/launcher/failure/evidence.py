@@ -24,6 +24,8 @@ RankState = Literal["running", "finished", "in trouble", "failed"]
 # that has the variables for it.
 MpiState = Literal["", "importing", "offered", "active", "finalized"]
 
+_OPEN_MPI_LOST_A_PEER = "*** An error occurred in Socket closed"
+
 
 class ExitCall(NamedTuple):
     """A call of sys.exit with an error, which ended a script."""
@@ -83,6 +85,7 @@ class Evidence:
     # These are about its MPI library.
     mpi: MpiState = ""
     abort_code: int | None = None  # MPI also calls MPI_Abort by itself, after a fatal error.
+    aborted_for_lost_peer: bool = False  # Only Open MPI says so, and only over TCP.
 
     @property
     def failed(self) -> bool:
@@ -107,7 +110,7 @@ class Evidence:
 
     @property
     def has_mpi_error(self) -> bool:
-        """True if MPI has ended the rank. It does not say whether that was for a lost peer."""
+        """True if MPI has ended the rank. That may have been for a lost peer."""
         if self.raised:
             return self.raised.origin.startswith("mpi4py.MPI.Exception")
         return self.abort_code is not None and not self.exit_call
@@ -222,6 +225,7 @@ class Evidence:
         """Note a call that is meant to end the job, so that not even a wrapper can forgive it."""
         if not self.signalled:
             self.abort_code = code
+            self.aborted_for_lost_peer = any(_OPEN_MPI_LOST_A_PEER in line for line in stderr)
         self._get_into_trouble(now, stderr, is_final=True)
 
     def was_told_to_stop(self) -> None:
