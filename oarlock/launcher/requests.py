@@ -124,7 +124,7 @@ class LongWait(NamedTuple):
     absent: list[int]
     waited: float
     own_limit: float | None = None  # The call has a timeout, and wants its warning by this time.
-    is_for_new_ranks: bool = False  # A recovery waits for them to start, and has its own limit.
+    is_for_new_ranks: bool = False  # `recover` limits the wait for a new rank's start itself.
 
 
 class Look(NamedTuple):

@@ -193,7 +193,7 @@ def in_background(pid: int) -> bool:
 def is_exiting(pid: int) -> bool:
     """Say whether all threads of a process have begun to exit, so that no signal can affect it.
 
-    That is so before its files close, and so before any peer can know of its end.
+    A process reaches this state before its sockets close, and so before a peer can notice.
     """
     folder = f"{pid_in_proc(pid)}/task"
     try:

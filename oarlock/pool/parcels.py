@@ -71,12 +71,12 @@ def read_file(path: str, sizes: list[int]) -> list[memoryview]:
 
 
 def _open_in_other_process(path: str) -> io.BufferedReader:
-    """On several hosts, one rank on each keeps the file. If it dies, its readers are victims."""
+    """Open a file that the caller or a rank keeps. Raise PeerLost if that process has died."""
     try:
         return open(path, "rb")
     except (FileNotFoundError, PermissionError, ProcessLookupError) as error:
-        problem = str(error)  # Which of these comes depends on how far its exit has got.
-    # Blame goes by the first error of a chain, so this one must not have a context.
+        problem = str(error)  # The error depends on how far the process's exit has got.
+    # Blame goes by the first error of a chain, so PeerLost is raised outside the handler.
     raise PeerLost(f"the process that keeps the call's arguments cannot be reached: {problem}")
 
 

@@ -85,7 +85,7 @@ def with_victims(failure: Failure, ranks: Sequence[Evidence]) -> Failure:
 
 
 def _time_of_trouble(rank: Evidence) -> float:
-    if rank.aborted_for_lost_peer:  # The news of that peer's own abort may come later.
+    if rank.aborted_for_lost_peer:  # News of the lost peer's own abort may arrive later.
         return math.inf
     if rank.has_mpi_error:
         return (rank.trouble_at or 0) + _MPI_LEAD

@@ -85,7 +85,7 @@ class Evidence:
     # These are about its MPI library.
     mpi: MpiState = ""
     abort_code: int | None = None  # MPI also calls MPI_Abort by itself, after a fatal error.
-    aborted_for_lost_peer: bool = False  # Only Open MPI says so, and only over TCP.
+    aborted_for_lost_peer: bool = False  # Only Open MPI over TCP gives a lost peer as its reason.
 
     @property
     def failed(self) -> bool:

@@ -189,7 +189,7 @@ class LocalRanks:
 
     def tell_to_stop(self, rank: Rank, signum: int) -> None:
         """Send a signal that ends the rank. Whatever the rank does from here on is no failure."""
-        # Peers may fail on a dying rank before it can be reaped. Its death is still its own.
+        # Peers may notice a rank's death before we can reap it. We have not stopped such a rank.
         is_dying = rank.process.running and linux.is_exiting(rank.process.pid)
         if not rank.evidence.signalled and not is_dying:
             rank.evidence.was_told_to_stop()
