@@ -135,7 +135,9 @@ if rank:
     oarlock.init(timeout=2)
     fail(lambda: group.recv(x, 3 - rank))
     oarlock.init(timeout={NEVER})
-    print("patient", flush=True); meet()
+    print("patient", flush=True)
+    await_gate("d")  # Rank 2's bytes still get through, and would end rank 1's earlier waits.
+    meet()
     open_gate("b" if rank == 1 else "c")
 await_gate("b"); await_gate("c")
 """
@@ -154,6 +156,7 @@ await_gate("b"); await_gate("c")
     sandbox.open_gate("a")
     for job in workers:
         job.expect("patient")
+    sandbox.open_gate("d")
     network.mend("node2", "node3")
     for job, other in zip(workers, (2, 1), strict=True):
         cut = f"rank {other} cannot be reached, as the link between its host and this one is cut"
