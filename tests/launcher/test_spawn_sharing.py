@@ -202,6 +202,56 @@ def test_a_rank_that_is_stopped_while_it_waits_does_not_block_the_next_attempt(s
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_shared_objects_stay_usable_wherever_sigterm_finds_a_rank(sandbox, method):
+    """Python runs a handler as a function begins or a C function returns, so this tries each."""
+    source = f"""
+    import itertools, queue, signal, time
+    context = multiprocessing.get_context({method!r})
+    tasks, barrier, event = context.Queue(), context.Barrier(1), context.Event()
+    count = context.Value("i", 0)
+    def get():
+        try:
+            tasks.get(timeout=0.001)
+        except queue.Empty:
+            pass
+    def is_stopped_at(place, use):
+        places = itertools.count()
+        def profile(frame, kind, argument):
+            module = frame.f_globals.get("__name__", "")
+            is_tried = module.startswith(("multiprocessing", "threading"))
+            is_tried |= frame.f_code.co_name in ("getvalue", "use_lock")
+            if kind in ("call", "c_return") and is_tried and next(places) == place:
+                sys.setprofile(None)
+                signal.getsignal(signal.SIGTERM)(signal.SIGTERM, frame)
+        try:
+            sys.setprofile(profile)
+            use()
+            while not sys.getprofile():
+                time.sleep(0.01)  # The rank has had its signal, and must exit.
+        except SystemExit:
+            return True
+        sys.setprofile(None)
+        return False
+    def work():
+        for use in get, barrier.wait, event.is_set, lambda: event.wait(0.001), lambda: count.value:
+            place = 0
+            while is_stopped_at(place, use):
+                assert tasks._rlock._semlock._get_value() == 1, place
+                assert count.get_lock()._semlock._get_value() == 1, place
+                assert (barrier._state, barrier._count) == (0, 0), place
+                for each in barrier._cond, event._cond:
+                    assert each._lock._semlock._get_value() == 1, place
+                    assert each._sleeping_count.get_value() == each._woken_count.get_value(), place
+                place += 1
+            assert place > 1
+        return attempt()
+    assert oarlock.spawn(work, max_restarts=1).results == [0]
+    """
+    check(sandbox, source)
+
+
+@pytest.mark.heavy
 def test_shared_objects_outlive_the_callers_names_and_its_last_line(sandbox):
     source = """
     import atexit

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import signal
 import sys
 from types import CoroutineType, ModuleType
 from typing import Any
@@ -48,7 +47,9 @@ def run(payload: int, caller: Caller) -> None:
         with payloads.open_work(linux.reopen(payload)) as file:
             call, originals, has_locks = pickling.load_call(file, main, attempt)
         if has_locks and attempt < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-            _release_locks_when_stopped()
+            from oarlock.launcher.spawn import unwinding  # Few ranks need what this imports.
+
+            unwinding.exit_on_sigterm()
         result = run_call(call)
         try:
             write_result(RETURNED, result)
@@ -74,12 +75,3 @@ def run_call(call: pickling.Call) -> Any:
 
             result = asyncio.run(result)
     return result
-
-
-def _release_locks_when_stopped() -> None:
-    """Have SIGTERM unwind the stack, because the next attempt will use the same locks.
-
-    A rank that only waits, as in a queue's `get` or at a barrier, would otherwise block that one.
-    """
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
