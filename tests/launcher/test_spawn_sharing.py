@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 import pytest
+from harness import NEVER, set_constant
 
 from oarlock.launcher.spawn import pickling
 
@@ -205,44 +206,60 @@ def test_a_rank_that_is_stopped_while_it_waits_does_not_block_the_next_attempt(s
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_shared_objects_stay_usable_wherever_sigterm_finds_a_rank(sandbox, method):
     """Python runs a handler as a function begins or a C function returns, so this tries each."""
+    patient = set_constant("oarlock.launcher.spawn.unwinding._MOST_TRIES", NEVER)
     source = f"""
-    import itertools, queue, signal, time
+    import itertools, queue, signal, threading
     context = multiprocessing.get_context({method!r})
     tasks, barrier, event = context.Queue(), context.Barrier(1), context.Event()
-    count = context.Value("i", 0)
+    count, messages = context.Value("i", 0), context.SimpleQueue()
+    message = bytes(20_000)  # At this size, its length is written separately.
     def get():
         try:
             tasks.get(timeout=0.001)
         except queue.Empty:
             pass
+    def pass_message():
+        messages.put(message)
+        assert messages.get() == message
     def is_stopped_at(place, use):
-        places = itertools.count()
+        places, signalled = itertools.count(), []
         def profile(frame, kind, argument):
             module = frame.f_globals.get("__name__", "")
             is_tried = module.startswith(("multiprocessing", "threading"))
             is_tried |= frame.f_code.co_name in ("getvalue", "use_lock")
             if kind in ("call", "c_return") and is_tried and next(places) == place:
                 sys.setprofile(None)
+                signalled.append(True)
                 signal.getsignal(signal.SIGTERM)(signal.SIGTERM, frame)
         try:
             sys.setprofile(profile)
             use()
-            while not sys.getprofile():
-                time.sleep(0.01)  # The rank has had its signal, and must exit.
+            while signalled:  # A rank must exit, however busy it is with the object.
+                use()
         except SystemExit:
+            for thread in threading.enumerate():
+                if isinstance(thread, threading.Timer):
+                    thread.join()
             return True
         sys.setprofile(None)
         return False
+    def assert_usable():
+        for lock in tasks._rlock, messages._rlock, messages._wlock, count.get_lock():
+            assert lock._semlock._get_value() == 1
+        assert (barrier._state, barrier._count) == (0, 0)
+        for condition in barrier._cond, event._cond:
+            assert condition._lock._semlock._get_value() == 1
+            assert condition._sleeping_count.get_value() == condition._woken_count.get_value()
+        pass_message()
+        while not messages.empty():
+            assert messages.get() == message
     def work():
-        for use in get, barrier.wait, event.is_set, lambda: event.wait(0.001), lambda: count.value:
+        exec({patient!r})
+        waits = get, barrier.wait, lambda: event.wait(0.001)
+        for use in *waits, event.is_set, lambda: count.value, pass_message:
             place = 0
             while is_stopped_at(place, use):
-                assert tasks._rlock._semlock._get_value() == 1, place
-                assert count.get_lock()._semlock._get_value() == 1, place
-                assert (barrier._state, barrier._count) == (0, 0), place
-                for each in barrier._cond, event._cond:
-                    assert each._lock._semlock._get_value() == 1, place
-                    assert each._sleeping_count.get_value() == each._woken_count.get_value(), place
+                assert_usable()
                 place += 1
             assert place > 1
         return attempt()
