@@ -93,8 +93,8 @@ def test_a_rank_that_dies_with_its_hosts_arguments_is_blamed_and_not_their_reade
 
     def die_slowly(padding):
         (own_server,) = [each for each in gc.get_objects() if type(each) is server._Server]
-        own_server._kept.close()
         try:
+            own_server._kept.close()
             signal.pause()  # The caller interrupts this once it has the other rank's error.
         finally:
             os._exit(3)
