@@ -102,6 +102,7 @@ class _Recovery:
 
     def _meet_and_call(self, function: Callable[[State], T]) -> T:
         group = self._connect()  # The script never sees this one.
+        self._survivor.met()
         self._agree_on_state(group)
         self._warn_of_refusal()
         steps = Steps(

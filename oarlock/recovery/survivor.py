@@ -125,6 +125,10 @@ class Survivor:
             self._longest_step = seconds
             self._send(offers.LongStep(seconds))
 
+    def met(self) -> None:
+        """Tell the agent that all ranks have arrived, so --collective-timeout applies again."""
+        self._send(offers.Met())
+
     def resumed(self, step: int) -> None:
         """Tell the agent that the job goes on from this step."""
         self._send(Resumed(step))

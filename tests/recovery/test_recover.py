@@ -272,6 +272,25 @@ def test_the_collective_timeout_spares_a_new_ranks_start_but_not_its_steps(sandb
 
 
 @pytest.mark.heavy
+def test_the_collective_timeout_finds_a_new_rank_that_hangs_over_the_state(sandbox):
+    source = """
+        class Loader:
+            def state_dict(self):
+                return {}
+            def load_state_dict(self, saved):
+                if attempt == 1:
+                    forever()
+        def fail_once(which):
+            if rank == which and attempt == 0:
+                os._exit(3)
+        attempt = int(os.environ["OARLOCK_ATTEMPT"])
+        oarlock.recover(train, w=np.zeros(1), loader=Loader(), step=0)
+    """
+    job = sandbox.start(PRELUDE + textwrap.dedent(source), *FLAGS, "--collective-timeout=3")
+    assert "rank 1 kept the others waiting for 3 s" in job.finish(0).err
+
+
+@pytest.mark.heavy
 def test_an_elastic_job_goes_on_at_each_new_size(sandbox):
     source = """
         from oarlock import train as ot

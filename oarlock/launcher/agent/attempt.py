@@ -351,15 +351,19 @@ class Attempt:
             own_limit = None
             if waiting.warn_after < WARN_AFTER:
                 own_limit = waiting.warn_after
+            is_for_new_ranks = self._awaits_new_ranks(number)
             wait = LongWait(
-                [number], waiting.call, waiting.ranks, waited, own_limit, self._awaits_new_ranks()
+                [number], waiting.call, waiting.ranks, waited, own_limit, is_for_new_ranks
             )
             self.peers.tell_leader(wait)
         return waited
 
-    def _awaits_new_ranks(self) -> bool:
-        """Say whether ranks have survived in `recover`, and have yet to meet all the others."""
+    def _awaits_new_ranks(self, number: int) -> bool:
+        """Say whether ranks have survived in `recover`, and this one has yet to meet all others."""
         if self._recovering_since is None or self._has_resumed:
+            return False
+        offer = self.ranks[number].evidence.offer
+        if offer and offer.has_met:
             return False
         return survival.is_in_recover([rank.evidence for rank in self.ranks])
 

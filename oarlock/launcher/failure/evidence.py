@@ -48,6 +48,7 @@ class Offer(NamedTuple):
     step: int | None = None  # A rank that is ready has the state of this step, if it has any.
     refusal: str = ""  # This says why all ranks must restart, if they must.
     longest_step: float = 0.0  # This is in seconds, and counts the steps of all attempts.
+    has_met: bool = False  # The rank has seen all others reach `recover` in this attempt.
 
 
 @dataclass(eq=False, repr=False)

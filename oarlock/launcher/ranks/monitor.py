@@ -191,6 +191,8 @@ class RankMonitor:
                 evidence.offer_changed(offer._replace(state="ready", step=step, refusal=refusal))
                 if evidence.is_ready_to_survive:
                     self._events.emit(RankStateChanged(rank.number, "waiting"))
+            case offers.Met() if offer:
+                evidence.offer_changed(offer._replace(has_met=True))
             case offers.Leaves(by_error=True) if offer and offer.state != "stuck":
                 evidence.offer_changed(offer._replace(state="raised"))
             case offers.Leaves() if offer and offer.state != "stuck":

@@ -9,6 +9,7 @@ The rank's end is in `recovery/survivor.py`. The socket stays open from one atte
                     ◀──  AttemptEnding
     Ready           ──▶
                     ◀──  NextAttempt        or the agent closes the socket, if the rank is not kept
+    Met             ──▶
     Resumed         ──▶
     Leaves          ──▶
 """
@@ -49,6 +50,10 @@ class Ready(NamedTuple):
     refusal: str  # This says why all ranks must restart, if they must.
 
 
+class Met(NamedTuple):
+    """All ranks have reached `recover`, so this one no longer waits for any to start."""
+
+
 class Leaves(NamedTuple):
     """The rank takes its offer back."""
 
@@ -63,7 +68,7 @@ class NextAttempt(NamedTuple):
     variables: dict[str, str | None]  # These have changed. None stands for one that is now unset.
 
 
-FromRank = Offers | LongStep | Interrupted | Ready | Resumed | Leaves
+FromRank = Offers | LongStep | Interrupted | Ready | Met | Resumed | Leaves
 FromAgent = AttemptEnding | NextAttempt
 
 
