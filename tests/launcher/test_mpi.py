@@ -7,7 +7,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import FIRST_LINE, NEVER, OARLOCK
+from harness import ENDLESS_GRACE, FIRST_LINE, NEVER, NO_HURRY, OARLOCK
 from namespaces import eventually
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
@@ -85,6 +85,34 @@ def test_an_exception_is_blamed_and_a_restart_gets_a_new_world(sandbox):
     assert 'raise KeyError("lost")' in job.err
     assert job.out.count("sums 1 3") == 2
     assert_no_files_left(job)
+
+
+@pytest.mark.parametrize("mpi_home", ["openmpi"], indirect=True)
+def test_a_rank_that_open_mpi_ends_for_a_closed_socket_is_a_victim(sandbox):
+    """Between hosts, the victim's abort may be known before the one that has closed its socket."""
+    sandbox.environ["OMPI_MCA_btl"] = "self,tcp"
+    source = f"""{START}
+    import psutil, socket
+    def connections():
+        found = psutil.Process().net_connections("tcp")
+        return {{each.fd for each in found if each.raddr}}
+    earlier = connections()
+    pids = world.allgather(os.getpid())
+    world.barrier()
+    if rank == 1:
+        await_gate("a")
+        victim = os.pidfd_open(pids[0])
+        for descriptor in connections() - earlier:
+            socket.socket(fileno=os.dup(descriptor)).shutdown(socket.SHUT_RDWR)
+        select.select([victim], [], [])
+        world.Abort(7)
+    open_gate("a")
+    world.barrier()
+    """
+    job = sandbox.run(source, ENDLESS_GRACE, setup=NO_HURRY, code=7)
+    assert "An error occurred in Socket closed" in job.err
+    assert "rank 1 called MPI_Abort with code 7" in job.report
+    assert "victims  rank 0" in job.report
 
 
 def test_stacks_and_nothing_left_after_the_agent_is_killed(sandbox):

@@ -173,15 +173,6 @@ def test_a_rank_that_mpi_ends_for_a_dead_peer_is_a_victim():
     assert (failure.rank, failure.victims, failure.exit_code) == (1, [0], 137)
 
 
-def test_a_rank_that_open_mpi_ends_for_a_peer_that_has_aborted_is_a_victim():
-    """The news from the culprit's host may reach the leader after that of its own rank."""
-    victim, culprit = Evidence(0), Evidence(1)
-    victim.mpi_aborted(14, 10.0, ["[a:00000] *** An error occurred in Socket closed"])
-    culprit.mpi_aborted(7, 10.1, [])
-    failure = blame.explain([victim, culprit])
-    assert (failure.rank, failure.victims, failure.exit_code) == (1, [0], 7)
-
-
 def test_a_rank_that_mpi_ends_for_a_peer_that_has_skipped_finalizing_is_a_victim():
     victim, culprit = Evidence(0), Evidence(1, mpi="active")
     culprit.process_exited(0, 10.0, [])

@@ -5,7 +5,6 @@ lost it exit at once. So each failure is sorted into causes and effects, and eff
 back to their cause. The rank that caused the failure is the culprit; the others are its victims.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -59,9 +58,7 @@ def explain(ranks: Sequence[Evidence]) -> Failure:
     for rank in ranks:
         if rank is culprit:
             continue
-        is_effect = rank.is_effect or rank.aborted_for_lost_peer
-        if rank.has_mpi_error and not culprit.has_mpi_error:
-            is_effect = True
+        is_effect = rank.is_effect or (rank.has_mpi_error and not culprit.has_mpi_error)
         if is_effect and (rank.failed or rank.collective_error):
             failure.victims.append(rank.rank)
         elif rank.failed:
@@ -85,8 +82,6 @@ def with_victims(failure: Failure, ranks: Sequence[Evidence]) -> Failure:
 
 
 def _time_of_trouble(rank: Evidence) -> float:
-    if rank.aborted_for_lost_peer:  # News of the lost peer's own abort may arrive later.
-        return math.inf
     if rank.has_mpi_error:
         return (rank.trouble_at or 0) + _MPI_LEAD
     return rank.trouble_at or 0

@@ -24,7 +24,7 @@ RankState = Literal["running", "finished", "in trouble", "failed"]
 # that has the variables for it.
 MpiState = Literal["", "importing", "offered", "active", "finalized"]
 
-_OPEN_MPI_LOST_A_PEER = "*** An error occurred in Socket closed"
+_OPEN_MPI_LOST_A_PEER = b"*** An error occurred in Socket closed"
 
 
 class ExitCall(NamedTuple):
@@ -86,7 +86,7 @@ class Evidence:
     # These are about its MPI library.
     mpi: MpiState = ""
     abort_code: int | None = None  # MPI also calls MPI_Abort by itself, after a fatal error.
-    aborted_for_lost_peer: bool = False  # Only Open MPI over TCP gives a lost peer as its reason.
+    mpi_lost_a_peer: bool = False  # Only Open MPI over TCP gives that as its reason to abort.
 
     @property
     def failed(self) -> bool:
@@ -105,7 +105,7 @@ class Evidence:
         was_killed = self.returncode is not None and self.returncode < 0
         if self.crash or was_killed:
             return False
-        if self.collective_error:
+        if self.collective_error or self.mpi_lost_a_peer:
             return True
         return any(tells_of_lost_peer(line) for line in self.stderr_at_trouble)
 
@@ -222,11 +222,14 @@ class Evidence:
     def mpi_changed(self, state: MpiState) -> None:
         self.mpi = state
 
+    def mpi_logged(self, text: bytes) -> None:
+        if _OPEN_MPI_LOST_A_PEER in text:
+            self.mpi_lost_a_peer = True
+
     def mpi_aborted(self, code: int, now: float, stderr: list[str]) -> None:
         """Note a call that is meant to end the job, so that not even a wrapper can forgive it."""
         if not self.signalled:
             self.abort_code = code
-            self.aborted_for_lost_peer = any(_OPEN_MPI_LOST_A_PEER in line for line in stderr)
         self._get_into_trouble(now, stderr, is_final=True)
 
     def was_told_to_stop(self) -> None:

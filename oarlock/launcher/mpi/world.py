@@ -149,9 +149,7 @@ class World:
         self._monitor.on_mpi_aborted(self._monitor.ranks[rank], code, must_kill)
 
     def on_logged(self, rank: int, text: bytes) -> None:
-        process = self._monitor.ranks[rank].process
-        process.drain()
-        process.stderr.add(text.rstrip(b"\n") + b"\n", console=True)
+        self._monitor.on_mpi_logged(self._monitor.ranks[rank], text)
 
     def on_refused(self, rank: int | None, what: str) -> None:
         if what not in self._refused:

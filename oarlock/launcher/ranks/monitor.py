@@ -150,6 +150,12 @@ class RankMonitor:
         rank.evidence.mpi_changed(state)
         self._on_evidence(rank.evidence)
 
+    def on_mpi_logged(self, rank: Rank, text: bytes) -> None:
+        """Show a message that Open MPI has sent to its launcher, and not to the rank's stderr."""
+        rank.process.drain()
+        rank.process.stderr.add(text.rstrip(b"\n") + b"\n", console=True)
+        rank.evidence.mpi_logged(text)
+
     def on_mpi_aborted(self, rank: Rank, code: int, must_kill: bool) -> None:
         scripts = self.connections.of(rank.number)  # One may have reported the real cause before.
         rank.process.drain()
