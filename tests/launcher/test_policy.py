@@ -64,6 +64,18 @@ def test_the_first_rank_to_die_of_a_schedulers_signal_is_no_culprit(field):
     assert decide(situation._replace(**{field: signal.SIGTERM})).failure is None
 
 
+@pytest.mark.parametrize("field", ["stop_signal", "leaving_signal"])
+def test_a_rank_that_loses_a_peer_to_the_signal_is_no_culprit(field):
+    """A signal reaches one host first, whose ranks may be missed before the news has spread."""
+    victim = raised(0, GLOO_CLOSED)
+    stopped = running(1)
+    stopped.was_told_to_stop()
+    stopped.process_exited(-signal.SIGTERM, 1.0, [])
+    situation = Situation([victim, stopped], rank_failed=True)
+    assert decide(situation).failure.rank == 0
+    assert decide(situation._replace(**{field: signal.SIGTERM})).failure is None
+
+
 def test_a_real_failure_counts_although_a_signal_follows():
     assert decide(failing(stop_signal=signal.SIGTERM)).failure.kind == "exception"
 

@@ -143,6 +143,10 @@ def _blame_a_rank(situation: Situation) -> Failure | None:
     only_obeyed = culprit.signalled and not culprit.failed
     if signal and (culprit.returncode == -signal or only_obeyed):
         return None
+    # Nor is a rank that has lost its peer to the signal, before its own host had heard of that.
+    has_lost_a_peer = culprit.is_effect and not (culprit.collective_error or situation.mismatch)
+    if signal and has_lost_a_peer and any(rank.signalled for rank in situation.ranks):
+        return None
 
     if situation.mismatch and mismatch.explains(situation.mismatch, culprit):
         ranks = situation.ranks
