@@ -89,7 +89,7 @@ def test_an_exception_is_blamed_and_a_restart_gets_a_new_world(sandbox):
 
 @pytest.mark.parametrize("mpi_home", ["openmpi"], indirect=True)
 def test_a_rank_that_open_mpi_ends_for_a_closed_socket_is_a_victim(sandbox):
-    """Between hosts, the victim's abort may be known before the one that has closed its socket."""
+    """Between hosts, the victims' aborts may be known before the one that is their cause."""
     sandbox.environ["OMPI_MCA_btl"] = "self,tcp"
     source = f"""{START}
     import psutil, socket
@@ -97,22 +97,23 @@ def test_a_rank_that_open_mpi_ends_for_a_closed_socket_is_a_victim(sandbox):
         found = psutil.Process().net_connections("tcp")
         return {{each.fd for each in found if each.raddr}}
     earlier = connections()
-    pids = world.allgather(os.getpid())
+    pids = world.alltoall([os.getpid()] * 3)
     world.barrier()
     if rank == 1:
-        await_gate("a")
-        victim = os.pidfd_open(pids[0])
+        await_gate("a"); await_gate("b")
+        victims = [os.pidfd_open(pids[0]), os.pidfd_open(pids[2])]
         for descriptor in connections() - earlier:
             socket.socket(fileno=os.dup(descriptor)).shutdown(socket.SHUT_RDWR)
-        select.select([victim], [], [])
+        for victim in victims:
+            select.select([victim], [], [])
         world.Abort(7)
-    open_gate("a")
-    world.barrier()
+    open_gate("b" if rank else "a")
+    world.recv(source=1)
     """
-    job = sandbox.run(source, ENDLESS_GRACE, setup=NO_HURRY, code=7)
+    job = sandbox.run(source, ENDLESS_GRACE, n=3, setup=NO_HURRY, code=7)
     assert "An error occurred in Socket closed" in job.err
     assert "rank 1 called MPI_Abort with code 7" in job.report
-    assert "victims  rank 0" in job.report
+    assert "victims  ranks 0, 2" in job.report
 
 
 def test_stacks_and_nothing_left_after_the_agent_is_killed(sandbox):

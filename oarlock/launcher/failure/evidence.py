@@ -24,8 +24,6 @@ RankState = Literal["running", "finished", "in trouble", "failed"]
 # that has the variables for it.
 MpiState = Literal["", "importing", "offered", "active", "finalized"]
 
-_OPEN_MPI_LOST_A_PEER = b"*** An error occurred in Socket closed"
-
 
 class ExitCall(NamedTuple):
     """A call of sys.exit with an error, which ended a script."""
@@ -222,14 +220,13 @@ class Evidence:
     def mpi_changed(self, state: MpiState) -> None:
         self.mpi = state
 
-    def mpi_logged(self, text: bytes) -> None:
-        if _OPEN_MPI_LOST_A_PEER in text:
-            self.mpi_lost_a_peer = True
-
-    def mpi_aborted(self, code: int, now: float, stderr: list[str]) -> None:
+    def mpi_aborted(
+        self, code: int, now: float, stderr: list[str], lost_a_peer: bool = False
+    ) -> None:
         """Note a call that is meant to end the job, so that not even a wrapper can forgive it."""
         if not self.signalled:
             self.abort_code = code
+            self.mpi_lost_a_peer = lost_a_peer
         self._get_into_trouble(now, stderr, is_final=True)
 
     def was_told_to_stop(self) -> None:

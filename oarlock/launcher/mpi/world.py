@@ -23,6 +23,10 @@ from oarlock.launcher.round import Round
 # These settings of PMIx are the user's. Any other variable of PMI's or PMIx's that a rank inherits
 # belongs to the launcher that has started oarlock.
 _SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PMI_DEBUG")
+# When a peer's socket closes, Open MPI logs this text and aborts with MPI_ERR_UNKNOWN. It drops
+# repeated messages, so only the code tells of a host's later victims.
+_OPEN_MPI_CLOSED_SOCKET = b"*** An error occurred in Socket closed"
+_OPEN_MPI_ERR_UNKNOWN = 14
 
 
 class World:
@@ -45,6 +49,7 @@ class World:
         self._say = say
         self._on_start = on_start
         self._refused: set[str] = set()
+        self._has_closed_socket = False
         self._waiting: list[Callable[[], None]] = []
         self._pmix: PmixServer | None = None
 
@@ -146,10 +151,15 @@ class World:
         self._monitor.on_mpi_state(self._monitor.ranks[rank], "finalized")
 
     def on_aborted(self, rank: int, code: int, must_kill: bool) -> None:
-        self._monitor.on_mpi_aborted(self._monitor.ranks[rank], code, must_kill)
+        lost_a_peer = self._has_closed_socket and code == _OPEN_MPI_ERR_UNKNOWN
+        self._monitor.on_mpi_aborted(self._monitor.ranks[rank], code, must_kill, lost_a_peer)
 
     def on_logged(self, rank: int, text: bytes) -> None:
-        self._monitor.on_mpi_logged(self._monitor.ranks[rank], text)
+        if _OPEN_MPI_CLOSED_SOCKET in text:
+            self._has_closed_socket = True
+        process = self._monitor.ranks[rank].process
+        process.drain()
+        process.stderr.add(text.rstrip(b"\n") + b"\n", console=True)
 
     def on_refused(self, rank: int | None, what: str) -> None:
         if what not in self._refused:

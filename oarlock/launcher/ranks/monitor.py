@@ -150,19 +150,13 @@ class RankMonitor:
         rank.evidence.mpi_changed(state)
         self._on_evidence(rank.evidence)
 
-    def on_mpi_logged(self, rank: Rank, text: bytes) -> None:
-        """Show a message that Open MPI has sent to its launcher, and not to the rank's stderr."""
-        rank.process.drain()
-        rank.process.stderr.add(text.rstrip(b"\n") + b"\n", console=True)
-        rank.evidence.mpi_logged(text)
-
-    def on_mpi_aborted(self, rank: Rank, code: int, must_kill: bool) -> None:
+    def on_mpi_aborted(self, rank: Rank, code: int, must_kill: bool, lost_a_peer: bool) -> None:
         scripts = self.connections.of(rank.number)  # One may have reported the real cause before.
         rank.process.drain()
         now, stderr = self._loop.clock.now(), rank.process.stderr.recent()
         # A wrapper should get its failed script's exit code, and that script will exit by itself.
         is_exiting = rank.evidence.is_wrapped and rank.evidence.trouble_at is not None
-        rank.evidence.mpi_aborted(code, now, stderr)
+        rank.evidence.mpi_aborted(code, now, stderr, lost_a_peer)
         self._evidence_changed(rank)
         if must_kill and not is_exiting:
             rank.process.code_if_killed = code % 256
