@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 
@@ -120,6 +121,8 @@ def test_stacks_and_nothing_left_after_the_agent_is_killed(sandbox):
     job = sandbox.start(f"{START}    ready = 1{LIST_FILES}    print('up'); world.recv()")
     job.expect("up", 2)
     assert f"line {FIRST_LINE + 7}" in sandbox.oarlock("stacks", job.pid).out
+    (folder,) = sandbox.sockets.glob("oarlock-*")
+    shutil.rmtree(folder)  # The temporary folder may be cleaned during a long job.
     os.kill(job.agent().pid, signal.SIGKILL)
     assert_no_files_left(job.finish())
 

@@ -17,7 +17,6 @@ from oarlock import linux
 
 PREFIX = "oarlock-"
 SHARED_MEMORY = "/dev/shm"
-_NOTE = "remove-"  # A job's folder has such a file for each of its entries in /dev/shm.
 _LONGEST_FOLDER = 85  # A socket's whole path may have at most 107 bytes.
 
 
@@ -42,9 +41,21 @@ def private_folder() -> Iterator[str]:
 
 def remove_with_folder(folder: str, name: str) -> None:
     """Have an entry of /dev/shm removed by whoever removes the job's folder, be it the keeper."""
-    if linux.is_own_folder(folder):
-        with contextlib.suppress(OSError), open(os.path.join(folder, _NOTE + name), "w"):
+    notes = _notes_of(folder)
+    with contextlib.suppress(OSError):
+        os.mkdir(notes, 0o700)
+        os.chmod(notes, 0o700)  # The umask may have taken the owner's rights too.
+    if linux.is_own_folder(notes):
+        with contextlib.suppress(OSError), open(os.path.join(notes, name), "w"):
             pass
+
+
+def _notes_of(folder: str) -> str:
+    """Return the folder that has an empty file for each of a job's entries in /dev/shm.
+
+    It lies beside those entries, because the temporary folder may be cleaned while the job runs.
+    """
+    return os.path.join(SHARED_MEMORY, f"{os.path.basename(folder)}-notes")
 
 
 def remove_shared_memory(name: str) -> None:
@@ -56,11 +67,12 @@ def remove_shared_memory(name: str) -> None:
 
 
 def remove_folder(folder: str) -> None:
-    if linux.is_own_folder(folder):
+    notes = _notes_of(folder)
+    if linux.is_own_folder(notes):
         with contextlib.suppress(OSError):
-            for name in os.listdir(folder):
-                if name.startswith(_NOTE):
-                    remove_shared_memory(name.removeprefix(_NOTE))
+            for name in os.listdir(notes):
+                remove_shared_memory(name)
+        shutil.rmtree(notes, ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 
