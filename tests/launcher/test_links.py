@@ -126,10 +126,16 @@ def fail(call):
         call()
     except oarlock.Error as error:
         print(type(error).__name__, str(error).rpartition(": ")[2], flush=True)
+def await_acknowledgements():
+    # Rank 2 would otherwise send its last bytes again, and rank 1 would still hear from it.
+    from oarlock.linux import tcp
+    while any(each.info.is_sending for each in tcp.connections()):
+        time.sleep(0.01)
 x = np.zeros(1)
 pair = rank and group.subgroup([1, 2])
 if rank:
-    meet(); pair.barrier(); print("up", flush=True); await_gate("a")
+    meet(); pair.barrier(); await_acknowledgements()
+    print("up", flush=True); await_gate("a")
     if rank == 1: fail(pair.barrier)
     fail(lambda: group.recv(x, 3 - rank))
     oarlock.init(timeout=2)
