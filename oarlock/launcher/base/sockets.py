@@ -30,8 +30,7 @@ def private_folder() -> Iterator[str]:
         folder = os.path.join(parent, PREFIX + os.urandom(6).hex())
         if len(os.fsencode(folder)) <= _LONGEST_FOLDER and folder.isprintable():
             with contextlib.suppress(OSError):
-                os.mkdir(folder, 0o700)
-                os.chmod(folder, 0o700)  # The umask may have taken the owner's rights too.
+                make_private_folder(folder)
                 break
     try:
         yield folder
@@ -39,12 +38,17 @@ def private_folder() -> Iterator[str]:
         remove_folder(folder)
 
 
+def make_private_folder(path: str) -> None:
+    """Make a new folder that only this user can open. Raises OSError."""
+    os.mkdir(path, 0o700)
+    os.chmod(path, 0o700)  # The umask may have taken the owner's rights too.
+
+
 def remove_with_folder(folder: str, name: str) -> None:
     """Have an entry of /dev/shm removed by whoever removes the job's folder, be it the keeper."""
     notes = _notes_of(folder)
     with contextlib.suppress(OSError):
-        os.mkdir(notes, 0o700)
-        os.chmod(notes, 0o700)  # The umask may have taken the owner's rights too.
+        make_private_folder(notes)
     if linux.is_own_folder(notes):
         with contextlib.suppress(OSError), open(os.path.join(notes, name), "w"):
             pass

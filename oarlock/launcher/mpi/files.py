@@ -32,8 +32,7 @@ class Files:
         for parent in sockets.SHARED_MEMORY, job_folder:
             self.folder = os.path.join(parent, name)
             try:
-                os.mkdir(self.folder, 0o700)
-                os.chmod(self.folder, 0o700)  # The umask may have taken the owner's rights too.
+                sockets.make_private_folder(self.folder)
                 return
             except OSError as error:
                 cause = limits.explain(error) or error.strerror
