@@ -84,7 +84,7 @@ class Evidence:
     # These are about its MPI library.
     mpi: MpiState = ""
     abort_code: int | None = None  # MPI also calls MPI_Abort by itself, after a fatal error.
-    mpi_lost_a_peer: bool = False  # Only Open MPI over TCP gives that as its reason to abort.
+    mpi_lost_a_peer: bool = False  # Only Open MPI over TCP says when a lost peer made it abort.
 
     @property
     def failed(self) -> bool:

@@ -143,7 +143,7 @@ def _blame_a_rank(situation: Situation) -> Failure | None:
     only_obeyed = culprit.signalled and not culprit.failed
     if signal and (culprit.returncode == -signal or only_obeyed):
         return None
-    # Nor is a rank that has lost its peer to the signal, before its own host had heard of that.
+    # The signal may end a rank before other hosts hear of it. That rank's peers are no culprits.
     has_lost_a_peer = culprit.is_effect and not (culprit.collective_error or situation.mismatch)
     if signal and has_lost_a_peer and any(rank.signalled for rank in situation.ranks):
         return None

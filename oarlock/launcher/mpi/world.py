@@ -24,7 +24,7 @@ from oarlock.launcher.round import Round
 # belongs to the launcher that has started oarlock.
 _SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PMI_DEBUG")
 # When a peer's socket closes, Open MPI logs this text and aborts with MPI_ERR_UNKNOWN. It drops
-# repeated messages, so only the code tells of a host's later victims.
+# repeated messages, so a host's later victims are known only by that error code.
 _OPEN_MPI_CLOSED_SOCKET = b"*** An error occurred in Socket closed"
 _OPEN_MPI_ERR_UNKNOWN = 14
 
